@@ -1,0 +1,1 @@
+"""Coordinating: the API server, leadership, queues, the scheduling cycle and its tools."""
