@@ -1,0 +1,1 @@
+"""The sandbox, fault runs and benchmarks. The scheduler never imports this package."""

@@ -1,0 +1,144 @@
+"""Concise builders of Kubernetes objects, as the plain dicts that the API server takes."""
+
+from collections.abc import Mapping
+from typing import Any
+
+Object = dict[str, Any]
+Labels = Mapping[str, str]
+
+HOSTNAME = "kubernetes.io/hostname"
+ZONE = "topology.kubernetes.io/zone"
+IMAGE = "example.invalid/pause:1"  # never pulled
+
+
+def node(
+    name: str,
+    cpu: str | int = 4,
+    memory: str = "16Gi",
+    *,
+    pods: int = 110,
+    zone: str | None = None,
+    labels: Labels | None = None,
+    resources: Mapping[str, str | int] | None = None,
+    **spec: Any,
+) -> Object:
+    """A Ready node. Other keywords are fields of its spec, such as `taints`."""
+    allocatable = _quantities({"cpu": cpu, "memory": memory, "pods": pods, **(resources or {})})
+    all_labels = {HOSTNAME: name, **({ZONE: zone} if zone else {}), **(labels or {})}
+    return {
+        "apiVersion": "v1",
+        "kind": "Node",
+        "metadata": {"name": name, "labels": all_labels},
+        "spec": spec,
+        "status": {
+            "capacity": dict(allocatable),
+            "allocatable": allocatable,
+            "conditions": [{"type": "Ready", "status": "True", "reason": "KubeletReady"}],
+        },
+    }
+
+
+def pod(
+    name: str,
+    cpu: str | int | None = "100m",
+    memory: str | None = None,
+    *,
+    namespace: str = "default",
+    labels: Labels | None = None,
+    resources: Mapping[str, str | int] | None = None,
+    host_port: int | None = None,
+    scheduler: str = "berth",
+    **spec: Any,
+) -> Object:
+    """A pod of one container. Other keywords are fields of its spec, such as `nodeName`."""
+    requests = _quantities({"cpu": cpu, "memory": memory, **(resources or {})})
+    container: Object = {"name": "main", "image": IMAGE, "resources": {"requests": requests}}
+    # The API server wants limits equal to requests for what cannot be overcommitted.
+    if limits := {k: v for k, v in requests.items() if "/" in k or k.startswith("hugepages-")}:
+        container["resources"]["limits"] = limits
+    if host_port:
+        container["ports"] = [{"containerPort": host_port, "hostPort": host_port}]
+    return {
+        "apiVersion": "v1",
+        "kind": "Pod",
+        "metadata": {"name": name, "namespace": namespace, "labels": dict(labels or {})},
+        "spec": {"schedulerName": scheduler, "containers": [container], **spec},
+    }
+
+
+def deployment(template: Object, replicas: int) -> Object:
+    """A Deployment with the name, namespace and spec of a pod, selecting on `app`."""
+    name, namespace = template["metadata"]["name"], template["metadata"]["namespace"]
+    labels = {"app": name} | template["metadata"]["labels"]
+    return {
+        "apiVersion": "apps/v1",
+        "kind": "Deployment",
+        "metadata": {"name": name, "namespace": namespace},
+        "spec": {
+            "replicas": replicas,
+            "selector": {"matchLabels": {"app": labels["app"]}},
+            "template": {"metadata": {"labels": labels}, "spec": template["spec"]},
+        },
+    }
+
+
+def namespace(name: str, labels: Labels | None = None) -> Object:
+    metadata = {"name": name, "labels": dict(labels or {})}
+    return {"apiVersion": "v1", "kind": "Namespace", "metadata": metadata}
+
+
+def priority_class(name: str, value: int, **fields: Any) -> Object:
+    return {
+        "apiVersion": "scheduling.k8s.io/v1",
+        "kind": "PriorityClass",
+        "metadata": {"name": name},
+        "value": value,
+        **fields,
+    }
+
+
+def taint(key: str, effect: str = "NoSchedule", value: str = "") -> Object:
+    return {"key": key, "effect": effect, "value": value}
+
+
+def node_affinity(key: str, *values: str) -> Object:
+    """For `affinity=`: the node's label must be one of the values."""
+    term = {"matchExpressions": [{"key": key, "operator": "In", "values": list(values)}]}
+    required = {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [term]}}
+    return {"nodeAffinity": required}
+
+
+def pod_affinity(labels: Labels, topology: str = ZONE, weight: int | None = None) -> Object:
+    """For `affinity=`: required, or preferred if it has a weight."""
+    return {"podAffinity": _pod_terms(labels, topology, weight)}
+
+
+def pod_anti_affinity(
+    labels: Labels, topology: str = HOSTNAME, weight: int | None = None
+) -> Object:
+    """For `affinity=`: required, or preferred if it has a weight."""
+    return {"podAntiAffinity": _pod_terms(labels, topology, weight)}
+
+
+def spread(
+    labels: Labels, topology: str = ZONE, max_skew: int = 1, when: str = "DoNotSchedule"
+) -> Object:
+    """One entry of `topologySpreadConstraints=`."""
+    return {
+        "maxSkew": max_skew,
+        "topologyKey": topology,
+        "whenUnsatisfiable": when,
+        "labelSelector": {"matchLabels": dict(labels)},
+    }
+
+
+def _pod_terms(labels: Labels, topology: str, weight: int | None) -> Object:
+    term = {"labelSelector": {"matchLabels": dict(labels)}, "topologyKey": topology}
+    if weight is None:
+        return {"requiredDuringSchedulingIgnoredDuringExecution": [term]}
+    weighted = {"weight": weight, "podAffinityTerm": term}
+    return {"preferredDuringSchedulingIgnoredDuringExecution": [weighted]}
+
+
+def _quantities(amounts: Mapping[str, str | int | None]) -> dict[str, str]:
+    return {name: str(amount) for name, amount in amounts.items() if amount is not None}

@@ -1,0 +1,69 @@
+"""Returns a shared sandbox to its empty state, in a small fraction of the time of a restart."""
+
+from cluster.lab.api import in_parallel
+
+NAMESPACED = (
+    "Deployment",
+    "ReplicaSet",
+    "StatefulSet",
+    "ReplicationController",
+    "Pod",
+    "Service",
+    "PodDisruptionBudget",
+    "PersistentVolumeClaim",
+    "CSIStorageCapacity",
+    "ResourceClaim",
+    "Lease",
+    "Event",
+)
+CLUSTER_WIDE = (
+    "Node",
+    "PersistentVolume",
+    "StorageClass",
+    "CSINode",
+    "CSIDriver",
+    "VolumeAttachment",
+    "PriorityClass",
+    "RuntimeClass",
+    "ValidatingAdmissionPolicyBinding",
+    "ValidatingAdmissionPolicy",
+    "Namespace",
+)
+BUILT_IN = {
+    "Service": ("kubernetes",),
+    "Lease": ("apiserver-",),
+    "PriorityClass": ("system-",),
+    "Namespace": ("default", "kube-"),
+}
+
+
+def wipe(sandbox):
+    sandbox.stop_schedulers()
+    plane = sandbox.control_plane
+    plane.apiserver.thaw()
+    if not plane.apiserver.alive:
+        sandbox.restart_apiserver()
+    for kind in NAMESPACED + CLUSTER_WIDE:
+        _remove_all(sandbox.api, kind)
+    servers = sandbox.redis_servers
+    servers.master.thaw()
+    if not servers.master.alive:
+        servers.restart()
+    servers.client().flushall()
+
+
+def _remove_all(api, kind):
+    def remove(obj):
+        name, namespace = obj["metadata"]["name"], obj["metadata"].get("namespace")
+        if name.startswith(BUILT_IN.get(kind, ())):
+            return
+        if obj["metadata"].get("finalizers"):
+            api.patch(kind, name, {"metadata": {"finalizers": None}}, namespace)
+        # Orphaning, a ReplicationController's default, would wait for the garbage collector.
+        options = {"gracePeriodSeconds": 0, "propagationPolicy": "Background"}
+        if not obj["metadata"].get("finalizers") or api.find(kind, name, namespace):
+            api.request("DELETE", api.path(kind, name, namespace), options)
+        if kind == "Namespace":  # no controller is there to do it
+            api.replace(api.get(kind, name) | {"spec": {"finalizers": []}}, "finalize")
+
+    in_parallel(remove, api.list(kind))
