@@ -1,0 +1,73 @@
+"""API objects, parsed once into immutable records of what scheduling reads."""
+
+from workers.model.base import Labels, ModelError, Owner, Record
+from workers.model.constraints import AffinityTerm, PodSelector, SpreadConstraint
+from workers.model.groups import (
+    Namespace,
+    PodDisruptionBudget,
+    ReplicaSet,
+    ReplicationController,
+    Selecting,
+    Service,
+    StatefulSet,
+)
+from workers.model.node import Node, Taint, Toleration
+from workers.model.parsing import KINDS, parse, parse_selector
+from workers.model.pod import Condition, HostPort, Pod, PodSpec
+from workers.model.quantity import HUGE, format_quantity, parse_quantity
+from workers.model.requests import Requests
+from workers.model.selectors import NodeAffinity, NodeSelector, NodeTerm, Requirement, Selector
+from workers.model.storage import (
+    SELECTED_NODE,
+    CSIDriver,
+    CSINode,
+    CSIStorageCapacity,
+    PersistentVolume,
+    PersistentVolumeClaim,
+    StorageClass,
+    VolumeAttachment,
+)
+
+__all__ = [
+    "HUGE",
+    "KINDS",
+    "SELECTED_NODE",
+    "AffinityTerm",
+    "CSIDriver",
+    "CSINode",
+    "CSIStorageCapacity",
+    "Condition",
+    "HostPort",
+    "Labels",
+    "ModelError",
+    "Namespace",
+    "Node",
+    "NodeAffinity",
+    "NodeSelector",
+    "NodeTerm",
+    "Owner",
+    "PersistentVolume",
+    "PersistentVolumeClaim",
+    "Pod",
+    "PodDisruptionBudget",
+    "PodSelector",
+    "PodSpec",
+    "Record",
+    "ReplicaSet",
+    "ReplicationController",
+    "Requests",
+    "Requirement",
+    "Selecting",
+    "Selector",
+    "Service",
+    "SpreadConstraint",
+    "StatefulSet",
+    "StorageClass",
+    "Taint",
+    "Toleration",
+    "VolumeAttachment",
+    "format_quantity",
+    "parse",
+    "parse_quantity",
+    "parse_selector",
+]

@@ -1,0 +1,141 @@
+"""What all records share: identity, the reading of object metadata, and sharing of equal parts."""
+
+from collections.abc import Hashable, Mapping
+from datetime import UTC, datetime
+from functools import lru_cache
+from typing import Any, ClassVar, Generic, TypeVar
+
+from msgspec import Struct, field
+
+Labels = Mapping[str, str]
+K = TypeVar("K", bound=Hashable)
+V = TypeVar("V")
+
+
+class ModelError(ValueError):
+    """An object is malformed. The message names the field."""
+
+
+class Value(Struct, frozen=True, gc=False, cache_hash=True):
+    """An immutable part of a record. Parts form no cycles, so the collector can ignore them."""
+
+
+class Record(Struct, frozen=True, gc=False, kw_only=True):
+    """What scheduling needs to know of one API object."""
+
+    kind: ClassVar[str]
+    uid: str
+    namespace: str
+    name: str
+    key: str
+    resource_version: int
+
+
+class Shape(Struct, rename="camel", gc=False, kw_only=True):
+    """The JSON form of part of an API object. Fields that scheduling does not read are skipped."""
+
+
+class Owner(Value, frozen=True, rename="camel"):
+    api_version: str = ""
+    kind: str = ""
+    name: str = ""
+    uid: str = ""
+    controller: bool = False
+
+
+class Metadata(Shape):
+    name: str
+    namespace: str = ""
+    uid: str = ""
+    resource_version: str = ""
+    generation: int = 0
+    creation_timestamp: str = ""
+    deletion_timestamp: str = ""
+    labels: dict[str, str] = field(default_factory=dict)
+    annotations: dict[str, str] = field(default_factory=dict)
+    owner_references: tuple[Owner, ...] = ()
+
+    def identity(self, *, namespaced: bool) -> dict[str, Any]:
+        """The fields of `Record`. A manifest has no UID yet, so its key stands in."""
+        namespace = share(self.namespace or "default") if namespaced else ""
+        key = f"{namespace}/{self.name}" if namespaced else self.name
+        try:
+            version = int(self.resource_version or 0)
+        except ValueError:
+            raise ModelError("metadata.resourceVersion: not a number") from None
+        return {
+            "uid": self.uid or key,
+            "namespace": namespace,
+            "name": self.name,
+            "key": key,
+            "resource_version": version,
+        }
+
+    def controller(self) -> Owner | None:
+        for owner in self.owner_references:
+            if owner.controller:
+                return share(owner)
+        return None
+
+    def short_annotations(self) -> Labels:
+        """The annotations, without kubectl's copy of the whole object."""
+        if not self.annotations:
+            return NO_LABELS
+        return {k: v for k, v in self.annotations.items() if k != _LAST_APPLIED}
+
+
+NO_LABELS: Labels = {}
+_LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
+
+
+class Pool(Generic[K, V]):
+    """Remembers recently used values, in two generations so that a hit costs one look-up."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._young: dict[K, V] = {}
+        self._old: dict[K, V] = {}
+
+    def get(self, key: K) -> V | None:
+        value = self._young.get(key)
+        if value is None and (value := self._old.get(key)) is not None:
+            self.put(key, value)
+        return value
+
+    def put(self, key: K, value: V) -> V:
+        if len(self._young) >= self._size:
+            self._old, self._young = self._young, {}
+        self._young[key] = value
+        return value
+
+
+_shared: Pool[Any, Any] = Pool(16384)
+_label_sets: Pool[tuple[str, ...], Labels] = Pool(4096)
+
+
+def share(value: K) -> K:
+    """An equal value that other records already hold, if there is one."""
+    known: K | None = _shared.get(value)
+    return _shared.put(value, value) if known is None else known
+
+
+def share_labels(labels: Labels) -> Labels:
+    if not labels:
+        return NO_LABELS
+    known = _label_sets.get((*labels, *labels.values()))
+    if known is None:
+        known = {share(key): share(value) for key, value in labels.items()}
+        _label_sets.put((*known, *known.values()), known)
+    return known
+
+
+@lru_cache(maxsize=1024)
+def timestamp(text: str, path: str) -> float:
+    """Seconds since the epoch, or 0 for an absent time."""
+    if not text:
+        return 0.0
+    try:
+        moment = datetime.fromisoformat(text)
+        return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
+    except (ValueError, OverflowError):
+        raise ModelError(f"{path}: {text[:40]!r} is not an RFC 3339 time") from None

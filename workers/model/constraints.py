@@ -1,0 +1,131 @@
+"""A pod's rules about other pods: affinity terms and topology spread constraints."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta
+
+from workers.model.base import Labels, ModelError, Shape, Value, share
+from workers.model.selectors import (
+    PREFERRED,
+    REQUIRED,
+    NodeAffinityShape,
+    Selector,
+    SelectorShape,
+    read_selector,
+    read_weight,
+)
+
+Positive = Annotated[int, Meta(ge=1, le=2**31 - 1)]
+
+
+class PodSelector(Value, frozen=True):
+    """Pods with certain labels, in the listed namespaces or in those that a selector accepts."""
+
+    labels: Selector
+    namespaces: tuple[str, ...]
+    namespace_selector: Selector | None = None
+
+    def covers(self, namespace: str, namespace_labels: Labels) -> bool:
+        if namespace in self.namespaces:
+            return True
+        selector = self.namespace_selector
+        return selector is not None and selector.matches(namespace_labels)
+
+
+class AffinityTerm(Value, frozen=True):
+    pods: PodSelector
+    topology_key: str
+    anti: bool
+    weight: int
+    """0 for a required term."""
+
+
+class SpreadConstraint(Value, frozen=True):
+    topology_key: str
+    max_skew: int
+    hard: bool
+    selector: Selector
+    match_label_keys: tuple[str, ...] = ()
+    min_domains: int = 1
+    honor_affinity: bool = True
+    honor_taints: bool = False
+
+
+class _TermShape(Shape):
+    label_selector: SelectorShape | None = None
+    namespaces: tuple[str, ...] = ()
+    namespace_selector: SelectorShape | None = None
+    topology_key: str = ""
+
+    def read(self, path: str, namespace: str, anti: bool, weight: int) -> AffinityTerm:
+        if not self.topology_key:
+            raise ModelError(f"{path}.topologyKey: must not be empty")
+        labels = read_selector(self.label_selector, f"{path}.labelSelector")
+        listed = tuple(sorted(set(self.namespaces)))
+        if self.namespace_selector is None:
+            pods = PodSelector(labels, listed or (namespace,))
+        else:
+            selector = read_selector(self.namespace_selector, f"{path}.namespaceSelector")
+            pods = PodSelector(labels, listed, selector)
+        return share(AffinityTerm(pods, self.topology_key, anti, weight))
+
+
+class _WeightedTermShape(Shape, kw_only=True):
+    weight: int = 0
+    pod_affinity_term: _TermShape
+
+
+class _TermsShape(Shape, rename={"required": REQUIRED, "preferred": PREFERRED}):
+    required: tuple[_TermShape, ...] = ()
+    preferred: tuple[_WeightedTermShape, ...] = ()
+
+    def read(self, path: str, namespace: str, *, anti: bool) -> list[AffinityTerm]:
+        terms = [
+            term.read(f"{path}.{REQUIRED}[{i}]", namespace, anti, 0)
+            for i, term in enumerate(self.required)
+        ]
+        for i, item in enumerate(self.preferred):
+            at = f"{path}.{PREFERRED}[{i}]"
+            weight = read_weight(item.weight, at)
+            terms.append(
+                item.pod_affinity_term.read(f"{at}.podAffinityTerm", namespace, anti, weight)
+            )
+        return terms
+
+
+class AffinityShape(Shape):
+    node_affinity: NodeAffinityShape | None = None
+    pod_affinity: _TermsShape | None = None
+    pod_anti_affinity: _TermsShape | None = None
+
+    def pod_terms(self, namespace: str) -> tuple[AffinityTerm, ...]:
+        terms = []
+        if self.pod_affinity:
+            terms += self.pod_affinity.read("spec.affinity.podAffinity", namespace, anti=False)
+        if self.pod_anti_affinity:
+            path = "spec.affinity.podAntiAffinity"
+            terms += self.pod_anti_affinity.read(path, namespace, anti=True)
+        return tuple(terms)
+
+
+class SpreadShape(Shape):
+    max_skew: Positive
+    topology_key: Annotated[str, Meta(min_length=1)]
+    when_unsatisfiable: Literal["DoNotSchedule", "ScheduleAnyway"]
+    label_selector: SelectorShape | None = None
+    match_label_keys: tuple[str, ...] = ()
+    min_domains: Positive = 1
+    node_affinity_policy: Literal["Honor", "Ignore"] = "Honor"
+    node_taints_policy: Literal["Honor", "Ignore"] = "Ignore"
+
+    def read(self, path: str) -> SpreadConstraint:
+        return SpreadConstraint(
+            self.topology_key,
+            self.max_skew,
+            self.when_unsatisfiable == "DoNotSchedule",
+            read_selector(self.label_selector, f"{path}.labelSelector"),
+            self.match_label_keys,
+            self.min_domains,
+            self.node_affinity_policy == "Honor",
+            self.node_taints_policy == "Honor",
+        )

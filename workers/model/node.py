@@ -1,0 +1,112 @@
+"""Nodes, their taints, and the tolerations that answer them."""
+
+from collections.abc import Iterable, Mapping
+from typing import Annotated, ClassVar, Literal
+
+from msgspec import Meta, field
+
+from workers.model.base import Labels, Metadata, Record, Shape, Value, share, timestamp
+from workers.model.quantity import HUGE, Quantity, amounts, units
+
+Capacity = Annotated[int, Meta(ge=0, lt=HUGE)]
+
+
+class Taint(Value, frozen=True):
+    key: str
+    effect: Literal["NoSchedule", "PreferNoSchedule", "NoExecute"]
+    value: str = ""
+
+    def tolerated_by(self, tolerations: Iterable["Toleration"]) -> bool:
+        return any(toleration.tolerates(self) for toleration in tolerations)
+
+    def __str__(self) -> str:
+        return f"{self.key}{'=' if self.value else ''}{self.value}:{self.effect}"
+
+
+class Toleration(Value, frozen=True):
+    key: str = ""
+    operator: str = ""
+    value: str = ""
+    effect: str = ""
+
+    def tolerates(self, taint: Taint) -> bool:
+        if self.effect not in ("", taint.effect) or self.key not in ("", taint.key):
+            return False
+        if self.operator in ("", "Equal"):
+            return self.value == taint.value
+        return self.operator == "Exists"
+
+
+class Node(Record, frozen=True, kw_only=True):
+    kind: ClassVar[str] = "Node"
+    created: float
+    labels: Labels
+    annotations: Labels
+    unschedulable: bool
+    taints: tuple[Taint, ...]
+    """Those of the spec, and those that the node's conditions are about to bring."""
+    allocatable: Mapping[str, Capacity]
+    images: Mapping[str, Capacity]
+    """Size in bytes under each of an image's names."""
+
+
+_CONDITION_TAINTS = {
+    condition: Taint(f"node.kubernetes.io/{name}", "NoSchedule")
+    for condition, name in {
+        ("Ready", "False"): "not-ready",
+        ("Ready", "Unknown"): "unreachable",
+        ("DiskPressure", "True"): "disk-pressure",
+        ("MemoryPressure", "True"): "memory-pressure",
+        ("PIDPressure", "True"): "pid-pressure",
+    }.items()
+}
+
+
+class _Spec(Shape):
+    unschedulable: bool = False
+    taints: tuple[Taint, ...] = ()
+
+
+class _Condition(Shape):
+    type: str = ""
+    status: str = ""
+
+
+class _Image(Shape):
+    names: tuple[str, ...] = ()
+    size_bytes: int = 0
+
+
+class _Status(Shape):
+    allocatable: dict[str, Quantity] = field(default_factory=dict)
+    conditions: tuple[_Condition, ...] = ()
+    images: tuple[_Image, ...] = ()
+
+
+class NodeShape(Shape):
+    metadata: Metadata
+    spec: _Spec = field(default_factory=_Spec)
+    status: _Status = field(default_factory=_Status)
+
+    def read(self) -> Node:
+        meta, status = self.metadata, self.status
+        taints = list(self.spec.taints)
+        for condition in status.conditions:
+            taint = _CONDITION_TAINTS.get((condition.type, condition.status))
+            if taint is not None and taint not in taints:
+                taints.append(taint)
+        allocatable = amounts(status.allocatable, "status.allocatable")
+        return Node(
+            **meta.identity(namespaced=False),
+            created=timestamp(meta.creation_timestamp, "metadata.creationTimestamp"),
+            labels={share(key): share(value) for key, value in meta.labels.items()},
+            annotations=meta.short_annotations(),
+            unschedulable=self.spec.unschedulable,
+            taints=share(tuple(taints)),
+            allocatable={name: min(HUGE - 1, units(name, n)) for name, n in allocatable.items()},
+            images={
+                share(name): max(0, min(image.size_bytes, 2**50))
+                for image in status.images
+                for name in image.names
+            },
+        )

@@ -1,0 +1,245 @@
+"""Pods. The replicas of one template share a single `PodSpec`, which is read only once."""
+
+from typing import Annotated, ClassVar
+
+from msgspec import Meta, field, msgpack
+
+from workers.model.base import (
+    NO_LABELS,
+    Labels,
+    Metadata,
+    Owner,
+    Pool,
+    Record,
+    Shape,
+    Value,
+    share,
+    share_labels,
+    timestamp,
+)
+from workers.model.constraints import AffinityShape, AffinityTerm, SpreadConstraint, SpreadShape
+from workers.model.node import Node, Toleration
+from workers.model.quantity import Quantity
+from workers.model.requests import (
+    ContainerShape,
+    ContainerStatusShape,
+    Demand,
+    Requests,
+    ResourcesShape,
+)
+from workers.model.selectors import NodeAffinity, Selector
+from workers.model.volumes import PodVolumes, VolumeShape, read_volumes
+
+ANY_IP = "0.0.0.0"
+
+
+class HostPort(Value, frozen=True):
+    protocol: str
+    port: int
+    ip: str
+
+    def clashes(self, other: "HostPort") -> bool:
+        if self.port != other.port or self.protocol != other.protocol:
+            return False
+        return self.ip == other.ip or ANY_IP in (self.ip, other.ip)
+
+
+class PodSpec(Value, frozen=True, kw_only=True):
+    requests: Requests
+    container_requests: Requests
+    """`requests` as they would be without pod-level requests."""
+    node_selector: Selector
+    node_affinity: NodeAffinity
+    tolerations: tuple[Toleration, ...]
+    host_ports: tuple[HostPort, ...]
+    images: tuple[str, ...]
+    """One for each init and app container, with ":latest" where it has no tag."""
+    affinity_terms: tuple[AffinityTerm, ...]
+    spread: tuple[SpreadConstraint, ...]
+    volumes: PodVolumes | None
+    may_preempt: bool
+    has_resource_claims: bool
+
+    def selects(self, node: Node) -> bool:
+        """Whether the node meets the nodeSelector and the required node affinity."""
+        required = self.node_affinity.required
+        if required is not None and not required.matches(node.name, node.labels):
+            return False
+        return self.node_selector.matches(node.labels)
+
+
+class Condition(Value, frozen=True):
+    status: str
+    reason: str
+    message: str
+    observed_generation: int
+    last_transition: str
+
+
+class Pod(Record, frozen=True, kw_only=True):
+    kind: ClassVar[str] = "Pod"
+    created: float
+    generation: int
+    labels: Labels
+    annotations: Labels
+    """Kept only while the pod has no node."""
+    controller: Owner | None
+    spec: PodSpec
+    held: Requests
+    """What it occupies on a node: its requests, or more during an in-place resize."""
+    node_name: str
+    scheduler_name: str
+    priority: int
+    gated: bool
+    terminating: bool
+    preempted: bool
+    """Marked as a scheduler's victim."""
+    started: float
+    """0 until a kubelet has accepted it."""
+    nominated_node: str
+    scheduled_condition: Condition | None
+
+    def claim_names(self) -> tuple[str, ...]:
+        """Its PersistentVolumeClaims, those of ephemeral volumes included."""
+        volumes = self.spec.volumes
+        return tuple(claim.name_for(self.name) for claim in volumes.claims) if volumes else ()
+
+
+class _Named(Shape):
+    name: str = ""
+
+
+class _Spec(Shape):
+    node_name: str = ""
+    scheduler_name: str = ""
+    priority: Annotated[int, Meta(ge=-(2**31), le=2**31 - 1)] = 0
+    preemption_policy: str = ""
+    scheduling_gates: tuple[_Named, ...] = ()
+    resource_claims: tuple[_Named, ...] = ()
+    init_containers: tuple[ContainerShape, ...] = ()
+    containers: tuple[ContainerShape, ...] = ()
+    resources: ResourcesShape | None = None
+    overhead: dict[str, Quantity] = field(default_factory=dict)
+    node_selector: dict[str, str] = field(default_factory=dict)
+    affinity: AffinityShape | None = None
+    tolerations: tuple[Toleration, ...] = ()
+    topology_spread_constraints: tuple[SpreadShape, ...] = ()
+    volumes: list[VolumeShape] = field(default_factory=list)
+
+    def demand(self) -> Demand:
+        return Demand(self.init_containers, self.containers, self.resources, self.overhead)
+
+    def read(self, namespace: str) -> PodSpec:
+        demand = self.demand()
+        requests = demand.total()
+        affinity = self.affinity or AffinityShape()
+        node_affinity = NodeAffinity()
+        if affinity.node_affinity:
+            node_affinity = affinity.node_affinity.read("spec.affinity.nodeAffinity")
+        sidecars = (c for c in self.init_containers if c.restart_policy == "Always")
+        return PodSpec(
+            requests=requests,
+            container_requests=demand.container_total() if demand.has_pod_level() else requests,
+            node_selector=Selector.of(self.node_selector),
+            node_affinity=share(node_affinity),
+            tolerations=share(self.tolerations),
+            host_ports=tuple(
+                HostPort(port.protocol or "TCP", port.host_port, port.hostIP or ANY_IP)
+                for container in (*sidecars, *self.containers)
+                for port in container.ports
+                if port.host_port
+            ),
+            images=share(
+                tuple(_tagged(c.image) for c in (*self.init_containers, *self.containers))
+            ),
+            affinity_terms=affinity.pod_terms(namespace),
+            spread=tuple(
+                share(constraint.read(f"spec.topologySpreadConstraints[{i}]"))
+                for i, constraint in enumerate(self.topology_spread_constraints)
+            ),
+            volumes=read_volumes(self.volumes),
+            may_preempt=self.preemption_policy != "Never",
+            has_resource_claims=bool(self.resource_claims),
+        )
+
+
+def _tagged(image: str) -> str:
+    return image if image.rfind(":") > image.rfind("/") else f"{image}:latest"
+
+
+class _Condition(Shape):
+    type: str = ""
+    status: str = ""
+    reason: str = ""
+    message: str = ""
+    observed_generation: int = 0
+    last_transition_time: str = ""
+
+
+class _Status(Shape):
+    nominated_node_name: str = ""
+    start_time: str = ""
+    conditions: tuple[_Condition, ...] = ()
+    init_container_statuses: tuple[ContainerStatusShape, ...] = ()
+    container_statuses: tuple[ContainerStatusShape, ...] = ()
+
+
+_encode = msgpack.Encoder().encode
+_specs: Pool[bytes, PodSpec] = Pool(4096)
+_resized: Pool[tuple[bytes, bytes], Requests] = Pool(4096)
+
+
+class PodShape(Shape):
+    metadata: Metadata
+    spec: _Spec = field(default_factory=_Spec)
+    status: _Status = field(default_factory=_Status)
+
+    def read(self) -> Pod:
+        meta, raw, status = self.metadata, self.spec, self.status
+        identity = meta.identity(namespaced=True)
+        scheduled, preempted, infeasible = None, False, False
+        for c in status.conditions:
+            if c.type == "PodScheduled":
+                scheduled = share(
+                    Condition(
+                        c.status, c.reason, c.message, c.observed_generation, c.last_transition_time
+                    )
+                )
+            elif c.type == "DisruptionTarget":
+                preempted = c.status == "True" and c.reason == "PreemptionByScheduler"
+            elif c.type == "PodResizePending":
+                infeasible = c.reason == "Infeasible"
+
+        # What remains after these two differences is the same for all replicas of a template.
+        node_name, raw.node_name = raw.node_name, ""
+        raw.volumes = [volume for volume in raw.volumes if volume.matters()]
+        template = _encode((identity["namespace"], raw))
+        spec = _specs.get(template) or _specs.put(template, raw.read(identity["namespace"]))
+        return Pod(
+            **identity,
+            created=timestamp(meta.creation_timestamp, "metadata.creationTimestamp"),
+            generation=meta.generation,
+            labels=share_labels(meta.labels),
+            annotations=NO_LABELS if node_name else meta.short_annotations(),
+            controller=meta.controller(),
+            spec=spec,
+            held=self._resized(template, infeasible) or spec.requests,
+            node_name=share(node_name),
+            scheduler_name=share(raw.scheduler_name or "default-scheduler"),
+            priority=raw.priority,
+            gated=bool(raw.scheduling_gates),
+            terminating=bool(meta.deletion_timestamp),
+            preempted=preempted,
+            started=timestamp(status.start_time, "status.startTime"),
+            nominated_node=status.nominated_node_name,
+            scheduled_condition=scheduled,
+        )
+
+    def _resized(self, template: bytes, infeasible: bool) -> Requests | None:
+        statuses = self.status.container_statuses + self.status.init_container_statuses
+        if not statuses:
+            return None
+        key = (template, _encode((statuses, infeasible)))
+        return _resized.get(key) or _resized.put(
+            key, self.spec.demand().resized_total(statuses, infeasible)
+        )
