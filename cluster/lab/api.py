@@ -149,6 +149,18 @@ class Api:
         """Create concurrently, so in no fixed order. The results keep the order given."""
         return in_parallel(self.create, objects, parallel)
 
+    def create_missing(self, objects: Iterable[Object]) -> None:
+        """Like `create_many`, but an object that exists is left as it is."""
+
+        def create(obj: Object) -> None:
+            try:
+                self.create(obj)
+            except ApiError as error:
+                if error.status != 409:
+                    raise
+
+        in_parallel(create, objects)
+
     def replace(self, obj: Object, subresource: str = "") -> Object:
         replaced: Object = self.request("PUT", self.path(*_address(obj), subresource), obj)
         return replaced

@@ -33,7 +33,6 @@ PINS = {
     "jaeger-all-in-one": ("jaeger-all-in-one", "1.31.0"),
     "helm": ("kubernetes-helm", "3.19.0"),
     "prometheus": ("prometheus", "2.34.0"),
-    "promtool": ("prometheus", "2.34.0"),
     "docker-compose": ("docker-compose", "5.5.1"),
     "firefox": ("firefox", "157.0"),
     "geckodriver": ("geckodriver", "0.37.1"),

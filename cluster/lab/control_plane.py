@@ -101,7 +101,7 @@ class ControlPlane:
             f"--service-account-private-key-file={self.credentials.service_account_key}",
             f"--root-ca-file={self.credentials.certificate}",
             f"--flex-volume-plugin-dir={self._directory / 'flexvolume'}",
-            "--node-monitor-grace-period=3m",  # simulated kubelets report seldom, to save CPU
+            "--node-monitor-grace-period=5m",  # simulated kubelets report seldom, to save CPU
             "--leader-elect=false",
             "--secure-port=0",
             "--kube-api-qps=500",

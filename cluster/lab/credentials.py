@@ -4,6 +4,7 @@ import base64
 import datetime
 import ipaddress
 import secrets
+from collections.abc import Sequence
 from pathlib import Path
 
 import yaml
@@ -20,14 +21,14 @@ class Credentials:
     Files already in the directory are kept, so service-account tokens survive a second run.
     """
 
-    def __init__(self, directory: Path) -> None:
+    def __init__(self, directory: Path, dns_names: Sequence[str] = ()) -> None:
         directory.mkdir(mode=0o700, parents=True, exist_ok=True)
         self.certificate = directory / "tls.crt"
         self.key = directory / "tls.key"
         self.service_account_key = directory / "service-accounts.key"
         self.token_file = directory / "tokens.csv"
         if not self.token_file.exists():
-            self.certificate.write_bytes(_self_signed(_new_key(self.key)))
+            self.certificate.write_bytes(_self_signed(_new_key(self.key), dns_names))
             _new_key(self.service_account_key)
             self.token_file.write_text(f"{secrets.token_hex(24)},admin,admin,system:masters\n")
         self.token = self.token_file.read_text().partition(",")[0]
@@ -62,9 +63,12 @@ def _new_key(path: Path) -> ec.EllipticCurvePrivateKey:
     return key
 
 
-def _self_signed(key: ec.EllipticCurvePrivateKey) -> bytes:
+def _self_signed(key: ec.EllipticCurvePrivateKey, dns_names: Sequence[str]) -> bytes:
     name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "berth-sandbox")])
-    hosts = [x509.IPAddress(ipaddress.ip_address(HOST)), x509.DNSName("localhost")]
+    hosts = [
+        x509.IPAddress(ipaddress.ip_address(HOST)),
+        *map(x509.DNSName, ["localhost", *dns_names]),
+    ]
     now = datetime.datetime.now(datetime.UTC)
     return (
         x509.CertificateBuilder()

@@ -38,6 +38,11 @@ def node(
     }
 
 
+def fleet(count: int, cpu: str | int = 8, memory: str = "32Gi") -> list[Object]:
+    """Equal nodes, dealt over three zones."""
+    return [node(f"node-{i:04}", cpu, memory, zone=f"zone-{'abc'[i % 3]}") for i in range(count)]
+
+
 def pod(
     name: str,
     cpu: str | int | None = "100m",

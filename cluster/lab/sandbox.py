@@ -99,7 +99,8 @@ class Sandbox:
             if part:
                 part.wait_ready()
         if self.kubelets:
-            self.start_kubelets()
+            heartbeat = 120 if self.controller_manager else 0  # only it reads them
+            self._schedulers.remove(self.start_kubelets(heartbeat))  # these stay with the servers
         if self.controller_manager:
             manager = self.control_plane.start_controller_manager(self.kubelets)
             manager.wait_for(lambda: self.api.find("ServiceAccount", "default"))
@@ -161,10 +162,11 @@ class Sandbox:
         self._schedulers.append(process)
         return process
 
-    def start_kubelets(self) -> Process:
+    def start_kubelets(self, heartbeat: float = 0) -> Process:
         """Simulate a kubelet for every node, present or future."""
         module = [sys.executable, "-P", "-m", "cluster.lab.kubelets"]
-        return self.supervisor.spawn("kubelets", [*module, f"--kubeconfig={self.kubeconfig}"])
+        flags = [f"--kubeconfig={self.kubeconfig}", f"--heartbeat={heartbeat}"]
+        return self.spawn("kubelets", [*module, *flags])
 
     def start_replica(
         self,

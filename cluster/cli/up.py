@@ -1,0 +1,56 @@
+"""`berth up`: a local cluster with Berth in it."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from cluster.cli.options import ConfigFile, option
+from cluster.lab import objects, terminal
+from cluster.lab.errors import InputError
+from cluster.lab.sandbox import Sandbox
+from workers import config as configuration
+
+
+def command(
+    nodes: Annotated[int, option("--nodes", "Simulated nodes.", min=0, max=5000)] = 20,
+    replicas: Annotated[int, option("--replicas", "Scheduler replicas.", min=0, max=9)] = 3,
+    workers: Annotated[int, option("--workers", "Celery workers.", min=0, max=16)] = 2,
+    config: ConfigFile = None,
+    sentinel: Annotated[bool, option("--sentinel", "Run three Redis under Sentinel.")] = False,
+    jaeger: Annotated[bool, option("--jaeger/--no-jaeger", "Collect traces.")] = True,
+    directory: Annotated[
+        Path | None,
+        option("--directory", "Keep the cluster's data and logs here.", file_okay=False),
+    ] = None,
+) -> None:
+    """Run a local cluster with Berth until Ctrl-C. Only the kubelets are simulated."""
+    with terminal.command_errors():
+        args = [f"--config={_checked(config)}"] if config else []
+        terminal.say("Starting etcd, the API server, the controller manager and Redis...")
+        with Sandbox(
+            controller_manager=True,
+            kubelets=True,
+            jaeger=jaeger,
+            sentinel=sentinel,
+            directory=directory,
+        ) as sandbox:
+            sandbox.api.create_missing(objects.fleet(nodes))
+            terminal.say(f"Starting {replicas} replicas and {workers} workers...")
+            members = [sandbox.start_replica(f"replica-{i}", *args) for i in range(replicas)]
+            members += [sandbox.start_worker(f"worker-{i}", *args) for i in range(workers)]
+            for member in members:
+                member.wait_ready()
+            leads = f"{sandbox.wait_leader().id} leads" if replicas else "no scheduler runs"
+            typer.echo(f"The sandbox is up, with {nodes} simulated nodes; {leads}.")
+            typer.echo(terminal.describe(sandbox))
+            typer.echo("Berth schedules pods that have `schedulerName: berth`.")
+            terminal.stay_up(sandbox)
+
+
+def _checked(config: Path) -> Path:
+    try:
+        configuration.load(config, "berth")
+    except configuration.ConfigError as error:
+        raise InputError(str(error)) from error
+    return config.absolute()
