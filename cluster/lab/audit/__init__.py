@@ -1,0 +1,20 @@
+"""An independent check of Berth's promises, from nothing but what the API server shows.
+
+No module here imports the scheduler, so a mistake in one of its rules cannot hide itself.
+"""
+
+from cluster.lab.audit.result import Bind, Check, Fault, Progress, Result, Term, Violation
+from cluster.lab.audit.session import Audit
+from cluster.lab.audit.source import AuditError
+
+__all__ = [
+    "Audit",
+    "AuditError",
+    "Bind",
+    "Check",
+    "Fault",
+    "Progress",
+    "Result",
+    "Term",
+    "Violation",
+]

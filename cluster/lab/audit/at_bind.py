@@ -1,0 +1,70 @@
+"""Runs every check of a bind over a history, and says how far they reached."""
+
+from collections.abc import Collection, Iterator
+
+from cluster.lab.audit import on_node
+from cluster.lab.audit.between_pods import BetweenPods
+from cluster.lab.audit.history import NEVER, History
+from cluster.lab.audit.result import Check, Violation, counted
+from cluster.lab.audit.stays import Decision, Placements
+
+
+class BindChecks:
+    """Judges the binds up to resourceVersion `horizon`, as far as every watch is known to reach."""
+
+    def __init__(
+        self, history: History, schedulers: Collection[str], lag: float, horizon: int = NEVER
+    ) -> None:
+        self._history = history
+        placements = Placements(history, schedulers, lag)
+        placements.decisions = decisions = [
+            decision for decision in placements.decisions if decision.stay.start <= horizon
+        ]
+        logged = [decision for decision in decisions if self._must_be_logged(decision)]
+        found = [
+            *on_node.check_binds(history, placements),
+            *BetweenPods(history, placements).check_binds(),
+            *self._unlogged(logged),
+        ]
+        # Two pods that avoid each other are one mistake, not one for each direction.
+        once = {(each.check, each.subject, each.at): each for each in reversed(found)}
+        self.violations = sorted(once.values(), key=lambda each: (each.at, each.check))
+
+        pods = [decision.stay.pod for decision in decisions]
+        ordered = [decision.stay.pod.rules for decision in decisions if decision.ordered]
+        self.judged = {
+            Check.CAPACITY: len(pods),
+            Check.HOST_PORTS: sum(bool(pod.ports) for pod in pods),
+            Check.VOLUME_LIMITS: sum(bool(pod.claims) for pod in pods),
+            Check.NODE_RULES: sum(decision.watched for decision in decisions),
+            Check.ANTI_AFFINITY: len(pods),
+            Check.SKEW: sum(bool(rules.spread) for rules in ordered),
+            Check.AFFINITY: sum(bool(rules.affinity) for rules in ordered),
+            Check.COMMIT_LOG: len(logged),
+        }
+        self.notes = []
+        if unordered := sum(
+            bool(decision.stay.pod.rules.spread or decision.stay.pod.rules.affinity)
+            for decision in decisions
+            if not decision.ordered
+        ):
+            self.notes.append(
+                f"Skew and affinity were not checked for {counted(unordered, 'bind')}: "
+                "the recorded commit log does not show what was decided before them."
+            )
+        if not history.lease.versions and any(pod.epoch is not None for pod in pods):
+            self.notes.append("No Lease was found. Check --scheduler-name and --lease-namespace.")
+
+    def _must_be_logged(self, decision: Decision) -> bool:
+        """Berth made the bind, and the audit saw every write of the Lease that could name it."""
+        lease, stay = self._history.lease, decision.stay
+        if not (lease.versions and decision.watched and stay.pod.epoch is not None):
+            return False
+        # An intent that was open at the first list is in it, however old.
+        began = lease.blind[0].end
+        return stay.start > began and not lease.is_blind(max(decision.view.pods, began), stay.start)
+
+    def _unlogged(self, decisions: list[Decision]) -> Iterator[Violation]:
+        for decision in decisions:
+            if decision.stay.order == NEVER or decision.view.taken > decision.stay.start:
+                yield on_node.violation(Check.COMMIT_LOG, decision, "no intent had announced it")

@@ -1,0 +1,161 @@
+"""The few facts that the checks read from each kind of object."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import msgspec
+
+from cluster.lab.audit.labels import Json, Labels, NodeSelector, node_selector
+from cluster.lab.audit.resources import Amounts, HostPort, host_ports, requests
+from cluster.lab.audit.rules import Rules, read_node, read_rules
+
+_INLINE_DISKS = {"awsElasticBlockStore", "azureDisk", "cinder", "gcePersistentDisk", "iscsi", "rbd"}
+
+
+class Pod(NamedTuple):
+    key: str
+    namespace: str
+    labels: Labels
+    scheduler: str
+    node: str
+    priority: int
+    requests: Amounts
+    ports: tuple[HostPort, ...]
+    rules: Rules
+    claims: tuple[str, ...]
+    inline_disks: bool
+    needs_devices: bool
+    gated: bool
+    terminating: bool
+    finished: bool
+    nominated: str
+    reason: str  # of the condition PodScheduled=False
+    epoch: int | None
+
+
+def read_pod(pod: Json) -> Pod:
+    meta, spec, status = pod["metadata"], pod["spec"], pod.get("status") or {}
+    namespace, labels = meta["namespace"], meta.get("labels") or {}
+    volumes = spec.get("volumes") or ()
+    epoch = (meta.get("annotations") or {}).get("berth/epoch", "")
+    reasons = [
+        condition.get("reason", "")
+        for condition in status.get("conditions") or ()
+        if condition["type"] == "PodScheduled" and condition["status"] == "False"
+    ]
+    return Pod(
+        key=f"{namespace}/{meta['name']}",
+        namespace=namespace,
+        labels=labels,
+        scheduler=spec.get("schedulerName", "default-scheduler"),
+        node=spec.get("nodeName", ""),
+        priority=spec.get("priority", 0),
+        requests=requests(spec, status),
+        ports=host_ports(spec),
+        rules=read_rules(spec, namespace, labels),
+        claims=tuple(
+            f"{namespace}/{meta['name']}-{volume['name']}"
+            if "ephemeral" in volume
+            else f"{namespace}/{volume['persistentVolumeClaim']['claimName']}"
+            for volume in volumes
+            if "ephemeral" in volume or "persistentVolumeClaim" in volume
+        ),
+        inline_disks=any(_INLINE_DISKS & volume.keys() for volume in volumes),
+        needs_devices=bool(spec.get("resourceClaims")),
+        gated=bool(spec.get("schedulingGates")),
+        terminating="deletionTimestamp" in meta,
+        finished=status.get("phase") in ("Succeeded", "Failed"),
+        nominated=status.get("nominatedNodeName", ""),
+        reason=reasons[0] if reasons else "",
+        epoch=int(epoch) if epoch.isdecimal() and len(epoch) < 19 else None,
+    )
+
+
+class Intent(NamedTuple):
+    namespace: str
+    name: str
+    uid: str
+    version: int
+    node: str
+
+
+class CommitLog(msgspec.Struct):
+    epoch: int = 0
+    watermark: int = 0
+    intents: tuple[Intent, ...] = ()
+    holder: str = ""
+
+
+def read_lease(lease: Json) -> CommitLog:
+    text = (lease["metadata"].get("annotations") or {}).get("berth/commit-log", "{}")
+    try:
+        log = msgspec.json.decode(text, type=CommitLog)
+    except msgspec.DecodeError:  # then it vouches for no bind, which the checks will report
+        log = CommitLog()
+    log.holder = (lease.get("spec") or {}).get("holderIdentity") or ""
+    return log
+
+
+class Claim(NamedTuple):
+    volume: str  # empty until bound
+    exclusive: bool
+    terminating: bool
+
+
+def read_claim(claim: Json) -> Claim:
+    meta, spec = claim["metadata"], claim["spec"]
+    bound = "pv.kubernetes.io/bind-completed" in (meta.get("annotations") or {})
+    return Claim(
+        volume=spec.get("volumeName", "") if bound else "",
+        exclusive="ReadWriteOncePod" in (spec.get("accessModes") or ()),
+        terminating="deletionTimestamp" in meta,
+    )
+
+
+class Volume(NamedTuple):
+    driver: str  # empty unless CSI
+    handle: str
+    reach: NodeSelector | None
+    legacy: bool  # an in-tree disk or zone labels, whose rules the audit does not know
+
+
+def read_volume(volume: Json) -> Volume:
+    spec, labels = volume["spec"], volume["metadata"].get("labels") or {}
+    csi = spec.get("csi") or {}
+    zoned = any(key.endswith(("kubernetes.io/zone", "kubernetes.io/region")) for key in labels)
+    return Volume(
+        driver=csi.get("driver", ""),
+        handle=csi.get("volumeHandle", ""),
+        reach=node_selector((spec.get("nodeAffinity") or {}).get("required")),
+        legacy=zoned or bool(_INLINE_DISKS & spec.keys()),
+    )
+
+
+def read_volume_limits(csi_node: Json) -> Amounts:
+    return {
+        driver["name"]: driver["allocatable"]["count"]
+        for driver in csi_node["spec"].get("drivers") or ()
+        if "count" in (driver.get("allocatable") or {})
+    }
+
+
+class Attachment(NamedTuple):
+    node: str
+    volume: str
+
+
+def read_attachment(attachment: Json) -> Attachment:
+    spec = attachment["spec"]
+    return Attachment(spec["nodeName"], spec["source"].get("persistentVolumeName", ""))
+
+
+READERS: dict[str, Callable[[Json], Any]] = {
+    "Pod": read_pod,
+    "Node": read_node,
+    "Lease": read_lease,
+    "Namespace": lambda namespace: namespace["metadata"].get("labels") or {},
+    "PersistentVolume": read_volume,
+    "PersistentVolumeClaim": read_claim,
+    "CSINode": read_volume_limits,
+    "VolumeAttachment": read_attachment,
+}
