@@ -1,0 +1,26 @@
+# Build from the root of the checkout: docker build --file deploy/Dockerfile --tag berth .
+ARG BASE=python:3.11-slim-bookworm
+
+FROM ${BASE} AS build
+WORKDIR /src
+COPY LICENSE README.md constraints.txt pyproject.toml ./
+COPY cluster cluster
+COPY workers workers
+# Wheels only: the base has no compiler. py-rattler only downloads the sandbox's servers.
+RUN python -m venv --without-pip /opt/berth \
+ && python -m pip --python /opt/berth/bin/python install --no-cache-dir --only-binary :all: \
+      --constraint constraints.txt . \
+ && python -m pip --python /opt/berth/bin/python uninstall --yes py-rattler \
+ && cp constraints.txt /opt/berth/
+
+FROM ${BASE}
+LABEL org.opencontainers.image.title="Berth" \
+      org.opencontainers.image.description="A highly available Kubernetes scheduler" \
+      org.opencontainers.image.licenses="Apache-2.0"
+COPY --from=build /opt/berth /opt/berth
+# Berth does no linear algebra, and OpenBLAS would start a thread for each core of the host.
+ENV PATH=/opt/berth/bin:$PATH PYTHONUNBUFFERED=1 OPENBLAS_NUM_THREADS=1
+# Numeric, so that the kubelet can verify runAsNonRoot.
+USER 65532:65532
+ENTRYPOINT ["berth"]
+CMD ["--help"]

@@ -1,0 +1,6 @@
+apiVersion: v2
+name: berth
+description: A highly available Kubernetes scheduler that explains its decisions
+type: application
+version: 0.1.0
+appVersion: 0.1.0

@@ -1,0 +1,142 @@
+{{/* What the replicas' and the workers' pods have in common. */}}
+
+{{- define "berth.image" -}}
+{{- with .Values.image }}
+{{- $repository := required "Set image.repository to where you pushed the image built from deploy/Dockerfile" .repository -}}
+image: {{ ternary (printf "%s@%s" $repository .digest) (printf "%s:%s" $repository (.tag | default $.Chart.AppVersion)) (ne .digest "") | quote }}
+imagePullPolicy: {{ .pullPolicy }}
+{{- end }}
+{{- end }}
+
+{{- define "berth.config" -}}
+{{- merge (deepCopy .Values.config) (dict "apiVersion" "kubescheduler.config.k8s.io/v1" "kind" "KubeSchedulerConfiguration") | toYaml }}
+{{- end }}
+
+{{/* Takes (list $ COMPONENT), as do the templates below. */}}
+{{- define "berth.args" -}}
+{{- $ := first . }}
+{{- $own := get $.Values (last .) -}}
+- --id=$(POD_NAME)
+- --scheduler-name={{ $.Values.schedulerName }}
+- --listen=$(POD_IP):{{ $own.port }}
+- --log-format={{ $.Values.log.format }}
+- --log-level={{ $.Values.log.level }}
+{{- if $.Values.config }}
+- --config=/etc/berth/config/config.yaml
+{{- end }}
+{{- range $own.extraArgs }}
+{{- if regexMatch "^--redis(=|$)" . }}
+{{- fail "Anyone on the node can read a process's arguments: give the Redis URL in redis.external.urlSecret" }}
+{{- end }}
+- {{ quote . }}
+{{- end }}
+{{- end }}
+
+{{- define "berth.container" -}}
+{{- $ := first . }}
+{{- $own := get $.Values (last .) -}}
+{{ include "berth.image" $ }}
+env:
+  {{- include "berth.podIdentity" $ | nindent 2 }}
+  {{- with $.Values.redis.external.urlSecret }}
+  - name: BERTH_REDIS
+    valueFrom: {secretKeyRef: {name: {{ quote . }}, key: url}}
+  {{- else }}
+  {{- $sentinels := list }}
+  {{- range include "berth.redisServices" $ | fromJsonArray }}
+  {{- $sentinels = append $sentinels (printf "$(%s_HOST):$(%s_PORT_SENTINEL)" . .) }}
+  {{- end }}
+  - name: REDIS_PASSWORD
+    {{- include "berth.redisPassword" $ | nindent 4 }}
+  - name: BERTH_REDIS
+    value: sentinel://:$(REDIS_PASSWORD)@{{ join "," $sentinels }}/berth?sentinel_password=$(REDIS_PASSWORD)
+  {{- end }}
+  {{- if or $.Values.tracing.endpoint $.Values.tracing.jaeger.enabled }}
+  - name: OTEL_EXPORTER_OTLP_ENDPOINT
+    value: {{ $.Values.tracing.endpoint | default (printf "http://%s-jaeger:4318" (include "berth.name" $)) | quote }}
+  {{- end }}
+  {{- with $own.extraEnv }}
+  {{- toYaml . | nindent 2 }}
+  {{- end }}
+ports:
+  - {name: http, containerPort: {{ $own.port }}}
+startupProbe:
+  httpGet: {path: /healthz, port: http}
+  periodSeconds: 2
+  timeoutSeconds: 5
+  failureThreshold: 60
+# Fails when the process is wedged, never because Redis or the API server is away.
+livenessProbe:
+  httpGet: {path: /healthz, port: http}
+  periodSeconds: 10
+  timeoutSeconds: 5
+  failureThreshold: 3
+resources:
+  {{- toYaml $own.resources | nindent 2 }}
+{{ include "berth.containerSecurity" $ }}
+terminationMessagePolicy: FallbackToLogsOnError
+volumeMounts:
+  - {name: tmp, mountPath: /tmp}
+  {{- if $.Values.config }}
+  - {name: config, mountPath: /etc/berth/config, readOnly: true}
+  {{- end }}
+  {{- if $.Values.redis.external.caSecret }}
+  - {name: redis-ca, mountPath: /etc/berth/redis, readOnly: true}
+  {{- end }}
+{{- end }}
+
+{{/* A Deployment and its companions, up to the list of containers, which the caller writes. */}}
+{{- define "berth.deployment" -}}
+{{- $ := first . -}}
+{{ include "berth.disruptionBudget" . }}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  {{- include "berth.metadata" . | nindent 2 }}
+spec:
+  # Only for finding the pods' metrics, which matter most while a pod is not ready.
+  clusterIP: None
+  publishNotReadyAddresses: true
+  selector:
+    {{- include "berth.labels" . | nindent 4 }}
+  ports:
+    - {name: http, port: {{ (get $.Values (last .)).port }}, targetPort: http}
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  {{- include "berth.metadata" . | nindent 2 }}
+spec:
+  replicas: {{ (get $.Values (last .)).replicas }}
+  minReadySeconds: 5
+  strategy:
+    rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
+  selector:
+    matchLabels:
+      {{- include "berth.labels" . | nindent 6 }}
+  template:
+    metadata:
+      labels:
+        {{- include "berth.labels" . | nindent 8 }}
+      {{- if $.Values.config }}
+      annotations:
+        checksum/config: {{ include "berth.config" $ | sha256sum }}
+      {{- end }}
+    spec:
+      {{- if eq (last .) "scheduler" }}
+      serviceAccountName: {{ include "berth.name" $ }}
+      {{- end }}
+      enableServiceLinks: {{ not $.Values.redis.external.urlSecret }}
+      {{- include "berth.podSettings" . | nindent 6 }}
+      {{- include "berth.spread" . | nindent 6 }}
+      volumes:
+        - {name: tmp, emptyDir: {sizeLimit: 16Mi}}
+        {{- if $.Values.config }}
+        - {name: config, configMap: {name: {{ include "berth.name" $ }}}}
+        {{- end }}
+        {{- with $.Values.redis.external.caSecret }}
+        - name: redis-ca
+          secret: {secretName: {{ quote . }}, items: [{key: ca.crt, path: ca.crt}]}
+        {{- end }}
+{{- end }}

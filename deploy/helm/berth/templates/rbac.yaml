@@ -1,0 +1,120 @@
+{{- define "berth.binding" -}}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: {{ index . 1 }}, name: {{ last . | quote }}}
+subjects:
+  - kind: ServiceAccount
+    name: {{ include "berth.name" (first .) }}
+    namespace: {{ (first .).Release.Namespace | quote }}
+{{- end }}
+{{- $name := include "berth.globalName" . }}
+{{- $labels := include "berth.labels" (list . "scheduler") -}}
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  {{- include "berth.metadata" (list . "scheduler") | nindent 2 }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: {{ quote $name }}
+  labels:
+    {{- $labels | nindent 4 }}
+rules:
+  - apiGroups: [""]
+    resources:
+      - namespaces
+      - nodes
+      - persistentvolumeclaims
+      - persistentvolumes
+      - pods
+      - replicationcontrollers
+      - services
+    verbs: [list, watch]
+  - apiGroups: [apps]
+    resources: [replicasets, statefulsets]
+    verbs: [list, watch]
+  - apiGroups: [policy]
+    resources: [poddisruptionbudgets]
+    verbs: [list, watch]
+  - apiGroups: [storage.k8s.io]
+    resources: [csidrivers, csinodes, csistoragecapacities, storageclasses, volumeattachments]
+    verbs: [list, watch]
+  - apiGroups: [""]
+    resources: [pods/binding]
+    verbs: [create]
+  # Conditions, nominations, and fencing off an earlier leader's binds.
+  - apiGroups: [""]
+    resources: [pods/status]
+    verbs: [patch]
+  # Preemption.
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [delete]
+  # Volumes that wait for their first consumer.
+  - apiGroups: [""]
+    resources: [persistentvolumeclaims, persistentvolumes]
+    verbs: [patch]
+  - apiGroups: [events.k8s.io]
+    resources: [events]
+    verbs: [create, patch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: {{ quote $name }}
+  labels:
+    {{- $labels | nindent 4 }}
+{{ include "berth.binding" (list . "ClusterRole" $name) }}
+---
+# The Lease is Berth's commit log, and Berth creates it. In the chart, an upgrade or a rollback
+# would overwrite it.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: {{ quote $name }}
+  namespace: {{ quote .Values.leaseNamespace }}
+  labels:
+    {{- $labels | nindent 4 }}
+rules:
+  # RBAC cannot limit a create to one name.
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    verbs: [create]
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    resourceNames: [{{ quote .Values.schedulerName }}]
+    verbs: [get, update]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: {{ quote $name }}
+  namespace: {{ quote .Values.leaseNamespace }}
+  labels:
+    {{- $labels | nindent 4 }}
+{{ include "berth.binding" (list . "Role" $name) }}
+{{- if and (has "default-scheduler" (include "berth.profiles" . | fromJsonArray)) (not .Values.force) }}
+{{- $name = printf "%s:kube-scheduler" $name }}
+---
+# To see whether kube-scheduler is still at work.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: {{ quote $name }}
+  namespace: kube-system
+  labels:
+    {{- $labels | nindent 4 }}
+rules:
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    resourceNames: [kube-scheduler]
+    verbs: [get]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: {{ quote $name }}
+  namespace: kube-system
+  labels:
+    {{- $labels | nindent 4 }}
+{{ include "berth.binding" (list . "Role" $name) }}
+{{- end }}

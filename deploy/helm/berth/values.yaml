@@ -1,0 +1,113 @@
+image:
+  # Required. No image is published: build deploy/Dockerfile and push it to your registry.
+  repository: ""
+  # Defaults to the chart's appVersion.
+  tag: ""
+  # sha256:...; takes the place of the tag.
+  digest: ""
+  pullPolicy: IfNotPresent
+  # Names of Secrets.
+  pullSecrets: []
+
+# The spec.schedulerName that Berth answers to. It also names the lock, the queues and the Lease.
+schedulerName: berth
+leaseNamespace: kube-system
+# Run as default-scheduler even while kube-scheduler renews its Lease. Two schedulers that take
+# the same pods can overcommit a node.
+force: false
+# A KubeSchedulerConfiguration (v1). Its apiVersion and kind may be left out.
+config: {}
+
+log:
+  format: json
+  level: info
+
+# Where the chart's own pods run.
+placement:
+  # Who places them. The chart refuses a name that Berth answers to.
+  schedulerName: default-scheduler
+  priorityClassName: system-cluster-critical
+  nodeSelector:
+    kubernetes.io/os: linux
+  tolerations: []
+  # DoNotSchedule insists on spreading over nodes; ScheduleAnyway only prefers it.
+  whenUnsatisfiable: DoNotSchedule
+
+scheduler:
+  replicas: 3
+  # /healthz, /readyz and /metrics.
+  port: 10261
+  # The status page, on the pod's loopback: reach it with kubectl port-forward.
+  uiPort: 10262
+  lockTTLSeconds: 2
+  extraArgs: []
+  extraEnv: []
+  # No CPU limit: a throttled leader is late to renew its lock.
+  resources:
+    requests: {cpu: 500m, memory: 512Mi}
+    limits: {memory: 2Gi}
+
+worker:
+  # With none, the leader evaluates every node itself.
+  replicas: 2
+  # /healthz and /metrics.
+  port: 10263
+  extraArgs: []
+  extraEnv: []
+  resources:
+    requests: {cpu: 100m, memory: 256Mi}
+    limits: {memory: 1Gi}
+
+redis:
+  # Your own Redis. With urlSecret set, the chart runs none and ignores the rest of this section.
+  external:
+    # A Secret whose key "url" is a redis://, rediss://, sentinel:// or sentinels:// URL.
+    urlSecret: ""
+    # A Secret whose key "ca.crt" is mounted as /etc/berth/redis/ca.crt.
+    caSecret: ""
+  image: redis:8.8.0-alpine
+  # A Secret whose key "password" holds only letters, digits and ._~- (it goes into a URL).
+  # Left empty, the chart makes one and keeps it across upgrades. Set it if you deploy the
+  # output of `helm template`, which cannot see the cluster and would draw a new one each time.
+  passwordSecret: ""
+  maxMemory: 256mb
+  # How long the master must be silent before Sentinel replaces it.
+  downAfterMilliseconds: 3000
+  resources:
+    requests: {cpu: 100m, memory: 128Mi}
+    limits: {memory: 640Mi}
+  sentinelResources:
+    requests: {cpu: 10m, memory: 32Mi}
+    limits: {memory: 64Mi}
+
+tracing:
+  # Your own OTLP/HTTP collector, such as http://collector.tracing:4318.
+  endpoint: ""
+  # Where your browser finds Jaeger, for links from the status page and `berth explain`.
+  jaegerURL: ""
+  # One in-memory Jaeger, for trying Berth out.
+  jaeger:
+    enabled: false
+    image: cr.jaegertracing.io/jaegertracing/jaeger:2.20.0
+    resources:
+      requests: {cpu: 100m, memory: 256Mi}
+      limits: {memory: 2Gi}
+
+monitoring:
+  # These two need the Prometheus Operator's custom resources.
+  serviceMonitor: false
+  alerts: false
+  # A ConfigMap labelled for Grafana's dashboard sidecar.
+  dashboard: false
+  # Added to all three, for your Prometheus's selectors.
+  labels: {}
+
+networkPolicy:
+  enabled: true
+  # NetworkPolicy peers that may read /metrics.
+  metricsFrom:
+    - namespaceSelector: {}
+
+# Gives Berth the same share of a busy API server as kube-scheduler.
+flowSchema:
+  enabled: true

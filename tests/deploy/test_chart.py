@@ -1,0 +1,151 @@
+"""What the chart renders, and what it refuses to."""
+
+import os
+import re
+
+import pytest
+import yaml
+
+from cluster.lab import binaries
+from tests.deploy.chart import (
+    CHART,
+    DEPLOY,
+    example,
+    helm,
+    named,
+    of_kind,
+    pod_templates,
+    render,
+    run,
+)
+from workers import __version__
+
+EXTERNAL = {"redis": {"external": {"urlSecret": "mine", "caSecret": "my-ca"}}}
+
+
+@pytest.fixture(scope="module")
+def rendered():
+    return render({"tracing": {"jaeger": {"enabled": True}}})
+
+
+def test_helm_lint_passes():
+    assert "0 chart(s) failed" in helm("lint", "--strict", CHART, values={})
+
+
+def test_the_chart_has_the_version_of_the_package():
+    chart = yaml.safe_load((CHART / "Chart.yaml").read_text())
+    assert chart["version"] == chart["appVersion"] == __version__
+
+
+def test_the_committed_manifests_are_the_output_of_the_chart():
+    path = f"{binaries.find('helm').parent}{os.pathsep}{os.environ['PATH']}"
+    fresh = run(DEPLOY / "render.sh", env={"PATH": path})
+    committed = (DEPLOY / "manifests" / "berth.yaml").read_text()
+    assert committed == fresh, "run deploy/render.sh >deploy/manifests/berth.yaml"
+    assert not of_kind(filter(None, yaml.safe_load_all(committed)), "Secret")
+
+
+@pytest.mark.parametrize(
+    ("values", "complaint"),
+    [
+        ({"schedulerName": "default-scheduler"}, "place its own pods"),
+        ({"config": {"profiles": [{"schedulerName": "default-scheduler"}]}}, "place its own pods"),
+        ({"placement": {"schedulerName": "berth"}}, "place its own pods"),
+        ({"worker": {"extraArgs": ["--redis=redis://:secret@redis"]}}, "urlSecret"),
+        ({"scheduler": {"replica": 3}}, "replica"),
+        ({"scheduler": {"port": 80}}, "scheduler/port"),
+        ({"schedulerName": "Two Words"}, "schedulerName"),
+        ({"redis": {"maxMemory": "1gb\nrequirepass x"}}, "maxMemory"),
+    ],
+)
+def test_bad_values_are_refused(values, complaint):
+    with pytest.raises(AssertionError, match=complaint):
+        render(values)
+
+
+def test_an_image_must_be_named():
+    with pytest.raises(AssertionError, match=r"Set image\.repository"):
+        helm("template", CHART)
+
+
+def test_only_the_replicas_get_a_token(rendered):
+    specs = {name: template["spec"] for name, template in pod_templates(rendered).items()}
+    assert [name for name in specs if specs[name]["automountServiceAccountToken"]] == ["berth"]
+    assert [name for name in specs if "serviceAccountName" in specs[name]] == ["berth"]
+
+
+def test_berth_and_redis_are_critical_spread_and_guarded_against_drains(rendered):
+    for name in ("berth", "berth-worker", "berth-redis"):
+        template = pod_templates(rendered)[name]
+        own = {"matchLabels": template["metadata"]["labels"]}
+        by_node = template["spec"]["topologySpreadConstraints"][0]
+        assert template["spec"]["priorityClassName"] == "system-cluster-critical"
+        assert (by_node["topologyKey"], by_node["labelSelector"]) == ("kubernetes.io/hostname", own)
+        assert named(rendered, "PodDisruptionBudget", name)["spec"]["selector"] == own
+
+
+def test_network_policies_admit_only_the_needed_connections(rendered):
+    labels = {name: t["metadata"]["labels"] for name, t in pod_templates(rendered).items()}
+    labels["other release"] = labels["berth"] | {"app.kubernetes.io/instance": "other"}
+    policies = [policy["spec"] for policy in of_kind(rendered, "NetworkPolicy")]
+
+    def selects(selector, pod):
+        return selector.get("matchLabels", {}).items() <= labels[pod].items() and all(
+            labels[pod][term["key"]] in term["values"]
+            for term in selector.get("matchExpressions", ())
+        )
+
+    def allows(pod, direction, peers, peer, port):
+        own = [p for p in policies if selects(p["podSelector"], pod)]
+        own = [p for p in own if direction in p["policyTypes"]]
+        return not own or any(
+            {"port": port} in rule["ports"]
+            and any(selects(entry.get("podSelector", {}), peer) for entry in rule[peers])
+            for policy in own
+            for rule in policy.get(direction.lower(), ())
+        )
+
+    def clients(server, port):
+        return {
+            pod
+            for pod in labels
+            if allows(pod, "Egress", "to", server, port)
+            and allows(server, "Ingress", "from", pod, port)
+        }
+
+    assert clients("berth-redis", 6379) == {"berth", "berth-worker", "berth-redis"}
+    assert clients("berth-redis", 26379) == {"berth", "berth-worker", "berth-redis"}
+    assert clients("berth-jaeger", 4318) == {"berth", "berth-worker"}
+    assert clients("berth-jaeger", 16686) == set()
+    assert clients("berth", "http") == {"berth", "other release"}
+
+
+def test_your_own_redis_takes_the_place_of_the_bundled_set():
+    rendered = render(EXTERNAL)
+    assert not [obj for obj in rendered if "redis" in obj["metadata"]["name"]]
+    for template in pod_templates(rendered).values():
+        (container,) = template["spec"]["containers"]
+        url = {"secretKeyRef": {"name": "mine", "key": "url"}}
+        assert {"name": "BERTH_REDIS", "valueFrom": url} in container["env"]
+        assert "/etc/berth/redis" in [mount["mountPath"] for mount in container["volumeMounts"]]
+
+
+def test_a_change_of_configuration_restarts_the_pods():
+    before = pod_templates(render(example("node-pool.yaml")))
+    after = pod_templates(render({"config": {"profiles": [{"schedulerName": "berth"}]}}))
+    assert before["berth"]["spec"] == after["berth"]["spec"]
+    assert before["berth"]["metadata"] != after["berth"]["metadata"]
+
+
+def test_a_digest_takes_the_place_of_the_tag():
+    digest = "sha256:" + "0" * 64
+    spec = pod_templates(render({"image": {"digest": digest}}))["berth"]["spec"]
+    assert spec["containers"][0]["image"] == f"registry.example.com/berth@{digest}"
+
+
+def test_the_longest_release_name_gives_valid_names():
+    rendered = render({"monitoring": {"dashboard": True}}, release="x" * 53)
+    for obj in of_kind(rendered, "Service", "Deployment", "StatefulSet"):
+        # A StatefulSet's pods are labelled with its name and a hash of eleven characters.
+        limit = 52 if obj["kind"] == "StatefulSet" else 63
+        assert re.fullmatch(f"[-a-z0-9]{{1,{limit}}}", obj["metadata"]["name"])
