@@ -1,0 +1,5 @@
+"""Reads a KubeSchedulerConfiguration. `documents` and `shapes` also serve for manifests."""
+
+from workers.config.loading import ConfigError, Loaded, load, loads
+
+__all__ = ["ConfigError", "Loaded", "load", "loads"]

@@ -1,0 +1,205 @@
+"""Which plugins a profile runs: its `plugins` field, merged with the defaults as upstream does.
+
+Berth's plugins have a filter and a score. kube-scheduler's other extension points are still
+resolved, so that a configuration either means the same here, or is warned about, or is refused.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from workers.config.errors import FieldError, FieldPath, quote, suggest
+from workers.config.shapes import fields, integer, list_of, text
+from workers.engine import DEFAULT_FILTERS, DEFAULT_SCORES, installed_plugins, registry
+
+Warn = Callable[[FieldPath, str], None]
+
+_EVERYTHING = "*"
+_MULTI_POINT = "multiPoint"
+_POINTS = (
+    "preEnqueue",
+    "queueSort",
+    "preFilter",
+    "filter",
+    "postFilter",
+    "preScore",
+    "score",
+    "reserve",
+    "permit",
+    "preBind",
+    "bind",
+    "postBind",
+)
+_entries = list_of(fields({"name": text, "weight": integer(0, 2**31 - 1)}, required=("name",)))
+SHAPE = fields(
+    dict.fromkeys((*_POINTS, _MULTI_POINT), fields({"enabled": _entries, "disabled": _entries}))
+)
+
+# Where upstream's plugins extend its framework, beyond the filter and score that Berth's have.
+_OTHER_POINTS = {
+    "SchedulingGates": ("preEnqueue",),
+    "PrioritySort": ("queueSort",),
+    "TaintToleration": ("preScore",),
+    "NodeAffinity": ("preFilter", "preScore"),
+    "NodePorts": ("preFilter",),
+    "NodeResourcesFit": ("preFilter", "preScore"),
+    "VolumeRestrictions": ("preFilter",),
+    "NodeVolumeLimits": ("preFilter",),
+    "VolumeBinding": ("preFilter", "preScore", "score", "reserve", "preBind"),
+    "VolumeZone": ("preFilter",),
+    "PodTopologySpread": ("preFilter", "preScore"),
+    "InterPodAffinity": ("preFilter", "preScore"),
+    "DynamicResources": ("preEnqueue", "preFilter", "filter", "postFilter", "reserve", "preBind"),
+    "DefaultPreemption": ("preEnqueue", "postFilter"),
+    "NodeResourcesBalancedAllocation": ("preScore",),
+    "DefaultBinder": ("bind",),
+}
+_DEFAULTS = tuple(dict.fromkeys((*DEFAULT_FILTERS, *DEFAULT_SCORES, *_OTHER_POINTS)))
+
+NO_DYNAMIC_RESOURCES = "a pod with resourceClaims always stays Pending with a SchedulerError"
+_ALWAYS_ON = {
+    "SchedulingGates": "the API server refuses to bind a gated pod",
+    "DynamicResources": NO_DYNAMIC_RESOURCES,
+}
+_RETIRED = {
+    "SelectorSpread": "PodTopologySpread",
+    "DefaultPodTopologySpread": "PodTopologySpread",
+    "NodeLabel": "NodeAffinity",
+    "ServiceAffinity": "InterPodAffinity",
+    **dict.fromkeys(
+        ("EBSLimits", "GCEPDLimits", "AzureDiskLimits", "CinderLimits"), "NodeVolumeLimits"
+    ),
+    **dict.fromkeys(
+        ("NodeResourcesLeastAllocated", "NodeResourcesMostAllocated", "RequestedToCapacityRatio"),
+        "NodeResourcesFit's scoringStrategy",
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Chosen:
+    filters: tuple[str, ...]
+    scores: dict[str, int]
+    preemption: bool
+
+    def __contains__(self, plugin: str) -> bool:
+        if plugin == "DefaultPreemption":
+            return self.preemption
+        return plugin in self.filters or plugin in self.scores
+
+
+def check_name(name: str, path: FieldPath) -> None:
+    if name in _RETIRED:
+        raise FieldError(path, f"Kubernetes has retired {name}; use {_RETIRED[name]}")
+    known = {*registry(), *_OTHER_POINTS}
+    if name not in known:
+        raise FieldError(path, f"no plugin {quote(name)} is installed; {suggest(name, known)}")
+
+
+def resolve(plugins: dict[str, Any], path: FieldPath, warn: Warn) -> Chosen:
+    for point, written in plugins.items():
+        _check_enabled(point, written.get("enabled", []), (*path, point, "enabled"), warn)
+        _check_disabled(point, written.get("disabled", []), (*path, point, "disabled"), warn)
+
+    everywhere = _multi_point(plugins.get(_MULTI_POINT, {}))
+    at = {point: _expand(point, plugins.get(point, {}), everywhere) for point in _POINTS}
+    _check_together(at, path, warn)
+
+    def ours(name: str, part: str) -> bool:
+        return getattr(registry().get(name), part, None) is not None
+
+    return Chosen(
+        filters=tuple(name for name in at["filter"] if ours(name, "filter")),
+        scores={name: weight for name, weight in at["score"].items() if ours(name, "score")},
+        preemption="DefaultPreemption" in at["postFilter"],
+    )
+
+
+def _extends(name: str, point: str) -> bool:
+    if point in _OTHER_POINTS.get(name, ()):
+        return True
+    if name in installed_plugins():
+        point = {"preFilter": "filter", "preScore": "score"}.get(point, point)
+    return point in ("filter", "score") and getattr(registry().get(name), point, None) is not None
+
+
+def _weights(written: dict[str, Any]) -> dict[str, int]:
+    """Naming a default plugin without a weight resets its weight to 1."""
+    return {entry["name"]: entry.get("weight") or 1 for entry in written.get("enabled", [])}
+
+
+def _without_disabled(plugins: dict[str, int], written: dict[str, Any]) -> dict[str, int]:
+    disabled = {entry["name"] for entry in written.get("disabled", [])}
+    if _EVERYTHING in disabled:
+        return {}
+    return {name: weight for name, weight in plugins.items() if name not in disabled}
+
+
+def _multi_point(written: dict[str, Any]) -> dict[str, int]:
+    """A default that is named again keeps its place, and new plugins follow the defaults."""
+    defaults = {name: DEFAULT_SCORES.get(name, 1) for name in _DEFAULTS}
+    return _without_disabled(defaults, written) | _weights(written)
+
+
+def _expand(point: str, written: dict[str, Any], everywhere: dict[str, int]) -> dict[str, int]:
+    """First the point's own overrides of multiPoint, then multiPoint, then the point's others."""
+    own = _weights(written)
+    inherited = {
+        name: weight
+        for name, weight in _without_disabled(everywhere, written).items()
+        if _extends(name, point)
+    }
+    overrides = {name: weight for name, weight in own.items() if name in inherited}
+    return overrides | inherited | own
+
+
+def _check_enabled(point: str, entries: list[dict[str, Any]], path: FieldPath, warn: Warn) -> None:
+    seen = set()
+    for index, entry in enumerate(entries):
+        name, where = entry["name"], (*path, index, "name")
+        check_name(name, where)
+        if name in seen:
+            raise FieldError(where, f"{name} is enabled twice")
+        seen.add(name)
+        if point != _MULTI_POINT and not _extends(name, point):
+            offered = ", ".join(other for other in _POINTS if _extends(name, other))
+            raise FieldError(where, f"{name} has no {point} step, only {offered}")
+        if (name, point) == ("VolumeBinding", "score"):
+            warn((*path, index), "storage capacity is not scored, as in Kubernetes 1.34")
+        elif entry.get("weight") and not (
+            point in ("score", _MULTI_POINT) and _extends(name, "score")
+        ):
+            warn((*path, index, "weight"), "only a score has a weight")
+
+
+def _check_disabled(point: str, entries: list[dict[str, Any]], path: FieldPath, warn: Warn) -> None:
+    for index, entry in enumerate(entries):
+        name = entry["name"]
+        if name in _RETIRED:
+            warn((*path, index), f"Kubernetes has retired {name}")
+        elif name in _ALWAYS_ON:
+            warn((*path, index), _ALWAYS_ON[name])
+        elif name != _EVERYTHING:
+            check_name(name, (*path, index, "name"))
+            if point != _MULTI_POINT and not _extends(name, point):
+                warn((*path, index), f"{name} has no {point} step")
+
+
+def _check_together(at: dict[str, dict[str, int]], path: FieldPath, warn: Warn) -> None:
+    for point, needed in (("queueSort", "PrioritySort"), ("bind", "DefaultBinder")):
+        if needed not in at[point]:
+            raise FieldError((*path, point), f"{needed} must stay enabled: there is no other")
+    for point in ("reserve", "preBind"):
+        if "VolumeBinding" in at["filter"] and "VolumeBinding" not in at[point]:
+            raise FieldError(
+                (*path, point), "VolumeBinding must be enabled here while its filter is enabled"
+            )
+    for before, point in (("preFilter", "filter"), ("preScore", "score")):
+        unprepared = [
+            name
+            for name in at[point]
+            if before in _OTHER_POINTS.get(name, ()) and name not in at[before]
+        ]
+        if unprepared:
+            names = ", ".join(unprepared)
+            warn((*path, before), f"a plugin's {before} runs whenever its {point} does ({names})")
