@@ -1,0 +1,1 @@
+"""Who leads and what waits: the election, the commit log and the queues."""

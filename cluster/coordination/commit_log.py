@@ -1,0 +1,235 @@
+"""The commit log: why a stale leader cannot overcommit a node.
+
+Redis says who should lead; this protocol, kept in one Lease, says who may write.
+
+1. A leader sends a bind only after its intent is in the Lease, by compare-and-swap.
+2. The bind names the pod's version, so it can succeed only while the pod is unchanged.
+3. An intent holds its room until the watch shows the pod changed or gone. It then leaves the
+   log together with a watermark that covers that change.
+4. A successor swaps in its token, reaches the watermark and inherits the open intents. So each
+   of the old leader's binds is either seen, or reserved, or never sent.
+
+There is no I/O and no clock here. Both come in through `Store` and `Pods`, which lets the tests
+run this very code under any order of messages.
+"""
+
+import contextlib
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from typing import NamedTuple, Protocol
+
+import msgspec
+from msgspec.structs import replace
+
+FORMAT = 1
+
+# An object's annotations may total 256 KiB; the rest is slack for one more batch entry.
+_MAX_BYTES = 240_000
+_RETRY_AFTER = 0.05
+_RELIST_AFTER = 1.0
+
+
+class Intent(NamedTuple):
+    namespace: str
+    name: str
+    uid: str
+    resource_version: int
+    node: str
+
+    @property
+    def key(self) -> str:
+        return f"{self.namespace}/{self.name}"
+
+    @property
+    def size(self) -> int:
+        return len(self.namespace) + len(self.name) + len(self.uid) + len(self.node) + 40
+
+
+class Log(msgspec.Struct, frozen=True):
+    format: int = FORMAT
+    epoch: int = 0
+    token: str = ""
+    watermark: int = 0
+    recovering: bool = False
+    intents: tuple[Intent, ...] = ()
+    # The UID of the Lease that this was written to. A copy restored from a backup is out of date.
+    lease: str = ""
+
+
+class Stored(NamedTuple):
+    uid: str
+    resource_version: str
+    log: Log
+    holder: str
+
+
+class Unconfirmed(Exception):
+    """A request was refused or went unanswered. A swap may have happened, or happen yet."""
+
+
+class CannotLead(Exception):
+    """This term is over, or must not begin."""
+
+
+class Store(Protocol):
+    async def read(self) -> Stored | None: ...
+
+    async def swap(self, current: Stored | None, log: Log) -> Stored:
+        """Replace exactly `current`; None creates."""
+
+
+class Pods(Protocol):
+    """This replica's view of the pods."""
+
+    @property
+    def position(self) -> int:
+        """Every change up to this version has been applied."""
+
+    @property
+    def watermark(self) -> int:
+        """The highest version of a pod object applied. An idle watch may never reach `position`."""
+
+    def unchanged(self, intent: Intent) -> bool: ...
+
+    def unbound(self) -> Iterable[Intent]:
+        """Each pod that a leader could have an intent for."""
+
+    async def advance(self, timeout: float) -> bool:
+        """Apply what the watch brings; False if nothing came in time."""
+
+    async def relist(self) -> None:
+        """Apply a consistent list that begins after this call."""
+
+    async def fence(self, intents: Sequence[Intent]) -> None:
+        """Try to change each pod."""
+
+
+class CommitLog:
+    """One term's hold on the log. The owner abandons its calls when it loses the lock."""
+
+    def __init__(
+        self,
+        store: Store,
+        pods: Pods,
+        token: str,
+        sleep: Callable[[float], Awaitable[None]],
+        on_trouble: Callable[[Unconfirmed], None] = lambda error: None,
+    ) -> None:
+        self.open: dict[str, Intent] = {}  # by pod UID, in order of decision
+        self._store = store
+        self._pods = pods
+        self._token = token
+        self._sleep = sleep
+        self._on_trouble = on_trouble
+        self._bytes = 0
+        self._stored: Stored
+
+    @property
+    def epoch(self) -> int:
+        return self._stored.log.epoch
+
+    @property
+    def recovering(self) -> bool:
+        return self._stored.log.recovering
+
+    @property
+    def full(self) -> bool:
+        return self._bytes > _MAX_BYTES
+
+    @property
+    def outdated(self) -> bool:
+        """The Lease lists intents that have all been closed since."""
+        return not self.open and bool(self._stored.log.intents)
+
+    async def claim(self, last_epoch: int = 0) -> None:
+        """Swap in this term's token. From here on, no earlier leader can commit."""
+        while True:
+            try:
+                current = await self._store.read()
+                if current and current.log.token == self._token:
+                    self._stored = current  # an unanswered swap of ours went through
+                    return
+                old = current.log if current else Log()
+                claimed = replace(
+                    old,
+                    token=self._token,
+                    epoch=max(old.epoch, last_epoch) + 1,
+                    recovering=old.recovering or current is None or old.lease != current.uid,
+                )
+                self._stored = await self._store.swap(current, claimed)
+                return
+            except Unconfirmed as error:
+                await self._pause(error)
+
+    async def catch_up(self) -> list[Intent]:
+        """See all that earlier leaders did. Returns their intents that may still be bound."""
+        if self.recovering:
+            await self._recover()
+            return []
+        while self._pods.position < self._stored.log.watermark:
+            if not await self._pods.advance(_RELIST_AFTER):
+                # A consistent list is the whole truth, even if etcd was restored and the
+                # watermark now lies in the future.
+                await self._pods.relist()
+                break
+        inherited = [intent for intent in self._stored.log.intents if self._pods.unchanged(intent)]
+        for intent in inherited:
+            self.add(intent)
+        return inherited
+
+    def add(self, intent: Intent) -> None:
+        self.open[intent.uid] = intent
+        self._bytes += intent.size
+
+    def settle(self, uid: str) -> Intent | None:
+        """Close the pod's intent if the watch has shown it changed or gone. Nothing else may."""
+        intent = self.open.get(uid)
+        if intent is None or self._pods.unchanged(intent):
+            return None
+        self._bytes -= intent.size
+        return self.open.pop(uid)
+
+    async def commit(self) -> None:
+        """Write the open intents. Their binds may be sent once this returns."""
+        log = replace(
+            self._stored.log,
+            intents=tuple(self.open.values()),
+            watermark=self._pods.watermark,
+            recovering=False,
+            lease=self._stored.uid,
+        )
+        while True:
+            try:
+                self._stored = await self._store.swap(self._stored, log)
+                return
+            except Unconfirmed as error:
+                await self._pause(error)
+            with contextlib.suppress(Unconfirmed):
+                self._stored = await self.verify()
+                if self._stored.log == log:
+                    return
+
+    async def verify(self) -> Stored:
+        """Read the Lease, and raise CannotLead unless it is still this term's."""
+        current = await self._store.read()
+        if current is None or current.uid != self._stored.uid:
+            raise CannotLead("the Lease was deleted")
+        if current.log.token != self._token:
+            raise CannotLead(f"{current.holder} claimed the Lease for epoch {current.log.epoch}")
+        return current
+
+    async def _recover(self) -> None:
+        """The log was lost, so any pending pod may have a bind on its way: outdate them all."""
+        await self._pods.relist()
+        suspects = list(self._pods.unbound())
+        while suspects:
+            await self._pods.fence(suspects)
+            while suspects and await self._pods.advance(_RELIST_AFTER):
+                before = len(suspects)
+                suspects = [intent for intent in suspects if self._pods.unchanged(intent)]
+                if len(suspects) == before:
+                    break
+        await self.commit()
+
+    async def _pause(self, error: Unconfirmed) -> None:
+        self._on_trouble(error)
+        await self._sleep(_RETRY_AFTER)

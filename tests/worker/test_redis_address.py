@@ -1,0 +1,57 @@
+import ssl
+
+import pytest
+
+from workers.redis_address import AddressError, RedisAddress
+
+
+@pytest.mark.parametrize(
+    ("url", "hosts", "master", "db", "username", "password"),
+    [
+        ("redis://cache", [("cache", 6379)], "", 0, None, None),
+        (" redis://cache:7000/3\n", [("cache", 7000)], "", 3, None, None),
+        ("redis://:s3cret@[::1]:7000/", [("::1", 7000)], "", 0, None, "s3cret"),
+        ("rediss://berth:a%3Fb@cache", [("cache", 6379)], "", 0, "berth", "a?b"),
+        ("redis://berth:a/b@c+#:@cache", [("cache", 6379)], "", 0, "berth", "a/b@c+#:"),
+        ("sentinel://:pw@a,b:1/main/2", [("a", 26379), ("b", 1)], "main", 2, None, "pw"),
+    ],
+)
+def test_reads(url, hosts, master, db, username, password):
+    address = RedisAddress.parse(url)
+    assert list(address.hosts) == hosts
+    assert (address.master, address.db) == (master, db)
+    assert (address.username, address.password) == (username, password)
+
+
+@pytest.mark.parametrize(
+    ("url", "cause"),
+    [
+        ("s3cret@cache:6379", "must start with redis://"),
+        ("redis://:s3cret@", "HOST:PORT"),
+        ("redis://:s3cret@cache:port", "HOST:PORT"),
+        ("redis://:s3cret?x@cache", "%3F"),
+        ("redis://:s3cret@cache/zero", "database"),
+        ("redis://:s3cret@a,b", "several hosts"),
+        ("sentinel://:s3cret@a,b", "names its master"),
+        ("redis://cache?password=s3cret", "unknown option"),
+        ("rediss://:s3cret@cache?ssl_cert_reqs=none", "unknown option"),
+        ("rediss://:s3cret@cache?ssl_ca_certs=/no/such.pem", "/no/such.pem"),
+    ],
+)
+def test_refuses_without_quoting_the_password(url, cause):
+    with pytest.raises(AddressError, match=cause) as refusal:
+        RedisAddress.parse(url)
+    assert "s3cret" not in str(refusal.value)
+
+
+def test_prints_no_secret():
+    address = RedisAddress.parse("sentinel://me:s3cret@a,b/main?sentinel_password=s3cret")
+    assert str(address) == "sentinel://a:26379,b:26379/main"
+    assert "s3cret" not in repr(address)
+
+
+def test_celery_checks_certificates_of_sentinels_and_masters():
+    settings = RedisAddress.parse("sentinels://a/main").broker_settings(1)
+    sentinels = settings["broker_transport_options"]["sentinel_kwargs"]
+    for tls in (settings["broker_use_ssl"], sentinels):
+        assert (tls["ssl_cert_reqs"], tls["ssl_check_hostname"]) == (ssl.CERT_REQUIRED, True)

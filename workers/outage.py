@@ -1,0 +1,35 @@
+"""Reports a server that keeps failing once, not at every retry."""
+
+import logging
+import time
+
+_log = logging.getLogger("berth")
+_REMIND_EVERY = 60.0
+
+
+class Outage:
+    def __init__(self, server: str) -> None:
+        self._server = server
+        self._reported: float | None = None
+
+    @property
+    def ongoing(self) -> bool:
+        return self._reported is not None
+
+    def failed(self, cause: object) -> None:
+        now = time.monotonic()
+        if self._reported is None or now - self._reported > _REMIND_EVERY:
+            self._reported = now
+            _log.error("Cannot use %s, retrying: %s", self._server, describe(cause))
+
+    def recovered(self) -> None:
+        if self._reported is not None:
+            self._reported = None
+            _log.info("Reached %s again.", self._server)
+
+
+def describe(cause: object) -> str:
+    """One line, also for errors that carry no text, as timeouts do."""
+    text = " ".join(str(cause).split()) or type(cause).__name__
+    # redis-py goes on to list each Sentinel client with its settings.
+    return text.partition(" : ")[0] if text.startswith("No master found") else text
