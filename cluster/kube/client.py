@@ -1,0 +1,266 @@
+"""Requests to the API server as plain JSON, over the `kubernetes` package's asyncio transport.
+
+The package's generated models cost more than the scheduling itself and raise on a successful
+bind, so they are not used.
+"""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import AsyncIterator, Callable
+from typing import Any, Self
+from urllib.parse import urlencode
+
+import aiohttp
+import msgspec
+import tenacity
+from kubernetes.aio.client.rest import RESTClientObject
+
+from cluster.kube.credentials import Credentials, CredentialsError
+from workers import __version__
+from workers.outage import describe
+
+Object = dict[str, Any]
+
+_log = logging.getLogger("berth")
+_RENEW_TOKEN_EVERY = 30.0
+_RELOAD_AT_MOST_EVERY = 2.0
+_CONNECT_TIMEOUT = 5.0
+
+
+class ApiError(Exception):
+    """A request that failed. Status 0 means no answer: the write may still take effect."""
+
+    def __init__(self, status: int, message: str, retry_after: float = 0) -> None:
+        super().__init__(message)
+        self.status = status
+        self.retry_after = retry_after
+
+    @property
+    def transient(self) -> bool:
+        return self.status in (0, 401, 408, 429) or self.status >= 500
+
+    @property
+    def moved_on(self) -> bool:
+        """The object is gone, or is no longer the version that the request named."""
+        return self.status in (404, 409)
+
+
+def _is_transient(error: BaseException) -> bool:
+    return isinstance(error, ApiError) and error.transient
+
+
+_backoff = tenacity.wait_random_exponential(multiplier=0.05, max=2)
+
+
+def _wait(state: tenacity.RetryCallState) -> float:
+    error = state.outcome.exception() if state.outcome else None
+    return max(_backoff(state), error.retry_after if isinstance(error, ApiError) else 0)
+
+
+def retrying(attempts: int = 5) -> tenacity.AsyncRetrying:
+    """Bounded retries of transient failures, no sooner than the server's Retry-After."""
+    return tenacity.AsyncRetrying(
+        stop=tenacity.stop_after_attempt(attempts),
+        wait=_wait,
+        retry=tenacity.retry_if_exception(_is_transient),
+        reraise=True,
+    )
+
+
+class RateLimit:
+    """A token bucket that hands out turns in order of arrival."""
+
+    def __init__(self, qps: float, burst: int) -> None:
+        self._interval = 1 / qps
+        self._credit = (max(burst, 1) - 1) / qps
+        self._next = float("-inf")
+
+    def delay(self, now: float) -> float:
+        turn = max(self._next, now - self._credit)
+        self._next = turn + self._interval
+        return max(0.0, turn - now)
+
+
+class ApiClient:
+    def __init__(
+        self,
+        credentials: Credentials,
+        rate_limit: RateLimit | None = None,
+        observe: Callable[[str, int], None] = lambda method, status: None,
+    ) -> None:
+        self.host = credentials.host
+        self._credentials = credentials
+        self._rate_limit = rate_limit
+        self._observe = observe
+        self._refused = asyncio.Event()
+        self._headers = {"User-Agent": f"berth/{__version__}", "Accept": "application/json"}
+
+    async def __aenter__(self) -> Self:
+        self._rest = self._transport()
+        self._retired: RESTClientObject | None = None
+        await self._sign_in()
+        self._renewal = asyncio.create_task(self._keep_signed_in())
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._renewal.cancel()
+        await self._rest.close()
+        if self._retired:
+            await self._retired.close()
+
+    async def request(
+        self,
+        method: str,
+        path: str,
+        body: Object | None = None,
+        *,
+        timeout: float = 10.0,
+        throttled: bool = True,
+        traceparent: str = "",
+    ) -> Object:
+        """One attempt. A PATCH is a strategic merge patch."""
+        raw = await self.send(
+            method, path, body, timeout=timeout, throttled=throttled, traceparent=traceparent
+        )
+        return _decode(raw)
+
+    async def send(
+        self,
+        method: str,
+        path: str,
+        body: Object | None = None,
+        *,
+        timeout: float = 10.0,
+        throttled: bool = True,
+        traceparent: str = "",
+    ) -> bytes:
+        """As `request`, for callers that have no use for the answer."""
+        if throttled and self._rate_limit:
+            await asyncio.sleep(self._rate_limit.delay(time.monotonic()))
+        limits = aiohttp.ClientTimeout(total=timeout, sock_connect=_CONNECT_TIMEOUT)
+        try:
+            response = await self._open(method, path, body, limits, traceparent)
+            return await response.read()
+        except (aiohttp.ClientError, OSError) as error:
+            raise self._unanswered(method, error) from None
+
+    async def pages(self, path: str, query: dict[str, str]) -> AsyncIterator[Object]:
+        """A consistent list, page by page. After a 410 the caller starts from page one."""
+        query = query | {"limit": "500"}
+        while True:
+            page: Object = await retrying(3)(
+                self.request, "GET", f"{path}?{urlencode(query)}", timeout=60, throttled=False
+            )
+            yield page
+            if not (token := page["metadata"].get("continue")):
+                return
+            query["continue"] = token
+
+    @contextlib.asynccontextmanager
+    async def watch(
+        self, path: str, query: dict[str, str], seconds: int
+    ) -> AsyncIterator[AsyncIterator[list[Object]]]:
+        """A watch that the server ends after `seconds`. Silence past that is a dead connection."""
+        query = query | {"watch": "1", "allowWatchBookmarks": "1", "timeoutSeconds": str(seconds)}
+        limits = aiohttp.ClientTimeout(sock_connect=_CONNECT_TIMEOUT, sock_read=seconds + 2)
+        try:
+            async with await self._open("GET", f"{path}?{urlencode(query)}", None, limits) as body:
+                yield _events(body.content)
+        except (aiohttp.ClientError, OSError) as error:
+            raise self._unanswered("GET", error) from None
+
+    async def _open(
+        self,
+        method: str,
+        path: str,
+        body: Object | None,
+        limits: aiohttp.ClientTimeout,
+        traceparent: str = "",
+    ) -> aiohttp.ClientResponse:
+        headers = self._headers.copy()
+        if method == "PATCH":
+            headers["Content-Type"] = "application/strategic-merge-patch+json"
+        if traceparent:
+            headers["traceparent"] = traceparent
+        answer = await self._rest.request(
+            method, self.host + path, headers=headers, body=body, _request_timeout=limits
+        )
+        response: aiohttp.ClientResponse = answer.response
+        self._observe(method, response.status)
+        if response.status < 300:
+            return response
+        if response.status == 401:
+            self._refused.set()
+        wait = response.headers.get("Retry-After", "")
+        message = _message(await response.read()) or f"HTTP {response.status}"
+        raise ApiError(response.status, message, min(int(wait), 60) if wait.isdecimal() else 0)
+
+    def _unanswered(self, method: str, error: Exception) -> ApiError:
+        self._observe(method, 0)
+        if isinstance(error, aiohttp.ClientSSLError):
+            self._refused.set()
+        return ApiError(
+            0, "no answer in time" if isinstance(error, TimeoutError) else describe(error)
+        )
+
+    def _transport(self) -> RESTClientObject:
+        configuration = self._credentials.transport()
+        # Callers bound their own concurrency, so a Lease write never waits for a connection.
+        configuration.connection_pool_maxsize = 0
+        configuration.client_session_kwargs = {
+            "trust_env": False,  # or aiohttp looks for a .netrc on every request
+            "cookie_jar": aiohttp.DummyCookieJar(),
+            "skip_auto_headers": ("Accept-Encoding",),
+        }
+        return RESTClientObject(configuration)
+
+    async def _sign_in(self) -> None:
+        if authorization := await asyncio.to_thread(self._credentials.authorization):
+            self._headers["Authorization"] = authorization
+
+    async def _keep_signed_in(self) -> None:
+        while True:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._refused.wait(), _RENEW_TOKEN_EVERY)
+            try:
+                if self._refused.is_set():
+                    await asyncio.to_thread(self._credentials.reload)
+                    # Requests on the old connections get until the next reload to finish.
+                    retired, self._retired, self._rest = (
+                        self._retired,
+                        self._rest,
+                        self._transport(),
+                    )
+                    if retired:
+                        await retired.close()
+                await self._sign_in()
+            except (CredentialsError, OSError) as error:
+                _log.warning("Keeping the current credentials: %s", error)
+            self._refused.clear()
+            await asyncio.sleep(_RELOAD_AT_MOST_EVERY)
+
+
+async def _events(stream: aiohttp.StreamReader) -> AsyncIterator[list[Object]]:
+    rest = b""
+    async for chunk in stream.iter_any():
+        *lines, rest = (rest + chunk).split(b"\n")
+        yield [_decode(line) for line in lines if line]
+
+
+_decoder = msgspec.json.Decoder(Object)
+
+
+def _decode(raw: bytes) -> Object:
+    try:
+        return _decoder.decode(raw)
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        raise ApiError(0, "the answer is not JSON; is this an API server?") from None
+
+
+def _message(raw: bytes) -> str:
+    try:
+        return str(_decode(raw)["message"])
+    except (ApiError, KeyError):
+        return describe(raw[:200].decode(errors="replace")) if raw.strip() else ""
