@@ -25,7 +25,7 @@ COMMANDS = (
 
 
 class _LazyGroup(TyperGroup):
-    """Imports a subcommand on use, so a replica never loads the lab, nor a worker the API client."""
+    """Imports a subcommand on use: a replica never loads the lab, nor a worker the API client."""
 
     def list_commands(self, ctx: Any) -> list[str]:
         return list(COMMANDS)

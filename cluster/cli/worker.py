@@ -1,0 +1,51 @@
+"""`berth worker`: one Celery worker."""
+
+import logging
+from typing import Annotated
+
+from cluster.cli import shared
+from cluster.cli.options import ConfigFile, RedisUrl, SchedulerName, fail, option
+from cluster.observe import logs, metrics, probes
+from cluster.observe.logs import LogFormat, LogLevel
+from cluster.observe.tracing import Tracing, TracingError
+from workers.worker import Worker
+
+
+def command(
+    redis: RedisUrl,
+    id: shared.Id = "",
+    scheduler_name: SchedulerName = "berth",
+    config: ConfigFile = None,
+    listen: Annotated[
+        str, option("--listen", "HOST:PORT of /healthz and /metrics. Default: none.")
+    ] = "",
+    log_format: shared.LogFormatOption = LogFormat.TEXT,
+    log_level: shared.LogLevelOption = LogLevel.INFO,
+) -> None:
+    """Run one worker, which filters and scores its shards of the nodes.
+
+    It follows the leader's configuration. With --config, it serves only a leader that has the same.
+    """
+    logs.configure(log_format, log_level)
+    address, keys, name = (
+        shared.redis_address(redis),
+        shared.keys(scheduler_name),
+        shared.identity(id),
+    )
+    fingerprint = shared.configuration(config, scheduler_name).config.fingerprint if config else ""
+    registry = metrics.new_registry()
+    try:
+        tracing = Tracing("berth-worker", name, metrics.dropped_spans(registry))
+    except TracingError as error:
+        fail(str(error))
+    worker = Worker(address, keys, name, fingerprint, registry)
+    if listen:
+        listener = shared.listener("--listen", listen)
+        probes.serve(listener, registry, worker.wedged, worker.wedged)
+        logging.getLogger("berth").info(
+            "Probes and metrics on http://%s.", probes.address_of(listener)
+        )
+    try:
+        worker.run()
+    finally:
+        tracing.shutdown()

@@ -1,0 +1,1 @@
+"""What a replica does while it leads, and the cache that keeps a standby ready to."""

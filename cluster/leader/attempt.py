@@ -1,0 +1,53 @@
+"""One try at placing one pod, and how it is traced and measured."""
+
+import time
+from dataclasses import dataclass
+
+from opentelemetry.trace import INVALID_SPAN_CONTEXT, SpanContext
+from opentelemetry.util.types import AttributeValue
+
+from cluster.coordination.queues import History
+from cluster.observe.metrics import Metrics
+from cluster.observe.pod_trace import PodTrace
+from workers.model import Pod
+
+
+@dataclass(slots=True)
+class Attempt:
+    pod: Pod
+    history: History  # counts this attempt
+    trace: PodTrace
+    started: float  # wall-clock times, like all that end up in spans
+    cycle: SpanContext = INVALID_SPAN_CONTEXT
+    decided: float = 0.0
+
+    def trace_wait(self, woken: float | None) -> None:
+        """A span for each queue that the pod went through since its last attempt."""
+        history, at = self.history, self.history.since
+        if history.parked:
+            self.trace.span("unschedulableQ", at, at := woken or self.started)
+        if (ready := min(history.since + history.backoff, self.started)) > at:
+            self.trace.span("backoffQ", at, at := ready)
+        if self.started > at:
+            self.trace.span("activeQ", at, self.started)
+
+    def decide(self, epoch: int, outcome: dict[str, AttributeValue], error: str = "") -> None:
+        self.decided = time.time()
+        if not self.trace.sampled:
+            return
+        attributes = self.trace.names() | outcome
+        attributes |= {"berth.attempt": self.history.attempts, "berth.epoch": epoch}
+        link = self.cycle if self.cycle.trace_flags.sampled else None
+        if link:  # Zipkin's format drops links
+            attributes["berth.cycle.trace_id"] = f"{link.trace_id:032x}"
+        self.trace.span("attempt", self.started, self.decided, attributes, error=error, link=link)
+
+    def measure(self, metrics: Metrics, result: str) -> None:
+        labels, now = (result, self.pod.scheduler_name), time.time()
+        metrics.attempts.labels(*labels).inc()
+        metrics.attempt_seconds.labels(*labels).observe(now - self.started)
+        if result == "scheduled":
+            attempts = self.history.attempts
+            metrics.pod_attempts.observe(attempts)
+            waited = max(0.0, now - self.history.enqueued)
+            metrics.pod_seconds.labels(str(attempts) if attempts < 15 else "15+").observe(waited)

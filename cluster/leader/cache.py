@@ -1,0 +1,189 @@
+"""This replica's view of the cluster.
+
+Watches fill an inbox at any time, but the engine changes only in `apply`, which one task calls:
+the standby's, or the leader's between two cycles. So the state never moves during a cycle.
+"""
+
+import asyncio
+import contextlib
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple, cast
+
+from cluster.coordination.commit_log import Intent
+from cluster.kube import writes
+from cluster.kube.client import ApiClient, ApiError, retrying
+from cluster.kube.reflector import Reflector
+from cluster.kube.resources import RESOURCES
+from workers.engine import Engine, SchedulerConfig
+from workers.model import Pod, Record
+from workers.outage import Outage
+
+_EVENTS_PER_TURN = 256
+_FENCES_AT_ONCE = 16
+
+
+class _Event(NamedTuple):
+    kind: str
+    key: str
+    record: Record | None
+    version: int  # 0 within a list, whose objects come in no order of version
+
+
+class _Mark(NamedTuple):
+    """A bookmark, or with `keys` the end of a list."""
+
+    kind: str
+    version: int
+    keys: set[str] | None = None
+    newest: int = 0
+
+
+class Cache:
+    def __init__(self, client: ApiClient, config: SchedulerConfig, outage: Outage) -> None:
+        self.engine = Engine(config)
+        self.pending: dict[str, tuple[Pod, float]] = {}  # ours to place, and since when, by UID
+        self.gated: set[str] = set()
+        self.position = 0
+        self.watermark = 0
+        self.stirred = asyncio.Event()
+        self.on_pod: Callable[[Pod, bool], None] | None = None  # the pod, and whether it is gone
+        self.reflectors = {r.kind: Reflector(client, r, self, outage) for r in RESOURCES}
+        self._client = client
+        self._profiles = config.profiles
+        self._inbox: deque[_Event | _Mark] = deque()
+        self._unlisted = set(self.reflectors)
+        self._pod_lists = {"received": 0, "applied": 0}
+
+    @property
+    def synced(self) -> bool:
+        return not self._unlisted
+
+    def pod(self, key: str) -> Pod | None:
+        return cast("Pod | None", self.engine.get("Pod", key))
+
+    async def run(self) -> None:
+        await asyncio.gather(*(reflector.run() for reflector in self.reflectors.values()))
+
+    async def apply(self) -> None:
+        """Apply what has arrived so far. That never ends inside a list, which arrives whole."""
+        for done in range(1, len(self._inbox) + 1):
+            event = self._inbox.popleft()
+            if isinstance(event, _Event):
+                self._change(*event)
+            else:
+                self._mark(event)
+            if done % _EVENTS_PER_TURN == 0:
+                await asyncio.sleep(0)
+
+    async def wait(self, timeout: float) -> None:
+        """Until there is something to apply, or someone sets `stirred`."""
+        if not self._inbox and timeout > 0:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(timeout):
+                    await self.stirred.wait()
+        self.stirred.clear()
+
+    # What the reflectors call.
+
+    def get(self, kind: str, key: str) -> Record | None:
+        return self.engine.get(kind, key)
+
+    def listed(self, kind: str, records: list[Record], version: int) -> None:
+        self._inbox.extend(_Event(kind, record.key, record, 0) for record in records)
+        newest = max((record.resource_version for record in records), default=0)
+        self._inbox.append(_Mark(kind, version, {record.key for record in records}, newest))
+        self._pod_lists["received"] += kind == "Pod"
+        self.stirred.set()
+
+    def watched(self, kind: str, key: str, record: Record | None, version: int) -> None:
+        self._inbox.append(_Event(kind, key, record, version))
+        self.stirred.set()
+
+    def bookmarked(self, kind: str, version: int) -> None:
+        if kind == "Pod":
+            self._inbox.append(_Mark(kind, version))
+            self.stirred.set()
+
+    # What the commit log calls.
+
+    def unchanged(self, intent: Intent) -> bool:
+        pod = self.pod(intent.key)
+        return bool(
+            pod and (pod.uid, pod.resource_version) == (intent.uid, intent.resource_version)
+        )
+
+    def unbound(self) -> Iterable[Intent]:
+        return (intent_for(pod, "") for pod, _ in self.pending.values())
+
+    async def advance(self, timeout: float) -> bool:
+        before, deadline = self.position, time.monotonic() + timeout
+        while self.position == before and (left := deadline - time.monotonic()) > 0:
+            await self.wait(left)
+            await self.apply()
+        return self.position != before
+
+    async def relist(self) -> None:
+        self.reflectors["Pod"].relist()
+        wanted = self._pod_lists["received"] + 1
+        while self._pod_lists["applied"] < wanted:
+            await self.wait(1)
+            await self.apply()
+
+    async def fence(self, intents: Sequence[Intent]) -> None:
+        remaining = iter(intents)
+
+        async def work() -> None:
+            for intent in remaining:
+                with contextlib.suppress(ApiError):  # the watch tells which ones took
+                    await retrying()(writes.fence, self._client, intent)
+
+        await asyncio.gather(*(work() for _ in range(_FENCES_AT_ONCE)))
+
+    def _mark(self, mark: _Mark) -> None:
+        if mark.keys is not None:
+            for key in self.engine.records(mark.kind).keys() - mark.keys:
+                self._change(mark.kind, key, None, 0)
+            self._unlisted.discard(mark.kind)
+        if mark.kind == "Pod":
+            if mark.keys is not None:
+                self._pod_lists["applied"] += 1
+                # Lower than before only if etcd was restored.
+                self.watermark = min(max(self.watermark, mark.newest), mark.version)
+            self.position = mark.version
+
+    def _change(self, kind: str, key: str, record: Record | None, version: int) -> None:
+        old = self.engine.get(kind, key)
+        if record is None:
+            if old is not None:
+                self.engine.delete(kind, key)
+        elif record is not old:
+            self.engine.apply(record)
+        if kind == "Pod" and version:
+            self.position = self.watermark = version
+        if record is old:
+            return
+        if isinstance(old, Pod) and (record is None or record.uid != old.uid):
+            self._track(old, gone=True)
+        if isinstance(record, Pod):
+            self._track(record, gone=False)
+
+    def _track(self, pod: Pod, *, gone: bool) -> None:
+        waits = pod.scheduler_name in self._profiles and not (
+            gone or pod.node_name or pod.terminating
+        )
+        known = self.pending.pop(pod.uid, None)
+        self.gated.discard(pod.uid)
+        if waits and pod.gated:
+            self.gated.add(pod.uid)
+        elif waits:
+            # Creation times are whole seconds, so they serve only for pods older than the watch.
+            since = known[1] if known else time.time() if self.synced else pod.created
+            self.pending[pod.uid] = (pod, since)
+        if self.on_pod:
+            self.on_pod(pod, gone)
+
+
+def intent_for(pod: Pod, node: str) -> Intent:
+    return Intent(pod.namespace, pod.name, pod.uid, pod.resource_version, node)

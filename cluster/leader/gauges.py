@@ -1,0 +1,40 @@
+"""Copies the replica's state into its gauges. A standby reports empty queues, so sums are right."""
+
+import time
+
+from cluster.coordination.queues import Depths
+from cluster.kube.resources import RESOURCES
+from cluster.leader.services import Services
+from cluster.leader.term import Term
+
+
+def refresh(services: Services, term: Term | None, stale: dict[str, float]) -> None:
+    metrics, cache, now = services.metrics, services.cache, time.monotonic()
+    metrics.leading.labels(services.settings.scheduler_name).set(bool(term and term.claimed))
+    metrics.epoch.set(services.epoch)
+    metrics.redis_up.set(not services.redis_outage.ongoing)
+    for kind, seconds in stale.items():
+        metrics.watch_stale.labels(kind).set(seconds)
+
+    depths = term.queues.depths if term else Depths()
+    for queue in ("active", "backoff", "unschedulable"):
+        metrics.pending.labels(queue).set(getattr(depths, queue))
+    metrics.pending.labels("gated").set(len(cache.gated) if term else 0)
+    metrics.unschedulable.clear()
+    for labels, count in (term.outcomes.parked_by_plugin() if term else {}).items():
+        metrics.unschedulable.labels(*labels).set(count)
+
+    bindings = term.outcomes.binder.bindings if term else {}
+    metrics.open_intents.set(len(bindings))
+    metrics.oldest_intent.set(next((now - binding.opened for binding in bindings.values()), 0))
+    assumed = len(bindings) + len(term.outcomes.volumes.waits) if term else 0
+    unplaced = len(cache.pending) + len(cache.gated) - assumed
+    for resource in RESOURCES:
+        plural = resource.path.rpartition("/")[2]
+        metrics.cache_size.labels(plural).set(len(cache.engine.records(resource.kind)))
+    metrics.cache_size.labels("pods").set(len(cache.engine.records("Pod")) - unplaced)
+    metrics.cache_size.labels("assumed_pods").set(assumed)
+
+    usable = [report.usable for report in term.fanout.reports().values()] if term else []
+    metrics.workers.labels("usable").set(sum(usable))
+    metrics.workers.labels("unusable").set(len(usable) - sum(usable))

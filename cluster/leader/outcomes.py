@@ -1,0 +1,183 @@
+"""What becomes of a pod after a decision, a failure or a change: its queue, status and events."""
+
+import asyncio
+import logging
+import time
+from collections import Counter, deque
+from typing import NamedTuple
+
+from cluster.coordination.commit_log import CommitLog
+from cluster.coordination.queues import Queues, RecordedDecision
+from cluster.leader.attempt import Attempt
+from cluster.leader.binder import Binder, Binding
+from cluster.leader.conditions import Conditions, Wanted
+from cluster.leader.preemption import Evictor
+from cluster.leader.services import Services
+from cluster.leader.volumes import VolumeWaits
+from cluster.observe.pod_trace import PodTrace
+from workers.engine import Placed, Unschedulable
+from workers.model import Pod
+
+_log = logging.getLogger("berth")
+_PARKED_AT_MOST = 300.0  # in case a change that helped was not recognised
+
+
+class _Parked(NamedTuple):
+    since: float
+    profile: str
+    plugins: frozenset[str]
+
+
+class Outcomes:
+    def __init__(
+        self, services: Services, log: CommitLog, queues: Queues, group: asyncio.TaskGroup
+    ) -> None:
+        self.binder = Binder(services.client, services.metrics, group)
+        self.conditions = Conditions(services.client, services.cache)
+        self.volumes = VolumeWaits(services.client, services.cache, group)
+        self.woken_at: dict[str, float] = {}
+        self._services = services
+        self._engine = services.cache.engine
+        self._metrics = services.metrics
+        self._events = services.events
+        self._log = log
+        self._queues = queues
+        self._group = group
+        self._evictor = Evictor(services.client, self.conditions, services.events)
+        self._parked: dict[str, _Parked] = {}  # oldest first
+        self._failed_evictions: deque[tuple[Attempt, str]] = deque()
+
+    def __contains__(self, uid: object) -> bool:
+        """Whether the pod is in this leader's hands rather than in a queue."""
+        return uid in self._log.open or uid in self.volumes.waits
+
+    def parked_by_plugin(self) -> Counter[tuple[str, str]]:
+        return Counter((name, pod.profile) for pod in self._parked.values() for name in pod.plugins)
+
+    def popped(self, uid: str) -> float | None:
+        """When the pod was woken, if it had been parked."""
+        if self._parked.pop(uid, None):
+            self._engine.unpark(uid)
+        return self.woken_at.pop(uid, None)
+
+    def placed(self, attempt: Attempt, placed: Placed) -> None:
+        epoch, uid = self._log.epoch, attempt.pod.uid
+        outcome = {"berth.result": "placed", "k8s.node.name": placed.node}
+        attempt.decide(epoch, {**outcome, "berth.feasible_nodes": placed.feasible})
+        self.conditions.forget(uid)  # a patch now would outdate the intent
+        attempts = attempt.history.attempts
+        self._queues.record(
+            uid,
+            RecordedDecision(
+                placed.node, attempt.decided, epoch, attempts, placed.feasible, placed.ranking
+            ),
+        )
+
+    def unschedulable(self, attempt: Attempt, decision: Unschedulable) -> None:
+        pod, message = attempt.pod, decision.message
+        attempt.decide(self._log.epoch, {"berth.result": "unschedulable", "berth.reasons": message})
+        attempt.measure(self._metrics, "unschedulable")
+        _log.debug(
+            "%s is unschedulable: %s", pod.key, message, extra={"trace_id": attempt.trace.id}
+        )
+        self._queues.park(pod.uid, attempt.history)
+        self._metrics.incoming.labels("unschedulable", "ScheduleAttemptFailure").inc()
+        self._parked[pod.uid] = _Parked(time.monotonic(), pod.scheduler_name, decision.plugins)
+        self._events.failed(pod, message)
+        self.conditions.want(pod.uid, Wanted("Unschedulable", message, decision.nominated_node))
+        for displaced in decision.displaced:
+            self.conditions.want(displaced.uid, Wanted(nominated_node=""))
+        if decision.preemption_tried:
+            self._metrics.preemptions.inc()
+        if decision.victims and decision.nominated_node:
+            self._metrics.victims.observe(len(decision.victims))
+            self._group.create_task(self._evict(attempt, decision.nominated_node, decision.victims))
+
+    def failed(self, attempt: Attempt, message: str) -> None:
+        """Never `Unschedulable`, on which autoscalers buy nodes."""
+        pod = attempt.pod
+        if not attempt.decided:
+            attempt.decide(self._log.epoch, {"berth.result": "error"}, message)
+        attempt.measure(self._metrics, "error")
+        _log.warning(
+            "Cannot schedule %s: %s", pod.key, message, extra={"trace_id": attempt.trace.id}
+        )
+        self.popped(pod.uid)
+        self._engine.release(pod.uid)
+        self._engine.clear_nomination(pod.uid)
+        self._queues.fail(pod.uid, attempt.history)
+        self._metrics.incoming.labels("backoff", "ScheduleAttemptFailure").inc()
+        self._events.failed(pod, message)
+        self.conditions.want(pod.uid, Wanted("SchedulerError", message, ""))
+
+    def wake(self) -> None:
+        """Between cycles: release the parked pods that recent changes could help."""
+        while self._failed_evictions:
+            attempt, problem = self._failed_evictions.popleft()
+            self._engine.preemption_failed(attempt.pod.uid)
+            if attempt.pod.uid in self._parked:
+                self.failed(attempt, problem)
+        for pod in self._engine.woken():
+            self._wake(pod.uid, "ClusterEvent")
+        overdue = time.monotonic() - _PARKED_AT_MOST
+        while self._parked and self._parked[uid := next(iter(self._parked))].since < overdue:
+            self._engine.unpark(uid)
+            self._wake(uid, "UnschedulableTimeout")
+
+    def pod_changed(self, pod: Pod, gone: bool) -> None:
+        uid = pod.uid
+        pending = self._services.cache.pending.get(uid)
+        binding = self.binder.settle(uid) if self._log.settle(uid) else None
+        if binding and (gone or not pod.node_name):
+            self._engine.release(uid)
+        if not pending:
+            if uid in self._queues or binding:
+                self._leave(pod, binding, gone)
+            if gone and pod.scheduler_name in self._services.settings.config.profiles:
+                self._queues.record(uid, None)
+        elif binding and binding.attempt:
+            if binding.error:
+                self.failed(binding.attempt, binding.error)
+            else:
+                self._queues.retry(uid, binding.attempt.history)
+        elif binding or uid not in self._queues:
+            self._queues.add(*pending)
+            self._metrics.incoming.labels("active", "UnscheduledPodAdd").inc()
+        else:
+            self.conditions.check(uid)
+
+    def _leave(self, pod: Pod, binding: Binding | None, gone: bool) -> None:
+        """The pod's wait is over: it is bound, or being deleted."""
+        uid = pod.uid
+        if self.volumes.waits.pop(uid, None):
+            self._engine.release(uid)
+        self._queues.drop(uid)
+        self.popped(uid)
+        self.conditions.forget(uid)
+        self._events.forget(uid)
+        attempt = binding.attempt if binding else None
+        bound = bool(pod.node_name) and not gone
+        if binding and bound and pod.node_name == binding.intent.node:
+            self._services.binds += 1
+            self._events.scheduled(pod, pod.node_name)
+            if attempt:
+                attempt.measure(self._metrics, "scheduled")
+        trace = attempt.trace if attempt else PodTrace(self._services.tracing, pod)
+        if trace.sampled:
+            result = {"berth.result": "bound", "k8s.node.name": pod.node_name}
+            trace.finish(
+                attempt.history.enqueued if attempt else pod.created,
+                time.time(),
+                {**result} if bound else {"berth.result": "deleted"},
+            )
+
+    def _wake(self, uid: str, event: str) -> None:
+        if self._parked.pop(uid, None):
+            self.woken_at[uid] = time.time()
+            self._queues.wake(uid)
+            self._metrics.incoming.labels("active", event).inc()
+
+    async def _evict(self, attempt: Attempt, node: str, victims: tuple[Pod, ...]) -> None:
+        if problem := await self._evictor.evict(attempt, node, victims):
+            self._failed_evictions.append((attempt, problem))  # a cycle may be under way
+            self._services.cache.stirred.set()

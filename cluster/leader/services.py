@@ -1,0 +1,34 @@
+"""What a replica keeps for its whole life and lends to each of its terms."""
+
+from dataclasses import dataclass
+
+import redis.asyncio
+
+from cluster.kube.client import ApiClient
+from cluster.kube.events import EventRecorder
+from cluster.kube.lease import LeaseStore
+from cluster.leader.cache import Cache
+from cluster.leader.publisher import Publisher
+from cluster.observe.metrics import Metrics
+from cluster.observe.tracing import Tracing
+from cluster.settings import Settings
+from workers.keys import Keys
+from workers.outage import Outage
+
+
+@dataclass(kw_only=True)
+class Services:
+    settings: Settings
+    client: ApiClient
+    api_outage: Outage
+    lease: LeaseStore
+    cache: Cache
+    events: EventRecorder
+    redis: redis.asyncio.Redis
+    redis_outage: Outage
+    keys: Keys
+    publisher: Publisher
+    metrics: Metrics
+    tracing: Tracing
+    epoch: int = 0  # the highest seen, so that it keeps rising if the Lease is deleted
+    binds: int = 0

@@ -1,0 +1,111 @@
+"""One term of leadership, from the takeover until its task is cancelled."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Iterator
+
+from opentelemetry import trace
+
+from cluster.coordination.commit_log import CommitLog
+from cluster.coordination.election import Change
+from cluster.coordination.queues import Queues
+from cluster.leader.cycle import Cycle
+from cluster.leader.fanout import FanOut
+from cluster.leader.outcomes import Outcomes
+from cluster.leader.services import Services
+from workers import __version__
+
+_log = logging.getLogger("berth")
+_tracer = trace.get_tracer("berth", __version__)
+
+
+class Term:
+    def __init__(self, services: Services, token: str, won: Change) -> None:
+        settings, config = services.settings, services.settings.config
+        self.token = token
+        self.claimed = False
+        self.writing_since: float | None = None
+        self.log = CommitLog(
+            services.lease, services.cache, token, asyncio.sleep, services.api_outage.failed
+        )
+        self.queues = Queues(
+            services.redis,
+            services.keys,
+            token,
+            initial_backoff=config.initial_backoff,
+            max_backoff=config.max_backoff,
+            early_retry=settings.early_retry,
+        )
+        self.fanout = FanOut(
+            services.redis,
+            services.publisher,
+            services.keys,
+            token,
+            services.cache.engine,
+            config,
+            services.metrics,
+            settings.worker_timeout,
+        )
+        # Everything that the term starts runs in this group, and so ends with it.
+        self._group = asyncio.TaskGroup()
+        self.outcomes = Outcomes(services, self.log, self.queues, self._group)
+        self._cycle = Cycle(
+            services, self.log, self._commit, self.queues, self.fanout, self.outcomes, self._group
+        )
+        self._services = services
+        self._won = won
+
+    async def run(self) -> None:
+        cache = self._services.cache
+        try:
+            async with self._group:
+                await self._take_over()
+                self._group.create_task(self.outcomes.conditions.run())
+                self._group.create_task(self.fanout.run())
+                await self._cycle.run()
+        finally:
+            cache.on_pod = None
+            cache.engine.reset()
+
+    async def _take_over(self) -> None:
+        services, now = self._services, time.time_ns()
+        vacant_since = now - int(self._won.vacant_for * 1e9)
+        with _tracer.start_as_current_span("takeover", start_time=vacant_since) as span:
+            reason = {"berth.reason": self._won.reason}
+            _tracer.start_span("election", start_time=vacant_since, attributes=reason).end(now)
+            with _tracer.start_as_current_span("claim"), self._writing():
+                await self.log.claim(services.epoch)
+            self.claimed, services.epoch = True, self.log.epoch
+            if self.log.recovering:
+                _log.info("The Lease is new or was lost, so every pending pod is fenced first.")
+            with _tracer.start_as_current_span("catch-up"):
+                await services.cache.apply()
+                inherited = await self.log.catch_up()
+            for intent in inherited:
+                if pod := services.cache.pod(intent.key):
+                    services.cache.engine.reserve(pod, intent.node)
+                self.outcomes.binder.inherit(intent)
+            services.cache.on_pod = self.outcomes.pod_changed
+            with _tracer.start_as_current_span("reconcile"):
+                await self._cycle.reconcile()
+            _log.info(
+                "Leading epoch %d, with %d inherited intents and %d pending pods.",
+                *(self.log.epoch, len(inherited), len(services.cache.pending)),
+            )
+            span.set_attributes({"berth.epoch": self.log.epoch, "berth.inherited": len(inherited)})
+            with _tracer.start_as_current_span("first cycle") as first:
+                if cycle := await self._cycle.once():
+                    first.add_link(cycle)
+                    first.set_attribute("berth.cycle.trace_id", f"{cycle.trace_id:032x}")
+
+    async def _commit(self) -> None:
+        with self._writing():
+            await self.log.commit()
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        self.writing_since = time.monotonic()
+        yield
+        self.writing_since = None

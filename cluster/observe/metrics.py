@@ -1,0 +1,116 @@
+"""A replica's metrics: kube-scheduler's names and buckets where they mean the same."""
+
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Gauge,
+    Histogram,
+    ProcessCollector,
+    disable_created_metrics,
+)
+
+FALLBACK_CAUSES = ("no_worker", "unsynced", "late", "malformed", "error")
+BIND_RESULTS = ("bound", "conflict", "refused", "unknown")
+
+
+def new_registry() -> CollectorRegistry:
+    disable_created_metrics()  # type: ignore[no-untyped-call]
+    registry = CollectorRegistry()
+    ProcessCollector(registry=registry)
+    return registry
+
+
+def dropped_spans(registry: CollectorRegistry) -> Counter:
+    return Counter("berth_dropped_spans", "Spans that reached no collector.", registry=registry)
+
+
+def _doubling(first: float, count: int) -> list[float]:
+    return [first * 2**step for step in range(count)]
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self.registry = registry = new_registry()
+
+        def counter(name: str, help: str, *labels: str) -> Counter:
+            return Counter(name, help, labels, registry=registry)
+
+        def gauge(name: str, help: str, *labels: str) -> Gauge:
+            return Gauge(name, help, labels, registry=registry)
+
+        def histogram(name: str, help: str, buckets: list[float], *labels: str) -> Histogram:
+            return Histogram(name, help, labels, registry=registry, buckets=buckets)
+
+        self.attempts = counter(
+            "scheduler_schedule_attempts", "Attempts, by result.", "result", "profile"
+        )
+        self.attempt_seconds = histogram(
+            "scheduler_scheduling_attempt_duration_seconds",
+            "From leaving the queue to the attempt's result, binding included.",
+            _doubling(0.001, 15),
+            "result",
+            "profile",
+        )
+        self.algorithm_seconds = histogram(
+            "scheduler_scheduling_algorithm_duration_seconds",
+            "From leaving the queue to the decision.",
+            _doubling(0.001, 15),
+        )
+        self.pod_seconds = histogram(
+            "scheduler_pod_scheduling_sli_duration_seconds",
+            "From entering the queue to being bound.",
+            _doubling(0.01, 20),
+            "attempts",
+        )
+        self.pod_attempts = histogram(
+            "scheduler_pod_scheduling_attempts", "Attempts that a bound pod took.", _doubling(1, 5)
+        )
+        self.pending = gauge("scheduler_pending_pods", "Pods waiting, by queue.", "queue")
+        self.incoming = counter(
+            "scheduler_queue_incoming_pods", "Pods put in a queue, by cause.", "queue", "event"
+        )
+        self.unschedulable = gauge(
+            "scheduler_unschedulable_pods", "Parked pods, by rejecting plugin.", "plugin", "profile"
+        )
+        self.preemptions = counter("scheduler_preemption_attempts", "Searches for victims.")
+        self.victims = histogram(
+            "scheduler_preemption_victims", "Victims of one preemption.", _doubling(1, 7)
+        )
+        self.cache_size = gauge("scheduler_scheduler_cache_size", "Objects in the cache.", "type")
+        self.leading = gauge("leader_election_master_status", "1 on the leader.", "name")
+        self.requests = counter(
+            "rest_client_requests", "Requests to the API server.", "code", "method", "host"
+        )
+
+        self.epoch = gauge("berth_epoch", "The latest epoch that this replica has seen.")
+        self.terms = counter("berth_leadership_changes", "Terms that this replica began.")
+        self.binds = counter("berth_binds", "Bind requests, by result.", "result")
+        self.open_intents = gauge("berth_open_intents", "Committed binds not yet seen settled.")
+        self.oldest_intent = gauge("berth_oldest_intent_age_seconds", "Age of the oldest of them.")
+        self.watch_stale = gauge(
+            "berth_watch_stale_seconds", "How long a watch has been failing or stalled.", "kind"
+        )
+        self.redis_up = gauge("berth_redis_up", "1 while Redis answers.")
+        self.workers = gauge("berth_workers", "Workers that the leader knows.", "state")
+        self.shards = counter("berth_shard_evaluations", "Shards evaluated, by whom.", "by")
+        self.fallbacks = counter(
+            "berth_shard_fallbacks", "Shards that the leader evaluated itself, by cause.", "cause"
+        )
+        self.stage_seconds = histogram(
+            "berth_cycle_stage_duration_seconds",
+            "Time in each stage of a cycle.",
+            _doubling(0.00025, 17),
+            "stage",
+        )
+        self.batch_size = histogram("berth_batch_size", "Pods in a cycle.", _doubling(1, 10))
+        self.dropped_spans = dropped_spans(registry)
+        self.dropped_events = counter("berth_dropped_events", "Events that were not written.")
+        self.malformed = counter("berth_malformed_messages", "Messages dropped as malformed.")
+
+        # A series that first appears at 1 is invisible to rate().
+        for cause in FALLBACK_CAUSES:
+            self.fallbacks.labels(cause)
+        for result in BIND_RESULTS:
+            self.binds.labels(result)
+        for by in ("worker", "leader"):
+            self.shards.labels(by)
