@@ -39,7 +39,7 @@ def command(
         web = objects.deployment(
             objects.pod("web", "250m", "512Mi", topologySpreadConstraints=by_zone), pods
         )
-        with terminal.progress_bar("Pods bound", pods) as advance:
+        with terminal.progress_bar("Pods bound") as advance:
             outcome = submit(sandbox, lambda: sandbox.api.create(web), pods, True, advance)
         _show_placement(outcome, nodes)
         _show_explanation(sandbox)

@@ -31,7 +31,7 @@ def command(
             return
         terminal.prepare_report(report)
         terminal.say(f"Starting a sandbox for {len(nodes):,} nodes and {len(pods):,} pods...")
-        with Sandbox() as sandbox, terminal.progress_bar("Pods decided", len(pods)) as advance:
+        with Sandbox() as sandbox, terminal.progress_bar("Pods decided") as advance:
             outcome = replay(sandbox, nodes, pods, kill_leader, advance)
         typer.echo(f"From the first pod created to the last decided: {outcome.seconds:.1f} s.")
         typer.echo(f"{outcome.shards}\n{outcome.audit.summary()}")

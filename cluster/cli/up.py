@@ -5,11 +5,10 @@ from typing import Annotated
 
 import typer
 
+from cluster.cli import shared
 from cluster.cli.options import ConfigFile, option
 from cluster.lab import objects, terminal
-from cluster.lab.errors import InputError
 from cluster.lab.sandbox import Sandbox
-from workers import config as configuration
 
 
 def command(
@@ -25,8 +24,11 @@ def command(
     ] = None,
 ) -> None:
     """Run a local cluster with Berth until Ctrl-C. Only the kubelets are simulated."""
+    shared.configuration(
+        config, Sandbox.scheduler_name
+    )  # refuse a bad file before any server starts
+    args = [f"--config={config.absolute()}"] if config else []
     with terminal.command_errors():
-        args = [f"--config={_checked(config)}"] if config else []
         terminal.say("Starting etcd, the API server, the controller manager and Redis...")
         with Sandbox(
             controller_manager=True,
@@ -46,11 +48,3 @@ def command(
             typer.echo(terminal.describe(sandbox))
             typer.echo("Berth schedules pods that have `schedulerName: berth`.")
             terminal.stay_up(sandbox)
-
-
-def _checked(config: Path) -> Path:
-    try:
-        configuration.load(config, "berth")
-    except configuration.ConfigError as error:
-        raise InputError(str(error)) from error
-    return config.absolute()

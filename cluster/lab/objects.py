@@ -38,9 +38,12 @@ def node(
     }
 
 
-def fleet(count: int, cpu: str | int = 8, memory: str = "32Gi") -> list[Object]:
+def fleet(count: int, cpu: str | int = 8, memory: str = "32Gi", pods: int = 110) -> list[Object]:
     """Equal nodes, dealt over three zones."""
-    return [node(f"node-{i:04}", cpu, memory, zone=f"zone-{'abc'[i % 3]}") for i in range(count)]
+    return [
+        node(f"node-{i:04}", cpu, memory, pods=pods, zone=f"zone-{'abc'[i % 3]}")
+        for i in range(count)
+    ]
 
 
 def pod(

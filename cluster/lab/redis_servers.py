@@ -146,7 +146,6 @@ class RedisServers:
         with (self._home(port) / "redis.conf").open("a") as config:
             config.write(f"\nreplicaof {HOST} {master}\n")
         self.restart(port)
-        self.wait_ready()
 
     def close(self) -> None:
         for client in self._clients.values():

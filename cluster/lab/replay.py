@@ -50,7 +50,7 @@ def submit(
     create: Callable[[], object],
     pods: int,
     kill_leader: bool,
-    on_progress: Callable[[int], None],
+    on_progress: Callable[[int, int], None],
 ) -> Outcome:
     """Call `create`, and follow the pods that it leads to until each is bound or refused."""
     shards = ShardCounts()
@@ -69,7 +69,7 @@ def submit(
                 progress = audit.progress()
                 if progress.bound + progress.unschedulable > decided:
                     decided, moved = progress.bound + progress.unschedulable, time.monotonic()
-                    on_progress(decided)
+                    on_progress(decided, pods)
                 if kill_leader and decided >= pods // 2:
                     kill_leader = False
                     leader = sandbox.wait_leader()
@@ -92,7 +92,7 @@ def replay(
     nodes: list[Object],
     pods: list[Object],
     kill_leader: bool,
-    on_progress: Callable[[int], None],
+    on_progress: Callable[[int, int], None],
 ) -> Outcome:
     sandbox.api.create_many(nodes)
     sandbox.start_berth(replicas=3, workers=2)

@@ -5,7 +5,7 @@ import signal
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NoReturn
@@ -14,6 +14,7 @@ import typer
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
+from cluster.lab.audit import AuditError
 from cluster.lab.errors import InputError, LabError
 from cluster.lab.sandbox import Sandbox
 
@@ -27,7 +28,7 @@ def command_errors() -> Iterator[None]:
             signal.signal(number, signal.default_int_handler)
     try:
         yield
-    except (LabError, OSError) as error:
+    except (LabError, AuditError, OSError) as error:
         typer.echo(f"berth: {error}", err=True)
         raise typer.Exit(2 if isinstance(error, InputError) else 1) from None
     except KeyboardInterrupt:
@@ -41,12 +42,19 @@ def say(text: str) -> None:
 
 
 @contextmanager
-def progress_bar(title: str, total: int) -> Iterator[Callable[[int], None]]:
-    """Yields a function that takes the number done."""
+def progress_bar(title: str) -> Iterator[Callable[[int, int], None]]:
+    """Yields a function that takes the number done and the total."""
     columns = TextColumn(title), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
     with Progress(*columns, console=Console(stderr=True), refresh_per_second=4) as progress:
-        task = progress.add_task(title, total=total)
-        yield lambda done: progress.update(task, completed=done)
+        task = progress.add_task(title, total=None)
+        yield lambda done, total: progress.update(task, completed=done, total=total)
+
+
+def table(rows: Sequence[Mapping[str, object]]) -> str:
+    """Rows with the same keys, as plain aligned text under a header."""
+    lines = [*(list(row) for row in rows[:1]), *([str(v) for v in row.values()] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
 
 
 def prepare_report(directory: Path | None) -> None:

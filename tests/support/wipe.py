@@ -44,7 +44,7 @@ def wipe(sandbox):
     if not plane.apiserver.alive:
         sandbox.restart_apiserver()
     for kind in NAMESPACED + CLUSTER_WIDE:
-        _remove_all(sandbox.api, kind)
+        remove_all(sandbox.api, kind)
     servers = sandbox.redis_servers
     servers.master.thaw()
     if not servers.master.alive:
@@ -52,7 +52,7 @@ def wipe(sandbox):
     servers.client().flushall()
 
 
-def _remove_all(api, kind):
+def remove_all(api, kind):
     def remove(obj):
         name, namespace = obj["metadata"]["name"], obj["metadata"].get("namespace")
         if name.startswith(BUILT_IN.get(kind, ())):

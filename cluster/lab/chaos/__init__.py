@@ -1,0 +1,1 @@
+"""Faults on real processes in a sandbox, judged by the audit."""

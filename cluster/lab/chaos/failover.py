@@ -1,0 +1,129 @@
+"""How long scheduling pauses after each fault, on a large cluster with a backlog."""
+
+import itertools
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from cluster.lab import objects
+from cluster.lab.chaos import faults
+from cluster.lab.chaos.mix import deal
+from cluster.lab.chaos.rig import WORKERS, Report, Rig, Row, Settings, Strike
+from cluster.lab.chaos.tally import Seen
+from cluster.lab.errors import LabError
+from cluster.lab.sandbox import Sandbox
+
+NODES = 5000
+REPEATS = 5
+
+# Berth binds about as fast as pods can be created. So between faults the proxies slow binds down,
+# and the backlog grows; for a fault, and for the time measured, they do not.
+_BRAKE = 0.4
+_RUN_UP = 0.25
+_POD_SLOTS = 200_000
+
+
+def _to_new_leader(strike: Strike, binds: list[Seen]) -> float:
+    first = next(bind.at for bind in binds if bind.epoch > strike.epoch)
+    return first - (strike.redis_back or strike.at)
+
+
+def _after_promotion(strike: Strike, binds: list[Seen]) -> float:
+    """The lock can survive a promotion, so the leader need not be a new one."""
+    promoted = strike.redis_back or strike.at
+    return next(bind.at for bind in binds if bind.at > promoted) - promoted
+
+
+def _longest_pause(strike: Strike, binds: list[Seen]) -> float:
+    times = [strike.at, *(bind.at for bind in binds if bind.at <= strike.ended)]
+    return max(later - earlier for earlier, later in itertools.pairwise(times))
+
+
+class _Measure(NamedTuple):
+    what: str
+    seconds: Callable[[Strike, list[Seen]], float]
+
+
+_TAKEOVER = _Measure("fault to a new leader's first bind", _to_new_leader)
+_REBUILD = _Measure("Redis answers to a new leader's first bind", _to_new_leader)
+_PROMOTION = _Measure("promotion to the first bind", _after_promotion)
+_PAUSE = _Measure("longest pause between binds", _longest_pause)
+
+TARGETS = {
+    "terminate-leader": (0.25, _TAKEOVER),
+    "kill-leader": (0.5, _TAKEOVER),
+    "freeze-leader": (3, _TAKEOVER),
+    "cut-redis": (3, _TAKEOVER),
+    "cut-apiserver": (3, _TAKEOVER),
+    "fail-over-redis": (2, _PROMOTION),
+    "restart-redis": (3, _REBUILD),
+    "flush-redis": (3, _REBUILD),
+    "kill-worker": (1, _PAUSE),
+    "kill-all-workers": (1, _PAUSE),
+    "freeze-worker": (1, _PAUSE),
+    "freeze-all-workers": (1, _PAUSE),
+}
+
+
+class _Backlog:
+    def __init__(self, rig: Rig) -> None:
+        self._rig = rig
+        self._numbers = itertools.count()
+
+    def brake(self, seconds: float = _BRAKE) -> None:
+        for routes in self._rig.routes.values():
+            routes.api.bind_delay = seconds
+
+    def refill(self) -> None:
+        """Returns when Berth is whole again, has its backlog, and binds at full speed."""
+        rig, size = self._rig, self._rig.settings.backlog
+        for member in rig.members:
+            member.wait_ready()
+        rig.sandbox.wait_workers(WORKERS)
+        # One round, with a margin for what is bound meanwhile; the report gives the real size.
+        missing = max(0, size - len(rig.tally.waiting))
+        numbers = list(itertools.islice(self._numbers, missing * 3 // 2))
+        rig.api.create_many(objects.pod(f"pod-{number}", "10m") for number in numbers)
+        self.brake(0)
+        time.sleep(_BRAKE + _RUN_UP)
+        if not rig.tally.waiting:
+            raise LabError("the backlog ran out before the fault: raise --backlog")
+
+
+def failover(settings: Settings, kinds: Sequence[str] = tuple(TARGETS)) -> Report:
+    """Time the recovery from each fault that has a target, at 5,000 nodes with a backlog."""
+    order = deal(kinds, settings.faults or REPEATS * len(kinds), settings.seed)
+    nodes = settings.nodes or NODES
+    cluster = objects.fleet(nodes, cpu=2000, pods=max(110, _POD_SLOTS // nodes))
+    with Rig(settings, cluster, Sandbox(sentinel="fail-over-redis" in order)) as rig:
+        backlog = _Backlog(rig)
+        rig.before_strike = backlog.refill
+        with rig.recording_failure():
+            for done, kind in enumerate(order, 1):
+                backlog.brake()
+                faults.run(rig, kind)
+                settings.on_progress(done, len(order))
+        backlog.brake(0)
+        by_kind = {k: [s for s in rig.strikes if s.kind == k and s.ended] for k in kinds}
+        rows = [_row(rig, kind, strikes) for kind, strikes in by_kind.items() if strikes]
+        rig.tables[f"Seconds to recover, at {nodes:,} nodes"] = rows
+        return rig.report()
+
+
+def _row(rig: Rig, kind: str, strikes: list[Strike]) -> Row:
+    target, measure = TARGETS[kind]
+    times = [measure.seconds(strike, rig.tally.binds_since(strike.at)) for strike in strikes]
+    what = measure.what
+    if measure is _PROMOTION:
+        own = statistics.median((s.redis_back or s.at) - s.at for s in strikes)
+        what += f" (Sentinel itself: {own:.1f})"
+    return {
+        "fault": kind,
+        "times": len(times),
+        "p50": round(statistics.median(times), 2),
+        "worst": round(max(times), 2),
+        "target": target,
+        "least backlog": min(strike.backlog for strike in strikes),
+        "measured": what,
+    }

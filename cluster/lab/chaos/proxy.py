@@ -1,0 +1,244 @@
+"""The network between one replica and its servers, with faults to switch on.
+
+Connections run on one event-loop thread. The switches may be set from any other.
+"""
+
+import asyncio
+import contextlib
+import random
+import re
+import ssl
+import threading
+from collections import Counter
+from collections.abc import Callable, Coroutine, Iterable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Self, TypeVar
+
+import uvloop
+
+from cluster.lab.processes import HOST, free_port
+
+T = TypeVar("T")
+Reader = asyncio.StreamReader
+Writer = asyncio.StreamWriter
+Handler = Callable[[Reader, Writer], Coroutine[Any, Any, None]]
+
+_CHUNK = 1 << 16
+_BIND = re.compile(rb"POST /api/v1/namespaces/[^/]+/pods/([^/]+)/binding")
+_POD_WATCH = re.compile(rb"GET /api/v1/pods\?\S*watch=")
+_LENGTH = re.compile(rb"\r\ncontent-length: *(\d+)", re.IGNORECASE)
+_BROKEN = (OSError, EOFError, RuntimeError)  # uvloop raises the last for a closed transport
+
+
+class Network:
+    """The thread, and the loopback listeners on it."""
+
+    def __enter__(self) -> Self:
+        self.loop = uvloop.new_event_loop()
+        self._servers: list[asyncio.Server] = []
+        self._thread = threading.Thread(target=self.loop.run_forever, name="proxy", daemon=True)
+        self._thread.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._run(self._shut_down())
+        self.loop.call_soon_threadsafe(self.loop.stop)
+        self._thread.join()
+        self.loop.close()
+
+    def listen(self, handler: Handler) -> int:
+        async def serve(reader: Reader, writer: Writer) -> None:
+            with contextlib.closing(writer), contextlib.suppress(asyncio.CancelledError, *_BROKEN):
+                await handler(reader, writer)
+
+        port = free_port()
+        self._servers.append(self._run(asyncio.start_server(serve, HOST, port, backlog=1024)))
+        return port
+
+    def _run(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        return asyncio.run_coroutine_threadsafe(coroutine, self.loop).result()
+
+    async def _shut_down(self) -> None:
+        for server in self._servers:
+            server.close()
+        while tasks := asyncio.all_tasks() - {asyncio.current_task()}:
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
+
+
+class Gate:
+    """What comes to a closed gate waits there, and goes on when it opens, however late."""
+
+    def __init__(self, network: Network) -> None:
+        self._loop = network.loop
+        self._is_open = True
+        self._opened = asyncio.Event()
+
+    def close(self) -> None:
+        self._is_open = False
+
+    def open(self) -> None:
+        self._is_open = True
+        self._loop.call_soon_threadsafe(self._opened.set)
+
+    async def passed(self) -> None:
+        while not self._is_open:
+            self._opened.clear()
+            await self._opened.wait()
+
+
+async def _until_one_ends(*directions: Coroutine[Any, Any, None]) -> None:
+    tasks = [asyncio.create_task(direction) for direction in directions]
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+
+class RedisRoute:
+    """A listener for each Redis and each Sentinel. `ports` maps theirs to its own."""
+
+    def __init__(self, network: Network, servers: Iterable[int], sentinels: Iterable[int]) -> None:
+        self.link = Gate(network)  # closed: a partition, in which not even a close gets through
+        self._loop = network.loop
+        self._servers = set(servers)
+        self._detour: int | None = None
+        self._clients: set[Writer] = set()
+        self.ports = {
+            port: network.listen(partial(self._serve, port))
+            for port in (*self._servers, *sentinels)
+        }
+
+    def divert(self, port: int | None) -> None:
+        """Break every connection, and send new ones to another Redis; None ends the detour."""
+
+        def switch() -> None:
+            self._detour = port
+            for client in self._clients:
+                client.close()
+
+        self._loop.call_soon_threadsafe(switch)
+
+    async def _serve(self, port: int, from_client: Reader, to_client: Writer) -> None:
+        await self.link.passed()
+        is_sentinel = port not in self._servers
+        self._clients.add(to_client)
+        try:
+            target = port if is_sentinel else self._detour or port
+            from_server, to_server = await asyncio.open_connection(HOST, target)
+            with contextlib.closing(to_server):
+                await _until_one_ends(
+                    self._relay(from_client, to_server, bytes),
+                    self._relay(from_server, to_client, self._disguise if is_sentinel else bytes),
+                )
+        finally:
+            self._clients.discard(to_client)
+
+    async def _relay(self, source: Reader, sink: Writer, edit: Callable[[bytes], bytes]) -> None:
+        with contextlib.suppress(*_BROKEN):
+            while data := await source.read(_CHUNK):
+                await self.link.passed()
+                sink.write(edit(data))
+                await sink.drain()
+        await self.link.passed()
+
+    def _disguise(self, answer: bytes) -> bytes:
+        """Make a Sentinel name this route's ports. All have five digits, so lengths still hold."""
+        for port in self._servers:
+            answer = answer.replace(b"\r\n%d\r\n" % port, b"\r\n%d\r\n" % self.ports[port])
+        return answer
+
+
+@dataclass
+class _Exchange:
+    """The request that a connection is answering. The replicas do not pipeline."""
+
+    is_pod_watch: bool = False
+    bind_status: asyncio.Future[int] | None = None
+
+
+class ApiRoute:
+    """Plain HTTP in, TLS out. It adds no credentials: a request brings its own token."""
+
+    def __init__(self, network: Network, port: int, tls: ssl.SSLContext | None) -> None:
+        self.link = Gate(network)  # closed: a partition
+        self.binds = Gate(network)
+        self.pod_watch = Gate(network)
+        self.bind_delay = 0.0
+        self.loses_replies = False  # binds take effect, and their connections then break
+        self.refusal: int | None = None  # the status that about half of all requests get
+        self.in_flight: list[str] = []  # the pods of binds that are not yet answered
+        self.bind_statuses = Counter[int]()
+        self.lost_replies = 0
+        self.refused = 0
+        self._port = port
+        self._tls = tls
+        self._coin = random.Random(0)
+        self.url = f"http://{HOST}:{network.listen(self._serve)}"
+
+    async def _serve(self, from_client: Reader, to_client: Writer) -> None:
+        await self.link.passed()
+        from_server, to_server = await asyncio.open_connection(HOST, self._port, ssl=self._tls)
+        exchange = _Exchange()
+        with contextlib.closing(to_server):
+            await _until_one_ends(
+                self._requests(from_client, to_client, to_server, exchange),
+                self._answers(from_server, to_client, exchange),
+            )
+
+    async def _requests(
+        self, from_client: Reader, to_client: Writer, to_server: Writer, exchange: _Exchange
+    ) -> None:
+        while True:
+            request = await from_client.readuntil(b"\r\n\r\n")
+            if length := _LENGTH.search(request):
+                request += await from_client.readexactly(int(length[1]))
+            await self.link.passed()
+            exchange.is_pod_watch = bool(_POD_WATCH.match(request))
+            if self.refusal and self._coin.random() < 0.5:
+                self.refused += 1
+                to_client.write(_refusal(self.refusal))
+            elif bind := _BIND.match(request):
+                await self._bind(bind[1].decode(), request, to_server, exchange)
+            else:
+                to_server.write(request)
+
+    async def _bind(self, pod: str, request: bytes, to_server: Writer, exchange: _Exchange) -> None:
+        """Sees the bind through to its answer, even if the sender has died meanwhile."""
+        self.in_flight.append(pod)
+        try:
+            if self.bind_delay:
+                await asyncio.sleep(self.bind_delay)
+            await self.binds.passed()
+            await self.link.passed()
+            exchange.bind_status = asyncio.get_running_loop().create_future()
+            to_server.write(request)
+            await exchange.bind_status
+        finally:
+            self.in_flight.remove(pod)
+
+    async def _answers(self, from_server: Reader, to_client: Writer, exchange: _Exchange) -> None:
+        while data := await from_server.read(_CHUNK):
+            if exchange.bind_status and not exchange.bind_status.done():
+                status = int(data.split(maxsplit=2)[1])
+                self.bind_statuses[status] += 1
+                exchange.bind_status.set_result(status)
+                if self.loses_replies:
+                    self.lost_replies += 1
+                    return
+            if exchange.is_pod_watch:
+                await self.pod_watch.passed()
+            await self.link.passed()
+            to_client.write(data)
+            await to_client.drain()
+
+
+def _refusal(status: int) -> bytes:
+    body = b"Refused by the fault proxy.\n"
+    retry = b"Retry-After: 1\r\n" if status == 429 else b""
+    head = b"HTTP/1.1 %d Refused\r\n%sContent-Type: text/plain\r\n" % (status, retry)
+    return head + b"Content-Length: %d\r\n\r\n" % len(body) + body

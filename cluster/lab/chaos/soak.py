@@ -1,0 +1,84 @@
+"""Creates and deletes many pods, and checks that nothing grows with their number."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import psutil
+
+from cluster.lab import objects
+from cluster.lab.api import Object, in_parallel
+from cluster.lab.chaos.rig import Report, Rig, Settings
+from cluster.lab.sandbox import Sandbox
+
+PODS = 100_000
+NODES = 100
+_WAVE = 1000
+_SAMPLES = 10
+# From the half-way sample to the last, a figure may grow by this share plus this much.
+_SHARE, _SLACK = 0.05, 4
+
+Sample = dict[str, float]
+
+
+def soak(settings: Settings) -> Report:
+    """Create and delete 100,000 pods. Memory and Redis's key count must level off."""
+    total = settings.pods or PODS
+    nodes = settings.nodes or NODES
+    marks = [total * step // _SAMPLES for step in range(1, _SAMPLES + 1)]
+    samples: list[Sample] = []
+    with Rig(settings, objects.fleet(nodes, cpu=1000, pods=_WAVE), Sandbox()) as rig:
+        with rig.recording_failure():
+            done = 0
+            for mark in marks:
+                while done < mark:
+                    wave = range(done, min(done + _WAVE, mark))
+                    _pass_through(rig, [_pod(number) for number in wave])
+                    done = wave.stop
+                    settings.on_progress(done, total)
+                samples.append(_sample(rig, done))
+            rig.failures += growth(samples[_SAMPLES // 2 - 1], samples[-1])
+        rig.tables["After each tenth, with no pod left"] = [dict(sample) for sample in samples]
+        return rig.report()
+
+
+def _pod(number: int) -> Object:
+    """Labels, selectors and sizes never repeat for long, so any cache keyed by them must forget."""
+    labels = {"app": f"app-{number // 10}"}
+    rules: dict[str, Any] = {}
+    if number // 10 % 5 == 1:
+        rules["affinity"] = objects.pod_anti_affinity(labels)
+    elif number // 10 % 5 == 2:
+        rules["topologySpreadConstraints"] = [objects.spread(labels)]
+    cpu = "2000" if number % 50 == 0 else "100m"  # one in fifty fits nowhere
+    return objects.pod(f"pod-{number}", cpu, f"{1024 + number // 10}Ki", labels=labels, **rules)
+
+
+def _pass_through(rig: Rig, pods: list[Object]) -> None:
+    tally = rig.tally
+    rig.api.create_many(pods)
+    rig.wait(lambda: len(tally.bound) + len(tally.unschedulable) == len(pods), "a wave of pods")
+    in_parallel(partial(rig.api.delete, "Pod"), [pod["metadata"]["name"] for pod in pods])
+    rig.wait(lambda: tally.snapshot() == ([], []), "the wave to be deleted")
+
+
+def _sample(rig: Rig, pods: int) -> Sample:
+    rig.check_members()
+    redis = rig.sandbox.redis_servers.client()
+    rig.wait(lambda: not redis.exists(rig.sandbox.key("pods")), "the queues to empty")
+    memory: Any = redis.info("memory")
+    sample: Sample = {"pods": pods, "Redis keys": redis.dbsize()}
+    sample["Redis MiB"] = _mebibytes(memory["used_memory"])
+    for member in rig.members:
+        sample[f"{member.id} MiB"] = _mebibytes(psutil.Process(member.pid).memory_info().rss)
+    return sample
+
+
+def growth(half_way: Sample, last: Sample) -> Iterator[str]:
+    for name, before in half_way.items():
+        if name != "pods" and last[name] > before * (1 + _SHARE) + _SLACK:
+            yield f"{name} grew from {before} to {last[name]} in the second half"
+
+
+def _mebibytes(size: int) -> float:
+    return round(size / (1 << 20), 1)
