@@ -1,6 +1,5 @@
 """`berth audit`: check a cluster against Berth's promises, read-only."""
 
-import math
 import os
 import signal
 import threading
@@ -49,8 +48,6 @@ def command(
     Without --duration or --watch it checks the present state. While it records, each line typed
     becomes a fault on the report's timeline.
     """
-    if any(map(math.isnan, (duration or 0, settle, lag))):
-        fail("--duration, --settle and --lag must be numbers")
     for path in (json_file, html_file):
         if path and (path.is_dir() or not os.access(path.parent / ".", os.W_OK)):
             fail(f"cannot write {path}")
