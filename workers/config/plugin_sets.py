@@ -11,6 +11,7 @@ from typing import Any
 from workers.config.errors import FieldError, FieldPath, quote, suggest
 from workers.config.shapes import fields, integer, list_of, text
 from workers.engine import DEFAULT_FILTERS, DEFAULT_SCORES, installed_plugins, registry
+from workers.plugins.registry import PluginLoadError
 
 Warn = Callable[[FieldPath, str], None]
 
@@ -94,6 +95,10 @@ def check_name(name: str, path: FieldPath) -> None:
     known = {*registry(), *_OTHER_POINTS}
     if name not in known:
         raise FieldError(path, f"no plugin {quote(name)} is installed; {suggest(name, known)}")
+    try:
+        registry().get(name)
+    except PluginLoadError as error:
+        raise FieldError(path, str(error)) from None
 
 
 def resolve(plugins: dict[str, Any], path: FieldPath, warn: Warn) -> Chosen:
