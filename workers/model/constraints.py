@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from workers.model.base import Labels, ModelError, Shape, Value, share
+from workers.model.base import ModelError, Shape, Value, share
 from workers.model.selectors import (
     PREFERRED,
     REQUIRED,
@@ -24,12 +24,6 @@ class PodSelector(Value, frozen=True):
     labels: Selector
     namespaces: tuple[str, ...]
     namespace_selector: Selector | None = None
-
-    def covers(self, namespace: str, namespace_labels: Labels) -> bool:
-        if namespace in self.namespaces:
-            return True
-        selector = self.namespace_selector
-        return selector is not None and selector.matches(namespace_labels)
 
 
 class AffinityTerm(Value, frozen=True):

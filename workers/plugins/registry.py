@@ -1,44 +1,100 @@
-"""The plugins that a profile can name."""
+"""The plugins that a profile can name: the built-in ones, and those of installed packages."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from functools import cache
+from importlib.metadata import EntryPoint, entry_points
 
-from workers.plugins import args as a
+from workers.plugins import (
+    balanced_allocation,
+    image_locality,
+    inter_pod_affinity,
+    node_affinity,
+    node_name,
+    node_ports,
+    node_prefer_avoid_pods,
+    node_resources_fit,
+    node_unschedulable,
+    node_volume_limits,
+    pod_topology_spread,
+    taint_toleration,
+    volume_binding,
+    volume_restrictions,
+    volume_zone,
+)
+from workers.plugins.api import Filter, Plugin, Score
+from workers.plugins.args import DefaultPreemptionArgs
+
+ENTRY_POINT_GROUP = "berth.plugins"
+
+BUILT_IN: Mapping[str, Plugin] = {
+    plugin.name: plugin
+    for plugin in (
+        node_unschedulable.PLUGIN,
+        node_name.PLUGIN,
+        taint_toleration.PLUGIN,
+        node_affinity.PLUGIN,
+        node_ports.PLUGIN,
+        node_resources_fit.PLUGIN,
+        volume_restrictions.PLUGIN,
+        node_volume_limits.PLUGIN,
+        volume_binding.PLUGIN,
+        volume_zone.PLUGIN,
+        pod_topology_spread.PLUGIN,
+        inter_pod_affinity.PLUGIN,
+        Plugin("DefaultPreemption", args=DefaultPreemptionArgs),
+        balanced_allocation.PLUGIN,
+        image_locality.PLUGIN,
+        node_prefer_avoid_pods.PLUGIN,
+    )
+}
 
 
-@dataclass(frozen=True)
-class Plugin:
-    name: str
-    filter: object = None
-    score: object = None
-    args: type[a.Args] = a.Args
+class PluginLoadError(ValueError):
+    """An installed package's entry point does not give a usable plugin."""
 
 
-def registry() -> Mapping[str, Plugin]:
-    return {
-        p.name: p
-        for p in (
-            Plugin("NodeUnschedulable", True),
-            Plugin("NodeName", True),
-            Plugin("TaintToleration", True, True),
-            Plugin("NodeAffinity", True, True, a.NodeAffinityArgs),
-            Plugin("NodePorts", True),
-            Plugin("NodeResourcesFit", True, True, a.NodeResourcesFitArgs),
-            Plugin("VolumeRestrictions", True),
-            Plugin("NodeVolumeLimits", True),
-            Plugin("VolumeBinding", True, None, a.VolumeBindingArgs),
-            Plugin("VolumeZone", True),
-            Plugin("PodTopologySpread", True, True, a.PodTopologySpreadArgs),
-            Plugin("InterPodAffinity", True, True, a.InterPodAffinityArgs),
-            Plugin("DefaultPreemption", None, None, a.DefaultPreemptionArgs),
-            Plugin(
-                "NodeResourcesBalancedAllocation", None, True, a.NodeResourcesBalancedAllocationArgs
-            ),
-            Plugin("ImageLocality", None, True),
-            Plugin("NodePreferAvoidPods", None, True),
-        )
-    }
+class _Registry(Mapping[str, Plugin]):
+    """Imports a package only when its plugin is asked for, so a broken one harms no other."""
+
+    def __init__(self) -> None:
+        points = entry_points(group=ENTRY_POINT_GROUP)
+        self.points = {point.name: point for point in points if point.name not in BUILT_IN}
+        self._loaded = dict(BUILT_IN)
+
+    def __getitem__(self, name: str) -> Plugin:
+        if name not in self._loaded:
+            self._loaded[name] = _load(self.points[name])
+        return self._loaded[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in BUILT_IN or name in self.points
+
+    def __iter__(self) -> Iterator[str]:
+        return iter((*BUILT_IN, *self.points))
+
+    def __len__(self) -> int:
+        return len(BUILT_IN) + len(self.points)
+
+
+def _load(point: EntryPoint) -> Plugin:
+    where = f"plugin {point.name} ({point.value})"
+    try:
+        plugin = point.load()
+    except Exception as error:
+        raise PluginLoadError(f"{where} cannot be imported: {error!r}") from error
+    if not isinstance(plugin, Plugin) or plugin.name != point.name:
+        raise PluginLoadError(f"{where} must be a Plugin named {point.name!r}")
+    for rule, base in ((plugin.filter, Filter), (plugin.score, Score)):
+        if rule is not None and not (isinstance(rule, type) and issubclass(rule, base)):
+            raise PluginLoadError(f"{where}: {rule!r} must be a subclass of {base.__name__}")
+    return plugin
+
+
+@cache
+def registry() -> _Registry:
+    return _Registry()
 
 
 def installed_plugins() -> Mapping[str, str]:
-    return {}
+    """Each external plugin's name, with the version of the package that provides it."""
+    return {name: p.dist.version if p.dist else "" for name, p in registry().points.items()}

@@ -1,0 +1,82 @@
+"""Room that preemptors were promised, and the victims that are making way for them."""
+
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
+
+from workers.model import Pod
+from workers.plugins.cluster import Cluster
+from workers.plugins.table import Mask, NodeInfo
+
+_NOBODY = -(2**40)
+
+
+class Nominations:
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster = cluster
+        self.node_of: dict[str, str] = {}
+        self._by_node: dict[str, dict[str, Pod]] = {}
+        self.unwritten: dict[str, str] = {}
+        """By UID, decisions that the watch has not shown yet. They outrank the pod's status."""
+        self.victims: dict[str, frozenset[str]] = {}
+        """By preemptor's UID, the UIDs of the pods that the leader was told to evict."""
+
+    def set(self, pod: Pod, node: str) -> str:
+        """Nominate the pod, or with "" withdraw it. Returns the node that it leaves, if any."""
+        old = self.node_of.pop(pod.uid, "")
+        if old:
+            del self._by_node[old][pod.uid]
+            if not self._by_node[old]:
+                del self._by_node[old]
+        if node:
+            self.node_of[pod.uid] = node
+            self._by_node.setdefault(node, {})[pod.uid] = pod
+        table = self._cluster.table
+        for name in {old, node}:
+            if name in table.row_of:
+                table.changes.touch(table.row_of[name])
+        return old if old != node else ""
+
+    @contextmanager
+    def lifted(self, pod: Pod) -> Iterator[str]:
+        """Hide the pod's own nomination while it is judged, and give its node's name."""
+        node = self.node_of.get(pod.uid, "")
+        if not node:
+            yield node
+            return
+        held = self._by_node[node][pod.uid]
+        self.set(held, "")
+        try:
+            yield node
+        finally:
+            self.set(held, node)
+
+    def on(self, node: str) -> Collection[Pod]:
+        pods = self._by_node.get(node)
+        return pods.values() if pods else ()
+
+    def pods(self) -> list[Pod]:
+        return [pod for pods in self._by_node.values() for pod in pods.values()]
+
+    def ahead_of(self, priority: int, node: str) -> list[Pod]:
+        """The nominees whose room a pod of this priority must leave alone."""
+        return [pod for pod in self.on(node) if pod.priority >= priority]
+
+    def rows_ahead_of(self, priority: int) -> Mask:
+        def highest(info: NodeInfo) -> int:
+            return max((pod.priority for pod in self.on(info.node.name)), default=_NOBODY)
+
+        table = self._cluster.table
+        return table.column("top nominee", highest, table.changes) >= priority
+
+    def evict(self, preemptor: Pod, victims: Iterable[Pod]) -> None:
+        self.victims[preemptor.uid] = frozenset(victim.uid for victim in victims)
+
+    def awaits_victims(self, pod: Pod, node: str) -> bool:
+        """Whether a lower-priority pod is on its way out of that node because of a preemption."""
+        row = self._cluster.table.row_of.get(node, -1)
+        chosen = self.victims.get(pod.uid, ())
+        return any(
+            other.priority < pod.priority
+            and (other.uid in chosen or (other.terminating and other.preempted))
+            for other in (placement.pod for placement in self._cluster.pods.on(row))
+        )

@@ -1,0 +1,63 @@
+"""Choosing among nodes of equal score, in a way that batches, shards and arrival cannot affect."""
+
+from bisect import bisect_right
+from hashlib import blake2b
+
+import numpy as np
+from numpy.typing import NDArray
+
+from workers.engine.profile import SchedulerConfig
+from workers.engine.shards import Layout
+from workers.model import Pod
+from workers.plugins.table import Ints, NodeTable, Rows
+
+
+def _odd_hash(text: str) -> int:
+    return int.from_bytes(blake2b(text.encode(), digest_size=8).digest(), signed=True) | 1
+
+
+def tie_rank(seed: int, pod_key: str, node_name: str) -> int:
+    """Of tied nodes, the one with the highest rank wins: a multiplicative hash of the three."""
+    return _odd_hash(f"{seed}/{pod_key}") * _odd_hash(node_name) % 2**64
+
+
+class Ties:
+    def __init__(self, config: SchedulerConfig, table: NodeTable, layout: Layout) -> None:
+        self._seed = config.seed
+        self._round_robin = config.tie_break == "round-robin"
+        self._table, self._layout = table, layout
+        self.last_chosen = ""
+
+    def random_ranks(self, pod: Pod, rows: Rows) -> NDArray[np.uint64]:
+        """`tie_rank` for each row."""
+        hashes = self._table.column("name hash", lambda info: _odd_hash(info.node.name))
+        return (hashes.take(rows) * _odd_hash(f"{self._seed}/{pod.key}")).view(np.uint64)
+
+    def _rotation_ranks(self, rows: Rows) -> Ints:
+        """Highest for the first name after the last choice, wrapping around."""
+        by_name, infos = self._layout.rows(), self._table.infos
+        start = bisect_right(by_name, self.last_chosen, key=lambda row: infos[row].node.name)
+        return len(by_name) - (self._layout.ranks().take(rows) - start) % len(by_name)
+
+    def best(self, pod: Pod, rows: Rows, totals: Ints, count: int) -> list[int]:
+        """The positions in `rows` of the best nodes, winner first. Overwrites `totals`."""
+        chosen: list[int] = []
+        count = min(count, len(rows))
+        while True:
+            tied = (totals == totals[totals.argmax()]).nonzero()[0]
+            if len(tied) == 1:
+                chosen.append(tied.item())
+            else:
+                rivals = rows if len(tied) == len(rows) else rows.take(tied)
+                ranks = (
+                    self._rotation_ranks(rivals)
+                    if self._round_robin
+                    else self.random_ranks(pod, rivals)
+                )
+                for _ in range(min(count - len(chosen), len(tied))):
+                    top = ranks.argmax()
+                    chosen.append(tied.item(top))
+                    ranks[top] = 0  # below every rank
+            if len(chosen) == count:
+                return chosen
+            totals[tied] = -1

@@ -1,0 +1,47 @@
+"""ImageLocality: prefers nodes that have the pod's images, the more so the more common they are."""
+
+import numpy as np
+
+from workers.model import Pod
+from workers.model.base import Value
+from workers.plugins.api import MAX_SCORE, Plugin, Score
+from workers.plugins.cluster import Cluster
+from workers.plugins.table import Ints, NodeInfo, NodeTable, Rows
+
+_LOW = 23 * 2**20
+_HIGH_PER_CONTAINER = 1000 * 2**20
+
+
+class Images(Value, frozen=True):
+    shares: tuple[tuple[str, float], ...]
+    """Each image that some node has, with the share of all nodes that have it."""
+    containers: int
+
+
+class ImageLocality(Score[Images]):
+    reads_usage = False
+
+    def prepare(self, pod: Pod, cluster: Cluster) -> Images | None:
+        counts, images = cluster.image_counts, pod.spec.images
+        shares = [(name, counts[name] / cluster.table.count) for name in images if name in counts]
+        return Images(tuple(shares), len(images)) if shares else None
+
+    def score_node(self, input: Images, info: NodeInfo) -> int:
+        total = sum(int(info.node.images.get(name, 0) * share) for name, share in input.shares)
+        high = _HIGH_PER_CONTAINER * input.containers
+        return MAX_SCORE * (min(max(total, _LOW), high) - _LOW) // (high - _LOW)
+
+    def score(self, input: Images, table: NodeTable, rows: Rows) -> Ints:
+        total = np.zeros(len(rows), np.int64)
+        for name, share in input.shares:
+            total += (_sizes(table, name).take(rows) * share).astype(np.int64)
+        high = _HIGH_PER_CONTAINER * input.containers
+        total.clip(_LOW, high, out=total)
+        return MAX_SCORE * (total - _LOW) // (high - _LOW)
+
+
+def _sizes(table: NodeTable, image: str) -> Ints:
+    return table.column(("image", image), lambda info: info.node.images.get(image, 0))
+
+
+PLUGIN = Plugin("ImageLocality", score=ImageLocality)

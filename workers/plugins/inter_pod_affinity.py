@@ -1,0 +1,242 @@
+"""InterPodAffinity: the pod's terms about placed pods, and placed pods' terms about it."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+
+from workers.model import AffinityTerm, Namespace, Pod, Record
+from workers.model.base import Value
+from workers.plugins.api import MAX_SCORE, Obstacle, Plugin
+from workers.plugins.args import InterPodAffinityArgs
+from workers.plugins.cluster import Cluster
+from workers.plugins.pod_index import Census, Placement
+from workers.plugins.stateful import (
+    Checks,
+    ClusterFilter,
+    ClusterScore,
+    DomainCounts,
+    FilterState,
+    ScoreState,
+)
+from workers.plugins.table import Ints, NodeTable, Rows
+
+_AFFINITY, _ANTI_AFFINITY, _EXISTING = 1, 2, 3
+_REASONS = {
+    _AFFINITY: "node(s) didn't match pod affinity rules",
+    _ANTI_AFFINITY: "node(s) didn't match pod anti-affinity rules",
+    _EXISTING: "node(s) didn't satisfy existing pods anti-affinity rules",
+}
+
+
+class Subject(Value, frozen=True):
+    """The incoming pod, with only the labels that some term reads."""
+
+    namespace: str
+    labels: frozenset[tuple[str, str]]
+    terms: tuple[AffinityTerm, ...]
+
+    @classmethod
+    def of(cls, pod: Pod, cluster: Cluster, *, required: bool) -> "Subject":
+        terms = tuple([t for t in pod.spec.affinity_terms if required == (not t.weight)])
+        own_keys = {r.key for term in terms for r in term.pods.labels.requirements}
+        keys = cluster.term_keys
+        labels = [item for item in pod.labels.items() if item[0] in keys or item[0] in own_keys]
+        return cls(pod.namespace, frozenset(labels), terms)
+
+
+class _ByTopology(dict[str, DomainCounts]):
+    def __init__(self, table: NodeTable) -> None:
+        self._table = table
+
+    def __missing__(self, key: str) -> DomainCounts:
+        counts = self[key] = DomainCounts(self._table.label(key))
+        return counts
+
+
+def _repels(term: AffinityTerm) -> bool:
+    return term.anti and not term.weight
+
+
+class _RequiredState(FilterState):
+    def __init__(self, subject: Subject, cluster: Cluster) -> None:
+        self._table, self._pods = table, pods = cluster.table, cluster.pods
+        self._namespace, self._labels = subject.namespace, dict(subject.labels)
+        self._affinity = [term for term in subject.terms if not term.anti]
+        self._anti = [term for term in subject.terms if term.anti]
+        # A pod counts toward affinity only if it matches all the terms at once.
+        self._companions = Census(tuple(term.pods for term in self._affinity))
+        self._may_be_first = all(map(self._selects_subject, self._affinity))
+        self._near, self._shunned, self._shunning = (_ByTopology(table) for _ in range(3))
+        for key in {term.topology_key for term in self._affinity}:
+            self._near[key].add_rows(pods.count(self._companions))
+        for term in self._anti:
+            self._shunned[term.topology_key].add_rows(pods.count(Census((term.pods,))))
+        for term in filter(_repels, pods.terms_selecting(self._namespace, self._labels)):
+            self._shunning[term.topology_key].add_rows(pods.count_carriers(term))
+
+    def _selects_subject(self, term: AffinityTerm) -> bool:
+        return self._pods.selects(term.pods, self._namespace, self._labels)
+
+    def add(self, pod: Pod, row: int, sign: int) -> None:
+        if self._near and self._pods.includes(self._companions, pod):
+            for counts in self._near.values():
+                counts.add(row, sign)
+        for term in self._anti:
+            if self._pods.selects(term.pods, pod.namespace, pod.labels):
+                self._shunned[term.topology_key].add(row, sign)
+        for term in pod.spec.affinity_terms:
+            if _repels(term) and self._selects_subject(term):
+                self._shunning[term.topology_key].add(row, sign)
+
+    def _is_first(self) -> bool:
+        """The first pod of a group that is drawn to itself may go to any node with the keys."""
+        return self._may_be_first and not any(
+            np.count_nonzero(near.counts) for near in self._near.values()
+        )
+
+    def checks(self) -> Checks:
+        checks = []
+        if self._near:
+            first = self._is_first()
+            for near in self._near.values():
+                passes = near.codes != 0 if first else (near.counts > 0).take(near.codes)
+                checks.append((_AFFINITY, passes))
+        for code, topologies in ((_ANTI_AFFINITY, self._shunned), (_EXISTING, self._shunning)):
+            for counts in topologies.values():
+                checks.append((code, (counts.counts <= 0).take(counts.codes)))
+        return checks
+
+    def _lacks_companion(self, row: int) -> bool:
+        for near in self._near.values():
+            if near.at(row) <= 0 and not (near.codes[row] and self._is_first()):
+                return True
+        return False
+
+    def reject_row(self, row: int) -> int:
+        if self._near and self._lacks_companion(row):
+            return _AFFINITY
+        for counts in self._shunned.values():
+            if counts.at(row) > 0:
+                return _ANTI_AFFINITY
+        for counts in self._shunning.values():
+            if counts.at(row) > 0:
+                return _EXISTING
+        return 0
+
+    def obstacles(self, row: int) -> Iterable[Obstacle]:
+        if self._lacks_companion(row):
+            wanted = " and ".join(str(term.pods.labels) or "any labels" for term in self._affinity)
+            keys = " and ".join(sorted(self._near))
+            yield Obstacle(
+                f"shares no {keys} with a pod that has {wanted}",
+                f"run a pod with {wanted} there, or make the affinity preferred",
+            )
+        for term in self._anti:
+            keys_found = (
+                p.pod.key
+                for p in self._neighbours(self._shunned[term.topology_key], row)
+                if self._pods.selects(term.pods, p.pod.namespace, p.pod.labels)
+            )
+            if other := min(keys_found, default=None):
+                yield Obstacle(
+                    f"shares {term.topology_key} with {other}, which the pod must avoid",
+                    f"move {other}, or make the anti-affinity preferred",
+                )
+        for key, counts in sorted(self._shunning.items()):
+            keys_found = (
+                p.pod.key
+                for p in self._neighbours(counts, row)
+                for term in p.pod.spec.affinity_terms
+                if term.topology_key == key and _repels(term) and self._selects_subject(term)
+            )
+            if other := min(keys_found, default=None):
+                yield Obstacle(f"is blocked by {other}'s anti-affinity", f"move {other}")
+
+    def _neighbours(self, counts: DomainCounts, row: int) -> Iterator[Placement]:
+        """The pods in the row's domain, if any of them counts."""
+        if counts.at(row) > 0:
+            for other in np.flatnonzero(counts.codes == counts.codes[row]).tolist():
+                yield from self._pods.on(other)
+
+
+class AffinityFilter(ClusterFilter[Subject]):
+    def prepare(self, pod: Pod, cluster: Cluster) -> Subject:
+        return Subject.of(pod, cluster, required=True)
+
+    def start(self, input: Subject, cluster: Cluster) -> FilterState:
+        return _RequiredState(input, cluster)
+
+    def reasons(self, input: Subject, code: int) -> Sequence[str]:
+        return (_REASONS[code],)
+
+    def resolvable(self, input: Subject, code: int) -> bool:
+        return code != _AFFINITY
+
+    def may_be_helped_by_pod(self, input: Subject, cluster: Cluster, pod: Pod, sign: int) -> bool:
+        # A companion's departure helps too: it may leave this pod the first of its group.
+        selects = cluster.pods.selects
+        for term in input.terms:
+            if (sign < 0 or not term.anti) and selects(term.pods, pod.namespace, pod.labels):
+                return True
+        return sign < 0 and any(
+            _repels(term) and selects(term.pods, input.namespace, dict(input.labels))
+            for term in pod.spec.affinity_terms
+        )
+
+    def may_be_helped_by(self, input: Subject, cluster: Cluster, record: Record) -> bool:
+        return isinstance(record, Namespace)
+
+
+class _PreferredState(ScoreState):
+    def __init__(self, subject: Subject, cluster: Cluster, hard_weight: int) -> None:
+        self._pods = pods = cluster.pods
+        self._subject, self._labels = subject, dict(subject.labels)
+        self._hard_weight = hard_weight
+        self._sums = _ByTopology(cluster.table)
+        for term in subject.terms:
+            matching = pods.count(Census((term.pods,)))
+            self._sums[term.topology_key].add_rows(matching * self._pull(term))
+        for term in pods.terms_selecting(subject.namespace, self._labels):
+            if pull := self._pull(term):
+                self._sums[term.topology_key].add_rows(pods.count_carriers(term) * pull)
+
+    def _pull(self, term: AffinityTerm) -> int:
+        return -term.weight if term.anti else term.weight or self._hard_weight
+
+    def add(self, pod: Pod, row: int, sign: int) -> None:
+        selects = self._pods.selects
+        for term in self._subject.terms:
+            if selects(term.pods, pod.namespace, pod.labels):
+                self._sums[term.topology_key].add(row, sign * self._pull(term))
+        for term in pod.spec.affinity_terms:
+            pull = self._pull(term)
+            if pull and selects(term.pods, self._subject.namespace, self._labels):
+                self._sums[term.topology_key].add(row, sign * pull)
+
+    def scores(self, rows: Rows) -> Ints | None:
+        if not self._sums:
+            return None
+        raw, *more = (sums.counts.take(sums.codes.take(rows)) for sums in self._sums.values())
+        for part in more:
+            raw += part
+        low, high = int(raw.min()), int(raw.max())
+        if low == high:
+            return np.zeros(len(rows), np.int64)
+        # Dividing first makes 29 of 100 score 28, as it does in kube-scheduler.
+        return (MAX_SCORE * ((raw - low) / (high - low))).astype(np.int64)
+
+
+class AffinityScore(ClusterScore[Subject]):
+    args: InterPodAffinityArgs
+
+    def prepare(self, pod: Pod, cluster: Cluster) -> Subject | None:
+        subject = Subject.of(pod, cluster, required=False)
+        if self.args.ignore_preferred_terms_of_existing_pods and not subject.terms:
+            return None
+        return subject
+
+    def start(self, input: Subject, cluster: Cluster) -> ScoreState:
+        return _PreferredState(input, cluster, self.args.hard_pod_affinity_weight)
+
+
+PLUGIN = Plugin("InterPodAffinity", AffinityFilter, AffinityScore, InterPodAffinityArgs)

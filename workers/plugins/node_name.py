@@ -1,0 +1,19 @@
+"""NodeName: a pod that names its node fits no other."""
+
+from workers.model import Pod
+from workers.plugins.api import Filter, Objects, Plugin
+from workers.plugins.table import NodeInfo
+
+
+class NodeName(Filter[str]):
+    reason = "node(s) didn't match the requested node name"
+    reads_usage = False
+
+    def prepare(self, pod: Pod, cluster: Objects) -> str | None:
+        return pod.node_name or None
+
+    def reject_node(self, input: str, info: NodeInfo) -> int:
+        return info.node.name != input
+
+
+PLUGIN = Plugin("NodeName", filter=NodeName)

@@ -1,0 +1,56 @@
+"""NodePreferAvoidPods: a node's annotation lists controllers whose pods should go elsewhere.
+
+Off by default, since kube-scheduler has retired it in favour of PreferNoSchedule taints.
+"""
+
+from functools import lru_cache
+
+import msgspec
+
+from workers.model import Owner, Pod
+from workers.model.base import Shape
+from workers.plugins.api import MAX_SCORE, Objects, Plugin, Score
+from workers.plugins.table import NodeInfo
+
+_ANNOTATION = "scheduler.alpha.kubernetes.io/preferAvoidPods"
+Controller = tuple[str, str]
+"""Kind and UID, both empty for a pod that no annotation can name."""
+
+
+class _Signature(Shape):
+    pod_controller: Owner
+
+
+class _Entry(Shape):
+    pod_signature: _Signature
+
+
+class _Annotation(Shape):
+    prefer_avoid_pods: tuple[_Entry, ...] = ()
+
+
+@lru_cache(maxsize=256)
+def _avoided(annotation: str) -> frozenset[Controller]:
+    try:
+        entries = msgspec.json.decode(annotation, type=_Annotation).prefer_avoid_pods
+    except (msgspec.DecodeError, RecursionError):
+        return frozenset()
+    owners = (entry.pod_signature.pod_controller for entry in entries)
+    return frozenset((owner.kind, owner.uid) for owner in owners if owner.kind)
+
+
+class NodePreferAvoidPods(Score[Controller]):
+    reads_usage = False
+
+    def prepare(self, pod: Pod, cluster: Objects) -> Controller:
+        owner = pod.controller
+        if owner and owner.kind in ("ReplicationController", "ReplicaSet"):
+            return owner.kind, owner.uid
+        return "", ""
+
+    def score_node(self, input: Controller, info: NodeInfo) -> int:
+        annotation = info.node.annotations.get(_ANNOTATION)
+        return 0 if annotation and input in _avoided(annotation) else MAX_SCORE
+
+
+PLUGIN = Plugin("NodePreferAvoidPods", score=NodePreferAvoidPods)

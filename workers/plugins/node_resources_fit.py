@@ -1,0 +1,162 @@
+"""NodeResourcesFit: the pod must fit what is free, and nodes are scored by how full they get."""
+
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
+
+import numpy as np
+from numpy.typing import NDArray
+
+from workers.model import Pod, format_quantity
+from workers.model.quantity import is_extended
+from workers.model.requests import Resources
+from workers.plugins.api import MAX_SCORE, Filter, Objects, Obstacle, Plugin, Score
+from workers.plugins.args import NodeResourcesFitArgs, ScoringStrategy, ShapePoint
+from workers.plugins.resource_usage import Wanted, nonzero_column, nonzero_requested, wanted
+from workers.plugins.table import Ints, NodeInfo, NodeTable, Rows
+
+# A code has these two bits, then one for each requested resource. The last bit is shared.
+_NEVER_FITS, _TOO_MANY_PODS = 1, 2
+_LAST_BIT = 2**62
+_EXACT_IN_FLOAT = 2**46
+"""Below this, a percentage taken in float64 and rounded down equals the integer one."""
+
+
+class Fit(Filter[Resources]):
+    args: NodeResourcesFitArgs
+
+    def prepare(self, pod: Pod, cluster: Objects) -> Resources:
+        resources = pod.spec.requests.resources
+        if self.args.ignored_resources or self.args.ignored_resource_groups:
+            return tuple(item for item in resources if not self._ignores(item[0]))
+        return resources
+
+    def _ignores(self, name: str) -> bool:
+        return is_extended(name) and (
+            name in self.args.ignored_resources
+            or name.partition("/")[0] in self.args.ignored_resource_groups
+        )
+
+    def reject_node(self, input: Resources, info: NodeInfo) -> int:
+        allocatable, requested = info.node.allocatable, info.requested
+        code = 0 if info.pods < allocatable.get("pods", 0) else _TOO_MANY_PODS
+        for i, (name, request) in enumerate(input):
+            whole = allocatable.get(name, 0)
+            if request > whole - requested.get(name, 0):
+                code |= _bit(i) | (request > whole)
+        return code
+
+    def reject(self, input: Resources, table: NodeTable, rows: Rows) -> Ints:
+        pods = table.column("pods", lambda info: info.pods, table.changes)
+        codes = (pods.take(rows) >= table.allocatable("pods").take(rows)) * _TOO_MANY_PODS
+        for i, (name, request) in enumerate(input):
+            left = table.allocatable(name).take(rows) - request
+            short = table.requested(name).take(rows) > left
+            if short.any():
+                codes |= short * _bit(i) | (left < 0)
+        return codes
+
+    def reasons(self, input: Resources, code: int) -> Sequence[str]:
+        short = [f"Insufficient {name}" for i, (name, _) in enumerate(input) if code & _bit(i)]
+        return ["Too many pods", *short] if code & _TOO_MANY_PODS else short
+
+    def resolvable(self, input: Resources, code: int) -> bool:
+        return not code & _NEVER_FITS
+
+    def obstacles(self, input: Resources, info: NodeInfo, code: int) -> Iterable[Obstacle]:
+        node = info.node
+        if code & _TOO_MANY_PODS:
+            limit = node.allocatable.get("pods", 0)
+            yield Obstacle(
+                f"holds {info.pods} of {limit} pods", f"make room for a pod on {node.name}"
+            )
+        for name, request in input:
+            free = max(0, node.allocatable.get(name, 0) - info.requested.get(name, 0))
+            if request > free:
+                lack = f"{format_quantity(name, request - free)} {name}"
+                remedy = f"request at most {format_quantity(name, free)} {name}"
+                if not free:
+                    remedy = f"make room for {lack} on {node.name}"
+                yield Obstacle(f"lacks {lack}", remedy, 1 - free / request)
+
+
+def shortfall(resources: Resources, table: NodeTable) -> NDArray[np.float64]:
+    """For every row, the sum of the distances that `Fit.obstacles` would give for resources."""
+    total = np.zeros(len(table.infos))
+    for name, request in resources:
+        free = table.allocatable(name) - table.requested(name)
+        total += 1 - free.clip(0, request) / request
+    return total
+
+
+def _bit(index: int) -> int:
+    return 4 << index if index < 60 else _LAST_BIT
+
+
+class Allocated(Score[Wanted]):
+    """LeastAllocated, MostAllocated or RequestedToCapacityRatio."""
+
+    def __init__(self, args: NodeResourcesFitArgs) -> None:
+        super().__init__(args)
+        strategy = args.scoring_strategy
+        self._resources = strategy.resources or ScoringStrategy().resources
+        self._least = strategy.type == "LeastAllocated"
+        self._curve: list[int] = []
+        if strategy.type == "RequestedToCapacityRatio" and strategy.requested_to_capacity_ratio:
+            shape = strategy.requested_to_capacity_ratio.shape
+            self._curve = [_on_curve(shape, used) for used in range(101)]
+
+    def prepare(self, pod: Pod, cluster: Objects) -> Wanted:
+        return wanted(self._resources, pod.spec.container_requests, nonzero=True)
+
+    def score_node(self, input: Wanted, info: NodeInfo) -> int:
+        total = weights = 0
+        for name, weight, request in input:
+            if not (whole := info.node.allocatable.get(name, 0)):
+                continue
+            used = min(whole, nonzero_requested(info, name) + request)
+            score = (whole - used if self._least else used) * MAX_SCORE // whole
+            if self._curve and not (score := self._curve[score]):
+                continue
+            total += score * weight
+            weights += weight
+        if not weights:
+            return 0
+        return (2 * total + weights) // (2 * weights) if self._curve else total // weights
+
+    def score(self, input: Wanted, table: NodeTable, rows: Rows) -> Ints:
+        total, weights = np.zeros(len(rows)), np.zeros(len(rows))
+        for name, weight, request in input:
+            whole = table.allocatable(name).take(rows)
+            used = np.minimum(whole, nonzero_column(table, name).take(rows) + request)
+            scores = _percent(whole - used if self._least else used, whole)
+            counted = whole > 0
+            if self._curve:
+                scores = np.take(self._curve, scores.astype(np.intp)) * counted
+                counted = scores > 0
+            total += scores * weight
+            weights += counted * float(weight)
+        mean = total / np.maximum(weights, 1)
+        return (mean + 0.5 if self._curve else mean).astype(np.int64)
+
+
+def _percent(part: Ints, whole: Ints) -> NDArray[np.float64]:
+    """100 * part // whole, or 0 where whole is 0. Floats divide several times faster."""
+    percent: NDArray[np.float64] = np.floor(part * float(MAX_SCORE) / np.maximum(whole, 1))
+    if whole.max(initial=0) >= _EXACT_IN_FLOAT:
+        for i in np.flatnonzero(whole >= _EXACT_IN_FLOAT).tolist():
+            percent[i] = int(part[i]) * MAX_SCORE // int(whole[i])
+    return percent
+
+
+def _on_curve(shape: Sequence[ShapePoint], used: int) -> int:
+    if used <= shape[0].utilization:
+        return shape[0].score * 10
+    for left, right in pairwise(shape):
+        if used <= right.utilization:
+            rise = (right.score - left.score) * 10 * (used - left.utilization)
+            # Truncated toward zero, as Go divides.
+            return left.score * 10 + int(rise / (right.utilization - left.utilization))
+    return shape[-1].score * 10
+
+
+PLUGIN = Plugin("NodeResourcesFit", Fit, Allocated, NodeResourcesFitArgs)

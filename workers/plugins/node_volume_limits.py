@@ -1,0 +1,82 @@
+"""NodeVolumeLimits: a CSI driver can attach only so many volumes to a node."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from workers.model import CSINode, Pod, Record, VolumeAttachment
+from workers.model.volumes import Attachable
+from workers.plugins.api import Obstacle, Plugin
+from workers.plugins.cluster import Cluster
+from workers.plugins.stateful import Checks, FilterState
+from workers.plugins.table import Ints, Mask
+from workers.plugins.volume_rule import VolumeRule, Volumes
+
+
+class _Slots(FilterState):
+    reads_storage = True
+
+    def __init__(self, volumes: Volumes, cluster: Cluster) -> None:
+        self._table, self._storage = cluster.table, cluster.storage
+        claimed = (cluster.storage.attachable(use.key) for use in volumes.claims)
+        self._wanted: dict[str, set[Attachable]] = {}
+        for volume in (*filter(None, claimed), *volumes.attachables):
+            self._wanted.setdefault(volume.driver, set()).add(volume)
+        self._trials: dict[int, Counter[Attachable]] = {}
+        self._checks = [(1, self._fits(driver)) for driver in self._wanted]
+
+    def _fits(self, driver: str) -> Mask:
+        new: Ints = np.full(len(self._table.infos), len(self._wanted[driver]))
+        for volume in self._wanted[driver]:
+            new[self._storage.holders(volume)] -= 1
+        return new <= np.maximum(self._storage.free_slots(driver), 0)
+
+    def checks(self) -> Checks:
+        return self._checks
+
+    def add(self, pod: Pod, row: int, sign: int) -> None:
+        if pod.spec.volumes:
+            trial = self._trials.setdefault(row, Counter())
+            for volume in self._storage.attachables(pod):
+                trial[volume] += sign
+
+    def _excess(self, row: int) -> Iterator[tuple[str, int, int]]:
+        """For each driver that would be over its limit: its name, the count and the limit."""
+        attached = self._storage.attached(row) + self._trials.get(row, Counter())
+        for driver, wanted in self._wanted.items():
+            if new := len(wanted - attached.keys()):
+                count = new + sum(volume.driver == driver for volume in attached)
+                limit = self._storage.limit(self._table.infos[row].node.name, driver)
+                if count > limit:
+                    yield driver, count, limit
+
+    def reject_row(self, row: int) -> int:
+        return any(self._excess(row))
+
+    def obstacles(self, row: int) -> Iterable[Obstacle]:
+        name = self._table.infos[row].node.name
+        for driver, count, limit in self._excess(row):
+            yield Obstacle(
+                f"would need {count} volumes of {driver} attached, over its limit of {limit}",
+                f"detach {count - limit} of {driver}'s volumes from {name}",
+                1 - limit / count,
+            )
+
+
+class NodeVolumeLimits(VolumeRule):
+    reason = "node(s) exceed max volume count"
+
+    def start(self, input: Volumes, cluster: Cluster) -> FilterState:
+        return _Slots(input, cluster)
+
+    def may_be_helped_by(self, input: Volumes, cluster: Cluster, record: Record) -> bool:
+        if isinstance(record, CSINode | VolumeAttachment):
+            return True
+        # Other pods' claims and volumes decide what those pods attach.
+        return bool(cluster.storage.rows_concerned(record)) or super().may_be_helped_by(
+            input, cluster, record
+        )
+
+
+PLUGIN = Plugin("NodeVolumeLimits", filter=NodeVolumeLimits)

@@ -1,0 +1,323 @@
+"""PodTopologySpread: keeps the pods that a selector matches even across zones, hosts and so on."""
+
+import math
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from workers.model import (
+    NodeSelector,
+    Pod,
+    PodSelector,
+    Record,
+    Selecting,
+    Selector,
+    Service,
+    SpreadConstraint,
+    Toleration,
+)
+from workers.model.base import Value
+from workers.model.selectors import NOTHING
+from workers.plugins.api import MAX_SCORE, Obstacle, Plugin, Rule
+from workers.plugins.args import PodTopologySpreadArgs
+from workers.plugins.cluster import Cluster
+from workers.plugins.matching import HARD_EFFECTS, count_untolerated, match_any, match_labels
+from workers.plugins.pod_index import Census
+from workers.plugins.stateful import (
+    Checks,
+    ClusterFilter,
+    ClusterScore,
+    DomainCounts,
+    FilterState,
+    ScoreState,
+)
+from workers.plugins.table import Domains, Ints, Mask, NodeTable, Rows
+
+_HOSTNAME = "kubernetes.io/hostname"
+_SYSTEM_DEFAULTS = (
+    SpreadConstraint(_HOSTNAME, 3, False, NOTHING),
+    SpreadConstraint("topology.kubernetes.io/zone", 5, False, NOTHING),
+)
+_CONTROLLERS = {
+    ("apps/v1", "ReplicaSet"),
+    ("apps/v1", "StatefulSet"),
+    ("v1", "ReplicationController"),
+}
+_MISSING_LABEL, _SKEWED = 1, 2
+
+
+class Constraint(Value, frozen=True):
+    rule: SpreadConstraint
+    counted: Census
+    counts_itself: bool
+
+
+class Spread(Value, frozen=True):
+    constraints: tuple[Constraint, ...]
+    node_selector: Selector
+    node_affinity: NodeSelector | None
+    tolerations: tuple[Toleration, ...]
+    needs_all_keys: bool
+
+
+class _SpreadRule(Rule[Spread]):
+    hard: bool
+
+    def __init__(self, args: PodTopologySpreadArgs) -> None:
+        super().__init__(args)
+        self._system = args.defaulting_type == "System"
+        listed = [shape.read("defaultConstraints") for shape in args.default_constraints]
+        defaults = _SYSTEM_DEFAULTS if self._system else listed
+        self._defaults = [rule for rule in defaults if rule.hard == self.hard]
+
+    def prepare(self, pod: Pod, cluster: Cluster) -> Spread | None:
+        spec = pod.spec
+        if spec.spread:
+            rules = [(r, _own_selector(r, pod)) for r in spec.spread if r.hard == self.hard]
+        elif self._defaults and (selector := _default_selector(pod, cluster)):
+            rules = [(rule, selector) for rule in self._defaults]
+        else:
+            return None
+        constraints = tuple(
+            Constraint(
+                rule,
+                # An empty selector matches the pod itself, yet counts no others.
+                Census(
+                    (
+                        PodSelector(
+                            selector if selector.requirements else NOTHING, (pod.namespace,)
+                        ),
+                    ),
+                    with_terminating=False,
+                ),
+                selector.matches(pod.labels),
+            )
+            for rule, selector in rules
+        )
+        if not constraints:
+            return None
+        return Spread(
+            constraints,
+            spec.node_selector,
+            spec.node_affinity.required,
+            spec.tolerations,
+            needs_all_keys=bool(spec.spread) or not self._system,
+        )
+
+
+def _own_selector(rule: SpreadConstraint, pod: Pod) -> Selector:
+    own = {key: pod.labels[key] for key in rule.match_label_keys if key in pod.labels}
+    return Selector.of(own, rule.selector.requirements) if own else rule.selector
+
+
+def _default_selector(pod: Pod, cluster: Cluster) -> Selector | None:
+    """What the pod's Services and its controller all select."""
+    groups: list[Record | None] = [*cluster.selecting(Service, pod)]
+    if (owner := pod.controller) and (owner.api_version, owner.kind) in _CONTROLLERS:
+        groups.append(cluster.get(owner.kind, f"{pod.namespace}/{owner.name}"))
+    requirements = [r for g in groups if isinstance(g, Selecting) for r in g.selector.requirements]
+    return Selector.of({}, requirements) if requirements else None
+
+
+def _with_all_keys(spread: Spread, table: NodeTable) -> Mask:
+    mask = table.live()
+    if spread.needs_all_keys:
+        for constraint in spread.constraints:
+            mask &= table.label(constraint.rule.topology_key).codes != 0
+    return mask
+
+
+def _eligible(spread: Spread, rule: SpreadConstraint, table: NodeTable, nodes: Mask) -> Mask:
+    """Those of the nodes that pass the constraint's inclusion policies."""
+    if rule.honor_affinity and (spread.node_affinity or spread.node_selector.requirements):
+        selected = match_labels(table, spread.node_selector)
+        nodes = nodes & selected & match_any(table, spread.node_affinity)
+    if rule.honor_taints:
+        nodes = nodes & (count_untolerated(table, spread.tolerations, HARD_EFFECTS) == 0)
+    return nodes
+
+
+class _Counts(DomainCounts):
+    """One constraint's matching pods by domain, over the nodes that are eligible for it."""
+
+    def __init__(
+        self, constraint: Constraint, cluster: Cluster, domains: Domains, eligible: Mask
+    ) -> None:
+        super().__init__(domains)
+        self.constraint = constraint
+        self.has_key = cluster.table.label(constraint.rule.topology_key).codes != 0
+        self._pods = cluster.pods
+        self._eligible = eligible
+        self.add_rows(cluster.pods.count(constraint.counted) * eligible)
+
+    def follow(self, pod: Pod, row: int, sign: int) -> bool:
+        counted = self._eligible[row] and self._pods.includes(self.constraint.counted, pod)
+        if counted:
+            self.add(row, sign)
+        return bool(counted)
+
+
+class _Limit(_Counts):
+    def __init__(
+        self, constraint: Constraint, cluster: Cluster, domains: Domains, eligible: Mask
+    ) -> None:
+        super().__init__(constraint, cluster, domains, eligible)
+        self._domains = np.bincount(domains.codes[eligible]).nonzero()[0]
+        self._most: int | None = None
+
+    def follow(self, pod: Pod, row: int, sign: int) -> bool:
+        if counted := super().follow(pod, row, sign):
+            self._most = None
+        return counted
+
+    def most(self) -> int:
+        """The highest count that a domain may have and still take the pod."""
+        if self._most is None:
+            rule = self.constraint.rule
+            enough = len(self._domains) >= rule.min_domains
+            lowest = int(self.counts.take(self._domains).min()) if enough else 0
+            self._most = lowest + rule.max_skew - self.constraint.counts_itself
+        return self._most
+
+
+class _SkewState(FilterState):
+    def __init__(self, spread: Spread, cluster: Cluster) -> None:
+        self._table = table = cluster.table
+        nodes = _with_all_keys(spread, table)
+        self._limits = [
+            _Limit(
+                c,
+                cluster,
+                table.label(c.rule.topology_key),
+                _eligible(spread, c.rule, table, nodes),
+            )
+            for c in spread.constraints
+        ]
+
+    def add(self, pod: Pod, row: int, sign: int) -> None:
+        for limit in self._limits:
+            limit.follow(pod, row, sign)
+
+    def checks(self) -> Checks:
+        checks = []
+        for limit in self._limits:
+            checks.append((_MISSING_LABEL, limit.has_key))
+            checks.append((_SKEWED, (limit.counts <= limit.most()).take(limit.codes)))
+        return checks
+
+    def reject_row(self, row: int) -> int:
+        for limit in self._limits:
+            if not limit.has_key[row]:
+                return _MISSING_LABEL
+            if limit.at(row) > limit.most():
+                return _SKEWED
+        return 0
+
+    def obstacles(self, row: int) -> Iterable[Obstacle]:
+        node = self._table.infos[row].node
+        for limit in self._limits:
+            rule = limit.constraint.rule
+            key = rule.topology_key
+            if not limit.has_key[row]:
+                yield Obstacle(f"lacks the label {key}", f"label {node.name} with {key}")
+            elif (excess := limit.at(row) - limit.most()) > 0:
+                skew = rule.max_skew + excess
+                yield Obstacle(
+                    f"would bring {key}={node.labels[key]} to a skew of {skew},"
+                    f" over maxSkew {rule.max_skew}",
+                    f"raise maxSkew for {key} to {skew}",
+                    excess / skew,
+                )
+
+
+class SpreadFilter(_SpreadRule, ClusterFilter[Spread]):
+    hard = True
+
+    def start(self, input: Spread, cluster: Cluster) -> FilterState:
+        return _SkewState(input, cluster)
+
+    def reasons(self, input: Spread, code: int) -> Sequence[str]:
+        suffix = " (missing required label)" if code == _MISSING_LABEL else ""
+        return (f"node(s) didn't match pod topology spread constraints{suffix}",)
+
+    def resolvable(self, input: Spread, code: int) -> bool:
+        return code == _SKEWED
+
+    def may_be_helped_by_pod(self, input: Spread, cluster: Cluster, pod: Pod, sign: int) -> bool:
+        return any(cluster.pods.includes(c.counted, pod) for c in input.constraints)
+
+    def may_be_helped_by(self, input: Spread, cluster: Cluster, record: Record) -> bool:
+        return bool(self._defaults) and isinstance(record, Selecting)
+
+
+class _CrowdingState(ScoreState):
+    def __init__(self, spread: Spread, cluster: Cluster) -> None:
+        table = cluster.table
+        self._rated = _with_all_keys(spread, table)
+        self._counts = []
+        for constraint in spread.constraints:
+            key = constraint.rule.topology_key
+            if key == _HOSTNAME:
+                # Each node is its own domain, whatever its label says and the policies allow.
+                domains = Domains(np.arange(1, len(table.infos) + 1), len(table.infos) + 1, {})
+                eligible = self._rated
+            else:
+                domains = _domains_with_blank(table, key)
+                eligible = _eligible(spread, constraint.rule, table, self._rated)
+            self._counts.append(_Counts(constraint, cluster, domains, eligible))
+        self._rows: Rows | None = None
+        self._kept: Rows | None = None
+        self._parts: list[tuple[Ints, float]] = []
+
+    def add(self, pod: Pod, row: int, sign: int) -> None:
+        for counts in self._counts:
+            counts.follow(pod, row, sign)
+
+    def _focus(self, rows: Rows) -> None:
+        """Work out what depends only on the feasible set, which often outlasts a placement."""
+        self._rows = rows
+        rated = self._rated.take(rows)
+        self._kept = None if rated.all() else rated.nonzero()[0]
+        if self._kept is not None:
+            rows = rows.take(self._kept)
+        self._parts = []
+        for counts in self._counts:
+            codes = counts.codes.take(rows)
+            size = len(rows)
+            if counts.constraint.rule.topology_key != _HOSTNAME:
+                size = int(np.count_nonzero(np.bincount(codes)))
+            self._parts.append((codes * counts.has_key.take(rows), math.log(size + 2)))
+
+    def scores(self, rows: Rows) -> Ints:
+        if rows is not self._rows:
+            self._focus(rows)
+        total = np.zeros(len(self._parts[0][0]))
+        if not len(total):
+            return np.zeros(len(rows), np.int64)
+        for counts, (codes, weight) in zip(self._counts, self._parts, strict=True):
+            crowding = counts.counts * weight + (counts.constraint.rule.max_skew - 1)
+            crowding[0] = 0  # a node without the key gets no term
+            total += crowding.take(codes)
+        raw = (total + 0.5).astype(np.int64)
+        low, high = int(raw.min()), int(raw.max())
+        scores = MAX_SCORE * (high + low - raw) // high if high else np.full_like(raw, MAX_SCORE)
+        if self._kept is None:
+            return scores
+        padded = np.zeros(len(rows), np.int64)
+        padded[self._kept] = scores
+        return padded
+
+
+def _domains_with_blank(table: NodeTable, key: str) -> Domains:
+    """Nodes that lack the key form one more domain, as if its value were empty."""
+    return table.domains(("label or blank", key), lambda node: node.labels.get(key, ""))
+
+
+class SpreadScore(_SpreadRule, ClusterScore[Spread]):
+    hard = False
+
+    def start(self, input: Spread, cluster: Cluster) -> ScoreState:
+        return _CrowdingState(input, cluster)
+
+
+PLUGIN = Plugin("PodTopologySpread", SpreadFilter, SpreadScore, PodTopologySpreadArgs)

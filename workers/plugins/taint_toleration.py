@@ -1,0 +1,49 @@
+"""TaintToleration: hard taints reject a node, and PreferNoSchedule taints lower its score."""
+
+from collections.abc import Iterable
+
+from workers.model import Pod, Toleration
+from workers.plugins.api import MAX_SCORE, Filter, Objects, Obstacle, Plugin, Score, scale_to_max
+from workers.plugins.matching import HARD_EFFECTS, count_untolerated, untolerated
+from workers.plugins.table import Ints, Mask, NodeInfo, NodeTable, Rows
+
+Tolerations = tuple[Toleration, ...]
+_SOFT_EFFECTS = ("PreferNoSchedule",)
+
+
+class TaintFilter(Filter[Tolerations]):
+    reason = "node(s) had untolerated taint(s)"
+    reads_usage = False
+
+    def prepare(self, pod: Pod, cluster: Objects) -> Tolerations:
+        return pod.spec.tolerations
+
+    def reject_node(self, input: Tolerations, info: NodeInfo) -> int:
+        taints = info.node.taints
+        return bool(taints and untolerated(taints, input, HARD_EFFECTS))
+
+    def reject(self, input: Tolerations, table: NodeTable, rows: Rows) -> Mask:
+        return count_untolerated(table, input, HARD_EFFECTS).take(rows) > 0
+
+    def obstacles(self, input: Tolerations, info: NodeInfo, code: int) -> Iterable[Obstacle]:
+        for taint in untolerated(info.node.taints, input, HARD_EFFECTS):
+            yield Obstacle(f"has the taint {taint}", f"tolerate {taint}")
+
+
+class TaintScore(Score[Tolerations]):
+    reads_usage = False
+
+    def prepare(self, pod: Pod, cluster: Objects) -> Tolerations:
+        return pod.spec.tolerations
+
+    def score_node(self, input: Tolerations, info: NodeInfo) -> int:
+        return len(untolerated(info.node.taints, input, _SOFT_EFFECTS))
+
+    def score(self, input: Tolerations, table: NodeTable, rows: Rows) -> Ints:
+        return count_untolerated(table, input, _SOFT_EFFECTS).take(rows)
+
+    def normalize(self, scores: Ints) -> Ints:
+        return MAX_SCORE - scale_to_max(scores)
+
+
+PLUGIN = Plugin("TaintToleration", TaintFilter, TaintScore)

@@ -1,0 +1,183 @@
+"""VolumeBinding: bound claims must be reachable, and waiting ones matched or provisioned."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from workers.model import CSIDriver, NodeSelector, PersistentVolume, PersistentVolumeClaim
+from workers.plugins.api import Plugin, Rejected
+from workers.plugins.args import VolumeBindingArgs
+from workers.plugins.cluster import Cluster
+from workers.plugins.matching import match_any, rows_matching
+from workers.plugins.stateful import FilterState
+from workers.plugins.storage import BindVolume, SelectNode, VolumeWrite
+from workers.plugins.table import Ints
+from workers.plugins.volume_rule import ClaimUse, FixedState, VolumeRule, Volumes
+
+_OUT_OF_REACH, _NO_VOLUME, _NO_SPACE, _VOLUME_GONE = 1, 2, 4, 8
+_REASONS = {
+    _OUT_OF_REACH: "node(s) didn't match PersistentVolume's node affinity",
+    _NO_VOLUME: "node(s) didn't find available persistent volumes to bind",
+    _NO_SPACE: "node(s) did not have enough free storage",
+    _VOLUME_GONE: "node(s) unavailable due to one or more pvc(s) bound to non-existent pv(s)",
+}
+_NO_PROVISIONER = ("", "kubernetes.io/no-provisioner")
+
+Claim = PersistentVolumeClaim
+Reach = NodeSelector | None
+
+
+class Bindings(FixedState):
+    def __init__(self, volumes: Volumes, cluster: Cluster) -> None:
+        self._cluster = cluster
+        self._size = len(cluster.table.infos)
+        claims = [_usable(use, cluster) for use in volumes.claims]
+        waiting = [claim for claim in claims if not claim.bound]
+        for claim in waiting:
+            storage_class = cluster.storage.classes.get(claim.storage_class)
+            if claim.volume_name or not (storage_class and storage_class.waits_for_consumer):
+                raise Rejected("pod has unbound immediate PersistentVolumeClaims")
+        self._pinned = [claim for claim in waiting if claim.selected_node]
+        self._open = sorted((c for c in waiting if not c.selected_node), key=lambda c: c.request)
+        self._offers = [_offers(claim, cluster) for claim in self._open]
+        self._reaches: dict[int, list[Reach]] = {}
+        """For each row, the node affinities of offered volumes that it meets."""
+        for reach in {reach for offers in self._offers for reach in offers if reach}:
+            for row in _reached(reach, cluster):
+                self._reaches.setdefault(row, []).append(reach)
+
+        codes = self._bound_codes([claim for claim in claims if claim.bound])
+        if waiting:
+            codes |= self._waiting_codes()
+        found = np.bincount(codes).nonzero()[0].tolist()
+        super().__init__([(code, codes != code) for code in found if code])
+
+    def _bound_codes(self, claims: list[Claim]) -> Ints:
+        codes = np.zeros(self._size, np.int64)
+        for claim in reversed(claims):  # the first claim that fails names the reason
+            volume = self._cluster.storage.volume(claim.volume_name)
+            if volume is None:
+                codes[:] = _VOLUME_GONE
+            elif volume.node_affinity:
+                outside = np.ones(self._size, np.bool_)
+                outside[_reached(volume.node_affinity, self._cluster)] = False
+                codes[outside] = _OUT_OF_REACH
+        return codes
+
+    def _waiting_codes(self) -> Ints:
+        rows_by_unmatched: dict[tuple[bool, ...], list[int]] = {}
+        known: dict[tuple[Reach, ...], tuple[bool, ...]] = {}
+        for row, reaches in self._reaches.items():
+            if (unmatched := known.get(tuple(reaches))) is None:
+                unmatched = known[tuple(reaches)] = tuple(v is None for v in self._match(reaches))
+            rows_by_unmatched.setdefault(unmatched, []).append(row)
+
+        codes = self._provisioning_codes([volume is None for volume in self._match([])])
+        for unmatched, rows in rows_by_unmatched.items():
+            codes[rows] = self._provisioning_codes(unmatched)[rows]
+        for claim in self._pinned:
+            row = self._cluster.table.row_of.get(claim.selected_node, -1)
+            codes[np.arange(self._size) != row] = _NO_VOLUME
+        return codes
+
+    def _match(self, reaches: Sequence[Reach]) -> list[PersistentVolume | None]:
+        """Smallest claim first, each takes the smallest volume that is left."""
+        taken: set[str] = set()
+        chosen = []
+        for offers in self._offers:
+            firsts = (
+                next((volume for volume in offers.get(reach, ()) if volume.name not in taken), None)
+                for reach in (None, *reaches)
+            )
+            volume = min(filter(None, firsts), key=_by_size, default=None)
+            if volume:
+                taken.add(volume.name)
+            chosen.append(volume)
+        return chosen
+
+    def _provisioning_codes(self, unmatched: Sequence[bool]) -> Ints:
+        cluster = self._cluster
+        claims = self._pinned + [c for c, left in zip(self._open, unmatched, strict=True) if left]
+        codes = np.zeros(self._size, np.int64)
+        for claim in reversed(claims):
+            storage_class = cluster.storage.classes[claim.storage_class]
+            driver = cluster.get(CSIDriver.kind, storage_class.provisioner)
+            if claim.request and isinstance(driver, CSIDriver) and driver.tracks_capacity:
+                cramped = np.ones(self._size, np.bool_)
+                for capacity in cluster.storage.capacities(claim.storage_class):
+                    if (capacity.largest_volume or 0) >= claim.request:
+                        cramped[rows_matching(cluster.table, capacity.topology)] = False
+                codes[cramped] = _NO_SPACE
+            if storage_class.provisioner in _NO_PROVISIONER:
+                codes[:] = _NO_VOLUME
+            elif storage_class.allowed_topologies:
+                codes[~match_any(cluster.table, storage_class.allowed_topologies)] = _NO_VOLUME
+        return codes
+
+    def choices(self, row: int) -> tuple[VolumeWrite, ...]:
+        """How the waiting claims get their volumes if the pod goes to this row."""
+        node = self._cluster.table.infos[row].node.name
+        matches = zip(self._open, self._match(self._reaches.get(row, ())), strict=True)
+        return (
+            *(SelectNode(claim, node) for claim in self._pinned),
+            *(BindVolume(v, claim) if v else SelectNode(claim, node) for claim, v in matches),
+        )
+
+
+def _usable(use: ClaimUse, cluster: Cluster) -> Claim:
+    claim = use.find(cluster)
+    if claim.phase == "Lost":
+        raise Rejected(
+            f'persistentvolumeclaim "{claim.name}" bound to non-existent'
+            f' persistentvolume "{claim.volume_name}"'
+        )
+    if claim.terminating:
+        raise Rejected(f'persistentvolumeclaim "{claim.name}" is being deleted')
+    if use.owner and claim.controller_uid != use.owner[1]:
+        raise Rejected(f"PVC {claim.key} was not created for pod {use.owner[0]} (pod is not owner)")
+    return claim
+
+
+def _by_size(volume: PersistentVolume) -> tuple[int, str]:
+    return volume.capacity, volume.name
+
+
+def _offers(claim: Claim, cluster: Cluster) -> dict[Reach, list[PersistentVolume]]:
+    """The volumes that suit the claim, by node affinity and smallest first."""
+    offers: dict[Reach, list[PersistentVolume]] = {}
+    for volume in sorted(cluster.storage.volumes_for(claim), key=_by_size):
+        if (
+            volume.terminating
+            or volume.capacity < claim.request
+            or volume.volume_mode != claim.volume_mode
+            or volume.attributes_class != claim.attributes_class
+        ):
+            continue
+        if volume.claim_ref:
+            return {volume.node_affinity: [volume]}
+        if (
+            volume.phase == "Available"
+            and claim.access_modes <= volume.access_modes
+            and claim.selector.matches(volume.labels)
+        ):
+            offers.setdefault(volume.node_affinity, []).append(volume)
+    return offers
+
+
+def _reached(affinity: NodeSelector, cluster: Cluster) -> list[int]:
+    """A volume's affinity sees a node's labels only, so conditions on its name are ignored."""
+    return list({row for t in affinity.terms for row in rows_matching(cluster.table, t.labels)})
+
+
+class VolumeBinding(VolumeRule):
+    def start(self, input: Volumes, cluster: Cluster) -> FilterState:
+        return Bindings(input, cluster)
+
+    def reasons(self, input: Volumes, code: int) -> Sequence[str]:
+        return [reason for bit, reason in _REASONS.items() if code & bit]
+
+    def resolvable(self, input: Volumes, code: int) -> bool:
+        return False
+
+
+PLUGIN = Plugin("VolumeBinding", filter=VolumeBinding, args=VolumeBindingArgs)

@@ -1,0 +1,87 @@
+"""VolumeRestrictions: inline disks that cannot be shared, and ReadWriteOncePod claims."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from workers.model import Pod
+from workers.plugins.api import Obstacle, Plugin
+from workers.plugins.cluster import Cluster
+from workers.plugins.pod_index import bump
+from workers.plugins.stateful import Checks, FilterState
+from workers.plugins.volume_rule import VolumeRule, Volumes
+
+_DISK, _IN_USE = 1, 2
+_REASONS = {
+    _DISK: "node(s) had no available disk",
+    _IN_USE: "node(s) unavailable due to PersistentVolumeClaim with ReadWriteOncePod access mode"
+    " already in-use by another pod",
+}
+
+
+class _Conflicts(FilterState):
+    reads_storage = True
+
+    def __init__(self, volumes: Volumes, cluster: Cluster) -> None:
+        storage = cluster.storage
+        self._size = len(cluster.table.infos)
+        self._disks = volumes.disks
+        self._exclusive = {
+            use.key
+            for use in volumes.claims
+            if not use.owner and "ReadWriteOncePod" in use.find(cluster).access_modes
+        }
+        self._rivals: dict[str, int] = {}
+        self._clashes: dict[int, int] = {}
+        users = {user for key in self._exclusive for user in storage.claim_users.get(key, ())}
+        for disk in self._disks:
+            users.update(storage.disk_users.get((disk.kind, disk.name), ()))
+        for user in users:
+            self.add(user.pod, user.row, 1)
+
+    def add(self, pod: Pod, row: int, sign: int) -> None:
+        if volumes := pod.spec.volumes:
+            if any(ours.clashes(theirs) for ours in self._disks for theirs in volumes.disks):
+                bump(self._clashes, row, sign)
+            if any(f"{pod.namespace}/{name}" in self._exclusive for name in pod.claim_names()):
+                bump(self._rivals, pod.key, sign)
+
+    def checks(self) -> Checks:
+        checks = []
+        if self._clashes:
+            free = np.ones(self._size, np.bool_)
+            free[list(self._clashes)] = False
+            checks.append((_DISK, free))
+        if self._rivals:
+            checks.append((_IN_USE, np.zeros(self._size, np.bool_)))
+        return checks
+
+    def reject_row(self, row: int) -> int:
+        if row in self._clashes:
+            return _DISK
+        return _IN_USE if self._rivals else 0
+
+    def obstacles(self, row: int) -> Iterable[Obstacle]:
+        if row in self._clashes:
+            yield Obstacle("has a pod that uses the same disk", "move the pod that uses the disk")
+        for rival in sorted(self._rivals):
+            yield Obstacle(
+                f"cannot mount a ReadWriteOncePod claim that {rival} uses", f"delete {rival}"
+            )
+
+
+class VolumeRestrictions(VolumeRule):
+    def start(self, input: Volumes, cluster: Cluster) -> FilterState:
+        return _Conflicts(input, cluster)
+
+    def reasons(self, input: Volumes, code: int) -> Sequence[str]:
+        return (_REASONS[code],)
+
+    def may_be_helped_by_pod(self, input: Volumes, cluster: Cluster, pod: Pod, sign: int) -> bool:
+        if sign > 0 or not pod.spec.volumes:
+            return False
+        keys = {f"{pod.namespace}/{name}" for name in pod.claim_names()}
+        return any(use.key in keys for use in input.claims)
+
+
+PLUGIN = Plugin("VolumeRestrictions", filter=VolumeRestrictions)
