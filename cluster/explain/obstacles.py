@@ -1,0 +1,36 @@
+"""Puts the engine's explanation of a pending pod into words."""
+
+from collections.abc import Iterator
+
+from cluster.explain.section import Section, counted, some
+from workers.engine import Explanation
+
+
+def obstacles(found: Explanation) -> Iterator[Section]:
+    if found.error:
+        yield Section("Berth cannot schedule it", [found.message])
+    if found.feasible:
+        where = f"{found.feasible:,} of {counted(found.nodes, 'node')}"
+        yield Section("As things stand", [f"{where} can take it: it {found.message}."])
+    if found.rules:
+        rows = [
+            (
+                f"{rule.count:,} of {found.nodes:,}",
+                rule.reason.removeprefix("node(s) "),
+                some(rule.nodes, rule.count),
+            )
+            for rule in found.rules
+        ]
+        yield Section("Every rule that fails", columns=("nodes", "reason", "which"), rows=rows)
+    if found.nearest:
+        misses = [f"{miss.node} {'; '.join(miss.obstacles)}" for miss in found.nearest]
+        yield Section("Nearest misses", misses)
+    if found.smallest_change:
+        yield Section("Smallest change", [_sentence(found.smallest_change)])
+    if found.preemption:
+        verdict = "Helps" if found.preemption.helps else "Does not help"
+        yield Section("Preemption", [f"{verdict}: {found.preemption.detail}."])
+
+
+def _sentence(text: str) -> str:
+    return f"{text[:1].upper()}{text[1:]}."

@@ -1,0 +1,24 @@
+"""The form that every answer takes, so that the terminal and the status page say the same."""
+
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+
+class Section(Struct, frozen=True):
+    """Plain text only: sentences, then a table."""
+
+    title: str = ""
+    lines: Sequence[str] = ()
+    columns: Sequence[str] = ()
+    rows: Sequence[Sequence[str]] = ()
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def some(names: Sequence[str], total: int | None = None, shown: int = 5) -> str:
+    """A list such as "n1, n2 and 7 more"."""
+    left_out = (len(names) if total is None else total) - len(names[:shown])
+    return ", ".join(names[:shown]) + (f" and {left_out:,} more" if left_out > 0 else "")

@@ -1,0 +1,193 @@
+"""Kubernetes objects as dictionaries, each knowing where it was written."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+from workers.config.documents import Document
+from workers.config.errors import FieldError, FieldPath, InputError, field_error, shorten
+from workers.model import ModelError, Record, parse
+
+Json = dict[str, Any]
+R = TypeVar("R", bound=Record)
+
+
+@dataclass(frozen=True, slots=True)
+class Kind:
+    api_version: str
+    plural: str
+    namespaced: bool
+
+
+KINDS = {
+    "Namespace": Kind("v1", "namespaces", False),
+    "Node": Kind("v1", "nodes", False),
+    "Pod": Kind("v1", "pods", True),
+    "Service": Kind("v1", "services", True),
+    "LimitRange": Kind("v1", "limitranges", True),
+    "ReplicationController": Kind("v1", "replicationcontrollers", True),
+    "PersistentVolume": Kind("v1", "persistentvolumes", False),
+    "PersistentVolumeClaim": Kind("v1", "persistentvolumeclaims", True),
+    "Deployment": Kind("apps/v1", "deployments", True),
+    "ReplicaSet": Kind("apps/v1", "replicasets", True),
+    "StatefulSet": Kind("apps/v1", "statefulsets", True),
+    "DaemonSet": Kind("apps/v1", "daemonsets", True),
+    "Job": Kind("batch/v1", "jobs", True),
+    "PodDisruptionBudget": Kind("policy/v1", "poddisruptionbudgets", True),
+    "PriorityClass": Kind("scheduling.k8s.io/v1", "priorityclasses", False),
+    "RuntimeClass": Kind("node.k8s.io/v1", "runtimeclasses", False),
+    "StorageClass": Kind("storage.k8s.io/v1", "storageclasses", False),
+    "CSINode": Kind("storage.k8s.io/v1", "csinodes", False),
+    "CSIDriver": Kind("storage.k8s.io/v1", "csidrivers", False),
+    "CSIStorageCapacity": Kind("storage.k8s.io/v1", "csistoragecapacities", True),
+    "VolumeAttachment": Kind("storage.k8s.io/v1", "volumeattachments", False),
+}
+
+
+def dig(value: Any, *path: str) -> Any:
+    """The value at `path`, or None if any step is absent."""
+    for step in path:
+        if value is None:
+            break
+        value = value.get(step)
+    return value
+
+
+def merged(value: Json, **changes: Json) -> Json:
+    """A copy of `value` with entries added to some of its mappings."""
+    return value | {name: (value.get(name) or {}) | entries for name, entries in changes.items()}
+
+
+@dataclass(frozen=True, slots=True)
+class Origin:
+    """The place to blame for a fault. An object of a live cluster has no document."""
+
+    subject: str
+    document: Document | None = None
+    within: FieldPath = ()  # the object's place in the document, if that is a List
+    prefix: FieldPath = ()  # a generated pod's place in its workload
+    position: int = 0  # among all the objects that were read
+
+    def error(self, fault: FieldError) -> InputError:
+        fault = FieldError(self.prefix + fault.path, fault.problem)
+        if self.document is None:
+            return InputError(f"{self.subject}: {fault}")
+        return self.document.error(fault, self.subject, self.within)
+
+    @contextmanager
+    def blamed(self) -> Iterator[None]:
+        try:
+            yield
+        except FieldError as fault:
+            raise self.error(fault) from None
+
+    def __str__(self) -> str:
+        return f"{self.document.source}: {self.subject}" if self.document else self.subject
+
+
+@dataclass(frozen=True, slots=True)
+class Manifest:
+    """One object. Replicas share parts of `body`, so it is copied, never changed in place."""
+
+    kind: str
+    body: Json
+    origin: Origin
+    moved_from: str = ""  # for a pod whose node was removed
+
+    @property
+    def metadata(self) -> Json:
+        metadata: Json = self.body["metadata"]
+        return metadata
+
+    @property
+    def spec(self) -> Json:
+        return self.body.get("spec") or {}
+
+    @property
+    def status(self) -> Json:
+        return self.body.get("status") or {}
+
+    @property
+    def name(self) -> str:
+        return str(self.metadata["name"])
+
+    @property
+    def namespace(self) -> str:
+        return str(self.metadata.get("namespace", ""))
+
+    @property
+    def key(self) -> str:
+        return f"{self.namespace}/{self.name}" if self.namespace else self.name
+
+    @property
+    def labels(self) -> dict[str, str]:
+        return self.metadata.get("labels") or {}
+
+    @property
+    def annotations(self) -> dict[str, str]:
+        return self.metadata.get("annotations") or {}
+
+    @property
+    def stored(self) -> bool:
+        """Whether an API server has already accepted this object: it comes from a dump."""
+        return is_stored(self.metadata)
+
+    @property
+    def controller(self) -> tuple[str, str] | None:
+        """The kind and name of the owner that manages this object."""
+        for owner in self.metadata.get("ownerReferences", ()):
+            if owner.get("controller"):
+                return owner.get("kind", ""), owner.get("name", "")
+        return None
+
+    def record(self, record_type: type[R]) -> R:
+        """The object as the engine reads it."""
+        try:
+            record = parse(self.kind, self.body)
+        except ModelError as error:
+            raise self.origin.error(field_error(error)) from None
+        assert isinstance(record, record_type)
+        return record
+
+    def with_body(self, body: Json) -> "Manifest":
+        return replace(self, body=body)
+
+    def updated(self, **changes: Json) -> "Manifest":
+        return self.with_body(merged(self.body, **changes))
+
+
+def is_stored(metadata: Json) -> bool:
+    return bool(
+        metadata.get("resourceVersion")
+        or (metadata.get("uid") and metadata.get("creationTimestamp"))
+    )
+
+
+def subject(kind: str, namespace: object, name: object) -> str:
+    key = "/".join(shorten(part) for part in (namespace, name) if part and isinstance(part, str))
+    return f"{kind} {key}".rstrip()
+
+
+class Inventory:
+    """The objects of a cluster by kind and key, and remarks for the user."""
+
+    def __init__(self) -> None:
+        self._objects: dict[str, dict[str, Manifest]] = {kind: {} for kind in KINDS}
+        self.notes: dict[str, None] = {}
+
+    def __getitem__(self, kind: str) -> dict[str, Manifest]:
+        return self._objects[kind]
+
+    def all(self, kind: str) -> list[Manifest]:
+        """A list, so that the caller may put and remove as it goes."""
+        return list(self._objects[kind].values())
+
+    def put(self, manifest: Manifest) -> None:
+        self._objects[manifest.kind][manifest.key] = manifest
+
+    def remove(self, manifest: Manifest) -> None:
+        del self._objects[manifest.kind][manifest.key]
+
+    def note(self, remark: str) -> None:
+        self.notes[remark] = None
