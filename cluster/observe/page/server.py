@@ -1,0 +1,183 @@
+"""The status page's files and the JSON behind them.
+
+The page has no login. It relies on listening on loopback, so there it answers only to a loopback
+name: a web site cannot read it by pointing its own name at 127.0.0.1.
+"""
+
+import asyncio
+import heapq
+import ipaddress
+import time
+from collections.abc import Iterable
+from importlib import resources
+from typing import Any, Protocol
+
+import msgspec
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from cluster.explain import report
+from cluster.explain.answer import trace_url, web_address
+from cluster.observe.page.budget import Budget, Busy
+from workers.engine import Explanation
+from workers.model import Pod
+
+LISTED_PODS = 100
+_STATUS_LIFETIME = 0.5
+_LONGEST_MESSAGE = 300
+
+_FILES = {
+    "index.html": "text/html",
+    "page.css": "text/css",
+    "page.js": "text/javascript",
+    "dom.js": "text/javascript",
+    "plot.js": "text/javascript",
+    "icon.svg": "image/svg+xml",
+}
+_HEADERS = {
+    "Content-Security-Policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
+        "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+        "require-trusted-types-for 'script'"
+    ),
+    "X-Content-Type-Options": "nosniff",
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "Referrer-Policy": "no-referrer",
+    "Cache-Control": "no-store",
+}
+
+
+class Source(Protocol):
+    """What the page needs from its replica. Everything is called on the replica's event loop."""
+
+    async def status(self) -> dict[str, Any]:
+        """What `berth status --json` prints, plus `binds`, `jaeger_url` and `redis_error`."""
+
+    def pending(self) -> Iterable[Pod]: ...
+
+    def explain(self, pod: Pod) -> Explanation: ...
+
+    def trace_id(self, uid: str) -> str: ...
+
+
+def application(source: Source) -> web.Application:
+    api = _Api(source)
+    app = web.Application(middlewares=[_guard])
+    app.on_response_prepare.append(_add_headers)
+    app.router.add_get("/api/status", api.status)
+    app.router.add_get("/api/pending", api.pending)
+    app.router.add_get("/api/explain", api.explain)
+    for name, content_type in _FILES.items():
+        app.router.add_get("/" + name.removesuffix("index.html"), _file(name, content_type))
+    return app
+
+
+def _file(name: str, content_type: str) -> Handler:
+    body = (resources.files("cluster.observe.page") / "static" / name).read_bytes()
+
+    async def serve(request: web.Request) -> web.Response:
+        return web.Response(body=body, content_type=content_type, charset="utf-8")
+
+    return serve
+
+
+async def _add_headers(request: web.Request, response: web.StreamResponse) -> None:
+    response.headers.update(_HEADERS)
+
+
+@web.middleware
+async def _guard(request: web.Request, handler: Handler) -> web.StreamResponse:
+    local = request.get_extra_info("sockname")
+    if local and _is_loopback(local[0]) and not _is_loopback(_host_name(request.host)):
+        raise web.HTTPForbidden(text="On loopback, this page answers only to localhost.")
+    try:
+        return await handler(request)
+    except Busy:
+        raise web.HTTPTooManyRequests(
+            text="This replica is busy with other viewers.", headers={"Retry-After": "2"}
+        ) from None
+
+
+def _host_name(header: str) -> str:
+    name, colon, port = header.rpartition(":")
+    return (name if colon and port.isdigit() else header).strip("[]").lower()
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host.removeprefix("::ffff:")).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def _json(value: object) -> web.Response:
+    return web.Response(body=msgspec.json.encode(value), content_type="application/json")
+
+
+class _Api:
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self._budget = Budget(share=0.05, max_waiting=16)
+        self._asking = asyncio.Lock()
+        self._status: dict[str, Any] = {}
+
+    async def status(self, request: web.Request) -> web.Response:
+        return _json(await self._recent_status())
+
+    async def pending(self, request: web.Request) -> web.Response:
+        search = request.query.get("search", "").lower()
+        return _json(await self._budget.run(lambda: self._list(search)))
+
+    async def explain(self, request: web.Request) -> web.Response:
+        key = request.query.get("pod", "")
+        jaeger_url = (self._status or await self._recent_status())["jaeger_url"]
+        return _json(await self._budget.run(lambda: self._explain(key, jaeger_url)))
+
+    async def _recent_status(self) -> dict[str, Any]:
+        """However many viewers there are, Redis is asked at most twice a second."""
+        async with self._asking:
+            if not self._status or time.monotonic() - self._status["sampled_at"] > _STATUS_LIFETIME:
+                status = await self._source.status()
+                self._status = status | {
+                    "jaeger_url": web_address(status.get("jaeger_url")),
+                    "sampled_at": time.monotonic(),
+                }
+            return self._status
+
+    def _list(self, search: str) -> dict[str, Any]:
+        pods = list(self._source.pending())
+        matching = [pod for pod in pods if search in pod.key] if search else pods
+        first = heapq.nsmallest(
+            LISTED_PODS, matching, key=lambda p: (-p.priority, p.created, p.key)
+        )
+        now = time.time()
+        return {
+            "total": len(pods),
+            "matching": len(matching),
+            "pods": [_summary(pod, now) for pod in first],
+        }
+
+    def _explain(self, key: str, jaeger_url: str | None) -> dict[str, Any]:
+        pod = next((pod for pod in self._source.pending() if pod.key == key), None)
+        if pod is None:
+            raise web.HTTPNotFound(text="This pod is not pending any more.")
+        return {
+            "sections": report.pending(pod, self._source.explain(pod)),
+            "trace_url": trace_url(jaeger_url, self._source.trace_id(pod.uid)),
+        }
+
+
+def _summary(pod: Pod, now: float) -> dict[str, Any]:
+    condition = pod.scheduled_condition
+    if pod.gated:
+        state = "Gated"
+    elif pod.nominated_node:
+        state = "Preempting"
+    else:
+        state = (condition and condition.reason) or "Queued"
+    return {
+        "key": pod.key,
+        "state": state,
+        "message": condition.message[:_LONGEST_MESSAGE] if condition else "",
+        "age": max(0.0, now - pod.created),
+    }
