@@ -99,7 +99,7 @@ def command(
             force=force,
             jaeger_url=jaeger_url.rstrip("/"),
         )
-        credentials = Credentials(kubeconfig)
+        credentials = Credentials(kubeconfig or loaded.kubeconfig)
         probes = shared.listener("--listen", listen, 10261)
         page = shared.listener("--ui-listen", ui_listen, 10262)
         for warning in loaded.warnings:
