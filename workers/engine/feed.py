@@ -7,7 +7,6 @@ stay on the leader, which must keep them anyway to recheck each winner.
 import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import msgspec
 import numpy as np
@@ -17,7 +16,7 @@ from workers.engine import wire
 from workers.engine.classes import Batch
 from workers.engine.core import Engine
 from workers.engine.queries import Query, Step
-from workers.engine.round import Answer
+from workers.engine.round import Answer, Values
 from workers.engine.shards import SHARDS
 from workers.plugins.table import Journal, NodeInfo
 
@@ -114,7 +113,7 @@ class Feed:
             raise wire.WireError("the reply is to another request")
         shards = sent.shards if message.synced else frozenset()
         rows = self._world.layout.rows(shards)
-        results: dict[Query, np.ndarray[Any, Any] | int | str] = {}
+        results: dict[Query, Values] = {}
         usable = message.synced and sent.batch and sent.membership == self._world.table.membership
         if usable:
             if len(message.results) != len(sent.queries):

@@ -110,7 +110,7 @@ class Mirror:
         except (ValueError, TypeError, RecursionError) as error:
             return [str(step.blame(error))]
         try:
-            results = self._evaluator.evaluate(Query(step, input, (step, raw)), self._shards)
+            query = Query(step, input, (step, raw))
+            return wire.pack_values(self._evaluator.in_name_order(query, self._shards))
         except PluginError as error:
             return [str(error)]
-        return wire.pack_values(results.values.take(self._layout.rows(self._shards)))

@@ -142,7 +142,7 @@ class Preemption:
         floor.stale.update(table.changes.since(floor.as_of))
         floor.as_of = table.changes.clock
         floor.table.infos += table.infos[len(floor.table.infos) :]
-        floor.table.row_of = table.row_of
+        floor.table.row_of, floor.table.count = table.row_of, table.count
         for row in floor.stale.intersection(rows.tolist()) if floor.stale else ():
             floor.table.replace(self.without_lower(row, priority))
             floor.stale.remove(row)

@@ -8,6 +8,7 @@ import numpy as np
 from msgspec import json
 
 from workers.engine.shards import Layout
+from workers.model.base import Pool
 from workers.plugins.api import MAX_SCORE, Filter, Gate, Rule, Score
 from workers.plugins.args import Args
 from workers.plugins.registry import BUILT_IN, registry
@@ -88,6 +89,8 @@ class Query:
 
     def on_rows(self, table: NodeTable, rows: Rows) -> np.ndarray[Any, Any]:
         step = self.step
+        if not len(rows):
+            return np.zeros(0, np.int64)
         try:
             result = step.on_rows(self.input, table, rows)
             return self._checked(result, len(rows)) if step.external else result
@@ -127,9 +130,9 @@ class Results:
 
     __slots__ = ("_any", "_as_of", "_journal", "_scope", "_table", "query", "values")
 
-    def __init__(self, query: Query, table: NodeTable, scope: Mask) -> None:
+    def __init__(self, query: Query, table: NodeTable, scope: Mask, values: Ints) -> None:
         self.query = query
-        self.values: Ints = np.zeros(len(table.infos), np.int64)
+        self.values = values
         self._table = table
         self._scope = scope
         self._journal = table.changes if query.step.dynamic else table.node_changes
@@ -150,14 +153,15 @@ class Results:
     def refresh(self) -> None:
         if self._as_of == self._journal.clock:
             return
-        changed = self._journal.since(self._as_of)
-        if len(changed) <= FEW_ROWS:
+        if self._journal.clock - self._as_of <= FEW_ROWS:
             infos, scope = self._table.infos, self._scope
-            for row in changed:
+            for row in self._journal.since(self._as_of):
                 self.values[row] = self.query.on_node(infos[row]) if scope[row] else 0
         else:
-            rows = np.array(changed, np.intp)
-            rows = rows[self._scope.take(rows)]
+            rows = self._journal.array_since(self._as_of)
+            if np.count_nonzero(inside := self._scope.take(rows)) < len(rows):
+                self.values[rows] = 0
+                rows = rows[inside]
             self.values[rows] = self.query.on_rows(self._table, rows)
         self._as_of, self._any = self._journal.clock, None
 
@@ -173,6 +177,7 @@ class Evaluator:
     def __init__(self, table: NodeTable, layout: Layout) -> None:
         self._table, self._layout = table, layout
         self._cache: OrderedDict[Hashable, Results] = OrderedDict()
+        self._seen: Pool[Hashable, bool] = Pool(_CACHE_ENTRIES // 4)
         self._scopes: dict[frozenset[int], Mask] = {}
         self._shape = (-1, -1)
 
@@ -187,13 +192,28 @@ class Evaluator:
             scope[self._layout.rows(shards)] = True
         return scope
 
+    def _worth_keeping(self, query: Query) -> bool:
+        """When every pod's requests differ, keeping each result would only flush the others."""
+        if query.step.external or not query.step.dynamic or self._seen.get(query.key):
+            return True
+        self._seen.put(query.key, True)
+        return False
+
+    def in_name_order(self, query: Query, shards: frozenset[int]) -> np.ndarray[Any, Any]:
+        rows = self._layout.rows(shards)
+        if (query.key, shards) in self._cache or self._worth_keeping(query):
+            return self.evaluate(query, shards).values.take(rows)
+        return query.on_rows(self._table, rows)
+
     def evaluate(self, query: Query, shards: frozenset[int]) -> Results:
         key, scope = (query.key, shards), self.scope(shards)
         results = self._cache.get(key)
         if results is None:
-            results = Results(query, self._table, scope)
-            rows = self._layout.rows(shards)
-            results.values[rows] = query.on_rows(self._table, rows)
+            rows, values = self._layout.rows(shards), np.zeros(len(scope), np.int64)
+            values[rows] = query.on_rows(self._table, rows)
+            results = Results(query, self._table, scope, values)
+            if not self._worth_keeping(query):
+                return results
             self._cache[key] = results
             room = min(_CACHE_ENTRIES, _CACHE_BYTES // (results.values.nbytes + 1))
             while len(self._cache) > max(room, 32):

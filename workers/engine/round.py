@@ -15,8 +15,12 @@ from workers.engine.shards import ALL_SHARDS, Layout
 from workers.engine.ties import Ties
 from workers.plugins.cluster import Cluster
 from workers.plugins.pod_index import Placement
-from workers.plugins.stateful import ClusterFilter, ClusterScore, FilterState, ScoreState
-from workers.plugins.table import Rows
+from workers.plugins.stateful import ClusterFilter, ClusterScore, State
+from workers.plugins.table import Ints, Rows
+
+Values = np.ndarray[Any, Any] | int | str
+"""A value for each of an answer's rows, one value for all of them, or a plugin's error."""
+_NO_VALUE = np.zeros(1, np.uint8)
 
 
 class World:
@@ -40,8 +44,7 @@ class Answer:
     """The shards that it evaluated."""
     batch: Batch | None
     rows: Rows
-    results: Mapping[Query, np.ndarray[Any, Any] | int | str]
-    """A value for each of `rows`, one value for all of them, or a plugin's error."""
+    results: Mapping[Query, Values]
     clock: int
     node_clock: int
 
@@ -59,7 +62,7 @@ class Round:
             if answer.shards and answer.node_clock == world.table.node_changes.clock
         ]
         self._results: dict[Query, Results] = {}
-        self._states: dict[Query, tuple[FilterState | ScoreState, int]] = {}
+        self._states: dict[Query, tuple[State, int]] = {}
 
     def without_answers(self) -> "Round":
         """A twin that evaluates every shard itself. It shares placements and states."""
@@ -76,34 +79,46 @@ class Round:
 
     def _gather(self, query: Query) -> Results:
         world = self.world
-        answers = [answer for answer in self.answers if query in answer.results]
-        if not answers:
+        if not self.answers or any(query not in answer.results for answer in self.answers):
             return world.evaluator.evaluate(query, ALL_SHARDS)
-        results = Results(query, world.table, self.live)
-        if len(answers) < len(self.answers) or not self._covered:
-            uncovered = ALL_SHARDS.difference(*(answer.shards for answer in answers))
-            results.values += world.evaluator.evaluate(query, uncovered).values
-        for answer in answers:
-            values = answer.results[query]
-            if isinstance(values, str):
-                raise PluginError(values)
-            if not isinstance(values, int) or values:
-                results.values[answer.rows] = values
-        results.rewind(min([answer.clock for answer in answers]))
+        parts = [answer.results[query] for answer in self.answers]
+        values = self._assemble(parts)
+        if self._uncovered:
+            values += world.evaluator.evaluate(query, self._uncovered).values
+        results = Results(query, world.table, self.live, values)
+        results.rewind(min([answer.clock for answer in self.answers]))
         return results
 
-    @cached_property
-    def _covered(self) -> bool:
-        return not ALL_SHARDS.difference(*(answer.shards for answer in self.answers))
+    def _assemble(self, parts: list[Values]) -> Ints:
+        """The answers' values in the order of rows, with 0 where there is none."""
+        if all(isinstance(part, int) and not part for part in parts):
+            return np.zeros(len(self.live), np.int64)
+        arrays = [_NO_VALUE]
+        for answer, part in zip(self.answers, parts, strict=True):
+            if isinstance(part, str):
+                raise PluginError(part)
+            arrays.append(np.full(len(answer.rows), part) if isinstance(part, int) else part)
+        return np.concatenate(arrays).take(self._positions).astype(np.int64, copy=False)
 
-    def state(self, query: Query) -> FilterState | ScoreState:
+    @cached_property
+    def _positions(self) -> Rows:
+        """Where each row's value lies once the answers are joined."""
+        rows = np.concatenate([answer.rows for answer in self.answers])
+        positions = np.zeros(len(self.live), np.intp)
+        positions[rows] = np.arange(1, len(rows) + 1)
+        return positions
+
+    @cached_property
+    def _uncovered(self) -> frozenset[int]:
+        return ALL_SHARDS.difference(*(answer.shards for answer in self.answers))
+
+    def state(self, query: Query) -> State:
         """May raise `Rejected`."""
         state, seen = self._states.get(query) or (None, 0)
         if state is not None and seen == len(self.placed):
             return state
         news = self.placed[seen:] if state else ()
-        reads_storage = isinstance(state, FilterState) and state.reads_storage
-        if state is None or (reads_storage and any(p.pod.spec.volumes for p in news)):
+        if state is None or (state.reads_storage and any(p.pod.spec.volumes for p in news)):
             rule = query.step.rule
             assert isinstance(rule, ClusterFilter | ClusterScore)
             state = rule.start(query.input, self.world.cluster)

@@ -39,16 +39,18 @@ class Ties:
         start = bisect_right(by_name, self.last_chosen, key=lambda row: infos[row].node.name)
         return len(by_name) - (self._layout.ranks().take(rows) - start) % len(by_name)
 
-    def best(self, pod: Pod, rows: Rows, totals: Ints, count: int) -> list[int]:
-        """The positions in `rows` of the best nodes, winner first. Overwrites `totals`."""
-        chosen: list[int] = []
+    def best(self, pod: Pod, rows: Rows, totals: Ints, count: int) -> list[tuple[int, int]]:
+        """The best nodes' positions in `rows` and totals, winner first. Overwrites `totals`."""
+        chosen: list[tuple[int, int]] = []
         count = min(count, len(rows))
         while True:
-            tied = (totals == totals[totals.argmax()]).nonzero()[0]
+            total = totals.item(totals.argmax())
+            tied = (totals == total).nonzero()[0]
             if len(tied) == 1:
-                chosen.append(tied.item())
+                chosen.append((tied.item(), total))
             else:
-                rivals = rows if len(tied) == len(rows) else rows.take(tied)
+                # Feasible rows are in order, so if all are feasible a position is a row.
+                rivals = tied if len(rows) == len(self._table.infos) else rows.take(tied)
                 ranks = (
                     self._rotation_ranks(rivals)
                     if self._round_robin
@@ -56,7 +58,7 @@ class Ties:
                 )
                 for _ in range(min(count - len(chosen), len(tied))):
                     top = ranks.argmax()
-                    chosen.append(tied.item(top))
+                    chosen.append((tied.item(top), total))
                     ranks[top] = 0  # below every rank
             if len(chosen) == count:
                 return chosen

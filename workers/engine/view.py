@@ -32,6 +32,7 @@ class View:
                 elif results.any():
                     self._static_fits = self._static_fits & (results.values == 0)
         self._rows: Rows | None = None
+        self._last: tuple[bytes, Rows] = (b"", np.zeros(0, np.intp))
         self._fits = self._all_fits()
         self._as_of = self._table.changes.clock
         self._held: dict[int, Verdict | None] = {}
@@ -79,7 +80,13 @@ class View:
                 mask &= passes
         if nominations.node_of:
             mask[list(self.held_for_nominees(judge, mask))] = False
-        return mask.nonzero()[0]
+        return self._rows_of(mask)
+
+    def _rows_of(self, mask: Mask) -> Rows:
+        """The same array while the set stays the same, so what is derived from it can be kept."""
+        if (key := mask.tobytes()) != self._last[0]:
+            self._last = (key, mask.nonzero()[0])
+        return self._last[1]
 
     def held_for_nominees(self, judge: Judge, among: Mask) -> dict[int, Verdict]:
         """The rows that have nominees to count and fail once they are counted."""
@@ -169,13 +176,12 @@ class Rating:
         return scores
 
     def ranking(self, pod: Pod, count: int) -> tuple[RankedNode, ...]:
-        """The best nodes, winner first."""
+        """The best nodes, winner first. Ask only once."""
         scoring, rows = self._scoring, self._rows
         world = scoring.round.world
         ranked = []
-        for position in world.ties.best(pod, rows, self._totals.copy(), count):
-            total = self._totals.item(position) + scoring.constant_total
-            mean = total * 10 // scoring.cls.pipeline.total_weight / 10
+        for position, total in world.ties.best(pod, rows, self._totals, count):
+            mean = (total + scoring.constant_total) * 10 // scoring.cls.pipeline.total_weight / 10
             name = world.table.infos[rows.item(position)].node.name
             ranked.append(RankedNode(name, mean, self.scores(position)))
         return tuple(ranked)
@@ -229,7 +235,7 @@ class _Scoring:
 
     def rate(self, rows: Rows) -> Rating:
         self._catch_up()
-        totals = self._sums.take(rows)
+        totals = self._sums.copy() if len(rows) == len(self._sums) else self._sums.take(rows)
         relative = {}
         for query, weight in self._relative:
             if (scores := self._relative_scores(query, rows)) is not None:

@@ -12,7 +12,7 @@ from msgspec import Meta, Raw, Struct
 
 from workers.engine.shards import SHARDS
 from workers.model import HUGE, HostPort, Node
-from workers.plugins.table import Ints, NodeInfo
+from workers.plugins.table import NodeInfo, extremes
 
 FORMAT = 1
 MAX_BYTES = 256 * 2**20
@@ -106,11 +106,11 @@ def decode(data: bytes, kind: type[M]) -> M:
         raise WireError(f"malformed {kind.__name__.lower()}: {error}") from None
 
 
-def pack_values(values: Ints) -> bytes | int:
+def pack_values(values: np.ndarray[Any, Any]) -> bytes | int:
     """One number if all are equal, else the narrowest integers that hold them."""
-    low, high = (int(values.min()), int(values.max())) if len(values) else (0, 0)
+    low, high = extremes(values) if len(values) else (0, 0)
     if low == high:
-        return low
+        return int(low)
     if low >= 0 and high < 256:
         return values.astype(_DTYPES[1]).tobytes()
     width = next(width for width in (2, 4, 8) if max(~low, high) < 1 << 8 * width - 1)

@@ -116,7 +116,7 @@ class Score(Rule[Input]):
 
 def scale_to_max(scores: Ints) -> Ints:
     """The usual normalisation: the best node gets 100, and 0 stays 0."""
-    highest = int(scores.max())
+    highest: int = scores.item(scores.argmax())
     return scores * MAX_SCORE // highest if highest else scores
 
 

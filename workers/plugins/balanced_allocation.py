@@ -7,8 +7,8 @@ import numpy as np
 from workers.model import Pod
 from workers.plugins.api import MAX_SCORE, Objects, Plugin, Score
 from workers.plugins.args import NodeResourcesBalancedAllocationArgs
-from workers.plugins.resource_usage import Wanted, wanted
-from workers.plugins.table import Ints, NodeInfo, NodeTable, Rows
+from workers.plugins.resource_usage import Floats, Wanted, left_after, supply, wanted
+from workers.plugins.table import Ints, Mask, NodeInfo, NodeTable, Rows
 
 
 class BalancedAllocation(Score[Wanted]):
@@ -42,23 +42,34 @@ class BalancedAllocation(Score[Wanted]):
         return int((1 - deviation) * MAX_SCORE)
 
     def score(self, input: Wanted, table: NodeTable, rows: Rows) -> Ints:
-        fractions, present = [], []
-        for name, _, request in input:
-            whole = table.allocatable(name).take(rows)
-            used = np.minimum(whole, table.requested(name).take(rows) + request)
-            fractions.append(used / np.maximum(whole, 1))
-            present.append(whole > 0)
-        if len(input) == 2:
-            deviation = np.abs(fractions[0] - fractions[1]) * (present[0] & present[1]) / 2
+        supplies = [supply(table, rows, name, nonzero=False) for name, _, _ in input]
+        fractions = []
+        for resource, (_, _, request) in zip(supplies, input, strict=True):
+            used = resource.whole - left_after(resource, request)
+            used /= resource.whole
+            fractions.append(used)
+        if len(input) == 2 and supplies[0].present is None and supplies[1].present is None:
+            deviation = np.abs(fractions[0] - fractions[1])
+            deviation *= 0.5
         else:
-            stacked, counted = np.array(fractions), np.array(present)
-            count = np.maximum(counted.sum(axis=0), 1)
-            mean = sum(fractions) / count
-            spread = np.sqrt(sum((stacked - mean) ** 2 * counted) / count)
-            gap = stacked.max(axis=0) - np.where(counted, stacked, 1).min(axis=0)
-            deviation = np.where(count == 2, gap / 2, spread)
-        scores: Ints = ((1 - deviation) * MAX_SCORE).astype(np.int64)
+            everywhere = np.ones(len(rows), np.bool_)
+            present = np.array([everywhere if s.present is None else s.present for s in supplies])
+            deviation = _deviation(np.array(fractions) * present, present)
+        scores: Ints = ((1.0 - deviation) * float(MAX_SCORE)).astype(np.int64)
+        for resource in supplies:
+            for i in resource.giants:
+                scores[i] = self.score_node(input, table.infos[rows[i]])
         return scores
+
+
+def _deviation(fractions: Floats, present: Mask) -> Floats:
+    """For each column, over the resources that its node has."""
+    count = np.maximum(present.sum(axis=0), 1)
+    mean = sum(fractions) / count
+    spread = np.sqrt(sum((fractions - mean) ** 2 * present) / count)
+    gap = fractions.max(axis=0) - np.where(present, fractions, 1).min(axis=0)
+    deviation: Floats = np.where(count == 2, gap / 2, spread)
+    return deviation
 
 
 PLUGIN = Plugin(

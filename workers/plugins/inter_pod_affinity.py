@@ -17,8 +17,9 @@ from workers.plugins.stateful import (
     DomainCounts,
     FilterState,
     ScoreState,
+    by_table,
 )
-from workers.plugins.table import Ints, NodeTable, Rows
+from workers.plugins.table import Ints, NodeTable, Rows, extremes
 
 _AFFINITY, _ANTI_AFFINITY, _EXISTING = 1, 2, 3
 _REASONS = {
@@ -99,11 +100,11 @@ class _RequiredState(FilterState):
         if self._near:
             first = self._is_first()
             for near in self._near.values():
-                passes = near.codes != 0 if first else (near.counts > 0).take(near.codes)
+                passes = near.codes != 0 if first else ~near.rows_with_at_most(0)
                 checks.append((_AFFINITY, passes))
         for code, topologies in ((_ANTI_AFFINITY, self._shunned), (_EXISTING, self._shunning)):
             for counts in topologies.values():
-                checks.append((code, (counts.counts <= 0).take(counts.codes)))
+                checks.append((code, counts.rows_with_at_most(0)))
         return checks
 
     def _lacks_companion(self, row: int) -> bool:
@@ -193,6 +194,8 @@ class _PreferredState(ScoreState):
         self._subject, self._labels = subject, dict(subject.labels)
         self._hard_weight = hard_weight
         self._sums = _ByTopology(cluster.table)
+        self._rows: Rows | None = None
+        self._codes: list[Ints] = []
         for term in subject.terms:
             matching = pods.count(Census((term.pods,)))
             self._sums[term.topology_key].add_rows(matching * self._pull(term))
@@ -216,14 +219,18 @@ class _PreferredState(ScoreState):
     def scores(self, rows: Rows) -> Ints | None:
         if not self._sums:
             return None
-        raw, *more = (sums.counts.take(sums.codes.take(rows)) for sums in self._sums.values())
+        if rows is not self._rows or len(self._codes) != len(self._sums):
+            self._rows, self._codes = rows, [s.codes.take(rows) for s in self._sums.values()]
+        raw, *more = map(np.ndarray.take, [s.counts for s in self._sums.values()], self._codes)
         for part in more:
             raw += part
-        low, high = int(raw.min()), int(raw.max())
+        low, high = extremes(raw)
         if low == high:
             return np.zeros(len(rows), np.int64)
         # Dividing first makes 29 of 100 score 28, as it does in kube-scheduler.
-        return (MAX_SCORE * ((raw - low) / (high - low))).astype(np.int64)
+        return by_table(
+            raw, low, high, lambda x: (MAX_SCORE * ((x - low) / (high - low))).astype(np.int64)
+        )
 
 
 class AffinityScore(ClusterScore[Subject]):

@@ -4,21 +4,18 @@ from collections.abc import Iterable, Sequence
 from itertools import pairwise
 
 import numpy as np
-from numpy.typing import NDArray
 
 from workers.model import Pod, format_quantity
 from workers.model.quantity import is_extended
 from workers.model.requests import Resources
 from workers.plugins.api import MAX_SCORE, Filter, Objects, Obstacle, Plugin, Score
 from workers.plugins.args import NodeResourcesFitArgs, ScoringStrategy, ShapePoint
-from workers.plugins.resource_usage import Wanted, nonzero_column, nonzero_requested, wanted
+from workers.plugins.resource_usage import Floats, Wanted, free, free_in, left_after, supply, wanted
 from workers.plugins.table import Ints, NodeInfo, NodeTable, Rows
 
 # A code has these two bits, then one for each requested resource. The last bit is shared.
 _NEVER_FITS, _TOO_MANY_PODS = 1, 2
 _LAST_BIT = 2**62
-_EXACT_IN_FLOAT = 2**46
-"""Below this, a percentage taken in float64 and rounded down equals the integer one."""
 
 
 class Fit(Filter[Resources]):
@@ -46,13 +43,12 @@ class Fit(Filter[Resources]):
         return code
 
     def reject(self, input: Resources, table: NodeTable, rows: Rows) -> Ints:
-        pods = table.column("pods", lambda info: info.pods, table.changes)
-        codes = (pods.take(rows) >= table.allocatable("pods").take(rows)) * _TOO_MANY_PODS
+        codes = np.zeros(len(rows), np.int64)
+        if np.count_nonzero(full := free_in(table, rows, "pods") == 0):
+            codes += full * _TOO_MANY_PODS
         for i, (name, request) in enumerate(input):
-            left = table.allocatable(name).take(rows) - request
-            short = table.requested(name).take(rows) > left
-            if short.any():
-                codes |= short * _bit(i) | (left < 0)
+            if np.count_nonzero(short := free_in(table, rows, name) < request):
+                codes |= short * _bit(i) | (table.allocatable(name).take(rows) < request)
         return codes
 
     def reasons(self, input: Resources, code: int) -> Sequence[str]:
@@ -70,21 +66,19 @@ class Fit(Filter[Resources]):
                 f"holds {info.pods} of {limit} pods", f"make room for a pod on {node.name}"
             )
         for name, request in input:
-            free = max(0, node.allocatable.get(name, 0) - info.requested.get(name, 0))
-            if request > free:
-                lack = f"{format_quantity(name, request - free)} {name}"
-                remedy = f"request at most {format_quantity(name, free)} {name}"
-                if not free:
+            if request > (room := free(info, name)):
+                lack = f"{format_quantity(name, request - room)} {name}"
+                remedy = f"request at most {format_quantity(name, room)} {name}"
+                if not room:
                     remedy = f"make room for {lack} on {node.name}"
-                yield Obstacle(f"lacks {lack}", remedy, 1 - free / request)
+                yield Obstacle(f"lacks {lack}", remedy, 1 - room / request)
 
 
-def shortfall(resources: Resources, table: NodeTable) -> NDArray[np.float64]:
+def shortfall(resources: Resources, table: NodeTable) -> Floats:
     """For every row, the sum of the distances that `Fit.obstacles` would give for resources."""
-    total = np.zeros(len(table.infos))
+    total, rows = np.zeros(len(table.infos)), np.arange(len(table.infos))
     for name, request in resources:
-        free = table.allocatable(name) - table.requested(name)
-        total += 1 - free.clip(0, request) / request
+        total += 1 - np.minimum(free_in(table, rows, name), request) / request
     return total
 
 
@@ -113,8 +107,8 @@ class Allocated(Score[Wanted]):
         for name, weight, request in input:
             if not (whole := info.node.allocatable.get(name, 0)):
                 continue
-            used = min(whole, nonzero_requested(info, name) + request)
-            score = (whole - used if self._least else used) * MAX_SCORE // whole
+            left = max(0, free(info, name, True) - request)
+            score = (left if self._least else whole - left) * MAX_SCORE // whole
             if self._curve and not (score := self._curve[score]):
                 continue
             total += score * weight
@@ -124,28 +118,30 @@ class Allocated(Score[Wanted]):
         return (2 * total + weights) // (2 * weights) if self._curve else total // weights
 
     def score(self, input: Wanted, table: NodeTable, rows: Rows) -> Ints:
-        total, weights = np.zeros(len(rows)), np.zeros(len(rows))
+        total = np.zeros(len(rows))
+        weights: Floats | float = 0.0
+        giants = []
         for name, weight, request in input:
-            whole = table.allocatable(name).take(rows)
-            used = np.minimum(whole, nonzero_column(table, name).take(rows) + request)
-            scores = _percent(whole - used if self._least else used, whole)
-            counted = whole > 0
+            resource = supply(table, rows, name, nonzero=True)
+            giants += resource.giants
+            scores = left_after(resource, request)
+            if not self._least:
+                np.subtract(resource.whole, scores, out=scores)
+            scores *= float(MAX_SCORE)
+            scores /= resource.whole
+            np.floor(scores, out=scores)
+            counted = resource.present
             if self._curve:
-                scores = np.take(self._curve, scores.astype(np.intp)) * counted
-                counted = scores > 0
-            total += scores * weight
-            weights += counted * float(weight)
-        mean = total / np.maximum(weights, 1)
-        return (mean + 0.5 if self._curve else mean).astype(np.int64)
-
-
-def _percent(part: Ints, whole: Ints) -> NDArray[np.float64]:
-    """100 * part // whole, or 0 where whole is 0. Floats divide several times faster."""
-    percent: NDArray[np.float64] = np.floor(part * float(MAX_SCORE) / np.maximum(whole, 1))
-    if whole.max(initial=0) >= _EXACT_IN_FLOAT:
-        for i in np.flatnonzero(whole >= _EXACT_IN_FLOAT).tolist():
-            percent[i] = int(part[i]) * MAX_SCORE // int(whole[i])
-    return percent
+                scores = np.take(self._curve, scores.astype(np.intp)).astype(np.float64)
+                counted = scores > 0 if counted is None else counted & (scores > 0)
+            share = float(weight) if counted is None else counted * float(weight)
+            total += scores if counted is None and weight == 1 else scores * share
+            weights = weights + share
+        total /= max(weights, 1.0) if isinstance(weights, float) else np.maximum(weights, 1.0)
+        result = (total + 0.5 if self._curve else total).astype(np.int64)
+        for i in giants:
+            result[i] = self.score_node(input, table.infos[rows[i]])
+        return result
 
 
 def _on_curve(shape: Sequence[ShapePoint], used: int) -> int:

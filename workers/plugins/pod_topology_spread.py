@@ -30,8 +30,9 @@ from workers.plugins.stateful import (
     DomainCounts,
     FilterState,
     ScoreState,
+    by_table,
 )
-from workers.plugins.table import Domains, Ints, Mask, NodeTable, Rows
+from workers.plugins.table import Domains, Ints, Mask, NodeTable, Rows, extremes
 
 _HOSTNAME = "kubernetes.io/hostname"
 _SYSTEM_DEFAULTS = (
@@ -175,7 +176,7 @@ class _Limit(_Counts):
         if self._most is None:
             rule = self.constraint.rule
             enough = len(self._domains) >= rule.min_domains
-            lowest = int(self.counts.take(self._domains).min()) if enough else 0
+            lowest = extremes(self.counts.take(self._domains))[0] if enough else 0
             self._most = lowest + rule.max_skew - self.constraint.counts_itself
         return self._most
 
@@ -202,7 +203,7 @@ class _SkewState(FilterState):
         checks = []
         for limit in self._limits:
             checks.append((_MISSING_LABEL, limit.has_key))
-            checks.append((_SKEWED, (limit.counts <= limit.most()).take(limit.codes)))
+            checks.append((_SKEWED, limit.rows_with_at_most(limit.most())))
         return checks
 
     def reject_row(self, row: int) -> int:
@@ -291,16 +292,27 @@ class _CrowdingState(ScoreState):
     def scores(self, rows: Rows) -> Ints:
         if rows is not self._rows:
             self._focus(rows)
-        total = np.zeros(len(self._parts[0][0]))
-        if not len(total):
+        if not len(self._parts[0][0]):
             return np.zeros(len(rows), np.int64)
+        terms = []
         for counts, (codes, weight) in zip(self._counts, self._parts, strict=True):
-            crowding = counts.counts * weight + (counts.constraint.rule.max_skew - 1)
+            crowding = counts.counts.astype(np.float64)
+            crowding *= weight
+            crowding += float(counts.constraint.rule.max_skew - 1)
             crowding[0] = 0  # a node without the key gets no term
-            total += crowding.take(codes)
-        raw = (total + 0.5).astype(np.int64)
-        low, high = int(raw.min()), int(raw.max())
-        scores = MAX_SCORE * (high + low - raw) // high if high else np.full_like(raw, MAX_SCORE)
+            terms.append(crowding.take(codes))
+        total = terms[0]
+        for term in terms[1:]:
+            total += term
+        total += 0.5
+        raw = total.astype(np.int64)
+        low, high = extremes(raw)
+        scores = by_table(
+            raw,
+            low,
+            high,
+            lambda x: MAX_SCORE * (high + low - x) // high if high else x + MAX_SCORE,
+        )
         if self._kept is None:
             return scores
         padded = np.zeros(len(rows), np.int64)

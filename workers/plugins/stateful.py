@@ -5,7 +5,7 @@ nominated or, in preemption's trials, taken away.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import ClassVar
 
 import numpy as np
@@ -17,33 +17,33 @@ from workers.plugins.table import Domains, Ints, Mask, Rows
 
 Checks = Sequence[tuple[int, Mask]]
 """Pairs of a code and the rows that pass. A row fails with the code of the first it misses."""
+_FEW_DOMAINS = 8
 
 
-class FilterState(ABC):
+class State:
     reads_storage: ClassVar[bool] = False
     """Such a state is built anew after a pod with volumes is placed."""
 
-    @abstractmethod
+    def add(self, pod: Pod, row: int, sign: int) -> None:
+        """Follow a pod onto the row, or with a sign of -1 off it."""
+
+
+class FilterState(State):
     def checks(self) -> Checks:
         """Empty if every node passes and would still pass with any pods taken away."""
+        raise NotImplementedError
 
     def reject_row(self, row: int) -> int:
         return next((code for code, passes in self.checks() if not passes[row]), 0)
-
-    def add(self, pod: Pod, row: int, sign: int) -> None:  # noqa: B027
-        """Follow a pod onto the row, or with a sign of -1 off it."""
 
     def obstacles(self, row: int) -> Iterable[Obstacle]:
         return ()
 
 
-class ScoreState(ABC):
-    @abstractmethod
+class ScoreState(State):
     def scores(self, rows: Rows) -> Ints | None:
         """From 0 to 100 for the feasible rows, or None if the rule has nothing to say."""
-
-    @abstractmethod
-    def add(self, pod: Pod, row: int, sign: int) -> None: ...
+        raise NotImplementedError
 
 
 class ClusterFilter(Gate[Input], ABC):
@@ -65,20 +65,39 @@ class ClusterScore(Rule[Input], ABC):
     def start(self, input: Input, cluster: Cluster) -> ScoreState: ...
 
 
+def by_table(raw: Ints, low: int, high: int, formula: Callable[[Ints], Ints]) -> Ints:
+    """`formula` of raw scores from `low` to `high`, worked out once for each distinct value."""
+    if high - low >= len(raw):
+        return formula(raw)
+    return formula(np.arange(low, high + 1)).take(raw - low if low else raw)
+
+
 class DomainCounts:
     """A sum for each domain of a topology. Nodes outside every domain add to none."""
 
     def __init__(self, domains: Domains) -> None:
         self.codes = domains.codes
         self.counts = np.zeros(domains.size, np.int64)
+        self._masks: dict[bytes, Mask] = {}
 
     def add(self, row: int, amount: int) -> None:
         if code := self.codes.item(row):
             self.counts[code] += amount
 
     def add_rows(self, amounts: Ints) -> None:
-        self.counts += np.bincount(self.codes, amounts, len(self.counts)).astype(np.int64)
+        rows = (amounts != 0).nonzero()[0]
+        np.add.at(self.counts, self.codes.take(rows), amounts.take(rows))
         self.counts[0] = 0
+
+    def rows_with_at_most(self, count: int) -> Mask:
+        passing = self.counts <= count
+        if len(passing) > _FEW_DOMAINS:
+            return passing.take(self.codes)
+        # Zones take turns at being full, so the same few masks come round again.
+        key = passing.tobytes()
+        if (mask := self._masks.get(key)) is None:
+            mask = self._masks[key] = passing.take(self.codes)
+        return mask
 
     def at(self, row: int) -> int:
         count: int = self.counts.item(self.codes.item(row))
