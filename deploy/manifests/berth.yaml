@@ -384,10 +384,10 @@ rules:
   - apiGroups: [""]
     resources: [pods/status]
     verbs: [patch]
-  # Preemption.
+  # Preemption, and `berth explain` run in a replica's pod.
   - apiGroups: [""]
     resources: [pods]
-    verbs: [delete]
+    verbs: [delete, get]
   # Volumes that wait for their first consumer.
   - apiGroups: [""]
     resources: [persistentvolumeclaims, persistentvolumes]
@@ -616,10 +616,8 @@ spec:
           args:
             - run
             - --ui-listen=127.0.0.1:10262
-            - --lease-namespace=kube-system
             - --lock-ttl=2
             - --id=$(POD_NAME)
-            - --scheduler-name=berth
             - --listen=$(POD_IP):10261
             - --log-format=json
             - --log-level=info
@@ -630,6 +628,9 @@ spec:
               valueFrom: {fieldRef: {fieldPath: metadata.name}}
             - name: POD_IP
               valueFrom: {fieldRef: {fieldPath: status.podIP}}
+            # Variables rather than flags, so that `kubectl exec ... berth status` has them too.
+            - {name: BERTH_SCHEDULER_NAME, value: "berth"}
+            - {name: BERTH_LEASE_NAMESPACE, value: "kube-system"}
             - name: REDIS_PASSWORD
               valueFrom:
                 secretKeyRef:
@@ -736,7 +737,6 @@ spec:
           args:
             - worker
             - --id=$(POD_NAME)
-            - --scheduler-name=berth
             - --listen=$(POD_IP):10263
             - --log-format=json
             - --log-level=info
@@ -747,6 +747,8 @@ spec:
               valueFrom: {fieldRef: {fieldPath: metadata.name}}
             - name: POD_IP
               valueFrom: {fieldRef: {fieldPath: status.podIP}}
+            # Variables rather than flags, so that `kubectl exec ... berth status` has them too.
+            - {name: BERTH_SCHEDULER_NAME, value: "berth"}
             - name: REDIS_PASSWORD
               valueFrom:
                 secretKeyRef:

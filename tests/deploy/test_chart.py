@@ -130,11 +130,12 @@ def test_your_own_redis_takes_the_place_of_the_bundled_set():
         assert "/etc/berth/redis" in [mount["mountPath"] for mount in container["volumeMounts"]]
 
 
-def test_a_change_of_configuration_restarts_the_pods():
+def test_a_change_of_configuration_restarts_only_the_replicas():
     before = pod_templates(render(example("node-pool.yaml")))
     after = pod_templates(render({"config": {"profiles": [{"schedulerName": "berth"}]}}))
     assert before["berth"]["spec"] == after["berth"]["spec"]
     assert before["berth"]["metadata"] != after["berth"]["metadata"]
+    assert before["berth-worker"] == after["berth-worker"]
 
 
 def test_a_digest_takes_the_place_of_the_tag():

@@ -17,13 +17,9 @@ imagePullPolicy: {{ .pullPolicy }}
 {{- $ := first . }}
 {{- $own := get $.Values (last .) -}}
 - --id=$(POD_NAME)
-- --scheduler-name={{ $.Values.schedulerName }}
 - --listen=$(POD_IP):{{ $own.port }}
 - --log-format={{ $.Values.log.format }}
 - --log-level={{ $.Values.log.level }}
-{{- if $.Values.config }}
-- --config=/etc/berth/config/config.yaml
-{{- end }}
 {{- range $own.extraArgs }}
 {{- if regexMatch "^--redis(=|$)" . }}
 {{- fail "Anyone on the node can read a process's arguments: give the Redis URL in redis.external.urlSecret" }}
@@ -38,6 +34,11 @@ imagePullPolicy: {{ .pullPolicy }}
 {{ include "berth.image" $ }}
 env:
   {{- include "berth.podIdentity" $ | nindent 2 }}
+  # Variables rather than flags, so that `kubectl exec ... berth status` has them too.
+  - {name: BERTH_SCHEDULER_NAME, value: {{ quote $.Values.schedulerName }}}
+  {{- if eq (last .) "scheduler" }}
+  - {name: BERTH_LEASE_NAMESPACE, value: {{ quote $.Values.leaseNamespace }}}
+  {{- end }}
   {{- with $.Values.redis.external.urlSecret }}
   - name: BERTH_REDIS
     valueFrom: {secretKeyRef: {name: {{ quote . }}, key: url}}
@@ -77,7 +78,7 @@ resources:
 terminationMessagePolicy: FallbackToLogsOnError
 volumeMounts:
   - {name: tmp, mountPath: /tmp}
-  {{- if $.Values.config }}
+  {{- if and $.Values.config (eq (last .) "scheduler") }}
   - {name: config, mountPath: /etc/berth/config, readOnly: true}
   {{- end }}
   {{- if $.Values.redis.external.caSecret }}
@@ -119,7 +120,7 @@ spec:
     metadata:
       labels:
         {{- include "berth.labels" . | nindent 8 }}
-      {{- if $.Values.config }}
+      {{- if and $.Values.config (eq (last .) "scheduler") }}
       annotations:
         checksum/config: {{ include "berth.config" $ | sha256sum }}
       {{- end }}
@@ -132,7 +133,7 @@ spec:
       {{- include "berth.spread" . | nindent 6 }}
       volumes:
         - {name: tmp, emptyDir: {sizeLimit: 16Mi}}
-        {{- if $.Values.config }}
+        {{- if and $.Values.config (eq (last .) "scheduler") }}
         - {name: config, configMap: {name: {{ include "berth.name" $ }}}}
         {{- end }}
         {{- with $.Values.redis.external.caSecret }}

@@ -45,10 +45,10 @@ rules:
   - apiGroups: [""]
     resources: [pods/status]
     verbs: [patch]
-  # Preemption.
+  # Preemption, and `berth explain` run in a replica's pod.
   - apiGroups: [""]
     resources: [pods]
-    verbs: [delete]
+    verbs: [delete, get]
   # Volumes that wait for their first consumer.
   - apiGroups: [""]
     resources: [persistentvolumeclaims, persistentvolumes]

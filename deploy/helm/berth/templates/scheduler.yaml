@@ -5,8 +5,10 @@
           args:
             - run
             - --ui-listen=127.0.0.1:{{ .Values.scheduler.uiPort }}
-            - --lease-namespace={{ .Values.leaseNamespace }}
             - --lock-ttl={{ .Values.scheduler.lockTTLSeconds }}
+            {{- if .Values.config }}
+            - --config=/etc/berth/config/config.yaml
+            {{- end }}
             {{- if .Values.force }}
             - --force
             {{- end }}
