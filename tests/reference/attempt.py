@@ -24,7 +24,6 @@ class Quirk(Enum):
     EMPTY_BUDGET = "disruption budgets skip empty selectors and unlabelled pods"
     SPREAD_UPDATES = "what-if spread counts include terminating pods and empty selectors"
     NOMINATED_ANTI_AFFINITY = "a nominated pod's anti-affinity is skipped if no other applies"
-    POD_LEVEL_SCORE = "NodeResourcesFit scores a pod without its pod-level requests"
 
 
 @dataclass(frozen=True)

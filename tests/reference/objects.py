@@ -23,6 +23,9 @@ class Cluster:
         for obj in objects:
             self.put(obj)
 
+    def __iter__(self):
+        return (obj for kind in list(self.objects) for obj in self.all(kind))
+
     def put(self, obj):
         self.objects[obj["kind"]][key(obj)] = obj
 

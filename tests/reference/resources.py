@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from itertools import pairwise
 
-from tests.reference.attempt import Quirk, Rejection
+from tests.reference.attempt import Rejection
 from tests.reference.objects import condition, dig, name, quantity
 
 SCORING_DEFAULTS = {"cpu": "100m", "memory": "200Mi"}
@@ -128,10 +128,8 @@ def strategy_score(strategy, rows):
 def fit_scores(attempt, nodes):
     strategy = attempt.args("NodeResourcesFit").get("scoringStrategy", {})
     resources = strategy.get("resources", CPU_AND_MEMORY)
-    if Quirk.POD_LEVEL_SCORE in attempt.quirks:
-        wanted = requests(attempt.pod, SCORING_DEFAULTS, pod_level=False)
-    else:
-        wanted = scoring_requests(attempt.pod)
+    # Unlike the filter, and unlike pods already placed, this ignores pod-level requests.
+    wanted = requests(attempt.pod, SCORING_DEFAULTS, pod_level=False)
     return [
         strategy_score(strategy, usage(attempt, node, resources, wanted, scoring_requests))
         for node in nodes

@@ -55,7 +55,9 @@ class Verdict:
     message: str = ""
     nominated: str = ""  # the pod's nomination afterwards
     victims: frozenset = frozenset()
-    rejected_by: dict = field(default_factory=dict, compare=False, repr=False)  # node -> plugin
+    # By node. kube-scheduler shows these only as the counts in its message.
+    reasons: dict = field(default_factory=dict, compare=False)
+    rejected_by: dict = field(default_factory=dict, compare=False)
 
     def best_nodes(self):
         totals = {node: sum(self.scores.get(node, {}).values()) for node in self.feasible}
@@ -214,5 +216,6 @@ def schedule(attempt):
         rejections = {node: rejection for node, (_, rejection) in failures.items()}
         message = summary(attempt, [r for each in rejections.values() for r in each.reasons])
         verdict = preempt(attempt, message, rejections)
+    verdict.reasons = {node: set(found.reasons) for node, (_, found) in failures.items()}
     verdict.rejected_by = {node: plugin for node, (plugin, _) in failures.items()}
     return verdict

@@ -41,12 +41,13 @@ def node(dice, name):
         conditions[kind] = status
         if dice.chance(0.8):
             taints.append({"key": taint, "effect": "NoSchedule"})
+    large = dice.uses("large nodes", 0.45)
     room = {
-        "cpu": dice.pick("2", "4", "4", "7910m", "16"),
-        "memory": dice.pick("4Gi", "8Gi", "8Gi", "15727412Ki", "33G"),
+        "cpu": dice.pick("15890m", "48") if large else dice.pick("2", "4", "4", "7910m"),
+        "memory": dice.pick("33G", "96Gi") if large else dice.pick("4Gi", "8Gi", "15727412Ki"),
         "pods": dice.pick("4", "8", "110", "110", "110"),
         **dice.maybe(0.9, **{"ephemeral-storage": dice.pick("20Gi", "100G")}),
-        **dice.maybe(0.5, **{GPU: dice.pick("0", "2", "4", "8")}),
+        **dice.maybe(0.5, **{GPU: dice.pick("0", "2", "8", "16")}),
         **dice.maybe(0.4, **{FPGA: "2"}),
         **dice.maybe(0.5, **{HUGE_PAGES: "1Gi"}),
     }

@@ -123,12 +123,12 @@ def affinity_term(dice, own):
 def affinity(dice, own, node_names):
     found = {
         "nodeAffinity": nodes.node_affinity(
-            dice, node_names, dice.uses("node affinity", 0.15), dice.uses("node preference", 0.25)
+            dice, node_names, dice.uses("node affinity", 0.12), dice.uses("node preference", 0.25)
         )
     }
     for kind in ("podAffinity", "podAntiAffinity"):
         found[kind] = {}
-        if dice.uses(kind, 0.1):
+        if dice.uses(kind, 0.07):
             found[kind][REQUIRED] = [affinity_term(dice, own) for _ in range(dice.pick(1, 1, 2))]
         if dice.uses(f"preferred {kind}", 0.12):
             found[kind][PREFERRED] = dice.several(

@@ -23,7 +23,7 @@ def fit_args(dice):
 
 
 def custom_profile(dice, scheduler_name):
-    added = nodes.node_affinity(dice, [], dice.chance(0.3), dice.chance(0.8))
+    added = nodes.node_affinity(dice, [], dice.chance(0.2), dice.chance(0.8))
     args = {
         "NodeResourcesFit": fit_args(dice),
         "NodeResourcesBalancedAllocation": dice.maybe(

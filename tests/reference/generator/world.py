@@ -14,11 +14,13 @@ PREEMPTED = {"type": "DisruptionTarget", "status": "True", "reason": "Preemption
 class World:
     """`cluster` holds everything but the pending pods, which `pending_pods` hands out."""
 
-    def __init__(self, seed, most_nodes=14):
+    def __init__(self, seed):
         self.dice = dice = Dice(seed)
         self.config = profiles.configuration(dice)
         self.cluster = Cluster()
-        self.node_names = [f"node-{i}" for i in range(dice.randint(3, most_nodes))]
+        # Fewer than 100, where preemption begins to sample nodes at random.
+        count = dice.randint(45, 70) if seed % 10 == 0 else dice.randint(3, 16)
+        self.node_names = [f"node-{i}" for i in range(count)]
         self._shared_claims = {space: [] for space in pods.NAMESPACES}
         self._add(self._admission_classes())
         self._add(self.namespace(space) for space in pods.NAMESPACES)
@@ -29,7 +31,7 @@ class World:
         self._add(storage.free_volume(dice, self.node_names) for _ in range(8))
         for make in (self.service, self.controller, self.budget):
             self._add(make() for _ in range(5))
-        for _ in range(len(self.node_names) * dice.pick(1, 3, 6)):
+        for _ in range(len(self.node_names) * dice.pick(1, 2, 5)):
             self._add(self.running_pod())
         self._add(self.attachment() for _ in range(3))
 
