@@ -106,7 +106,9 @@ def _ranking(decision: RecordedDecision) -> Section:
         f"{counted(decision.feasible, 'node')} could take it."
     ]
     best = decision.ranking
-    if len(best) > 1 and best[0].total == best[1].total:
+    if not best:
+        lines.append("It took the node that its preemption had cleared, so none was scored.")
+    elif len(best) > 1 and best[0].total == best[1].total:
         lines.append("The best totals are equal, so the tie-break chose.")
     plugins = dict.fromkeys(plugin for ranked in best for plugin in ranked.scores)
     rows = [

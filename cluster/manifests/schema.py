@@ -143,6 +143,7 @@ _REQUIRED = {
     "V1PersistentVolumeClaim": ("spec",),
     "V1PersistentVolume": ("spec",),
     "V1Volume": ("name",),
+    "V1TopologySelectorLabelRequirement": ("key", "values"),
     "V1PriorityClass": ("value",),
     "V1StorageClass": ("provisioner",),
     **{

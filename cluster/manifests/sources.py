@@ -30,7 +30,9 @@ def read(arguments: Iterable[str], inventory: Inventory, namespace: str = "defau
             text = documents.read_stream(sys.stdin.buffer, source)
         else:
             source, text = str(path), documents.read_file(path)
-        for document in documents.parse(text, source):
+        if not (found := documents.parse(text, source)) and was_named:
+            inventory.note(f"{source}: is empty")
+        for document in found:
             # A folder may also hold a Chart.yaml or a values.yaml.
             if was_named or _looks_like_kubernetes(document.value):
                 reader.add(document, document.value, ())
@@ -180,6 +182,8 @@ def _is_simulated(kind: str, api_version: str) -> bool:
     if kind not in KINDS:
         if (match := nearest(kind, KINDS, cutoff=0.8)) and not schema.is_builtin(kind):
             raise FieldError(("kind",), f'{quote(kind)} is not a kind; did you mean "{match}"?')
+        if not (kind.isascii() and kind.isalnum()):
+            raise FieldError(("kind",), f"{quote(kind)} is not a kind: use ASCII letters only")
         return False
     if api_version not in ("", expected := KINDS[kind].api_version):
         raise FieldError(

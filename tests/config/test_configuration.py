@@ -245,6 +245,7 @@ def test_what_kube_scheduler_refuses_is_refused(kube_scheduler, text, message):
         (HEADER.replace("/v1", "/v1beta3"), 'did you mean "kubescheduler.config.k8s.io/v1"'),
         ("data: {}\nkind: ConfigMap", ':2: kind: "ConfigMap" is not valid'),
         ("profiles: []", "kind: is required"),
+        (HEADER + "profiles: [{schedulerName: my scheduler}]", "schedulerName: .* not a valid"),
         ("", "found 0 documents"),
         (f"{HEADER}---\n{HEADER}", "found 2 documents"),
         (HEADER + f"profiles: [{'{},' * 101}]", "limit of 100"),

@@ -128,6 +128,7 @@ def test_a_mistake_names_its_file_line_object_and_field(right, wrong, line, mess
 
 def test_mistakes_in_an_objects_identity():
     assert 'did you mean "Deployment"' in refusal(WEB | {"kind": "Deploymnet"})
+    assert "ASCII letters only" in refusal(NODE | {"kind": "\uff2e\uff4fde"})
     assert "metadata.name: is required" in refusal(WEB | {"metadata": {}})
     assert "expected a Kubernetes object" in refusal("No resources found")
     error = refusal(o.pod("\x1b[2J[bold]p"))

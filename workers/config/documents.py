@@ -18,6 +18,7 @@ import yaml
 from workers.config.errors import FieldError, FieldPath, InputError, quote, spell
 
 MAX_BYTES = 64 * 2**20
+MAX_ENTRIES = 5_000_000
 MAX_DEPTH = 100
 MAX_ALIASED_VALUES = 1_000_000
 
@@ -102,6 +103,9 @@ def parse(text: str, source: str) -> list[Document]:
     """The documents of a YAML stream, or the values of a JSON one. Empty ones are left out."""
     # Files joined by `cat` keep their byte order marks, and DOS editors end one with Ctrl-Z.
     text = text.removeprefix("\ufeff").replace("\n\ufeff", "\n").rstrip("\x1a")
+    # Memory goes by values, not bytes. Real objects reach the size limit before this one.
+    if max(text.count("\n"), text.count("\r")) + text.count(",") > MAX_ENTRIES:
+        raise InputError(f"{source}: more than the limit of {MAX_ENTRIES:,} lines and commas")
     if not text.lstrip().startswith(("{", "[")):
         return _parse_yaml(text, source)
     try:
@@ -212,14 +216,19 @@ def _parse_yaml(text: str, source: str) -> list[Document]:
 
 def _syntax_error(error: yaml.MarkedYAMLError, text: str, source: str) -> InputError:
     line = error.problem_mark.line if error.problem_mark else 0
-    written = "".join(text.split("\n", line + 1)[line : line + 1])
+    lines = text.split("\n", line + 1)
+    written = "".join(lines[line : line + 1])
     problem = " ".join(filter(None, (error.problem, error.context)))
     if "nesting depth" in problem:  # libyaml reads ahead, and has a limit of its own
         return InputError(f"{source}:{line + 1}: {_TOO_DEEP}")
     if written.lstrip(" ").startswith("\t"):
         problem = "YAML is indented with spaces, not tabs"
-    elif written.startswith("\xa0"):
-        problem = "YAML is indented with plain spaces, not no-break spaces"
+    elif "\xa0" in "".join(lines[max(0, line - 1) : line + 1]):
+        problem = "replace the no-break spaces in this line or the one above with plain ones"
+    elif written.startswith("```"):
+        problem = "remove the Markdown code fence"
+    elif text.lstrip().startswith(("//", "/*")):
+        line, problem = 0, "a comment starts with #"
     elif "{{" in written:
         problem += "; if this is a template, render it first"
     return _YamlSyntaxError(f"{source}:{line + 1}: not valid YAML: {problem}")

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from workers.config import arguments, documents, plugin_sets
+from workers.config import arguments, documents, plugin_sets, selectors
 from workers.config.errors import FieldError, FieldPath, InputError, printable, quote, spell
 from workers.config.shapes import (
     anything,
@@ -60,7 +60,7 @@ _percentage = integer(0, 100)
 _seconds = integer(1, 2**31 - 1)
 _PROFILE = fields(
     {
-        "schedulerName": text,
+        "schedulerName": selectors.qualified_name,  # events must carry it as one
         "percentageOfNodesToScore": _percentage,
         "plugins": plugin_sets.SHAPE,
         "pluginConfig": list_of(fields({"name": text, "args": mapping}, required=("name",))),

@@ -60,7 +60,7 @@ function showWorkers(workers) {
   const rows = workers.map((worker) => [
     worker.id,
     worker.usable
-      ? badge(...(worker.synced ? ["synced", "good"] : ["syncing", "warn"]))
+      ? badge(...(worker.synced === worker.shards ? ["synced", "good"] : ["syncing", "warn"]))
       : html("span", {}, badge("not used", "bad"), ` ${worker.reason}`),
     html("span", {}, html("meter", { value: worker.shards, max: total || 1 }), `${worker.shards}`),
     worker.version,
