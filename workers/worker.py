@@ -5,9 +5,11 @@ import logging
 import secrets
 import threading
 import time
+import warnings
 
 import msgspec
 import redis
+from celery.exceptions import SecurityWarning
 from opentelemetry import trace
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 from prometheus_client import CollectorRegistry, Counter
@@ -63,7 +65,9 @@ class Worker:
         """Serve until SIGTERM or SIGINT."""
         app = tasks.create_app(self._address, _REDIS_TIMEOUT)
         app.conf.task_queues = [tasks.queue(self._keys.tasks(self._entry.incarnation))]
-        app.task(name=tasks.EVALUATE, shared=False, typing=False)(staticmethod(self._evaluate))
+        app.task(name=tasks.EVALUATE, shared=False, typing=False, lazy=False)(self._evaluate)
+        # About running as root with pickle, which this app does not accept.
+        warnings.filterwarnings("ignore", category=SecurityWarning)
         celery_worker = app.Worker(
             hostname=self._entry.id,
             pool_cls="solo",
@@ -113,6 +117,10 @@ class Worker:
             handled = self._mirror.handle(task.request)
         except WireError as error:
             self._drop(error)
+            return tasks.Reply(task.number, error=describe(error))
+        except Exception as error:
+            _log.exception("A task failed; starting over with empty shards.")
+            self._mirror = Mirror(time.perf_counter)
             return tasks.Reply(task.number, error=describe(error))
         if task.traceparent:
             self._trace(task.traceparent, started, handled)

@@ -53,3 +53,4 @@ def configure(form: LogFormat, level: LogLevel) -> None:
     # These narrate every retry, with tracebacks. Berth reports each outage once.
     for name in ("celery", "kombu", "opentelemetry", "urllib3"):
         logging.getLogger(name).setLevel(logging.CRITICAL)
+    logging.getLogger("celery.app.trace").setLevel(logging.ERROR)
