@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar, get_ar
 
 import numpy as np
 
-from workers.model import Pod, Record
+from workers.model import Node, Pod, Record
 from workers.plugins.args import Args
 from workers.plugins.table import Ints, NodeInfo, NodeTable, Rows
 
@@ -17,6 +17,11 @@ MAX_SCORE = 100
 class Objects(Protocol):
     """The API objects that the scheduler watches."""
 
+    @property
+    def node_version(self) -> int:
+        """Moves when a node changes, so that what is worked out from all nodes can be kept."""
+
+    def nodes(self) -> Iterable[Node]: ...
     def get(self, kind: str, key: str) -> Record | None: ...
     def records(self, kind: str) -> Mapping[str, Record]: ...
 

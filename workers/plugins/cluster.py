@@ -1,6 +1,6 @@
 """All that the leader knows of the cluster, as the plugins read it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
 from msgspec import structs
@@ -41,6 +41,13 @@ class Cluster:
             Service.kind: SelectorIndex(),
             PodDisruptionBudget.kind: SelectorIndex(),
         }
+
+    @property
+    def node_version(self) -> int:
+        return self.table.node_changes.clock
+
+    def nodes(self) -> Iterable[Node]:
+        return self.objects[Node.kind].values()
 
     def get(self, kind: str, key: str) -> Record | None:
         return self.objects[kind].get(key)

@@ -113,10 +113,14 @@ def _own_selector(rule: SpreadConstraint, pod: Pod) -> Selector:
 
 def _default_selector(pod: Pod, cluster: Cluster) -> Selector | None:
     """What the pod's Services and its controller all select."""
-    groups: list[Record | None] = [*cluster.selecting(Service, pod)]
+    requirements = [r for s in cluster.selecting(Service, pod) for r in s.selector.requirements]
     if (owner := pod.controller) and (owner.api_version, owner.kind) in _CONTROLLERS:
-        groups.append(cluster.get(owner.kind, f"{pod.namespace}/{owner.name}"))
-    requirements = [r for g in groups if isinstance(g, Selecting) for r in g.selector.requirements]
+        controller = cluster.get(owner.kind, f"{pod.namespace}/{owner.name}")
+        if isinstance(controller, Selecting):
+            own = controller.selector.requirements
+            if owner.kind == "ReplicationController":  # its selector is a map, merged over theirs
+                requirements = [r for r in requirements if all(r.key != o.key for o in own)]
+            requirements += own
     return Selector.of({}, requirements) if requirements else None
 
 
