@@ -1,0 +1,220 @@
+"""Berth as the chart runs it, on each supported Kubernetes: the chart's arguments, variables,
+Redis set and service account, with the API server's audit log as the witness."""
+
+import json
+from types import SimpleNamespace
+from uuid import uuid4
+
+import pytest
+import yaml
+
+from cluster.lab import binaries, objects
+from cluster.lab.members import BERTH
+from cluster.lab.sandbox import Sandbox
+from cluster.lab.waiting import wait_until
+from tests.deploy.chart import NAMESPACE, RESTRICTED, example, of_kind, render, run
+from tests.deploy.host import Host, RedisPod, wait_master
+from tests.deploy.monitoring import queries, selectors
+
+USER = f"system:serviceaccount:{NAMESPACE}:berth"
+AUDIT_POLICY = {
+    "apiVersion": "audit.k8s.io/v1",
+    "kind": "Policy",
+    "rules": [{"level": "Metadata", "users": [USER]}],
+}
+DEVICE = {"name": "device", "resourceClaimName": "device"}
+POOL = {"pool": "berth"}
+
+
+@pytest.fixture(scope="module", params=[binaries.KUBERNETES, binaries.PREVIOUS_KUBERNETES])
+def cluster(request, tmp_path_factory):
+    policy = tmp_path_factory.mktemp("audit") / "policy.json"
+    policy.write_text(json.dumps(AUDIT_POLICY))
+    flags = [f"--audit-policy-file={policy}", f"--audit-log-path={policy.with_name('log')}"]
+    flags.append("--feature-gates=DynamicResourceAllocation=true")  # off by default in 1.33
+    with Sandbox(redis=False, kubernetes_version=request.param, apiserver_args=flags) as sandbox:
+        sandbox.audit_log = policy.with_name("log")
+        yield sandbox
+
+
+@pytest.fixture(scope="module")
+def installed(cluster):
+    """An installation that has been put through everything that Berth does."""
+    rendered = render(example("node-pool.yaml"))
+    host = Host(cluster, rendered)
+    redis_pods = [RedisPod(host, ordinal) for ordinal in range(3)]
+    controllers = cluster.control_plane.start_controller_manager(has_kubelets=False)
+    cluster.api.create(objects.namespace(NAMESPACE, RESTRICTED))
+    cluster.api.create_many(rendered)
+    token = cluster.service_account_token("berth", NAMESPACE)
+    identity = {"KUBECONFIG": str(cluster.write_kubeconfig("berth", token))}
+    replicas = [host.start_berth(f"berth-{suffix}", "scheduler", identity) for suffix in "ab"]
+    worker = host.start_berth("berth-worker-a", "worker")
+    for member in [*replicas, worker]:
+        member.wait_ready()
+
+    def leader():
+        holder = (cluster.commit_log() or {}).get("holder")
+        return next((r for r in replicas if r.id == holder and r.alive), None)
+
+    def in_pod(*args):
+        return run(*BERTH, *args, env=host.container("berth-a", "scheduler").env | identity)
+
+    def worker_has_helped():
+        schedule(cluster, f"filler-{uuid4()}")
+        return first.metrics().value("berth_shard_evaluations_total", by="worker")
+
+    first = wait_until(leader, "a leader")
+    controllers.wait_for(lambda: cluster.api.find("ServiceAccount", "default"))
+    cluster.api.create(objects.node("pooled", cpu=2, labels=POOL))
+    cluster.api.create(objects.node("other", cpu=64))
+    cluster.api.create(objects.pod("too-big", cpu=3))
+    # It fails the same way after every backoff, which turns its event into a series.
+    cluster.api.create(objects.pod("unsupported", resourceClaims=[DEVICE]))
+    preempt(cluster)
+    bind_volumes(cluster)
+    wait_until(lambda: has_event_series(cluster), "a repeated event")
+    wait_until(worker_has_helped, "the worker to evaluate a shard", interval=1)
+    seen = SimpleNamespace(
+        rendered=rendered,
+        secrets=[token, redis_pods[0].password],
+        metrics={"berth": first.metrics(), "berth-worker": worker.metrics()},
+        status=in_pod("status", "--json"),
+        explanation=in_pod("explain", "default/too-big"),
+    )
+
+    first.kill()
+    second = wait_until(leader, "the standby to take over")
+    schedule(cluster, "after-failover")
+    master = wait_master(redis_pods)
+    assert master.container.passes(master.container.spec["lifecycle"]["preStop"])
+    master.delete()
+    schedule(cluster, "after-redis-failover")
+
+    for pod in redis_pods:
+        pod.server.kill()
+    wait_until(lambda: not second.metrics().value("berth_redis_up"), "Redis to be missed")
+    seen.probes_without_redis = [
+        probe(member, host.container(member.id, name).spec)
+        for member, name in [(second, "scheduler"), (worker, "worker")]
+    ]
+    seen.requests = [json.loads(line) for line in cluster.audit_log.read_text().splitlines()]
+    return seen
+
+
+def schedule(cluster, name, cpu="1m", **spec):
+    cluster.api.create(objects.pod(name, cpu, **spec))
+    assert cluster.wait_bound(name) == "pooled"
+
+
+def preempt(cluster):
+    cluster.api.create(objects.priority_class("urgent", 1000))
+    schedule(cluster, "victim", cpu=1, terminationGracePeriodSeconds=0)
+    schedule(cluster, "preemptor", cpu="1500m", priorityClassName="urgent")
+    assert not cluster.api.find("Pod", "victim")
+
+
+def bind_volumes(cluster):
+    """One claim gets a volume that exists. For the other, this plays the provisioner."""
+    api = cluster.api
+    storage = {"accessModes": ["ReadWriteOnce"], "storageClassName": "late"}
+
+    def volume(name, **spec):
+        spec |= {"capacity": {"storage": "1Gi"}, "csi": {"driver": "disk", "volumeHandle": name}}
+        api.create({"kind": "PersistentVolume", "metadata": {"name": name}, "spec": storage | spec})
+
+    def claim(name):
+        spec = storage | {"resources": {"requests": {"storage": "1Gi"}}}
+        api.create({"kind": "PersistentVolumeClaim", "metadata": {"name": name}, "spec": spec})
+        return [{"name": "data", "persistentVolumeClaim": {"claimName": name}}]
+
+    def selected_node():
+        metadata = api.get("PersistentVolumeClaim", "provisioned")["metadata"]
+        return metadata.get("annotations", {}).get("volume.kubernetes.io/selected-node")
+
+    late = {"provisioner": "disk", "volumeBindingMode": "WaitForFirstConsumer"}
+    api.create({"kind": "StorageClass", "metadata": {"name": "late"}, **late})
+    volume("existing")
+    wait_until(lambda: api.get("PersistentVolume", "existing")["status"]["phase"] == "Available")
+    schedule(cluster, "static", volumes=claim("static"))
+    assert api.get("PersistentVolumeClaim", "static")["spec"]["volumeName"] == "existing"
+
+    api.create(objects.pod("dynamic", "1m", volumes=claim("provisioned")))
+    assert wait_until(selected_node, "a node for the claim") == "pooled"
+    uid = api.get("PersistentVolumeClaim", "provisioned")["metadata"]["uid"]
+    volume("new", claimRef={"namespace": "default", "name": "provisioned", "uid": uid})
+    assert cluster.wait_bound("dynamic") == "pooled"
+
+
+def has_event_series(cluster):
+    return any("series" in event for event in cluster.api.list("events.k8s.io/v1/Event"))
+
+
+def probe(member, container):
+    kinds = {"livenessProbe", "readinessProbe"} & container.keys()
+    return {member.get(container[kind]["httpGet"]["path"]).status for kind in kinds}
+
+
+def test_nothing_is_forbidden(cluster, installed):
+    statuses = [(r.get("responseStatus", {}).get("code"), r) for r in installed.requests]
+    assert [(r["verb"], r["requestURI"]) for code, r in statuses if code == 403] == []
+
+
+def test_every_granted_verb_is_used(cluster, installed):
+    granted = {
+        (group, resource, verb)
+        for role in of_kind(installed.rendered, "ClusterRole", "Role")
+        for rule in role["rules"]
+        for group in rule["apiGroups"]
+        for resource in rule["resources"]
+        for verb in rule["verbs"]
+    }
+    used = set()
+    for request in installed.requests:
+        if target := request.get("objectRef"):
+            resource = "/".join(filter(None, [target["resource"], target.get("subresource")]))
+            used.add((target.get("apiGroup", ""), resource, request["verb"]))
+    assert granted == used
+
+
+def test_requests_get_the_priority_levels_of_kube_scheduler(cluster, installed):
+    text = cluster.api.request("GET", "/metrics")
+    for level in ("leader-election", "workload-high"):
+        labels = f'flow_schema="{NAMESPACE}-berth-{level}",priority_level="{level}"'
+        assert f"apiserver_flowcontrol_dispatched_requests_total{{{labels}}}" in text
+
+
+def test_alerts_and_dashboard_read_series_that_exist(cluster, installed):
+    missing = [
+        (metric, labels)
+        for query in queries()
+        for metric, labels in selectors(query)
+        if not any(
+            sample.name == metric and labels.items() <= (sample.labels | {"job": job}).items()
+            for job, scrape in installed.metrics.items()
+            for sample in scrape.samples
+        )
+    ]
+    assert missing == []
+
+
+def test_status_and_explain_need_no_flags_in_a_pod(cluster, installed):
+    assert {r["id"] for r in json.loads(installed.status)["replicas"]} == {"berth-a", "berth-b"}
+    assert "Insufficient cpu" in installed.explanation
+
+
+def test_a_redis_outage_fails_no_probe(cluster, installed):
+    assert installed.probes_without_redis == [{200}, {200}]
+
+
+def test_secrets_reach_no_log_argument_metric_status_or_object(cluster, installed):
+    members = [*cluster.replicas.values(), *cluster.workers.values()]
+    written = [*cluster.api.list("Lease"), *cluster.api.list("Event", "default")]
+    shown = [
+        installed.status,
+        installed.explanation,
+        yaml.safe_dump(written),
+        *(scrape.text for scrape in installed.metrics.values()),
+        *(member.log() + " ".join(member.command) for member in members),
+    ]
+    assert [text for text in shown for secret in installed.secrets if secret in text] == []
