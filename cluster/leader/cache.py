@@ -79,7 +79,9 @@ class Cache:
 
     async def wait(self, timeout: float) -> None:
         """Until there is something to apply, or someone sets `stirred`."""
-        if not self._inbox and timeout > 0:
+        if self._inbox or timeout <= 0:
+            await asyncio.sleep(0)  # a caller that loops on this must not starve the others
+        else:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(timeout):
                     await self.stirred.wait()

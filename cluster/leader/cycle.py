@@ -124,7 +124,9 @@ class Cycle:
         await asyncio.sleep(0.1)
 
     async def _rest(self) -> None:
-        timeout = min(self._exchange_in(), self._outcomes.volumes.check_in(), _WINDOW_PATIENCE)
+        timeout = min(self._exchange_in(), _WINDOW_PATIENCE)
+        if self._room():
+            timeout = min(timeout, self._outcomes.volumes.check_in())
         if self._log.outdated and time.monotonic() - self._scheduled_at > _TIDY_LOG_AFTER:
             await self._commit()
         else:
