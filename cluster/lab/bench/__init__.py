@@ -1,0 +1,1 @@
+"""`berth bench`: Berth beside the real kube-scheduler, and Berth's own limits."""

@@ -1,0 +1,113 @@
+"""The API server's ceiling: the requests that Berth must make, with no scheduling in between.
+
+Run as a program, it binds every pending pod to the next node in turn. It writes an intent for each
+to the Lease and an event, and holds a pod watch for each replica, whose events it does not parse.
+"""
+
+import asyncio
+import sys
+from datetime import UTC, datetime
+from itertools import cycle
+from pathlib import Path
+
+import aiohttp
+import msgspec
+import uvloop
+import yaml
+
+from cluster.lab.api import Api, Object
+
+_BATCH, _WINDOW = 128, 256
+_CONNECTIONS = 40  # as many as a leader uses for binds and events
+_LEASE = "/apis/coordination.k8s.io/v1/namespaces/kube-system/leases/berth"
+_PODS = "/api/v1/pods?fieldSelector=status.phase!=Succeeded,status.phase!=Failed"
+
+_Intent = tuple[str, str, str, int, str]
+
+
+class _Writer:
+    def __init__(self, session: aiohttp.ClientSession, lease: Object) -> None:
+        self._session = session
+        self._lease = lease
+        self._slots = asyncio.Semaphore(_CONNECTIONS)
+        self._open: dict[_Intent, asyncio.Task[None]] = {}
+
+    async def run(self, intents: list[_Intent]) -> None:
+        for first in range(0, len(intents), _BATCH):
+            await self._drain(_WINDOW - _BATCH)
+            batch = intents[first : first + _BATCH]
+            await self._commit([*self._open, *batch])
+            self._open |= {intent: asyncio.create_task(self._bind(intent)) for intent in batch}
+        await self._drain(0)
+        await self._commit([])
+
+    async def watch(self, version: str) -> None:
+        async with self._session.get(f"{_PODS}&watch=1&resourceVersion={version}") as response:
+            while await response.content.readany():
+                pass
+
+    async def _drain(self, left: int) -> None:
+        while len(self._open) > left:
+            await self._open.pop(next(iter(self._open)))
+
+    async def _commit(self, intents: list[_Intent]) -> None:
+        log = msgspec.json.encode({"format": 1, "epoch": 1, "intents": intents}).decode()
+        self._lease["metadata"]["annotations"] = {"berth/commit-log": log}
+        self._lease = msgspec.json.decode(await self._send("PUT", _LEASE, self._lease))
+
+    async def _bind(self, intent: _Intent) -> None:
+        namespace, name, uid, version, node = intent
+        metadata = {"name": name, "uid": uid, "resourceVersion": str(version)}
+        binding = {
+            "metadata": metadata | {"annotations": {"berth/epoch": "1"}},
+            "target": {"kind": "Node", "name": node},
+        }
+        event = {
+            "metadata": {"name": f"{name}.{version}"},
+            "eventTime": datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ"),
+            "type": "Normal",
+            "reason": "Scheduled",
+            "action": "Binding",
+            "note": f"Successfully assigned {namespace}/{name} to {node}",
+            "reportingController": "ceiling",
+            "reportingInstance": "ceiling",
+            "regarding": {"kind": "Pod", "namespace": namespace, "name": name, "uid": uid},
+        }
+        async with self._slots:
+            await self._send("POST", f"/api/v1/namespaces/{namespace}/pods/{name}/binding", binding)
+            await self._send("POST", f"/apis/events.k8s.io/v1/namespaces/{namespace}/events", event)
+
+    async def _send(self, method: str, path: str, body: Object) -> bytes:
+        async with self._session.request(method, path, data=msgspec.json.encode(body)) as response:
+            return await response.read()
+
+
+async def _write(api: Api, token: str, intents: list[_Intent], version: str, replicas: int) -> None:
+    lease = api.get("Lease", "berth", "kube-system")
+    async with aiohttp.ClientSession(
+        api.server,
+        connector=aiohttp.TCPConnector(ssl=api.tls or True, limit=0),
+        headers={"Authorization": f"Bearer {token}", "Content-Type": "application/json"},
+        timeout=aiohttp.ClientTimeout(),
+        raise_for_status=True,
+    ) as session:
+        writer = _Writer(session, lease)
+        watches = [asyncio.create_task(writer.watch(version)) for _ in range(replicas)]
+        await writer.run(intents)
+        await asyncio.gather(*watches)
+
+
+def main(kubeconfig: Path, replicas: int) -> None:
+    api = Api.from_kubeconfig(kubeconfig)
+    token = yaml.safe_load(kubeconfig.read_text())["users"][0]["user"]["token"]
+    nodes = cycle(node["metadata"]["name"] for node in api.list("Node"))
+    pods, version = api.snapshot("Pod")
+    intents = [
+        (meta["namespace"], meta["name"], meta["uid"], int(meta["resourceVersion"]), next(nodes))
+        for meta in (pod["metadata"] for pod in pods)
+    ]
+    uvloop.run(_write(api, token, intents, version, replicas))
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), int(sys.argv[2]))

@@ -1,0 +1,50 @@
+"""Readings taken from outside a run: CPU, memory, fallbacks and the audit's verdict."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import psutil
+
+from cluster.lab.audit import Result
+from cluster.lab.members import Member
+from cluster.lab.processes import Process
+from cluster.lab.replay import ShardCounts
+
+Row = dict[str, Any]
+VIOLATION = "the audit found a violation"
+
+
+def cpu_seconds(processes: Iterable[Process]) -> float:
+    return sum(sum(psutil.Process(process.pid).cpu_times()[:2]) for process in processes)
+
+
+def mebibytes(pid: int) -> float:
+    return psutil.Process(pid).memory_info().rss / 2**20
+
+
+def percentile(values: Sequence[float], share: float) -> float:
+    """By nearest rank, so that it is a value that was measured."""
+    return sorted(values)[max(0, math.ceil(share * len(values)) - 1)]
+
+
+def shard_counts(replicas: Iterable[Member]) -> ShardCounts:
+    counts = ShardCounts()
+    for replica in replicas:
+        counts.add(replica)
+    return counts
+
+
+def fallback(before: ShardCounts, after: ShardCounts) -> str:
+    """Why a run does not count, if the leader did its workers' job between the two readings."""
+    causes = ", ".join(
+        f"{n:,} {cause}" for cause, n in (after.fallbacks - before.fallbacks).items()
+    )
+    return causes and f"the leader evaluated shards itself ({causes})"
+
+
+def verdict(audit: Result, *objections: str) -> Row:
+    """The columns that every audited run ends with. `void` says why a run does not count."""
+    if not audit.ok:
+        return {"void": VIOLATION, "audit": audit.summary()}
+    return {"void": next(filter(None, objections), ""), "audit": audit.verdict}

@@ -1,0 +1,69 @@
+"""What a bigger control plane could draw: the leader's cycle with real Redis and Celery workers,
+but no API server. The fan-out and scale parts are the same measurement at other sizes.
+"""
+
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+
+import msgspec
+
+from cluster.lab.bench import workloads
+from cluster.lab.bench.images import Images
+from cluster.lab.bench.meters import Row
+from cluster.lab.bench.settings import Settings
+from cluster.lab.errors import LabError
+from cluster.lab.sandbox import Sandbox
+
+# Named, not imported: it loads the whole scheduler, which the other parts have no use for.
+_LEADER = "cluster.lab.bench.bare_leader"
+_SAMPLE = ("identical", "distinct", "zone-spread")
+_PATIENCE = 1800
+
+
+def throughput(settings: Settings, images: Images) -> Iterator[Row]:
+    nodes = settings.nodes or workloads.NODES
+    yield from _measure(settings, [*workloads.BASIC], nodes, settings.workers, runs=3)
+
+
+def fan_out(settings: Settings, images: Images) -> Iterator[Row]:
+    for workers in range(settings.workers + 1):
+        yield from _measure(settings, _SAMPLE, settings.nodes or workloads.NODES, workers, runs=3)
+
+
+def scale(settings: Settings, images: Images) -> Iterator[Row]:
+    largest = settings.nodes or 10 * workloads.NODES
+    for nodes in (max(1, largest // 10), largest):
+        yield from _measure(settings, _SAMPLE, nodes, settings.workers, runs=1)
+
+
+def _measure(
+    settings: Settings, default_names: Sequence[str], nodes: int, workers: int, runs: int
+) -> Iterator[Row]:
+    names = [name for name in settings.workloads or default_names if name in workloads.BASIC]
+    with Sandbox(kubernetes=False) as sandbox:
+        members = [sandbox.start_worker(f"worker-{number}") for number in range(workers)]
+        for member in members:
+            member.wait_ready()
+        for run in range(1, (settings.runs or runs) + 1):
+            for name in names:
+                case = {"workload": name, "nodes": nodes, "pods": settings.pods or workloads.PODS}
+                job = case | {
+                    "redis": sandbox.redis_url,
+                    "cap": settings.cap,
+                    "worker_pids": [member.pid for member in members],
+                }
+                yield case | {"workers": workers, "run": run} | _lead(sandbox, job)
+
+
+def _lead(sandbox: Sandbox, job: Row) -> Row:
+    """Each run has a process of its own, so that its memory and CPU are the leader's alone."""
+    command = [sys.executable, "-P", "-m", _LEADER, msgspec.json.encode(job).decode()]
+    leader = sandbox.spawn("leader", command)
+    try:
+        status = leader.wait(_PATIENCE)
+    except subprocess.TimeoutExpired:
+        raise LabError(f"a run took more than {_PATIENCE} s") from None
+    if status:
+        raise LabError(f"the leader exited with status {status}: {leader.log(15)}")
+    return msgspec.json.decode(leader.log(1), type=Row)

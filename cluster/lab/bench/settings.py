@@ -1,0 +1,39 @@
+"""What to measure and at what size."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+from pathlib import Path
+
+
+class Part(StrEnum):
+    THROUGHPUT = "throughput"
+    LATENCY = "latency"
+    OVERTAKE = "overtake"
+    LONE_POD = "lone-pod"
+    NO_API = "no-api"
+    FAN_OUT = "fan-out"
+    SCALE = "scale"
+    MEMORY = "memory"
+
+
+class Contender(StrEnum):
+    KUBE_SCHEDULER = "kube-scheduler"
+    BERTH = "berth"
+    CEILING = "ceiling"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """A size of None is the part's own default."""
+
+    workloads: tuple[str, ...] = ()
+    contenders: tuple[Contender, ...] = tuple(Contender)
+    nodes: int | None = None
+    pods: int | None = None
+    runs: int | None = None
+    cap: float | None = None  # seconds
+    rate: float = 100  # pods a second, for latency
+    replicas: int = 2
+    workers: int = 2
+    berth_flags: tuple[str, ...] = ()
+    openb: tuple[Path, Path] | None = None

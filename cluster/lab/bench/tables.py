@@ -1,0 +1,105 @@
+"""Runs into medians, and medians into Markdown tables."""
+
+from collections.abc import Sequence
+from statistics import median
+
+from cluster.lab.bench.meters import Row
+from cluster.lab.bench.settings import Contender, Part
+
+# What tells one case of a part from another. Its other numbers are measurements.
+_CASE = ("workload", "contender", "case", "nodes", "pods", "backlog", "workers")
+
+
+def medians(runs: Sequence[Row]) -> list[Row]:
+    """One row for each case, over the runs that count."""
+    cases: dict[tuple[tuple[str, object], ...], list[Row]] = {}
+    for run in runs:
+        if not run.get("void"):
+            case = tuple((column, run[column]) for column in _CASE if column in run)
+            cases.setdefault(case, []).append(run)
+    return [
+        dict(case) | {"runs": len(counted)} | _median_columns(counted)
+        for case, counted in cases.items()
+    ]
+
+
+def _median_columns(runs: list[Row]) -> Row:
+    values: dict[str, list[float]] = {}
+    for run in runs:
+        for column, value in run.items():
+            if column not in (*_CASE, "run") and type(value) in (int, float):
+                values.setdefault(column, []).append(value)
+    return {column: median(each) for column, each in values.items()}
+
+
+def side_by_side(runs: Sequence[Row]) -> list[Row]:
+    """One row for each workload, with the ratios of the medians."""
+    cases = {(row["workload"], row["contender"]): row for row in medians(runs)}
+    ceiling = cases.get(("identical", Contender.CEILING), {}).get("pods_per_second")
+    rows = []
+    schedulers = (Contender.KUBE_SCHEDULER, Contender.BERTH)
+    for name in dict.fromkeys(r["workload"] for r in runs if r.get("contender") in schedulers):
+        kube = cases.get((name, Contender.KUBE_SCHEDULER), {})
+        berth = cases.get((name, Contender.BERTH), {})
+        theirs, ours = kube.get("pods_per_second"), berth.get("pods_per_second")
+        rows.append(
+            {
+                "workload": name,
+                "kube-scheduler": theirs,
+                "berth": ours,
+                "ratio": ours / theirs if ours and theirs else None,
+                "ceiling": ceiling,
+                "of_ceiling": ours / ceiling if ours and ceiling else None,
+                "runs": f"{kube.get('runs', 0)} + {berth.get('runs', 0)}",
+            }
+        )
+    return rows
+
+
+def section(part: Part, runs: Sequence[Row]) -> str:
+    blocks = [f"## {part}"]
+    if part == Part.THROUGHPUT:
+        blocks += ["Pods a second, as medians.", markdown(side_by_side(runs))]
+    blocks.append(markdown(medians(runs)))
+    if capped := [run for run in runs if run.get("capped")]:
+        blocks.append(
+            f"{len(capped)} of {len(runs)} runs were stopped at the cap, and give their rate over "
+            f"the first {capped[0]['seconds']:.3g} s."
+        )
+    void = [f"- Not counted: {describe(run)}" for run in runs if run.get("void")]
+    return "\n\n".join(filter(None, [*blocks, "\n".join(void)]))
+
+
+def describe(run: Row) -> str:
+    """A run on one line."""
+    case = ", ".join(
+        run[column] if isinstance(run[column], str) else f"{column} {run[column]:,}"
+        for column in (*_CASE, "run")
+        if column in run
+    )
+    figures = [
+        f"{_heading(column)} {_cell(value)}"
+        for column, value in run.items()
+        if column not in _CASE and isinstance(value, float)
+    ]
+    return f"{case}: {' '.join(run.get('void', '').split()) or ', '.join(figures)}"
+
+
+def markdown(rows: Sequence[Row]) -> str:
+    columns = list(dict.fromkeys(column for row in rows for column in row))
+    if not columns:
+        return ""
+    lines = [[*map(_heading, columns)], *([_cell(row.get(c)) for c in columns] for row in rows)]
+    widths = [max(map(len, cells)) for cells in zip(*lines, strict=True)]
+    lines.insert(1, ["-" * width for width in widths])
+    return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)
+
+
+def _heading(column: str) -> str:
+    return column.replace("_per_second", "/s").replace("_per_pod", "/pod").replace("_", " ")
+
+
+def _cell(value: object) -> str:
+    if isinstance(value, int | float):
+        return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+    return "" if value is None else str(value)

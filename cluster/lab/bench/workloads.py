@@ -1,0 +1,117 @@
+"""The clusters and pods that are measured. Both schedulers get the very same objects."""
+
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from cluster.lab import objects, openb
+from cluster.lab.bench.settings import Settings
+from cluster.lab.objects import Labels, Object
+
+NODES, PODS = 5000, 4000
+NODE_CPU = 32
+URGENT = objects.priority_class("urgent", 1000)
+_PATIENT = objects.priority_class("patient", 1000, preemptionPolicy="Never")
+_DEPLOYMENT_SIZE = 100
+
+
+@dataclass(frozen=True)
+class Workload:
+    nodes: list[Object]
+    backlog: list[Object] = field(default_factory=list)  # pending when the scheduler starts
+    setup: list[Object] = field(default_factory=list)  # created before the backlog
+    arrivals: list[Object] = field(default_factory=list)  # created once the scheduler is up
+    churn: bool = False
+
+    @property
+    def pending(self) -> int:
+        pods = (obj for obj in (*self.setup, *self.backlog, *self.arrivals) if obj["kind"] == "Pod")
+        return sum("nodeName" not in pod["spec"] for pod in pods)
+
+
+def fleet(count: int) -> list[Object]:
+    return objects.fleet(count, NODE_CPU, "128Gi")
+
+
+def plain(number: int, labels: Labels | None = None, **spec: object) -> Object:
+    pod = objects.pod(f"pod-{number:06}", "100m", "256Mi", labels=labels)
+    pod["spec"] |= spec
+    return pod
+
+
+def distinct(number: int) -> Object:
+    """No two of the first 400,000 ask for the same."""
+    return objects.pod(f"pod-{number:06}", f"{100 + number % 400}m", f"{256 + number // 400}Mi")
+
+
+def resident(name: str, node: Object, cpu: str | int = "100m") -> Object:
+    """A pod that is on its node from the start, and goes at once when deleted."""
+    where = node["metadata"]["name"]
+    return objects.pod(name, cpu, scheduler="none", nodeName=where, terminationGracePeriodSeconds=0)
+
+
+def _grouped(spec: Callable[[Labels], Object]) -> Callable[[int, int], Workload]:
+    """Pods with a rule about their own group, which is no larger than the cluster."""
+
+    def build(nodes: int, pods: int) -> Workload:
+        groups = [{"app": f"app-{number // nodes}"} for number in range(pods)]
+        backlog = [plain(number, labels, **spec(labels)) for number, labels in enumerate(groups)]
+        return Workload(fleet(nodes), backlog)
+
+    return build
+
+
+def _deployments(nodes: int, pods: int) -> Workload:
+    """ReplicaSets and their pods, which are spread by the scheduler's default constraints."""
+    replica_sets, backlog = [], []
+    for first in range(0, pods, _DEPLOYMENT_SIZE):
+        name, count = f"app-{first // _DEPLOYMENT_SIZE}", min(_DEPLOYMENT_SIZE, pods - first)
+        replica_sets.append(objects.deployment(objects.pod(name), count) | {"kind": "ReplicaSet"})
+        owner = {"apiVersion": "apps/v1", "kind": "ReplicaSet", "name": name, "controller": True}
+        owner["uid"] = str(uuid.uuid5(uuid.NAMESPACE_DNS, name))  # schedulers go by the name
+        for number in range(first, first + count):
+            backlog.append(plain(number, {"app": name}))
+            backlog[-1]["metadata"]["ownerReferences"] = [owner]
+    return Workload(fleet(nodes), backlog, setup=replica_sets)
+
+
+def _preemption(nodes: int, pods: int) -> Workload:
+    """Every node is full, so each of an eighth as many urgent pods evicts one victim."""
+    cluster = fleet(nodes)
+    victims = [resident(f"victim-{n}", node, NODE_CPU) for n, node in enumerate(cluster)]
+    urgent = [
+        objects.pod(f"urgent-{number}", NODE_CPU - 1, priorityClassName="urgent")
+        for number in range(max(2, min(nodes, pods // 8)))
+    ]
+    return Workload(cluster, setup=[URGENT, *victims], arrivals=urgent)
+
+
+def _churn(nodes: int, pods: int) -> Workload:
+    """A quarter as many pods fit nowhere, and come first. Each deletion may wake them."""
+    stuck = [
+        objects.pod(f"stuck-{number}", NODE_CPU + 1, priorityClassName="patient")
+        for number in range(pods // 4)
+    ]
+    return Workload(fleet(nodes), [*map(plain, range(pods))], [_PATIENT, *stuck], churn=True)
+
+
+# Each takes the numbers of nodes and pods.
+BASIC: dict[str, Callable[[int, int], Workload]] = {
+    "identical": lambda nodes, pods: Workload(fleet(nodes), [*map(plain, range(pods))]),
+    "distinct": lambda nodes, pods: Workload(fleet(nodes), [*map(distinct, range(pods))]),
+    "zone-spread": _grouped(lambda app: {"topologySpreadConstraints": [objects.spread(app)]}),
+    "host-anti-affinity": _grouped(lambda app: {"affinity": objects.pod_anti_affinity(app)}),
+    "zone-affinity": _grouped(lambda app: {"affinity": objects.pod_affinity(app)}),
+    "preferred-anti-affinity": _grouped(
+        lambda app: {"affinity": objects.pod_anti_affinity(app, weight=100)}
+    ),
+}
+SYNTHETIC = BASIC | {"deployments": _deployments, "preemption": _preemption, "churn": _churn}
+NAMES = (*SYNTHETIC, "openb")
+
+
+def build(name: str, settings: Settings) -> Workload:
+    if name == "openb" and settings.openb:
+        nodes, pods = openb.read_nodes(settings.openb[0]), openb.read_pods(settings.openb[1])
+        return Workload(nodes[: settings.nodes], pods[: settings.pods])
+    return SYNTHETIC[name](settings.nodes or NODES, settings.pods or PODS)
