@@ -312,12 +312,17 @@ class Sandbox:
         """Until the leader can hand all its shards to that many workers."""
 
         def synced() -> bool:
-            usable = [worker for worker in self.status()["workers"] if worker["usable"]]
+            # The leader's own entry, since running `berth status` in a loop would take a core.
+            entry = self.redis_servers.client().hget(self.key("replicas"), self.lock_holder() or "")
+            if not isinstance(entry, bytes):
+                return False
+            reports = json.loads(entry.partition(b" ")[2]).get("workers", {})
+            usable = [worker for worker in reports.values() if worker["usable"]]
             return len(usable) == count and all(
                 worker["shards"] and worker["synced"] == worker["shards"] for worker in usable
             )
 
-        wait_until(synced, f"{count} synced workers", timeout, interval=0.3)
+        wait_until(synced, f"{count} synced workers", timeout, 0.1, UNAVAILABLE)
 
     def wait_bound(self, name: str, namespace: str = "default", timeout: float = 60) -> str:
         """The node of a pod, once it has one."""

@@ -47,7 +47,17 @@ def progress_bar(title: str) -> Iterator[Callable[[int, int], None]]:
     columns = TextColumn(title), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
     with Progress(*columns, console=Console(stderr=True), refresh_per_second=4) as progress:
         task = progress.add_task(title, total=None)
-        yield lambda done, total: progress.update(task, completed=done, total=total)
+        tenths = 0
+
+        def advance(done: int, total: int) -> None:
+            nonlocal tenths
+            progress.update(task, completed=done, total=total)
+            # A bar is drawn only on a terminal; a log gets a line for each tenth.
+            if not progress.console.is_terminal and tenths < 10 * done // total < 10:
+                tenths = 10 * done // total
+                say(f"{title}: {done:,} of {total:,} after {progress.tasks[0].elapsed:.0f} s")
+
+        yield advance
 
 
 def table(rows: Sequence[Mapping[str, object]]) -> str:
