@@ -3,7 +3,7 @@
 import json
 
 from tests.reference.objects import key
-from tests.reference.scheduler import Verdict
+from tests.reference.scheduler import Verdict, nomination
 from workers.config import loads
 from workers.engine import Engine, Placed, Unschedulable
 from workers.model import KINDS, parse
@@ -26,7 +26,7 @@ def decide(engine, pod):
     record = engine.get("Pod", key(pod))
     evaluation = engine.evaluate(record)
     [decision] = engine.place(engine.plan([record]))
-    verdict = _verdict(decision, evaluation)
+    verdict = _verdict(pod, decision, evaluation)
     verdict.reasons = {node: set(reasons) for node, reasons in evaluation.reasons.items()}
     return decision, verdict
 
@@ -36,7 +36,7 @@ def agrees(verdict, reference):
     return verdict == reference and reference.reasons in ({}, verdict.reasons)
 
 
-def _verdict(decision, evaluation):
+def _verdict(pod, decision, evaluation):
     if isinstance(decision, Placed):
         if decision.feasible == 1:
             return Verdict(feasible=frozenset([decision.node]))
@@ -49,6 +49,6 @@ def _verdict(decision, evaluation):
     nominated = decision.nominated_node
     return Verdict(
         message=decision.message,
-        nominated=decision.pod.nominated_node if nominated is None else nominated,
+        nominated=nomination(pod) if nominated is None else nominated,
         victims=frozenset(victim.key for victim in decision.victims),
     )

@@ -115,10 +115,11 @@ class Story:
         """The parked pods to try again. All that now fit must have been woken."""
         woken = {pod.uid for pod in self._call("woken")}
         retries = []
-        for parked, pod_key in list(self._parked.items()):
+        for parked, pod_key in self._parked.items():
             if scheduler.schedule(self._begin(self._pod(pod_key))).feasible:
                 assert parked in woken, f"{pod_key} fits, and was not woken"
                 self.wake_ups += 1
+        for parked, pod_key in list(self._parked.items()):
             if parked in woken:
                 del self._parked[parked]
                 if self.dice.chance(0.7):

@@ -1,0 +1,49 @@
+"""The fault proxy, with two more faults that only the end-to-end cases need."""
+
+import json
+from types import SimpleNamespace
+
+from cluster.lab.chaos.proxy import ApiRoute, Gate
+
+_STATUS = {
+    "kind": "Status",
+    "code": 410,
+    "reason": "Expired",
+    "message": "too old resource version",
+}
+_EXPIRED = json.dumps({"type": "ERROR", "object": _STATUS}).encode() + b"\n"
+
+
+class Route(ApiRoute):
+    def __init__(self, network, sandbox):
+        self.node_reads = Gate(network)
+        # The next pod events are replaced by the error that makes a client list again.
+        self.expires_pod_watch = False
+        super().__init__(network, sandbox.control_plane.port, sandbox.api.tls)
+
+    def heal(self):
+        self.loses_replies = self.expires_pod_watch = False
+        self.bind_statuses.clear()
+        for gate in (self.binds, self.pod_watch, self.node_reads):
+            gate.open()
+
+    async def _requests(self, from_client, *rest):
+        async def read_head(separator):
+            head = await from_client.readuntil(separator)
+            if head.startswith(b"GET /api/v1/nodes"):
+                await self.node_reads.passed()
+            return head
+
+        reader = SimpleNamespace(readuntil=read_head, readexactly=from_client.readexactly)
+        await super()._requests(reader, *rest)
+
+    async def _answers(self, from_server, to_client, exchange):
+        def write(data):
+            if exchange.is_pod_watch and self.expires_pod_watch:
+                self.expires_pod_watch = False
+                to_client.write(b"%x\r\n%s\r\n0\r\n\r\n" % (len(_EXPIRED), _EXPIRED))
+                raise ConnectionAbortedError
+            to_client.write(data)
+
+        writer = SimpleNamespace(write=write, drain=to_client.drain)
+        await super()._answers(from_server, writer, exchange)
