@@ -1,8 +1,7 @@
 """Why no node fits, in the words of kube-scheduler's FailedScheduling event."""
 
 from collections import Counter
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -30,7 +29,7 @@ class Diagnosis:
     def __init__(self, nodes: int, rejections: list[Rejection], message: str = "") -> None:
         self.rejections = rejections
         self.plugins = frozenset(rejection.plugin for rejection in rejections)
-        self.message = message or unavailable(nodes, count_reasons(rejections))
+        self.message = message or unavailable(nodes, _count_reasons(rejections))
         resolvable = [rejection.rows for rejection in rejections if rejection.resolvable]
         self.resolvable: Rows = np.concatenate([np.zeros(0, np.intp), *resolvable])
         """The rows on which evicting pods might help."""
@@ -41,7 +40,7 @@ class Diagnosis:
         return cls(len(rows), [Rejection(plugin, (reason,), False, rows)], message)
 
 
-def count_reasons(rejections: list[Rejection]) -> Counter[str]:
+def _count_reasons(rejections: list[Rejection]) -> Counter[str]:
     counts: Counter[str] = Counter()
     for rejection in rejections:
         for reason in rejection.reasons:
@@ -58,12 +57,3 @@ def unavailable(nodes: int, counts: Counter[str]) -> str:
 def is_ruled_out(message: str) -> bool:
     """Whether the message gives one reason for the whole pod, rather than counts of nodes."""
     return not message.partition(": ")[2][:1].isdigit()
-
-
-def by_code(rows: Rows, codes: np.ndarray[Any, Any]) -> Iterator[tuple[int, Rows]]:
-    """Split rows by their codes, leaving out those that pass."""
-    while np.count_nonzero(codes):
-        code = codes.item((codes != 0).argmax())
-        same = codes == code
-        yield int(code), rows[same]
-        rows, codes = rows[~same], codes[~same]

@@ -172,7 +172,9 @@ class _Survey:
             for code, rows in view.failures(judge, query, live):
                 self._failing.setdefault(Verdict(query, code), np.zeros_like(live))[rows] = True
         passing = np.logical_and.reduce([live, *(~mask for mask in self._failing.values())])
-        self._held = view.held_for_nominees(judge, passing)
+        self._held = {
+            r for _, rows in view.held_for_nominees(judge, passing) for r in rows.tolist()
+        }
 
     def rules(self) -> tuple[FailedRule, ...]:
         failing: dict[tuple[str, str], Mask] = {}

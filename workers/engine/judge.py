@@ -2,15 +2,19 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
+from itertools import dropwhile, takewhile
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from workers.engine.classes import PodClass
 from workers.engine.queries import Query
 from workers.engine.round import Round
+from workers.engine.shadows import WORTH_A_SHADOW
 from workers.model import Pod
 from workers.plugins.api import Rejected
 from workers.plugins.stateful import Checks, FilterState
-from workers.plugins.table import NodeInfo
+from workers.plugins.table import NodeInfo, Rows
 
 
 class Verdict(NamedTuple):
@@ -18,6 +22,15 @@ class Verdict(NamedTuple):
 
     query: Query
     code: int
+
+
+def by_code(rows: Rows, codes: np.ndarray[Any, Any]) -> Iterator[tuple[int, Rows]]:
+    """Split rows by their codes, leaving out those that pass."""
+    while np.count_nonzero(codes):
+        code = codes.item((codes != 0).argmax())
+        same = codes == code
+        yield int(code), rows[same]
+        rows, codes = rows[~same], codes[~same]
 
 
 class RuledOut(Exception):
@@ -35,7 +48,7 @@ class Judge:
         if cls.rejection:
             raise RuledOut(*cls.rejection)
         self.cls = cls
-        self.world = round.world
+        self.world, self._round = round.world, round
         self.states: dict[Query, FilterState] = {}
         self.checks: dict[Query, Checks] = {}
         """For the cluster-wide filters that have anything to say."""
@@ -53,6 +66,30 @@ class Judge:
     def passes_locally(self, row: int) -> bool:
         info = self.world.table.infos[row]
         return not any(query.on_node(info) for query in self.cls.filters if query.step.local)
+
+    def screen(self, rows: Rows, *, evicted: bool) -> tuple[Rows, list[tuple[Verdict, Rows]]]:
+        """Split off, all at once, rows that fail a leading node-local filter in a shadow table.
+
+        The rows that are left may still fail.
+        """
+        if len(rows) < WORTH_A_SHADOW:
+            return rows, []
+        shadow = self.world.shadows.table(rows, self.cls.priority, evicted=evicted)
+        failures = []
+        for query in takewhile(lambda query: query.step.local, self.cls.filters):
+            if query.step.dynamic:
+                codes = query.on_rows(shadow, rows)
+            else:
+                codes = self._round.results(query).values.take(rows)
+            if np.count_nonzero(codes):
+                failures += [(Verdict(query, code), some) for code, some in by_code(rows, codes)]
+                rows = rows[codes == 0]
+        return rows, failures
+
+    def is_all_screened(self) -> bool:
+        """Whether only a nominee's own affinity or volumes could fail a row that `screen` left."""
+        rest = dropwhile(lambda query: query.step.local, self.cls.filters)
+        return not self.checks and not any(query.step.local for query in rest)
 
     def verdict(self, row: int, *, nominees: bool = True) -> Verdict | None:
         with self.trial(row, nominees=nominees) as trial:

@@ -54,9 +54,6 @@ class Nominations:
         pods = self._by_node.get(node)
         return pods.values() if pods else ()
 
-    def pods(self) -> list[Pod]:
-        return [pod for pods in self._by_node.values() for pod in pods.values()]
-
     def ahead_of(self, priority: int, node: str) -> list[Pod]:
         """The nominees whose room a pod of this priority must leave alone."""
         return [pod for pod in self.on(node) if pod.priority >= priority]
@@ -67,6 +64,15 @@ class Nominations:
 
         table = self._cluster.table
         return table.column("top nominee", highest, table.changes) >= priority
+
+    def rows_with_entangled(self) -> Mask:
+        """The rows with a nominee that brings affinity terms or volumes."""
+
+        def entangled(info: NodeInfo) -> bool:
+            return any(p.spec.affinity_terms or p.spec.volumes for p in self.on(info.node.name))
+
+        table = self._cluster.table
+        return table.column("entangled nominee", entangled, table.changes).astype(bool)
 
     def evict(self, preemptor: Pod, victims: Iterable[Pod]) -> None:
         self.victims[preemptor.uid] = frozenset(victim.uid for victim in victims)

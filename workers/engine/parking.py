@@ -24,8 +24,10 @@ class Parking:
     def park(self, decision: Unschedulable, cls: PodClass) -> None:
         group = self._join(decision.pod, cls)
         group.message = decision.message
+        static = {query.step.name for query in group.local if not query.step.dynamic}
+        group.misfit = bool(decision.plugins) and decision.plugins <= static
         group.far_sighted |= self._preemption.is_possible(cls) or any(
-            not query.step.local and query.step.name in decision.plugins for query in cls.filters
+            query.step.name in decision.plugins for query in group.cluster_wide
         )
 
     def _join(self, pod: Pod, cls: PodClass) -> Group:

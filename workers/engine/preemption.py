@@ -6,21 +6,18 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import numpy as np
-
 from workers.engine.classes import PodClass
-from workers.engine.diagnosis import Diagnosis, Rejection, by_code, count_reasons, unavailable
+from workers.engine.diagnosis import Diagnosis, unavailable
 from workers.engine.judge import Judge, Verdict
 from workers.engine.round import World
 from workers.model import Pod, PodDisruptionBudget
 from workers.model.base import Pool
 from workers.plugins.args import DefaultPreemptionArgs
 from workers.plugins.pod_index import Placement
-from workers.plugins.table import NodeInfo, NodeTable, Rows
+from workers.plugins.table import NodeInfo, Rows
 
 _NOT_HELPFUL = "Preemption is not helpful for scheduling"
 _NO_VICTIMS = "No preemption victims found for incoming pod"
-_WORTH_SCREENING = 32
 
 
 class Outcome(NamedTuple):
@@ -45,36 +42,20 @@ class _Trials:
     by_row: dict[int, _Candidate | Verdict] = field(default_factory=dict)
 
 
-@dataclass
-class _Floor:
-    """The node table as it would be without the pods below some priority."""
-
-    table: NodeTable
-    as_of: int
-    stale: set[int]
-
-
 class Preemption:
     def __init__(self, world: World) -> None:
         self._world = world
         self._trials: Pool[Hashable, _Trials] = Pool(8)
-        self._floors: Pool[int, _Floor] = Pool(4)
 
     def is_possible(self, cls: PodClass) -> bool:
         """Whether the class may preempt, and any placed pod ranks below it."""
         if not (cls.may_preempt and cls.pipeline.profile.preemption):
             return False
-        return min(self._world.cluster.pods.priorities, default=cls.priority) < cls.priority
+        priorities = self._world.cluster.pods.priorities
+        return bool(priorities) and min(priorities) < cls.priority
 
     def helps(self, judge: Judge, row: int) -> bool:
         return isinstance(self._select_victims(judge, row), _Candidate)
-
-    def without_lower(self, row: int, priority: int) -> NodeInfo:
-        info = self._world.table.infos[row].copy()
-        for placement in self._world.cluster.pods.on(row):
-            if placement.pod.priority < priority:
-                info.add(placement.pod, -1)
-        return info
 
     def attempt(
         self, pod: Pod, nominated_node: str, judge: Judge | None, diagnosis: Diagnosis
@@ -96,14 +77,14 @@ class Preemption:
             limit = _candidate_limit(judge, len(rows))
             rows = self.with_victims(rows, pod.priority)
             counts[_NO_VICTIMS] -= len(rows)
-            rows, rejections = self.screen(judge, rows)
+            rows, failures = judge.screen(rows, evicted=True)
             candidates, verdicts = self._search(pod, judge, rows, limit)
             if candidates:
                 best = min(candidates, key=lambda candidate: candidate.harm)
                 node = world.table.infos[best.row].node.name
                 return Outcome(node, tuple(victim.pod for victim in best.victims))
-            counts.update(count_reasons(rejections))
-            for (query, code), count in Counter(verdicts).items():
+            tally = Counter(verdicts) + Counter({v: len(failed) for v, failed in failures})
+            for (query, code), count in tally.items():
                 counts.update(dict.fromkeys(query.reasons(code), count))
         return Outcome("", message=unavailable(world.table.count, counts))
 
@@ -115,38 +96,6 @@ class Preemption:
             return min([placement.pod.priority for placement in pods.on(info.row)], default=2**40)
 
         return rows[table.column("lowest priority", lowest, table.changes).take(rows) < priority]
-
-    def screen(self, judge: Judge, rows: Rows) -> tuple[Rows, list[Rejection]]:
-        """Drop, all at once, the rows that fail a node-local filter even with no victim left."""
-        if len(rows) < _WORTH_SCREENING:
-            return rows, []
-        priority = judge.cls.priority
-        contested = self._world.nominations.rows_ahead_of(priority).take(rows)
-        unscreened, rows = rows[contested], rows[~contested]
-        floor = self._floor(priority, rows)
-        rejections = []
-        for query in judge.cls.filters:
-            if query.step.local and (query.step.dynamic or query.step.external):
-                codes = query.on_rows(floor, rows)
-                for code, failed in by_code(rows, codes):
-                    rejections.append(Rejection.of(Verdict(query, code), failed))
-                rows = rows[codes == 0]
-        return np.concatenate((rows, unscreened)), rejections
-
-    def _floor(self, priority: int, rows: Rows) -> NodeTable:
-        """Right for these rows. The others may be out of date."""
-        table = self._world.table
-        floor = self._floors.get(priority)
-        if floor is None:
-            floor = self._floors.put(priority, _Floor(NodeTable(), 0, set(range(len(table.infos)))))
-        floor.stale.update(table.changes.since(floor.as_of))
-        floor.as_of = table.changes.clock
-        floor.table.infos += table.infos[len(floor.table.infos) :]
-        floor.table.row_of, floor.table.count = table.row_of, table.count
-        for row in floor.stale.intersection(rows.tolist()) if floor.stale else ():
-            floor.table.replace(self.without_lower(row, priority))
-            floor.stale.remove(row)
-        return floor.table
 
     def _search(
         self, pod: Pod, judge: Judge, rows: Rows, limit: int

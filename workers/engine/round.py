@@ -11,6 +11,7 @@ from workers.engine.classes import Batch, Planner
 from workers.engine.nominations import Nominations
 from workers.engine.profile import SchedulerConfig
 from workers.engine.queries import Evaluator, PluginError, Query, Results
+from workers.engine.shadows import Shadows
 from workers.engine.shards import ALL_SHARDS, Layout
 from workers.engine.ties import Ties
 from workers.plugins.cluster import Cluster
@@ -33,6 +34,7 @@ class World:
         self.evaluator = Evaluator(self.table, self.layout)
         self.planner = Planner(config, self.cluster)
         self.nominations = Nominations(self.cluster)
+        self.shadows = Shadows(self.cluster, self.nominations)
         self.ties = Ties(config, self.table, self.layout)
 
 

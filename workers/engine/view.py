@@ -6,10 +6,11 @@ import numpy as np
 
 from workers.engine.classes import PodClass
 from workers.engine.decisions import RankedNode
-from workers.engine.diagnosis import Diagnosis, Rejection, by_code
-from workers.engine.judge import Judge, Verdict
+from workers.engine.diagnosis import Diagnosis, Rejection
+from workers.engine.judge import Judge, Verdict, by_code
 from workers.engine.queries import FEW_ROWS, Query, Results
 from workers.engine.round import Round
+from workers.engine.shadows import WORTH_A_SHADOW
 from workers.model import Pod
 from workers.plugins.api import Filter
 from workers.plugins.stateful import ScoreState
@@ -79,7 +80,8 @@ class View:
             for _, passes in checks:
                 mask &= passes
         if nominations.node_of:
-            mask[list(self.held_for_nominees(judge, mask))] = False
+            for _, rows in self.held_for_nominees(judge, mask):
+                mask[rows] = False
         return self._rows_of(mask)
 
     def _rows_of(self, mask: Mask) -> Rows:
@@ -88,17 +90,21 @@ class View:
             self._last = (key, mask.nonzero()[0])
         return self._last[1]
 
-    def held_for_nominees(self, judge: Judge, among: Mask) -> dict[int, Verdict]:
+    def held_for_nominees(self, judge: Judge, among: Mask) -> list[tuple[Verdict, Rows]]:
         """The rows that have nominees to count and fail once they are counted."""
-        rows = (among & self.round.world.nominations.rows_ahead_of(self.cls.priority)).nonzero()[0]
+        nominations = self.round.world.nominations
+        rows = (among & nominations.rows_ahead_of(self.cls.priority)).nonzero()[0]
+        left, failures = judge.screen(rows, evicted=False)
+        if len(rows) >= WORTH_A_SHADOW and judge.is_all_screened():
+            left = left[nominations.rows_with_entangled().take(left)]
         known = {} if judge.checks else self._held
-        verdicts = {}
-        for row in rows.tolist():
+        held: dict[Verdict, list[int]] = {}
+        for row in left.tolist():
             if row not in known:
                 known[row] = judge.verdict(row)
             if verdict := known[row]:
-                verdicts[row] = verdict
-        return verdicts
+                held.setdefault(verdict, []).append(row)
+        return failures + [(verdict, np.array(listed)) for verdict, listed in held.items()]
 
     def diagnose(self, judge: Judge, nominated_node: str) -> Diagnosis:
         """Each rejected node under the first filter that it fails."""
@@ -114,12 +120,9 @@ class View:
         left = self.round.live.copy()
         yield from self._unnamed(left, nominated_node)
         if self.round.world.nominations.node_of:
-            held: dict[Verdict, list[int]] = {}
-            for row, verdict in self.held_for_nominees(judge, left).items():
-                held.setdefault(verdict, []).append(row)
-            for verdict, listed in held.items():
-                left[listed] = False
-                yield Rejection.of(verdict, np.array(listed))
+            for verdict, rows in self.held_for_nominees(judge, left):
+                left[rows] = False
+                yield Rejection.of(verdict, rows)
         for query in self.cls.filters:
             for code, rows in self.failures(judge, query, left):
                 left[rows] = False

@@ -42,6 +42,14 @@ class Group:
     """A cluster-wide filter has had a say, so a change in one place may open a node elsewhere."""
     looked_everywhere: bool = False
     """In the latest probe."""
+    misfit: bool = False
+    """Every node fails a filter that ignores its pods, so only a change to a node can help."""
+
+    def __post_init__(self) -> None:
+        filters = self.cls.filters
+        self.fit = next((query for query in filters if isinstance(query.step.rule, Fit)), None)
+        self.local = [query for query in filters if query.step.local]
+        self.cluster_wide = [query for query in filters if not query.step.local]
 
 
 @dataclass
@@ -79,15 +87,12 @@ class _Sample:
             for name, whole in info.node.allocatable.items():
                 used = info.pods if name == "pods" else info.requested.get(name, 0)
                 free[name] = max(free.get(name, 0), whole - used)
-        self._roomiest = NodeInfo(structs.replace(ABSENT, allocatable=free), 0)
+        self.roomiest = NodeInfo(structs.replace(ABSENT, allocatable=free), 0)
         """As much of each resource as any of the nodes has free. It settles most groups."""
 
-    def passing(self, cls: PodClass) -> list[int]:
-        """The rows, in the real table, that pass the class's node-local filters."""
-        for query in cls.filters:
-            if isinstance(query.step.rule, Fit) and query.on_node(self._roomiest):
-                return []
-        infos, local = self._table.infos, [query for query in cls.filters if query.step.local]
+    def passing(self, local: list[Query]) -> list[int]:
+        """The rows, in the real table, that pass these node-local filters."""
+        infos = self._table.infos
         if len(infos) <= FEW_ROWS:
             return [info.row for info in infos if not any(q.on_node(info) for q in local)]
         mask = np.ones(len(infos), np.bool_)
@@ -105,16 +110,22 @@ class Probe:
         rows = (world.table.row_of.get(name) for name in changes.nodes)
         self._rows = [row for row in rows if row is not None and self._round.live[row]]
         self._samples: dict[int | None, _Sample] = {}
+        self._nodes_changed = any(isinstance(record, Node) for record in changes.records)
         self._hints: dict[Hashable, bool] = {}
 
     def prospect(self, group: Group) -> Prospect:
         group.looked_everywhere = False
+        if group.misfit and not self._nodes_changed:
+            return Prospect.NONE
         if group.message == NO_NODES:
             return Prospect.ROOM if self._world.table.count else Prospect.NONE
         if group.cls.rejection:
             return Prospect.NONE
         try:
-            if group.far_sighted and any(map(self._hinted, group.cls.filters)):
+            if group.misfit:
+                static = [query for query in group.local if not query.step.dynamic]
+                group.misfit = not self._sample(None).passing(static)
+            if group.far_sighted and any(map(self._hinted, group.cluster_wide)):
                 group.looked_everywhere = True
                 return self._anywhere(group)
             return self._on_changed_rows(group) if self._rows else Prospect.NONE
@@ -126,11 +137,11 @@ class Probe:
             return Prospect.ROOM
 
     def _hinted(self, query: Query) -> bool:
-        rule, cluster, changes = query.step.rule, self._world.cluster, self._changes
-        if not isinstance(rule, ClusterFilter):
-            return False
-        if query.key not in self._hints:
-            self._hints[query.key] = (
+        hint = self._hints.get(query.key)
+        if hint is None:
+            rule, cluster, changes = query.step.rule, self._world.cluster, self._changes
+            assert isinstance(rule, ClusterFilter)
+            hint = self._hints[query.key] = (
                 changes.topology
                 or any(rule.may_be_helped_by(query.input, cluster, r) for r in changes.records)
                 or any(
@@ -138,21 +149,23 @@ class Probe:
                     for pod, sign in changes.pods.values()
                 )
             )
-        return self._hints[query.key]
+        return hint
+
+    def _sample(self, without_below: int | None) -> _Sample:
+        if without_below not in self._samples:
+            world = self._world
+            infos = [world.table.infos[row] for row in self._rows]
+            if without_below is not None:
+                infos = [world.shadows.without_lower(row, without_below) for row in self._rows]
+            self._samples[without_below] = _Sample(infos)
+        return self._samples[without_below]
 
     def _on_changed_rows(self, group: Group) -> Prospect:
         cls = group.cls
-        floor = cls.priority if self._preemption.is_possible(cls) else None
-        if floor not in self._samples:
-            infos = self._world.table.infos
-            self._samples[floor] = _Sample(
-                [
-                    infos[row] if floor is None else self._preemption.without_lower(row, floor)
-                    for row in self._rows
-                ]
-            )
-        rows = self._samples[floor].passing(cls)
-        if not rows:
+        sample = self._sample(cls.priority if self._preemption.is_possible(cls) else None)
+        if group.fit and group.fit.on_node(sample.roomiest):
+            return Prospect.NONE
+        if not (rows := sample.passing(group.local)):
             return Prospect.NONE
         group.far_sighted = True
         return self._try(Judge(cls, self._round), rows)
@@ -169,7 +182,7 @@ class Probe:
         rows = self._preemption.with_victims(
             view.diagnose(judge, "").resolvable, group.cls.priority
         )
-        return self._try(judge, self._preemption.screen(judge, rows)[0].tolist())
+        return self._try(judge, judge.screen(rows, evicted=True)[0].tolist())
 
     def _try(self, judge: Judge, rows: list[int]) -> Prospect:
         if len(rows) > _MAX_TRIALS and judge.checks:
