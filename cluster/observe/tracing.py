@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from importlib.metadata import entry_points
 
 from opentelemetry import trace
-from opentelemetry.sdk.resources import Resource
+from opentelemetry.sdk.resources import OTELResourceDetector, Resource
 from opentelemetry.sdk.trace import ReadableSpan, TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter, SpanExportResult
 from prometheus_client import Counter
@@ -26,10 +26,13 @@ class Tracing:
     """Off unless an exporter or an OTLP endpoint is named."""
 
     def __init__(self, service: str, instance: str, dropped: Counter) -> None:
-        ours = {"service.version": __version__, "service.instance.id": instance}
-        resource = Resource(ours).merge(Resource.create())
-        if str(resource.attributes["service.name"]).startswith("unknown_service"):
-            resource = resource.merge(Resource({"service.name": service}))
+        ours = {
+            "service.name": service,
+            "service.version": __version__,
+            "service.instance.id": instance,
+        }
+        # The SDK's defaults, then ours, then the user's variables.
+        resource = Resource.create().merge(Resource(ours)).merge(OTELResourceDetector().detect())
         self.provider = TracerProvider(resource=resource, shutdown_on_exit=False)
         self.processors = [_Processor(exporter, dropped) for exporter in _exporters()]
         for processor in self.processors:
