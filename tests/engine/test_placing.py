@@ -8,6 +8,7 @@ import pytest
 from cluster.lab.objects import fleet, node, pod, pod_anti_affinity, spread, taint
 from tests.engine.scene import Scene, edit, on, profile, record
 from workers.engine import ALL_SHARDS, Failed, Feed, Mirror, default_config, tie_rank
+from workers.plugins.pod_topology_spread import SpreadFilter
 
 
 def test_the_message_is_kube_schedulers():
@@ -164,3 +165,11 @@ def test_churn_with_ever_new_names_leaves_nothing_behind():
         churn(generation)
     assert largest_container() <= 1024  # the largest cache's bound
     assert len(scene.engine.world.table.infos) == 5
+
+
+def test_a_bug_in_the_engine_fails_one_pod(monkeypatch, caplog):
+    monkeypatch.setattr(SpreadFilter, "start", lambda *_: 1 / 0)
+    odd = pod("odd", topologySpreadConstraints=[spread({"a": "b"})])
+    failed, placed = Scene(node("n")).place(odd, pod("q"))
+    assert failed.message.startswith("internal error: ZeroDivisionError")
+    assert (placed.node, "default/odd" in caplog.text) == ("n", True)

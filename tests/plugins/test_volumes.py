@@ -142,3 +142,12 @@ def test_a_volume_provisioned_out_of_reach_fails_the_recheck():
     assert scene.engine.recheck(uid) is None
     scene.add(claim("c", volume="v"), volume("v", host="elsewhere"))
     assert scene.engine.recheck(uid) == "node(s) didn't match PersistentVolume's node affinity"
+
+
+def test_one_of_two_pods_that_share_a_claim_writes_and_the_other_does_not_wait_in_vain():
+    scene = scene_with(storage_class(), claim("c"))
+    first, second = scene.place(USER, pod("q", volumes=mounting("c")))
+    assert (second.node, second.waits_for_volumes, second.volume_writes) == (first.node, True, ())
+    assert scene.engine.volume_progress(second.pod.uid) == VolumeProgress()
+    scene.engine.release(first.pod.uid)
+    assert "gave up" in scene.engine.volume_progress(second.pod.uid).error

@@ -1,5 +1,6 @@
 """The engine: follows the cluster, and turns each decision into held room."""
 
+import logging
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
@@ -20,6 +21,8 @@ from workers.model import Node, Pod, Record
 from workers.plugins.pod_index import Placement
 from workers.plugins.storage import VolumeProgress
 from workers.plugins.table import ABSENT
+
+log = logging.getLogger(__name__)
 
 
 class Engine:
@@ -233,13 +236,20 @@ class Engine:
                 raise PluginError(f"no profile is named {pod.scheduler_name!r}")
             decision = attempts.decide(pod, cls)
         except PluginError as error:
-            self._parking.unpark(pod.uid)
-            self.clear_nomination(pod.uid)
-            return Failed(pod, str(error))
+            return self._fail(pod, str(error))
+        except Exception as error:
+            log.exception("Scheduling %s failed", pod.key)
+            self._cluster.version += 1  # so that the next pod starts from fresh state
+            return self._fail(pod, f"internal error: {error!r}"[:500])
         if isinstance(decision, Unschedulable):
             self._park(decision, cls)
             return decision
         return self._hold(decision, attempts.round)
+
+    def _fail(self, pod: Pod, message: str) -> Failed:
+        self._parking.unpark(pod.uid)
+        self.clear_nomination(pod.uid)
+        return Failed(pod, message)
 
     def _hold(self, decision: Placed, round: Round) -> Placed:
         pod = decision.pod

@@ -133,7 +133,7 @@ class Probe:
             group.far_sighted = True
             # A new reason is worth an attempt, since the pod's status shows the old one.
             return Prospect.NONE if f": {out}." in group.message else Prospect.ROOM
-        except PluginError:
+        except Exception:  # the attempt will meet it again, and report it
             return Prospect.ROOM
 
     def _hinted(self, query: Query) -> bool:

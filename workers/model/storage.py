@@ -46,6 +46,7 @@ class PersistentVolume(Record, frozen=True, kw_only=True):
     volume_mode: str
     node_affinity: NodeSelector | None
     attachable: Attachable | None
+    is_csi: bool
     claim_ref: ClaimRef | None
     phase: str
     terminating: bool
@@ -149,6 +150,7 @@ class PersistentVolumeShape(Shape):
             volume_mode=share(spec.volume_mode),
             node_affinity=required.read("spec.nodeAffinity.required") if required else None,
             attachable=Attachable(share(csi.driver), csi.volume_handle) if csi else spec.migrated(),
+            is_csi=csi is not None,
             claim_ref=spec.claim_ref,
             phase=share(self.status.phase),
             terminating=bool(meta.deletion_timestamp),

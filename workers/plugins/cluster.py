@@ -7,6 +7,7 @@ from msgspec import structs
 
 from workers.model import (
     KINDS,
+    CSINode,
     Labels,
     Namespace,
     Node,
@@ -17,6 +18,7 @@ from workers.model import (
     Service,
 )
 from workers.model.groups import NAMESPACE_NAME
+from workers.plugins.attachments import Attachments
 from workers.plugins.pod_index import Placement, PodIndex, SelectorIndex, bump
 from workers.plugins.storage import Storage
 from workers.plugins.table import ABSENT, NodeTable
@@ -30,6 +32,7 @@ class Cluster:
         self.table = NodeTable()
         self.pods = PodIndex(self.table, self.namespace_labels)
         self.storage = Storage(self.objects, self.table)
+        self.attachments = Attachments(self.storage, self.table, self.objects[CSINode.kind])
         self.image_counts: dict[str, int] = {}
         self.term_keys: dict[str, int] = {}
         """The label keys that some pod's affinity terms read, be it placed or pending."""

@@ -18,8 +18,8 @@ class _Slots(FilterState):
     reads_storage = True
 
     def __init__(self, volumes: Volumes, cluster: Cluster) -> None:
-        self._table, self._storage = cluster.table, cluster.storage
-        claimed = (cluster.storage.attachable(use.key) for use in volumes.claims)
+        self._table, self._attachments = cluster.table, cluster.attachments
+        claimed = (cluster.attachments.of_claim(use.key) for use in volumes.claims)
         self._wanted: dict[str, set[Attachable]] = {}
         for volume in (*filter(None, claimed), *volumes.attachables):
             self._wanted.setdefault(volume.driver, set()).add(volume)
@@ -29,8 +29,8 @@ class _Slots(FilterState):
     def _fits(self, driver: str) -> Mask:
         new: Ints = np.full(len(self._table.infos), len(self._wanted[driver]))
         for volume in self._wanted[driver]:
-            new[self._storage.holders(volume)] -= 1
-        return new <= np.maximum(self._storage.free_slots(driver), 0)
+            new[self._attachments.holders(volume)] -= 1
+        return new <= np.maximum(self._attachments.free_slots(driver), 0)
 
     def checks(self) -> Checks:
         return self._checks
@@ -38,16 +38,18 @@ class _Slots(FilterState):
     def add(self, pod: Pod, row: int, sign: int) -> None:
         if pod.spec.volumes:
             trial = self._trials.setdefault(row, Counter())
-            for volume in self._storage.attachables(pod):
+            for volume in self._attachments.of_pod(pod):
                 trial[volume] += sign
 
     def _excess(self, row: int) -> Iterator[tuple[str, int, int]]:
         """For each driver that would be over its limit: its name, the count and the limit."""
-        attached = self._storage.attached(row) + self._trials.get(row, Counter())
+        in_use = self._attachments.in_use(row) + self._trials.get(row, Counter())
+        attached = in_use.keys() | self._attachments.reported(row)
         for driver, wanted in self._wanted.items():
-            if new := len(wanted - attached.keys()):
+            # As in kube-scheduler, a volume that is attached but unused counts a second time.
+            if new := len(wanted - in_use.keys()):
                 count = new + sum(volume.driver == driver for volume in attached)
-                limit = self._storage.limit(self._table.infos[row].node.name, driver)
+                limit = self._attachments.limit(self._table.infos[row].node.name, driver)
                 if count > limit:
                     yield driver, count, limit
 

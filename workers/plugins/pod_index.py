@@ -108,6 +108,8 @@ class PodIndex:
         self._tallies: OrderedDict[Census, Ints] = OrderedDict()
         self._tally_index: SelectorIndex[Census] = SelectorIndex()
         self._carriers: dict[AffinityTerm, dict[int, int]] = {}
+        self._dense_carriers: dict[AffinityTerm, Ints] = {}
+        """For some terms, the same as an array."""
         self._term_index: SelectorIndex[AffinityTerm] = SelectorIndex()
 
     def add(self, placement: Placement) -> None:
@@ -141,8 +143,11 @@ class PodIndex:
                 rows = self._carriers[term] = {}
                 self._term_index.add(term, term.pods)
             bump(rows, row, sign)
+            if (dense := self._dense_carriers.get(term)) is not None and row < len(dense):
+                dense[row] += sign
             if not rows:
                 del self._carriers[term]
+                self._dense_carriers.pop(term, None)
                 self._term_index.remove(term)
 
     def on(self, row: int) -> Collection[Placement]:
@@ -206,7 +211,11 @@ class PodIndex:
 
     def count_carriers(self, term: AffinityTerm) -> Ints:
         """By row, how often placed pods have this term."""
-        rows = self._carriers[term]
-        counts = np.zeros(len(self._table.infos), np.int64)
-        counts[np.fromiter(rows, np.intp, len(rows))] = np.fromiter(rows.values(), np.int64)
+        counts = self._dense_carriers.get(term)
+        if counts is None or len(counts) < len(self._table.infos):
+            if len(self._dense_carriers) >= _MAX_TALLIES:
+                self._dense_carriers.clear()
+            rows = self._carriers[term]
+            counts = self._dense_carriers[term] = np.zeros(len(self._table.infos), np.int64)
+            counts[np.fromiter(rows, np.intp, len(rows))] = np.fromiter(rows.values(), np.int64)
         return counts

@@ -1,6 +1,5 @@
 """Storage as the volume plugins see it: the API's objects, under the choices not yet written."""
 
-from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,17 +10,13 @@ from workers.model import (
     CSIStorageCapacity,
     PersistentVolume,
     PersistentVolumeClaim,
-    Pod,
     Record,
     StorageClass,
     VolumeAttachment,
 )
 from workers.model.storage import ClaimRef
-from workers.model.volumes import MIGRATED_DRIVERS, Attachable
 from workers.plugins.pod_index import Groups, Placement
-from workers.plugins.table import Ints, Journal, NodeInfo, NodeTable
-
-_UNLIMITED = 2**40
+from workers.plugins.table import Journal, NodeTable
 
 
 class BindVolume(Struct, frozen=True):
@@ -52,13 +47,11 @@ class Storage:
         self._volumes: dict[str, PersistentVolume] = objects[PersistentVolume.kind]
         self._claims: dict[str, PersistentVolumeClaim] = objects[PersistentVolumeClaim.kind]
         self._attachments: dict[str, VolumeAttachment] = objects[VolumeAttachment.kind]
-        self._csi_nodes: dict[str, CSINode] = objects[CSINode.kind]
         self._capacities: dict[str, CSIStorageCapacity] = objects[CSIStorageCapacity.kind]
         self.classes: dict[str, StorageClass] = objects[StorageClass.kind]
 
         self.claim_users: Groups[str, Placement] = Groups()
         self.disk_users: Groups[tuple[str, str], Placement] = Groups()
-        self._users_by_row: Groups[int, Placement] = Groups()
         self._index: Groups[tuple[str, str], str] = Groups()
         """Keys of objects, under the headings that `_headings` gives them."""
 
@@ -66,12 +59,12 @@ class Storage:
         """By the UID of the reserved pod that they were made for."""
         self._choosers: Groups[str, str] = Groups()
         """Those UIDs by the key of the claim, and by the name of the volume."""
+        self._writers: dict[str, str] = {}
+        """By claim, the one of its pods that writes the choice. A second write would conflict."""
         self._selection_seen: set[str] = set()
-
-        self._attached: dict[int, Counter[Attachable]] = {}
-        self._holders: Groups[Attachable, int] = Groups()
-        self._stale = Journal()
-        self._fresh_at = 0
+        self.users_by_row: Groups[int, Placement] = Groups()
+        self.stale = Journal()
+        """The rows whose attached volumes or limits may have changed."""
 
     def claim(self, key: str) -> PersistentVolumeClaim | None:
         claim = self._claims.get(key)
@@ -102,13 +95,16 @@ class Storage:
     def capacities(self, storage_class: str) -> list[CSIStorageCapacity]:
         return [self._capacities[key] for key in self._index.get(("capacity", storage_class), ())]
 
+    def attachments(self, node: str) -> list[VolumeAttachment]:
+        return [self._attachments[key] for key in self._index.get(("attached to", node), ())]
+
     def changed(self, old: Record | None, new: Record | None) -> None:
         for record, file in ((old, self._index.remove), (new, self._index.add)):
             if record is not None:
                 for heading in _headings(record):
                     file(heading, record.key)
                 for row in self.rows_concerned(record):
-                    self._stale.touch(row)
+                    self.stale.touch(row)
         selected = isinstance(new, PersistentVolumeClaim) and new.selected_node
         if new and selected and new.key in self._choosers:
             self._selection_seen.add(new.key)
@@ -127,103 +123,49 @@ class Storage:
             nodes = [self._attachments[key].node_name for key in attachments]
             claims = self._index.get(("claims of", record.name), set())
         else:
-            return list(self._users_by_row) if isinstance(record, StorageClass) else []
+            return list(self.users_by_row) if isinstance(record, StorageClass) else []
         row_of = self._table.row_of
         rows = [row_of[node] for node in nodes if node in row_of]
         return rows + [user.row for key in claims for user in self.claim_users.get(key, ())]
 
     def node_changed(self, row: int) -> None:
-        self._stale.touch(row)
+        self.stale.touch(row)
 
     def count(self, placement: Placement, sign: int) -> None:
         pod = placement.pod
         file = Groups.add if sign > 0 else Groups.remove
-        file(self._users_by_row, placement.row, placement)
+        file(self.users_by_row, placement.row, placement)
         for name in pod.claim_names():
             file(self.claim_users, f"{pod.namespace}/{name}", placement)
         for disk in pod.spec.volumes.disks if pod.spec.volumes else ():
             file(self.disk_users, (disk.kind, disk.name), placement)
-        self._stale.touch(placement.row)
-
-    # Attach limits
-
-    def attachable(self, claim_key: str) -> Attachable | None:
-        """What the claim will attach. Until it has a volume, its class names the driver."""
-        claim = self._claims.get(claim_key)
-        if claim is None:
-            return None
-        if volume := self._volumes.get(claim.volume_name):
-            return volume.attachable
-        if storage_class := self.classes.get(claim.storage_class):
-            provisioner = storage_class.provisioner
-            return Attachable(MIGRATED_DRIVERS.get(provisioner, provisioner), f"claim {claim_key}")
-        return None
-
-    def attachables(self, pod: Pod) -> list[Attachable]:
-        claimed = (self.attachable(f"{pod.namespace}/{name}") for name in pod.claim_names())
-        inline = pod.spec.volumes.attachables if pod.spec.volumes else ()
-        return [*filter(None, claimed), *inline]
-
-    def attached(self, row: int) -> Counter[Attachable]:
-        """The node's volumes, each with the number of pods and attachments that keep it there."""
-        self._refresh()
-        return self._attached.get(row) or Counter()
-
-    def holders(self, volume: Attachable) -> list[int]:
-        self._refresh()
-        return list(self._holders.get(volume, ()))
-
-    def limit(self, node: str, driver: str) -> int:
-        csi_node = self._csi_nodes.get(node)
-        return csi_node.limits.get(driver, _UNLIMITED) if csi_node else _UNLIMITED
-
-    def free_slots(self, driver: str) -> Ints:
-        def read(info: NodeInfo) -> int:
-            used = sum(volume.driver == driver for volume in self._attached.get(info.row, ()))
-            return self.limit(info.node.name, driver) - used
-
-        self._refresh()
-        return self._table.column(("free slots", driver), read, self._stale)
-
-    def _refresh(self) -> None:
-        for row in self._stale.since(self._fresh_at):
-            for volume in self._attached.pop(row, ()):
-                self._holders.remove(volume, row)
-            if attached := Counter(self._find_attached(row)):
-                self._attached[row] = attached
-                for volume in attached:
-                    self._holders.add(volume, row)
-        self._fresh_at = self._stale.clock
-
-    def _find_attached(self, row: int) -> Iterator[Attachable]:
-        for user in self._users_by_row.get(row, ()):
-            yield from self.attachables(user.pod)
-        for key in self._index.get(("attached to", self._table.infos[row].node.name), ()):
-            attachment = self._attachments[key]
-            volume = self._volumes.get(attachment.volume_name)
-            if volume and volume.attachable:
-                yield Attachable(attachment.attacher, volume.attachable.handle)
+        self.stale.touch(placement.row)
 
     # Choices made for reserved pods
 
     def assume(self, uid: str, choices: tuple[VolumeWrite, ...]) -> tuple[VolumeWrite, ...]:
-        """Hold the choices for this pod, and return those that the API server does not show."""
+        """Hold the choices for this pod, and return those that it must write."""
         self._choices[uid] = choices
         writes: list[VolumeWrite] = []
         for choice in choices:
             claim = self._claims[choice.claim.key]
             self._choosers.add(claim.key, uid)
             if isinstance(choice, BindVolume):
-                volume = self._volumes[choice.volume.name]
-                self._choosers.add(volume.name, uid)
-                if volume.claim_ref is None or not volume.claim_ref.uid:
-                    writes.append(BindVolume(volume, claim))
-            elif claim.selected_node:
-                self._selection_seen.add(claim.key)
+                self._choosers.add(choice.volume.name, uid)
+                write: VolumeWrite = BindVolume(self._volumes[choice.volume.name], claim)
             else:
-                self._selection_seen.discard(claim.key)
-                writes.append(SelectNode(claim, choice.node))
+                write = SelectNode(claim, choice.node)
+                if claim.selected_node:
+                    self._selection_seen.add(claim.key)
+            if not self._is_written(write) and self._writers.setdefault(claim.key, uid) == uid:
+                writes.append(write)
         return tuple(writes)
+
+    def _is_written(self, choice: VolumeWrite) -> bool:
+        if isinstance(choice, SelectNode):
+            return choice.claim.key in self._selection_seen
+        volume = self._volumes.get(choice.volume.name)
+        return bool(volume and volume.claim_ref and volume.claim_ref.uid)
 
     def forget(self, uid: str) -> list[Record]:
         """Drop the pod's choices, and return the objects that they covered."""
@@ -232,6 +174,8 @@ class Storage:
             records.append(choice.claim)
             if isinstance(choice, BindVolume):
                 records.append(choice.volume)
+            if self._writers.get(choice.claim.key) == uid:
+                del self._writers[choice.claim.key]
         for record in records:
             self._choosers.remove(record.key, uid)
             if record.key not in self._choosers:
@@ -262,6 +206,8 @@ class Storage:
         return VolumeProgress(bound)
 
     def _undone(self, choice: VolumeWrite, claim: PersistentVolumeClaim) -> str:
+        if not self._is_written(choice) and claim.key not in self._writers:
+            return f'the pod that was binding PVC "{claim.name}" gave up'
         if isinstance(choice, SelectNode):
             if claim.key in self._selection_seen and claim.selected_node != choice.node:
                 return f'provisioning failed for PVC "{claim.name}"'
