@@ -8,8 +8,9 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import AsyncIterator, Callable
-from typing import Any, Self
+from collections.abc import AsyncIterator, Awaitable, Callable
+from functools import partial
+from typing import Any, Self, TypeVar
 from urllib.parse import urlencode
 
 import aiohttp
@@ -22,11 +23,13 @@ from workers import __version__
 from workers.outage import describe
 
 Object = dict[str, Any]
+T = TypeVar("T")
 
 _log = logging.getLogger("berth")
 _RENEW_TOKEN_EVERY = 30.0
 _RELOAD_AT_MOST_EVERY = 2.0
 _CONNECT_TIMEOUT = 5.0
+_FIRST_PAUSE = 0.05
 
 
 class ApiError(Exception):
@@ -51,7 +54,7 @@ def _is_transient(error: BaseException) -> bool:
     return isinstance(error, ApiError) and error.transient
 
 
-_backoff = tenacity.wait_random_exponential(multiplier=0.05, max=2)
+_backoff = tenacity.wait_random_exponential(multiplier=2 * _FIRST_PAUSE, max=2)
 
 
 def _wait(state: tenacity.RetryCallState) -> float:
@@ -59,14 +62,22 @@ def _wait(state: tenacity.RetryCallState) -> float:
     return max(_backoff(state), error.retry_after if isinstance(error, ApiError) else 0)
 
 
-def retrying(attempts: int = 5) -> tenacity.AsyncRetrying:
+async def retried(call: Callable[..., Awaitable[T]], *args: Any, attempts: int = 5) -> T:
     """Bounded retries of transient failures, no sooner than the server's Retry-After."""
-    return tenacity.AsyncRetrying(
-        stop=tenacity.stop_after_attempt(attempts),
+    # Setting tenacity up costs a third as much as the request, so the first attempt goes alone.
+    try:
+        return await call(*args)
+    except ApiError as error:
+        if not error.transient:
+            raise
+        await asyncio.sleep(max(_FIRST_PAUSE, error.retry_after))
+    again = tenacity.AsyncRetrying(
+        stop=tenacity.stop_after_attempt(attempts - 1),
         wait=_wait,
         retry=tenacity.retry_if_exception(_is_transient),
         reraise=True,
     )
+    return await again(call, *args)
 
 
 class RateLimit:
@@ -149,10 +160,9 @@ class ApiClient:
     async def pages(self, path: str, query: dict[str, str]) -> AsyncIterator[Object]:
         """A consistent list, page by page. After a 410 the caller starts from page one."""
         query = query | {"limit": "500"}
+        get = partial(self.request, "GET", timeout=60, throttled=False)
         while True:
-            page: Object = await retrying(3)(
-                self.request, "GET", f"{path}?{urlencode(query)}", timeout=60, throttled=False
-            )
+            page = await retried(get, f"{path}?{urlencode(query)}", attempts=3)
             yield page
             if not (token := page["metadata"].get("continue")):
                 return

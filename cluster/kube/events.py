@@ -8,7 +8,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from cluster.kube.client import ApiClient, ApiError, Object, retrying
+from cluster.kube.client import ApiClient, ApiError, Object, retried
 from cluster.kube.writes import micro_timestamp
 from workers.model import Pod
 
@@ -87,7 +87,7 @@ class EventRecorder:
         while True:
             event = await self._queue.get()
             try:
-                await retrying(3)(self._write, event)
+                await retried(self._write, event, attempts=3)
             except ApiError as error:
                 if error.status != 409:  # an earlier attempt created it
                     self._on_drop()

@@ -13,7 +13,7 @@ from opentelemetry.trace import SpanKind
 
 from cluster.coordination.commit_log import Intent
 from cluster.kube import writes
-from cluster.kube.client import ApiClient, ApiError, retrying
+from cluster.kube.client import ApiClient, ApiError, retried
 from cluster.leader.attempt import Attempt
 from cluster.observe.metrics import Metrics
 from cluster.observe.tracing import traceparent
@@ -65,7 +65,7 @@ class Binder:
     async def _bind(self, binding: Binding, attempt: Attempt, epoch: int) -> None:
         annotations = {"berth/epoch": str(epoch), "berth/trace-id": attempt.trace.id}
         try:
-            await retrying(_BIND_ATTEMPTS)(self._send, binding, attempt, annotations)
+            await retried(self._send, binding, attempt, annotations, attempts=_BIND_ATTEMPTS)
         except ApiError as error:
             if not error.moved_on:
                 binding.error = f'running Bind plugin "DefaultBinder": {error}'
@@ -99,7 +99,7 @@ class Binder:
         pause = 0.1
         while not binding.settled:
             try:
-                await retrying()(self._fence, binding)
+                await retried(self._fence, binding)
             except ApiError as error:
                 if not error.moved_on:
                     _log.warning("Cannot give up the bind of %s: %s", binding.intent.key, error)

@@ -13,7 +13,7 @@ from typing import NamedTuple, cast
 
 from cluster.coordination.commit_log import Intent
 from cluster.kube import writes
-from cluster.kube.client import ApiClient, ApiError, retrying
+from cluster.kube.client import ApiClient, ApiError, retried
 from cluster.kube.reflector import Reflector
 from cluster.kube.resources import RESOURCES
 from workers.engine import Engine, SchedulerConfig
@@ -139,7 +139,7 @@ class Cache:
         async def work() -> None:
             for intent in remaining:
                 with contextlib.suppress(ApiError):  # the watch tells which ones took
-                    await retrying()(writes.fence, self._client, intent)
+                    await retried(writes.fence, self._client, intent)
 
         await asyncio.gather(*(work() for _ in range(_FENCES_AT_ONCE)))
 

@@ -10,7 +10,7 @@ import logging
 from typing import NamedTuple
 
 from cluster.kube import writes
-from cluster.kube.client import ApiClient, ApiError, Object, retrying
+from cluster.kube.client import ApiClient, ApiError, Object, retried
 from cluster.leader.cache import Cache
 from workers.model import Pod
 
@@ -80,14 +80,14 @@ class Conditions:
     async def write(self, uid: str) -> None:
         """Now, ahead of the queue."""
         with contextlib.suppress(ApiError):
-            await retrying()(self._patch, uid)
+            await retried(self._patch, uid)
 
     async def _work(self) -> None:
         while True:
             uid = await self._queue.get()
             self._queued.discard(uid)
             try:
-                await retrying()(self._patch, uid)
+                await retried(self._patch, uid)
             except ApiError as error:
                 if not error.moved_on:  # otherwise the watch is about to bring the pod again
                     _log.warning("Cannot update a pending pod's status: %s", error)

@@ -5,7 +5,7 @@ import logging
 import time
 
 from cluster.kube import writes
-from cluster.kube.client import ApiClient, ApiError, retrying
+from cluster.kube.client import ApiClient, ApiError, retried
 from cluster.kube.events import EventRecorder
 from cluster.leader.attempt import Attempt
 from cluster.leader.conditions import Conditions
@@ -36,7 +36,7 @@ class Evictor:
             )
             for victim in victims:
                 try:
-                    await retrying()(self._evict, victim, preemptor.scheduler_name)
+                    await retried(self._evict, victim, preemptor.scheduler_name)
                 except ApiError as error:
                     if not _gone(error):
                         problem = f"preempting {victim.key}: {error}"

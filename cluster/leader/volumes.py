@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from cluster.kube import writes
-from cluster.kube.client import ApiClient, ApiError, retrying
+from cluster.kube.client import ApiClient, ApiError, retried
 from cluster.leader.attempt import Attempt
 from cluster.leader.cache import Cache
 from workers.engine import Placed
@@ -79,6 +79,6 @@ class VolumeWaits:
         async with self._slots:
             try:
                 for write in wait.placed.volume_writes:
-                    await retrying()(writes.write_volume, self._client, write)
+                    await retried(writes.write_volume, self._client, write)
             except ApiError as error:
                 wait.error = str(error)
