@@ -19,6 +19,7 @@ from cluster.coordination.view import ReplicaEntry, View
 from cluster.health import Health
 from cluster.kube.client import ApiError
 from cluster.leader import gauges
+from cluster.leader.scope import Scope
 from cluster.leader.services import Services
 from cluster.leader.term import Term
 from cluster.observe.pod_trace import trace_id
@@ -44,6 +45,7 @@ class Replica:
         self._health = health
         self._addresses = {"listen": listen, "ui": ui}
         self._view = View(services.redis, services.keys)
+        self._scope = Scope()
         self._term: Term | None = None
         self._role: asyncio.Task[None] | None = None
         self._elected: Change | None = None
@@ -69,25 +71,22 @@ class Replica:
         if "default-scheduler" in self._settings.config.profiles and not self._settings.force:
             self._bar("kube-scheduler", "it has not yet checked that kube-scheduler is stopped")
             work.append(self._yield_to_kube_scheduler())
-        tasks = [asyncio.create_task(job) for job in work]
-        stopped = asyncio.create_task(stop.wait())
+        for job in work:
+            self._scope.create_task(job)
         self._elector.start()
         try:
-            await asyncio.wait([stopped, *tasks], return_when=asyncio.FIRST_COMPLETED)
-            for task in tasks:
-                if task.done():
-                    task.result()
+            await self._scope.run(self._serve_until(stop))
         finally:
-            self._elector.stop()  # first, so that a standby leads while we tidy up
-            await asyncio.to_thread(self._elector.join, 1)
-            await services.events.drain(1)
-            stopped.cancel()
-            for task in tasks:
-                task.cancel()
-            await asyncio.wait(tasks, timeout=1)
-            with contextlib.suppress(redis.RedisError, TimeoutError):
-                async with asyncio.timeout(0.5):
-                    await services.redis.hdel(services.keys.replicas, self._settings.id)
+            self._elector.stop()
+        with contextlib.suppress(redis.RedisError, TimeoutError):
+            async with asyncio.timeout(0.5):
+                await services.redis.hdel(services.keys.replicas, self._settings.id)
+
+    async def _serve_until(self, stop: asyncio.Event) -> None:
+        await stop.wait()
+        self._elector.stop()  # first, so that a standby leads while we tidy up
+        await asyncio.to_thread(self._elector.join, 1)
+        await self._services.events.drain(1)
 
     def refresh_gauges(self) -> None:
         """For the probes' thread. If the loop is stuck, the last values are served."""
@@ -137,13 +136,8 @@ class Replica:
             change, self._elected = self._elected, None
             role: Coroutine[None, None, None]
             role = self._lead(change.token, change) if change and change.token else self._stand_by()
-            self._role = asyncio.create_task(role)
-            try:
-                await asyncio.wait([self._role])
-            finally:
-                self._role.cancel()
-            if not self._role.cancelled():
-                self._role.result()
+            self._role = self._scope.create_task(role)
+            await asyncio.wait([self._role])
 
     async def _stand_by(self) -> None:
         cache = self._services.cache
@@ -165,9 +159,9 @@ class Replica:
         self._services.metrics.terms.inc()
         try:
             await term.run()
-        except* CannotLead as ended:
-            self._elector.resign(token, str(ended.exceptions[0]))
-        except* Exception:
+        except CannotLead as reason:
+            self._elector.resign(token, str(reason))
+        except Exception:
             _log.exception("The term failed.")
             self._elector.resign(token, "an internal error")
         finally:
@@ -180,12 +174,13 @@ class Replica:
         while not self._health.synced:  # noqa: ASYNC110
             await asyncio.sleep(_TICK_EVERY)
         await preflight.check_version(self._services.client)
-        await asyncio.Event().wait()
 
     async def _tick(self) -> None:
         health = self._health
         while True:
-            health.ticked_at = now = time.monotonic()
+            now = time.monotonic()
+            if self._elected is None:  # a role that will not end is as bad as a stalled loop
+                health.ticked_at = now
             health.writing_since = self._term.writing_since if self._term else None
             self._stale = self._stale_watches(now)
             health.watch_stale_for = max(self._stale.values())
@@ -270,7 +265,8 @@ class Replica:
             self._health.other_is_fit = any(other.ready and not other.reason for other in others)
             services.epoch = max([services.epoch, *(other.epoch for other in others)])
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._news.wait(), registry.ANNOUNCE_EVERY / 2)
+                async with asyncio.timeout(registry.ANNOUNCE_EVERY / 2):
+                    await self._news.wait()
 
     def _entry(self) -> ReplicaEntry:
         settings = self._settings

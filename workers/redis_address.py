@@ -4,6 +4,7 @@ The two libraries read URLs differently (kombu skips certificate checks on a bar
 so neither is given the user's URL.
 """
 
+import asyncio
 import ssl
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -29,6 +30,20 @@ _SENTINEL_LOGIN = ("sentinel_username", "sentinel_password")
 
 class AddressError(ValueError):
     """The URL cannot be used. The message never quotes it, since it may hold a password."""
+
+
+class _CancellableRedis(redis.asyncio.Redis):
+    """redis-py sends through `wait_for`, which before Python 3.12 can swallow a cancellation."""
+
+    async def execute_command(self, *args: Any, **options: Any) -> Any:
+        task = asyncio.current_task()
+        assert task is not None
+        requests = task.cancelling()
+        try:
+            return await super().execute_command(*args, **options)  # type: ignore[no-untyped-call]
+        finally:
+            if task.cancelling() > requests:
+                raise asyncio.CancelledError
 
 
 @dataclass(frozen=True)
@@ -78,12 +93,14 @@ class RedisAddress:
     def client(self, timeout: float) -> redis.Redis:
         """A client that never retries by itself: a hidden retry can outlast the lock."""
         retry = redis.retry.Retry(NoBackoff(), 0)
-        client: redis.Redis = self._connect(redis, timeout, retry)
+        client: redis.Redis = self._connect(redis, redis.Redis, timeout, retry)
         return client
 
     def async_client(self, timeout: float) -> redis.asyncio.Redis:
         retry = redis.asyncio.retry.Retry(NoBackoff(), 0)
-        client: redis.asyncio.Redis = self._connect(redis.asyncio, timeout, retry)
+        client: redis.asyncio.Redis = self._connect(
+            redis.asyncio, _CancellableRedis, timeout, retry
+        )
         return client
 
     def broker_settings(self, timeout: float) -> dict[str, Any]:
@@ -105,15 +122,15 @@ class RedisAddress:
             "broker_transport_options": transport,
         }
 
-    def _connect(self, library: Any, timeout: float, retry: Any) -> Any:
+    def _connect(self, library: Any, client: Any, timeout: float, retry: Any) -> Any:
         settings = _timeouts(timeout) | self._tls()
         settings |= {"db": self.db, "username": self.username, "password": self.password}
         if not self.master:
             host, port = self.hosts[0]
-            return library.Redis(host=host, port=port, retry=retry, **settings)
+            return client(host=host, port=port, retry=retry, **settings)
         asking = self._sentinel(timeout) | {"retry": retry}
         sentinels = library.Sentinel(list(self.hosts), sentinel_kwargs=asking)
-        return sentinels.master_for(self.master, retry=retry, **settings)
+        return sentinels.master_for(self.master, client, retry=retry, **settings)
 
     def _sentinel(self, timeout: float) -> dict[str, Any]:
         login = {name.removeprefix("sentinel_"): self.options.get(name) for name in _SENTINEL_LOGIN}

@@ -208,6 +208,8 @@ class ApiClient:
         raise ApiError(response.status, message, min(int(wait), 60) if wait.isdecimal() else 0)
 
     def _unanswered(self, method: str, error: Exception) -> ApiError:
+        if (task := asyncio.current_task()) and task.cancelling():
+            raise asyncio.CancelledError  # aiohttp reports one that meets a timeout as the timeout
         self._observe(method, 0)
         if isinstance(error, aiohttp.ClientSSLError):
             self._refused.set()
@@ -233,7 +235,8 @@ class ApiClient:
     async def _keep_signed_in(self) -> None:
         while True:
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._refused.wait(), _RENEW_TOKEN_EVERY)
+                async with asyncio.timeout(_RENEW_TOKEN_EVERY):
+                    await self._refused.wait()
             try:
                 if self._refused.is_set():
                     await asyncio.to_thread(self._credentials.reload)

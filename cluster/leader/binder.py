@@ -15,6 +15,7 @@ from cluster.coordination.commit_log import Intent
 from cluster.kube import writes
 from cluster.kube.client import ApiClient, ApiError, retried
 from cluster.leader.attempt import Attempt
+from cluster.leader.scope import Scope
 from cluster.observe.metrics import Metrics
 from cluster.observe.tracing import traceparent
 
@@ -34,26 +35,26 @@ class Binding:
 
 
 class Binder:
-    def __init__(self, client: ApiClient, metrics: Metrics, group: asyncio.TaskGroup) -> None:
+    def __init__(self, client: ApiClient, metrics: Metrics, scope: Scope) -> None:
         self.bindings: dict[str, Binding] = {}  # by pod UID, oldest first
         self.inherited = 0
         # When the API server said that a pod had changed, for those that the watch has yet to show.
         self.unseen: dict[str, float] = {}
         self._client = client
         self._metrics = metrics
-        self._group = group
+        self._scope = scope
         self._bind_slots = asyncio.Semaphore(_BINDS_AT_ONCE)
         self._fence_slots = asyncio.Semaphore(_FENCES_AT_ONCE)
 
     def bind(self, intent: Intent, attempt: Attempt, epoch: int) -> asyncio.Task[None]:
         """Only for an intent that is in the Lease."""
         binding = self.bindings[intent.uid] = Binding(intent, attempt)
-        return self._group.create_task(self._bind(binding, attempt, epoch))
+        return self._scope.create_task(self._bind(binding, attempt, epoch))
 
     def inherit(self, intent: Intent) -> None:
         binding = self.bindings[intent.uid] = Binding(intent, None)
         self.inherited += 1
-        self._group.create_task(self._give_up(binding))
+        self._scope.create_task(self._give_up(binding))
 
     def settle(self, uid: str) -> Binding | None:
         self.unseen.pop(uid, None)
@@ -69,7 +70,7 @@ class Binder:
         except ApiError as error:
             if not error.moved_on:
                 binding.error = f'running Bind plugin "DefaultBinder": {error}'
-            self._group.create_task(self._give_up(binding))
+            self._scope.create_task(self._give_up(binding))
         else:
             self._expect(binding)
 

@@ -18,6 +18,7 @@ from cluster.leader.attempt import Attempt
 from cluster.leader.cache import intent_for
 from cluster.leader.fanout import FanOut
 from cluster.leader.outcomes import Outcomes
+from cluster.leader.scope import Scope
 from cluster.leader.services import Services
 from cluster.observe.pod_trace import PodTrace
 from workers import __version__
@@ -46,7 +47,7 @@ class Cycle:
         queues: Queues,
         fanout: FanOut,
         outcomes: Outcomes,
-        group: asyncio.TaskGroup,
+        scope: Scope,
     ) -> None:
         self._services = services
         self._cache = services.cache
@@ -56,7 +57,7 @@ class Cycle:
         self._queues = queues
         self._fanout = fanout
         self._outcomes = outcomes
-        self._group = group
+        self._scope = scope
         self._exchanged_at = self._scheduled_at = 0.0
 
     async def run(self) -> None:
@@ -211,7 +212,7 @@ class Cycle:
             binds.append(
                 self._outcomes.binder.bind(self._log.open[attempt.pod.uid], attempt, epoch)
             )
-        self._group.create_task(self._time_binds(binds, now))
+        self._scope.create_task(self._time_binds(binds, now))
 
     async def _time_binds(self, binds: list[asyncio.Task[None]], started: float) -> None:
         with self._stage("bind", started) as span:

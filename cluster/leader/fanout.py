@@ -20,6 +20,7 @@ from opentelemetry import trace
 
 from cluster.coordination.view import View, WorkerReport
 from cluster.leader.publisher import Publisher, PublishError
+from cluster.leader.scope import Scope
 from cluster.observe.metrics import Metrics
 from cluster.observe.tracing import traceparent
 from workers import __version__, tasks
@@ -101,17 +102,12 @@ class FanOut:
         self._waiting: dict[int, asyncio.Future[tasks.Reply]] = {}
         self._numbers = itertools.count()
         self._batch: Batch | None = None
-        self._group = asyncio.TaskGroup()
+        self._scope = Scope()
 
     async def run(self) -> None:
         """Follow the workers and keep them synced. `evaluate` needs this running."""
-        async with self._group:
-            self._group.create_task(self._read_replies())
-            view = View(self._redis, self._keys)
-            while True:
-                with contextlib.suppress(redis.RedisError):  # the cycle reports the outage
-                    await self._update_links(await view.workers())
-                await asyncio.sleep(_LOOK_EVERY)
+        self._scope.create_task(self._read_replies())
+        await self._scope.run(self._follow_workers())
 
     def reports(self) -> dict[str, WorkerReport]:
         troubles = {
@@ -134,7 +130,7 @@ class FanOut:
         links = [link for link in self._links.values() if link.shards]
         self._batch = batch
         asked = {
-            link: self._group.create_task(self._ask(link, batch))
+            link: self._scope.create_task(self._ask(link, batch))
             for link in links
             if not link.trouble and link.shards & link.feed.synced
         }
@@ -237,6 +233,13 @@ class FanOut:
                 if reply and (waiter := self._waiting.get(reply.number)) and not waiter.done():
                     waiter.set_result(reply)
 
+    async def _follow_workers(self) -> None:
+        view = View(self._redis, self._keys)
+        while True:
+            with contextlib.suppress(redis.RedisError):  # the cycle reports the outage
+                await self._update_links(await view.workers())
+            await asyncio.sleep(_LOOK_EVERY)
+
     async def _update_links(self, workers: list[WorkerEntry]) -> None:
         live = {worker.incarnation: worker for worker in workers}
         if live.keys() == self._links.keys():
@@ -256,7 +259,7 @@ class FanOut:
                 _log.warning("Not using worker %s: %s.", entry.id, link.mismatch)
             else:
                 _log.info("Worker %s joined.", entry.id)
-                link.keeper = self._group.create_task(self._keep_synced(link))
+                link.keeper = self._scope.create_task(self._keep_synced(link))
         usable = {link.entry.id: link for link in self._links.values() if not link.mismatch}
         for name, shards in assign_shards(usable).items():
             usable[name].shards = shards

@@ -1,6 +1,5 @@
 """What becomes of a pod after a decision, a failure or a change: its queue, status and events."""
 
-import asyncio
 import logging
 import time
 from collections import Counter, deque
@@ -12,6 +11,7 @@ from cluster.leader.attempt import Attempt
 from cluster.leader.binder import Binder, Binding
 from cluster.leader.conditions import Conditions, Wanted
 from cluster.leader.preemption import Evictor
+from cluster.leader.scope import Scope
 from cluster.leader.services import Services
 from cluster.leader.volumes import VolumeWaits
 from cluster.observe.pod_trace import PodTrace
@@ -29,12 +29,10 @@ class _Parked(NamedTuple):
 
 
 class Outcomes:
-    def __init__(
-        self, services: Services, log: CommitLog, queues: Queues, group: asyncio.TaskGroup
-    ) -> None:
-        self.binder = Binder(services.client, services.metrics, group)
+    def __init__(self, services: Services, log: CommitLog, queues: Queues, scope: Scope) -> None:
+        self.binder = Binder(services.client, services.metrics, scope)
         self.conditions = Conditions(services.client, services.cache)
-        self.volumes = VolumeWaits(services.client, services.cache, group)
+        self.volumes = VolumeWaits(services.client, services.cache, scope)
         self.woken_at: dict[str, float] = {}
         self._services = services
         self._engine = services.cache.engine
@@ -42,7 +40,7 @@ class Outcomes:
         self._events = services.events
         self._log = log
         self._queues = queues
-        self._group = group
+        self._scope = scope
         self._evictor = Evictor(services.client, self.conditions, services.events)
         self._parked: dict[str, _Parked] = {}  # oldest first
         self._failed_evictions: deque[tuple[Attempt, str]] = deque()
@@ -91,7 +89,7 @@ class Outcomes:
             self._metrics.preemptions.inc()
         if decision.victims and decision.nominated_node:
             self._metrics.victims.observe(len(decision.victims))
-            self._group.create_task(self._evict(attempt, decision.nominated_node, decision.victims))
+            self._scope.create_task(self._evict(attempt, decision.nominated_node, decision.victims))
 
     def failed(self, attempt: Attempt, message: str) -> None:
         """Never `Unschedulable`, on which autoscalers buy nodes."""

@@ -14,6 +14,7 @@ from cluster.coordination.queues import Queues
 from cluster.leader.cycle import Cycle
 from cluster.leader.fanout import FanOut
 from cluster.leader.outcomes import Outcomes
+from cluster.leader.scope import Scope
 from cluster.leader.services import Services
 from workers import __version__
 
@@ -48,11 +49,11 @@ class Term:
             services.metrics,
             settings.worker_timeout,
         )
-        # Everything that the term starts runs in this group, and so ends with it.
-        self._group = asyncio.TaskGroup()
-        self.outcomes = Outcomes(services, self.log, self.queues, self._group)
+        # Everything that the term starts runs in this scope, and so ends with it.
+        self._scope = Scope()
+        self.outcomes = Outcomes(services, self.log, self.queues, self._scope)
         self._cycle = Cycle(
-            services, self.log, self._commit, self.queues, self.fanout, self.outcomes, self._group
+            services, self.log, self._commit, self.queues, self.fanout, self.outcomes, self._scope
         )
         self._services = services
         self._won = won
@@ -60,14 +61,16 @@ class Term:
     async def run(self) -> None:
         cache = self._services.cache
         try:
-            async with self._group:
-                await self._take_over()
-                self._group.create_task(self.outcomes.conditions.run())
-                self._group.create_task(self.fanout.run())
-                await self._cycle.run()
+            await self._scope.run(self._lead())
         finally:
             cache.on_pod = None
             cache.engine.reset()
+
+    async def _lead(self) -> None:
+        await self._take_over()
+        self._scope.create_task(self.outcomes.conditions.run())
+        self._scope.create_task(self.fanout.run())
+        await self._cycle.run()
 
     async def _take_over(self) -> None:
         services, now = self._services, time.time_ns()

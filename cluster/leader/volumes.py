@@ -13,6 +13,7 @@ from cluster.kube import writes
 from cluster.kube.client import ApiClient, ApiError, retried
 from cluster.leader.attempt import Attempt
 from cluster.leader.cache import Cache
+from cluster.leader.scope import Scope
 from workers.engine import Placed
 
 _CHECK_EVERY = 0.1
@@ -28,11 +29,11 @@ class Wait:
 
 
 class VolumeWaits:
-    def __init__(self, client: ApiClient, cache: Cache, group: asyncio.TaskGroup) -> None:
+    def __init__(self, client: ApiClient, cache: Cache, scope: Scope) -> None:
         self.waits: dict[str, Wait] = {}
         self._client = client
         self._cache = cache
-        self._group = group
+        self._scope = scope
         self._slots = asyncio.Semaphore(_WRITES_AT_ONCE)
         self._checked_at = 0.0
 
@@ -42,7 +43,7 @@ class VolumeWaits:
 
     def begin(self, attempt: Attempt, placed: Placed, timeout: float) -> None:
         wait = self.waits[attempt.pod.uid] = Wait(attempt, placed, time.monotonic() + timeout)
-        self._group.create_task(self._write(wait))
+        self._scope.create_task(self._write(wait))
 
     def finished(self) -> Iterator[Wait]:
         """Waits that are over, with an error or with the pod, as it is now, still fitting."""

@@ -1,3 +1,4 @@
+import asyncio
 import ssl
 
 import pytest
@@ -55,3 +56,20 @@ def test_celery_checks_certificates_of_sentinels_and_masters():
     sentinels = settings["broker_transport_options"]["sentinel_kwargs"]
     for tls in (settings["broker_use_ssl"], sentinels):
         assert (tls["ssl_cert_reqs"], tls["ssl_check_hostname"]) == (ssl.CERT_REQUIRED, True)
+
+
+@pytest.mark.parametrize("turns", range(1, 7))
+def test_a_cancellation_is_never_lost_in_a_command(redis_sandbox, turns):
+    """A term of leadership ends only when all its tasks do."""
+
+    async def is_cancelled():
+        async with RedisAddress.parse(redis_sandbox.redis_url).async_client(30) as client:
+            await client.ping()
+            task = asyncio.create_task(client.blpop(["empty"], 0.2))
+            for _ in range(turns):
+                await asyncio.sleep(0)
+            task.cancel()
+            await asyncio.wait([task])
+            return task.cancelled()
+
+    assert asyncio.run(is_cancelled())
