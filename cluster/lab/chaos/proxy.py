@@ -37,6 +37,7 @@ class Network:
     def __enter__(self) -> Self:
         self.loop = uvloop.new_event_loop()
         self._servers: list[asyncio.Server] = []
+        self._connections: set[asyncio.Task[None]] = set()
         self._thread = threading.Thread(target=self.loop.run_forever, name="proxy", daemon=True)
         self._thread.start()
         return self
@@ -49,11 +50,17 @@ class Network:
 
     def listen(self, handler: Handler) -> int:
         async def serve(reader: Reader, writer: Writer) -> None:
-            with contextlib.closing(writer), contextlib.suppress(asyncio.CancelledError, *_BROKEN):
+            with contextlib.closing(writer), contextlib.suppress(*_BROKEN):
                 await handler(reader, writer)
 
+        def accept(reader: Reader, writer: Writer) -> None:
+            # The loop holds tasks weakly, and one whose client has died must still finish.
+            task = asyncio.create_task(serve(reader, writer))
+            self._connections.add(task)
+            task.add_done_callback(self._connections.discard)
+
         port = free_port()
-        self._servers.append(self._run(asyncio.start_server(serve, HOST, port, backlog=1024)))
+        self._servers.append(self._run(asyncio.start_server(accept, HOST, port, backlog=1024)))
         return port
 
     def _run(self, coroutine: Coroutine[Any, Any, T]) -> T:
@@ -172,6 +179,7 @@ class ApiRoute:
         self.loses_replies = False  # binds take effect, and their connections then break
         self.refusal: int | None = None  # the status that about half of all requests get
         self.in_flight: list[str] = []  # the pods of binds that are not yet answered
+        self.held: list[str] = []  # those of them that have yet to pass `binds`
         self.bind_statuses = Counter[int]()
         self.lost_replies = 0
         self.refused = 0
@@ -213,7 +221,11 @@ class ApiRoute:
         try:
             if self.bind_delay:
                 await asyncio.sleep(self.bind_delay)
-            await self.binds.passed()
+            self.held.append(pod)
+            try:
+                await self.binds.passed()
+            finally:
+                self.held.remove(pod)
             await self.link.passed()
             exchange.bind_status = asyncio.get_running_loop().create_future()
             to_server.write(request)

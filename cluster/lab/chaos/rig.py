@@ -193,7 +193,7 @@ class Rig:
             caught = [
                 replica
                 for replica, (route, _) in self.routes.items()
-                if (name in route.in_flight if name else route.in_flight)
+                if (name in route.held if name else route.held)
             ]
             return leader if caught and (leader := self.sandbox.leader()) in caught else None
 
