@@ -72,6 +72,9 @@ def command(
     data: Annotated[
         Path | None, option("--data", "Keep the prepared clusters here, for later invocations.")
     ] = None,
+    prepare_only: Annotated[
+        bool, option("--prepare-only", "Only fill --data with throughput's clusters.")
+    ] = False,
 ) -> None:
     """Benchmark Berth in sandboxes on this machine, which should be otherwise idle."""
     settings = Settings(
@@ -91,8 +94,11 @@ def command(
     report = Report(out, shlex.join(["berth", *sys.argv[1:]]))
     with terminal.command_errors(), tempfile.TemporaryDirectory(prefix="berth-data-") as scratch:
         _check(settings, chosen)
-        terminal.prepare_report(out)
         terminal.prepare_report(data)
+        if prepare_only:
+            _prepare(settings, data)
+            return
+        terminal.prepare_report(out)
         try:
             _measure(chosen, settings, Images(data or Path(scratch)), report)
         finally:
@@ -121,6 +127,13 @@ def _check(settings: Settings, parts: list[Part]) -> None:
         raise InputError(f"without an API server the workloads are {', '.join(workloads.BASIC)}")
     if Part.LATENCY in parts and settings.replicas < 2:
         raise InputError("latency kills the leader, so it needs --replicas 2 or more")
+
+
+def _prepare(settings: Settings, data: Path | None) -> None:
+    if data is None:
+        raise InputError("--prepare-only needs --data DIRECTORY")
+    for name in workloads.chosen(settings):
+        Images(data).prepare(workloads.build(name, settings))
 
 
 def _measure(parts: list[Part], settings: Settings, images: Images, report: Report) -> None:

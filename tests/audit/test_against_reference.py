@@ -13,7 +13,8 @@ from tests.reference.generator.world import World
 def cases(seeds):
     """(story, pod, the reference's verdict), with the pod not yet in the story."""
     for seed in seeds:
-        world = World(seed, most_nodes=6)
+        if len((world := World(seed)).node_names) > 12:
+            continue  # larger ones only take longer
         for pod in world.pending_pods(6):
             pod["spec"]["schedulerName"] = "berth"
             pod["status"].pop("nominatedNodeName", None)

@@ -12,6 +12,8 @@ from cluster.lab.bench.workloads import SYNTHETIC, build
 from cluster.lab.members import BERTH
 from cluster.lab.processes import clean_environment
 
+PATIENT = "--run-flag=--lock-ttl=20"  # a busy machine must not change the leader
+
 
 def bench(out, *args):
     command = [*BERTH, "bench", *args, "--nodes=6", "--runs=1", f"--out={out}"]
@@ -22,7 +24,7 @@ def bench(out, *args):
 
 def test_both_schedulers_get_the_same_cluster_and_are_audited(tmp_path):
     contenders = ("--contender=berth", "--contender=kube-scheduler", "--replicas=1", "--workers=0")
-    parts = bench(tmp_path, "--workload=preemption", "--pods=32", *contenders)
+    parts = bench(tmp_path, "--workload=preemption", "--pods=32", PATIENT, *contenders)
     outcomes = [
         (run["contender"], run.get("binds"), run["void"], run.get("audit"))
         for run in parts["throughput"]["runs"]
@@ -60,6 +62,7 @@ def test_the_api_server_accepts_every_workload(api):
         (["--openb", "missing.csv", "missing.csv"], "cannot read missing.csv"),
         (["no-api", "--workload=churn"], "without an API server the workloads are"),
         (["latency", "--replicas=1"], "--replicas 2 or more"),
+        (["--prepare-only"], "needs --data"),
         (["--cap=inf"], "finite"),
     ],
 )

@@ -46,7 +46,7 @@ RUNS = [
     run("ceiling", 800.0),
     *(run("kube-scheduler", rate) for rate in (100.0, 200.0, 900.0)),
     run("berth", 500.0, capped=True, seconds=8.0),
-    run("berth", 700.0),
+    run("berth", 700.0, with_events_per_second=400.0),
     run("berth", 9000.0, void="the leader evaluated shards itself"),
 ]
 
@@ -54,7 +54,7 @@ RUNS = [
 def test_ratios_are_of_the_medians_of_the_runs_that_count():
     (row,) = tables.side_by_side(RUNS)
     assert (row["kube-scheduler"], row["berth"], row["runs"]) == (200, 600, "3 + 2")
-    assert (row["ratio"], row["of_ceiling"]) == (3, 0.75)
+    assert (row["ratio"], row["of_ceiling"]) == (3, 0.5)
 
 
 def test_the_files_are_complete_after_every_run(tmp_path):

@@ -62,14 +62,17 @@ def _observe(sandbox: Sandbox, settings: Settings, numbers: range) -> Row:
 
 def _relist(sandbox: Sandbox, probe: str) -> Row:
     """Without its Lease, the next term must list every pod again while it holds the lock."""
-    before = sandbox.commit_log() or {}
-    began = time.monotonic()
+
+    def terms() -> float:
+        replicas = sandbox.replicas.values()
+        return sum(each.metrics().value("berth_leadership_changes_total") for each in replicas)
+
+    before, began = terms(), time.monotonic()
     sandbox.api.delete("Lease", sandbox.scheduler_name, "kube-system")
     sandbox.api.create(objects.pod(probe))
     sandbox.wait_bound(probe, timeout=_PATIENCE)
-    terms = (sandbox.commit_log() or {})["epoch"] - before["epoch"]
     # The deletion itself ends one term.
-    return {"relist_s": time.monotonic() - began, "terms_lost_to_relist": terms - 1}
+    return {"relist_s": time.monotonic() - began, "terms_lost_to_relist": terms() - before - 1}
 
 
 @contextmanager

@@ -42,6 +42,8 @@ def side_by_side(runs: Sequence[Row]) -> list[Row]:
         kube = cases.get((name, Contender.KUBE_SCHEDULER), {})
         berth = cases.get((name, Contender.BERTH), {})
         theirs, ours = kube.get("pods_per_second"), berth.get("pods_per_second")
+        # The ceiling writes every event, so Berth is set against it only once it has too.
+        complete = berth.get("with_events_per_second")
         rows.append(
             {
                 "workload": name,
@@ -49,7 +51,8 @@ def side_by_side(runs: Sequence[Row]) -> list[Row]:
                 "berth": ours,
                 "ratio": ours / theirs if ours and theirs else None,
                 "ceiling": ceiling,
-                "of_ceiling": ours / ceiling if ours and ceiling else None,
+                "berth_with_events": complete,
+                "of_ceiling": complete / ceiling if complete and ceiling else None,
                 "runs": f"{kube.get('runs', 0)} + {berth.get('runs', 0)}",
             }
         )

@@ -33,7 +33,7 @@ _POLL, _STALL = 0.25, 120
 
 def measure(settings: Settings, images: Images) -> Iterator[Row]:
     """Round after round, so that a benchmark cut short has seen every workload."""
-    names = settings.workloads or [*workloads.SYNTHETIC, *(["openb"] if settings.openb else [])]
+    names = workloads.chosen(settings)
     schedulers = [each for each in settings.contenders if each != Contender.CEILING]
     for run in range(1, (settings.runs or 3) + 1):
         turns = [("identical", Contender.CEILING)] * (Contender.CEILING in settings.contenders)
@@ -149,6 +149,9 @@ class _Race:
         cpu = {name: seconds - spent[name] for name, seconds in self._cpu().items()}
         total = audit.progress().bound
         events = self._count_events()
+        pods = audit.progress()
+        decided = pods.bound + pods.unschedulable
+        caught_up = self._last_event(events) if done else 0
         replicas = self._sandbox.replicas.values()
         fallback = meters.fallback(self._shards, meters.shard_counts(replicas))
 
@@ -156,7 +159,6 @@ class _Race:
         binds, seconds = window(
             times_seen if done else [*times_seen, time.time()], opens, self._cap
         )
-        pods = audit.progress()
         row: Row = {
             "nodes": len(workload.nodes),
             "pods": workload.pending,
@@ -164,8 +166,11 @@ class _Race:
             "binds": binds,
             "seconds": seconds,
             "capped": not done,
-            # Each scheduler writes its events behind its binds. This shows how far behind.
-            "events_share": min(1, events / max(1, pods.bound + pods.unschedulable)),
+            # Each scheduler writes its events behind its binds. These show how far behind.
+            "events_share": min(1, events / max(1, decided)),
+            "with_events_per_second": (
+                binds / max(seconds, caught_up - opens) if done and binds else None
+            ),
             "void": (self._settings.workers and fallback) or ("" if binds else "nothing to time"),
         }
         for name, used in cpu.items():
@@ -211,6 +216,15 @@ class _Race:
 
     def _cpu(self) -> dict[str, float]:
         return {name: meters.cpu_seconds(group) for name, group in self._processes.items()}
+
+    def _last_event(self, written: int) -> float:
+        """When events stopped coming, or 0 if they already have. A scheduler may drop some."""
+        began, latest = time.time(), 0.0
+        while time.time() < min(max(began, latest) + 1, began + _STALL):
+            time.sleep(0.1)
+            if (now := self._count_events()) > written:
+                written, latest = now, time.time()
+        return latest
 
     def _count_events(self) -> int:
         page = self._sandbox.api.request("GET", "/api/v1/namespaces/default/events", limit=1)

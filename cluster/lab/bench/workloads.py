@@ -110,6 +110,10 @@ SYNTHETIC = BASIC | {"deployments": _deployments, "preemption": _preemption, "ch
 NAMES = (*SYNTHETIC, "openb")
 
 
+def chosen(settings: Settings) -> tuple[str, ...]:
+    return settings.workloads or (NAMES if settings.openb else tuple(SYNTHETIC))
+
+
 def build(name: str, settings: Settings) -> Workload:
     if name == "openb" and settings.openb:
         nodes, pods = openb.read_nodes(settings.openb[0]), openb.read_pods(settings.openb[1])
