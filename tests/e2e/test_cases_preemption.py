@@ -2,9 +2,19 @@
 
 import pytest
 
-from cluster.lab.objects import namespace, node, pod, priority_class
+from cluster.lab.objects import (
+    namespace,
+    node,
+    pod,
+    pod_anti_affinity,
+    priority_class,
+    spread,
+    taint,
+)
 from tests.e2e.scene import held, priority_classes
 from tests.reference.objects import condition
+
+APP = {"app": "x"}
 
 
 @pytest.fixture(autouse=True)
@@ -139,3 +149,24 @@ def test_a_pod_that_never_preempts_evicts_nothing(scene):
     scene.submit(pod("polite", 1, priorityClassName="polite"))
     scene.pending("polite", "preemption: not eligible due to preemptionPolicy=Never.")
     assert not scene.is_terminating("tenant")
+
+
+def test_a_nominated_pod_repels_by_its_anti_affinity(scene):
+    scene.given(node("n1"), held(pod("victim", 4, nodeName="n1")))
+    scene.submit(pod("high", 1, priorityClassName="high", affinity=pod_anti_affinity(APP)))
+    scene.wait_nominated("high", "n1")
+    scene.submit(pod("unwelcome", None, labels=APP))
+    scene.pending("unwelcome", "existing pods anti-affinity")
+
+
+def test_evicting_a_terminating_pod_is_not_taken_to_lower_skew(scene):
+    scene.given(node("n1", zone="a"), node("n2", zone="b", taints=[taint("closed")]))
+    scene.submit(
+        pod("staying", labels=APP, nodeName="n1", priorityClassName="high"),
+        held(pod("leaving", labels=APP, nodeName="n1")),
+    )
+    scene.api.delete("Pod", "leaving")
+    spreading = {"labels": APP, "topologySpreadConstraints": [spread(APP)]}
+    scene.submit(pod("p", priorityClassName="medium", **spreading))
+    assert "topology spread" in scene.pending("p").partition("preemption:")[2]
+    assert scene.nomination("p") == ""
