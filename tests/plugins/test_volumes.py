@@ -151,3 +151,12 @@ def test_one_of_two_pods_that_share_a_claim_writes_and_the_other_does_not_wait_i
     assert scene.engine.volume_progress(second.pod.uid) == VolumeProgress()
     scene.engine.release(first.pod.uid)
     assert "gave up" in scene.engine.volume_progress(second.pod.uid).error
+
+
+def test_a_pod_whose_node_is_gone_no_longer_holds_an_exclusive_claim():
+    exclusive = claim("c", volume="v", mode="ReadWriteOncePod")
+    scene = scene_with(exclusive, volume("v"), on("a", "e", volumes=mounting("c")))
+    assert scene.nodes(USER) == [None]
+    scene.delete(node("a"))
+    assert scene.woken() == ["p"]
+    assert scene.nodes(USER) == ["b"]

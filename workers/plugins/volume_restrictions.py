@@ -9,6 +9,7 @@ from workers.plugins.api import Obstacle, Plugin
 from workers.plugins.cluster import Cluster
 from workers.plugins.pod_index import bump
 from workers.plugins.stateful import Checks, FilterState
+from workers.plugins.table import ABSENT
 from workers.plugins.volume_rule import VolumeRule, Volumes
 
 _DISK, _IN_USE = 1, 2
@@ -37,7 +38,8 @@ class _Conflicts(FilterState):
         for disk in self._disks:
             users.update(storage.disk_users.get((disk.kind, disk.name), ()))
         for user in users:
-            self.add(user.pod, user.row, 1)
+            if cluster.table.infos[user.row].node is not ABSENT:
+                self.add(user.pod, user.row, 1)
 
     def add(self, pod: Pod, row: int, sign: int) -> None:
         if volumes := pod.spec.volumes:
