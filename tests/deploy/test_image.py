@@ -39,11 +39,9 @@ def prefix(tmp_path_factory):
                 copy = shutil.copytree if (ROOT / name).is_dir() else shutil.copy
                 copy(ROOT / name, sources / target)
         elif instruction == "RUN":
-            env = {
-                "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
-                "PIP_NO_DEPS": str(not IS_FULL),
-            }
-            run("sh", "-c", rest.replace("/opt/berth", str(prefix)), cwd=sources, env=env)
+            script = rest if IS_FULL else rest.replace(" install ", " install --no-deps ")
+            env = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+            run("sh", "-c", script.replace("/opt/berth", str(prefix)), cwd=sources, env=env)
     shutil.rmtree(sources)
     if not IS_FULL:
         (packages,) = prefix.glob("lib/*/site-packages")
