@@ -115,5 +115,6 @@ def _ranking(decision: RecordedDecision) -> Section:
         [plugin, *(str(ranked.scores.get(plugin, "")) for ranked in best)] for plugin in plugins
     ]
     if best:
+        lines.append("A plugin with nothing to say about this pod is not listed, and counts as 0.")
         rows.append(["weighted total", *(f"{ranked.total:g}" for ranked in best)])
     return Section("Why that node", lines, ["score, 0 to 100", *(r.node for r in best)], rows)
