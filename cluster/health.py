@@ -4,6 +4,7 @@ The loop writes the observations; the elector's and the probes' threads read the
 """
 
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 _WEDGED_AFTER = 30.0
@@ -18,7 +19,12 @@ class Health:
     barred: str = ""  # why this replica must not lead, however the others are
     writing_since: float | None = None
     watch_stale_for: float = 0.0
-    other_is_fit: bool = False
+    others_fit_since: dict[str, float] = field(default_factory=dict)
+
+    def note_fit(self, replicas: Iterable[str]) -> None:
+        """The other replicas that report no doubt about themselves just now."""
+        now = time.monotonic()
+        self.others_fit_since = {name: self.others_fit_since.get(name, now) for name in replicas}
 
     def wedged(self) -> str | None:
         silence = time.monotonic() - self.ticked_at
@@ -33,11 +39,12 @@ class Health:
     def unfit(self) -> str | None:
         """Why this replica should not lead.
 
-        Trouble with the API server counts only while another replica has none. When the server
-        is slow or away for everyone, changing leaders helps nobody.
+        Trouble with the API server counts only if another replica has had none for a whole TTL.
+        When the server is slow or away for everyone, changing leaders helps nobody.
         """
         now = time.monotonic()
-        return self._unable(now) or (self._impaired(now, 1) if self.other_is_fit else None)
+        rival = now - min(self.others_fit_since.values(), default=now) >= self.lock_ttl
+        return self._unable(now) or (self._impaired(now, 1) if rival else None)
 
     def doubt(self) -> str | None:
         """What the others are told. It trips sooner, so a shared outage is known to be shared."""
@@ -53,7 +60,7 @@ class Health:
         patience = self.lock_ttl * share
         if now - self.api_heard_at > patience:
             return "the API server is not answering it"
-        if now - (self.writing_since or now) > patience:
+        if now - (self.writing_since or now) > 2.5 * patience:
             return "it cannot write the Lease"
         if self.watch_stale_for > 2.5 * patience:
             return "its watch has stalled"

@@ -110,7 +110,8 @@ class Replica:
         return status | {"jaeger_url": self._settings.jaeger_url}
 
     def pending(self) -> Iterable[Pod]:
-        return [pod for pod, _ in self._services.cache.pending.values()]
+        cache = self._services.cache
+        return [*(pod for pod, _ in cache.pending.values()), *cache.gated.values()]
 
     def explain(self, pod: Pod) -> Explanation:
         return self._services.cache.engine.explain(pod)
@@ -181,6 +182,7 @@ class Replica:
             now = time.monotonic()
             if self._elected is None:  # a role that will not end is as bad as a stalled loop
                 health.ticked_at = now
+            health.api_heard_at = self._services.client.heard_at
             health.writing_since = self._term.writing_since if self._term else None
             self._stale = self._stale_watches(now)
             health.watch_stale_for = max(self._stale.values())
@@ -201,7 +203,7 @@ class Replica:
 
     async def _probe_api(self) -> None:
         """Reading the Lease shows that the API server answers, and that a leader still leads."""
-        services, health = self._services, self._health
+        services, health, read_at = self._services, self._health, time.monotonic()
         while True:
             term = self._term if self._term and self._term.claimed else None
             try:
@@ -216,10 +218,10 @@ class Replica:
             else:
                 self._bar("lease", "")
                 services.epoch = max(services.epoch, stored.log.epoch if stored else 0)
-                if time.monotonic() - health.api_heard_at > 2 * health.lock_ttl:
+                if time.monotonic() - read_at > 2 * health.lock_ttl:
                     for reflector in services.cache.reflectors.values():
                         reflector.reconnect()  # whatever cut us off may have left them half-open
-                health.api_heard_at = time.monotonic()
+                read_at = time.monotonic()
                 if health.synced and not health.watch_stale_for and not health.writing_since:
                     services.api_outage.recovered()
             await asyncio.sleep(health.lock_ttl / 6)
@@ -262,7 +264,7 @@ class Replica:
             except redis.RedisError as error:
                 others, checked = [], False
                 services.redis_outage.failed(error)
-            self._health.other_is_fit = any(other.ready and not other.reason for other in others)
+            self._health.note_fit(other.id for other in others if not other.reason)
             services.epoch = max([services.epoch, *(other.epoch for other in others)])
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(registry.ANNOUNCE_EVERY / 2):

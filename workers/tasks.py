@@ -71,6 +71,7 @@ def create_app(address: RedisAddress, timeout: float) -> Celery:
         worker_enable_remote_control=False,
         worker_hijack_root_logger=False,
         worker_prefetch_multiplier=0,
+        worker_cancel_long_running_tasks_on_connection_loss=True,  # unset, Celery warns
         worker_disable_rate_limits=True,
     )
     return app

@@ -66,6 +66,10 @@ class Unconfirmed(Exception):
     """A request was refused or went unanswered. A swap may have happened, or happen yet."""
 
 
+class Outraced(Unconfirmed):
+    """A swap was refused because the Lease had changed, which is no fault of the server's."""
+
+
 class CannotLead(Exception):
     """This term is over, or must not begin."""
 
@@ -231,5 +235,6 @@ class CommitLog:
         await self.commit()
 
     async def _pause(self, error: Unconfirmed) -> None:
-        self._on_trouble(error)
+        if not isinstance(error, Outraced):
+            self._on_trouble(error)
         await self._sleep(_RETRY_AFTER)

@@ -102,6 +102,7 @@ class ApiClient:
         observe: Callable[[str, int], None] = lambda method, status: None,
     ) -> None:
         self.host = credentials.host
+        self.heard_at = time.monotonic()  # the last sign that the server is serving us
         self._credentials = credentials
         self._rate_limit = rate_limit
         self._observe = observe
@@ -199,6 +200,8 @@ class ApiClient:
         )
         response: aiohttp.ClientResponse = answer.response
         self._observe(method, response.status)
+        if response.status < 300 or response.status in (404, 409):
+            self.heard_at = time.monotonic()
         if response.status < 300:
             return response
         if response.status == 401:

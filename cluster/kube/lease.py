@@ -2,7 +2,7 @@
 
 import msgspec
 
-from cluster.coordination.commit_log import FORMAT, CannotLead, Log, Stored, Unconfirmed
+from cluster.coordination.commit_log import FORMAT, CannotLead, Log, Outraced, Stored, Unconfirmed
 from cluster.kube.client import ApiClient, ApiError, Object
 from cluster.kube.writes import micro_timestamp
 
@@ -57,7 +57,8 @@ class LeaseStore:
         try:
             written = (await self._request(method, path, lease))["metadata"]
         except ApiError as error:
-            raise Unconfirmed(f"writing {self._title}: {error}") from error
+            failure = Outraced if error.status == 409 else Unconfirmed
+            raise failure(f"writing {self._title}: {error}") from error
         return Stored(written["uid"], written["resourceVersion"], log, self._holder)
 
     async def _request(self, method: str, path: str, body: Object | None = None) -> Object:

@@ -80,7 +80,7 @@ class Reflector:
         async with self._client.watch(path, query, seconds) as stream:
             self.failing_since, self._doubted = None, False
             async for events in stream:
-                self.heard_at = time.monotonic()
+                self.heard_at = self._client.heard_at = time.monotonic()
                 for event in events:
                     self._version = self._deliver(kind, event["type"], event["object"])
         if time.monotonic() - opened < 1:

@@ -44,7 +44,7 @@ class Cache:
     def __init__(self, client: ApiClient, config: SchedulerConfig, outage: Outage) -> None:
         self.engine = Engine(config)
         self.pending: dict[str, tuple[Pod, float]] = {}  # ours to place, and since when, by UID
-        self.gated: set[str] = set()
+        self.gated: dict[str, Pod] = {}
         self.position = 0
         self.watermark = 0
         self.stirred = asyncio.Event()
@@ -176,9 +176,9 @@ class Cache:
             gone or pod.node_name or pod.terminating
         )
         known = self.pending.pop(pod.uid, None)
-        self.gated.discard(pod.uid)
+        self.gated.pop(pod.uid, None)
         if waits and pod.gated:
-            self.gated.add(pod.uid)
+            self.gated[pod.uid] = pod
         elif waits:
             # Creation times are whole seconds, so they serve only for pods older than the watch.
             since = known[1] if known else time.time() if self.synced else pod.created

@@ -102,6 +102,7 @@ class FanOut:
         self._waiting: dict[int, asyncio.Future[tasks.Reply]] = {}
         self._numbers = itertools.count()
         self._batch: Batch | None = None
+        self._looked = False  # a term's first cycle does not wait to learn who the workers are
         self._scope = Scope()
 
     async def run(self) -> None:
@@ -139,7 +140,7 @@ class FanOut:
         self._batch = None
 
         answers = []
-        missing = {"no_worker": 0 if links else SHARDS}
+        missing = {} if links else {"no_worker" if self._looked else "unsynced": SHARDS}
         for link in links:
             task, covered = asked.get(link), 0
             if task and not task.done():
@@ -238,6 +239,7 @@ class FanOut:
         while True:
             with contextlib.suppress(redis.RedisError):  # the cycle reports the outage
                 await self._update_links(await view.workers())
+                self._looked = True
             await asyncio.sleep(_LOOK_EVERY)
 
     async def _update_links(self, workers: list[WorkerEntry]) -> None:

@@ -98,7 +98,9 @@ def test_api_trouble_costs_the_lock_only_if_another_replica_has_none(
 ):
     health = Health(100, synced=True, **{k: time.monotonic() + v for k, v in trouble.items()})
     assert health.unfit() == alone
-    health.other_is_fit = True
+    health.note_fit(["only-just-recovered"])
+    assert health.unfit() == alone
+    health.others_fit_since["steady"] = time.monotonic() - 1000
     assert health.unfit() == with_a_fit_standby
 
 
