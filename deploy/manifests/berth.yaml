@@ -656,7 +656,7 @@ spec:
               memory: 2Gi
             requests:
               cpu: 500m
-              memory: 512Mi
+              memory: 256Mi
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
@@ -774,7 +774,7 @@ spec:
               memory: 1Gi
             requests:
               cpu: 100m
-              memory: 256Mi
+              memory: 128Mi
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
@@ -892,7 +892,7 @@ spec:
               memory: 640Mi
             requests:
               cpu: 100m
-              memory: 128Mi
+              memory: 64Mi
         - name: sentinel
           image: "redis:8.8.0-alpine"
           command: [sh, /etc/berth/redis.sh, sentinel]

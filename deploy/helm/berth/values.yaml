@@ -44,7 +44,7 @@ scheduler:
   extraEnv: []
   # No CPU limit: a throttled leader is late to renew its lock.
   resources:
-    requests: {cpu: 500m, memory: 512Mi}
+    requests: {cpu: 500m, memory: 256Mi}
     limits: {memory: 2Gi}
 
 worker:
@@ -55,7 +55,7 @@ worker:
   extraArgs: []
   extraEnv: []
   resources:
-    requests: {cpu: 100m, memory: 256Mi}
+    requests: {cpu: 100m, memory: 128Mi}
     limits: {memory: 1Gi}
 
 redis:
@@ -74,7 +74,7 @@ redis:
   # How long the master must be silent before Sentinel replaces it.
   downAfterMilliseconds: 3000
   resources:
-    requests: {cpu: 100m, memory: 128Mi}
+    requests: {cpu: 100m, memory: 64Mi}
     limits: {memory: 640Mi}
   sentinelResources:
     requests: {cpu: 10m, memory: 32Mi}
