@@ -104,7 +104,6 @@ def failover(settings: Settings, kinds: Sequence[str] = tuple(TARGETS)) -> Repor
                 backlog.brake()
                 faults.run(rig, kind)
                 settings.on_progress(done, len(order))
-        backlog.brake(0)
         by_kind = {k: [s for s in rig.strikes if s.kind == k and s.ended] for k in kinds}
         rows = [_row(rig, kind, strikes) for kind, strikes in by_kind.items() if strikes]
         rig.tables[f"Seconds to recover, at {nodes:,} nodes"] = rows

@@ -37,6 +37,7 @@ def deny_binds(settings: Settings) -> Report:
             started = time.monotonic()
             rig.api.create_many(objects.pod(f"other-{i}", "10m") for i in range(_OTHERS))
             rig.wait(lambda: len(rig.tally.bound) >= _OTHERS, "the other pods to be bound")
+            settings.on_progress(_OTHERS, _OTHERS + count)
             rig.tables["Denied binds"] = [
                 {
                     "pods denied": count,
@@ -49,7 +50,9 @@ def deny_binds(settings: Settings) -> Report:
                 raise LabError("the policy let a denied pod through")
         rig.audit.mark("allow-binds")
         rig.api.delete("ValidatingAdmissionPolicyBinding", _POLICY)
-        return rig.report()
+        report = rig.report()
+        settings.on_progress(report.audit.pods.bound, _OTHERS + count)
+        return report
 
 
 def _policy() -> list[Object]:

@@ -225,11 +225,24 @@ class Rig:
 
     @contextmanager
     def recording_failure(self) -> Iterator[None]:
-        """A wait that runs out ends the scenario, which is still audited and reported."""
+        """Ctrl-C, or a wait that runs out, ends the scenario. It is still audited and reported."""
         try:
             yield
         except LabError as error:
             self.failures.append(f"{self.fault}: {error}" if self.fault else str(error))
+        except KeyboardInterrupt:
+            self.failures.append("the run was interrupted")
+        finally:
+            self._heal()
+
+    def _heal(self) -> None:
+        """Undo a fault that was cut short, so that the audit does not blame Berth for it."""
+        for api, redis in self.routes.values():
+            api.refusal, api.loses_replies, api.bind_delay = None, False, 0
+            for gate in (api.link, api.binds, api.pod_watch, redis.link):
+                gate.open()
+        for member in self.members:
+            member.thaw()
 
     def check_members(self) -> None:
         for member in self.members:
