@@ -4,6 +4,7 @@ import pytest
 
 from cluster.lab.objects import (
     HOSTNAME,
+    IMAGE,
     namespace,
     node,
     pod,
@@ -209,3 +210,12 @@ def test_pods_of_other_schedulers_take_room_but_are_not_scheduled(scene):
     scene.submit(pod("ours", labels=APP))
     scene.pending("ours", "existing pods anti-affinity")
     assert "conditions" not in scene.pod("waiting")["status"]
+
+
+def test_an_image_counts_at_the_size_that_each_node_reports(scene):
+    nodes = [node("first", 5), node("second", 4)]
+    for made, size in zip(nodes, (2**20, 2**30), strict=True):
+        made["status"]["images"] = [{"names": [IMAGE], "sizeBytes": size}]
+    scene.given(*nodes)
+    scene.submit(pod("p", 1))
+    assert scene.bound("p") == "second"
