@@ -13,7 +13,7 @@ import typer
 from cluster.cli.options import fail, option
 from cluster.lab import openb, terminal
 from cluster.lab.audit import AuditError
-from cluster.lab.bench import latency, memory, no_api, tables, throughput, workloads
+from cluster.lab.bench import latency, memory, no_api, tables, throughput, tracing, workloads
 from cluster.lab.bench.images import Images
 from cluster.lab.bench.meters import VIOLATION, Row
 from cluster.lab.bench.report import Report
@@ -22,6 +22,7 @@ from cluster.lab.errors import InputError, LabError
 
 _PARTS: dict[Part, Callable[[Settings, Images], Iterator[Row]]] = {
     Part.THROUGHPUT: throughput.measure,
+    Part.TRACING: tracing.measure,
     Part.LATENCY: latency.steady,
     Part.OVERTAKE: latency.overtake,
     Part.LONE_POD: latency.lone_pod,

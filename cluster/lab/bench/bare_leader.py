@@ -25,12 +25,12 @@ from cluster.lab.objects import Object
 from cluster.leader.fanout import FanOut
 from cluster.leader.publisher import Publisher
 from cluster.observe.metrics import Metrics
+from cluster.settings import Settings
 from workers.engine import Engine, Placed, default_config
 from workers.keys import Keys
 from workers.model import Pod, parse
 from workers.redis_address import RedisAddress
 
-_BATCH = 128
 _SYNC_SECONDS = 120
 _CREATED = "2025-01-01T00:00:00Z"
 
@@ -124,7 +124,7 @@ class _Leader:
 
     async def _cycle(self) -> None:
         began = time.perf_counter()
-        popped = await self._queues.pop(_BATCH)
+        popped = await self._queues.pop(Settings.batch_size)
         began = self._lap("pop", began)
         batch = self._engine.plan([self._pending.pop(uid) for uid, _ in popped])
         answers = await self._fanout.evaluate(batch)

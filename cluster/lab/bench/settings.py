@@ -1,5 +1,6 @@
 """What to measure and at what size."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
@@ -7,6 +8,7 @@ from pathlib import Path
 
 class Part(StrEnum):
     THROUGHPUT = "throughput"
+    TRACING = "tracing"
     LATENCY = "latency"
     OVERTAKE = "overtake"
     LONE_POD = "lone-pod"
@@ -36,4 +38,5 @@ class Settings:
     replicas: int = 2
     workers: int = 2
     berth_flags: tuple[str, ...] = ()
+    berth_env: Mapping[str, str] | None = None
     openb: tuple[Path, Path] | None = None

@@ -35,14 +35,14 @@ def measure(settings: Settings, images: Images) -> Iterator[Row]:
     """Round after round, so that a benchmark cut short has seen every workload."""
     names = workloads.chosen(settings)
     schedulers = [each for each in settings.contenders if each != Contender.CEILING]
-    for run in range(1, (settings.runs or 3) + 1):
+    for number in range(1, (settings.runs or 3) + 1):
         turns = [("identical", Contender.CEILING)] * (Contender.CEILING in settings.contenders)
         turns += [(name, contender) for name in names for contender in schedulers]
         for name, contender in turns:
             workload = workloads.build(name, settings)
-            row: Row = {"workload": name, "contender": contender, "run": run}
+            row: Row = {"workload": name, "contender": contender, "run": number}
             try:
-                row |= _run(contender, workload, images.prepare(workload), settings)
+                row |= run(contender, workload, images.prepare(workload), settings)
             except (LabError, AuditError, ConnectionError) as error:
                 row["void"] = f"it failed: {error}"
             yield row
@@ -60,7 +60,7 @@ def window(times: Sequence[float], opens: float, cap: float | None) -> tuple[int
     return len(inside), max(inside, default=opens) - opens
 
 
-def _run(contender: Contender, workload: Workload, image: Path, settings: Settings) -> Row:
+def run(contender: Contender, workload: Workload, image: Path, settings: Settings) -> Row:
     with fresh_sandbox(image) as sandbox, Audit(sandbox.kubeconfig) as audit:
         audit.progress()  # parse the first list now, not within the window
         race = _Race(sandbox, audit, workload, settings)
@@ -109,7 +109,8 @@ class _Race:
     def _start_berth(self) -> None:
         sandbox, settings = self._sandbox, self._settings
         if not self._workload.backlog:
-            sandbox.start_berth(settings.replicas, settings.workers, settings.berth_flags)
+            flags, env = settings.berth_flags, settings.berth_env
+            sandbox.start_berth(settings.replicas, settings.workers, flags, env)
         else:
             start_on_backlog(sandbox, settings)
             self._synced_at, self._shards = self._wait_for_workers()
@@ -233,11 +234,13 @@ class _Race:
 
 def start_on_backlog(sandbox: Sandbox, settings: Settings) -> None:
     """Workers first, since a leader starts on a backlog at once, with them or without."""
-    workers = [sandbox.start_worker(f"worker-{n}") for n in range(settings.workers)]
+    flags, env = settings.berth_flags, settings.berth_env
+    workers = [sandbox.start_worker(f"worker-{n}", env=env) for n in range(settings.workers)]
     for worker in workers:
         worker.wait_ready()
-    flags = settings.berth_flags
-    replicas = [sandbox.start_replica(f"replica-{n}", *flags) for n in range(settings.replicas)]
+    replicas = [
+        sandbox.start_replica(f"replica-{n}", *flags, env=env) for n in range(settings.replicas)
+    ]
     for replica in replicas:
         replica.wait_ready(timeout=1800)
 
