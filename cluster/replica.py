@@ -31,6 +31,7 @@ from workers.outage import describe
 _log = logging.getLogger("berth")
 _TICK_EVERY = 0.1
 _STANDBY_APPLIES_EVERY = 0.02
+_STANDBY_REHEARSES_EVERY = 0.5
 _LOOK_FOR_KUBE_SCHEDULER_EVERY = 2.0
 
 
@@ -141,9 +142,12 @@ class Replica:
             await asyncio.wait([self._role])
 
     async def _stand_by(self) -> None:
-        cache = self._services.cache
+        cache, rehearsed_at = self._services.cache, 0.0
         while True:
             await cache.apply()
+            if cache.synced and time.monotonic() - rehearsed_at > _STANDBY_REHEARSES_EVERY:
+                cache.rehearse()
+                rehearsed_at = time.monotonic()
             if cache.synced and not self._health.synced:
                 # The first list is most of the heap, and every full collection would walk it.
                 gc.collect()

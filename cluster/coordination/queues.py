@@ -24,6 +24,7 @@ DECISION_LIFE_SECONDS = 3600
 
 _SCRIPT = files(__package__).joinpath("queues.lua").read_text()
 _CHUNK = 1000  # a script blocks Redis, and with it the lock's renewal
+_PAGE = 10_000
 
 
 class History(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
@@ -244,6 +245,8 @@ class Queues:
 
     async def _members(self, key: str) -> list[str]:
         tickets: list[str] = []
-        while page := await self._redis.zrange(key, len(tickets), len(tickets) + 10 * _CHUNK - 1):
+        while True:
+            page = await self._redis.zrange(key, len(tickets), len(tickets) + _PAGE - 1)
             tickets += (ticket.decode(errors="replace") for ticket in page)
-        return tickets
+            if len(page) < _PAGE:
+                return tickets

@@ -52,9 +52,13 @@ class Binder:
         return self._scope.create_task(self._bind(binding, attempt, epoch))
 
     def inherit(self, intent: Intent) -> None:
-        binding = self.bindings[intent.uid] = Binding(intent, None)
+        self.bindings[intent.uid] = Binding(intent, None)
         self.inherited += 1
-        self._scope.create_task(self._give_up(binding))
+
+    def give_up_inherited(self) -> None:
+        for binding in self.bindings.values():
+            if binding.attempt is None:
+                self._scope.create_task(self._give_up(binding))
 
     def settle(self, uid: str) -> Binding | None:
         self.unseen.pop(uid, None)

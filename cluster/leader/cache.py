@@ -77,6 +77,12 @@ class Cache:
             if done % _EVENTS_PER_TURN == 0:
                 await asyncio.sleep(0)
 
+    def rehearse(self) -> None:
+        """So that a takeover finds the engine's lazy columns up to date."""
+        if newest := next(reversed(self.pending.values()), None):
+            with contextlib.suppress(Exception):  # the leader reports whatever fails for this pod
+                self.engine.rehearse(newest[0])
+
     async def wait(self, timeout: float) -> None:
         """Until there is something to apply, or someone sets `stirred`."""
         if self._inbox or timeout <= 0:

@@ -36,6 +36,7 @@ _SEND_MOVES_WITHIN = 0.1
 _IDLE_EXCHANGE_EVERY = 1.0  # notices queues that were emptied behind our back
 _TIDY_LOG_AFTER = 0.2
 _WATCH_FAILING_AT_MOST = 5.0
+_FIRST_BATCH = 4
 
 
 class Cycle:
@@ -59,6 +60,9 @@ class Cycle:
         self._outcomes = outcomes
         self._scope = scope
         self._exchanged_at = self._scheduled_at = 0.0
+        # A term starts cold, with no synced worker and few connections. Its batches double from
+        # a small one, so that the first bind does not wait for a full batch to be placed.
+        self._batch_limit = min(_FIRST_BATCH, services.settings.batch_size)
 
     async def run(self) -> None:
         while True:
@@ -83,6 +87,7 @@ class Cycle:
             if placed:
                 await self._commit_and_bind(placed)
         self._scheduled_at = time.monotonic()
+        self._batch_limit = min(2 * self._batch_limit, self._services.settings.batch_size)
         return span.get_span_context()
 
     async def reconcile(self) -> None:
@@ -101,7 +106,7 @@ class Cycle:
         free = settings.max_intents - len(self._log.open) + self._outcomes.binder.inherited
         # Topping the window up as each bind lands would shrink batches to nothing.
         crowded = free * 2 < settings.max_intents and now - self._scheduled_at < _WINDOW_PATIENCE
-        return 0 if crowded or self._log.full else max(0, min(free, settings.batch_size))
+        return 0 if crowded or self._log.full else max(0, min(free, self._batch_limit))
 
     def _exchange_in(self) -> float:
         patience = _SEND_MOVES_WITHIN if self._queues.unsent else _IDLE_EXCHANGE_EVERY

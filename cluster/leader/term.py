@@ -68,6 +68,8 @@ class Term:
 
     async def _lead(self) -> None:
         await self._take_over()
+        await asyncio.sleep(0)  # the first binds get the connections that are already open
+        self.outcomes.binder.give_up_inherited()
         self._scope.create_task(self.outcomes.conditions.run())
         self._scope.create_task(self.fanout.run())
         await self._cycle.run()

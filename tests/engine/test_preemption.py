@@ -1,7 +1,7 @@
 import pytest
 
 from cluster.lab.objects import node, pod, pod_anti_affinity
-from tests.engine.scene import Scene, edit, on, profile, terminating, thing
+from tests.engine.scene import Scene, edit, on, profile, record, terminating, thing
 
 URGENT = pod("urgent", 4, priority=100)
 
@@ -50,6 +50,14 @@ GUARDED = [running("a", "x", 4, labels={"k": "v"}), running("b", "y", 4, 10)]
 )
 def test_choice_of_victims(objects, expected):
     assert victims(Scene(node("a"), node("b"), *objects).one(URGENT)) == expected
+
+
+def test_a_rehearsal_holds_no_room_and_evicts_nobody():
+    scene = Scene(node("a"), node("b"), running("a", "x", 4))
+    scene.engine.rehearse(record(pod("first", 4)))
+    assert scene.nodes(pod("second", 4, priority=200)) == ["b"]
+    scene.engine.rehearse(record(URGENT))
+    assert victims(scene.one(pod("rival", 4, priority=100))) == ["x"]
 
 
 def test_the_more_important_pods_are_put_back_first():

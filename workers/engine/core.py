@@ -304,6 +304,12 @@ class Engine:
         with self._lifted(pod):
             return evaluate(self.world, pod)
 
+    def rehearse(self, pod: Pod) -> None:
+        """Decide, and keep nothing but the columns that were read."""
+        with self._lifted(pod):
+            cls = self.world.planner.classify(pod)
+            Attempts(Round(self.world), self._preemption).decide(pod, cls)
+
     def explain(self, pod: Pod) -> Explanation:
         with self._lifted(pod):
             return explain(self.world, self._preemption, pod)
