@@ -3,6 +3,7 @@
 import os
 import threading
 from collections.abc import Sequence
+from functools import cached_property
 from importlib.metadata import entry_points
 
 from opentelemetry import trace
@@ -22,6 +23,17 @@ class TracingError(Exception):
     pass
 
 
+class _HashedOnce(Resource):
+    """The OTLP encoder hashes the resource of every span, and the SDK's hash writes JSON."""
+
+    @cached_property
+    def _hash(self) -> int:
+        return super().__hash__()
+
+    def __hash__(self) -> int:
+        return self._hash
+
+
 class Tracing:
     """Off unless an exporter or an OTLP endpoint is named."""
 
@@ -33,6 +45,7 @@ class Tracing:
         }
         # The SDK's defaults, then ours, then the user's variables.
         resource = Resource.create().merge(Resource(ours)).merge(OTELResourceDetector().detect())
+        resource = _HashedOnce(resource.attributes, resource.schema_url)
         self.provider = TracerProvider(resource=resource, shutdown_on_exit=False)
         self.processors = [_Processor(exporter, dropped) for exporter in _exporters()]
         for processor in self.processors:
