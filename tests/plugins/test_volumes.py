@@ -160,3 +160,11 @@ def test_a_pod_whose_node_is_gone_no_longer_holds_an_exclusive_claim():
     scene.delete(node("a"))
     assert scene.woken() == ["p"]
     assert scene.nodes(USER) == ["b"]
+
+
+def test_a_nominated_pod_holds_its_exclusive_claim_on_its_node():
+    nominee = edit(pod("e", volumes=mounting("c")), status={"nominatedNodeName": "a"})
+    scene = scene_with(claim("c", volume="v", mode="ReadWriteOncePod"), volume("v"), nominee)
+    reasons = scene.reasons(USER)
+    assert reasons.keys() == {"a"}
+    assert "already in-use" in reasons["a"]

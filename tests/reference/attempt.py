@@ -24,6 +24,7 @@ class Quirk(Enum):
     EMPTY_BUDGET = "disruption budgets skip empty selectors and unlabelled pods"
     SPREAD_UPDATES = "what-if spread counts include terminating pods and empty selectors"
     NOMINATED_ANTI_AFFINITY = "a nominated pod's anti-affinity is skipped if no other applies"
+    NOMINATED_CLAIM = "a nominated pod's ReadWriteOncePod claim is skipped if no other rule applies"
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """VolumeRestrictions, NodeVolumeLimits, VolumeBinding and VolumeZone."""
 
-from tests.reference.attempt import unresolvable, unschedulable
+from tests.reference.attempt import Quirk, unresolvable, unschedulable
 from tests.reference.objects import (
     REGION,
     ZONE,
@@ -26,6 +26,7 @@ MIGRATED = {
     "awsElasticBlockStore": ("ebs.csi.aws.com", "volumeID"),
     "gcePersistentDisk": ("pd.csi.storage.gke.io", "pdName"),
 }
+DISKS = {"rbd", "iscsi", *MIGRATED}
 
 NO_VOLUME = "node(s) didn't find available persistent volumes to bind"
 NO_STORAGE = "node(s) did not have enough free storage"
@@ -119,21 +120,31 @@ def clash(one, other):
             kind == "awsElasticBlockStore"
             or not (one[kind].get("readOnly") and other[kind].get("readOnly"))
         )
-        for kind in one.keys() & other.keys() & {"rbd", "iscsi", *MIGRATED}
+        for kind in one.keys() & other.keys() & DISKS
     )
 
 
 def restrictions_filter(attempt, node, pods):
     if any(clash(a, b) for a in volumes(attempt.pod) for pod in pods for b in volumes(pod)):
         return unschedulable("node(s) had no available disk")
-    for claim in claims(attempt, attempt.pod, ephemeral=False):
-        if "ReadWriteOncePod" in claim["spec"]["accessModes"] and any(
-            claim in claims(attempt, pod, ephemeral=False)
-            for _, its_pods in attempt.pods_by_node(node, pods)
-            for pod in its_pods
-        ):
-            return unschedulable(IN_USE)
-    return None
+    if not claim_in_use(attempt, attempt.pods_by_node(node, pods)):
+        return None
+    if Quirk.NOMINATED_CLAIM in attempt.quirks:
+        # PreFilter sees only placed pods, and skips the plugin if it finds nothing to check.
+        has_disk = any(volume.keys() & DISKS for volume in volumes(attempt.pod))
+        if not has_disk and not claim_in_use(attempt, attempt.pods_by_node()):
+            return None
+    return unschedulable(IN_USE)
+
+
+def claim_in_use(attempt, pods_by_node):
+    return any(
+        claim in claims(attempt, pod, ephemeral=False)
+        for claim in claims(attempt, attempt.pod, ephemeral=False)
+        if "ReadWriteOncePod" in claim["spec"]["accessModes"]
+        for _, its_pods in pods_by_node
+        for pod in its_pods
+    )
 
 
 def handle(source):
