@@ -4,11 +4,10 @@ import time
 from dataclasses import dataclass
 
 from opentelemetry.trace import INVALID_SPAN_CONTEXT, SpanContext
-from opentelemetry.util.types import AttributeValue
 
 from cluster.coordination.queues import History
 from cluster.observe.metrics import Metrics
-from cluster.observe.pod_trace import PodTrace
+from cluster.observe.pod_trace import Attributes, PodTrace
 from workers.model import Pod
 
 
@@ -31,7 +30,7 @@ class Attempt:
         if self.started > at:
             self.trace.span("activeQ", at, self.started)
 
-    def decide(self, epoch: int, outcome: dict[str, AttributeValue], error: str = "") -> None:
+    def decide(self, epoch: int, outcome: Attributes, error: str = "") -> None:
         self.decided = time.time()
         if not self.trace.sampled:
             return

@@ -7,18 +7,21 @@ same trace without being told about it. Spans are built afterwards from recorded
 import random
 from hashlib import blake2b
 
-from opentelemetry.sdk.trace import ReadableSpan
+from opentelemetry.context import Context
 from opentelemetry.sdk.trace.sampling import Decision
 from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 from opentelemetry.trace import Link, SpanContext, SpanKind, Status, StatusCode, TraceFlags
-from opentelemetry.util.types import AttributeValue
 
+from cluster.observe.otlp import PodSpan
 from cluster.observe.tracing import Tracing
 from workers import __version__
 from workers.model import Pod
 
+Attributes = dict[str, str | int]
+
 _SCOPE = InstrumentationScope("berth", __version__)
 _SAMPLED = TraceFlags(TraceFlags.SAMPLED)
+_NO_PARENT = Context()  # or a pod would be sampled as the span around the caller is
 _UNSET = Status()
 
 
@@ -39,7 +42,7 @@ class PodTrace:
         number = int.from_bytes(digest[:16])
         self.id = digest[:16].hex()
         self.sampled = bool(tracing.processors) and (
-            tracing.provider.sampler.should_sample(None, number, "schedule").decision
+            tracing.provider.sampler.should_sample(_NO_PARENT, number, "schedule").decision
             is Decision.RECORD_AND_SAMPLE
         )
         flags = _SAMPLED if self.sampled else TraceFlags()
@@ -52,7 +55,7 @@ class PodTrace:
         name: str,
         start: float,
         end: float,
-        attributes: dict[str, AttributeValue] | None = None,
+        attributes: Attributes | None = None,
         *,
         error: str = "",
         link: SpanContext | None = None,
@@ -63,12 +66,12 @@ class PodTrace:
             context = SpanContext(self.root.trace_id, random.getrandbits(64) or 1, False, _SAMPLED)
             self._emit(name, context, self.root, start, end, attributes, error, link, kind)
 
-    def finish(self, start: float, end: float, attributes: dict[str, AttributeValue]) -> None:
+    def finish(self, start: float, end: float, attributes: Attributes) -> None:
         """The root, written by whichever leader sees the wait end."""
         if self.sampled:
             self._emit("schedule", self.root, None, start, end, self.names() | attributes)
 
-    def names(self) -> dict[str, AttributeValue]:
+    def names(self) -> Attributes:
         """What a search in Jaeger finds the pod by."""
         pod = self._pod
         return {
@@ -84,12 +87,12 @@ class PodTrace:
         parent: SpanContext | None,
         start: float,
         end: float,
-        attributes: dict[str, AttributeValue] | None,
+        attributes: Attributes | None,
         error: str = "",
         link: SpanContext | None = None,
         kind: SpanKind = SpanKind.INTERNAL,
     ) -> None:
-        span = ReadableSpan(
+        span = PodSpan(
             name,
             context,
             parent,

@@ -3,7 +3,6 @@
 import os
 import threading
 from collections.abc import Sequence
-from functools import cached_property
 from importlib.metadata import entry_points
 
 from opentelemetry import trace
@@ -12,6 +11,7 @@ from opentelemetry.sdk.trace import ReadableSpan, TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter, SpanExportResult
 from prometheus_client import Counter
 
+from cluster.observe import otlp
 from workers import __version__
 from workers.outage import Outage, describe
 
@@ -21,17 +21,6 @@ _FLUSH_SECONDS = 1.0
 
 class TracingError(Exception):
     pass
-
-
-class _HashedOnce(Resource):
-    """The OTLP encoder hashes the resource of every span, and the SDK's hash writes JSON."""
-
-    @cached_property
-    def _hash(self) -> int:
-        return super().__hash__()
-
-    def __hash__(self) -> int:
-        return self._hash
 
 
 class Tracing:
@@ -45,7 +34,6 @@ class Tracing:
         }
         # The SDK's defaults, then ours, then the user's variables.
         resource = Resource.create().merge(Resource(ours)).merge(OTELResourceDetector().detect())
-        resource = _HashedOnce(resource.attributes, resource.schema_url)
         self.provider = TracerProvider(resource=resource, shutdown_on_exit=False)
         self.processors = [_Processor(exporter, dropped) for exporter in _exporters()]
         for processor in self.processors:
@@ -86,6 +74,7 @@ def _exporters() -> list[SpanExporter]:
 
 
 def _load(name: str) -> SpanExporter:
+    otlp.install()
     for entry in entry_points(group="opentelemetry_traces_exporter", name=name):
         try:
             exporter: SpanExporter = entry.load()()
