@@ -36,7 +36,7 @@ def _marks(rows: Sequence[Row], height: int) -> Iterator[str]:
         yield f'<path d="M{x} {_TOP - 10}V{height - 6}" stroke="#c97a12" stroke-dasharray="4 3"/>'
         yield (
             f'<text x="{x}" y="{_TOP - 15}" text-anchor="middle" fill="#9a5c0a">'
-            f"API server ceiling, {ceiling:,.0f}</text>"
+            f"Ceiling with events, {ceiling:,.0f}</text>"
         )
     for number, row in enumerate(rows):
         top = _TOP + _ROW * number
