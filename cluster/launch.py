@@ -39,7 +39,7 @@ def run(
     # Nearly everything that a cycle allocates is freed by reference counting.
     gc.set_threshold(20_000)
     metrics = Metrics()
-    tracing = Tracing("berth-scheduler", settings.id, metrics.dropped_spans)
+    tracing = Tracing("berth-scheduler", settings.id, metrics.dropped_spans, delay_ms=250)
     try:
         uvloop.run(_serve(settings, credentials, metrics, tracing, listener, ui))
     finally:

@@ -24,9 +24,12 @@ class TracingError(Exception):
 
 
 class Tracing:
-    """Off unless an exporter or an OTLP endpoint is named."""
+    """Off unless an exporter or an OTLP endpoint is named.
 
-    def __init__(self, service: str, instance: str, dropped: Counter) -> None:
+    Each export costs milliseconds, but what has not been sent dies with a killed process.
+    """
+
+    def __init__(self, service: str, instance: str, dropped: Counter, delay_ms: int = 2000) -> None:
         ours = {
             "service.name": service,
             "service.version": __version__,
@@ -35,7 +38,7 @@ class Tracing:
         # The SDK's defaults, then ours, then the user's variables.
         resource = Resource.create().merge(Resource(ours)).merge(OTELResourceDetector().detect())
         self.provider = TracerProvider(resource=resource, shutdown_on_exit=False)
-        self.processors = [_Processor(exporter, dropped) for exporter in _exporters()]
+        self.processors = [_Processor(exporter, dropped, delay_ms) for exporter in _exporters()]
         for processor in self.processors:
             self.provider.add_span_processor(processor)
         if self.processors:
@@ -114,7 +117,7 @@ class _CountingExporter(SpanExporter):
 class _Processor(BatchSpanProcessor):
     """Holds a backlog's worth of spans, sends them soon, and counts what it has to drop."""
 
-    def __init__(self, exporter: SpanExporter, dropped: Counter) -> None:
+    def __init__(self, exporter: SpanExporter, dropped: Counter, delay_ms: int) -> None:
         self._counting = _CountingExporter(exporter, dropped)
         self._dropped = dropped
         self._queued = 0
@@ -123,8 +126,10 @@ class _Processor(BatchSpanProcessor):
             super().__init__(
                 self._counting,
                 max_queue_size=self._capacity,
-                # What has not been sent dies with a killed leader.
-                schedule_delay_millis=_number("OTEL_BSP_SCHEDULE_DELAY", 250),
+                schedule_delay_millis=_number("OTEL_BSP_SCHEDULE_DELAY", delay_ms),
+                max_export_batch_size=_number(
+                    "OTEL_BSP_MAX_EXPORT_BATCH_SIZE", min(2048, self._capacity)
+                ),
             )
         except ValueError as error:
             raise TracingError(f"bad OTEL_BSP_* settings: {error}") from None
