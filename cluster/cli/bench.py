@@ -67,6 +67,14 @@ def command(
     run_flag: Annotated[
         list[str] | None, option("--run-flag", "For `berth run`: --run-flag=--batch-size=64.")
     ] = None,
+    run_env: Annotated[
+        list[str] | None,
+        option(
+            "--run-env",
+            "A variable for `berth run` and its workers.",
+            metavar="NAME=VALUE",
+        ),
+    ] = None,
     out: Annotated[
         Path, option("--out", "Gets bench.md, bench.json and throughput.svg after every run.")
     ] = Path("bench-results"),
@@ -89,6 +97,7 @@ def command(
         replicas=replicas,
         workers=workers,
         berth_flags=tuple(run_flag or ()),
+        berth_env=dict(map(_variable, run_env or ())),
         openb=openb_files,
     )
     chosen = list(dict.fromkeys(parts or [Part.THROUGHPUT]))
@@ -109,6 +118,13 @@ def command(
         fail(f"{VIOLATION}; {out / 'bench.json'} has the details", 1)
     if not all(map(tables.medians, report.runs.values())):
         fail("a part has no run that counts", 1)
+
+
+def _variable(text: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not (name and equals):
+        fail(f"--run-env takes NAME=VALUE, not {text!r}")
+    return name, value
 
 
 def _check(settings: Settings, parts: list[Part]) -> None:

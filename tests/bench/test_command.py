@@ -36,6 +36,14 @@ def test_both_schedulers_get_the_same_cluster_and_are_audited(tmp_path):
     assert parts["throughput"]["ratios"][0]["ratio"] > 0
 
 
+def test_only_one_of_a_pair_is_traced_and_both_are_audited(tmp_path):
+    parts = bench(tmp_path, "tracing", "--pods=200", "--replicas=1", "--workers=0")
+    untraced, traced = parts["tracing"]["runs"]
+    assert untraced["pods_traced"] == 0 < traced["pods_traced"]
+    assert untraced["audit"] == traced["audit"] == "No violations"
+    assert ("cost_percent" in traced) == (untraced["void"] == traced["void"] == "")
+
+
 def test_without_an_api_server_the_pods_go_through_redis_and_a_worker(tmp_path):
     parts = bench(tmp_path, "no-api", "--workload=zone-spread", "--pods=300", "--workers=1")
     (run,) = parts["no-api"]["runs"]
@@ -64,6 +72,7 @@ def test_the_api_server_accepts_every_workload(api):
         (["latency", "--replicas=1"], "--replicas 2 or more"),
         (["--prepare-only"], "needs --data"),
         (["--cap=inf"], "finite"),
+        (["--run-env=OTEL_PROPAGATORS"], "takes NAME=VALUE"),
     ],
 )
 def test_bad_input_is_refused_before_anything_starts(args, cause, monkeypatch):

@@ -6,10 +6,11 @@ from xml.etree import ElementTree
 
 import pytest
 
-from cluster.lab.bench import meters, tables, workloads
+from cluster.lab.bench import meters, tables, tracing, workloads
+from cluster.lab.bench.race import window
 from cluster.lab.bench.report import Report
 from cluster.lab.bench.settings import Part
-from cluster.lab.bench.throughput import window
+from cluster.lab.errors import LabError
 from cluster.lab.replay import ShardCounts
 
 
@@ -55,6 +56,19 @@ def test_ratios_are_of_the_medians_of_the_runs_that_count():
     (row,) = tables.side_by_side(RUNS)
     assert (row["kube-scheduler"], row["berth"], row["runs"]) == (200, 600, "3 + 2")
     assert (row["ratio"], row["of_ceiling"]) == (3, 0.5)
+
+
+def test_a_cost_needs_both_rates():
+    untraced = {"pods_per_second": 800.0, "with_events_per_second": 400.0}
+    traced = {"pods_per_second": 600.0, "with_events_per_second": None}
+    assert tracing.costs(untraced, traced) == {"cost_percent": 25}
+
+
+def test_a_failure_voids_its_runs_but_hides_no_violation():
+    rows = [{}, {"void": meters.VIOLATION}]
+    with meters.voided_by_failure(*rows):
+        raise LabError("etcd exited")
+    assert [row["void"] for row in rows] == ["it failed: etcd exited", meters.VIOLATION]
 
 
 def test_the_files_are_complete_after_every_run(tmp_path):

@@ -18,8 +18,8 @@ from cluster.lab.bench import meters, workloads
 from cluster.lab.bench.images import Images, fresh_sandbox
 from cluster.lab.bench.latency import one_at_a_time
 from cluster.lab.bench.meters import Row
+from cluster.lab.bench.race import start_on_backlog
 from cluster.lab.bench.settings import Settings
-from cluster.lab.bench.throughput import start_on_backlog
 from cluster.lab.bench.workloads import Workload
 from cluster.lab.errors import LabError
 from cluster.lab.objects import Object

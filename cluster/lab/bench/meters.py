@@ -1,12 +1,14 @@
 """Readings taken from outside a run: CPU, memory, fallbacks and the audit's verdict."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import psutil
 
-from cluster.lab.audit import Result
+from cluster.lab.audit import AuditError, Result
+from cluster.lab.errors import LabError
 from cluster.lab.members import Member
 from cluster.lab.processes import Process
 from cluster.lab.replay import ShardCounts
@@ -48,3 +50,13 @@ def verdict(audit: Result, *objections: str) -> Row:
     if not audit.ok:
         return {"void": VIOLATION, "audit": audit.summary()}
     return {"void": next(filter(None, objections), ""), "audit": audit.verdict}
+
+
+@contextmanager
+def voided_by_failure(*rows: Row) -> Iterator[None]:
+    """A run that fails does not count, and the benchmark goes on."""
+    try:
+        yield
+    except (LabError, AuditError, ConnectionError) as error:
+        for row in rows:
+            row["void"] = row.get("void") or f"it failed: {error}"

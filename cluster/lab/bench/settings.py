@@ -1,7 +1,7 @@
 """What to measure and at what size."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
 
@@ -38,5 +38,5 @@ class Settings:
     replicas: int = 2
     workers: int = 2
     berth_flags: tuple[str, ...] = ()
-    berth_env: Mapping[str, str] | None = None
+    berth_env: Mapping[str, str] = field(default_factory=dict)
     openb: tuple[Path, Path] | None = None

@@ -1,68 +1,77 @@
-"""What tracing every pod costs: the same backlog with tracing off and on, turn by turn."""
+"""What tracing every pod costs: two copies of a cluster take turns, and one of them is traced."""
 
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
-from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
-
-from cluster.lab.bench import throughput, workloads
+from cluster.lab import terminal
+from cluster.lab.bench import meters, turns, workloads
 from cluster.lab.bench.images import Images
 from cluster.lab.bench.meters import Row
+from cluster.lab.bench.race import Race, fresh_race
 from cluster.lab.bench.settings import Contender, Settings
-from cluster.lab.processes import HOST
+from cluster.lab.bench.workloads import Workload
+from cluster.lab.collector import Collector
+
+# Waiting for its turn must not cost a leader its lock, or make its workers late.
+_PATIENT = ("--lock-ttl=20", "--worker-timeout=10")
+_OFF = {"OTEL_TRACES_EXPORTER": "none"}
 
 
 def measure(settings: Settings, images: Images) -> Iterator[Row]:
-    turns = [False, True]
+    settings = replace(settings, berth_flags=(*_PATIENT, *settings.berth_flags))
     for run in range(1, (settings.runs or 3) + 1):
         for name in settings.workloads or ("identical",):
-            for traced in turns:
-                case = {"workload": name, "case": "traced" if traced else "untraced", "run": run}
-                yield case | _run(name, traced, settings, images)
-        turns.reverse()
+            workload = workloads.build(name, settings)
+            untraced: Row = {"workload": name, "case": "untraced", "run": run}
+            traced: Row = untraced | {"case": "traced"}
+            # Neither always goes first.
+            pair = (untraced, traced) if run % 2 else (traced, untraced)
+            with meters.voided_by_failure(*pair):
+                _run(pair, workload, images.prepare(workload), settings)
+            if not (untraced["void"] or traced["void"]):
+                traced |= costs(untraced, traced)
+            yield from pair
 
 
-def _run(name: str, traced: bool, settings: Settings, images: Images) -> Row:
-    workload = workloads.build(name, settings)
-    with _collector() as (endpoint, exports):
-        if traced:
-            settings = replace(settings, berth_env={"OTEL_EXPORTER_OTLP_ENDPOINT": endpoint})
-        row = throughput.run(Contender.BERTH, workload, images.prepare(workload), settings)
-    row["pods_traced"] = sum(
-        span.name == "schedule"
-        for export in map(ExportTraceServiceRequest.FromString, exports)
-        for resource in export.resource_spans
-        for scope in resource.scope_spans
-        for span in scope.spans
-    )
-    if traced and row["pods_traced"] < row["binds"]:
-        row["void"] = row["void"] or "spans were dropped"
-    return row
+def costs(untraced: Row, traced: Row) -> Row:
+    """The share of each rate that was lost, within one pair."""
+    rates = {
+        "cost_percent": "pods_per_second",
+        "with_events_cost_percent": "with_events_per_second",
+    }
+    return {
+        cost: 100 * (1 - traced[rate] / untraced[rate])
+        for cost, rate in rates.items()
+        if traced[rate] and untraced[rate]
+    }
 
 
-@contextmanager
-def _collector() -> Iterator[tuple[str, list[bytes]]]:
-    """Keeps OTLP exports undecoded, since a real collector would not share Berth's cores."""
-    exports: list[bytes] = []
+def _run(pair: Sequence[Row], workload: Workload, image: Path, settings: Settings) -> None:
+    with ExitStack() as stack:
+        collectors = [stack.enter_context(Collector()) for _ in pair]
+        races = []
+        for row, collector in zip(pair, collectors, strict=True):
+            tracing = collector.variables if row["case"] == "traced" else _OFF
+            own = replace(settings, berth_env={**settings.berth_env, **tracing})
+            races.append(stack.enter_context(fresh_race(Contender.BERTH, workload, image, own)))
+        _start_together(races, workload)
+        with terminal.progress_bar(Contender.BERTH) as advance:
+            timed = turns.in_turn([race.player(advance) for race in races])
+        for row, race, figures, collector in zip(pair, races, timed, collectors, strict=True):
+            row |= race.audited(figures)
+            row["pods_traced"] = sum(span.name == "schedule" for span in collector.spans())
+            if row["case"] == "traced" and row["pods_traced"] < row["binds"]:
+                row["void"] = row["void"] or "spans were dropped"
 
-    class Receiver(BaseHTTPRequestHandler):
-        protocol_version = "HTTP/1.1"
 
-        def do_POST(self) -> None:
-            exports.append(self.rfile.read(int(self.headers["Content-Length"])))
-            self.send_response(200)
-            self.send_header("Content-Length", "0")
-            self.end_headers()
-
-        def log_message(self, format: str, *args: object) -> None:
-            pass
-
-    with ThreadingHTTPServer((HOST, 0), Receiver) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        try:
-            yield f"http://{HOST}:{server.server_port}", exports
-        finally:
-            server.shutdown()
+def _start_together(races: Sequence[Race], workload: Workload) -> None:
+    """A leader starts on a backlog at once, so the locks are held until all are ready."""
+    held = [race.sandbox for race in races] if workload.backlog else []
+    for sandbox in held:
+        sandbox.redis_servers.client().set(sandbox.key("lock"), "bench")
+    for race in races:
+        race.start()
+    for sandbox in held:
+        sandbox.redis_servers.client().delete(sandbox.key("lock"))

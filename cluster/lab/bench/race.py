@@ -1,0 +1,271 @@
+"""One contender against one workload, on a fresh copy of the workload's cluster.
+
+Time comes from the audit's watch. The window opens at the first bind, which both schedulers make
+only on synced caches. Berth's opens later if its standby or workers were still syncing, and its
+binds until then are left out. It closes at the last bind, or at the cap.
+"""
+
+import sys
+import threading
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext
+from itertools import count
+from pathlib import Path
+
+from cluster.lab import objects
+from cluster.lab.audit import Audit
+from cluster.lab.bench import ceiling, meters, workloads
+from cluster.lab.bench.images import fresh_sandbox
+from cluster.lab.bench.meters import Row
+from cluster.lab.bench.settings import Contender, Settings
+from cluster.lab.bench.turns import Clock, Player, Steps
+from cluster.lab.bench.workloads import Workload
+from cluster.lab.errors import LabError
+from cluster.lab.processes import Process
+from cluster.lab.replay import ShardCounts
+from cluster.lab.sandbox import Sandbox
+
+CHURN_PER_SECOND = 20
+_POLL, _STALL = 0.25, 120
+
+Advance = Callable[[int, int], None]  # a progress bar's
+
+
+def window(times: Sequence[float], opens: float, cap: float | None) -> tuple[int, float]:
+    """The binds after `opens` within the cap, and the seconds that they took.
+
+    If binds go on past the cap, the whole cap counts, however long the last wait was.
+    """
+    inside = [at for at in times if opens < at <= opens + (cap or float("inf"))]
+    if cap and times and times[-1] > opens + cap:
+        return len(inside), cap
+    return len(inside), max(inside, default=opens) - opens
+
+
+@contextmanager
+def fresh_race(
+    contender: Contender, workload: Workload, image: Path, settings: Settings
+) -> Iterator["Race"]:
+    with fresh_sandbox(image) as sandbox, Audit(sandbox.kubeconfig) as audit:
+        audit.progress()  # parse the first list now, not within the window
+        yield Race(sandbox, audit, contender, workload, settings)
+
+
+class Race:
+    def __init__(
+        self,
+        sandbox: Sandbox,
+        audit: Audit,
+        contender: Contender,
+        workload: Workload,
+        settings: Settings,
+    ) -> None:
+        self.sandbox = sandbox
+        self._clock = Clock()
+        self._audit = audit
+        self._contender = contender
+        self._workload = workload
+        self._settings = settings
+        # Evictions all come before their binds, so only a whole run measures preemption.
+        self._cap = None if workload.arrivals else settings.cap
+        plane = sandbox.control_plane
+        self._processes: dict[str, list[Process]] = {"server": [plane.apiserver, plane.etcd]}
+
+    def start(self) -> None:
+        sandbox, settings = self.sandbox, self._settings
+        if self._contender == Contender.BERTH:
+            self._start_berth()
+        elif self._contender == Contender.CEILING:
+            command = [sys.executable, "-P", "-m", ceiling.__name__, str(sandbox.kubeconfig)]
+            self._processes["scheduler"] = [
+                sandbox.spawn("ceiling", [*command, str(settings.replicas)])
+            ]
+        else:
+            process = sandbox.start_kube_scheduler({"profiles": [{"schedulerName": "berth"}]})
+            self._processes["scheduler"] = [process]
+            if self._workload.arrivals:  # a pod that asks for nothing shows that it has synced
+                sandbox.api.create(objects.pod("probe", None))
+                sandbox.wait_bound("probe")
+                sandbox.api.delete("Pod", "probe")
+
+    def follow(self, advance: Advance) -> Steps:
+        synced_at, shards = yield from self._wait_for_workers()
+        workload = self._workload
+        with _churning(self.sandbox, workload, self._clock) if workload.churn else nullcontext():
+            row = yield from self._time(synced_at, shards, advance)
+        if row["capped"]:
+            self.sandbox.stop_schedulers()
+        return row
+
+    def player(self, advance: Advance) -> Player:
+        return Player(self.follow(advance), self._clock, self.sandbox.supervisor.processes)
+
+    def audited(self, row: Row) -> Row:
+        result = self._audit.finish(at_rest=not row["capped"])
+        terms = "leadership changed" if len(result.leaders) > 1 else ""
+        return row | meters.verdict(result, terms, row["void"])
+
+    def _start_berth(self) -> None:
+        sandbox, settings = self.sandbox, self._settings
+        if self._workload.backlog:
+            start_on_backlog(sandbox, settings)
+        else:
+            flags, env = settings.berth_flags, settings.berth_env
+            sandbox.start_berth(settings.replicas, settings.workers, flags, env)
+        self._processes["scheduler"] = [*sandbox.replicas.values()]
+        self._processes["workers"] = [*sandbox.workers.values()]
+
+    def _wait_for_workers(self) -> Generator[float, None, tuple[float, ShardCounts]]:
+        """A moment after which workers evaluated shards and the leader did not.
+
+        If the backlog ends before that, every fallback counts against the run.
+        """
+        if self._contender != Contender.BERTH or not self._workload.backlog:
+            return 0, ShardCounts()
+        leader = self.sandbox.wait_leader()
+        since, before = self._clock.now(), meters.shard_counts([leader])
+        if not self._settings.workers:
+            return since, before
+        deadline = since + _STALL
+        while self._audit.progress().waiting and self._clock.now() < deadline:
+            yield _POLL
+            now = meters.shard_counts([leader])
+            if now.fallbacks != before.fallbacks:
+                since, before = self._clock.now(), now
+            elif now.by_workers > before.by_workers:
+                return since, before
+        return 0, ShardCounts()
+
+    def _time(self, synced_at: float, shards: ShardCounts, advance: Advance) -> Steps:
+        audit, workload = self._audit, self._workload
+        if workload.arrivals:
+            opens, spent, bound = self._clock.now(), self._cpu(), 0
+            self.sandbox.api.create_many(workload.arrivals)
+        else:
+            yield from self._wait_for_a_bind()
+            spent, bound = self._cpu(), audit.progress().bound
+            opens = max(synced_at, min(self._bind_times(), default=self._clock.now()))
+        done = yield from self._until_done(opens, advance)
+        cpu = {name: seconds - spent[name] for name, seconds in self._cpu().items()}
+        total = audit.progress().bound
+        events = self._count_events()
+        pods = audit.progress()
+        decided = pods.bound + pods.unschedulable
+        caught_up = (yield from self._last_event(events)) if done else 0
+        replicas = self.sandbox.replicas.values()
+        fallback = meters.fallback(shards, meters.shard_counts(replicas))
+
+        times_seen = self._bind_times()
+        binds, seconds = window(
+            times_seen if done else [*times_seen, self._clock.now()], opens, self._cap
+        )
+        row: Row = {
+            "nodes": len(workload.nodes),
+            "pods": workload.pending,
+            "pods_per_second": binds / seconds if binds else None,
+            "binds": binds,
+            "seconds": seconds,
+            "capped": not done,
+            # Each scheduler writes its events behind its binds. These show how far behind.
+            "events_share": min(1, events / max(1, decided)),
+            "with_events_per_second": (
+                binds / max(seconds, caught_up - opens) if done and binds else None
+            ),
+            "void": (self._settings.workers and fallback) or ("" if binds else "nothing to time"),
+        }
+        for name, used in cpu.items():
+            row[f"{name}_cpu_ms_per_pod"] = 1000 * used / (total - bound) if total > bound else None
+        return row
+
+    def _until_done(self, opens: float, advance: Advance) -> Generator[float, None, bool]:
+        """False if the cap came first."""
+        total = self._workload.pending
+
+        def decided() -> int:
+            pods = self._audit.progress()
+            # A preemptor is marked Unschedulable on its way to being bound.
+            return pods.bound + (0 if self._workload.arrivals else pods.unschedulable)
+
+        best, moved = 0, self._clock.now()
+        while (now := decided()) < total:
+            if now > best:
+                best, moved = now, self._clock.now()
+                advance(now, total)
+            if self._cap and self._clock.now() > opens + self._cap:
+                return False
+            if self._clock.now() > moved + _STALL:
+                raise LabError(f"no pod was decided for {_STALL} s")
+            self._check_alive()
+            yield _POLL
+        advance(total, total)
+        return True
+
+    def _wait_for_a_bind(self) -> Generator[float, None, None]:
+        deadline = self._clock.now() + _STALL
+        while not (pods := self._audit.progress()).bound and pods.waiting:
+            self._check_alive()
+            if self._clock.now() > deadline:
+                raise LabError(f"no pod was bound for {_STALL} s")
+            yield 0.1
+
+    def _bind_times(self) -> list[float]:
+        return [self._clock.at(bind.at) for bind in self._audit.binds()]
+
+    def _check_alive(self) -> None:
+        for processes in self._processes.values():
+            for process in processes:
+                if not process.alive:
+                    raise LabError(f"{process.name} exited: {process.log(3)}")
+
+    def _cpu(self) -> dict[str, float]:
+        return {name: meters.cpu_seconds(group) for name, group in self._processes.items()}
+
+    def _last_event(self, written: int) -> Generator[float, None, float]:
+        """When events stopped coming, or 0 if they already have. A scheduler may drop some."""
+        began, latest = self._clock.now(), 0.0
+        while self._clock.now() < min(max(began, latest) + 1, began + _STALL):
+            yield 0.1
+            if (now := self._count_events()) > written:
+                written, latest = now, self._clock.now()
+        return latest
+
+    def _count_events(self) -> int:
+        page = self.sandbox.api.request("GET", "/api/v1/namespaces/default/events", limit=1)
+        return len(page["items"]) + int(page["metadata"].get("remainingItemCount", 0))
+
+
+def start_on_backlog(sandbox: Sandbox, settings: Settings) -> None:
+    """Workers first, since a leader starts on a backlog at once, with them or without."""
+    flags, env = settings.berth_flags, settings.berth_env
+    workers = [sandbox.start_worker(f"worker-{n}", env=env) for n in range(settings.workers)]
+    for worker in workers:
+        worker.wait_ready()
+    replicas = [
+        sandbox.start_replica(f"replica-{n}", *flags, env=env) for n in range(settings.replicas)
+    ]
+    for replica in replicas:
+        replica.wait_ready(timeout=1800)
+
+
+@contextmanager
+def _churning(sandbox: Sandbox, workload: Workload, clock: Clock) -> Iterator[None]:
+    """Pods come to nodes and leave them, at a pace that does not depend on the scheduler."""
+    stop = threading.Event()
+
+    def churn() -> None:
+        began = clock.now()
+        for number in count():
+            if stop.wait(began + number / CHURN_PER_SECOND - clock.now()):
+                return
+            node = workload.nodes[number % len(workload.nodes)]
+            sandbox.api.create(workloads.resident(f"churn-{number}", node))
+            sandbox.api.delete("Pod", f"churn-{number}")
+
+    with ThreadPoolExecutor(1) as thread:
+        running = thread.submit(churn)
+        try:
+            yield
+        finally:
+            stop.set()
+        running.result()
