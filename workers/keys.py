@@ -9,6 +9,7 @@ class Keys:
         self.prefix = prefix = f"berth:{{{scheduler_name}}}:v{FORMAT}:"
 
         self.lock = prefix + "lock"
+        self.epoch = prefix + "epoch"
         self.replicas = prefix + "replicas"
         self.workers = prefix + "workers"
 

@@ -30,5 +30,5 @@ class Services:
     publisher: Publisher
     metrics: Metrics
     tracing: Tracing
-    epoch: int = 0  # the highest seen, so that it keeps rising if the Lease is deleted
+    epoch: int = 0  # the highest seen, so that it keeps rising if Redis and the Lease are lost
     binds: int = 0

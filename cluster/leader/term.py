@@ -6,6 +6,7 @@ import logging
 import time
 from collections.abc import Iterator
 
+import redis
 from opentelemetry import trace
 
 from cluster.coordination.commit_log import CommitLog
@@ -80,9 +81,8 @@ class Term:
         with _tracer.start_as_current_span("takeover", start_time=vacant_since) as span:
             reason = {"berth.reason": self._won.reason}
             _tracer.start_span("election", start_time=vacant_since, attributes=reason).end(now)
-            with _tracer.start_as_current_span("claim"), self._writing():
-                await self.log.claim(services.epoch)
-            self.claimed, services.epoch = True, self.log.epoch
+            with _tracer.start_as_current_span("claim"):
+                await self._claim()
             if self.log.recovering:
                 _log.info("The Lease is new or was lost, so every pending pod is fenced first.")
             with _tracer.start_as_current_span("catch-up"):
@@ -104,6 +104,17 @@ class Term:
                 if cycle := await self._cycle.once():
                     first.add_link(cycle)
                     first.set_attribute("berth.cycle.trace_id", f"{cycle.trace_id:032x}")
+
+    async def _claim(self) -> None:
+        """Redis has a copy of the epoch, so that it keeps rising if the Lease is lost."""
+        services, copy = self._services, None
+        with contextlib.suppress(redis.RedisError):
+            copy = await services.redis.zscore(services.keys.epoch, "latest")
+        with self._writing():
+            await self.log.claim(max(services.epoch, int(copy or 0)))
+        self.claimed, services.epoch = True, self.log.epoch
+        with contextlib.suppress(redis.RedisError):
+            await services.redis.zadd(services.keys.epoch, {"latest": self.log.epoch}, gt=True)
 
     async def _commit(self) -> None:
         with self._writing():

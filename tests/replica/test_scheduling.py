@@ -123,6 +123,19 @@ def test_a_lease_that_is_not_ours_to_read_is_left_alone(sandbox, api, metadata, 
     assert api.get("Lease", "berth", "kube-system") == created
 
 
+def test_the_epoch_rises_though_the_lease_and_every_replica_are_lost(sandbox, api):
+    api.create_many([objects.node("n"), objects.pod("before")])
+    first = sandbox.start_replica("first")
+    sandbox.wait_bound("before")
+    first.kill()
+    api.delete("Lease", "berth", "kube-system")
+    api.create(objects.pod("after"))
+    sandbox.start_replica("second")
+    sandbox.wait_bound("after")
+    annotations = [api.get("Pod", name)["metadata"]["annotations"] for name in ("before", "after")]
+    assert [each["berth/epoch"] for each in annotations] == ["1", "2"]
+
+
 def test_a_format_1_lease_is_taken_over_with_its_intents(sandbox, api):
     api.create(objects.node("n"))
     pod = api.create(objects.pod("p"))["metadata"]

@@ -258,14 +258,6 @@ def cut_apiserver(rig: Rig) -> None:
 @fault
 def delete_lease(rig: Rig) -> None:
     """Delete the Lease, and the commit log with it."""
-    # A takeover is recognised by its epoch, which a successor can then raise only from memory.
-    for replica in rig.routes:
-        replica.wait_ready()
-    rig.wait(
-        lambda: all(r.metrics().value("berth_epoch") >= rig.epoch() for r in rig.routes),
-        "every replica to learn the epoch",
-        0.1,
-    )
     with rig.strike():
         rig.api.delete(*_LEASE, "kube-system")
     rig.wait_takeover()
