@@ -1,6 +1,7 @@
 """One worker process: a solo Celery consumer that keeps its shards between tasks."""
 
 import contextlib
+import gc
 import logging
 import secrets
 import threading
@@ -79,6 +80,9 @@ class Worker:
             redirect_stdouts=False,
             quiet=True,
         )
+        # Imports are most of the heap, and a full collection of them would hold up a cycle.
+        gc.collect()
+        gc.freeze()
         heartbeat = threading.Thread(target=self._announce, name="heartbeat", daemon=True)
         heartbeat.start()
         _log.info("Worker %s serves %s.", self._entry.id, self._address)

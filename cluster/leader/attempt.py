@@ -7,7 +7,8 @@ from opentelemetry.trace import INVALID_SPAN_CONTEXT, SpanContext
 
 from cluster.coordination.queues import History
 from cluster.observe.metrics import Metrics
-from cluster.observe.pod_trace import Attributes, PodTrace
+from cluster.observe.pod_spans import Attributes
+from cluster.observe.pod_trace import PodTrace
 from workers.model import Pod
 
 

@@ -17,7 +17,6 @@ from cluster.kube.client import ApiClient, ApiError, retried
 from cluster.leader.attempt import Attempt
 from cluster.leader.scope import Scope
 from cluster.observe.metrics import Metrics
-from cluster.observe.tracing import traceparent
 
 _log = logging.getLogger("berth")
 _BINDS_AT_ONCE = 32
@@ -83,7 +82,7 @@ class Binder:
             if binding.settled:
                 return
             started, status, message = time.time(), 201, ""
-            parent = traceparent(attempt.trace.root)
+            parent = attempt.trace.traceparent(busy=self._bind_slots.locked())
             try:
                 await writes.bind(self._client, binding.intent, annotations, parent)
             except ApiError as error:

@@ -1,8 +1,8 @@
-"""A faster OTLP encoding for pods' spans, of which a leader ends thousands a second.
+"""A faster OTLP encoding for pods' spans.
 
-The stock encoder builds about ten protobuf objects for each span, which is most of what tracing
-costs. These spans use few fields, so their bytes are written directly. Field numbers are those of
-opentelemetry/proto/trace/v1/trace.proto.
+The stock encoder builds about ten protobuf objects for each span, which would be most of what
+tracing costs. These spans use few fields, so their bytes are written directly. Field numbers are
+those of opentelemetry/proto/trace/v1/trace.proto.
 """
 
 from collections.abc import Sequence
@@ -13,14 +13,12 @@ from opentelemetry.exporter.otlp.proto.common import trace_encoder
 from opentelemetry.exporter.otlp.proto.http import trace_exporter
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from opentelemetry.sdk.trace import ReadableSpan
-from opentelemetry.trace import SpanContext
+from opentelemetry.trace import SpanKind, StatusCode
+
+from cluster.observe.pod_spans import Export, PodSpan
 
 _VARINT, _FIXED64, _BYTES = 0, 1, 2
 _TIMES = Struct("<BQBQ")
-
-
-class PodSpan(ReadableSpan):
-    """Its attributes are strings and counts, and it has no events. All share one resource."""
 
 
 def install() -> None:
@@ -29,44 +27,59 @@ def install() -> None:
 
 
 def encode_spans(spans: Sequence[ReadableSpan]) -> ExportTraceServiceRequest:
-    ours = [span for span in spans if type(span) is PodSpan]
-    others = [span for span in spans if type(span) is not PodSpan]
+    if not (isinstance(spans, Export) and spans.of_pods):
+        return trace_encoder.encode_spans(spans)
     # The first goes the stock way, which makes the entry for their resource and scope.
-    request = trace_encoder.encode_spans([*ours[:1], *others])
-    if rest := b"".join([_field(2, _span(span)) for span in ours[1:]]):
-        request.resource_spans[0].scope_spans[0].MergeFromString(rest)
+    first, *rest = spans.of_pods
+    request = trace_encoder.encode_spans([first.readable(spans.resource), *spans.others])
+    request.resource_spans[0].scope_spans[0].MergeFromString(b"".join(map(_span, rest)))
     return request
 
 
 def _span(span: PodSpan) -> bytes:
-    assert span.context and span.start_time is not None and span.end_time is not None
-    parts = [
-        _ids(span.context),
-        _name_and_kind(span.name, span.kind.value + 1),  # OTLP's kinds start with "unspecified"
-        _TIMES.pack(7 << 3 | _FIXED64, span.start_time, 8 << 3 | _FIXED64, span.end_time),
-    ]
-    if parent := span.parent:
-        parts.append(_field(4, parent.span_id.to_bytes(8)))
-    parts += [_attribute(*item) for item in (span.attributes or {}).items()]
-    parts += [_field(13, _ids(link.context)) for link in span.links]
-    if error := span.status.description:
-        parts.append(_field(15, _text(2, error) + _number(3, span.status.status_code.value)))
-    return b"".join(parts)
-
-
-def _ids(context: SpanContext) -> bytes:
-    return b"\x0a\x10%b\x12\x08%b" % (context.trace_id.to_bytes(16), context.span_id.to_bytes(8))
+    trace_id, root_id = span.context[:2]
+    start, end = span.nanoseconds()
+    body = b"\x0a\x10%b\x12\x08%b%b%b" % (
+        trace_id.to_bytes(16),
+        span.span_id.to_bytes(8),
+        _name_and_kind(span.name, span.kind),
+        _TIMES.pack(7 << 3 | _FIXED64, start, 8 << 3 | _FIXED64, end),
+    )
+    if span.span_id != root_id:
+        body += b"\x22\x08" + root_id.to_bytes(8)
+    if span.attributes:
+        body += b"".join(map(_attribute, span.attributes.items()))
+    if span.link:
+        body += _link(*span.link[:2])
+    if span.error:
+        body += _field(15, _text(2, span.error) + _number(3, StatusCode.ERROR.value))
+    return _field(2, body)
 
 
 @lru_cache(maxsize=64)
-def _name_and_kind(name: str, kind: int) -> bytes:
-    return _text(5, name) + _number(6, kind)
+def _name_and_kind(name: str, kind: SpanKind) -> bytes:
+    return _text(5, name) + _number(6, kind.value + 1)  # OTLP's kinds start with "unspecified"
+
+
+@lru_cache(maxsize=64)
+def _link(trace_id: int, span_id: int) -> bytes:
+    return _field(13, _field(1, trace_id.to_bytes(16)) + _field(2, span_id.to_bytes(8)))
 
 
 @lru_cache(maxsize=4096)
-def _attribute(key: str, value: str | int) -> bytes:
-    encoded = _text(1, value) if isinstance(value, str) else _number(3, value)
-    return _field(9, _text(1, key) + _field(2, encoded))
+def _attribute(item: tuple[str, str | int]) -> bytes:
+    key, value = item
+    if isinstance(value, str):
+        text = value.encode(errors="replace")
+        return _before_text(key, len(text)) + text
+    return _field(9, _text(1, key) + _field(2, _number(3, value)))
+
+
+@lru_cache(maxsize=1024)
+def _before_text(key: str, length: int) -> bytes:
+    """An attribute ends with its text, and the bytes before that depend only on its length."""
+    blank = bytes(length)
+    return _field(9, _text(1, key) + _field(2, _field(1, blank))).removesuffix(blank)
 
 
 def _text(number: int, text: str) -> bytes:

@@ -9,20 +9,14 @@ from hashlib import blake2b
 
 from opentelemetry.context import Context
 from opentelemetry.sdk.trace.sampling import Decision
-from opentelemetry.sdk.util.instrumentation import InstrumentationScope
-from opentelemetry.trace import Link, SpanContext, SpanKind, Status, StatusCode, TraceFlags
+from opentelemetry.trace import SpanContext, SpanKind, TraceFlags
 
-from cluster.observe.otlp import PodSpan
-from cluster.observe.tracing import Tracing
-from workers import __version__
+from cluster.observe.pod_spans import Attributes, PodSpan
+from cluster.observe.tracing import Tracing, traceparent
 from workers.model import Pod
 
-Attributes = dict[str, str | int]
-
-_SCOPE = InstrumentationScope("berth", __version__)
 _SAMPLED = TraceFlags(TraceFlags.SAMPLED)
 _NO_PARENT = Context()  # or a pod would be sampled as the span around the caller is
-_UNSET = Status()
 
 
 def _digest(uid: str) -> bytes:
@@ -63,13 +57,20 @@ class PodTrace:
     ) -> None:
         """A child of the root."""
         if self.sampled:
-            context = SpanContext(self.root.trace_id, random.getrandbits(64) or 1, False, _SAMPLED)
-            self._emit(name, context, self.root, start, end, attributes, error, link, kind)
+            span_id = random.getrandbits(64) or 1
+            self._tracing.add(
+                PodSpan(self.root, span_id, name, start, end, attributes, error, link, kind)
+            )
 
     def finish(self, start: float, end: float, attributes: Attributes) -> None:
         """The root, written by whichever leader sees the wait end."""
         if self.sampled:
-            self._emit("schedule", self.root, None, start, end, self.names() | attributes)
+            root, attributes = self.root, self.names() | attributes
+            self._tracing.add(PodSpan(root, root.span_id, "schedule", start, end, attributes))
+
+    def traceparent(self, busy: bool) -> str:
+        """The header for the pod's bind, if it should have one."""
+        return traceparent(self.root) if self._tracing.propagates(busy) else ""
 
     def names(self) -> Attributes:
         """What a search in Jaeger finds the pod by."""
@@ -79,31 +80,3 @@ class PodTrace:
             "k8s.pod.name": pod.name,
             "k8s.pod.uid": pod.uid,
         }
-
-    def _emit(
-        self,
-        name: str,
-        context: SpanContext,
-        parent: SpanContext | None,
-        start: float,
-        end: float,
-        attributes: Attributes | None,
-        error: str = "",
-        link: SpanContext | None = None,
-        kind: SpanKind = SpanKind.INTERNAL,
-    ) -> None:
-        span = PodSpan(
-            name,
-            context,
-            parent,
-            self._tracing.provider.resource,
-            attributes or {},
-            links=(Link(link),) if link else (),
-            kind=kind,
-            status=Status(StatusCode.ERROR, error) if error else _UNSET,
-            start_time=int(start * 1e9),
-            end_time=int(max(start, end) * 1e9),  # two leaders' clocks may disagree
-            instrumentation_scope=_SCOPE,
-        )
-        for processor in self._tracing.processors:
-            processor.on_end(span)

@@ -4,6 +4,7 @@ import os
 import threading
 from collections.abc import Sequence
 from importlib.metadata import entry_points
+from typing import cast
 
 from opentelemetry import trace
 from opentelemetry.sdk.resources import OTELResourceDetector, Resource
@@ -11,7 +12,7 @@ from opentelemetry.sdk.trace import ReadableSpan, TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter, SpanExportResult
 from prometheus_client import Counter
 
-from cluster.observe import otlp
+from cluster.observe.pod_spans import Export, PodSpan
 from workers import __version__
 from workers.outage import Outage, describe
 
@@ -37,12 +38,28 @@ class Tracing:
         }
         # The SDK's defaults, then ours, then the user's variables.
         resource = Resource.create().merge(Resource(ours)).merge(OTELResourceDetector().detect())
+        named = os.environ.get("OTEL_PROPAGATORS", "").lower().split(",")
+        self._propagators = {name.strip() for name in named} - {""}
         self.provider = TracerProvider(resource=resource, shutdown_on_exit=False)
-        self.processors = [_Processor(exporter, dropped, delay_ms) for exporter in _exporters()]
+        self.processors = [
+            _Processor(exporter, resource, dropped, delay_ms) for exporter in _exporters()
+        ]
         for processor in self.processors:
             self.provider.add_span_processor(processor)
         if self.processors:
             trace.set_tracer_provider(self.provider)
+
+    def propagates(self, busy: bool) -> bool:
+        """Whether a bind carries its trace.
+
+        The API server then records some 30 exemplars, so by default a busy one is spared.
+        """
+        return "tracecontext" in self._propagators if self._propagators else not busy
+
+    def add(self, span: PodSpan) -> None:
+        """Only for a pod that is sampled."""
+        for processor in self.processors:
+            processor.add(span)
 
     def shutdown(self) -> None:
         """Flush, but do not wait out a dead collector's retries."""
@@ -77,7 +94,10 @@ def _exporters() -> list[SpanExporter]:
 
 
 def _load(name: str) -> SpanExporter:
-    otlp.install()
+    if name == "otlp_proto_http":
+        from cluster.observe import otlp
+
+        otlp.install()
     for entry in entry_points(group="opentelemetry_traces_exporter", name=name):
         try:
             exporter: SpanExporter = entry.load()()
@@ -91,9 +111,10 @@ def _load(name: str) -> SpanExporter:
 
 
 class _CountingExporter(SpanExporter):
-    def __init__(self, exporter: SpanExporter, dropped: Counter) -> None:
+    def __init__(self, exporter: SpanExporter, resource: Resource, dropped: Counter) -> None:
         self.taken = 0
         self._exporter = exporter
+        self._resource = resource
         self._dropped = dropped
         self._outage = Outage("the trace collector")
 
@@ -101,7 +122,7 @@ class _CountingExporter(SpanExporter):
         self.taken += len(spans)
         cause: object = "it did not take the spans"
         try:
-            if self._exporter.export(spans) is SpanExportResult.SUCCESS:
+            if self._exporter.export(Export(spans, self._resource)) is SpanExportResult.SUCCESS:
                 self._outage.recovered()
                 return SpanExportResult.SUCCESS
         except OSError as error:
@@ -117,8 +138,10 @@ class _CountingExporter(SpanExporter):
 class _Processor(BatchSpanProcessor):
     """Holds a backlog's worth of spans, sends them soon, and counts what it has to drop."""
 
-    def __init__(self, exporter: SpanExporter, dropped: Counter, delay_ms: int) -> None:
-        self._counting = _CountingExporter(exporter, dropped)
+    def __init__(
+        self, exporter: SpanExporter, resource: Resource, dropped: Counter, delay_ms: int
+    ) -> None:
+        self._counting = _CountingExporter(exporter, resource, dropped)
         self._dropped = dropped
         self._queued = 0
         self._capacity = _number("OTEL_BSP_MAX_QUEUE_SIZE", 16_384)
@@ -135,13 +158,15 @@ class _Processor(BatchSpanProcessor):
             raise TracingError(f"bad OTEL_BSP_* settings: {error}") from None
 
     def on_end(self, span: ReadableSpan) -> None:
-        if not (span.context and span.context.trace_flags.sampled):
-            return
+        if span.context and span.context.trace_flags.sampled:
+            self.add(span)
+
+    def add(self, span: ReadableSpan | PodSpan) -> None:
         if self._queued - self._counting.taken >= self._capacity:
             self._dropped.inc()
             return
         self._queued += 1
-        super().on_end(span)
+        super().on_end(cast("ReadableSpan", span))
 
 
 def _number(variable: str, default: int) -> int:

@@ -10,6 +10,7 @@ from opentelemetry.trace import SpanKind
 
 from cluster.lab import objects
 from cluster.observe import otlp
+from cluster.observe.pod_spans import Export
 from cluster.observe.pod_trace import PodTrace
 from workers.model import parse
 
@@ -43,13 +44,14 @@ def test_it_equals_the_stock_encoding(children):
     other = provider.get_tracer("a plugin").start_span("other", attributes={"ratio": 0.5})
     other.end()
     spans.append(other)
-    tracing = SimpleNamespace(provider=provider, processors=[SimpleNamespace(on_end=spans.append)])
+    tracing = SimpleNamespace(provider=provider, processors=["one"], add=spans.append)
     trace = PodTrace(tracing, parse("Pod", objects.pod("p")))
     for name, attributes, error, linked, kind in children:
         link = other.context if linked else None
         trace.span(name, 1.5, 2.5, attributes, error=error, link=link, kind=kind)
     trace.finish(1, 3, {})
 
-    ours = content(otlp.encode_spans(spans))
+    export = Export(spans, provider.resource)
+    ours = content(otlp.encode_spans(export))
     assert len(ours) == len(children) + 2
-    assert ours == content(trace_encoder.encode_spans(spans))
+    assert ours == content(trace_encoder.encode_spans(export))

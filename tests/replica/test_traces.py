@@ -1,13 +1,14 @@
 """Traces as a real Jaeger stores them, and as an OTLP receiver decodes them."""
 
 import socket
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 
 import pytest
-from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+import urllib3
 
 from cluster.lab import objects
+from cluster.lab.chaos.proxy import ApiRoute, Network
+from cluster.lab.collector import Collector
 from cluster.lab.jaeger import Jaeger
 from cluster.lab.waiting import wait_until
 from cluster.observe.pod_trace import trace_id
@@ -76,41 +77,75 @@ def test_a_pods_trace_spans_a_killed_leader_and_points_to_a_cycle_with_workers(
 
 
 @pytest.fixture
-def otlp():
-    spans = []
-
-    class Receiver(BaseHTTPRequestHandler):
-        def do_POST(self):
-            body = self.rfile.read(int(self.headers["Content-Length"]))
-            if self.path == "/v1/traces":
-                for resource in ExportTraceServiceRequest.FromString(body).resource_spans:
-                    spans.extend(span for scope in resource.scope_spans for span in scope.spans)
-            self.send_response(200)
-            self.end_headers()
-
-        def log_message(self, *_):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Receiver) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield {"OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{server.server_port}"}, spans
-        server.shutdown()
+def collector():
+    with Collector() as collector:
+        yield collector
 
 
-def test_otlp_is_the_default_and_carries_links_both_ways(sandbox, api, otlp):
-    variables, spans = otlp
+def exemplars(sandbox):
+    """The API server's metrics in the one format that has the trace IDs of sample requests."""
+    plane = sandbox.control_plane
+    headers = {
+        "Authorization": f"Bearer {plane.credentials.token}",
+        "Accept": "application/vnd.google.protobuf;"
+        "proto=io.prometheus.client.MetricFamily;encoding=delimited",
+    }
+    with urllib3.PoolManager(ssl_context=sandbox.api.tls) as pool:
+        return pool.request("GET", f"{plane.url}/metrics", headers=headers).data
+
+
+def test_otlp_is_the_default_and_carries_links_both_ways(sandbox, api, collector):
     api.create(objects.node("n"))
-    sandbox.start_berth(env=variables)
+    sandbox.start_berth(env=collector.variables)
     api.create(objects.pod("p"))
-    wait_until(lambda: {"schedule", "cycle"} <= {span.name for span in spans}, "the spans")
-    named = {span.name: span for span in spans}
+    wait_until(
+        lambda: {"schedule", "cycle"} <= {span.name for span in collector.spans()}, "the spans"
+    )
+    named = {span.name: span for span in collector.spans()}
     assert [link.span_id for link in named["attempt"].links] == [named["cycle"].span_id]
     assert [link.span_id for link in named["cycle"].links] == [named["schedule"].span_id]
+    assert named["schedule"].trace_id.hex().encode() in exemplars(sandbox)
 
 
-def test_the_ratio_sampler_picks_whole_pod_traces(sandbox, api, otlp):
-    variables, spans = otlp
-    variables |= {
+class BindsOverheard(ApiRoute):
+    """Keeps the head of each bind."""
+
+    def __init__(self, network, sandbox):
+        self.heads = []
+        super().__init__(network, sandbox.control_plane.port, sandbox.api.tls)
+
+    async def _requests(self, from_client, *rest):
+        async def read_head(separator):
+            head = await from_client.readuntil(separator)
+            if b"/binding" in head:
+                self.heads.append(head)
+            return head
+
+        reader = SimpleNamespace(readuntil=read_head, readexactly=from_client.readexactly)
+        await super()._requests(reader, *rest)
+
+
+@pytest.mark.parametrize(
+    ("propagators", "carried"), [("", 31), ("tracecontext, baggage", 32), ("none", 0)]
+)
+def test_binds_carry_their_trace_until_all_32_are_in_flight(
+    sandbox, api, collector, propagators, carried
+):
+    api.create_many([objects.node("n"), *(objects.pod(f"p{n}", cpu="1m") for n in range(32))])
+    with Network() as network:
+        route = BindsOverheard(network, sandbox)
+        route.binds.close()
+        sandbox.start_replica(
+            "r",
+            env=collector.variables | {"OTEL_PROPAGATORS": propagators},
+            kubeconfig=sandbox.write_kubeconfig("overheard", server=route.url),
+        )
+        wait_until(lambda: len(route.heads) >= 32, "the binds")
+        assert sum(b"traceparent: " in head for head in route.heads[:32]) == carried
+
+
+def test_the_ratio_sampler_picks_whole_pod_traces(sandbox, api, collector):
+    variables = collector.variables | {
         "OTEL_TRACES_SAMPLER": "parentbased_traceidratio",
         "OTEL_TRACES_SAMPLER_ARG": "0.5",
     }
@@ -121,7 +156,10 @@ def test_the_ratio_sampler_picks_whole_pod_traces(sandbox, api, otlp):
     wait_until(lambda: leader.metrics().value(scheduled, result="scheduled") == 60, "the pods")
     identifiers = {trace_id(pod["metadata"]["uid"]) for pod in pods}
     lower_half = {identifier for identifier in identifiers if identifier[16] < "8"}
-    traced = lambda name: {span.trace_id.hex() for span in spans if span.name == name}  # noqa: E731
+
+    def traced(name):
+        return {span.trace_id.hex() for span in collector.spans() if span.name == name}
+
     wait_until(lambda: traced("schedule") >= lower_half, "the spans")
     assert traced("schedule") == traced("attempt") == lower_half
 
