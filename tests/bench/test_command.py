@@ -36,10 +36,11 @@ def test_both_schedulers_get_the_same_cluster_and_are_audited(tmp_path):
     assert parts["throughput"]["ratios"][0]["ratio"] > 0
 
 
-def test_only_one_of_a_pair_is_traced_and_both_are_audited(tmp_path):
-    parts = bench(tmp_path, "tracing", "--pods=200", "--replicas=1", "--workers=0")
+def test_only_one_of_a_pair_is_traced_and_a_cap_loses_none_of_its_spans(tmp_path):
+    parts = bench(tmp_path, "tracing", "--pods=400", "--cap=0.3", "--replicas=1", "--workers=0")
     untraced, traced = parts["tracing"]["runs"]
     assert untraced["pods_traced"] == 0 < traced["pods_traced"]
+    assert traced["pods_traced"] >= traced["binds"]
     assert untraced["audit"] == traced["audit"] == "No violations"
     assert ("cost_percent" in traced) == (untraced["void"] == traced["void"] == "")
 

@@ -27,7 +27,7 @@ from cluster.lab.replay import ShardCounts
 from cluster.lab.sandbox import Sandbox
 
 CHURN_PER_SECOND = 20
-_POLL, _STALL = 0.25, 120
+_POLL, _EXPORT, _STALL = 0.25, 1, 120
 
 Advance = Callable[[int, int], None]  # a progress bar's
 
@@ -95,6 +95,7 @@ class Race:
         with _churning(self.sandbox, workload, self._clock) if workload.churn else nullcontext():
             row = yield from self._time(synced_at, shards, advance)
         if row["capped"]:
+            yield _EXPORT  # a kill would lose the spans of the last binds that were counted
             self.sandbox.stop_schedulers()
         return row
 
