@@ -12,7 +12,7 @@ from cluster.lab.audit import Audit
 from cluster.lab.bench import meters, workloads
 from cluster.lab.bench.images import Images, fresh_sandbox
 from cluster.lab.bench.meters import Row
-from cluster.lab.bench.race import start_on_backlog
+from cluster.lab.bench.race import start_idle, start_on_backlog
 from cluster.lab.bench.settings import Settings
 from cluster.lab.bench.workloads import Workload
 from cluster.lab.members import Member
@@ -76,9 +76,7 @@ def steady(settings: Settings, images: Images) -> Iterator[Row]:
     image = images.prepare(Workload(workloads.fleet(nodes)))
     for run in range(1, (settings.runs or 1) + 1):
         with fresh_sandbox(image) as sandbox, Audit(sandbox.kubeconfig) as audit:
-            leader = sandbox.start_berth(
-                settings.replicas, settings.workers, settings.berth_flags, settings.berth_env
-            )
+            leader = start_idle(sandbox, settings)
             watch, shards = Stopwatch(sandbox, audit), meters.shard_counts([leader])
             rate = watch.at_rate([*map(workloads.plain, range(pods))], settings.rate)
             calm = {"case": "steady", "pods_per_second": rate, **watch.waits()}
@@ -116,9 +114,7 @@ def lone_pod(settings: Settings, images: Images) -> Iterator[Row]:
     image = images.prepare(Workload(workloads.fleet(nodes)))
     for run in range(1, (settings.runs or 1) + 1):
         with fresh_sandbox(image) as sandbox, Audit(sandbox.kubeconfig) as audit:
-            leader = sandbox.start_berth(
-                settings.replicas, settings.workers, settings.berth_flags, settings.berth_env
-            )
+            leader = start_idle(sandbox, settings)
             watch, shards = Stopwatch(sandbox, audit), meters.shard_counts([leader])
             stages = one_at_a_time(sandbox, leader, watch.create, range(pods))
             row = {"run": run, "nodes": nodes, **watch.waits(), **stages}

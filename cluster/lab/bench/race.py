@@ -22,6 +22,7 @@ from cluster.lab.bench.settings import Contender, Settings
 from cluster.lab.bench.turns import Clock, Player, Steps
 from cluster.lab.bench.workloads import Workload
 from cluster.lab.errors import LabError
+from cluster.lab.members import Member
 from cluster.lab.processes import Process
 from cluster.lab.replay import ShardCounts
 from cluster.lab.sandbox import Sandbox
@@ -112,8 +113,7 @@ class Race:
         if self._workload.backlog:
             start_on_backlog(sandbox, settings)
         else:
-            flags, env = settings.berth_flags, settings.berth_env
-            sandbox.start_berth(settings.replicas, settings.workers, flags, env)
+            start_idle(sandbox, settings)
         self._processes["scheduler"] = [*sandbox.replicas.values()]
         self._processes["workers"] = [*sandbox.workers.values()]
 
@@ -234,6 +234,12 @@ class Race:
     def _count_events(self) -> int:
         page = self.sandbox.api.request("GET", "/api/v1/namespaces/default/events", limit=1)
         return len(page["items"]) + int(page["metadata"].get("remainingItemCount", 0))
+
+
+def start_idle(sandbox: Sandbox, settings: Settings) -> Member:
+    """For a cluster with no pod waiting yet. Returns the leader."""
+    flags, env = settings.berth_flags, settings.berth_env
+    return sandbox.start_berth(settings.replicas, settings.workers, flags, env)
 
 
 def start_on_backlog(sandbox: Sandbox, settings: Settings) -> None:
