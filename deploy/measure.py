@@ -10,10 +10,9 @@ from pathlib import Path
 import psutil
 import typer
 
-from cluster.lab import objects
-from cluster.lab.api import Object, in_parallel
-from cluster.lab.sandbox import Sandbox
-from cluster.lab.waiting import wait_until
+from cluster.lab.sandbox import Sandbox, objects
+from cluster.lab.sandbox.api import Object, in_parallel
+from cluster.lab.sandbox.waiting import wait_until
 
 PODS_PER_NODE = 30
 PODS_PER_WORKLOAD = 10

@@ -23,12 +23,12 @@ class Task(msgspec.Struct, frozen=True):
     token: str  # the leader's term, which names the list to reply to
     number: int
     traceparent: str
-    request: bytes  # for workers.engine.Mirror
+    request: bytes  # for workers.engine.ShardReplica
 
 
 class Reply(msgspec.Struct, frozen=True):
     number: int
-    answer: bytes = b""  # for workers.engine.Feed
+    answer: bytes = b""  # for workers.engine.ShardSender
     error: str = ""
 
 

@@ -17,10 +17,11 @@ from prometheus_client import CollectorRegistry, Counter
 
 from workers import __version__, registry, tasks
 from workers.consumer import consumer_class
-from workers.engine import Handled, Mirror, WireError, installed_plugins
+from workers.engine import installed_plugins
 from workers.keys import Keys
 from workers.outage import Outage, describe
 from workers.redis_address import RedisAddress
+from workers.sharding import Handled, ShardReplica, WireError
 
 _log = logging.getLogger("berth")
 _tracer = trace.get_tracer("berth", __version__)
@@ -41,7 +42,7 @@ class Worker:
         self._keys = keys
         self._redis = address.client(_REDIS_TIMEOUT)
         self._outage = Outage(f"Redis at {address}")
-        self._mirror = Mirror(time.perf_counter)
+        self._mirror = ShardReplica(time.perf_counter)
         self._entry = registry.WorkerEntry(
             id=worker_id,
             version=__version__,
@@ -124,7 +125,7 @@ class Worker:
             return tasks.Reply(task.number, error=describe(error))
         except Exception as error:
             _log.exception("A task failed; starting over with empty shards.")
-            self._mirror = Mirror(time.perf_counter)
+            self._mirror = ShardReplica(time.perf_counter)
             return tasks.Reply(task.number, error=describe(error))
         if task.traceparent:
             self._trace(task.traceparent, started, handled)

@@ -11,14 +11,14 @@ from typing import Annotated
 import typer
 
 from cluster.cli.options import fail, option
-from cluster.lab import openb, terminal
 from cluster.lab.audit import AuditError
 from cluster.lab.bench import latency, memory, no_api, tables, throughput, tracing, workloads
 from cluster.lab.bench.images import Images
 from cluster.lab.bench.meters import VIOLATION, Row
 from cluster.lab.bench.report import Report
 from cluster.lab.bench.settings import Contender, Part, Settings
-from cluster.lab.errors import InputError, LabError
+from cluster.lab.sandbox import openb, terminal
+from cluster.lab.sandbox.errors import InputError, LabError
 
 _PARTS: dict[Part, Callable[[Settings, Images], Iterator[Row]]] = {
     Part.THROUGHPUT: throughput.measure,

@@ -10,13 +10,13 @@ from typing import Annotated
 import typer
 
 from cluster.cli.options import fail, option
-from cluster.lab import terminal
 from cluster.lab.chaos.failover import TARGETS, failover
 from cluster.lab.chaos.faults import FAULTS
 from cluster.lab.chaos.mix import mix
 from cluster.lab.chaos.pressure import deny_binds, saturation
 from cluster.lab.chaos.rig import Report, Settings
 from cluster.lab.chaos.soak import soak
+from cluster.lab.sandbox import terminal
 
 Scenario = Callable[[Settings], Report]
 

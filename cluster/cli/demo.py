@@ -7,9 +7,8 @@ from typing import Annotated
 import typer
 
 from cluster.cli.options import option
-from cluster.lab import objects, terminal
-from cluster.lab.replay import Outcome, submit
-from cluster.lab.sandbox import Sandbox
+from cluster.lab.chaos.replay import Outcome, submit
+from cluster.lab.sandbox import Sandbox, objects, terminal
 
 _PODS_PER_NODE = 20
 _TRACE = "berth/trace-id"

@@ -7,9 +7,8 @@ import typer
 import yaml
 
 from cluster.cli.options import option
-from cluster.lab import openb, terminal
-from cluster.lab.replay import replay
-from cluster.lab.sandbox import Sandbox
+from cluster.lab.chaos.replay import replay
+from cluster.lab.sandbox import Sandbox, openb, terminal
 
 
 def command(

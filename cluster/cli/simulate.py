@@ -10,9 +10,9 @@ from msgspec.structs import replace
 
 from cluster.cli.options import ConfigFile, Json, Kubeconfig, SchedulerName, fail, option
 from cluster.explain import terminal
-from cluster.manifests import scenario, sources, summary
-from cluster.manifests.objects import Inventory
-from cluster.manifests.simulation import Simulation
+from cluster.simulate import scenario, sources, summary
+from cluster.simulate.objects import Inventory
+from cluster.simulate.simulation import Simulation
 from workers import config as configuration
 from workers.config.errors import InputError, printable, quote
 from workers.engine import SchedulerConfig, default_config
@@ -105,7 +105,7 @@ def _read_cluster(kubeconfig: Path | None, inventory: Inventory) -> None:
     # The API client is slow to import, and most simulations have no use for it.
     from cluster.kube.client import ApiClient, ApiError
     from cluster.kube.credentials import Credentials, CredentialsError
-    from cluster.manifests import live
+    from cluster.simulate import live
 
     async def read() -> None:
         async with ApiClient(Credentials(kubeconfig)) as client:

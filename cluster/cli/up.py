@@ -7,8 +7,7 @@ import typer
 
 from cluster.cli import shared
 from cluster.cli.options import ConfigFile, option
-from cluster.lab import objects, terminal
-from cluster.lab.sandbox import Sandbox
+from cluster.lab.sandbox import Sandbox, objects, terminal
 
 
 def command(

@@ -46,6 +46,8 @@ class RecordedDecision(msgspec.Struct, frozen=True):
     attempts: int
     feasible: int
     ranking: tuple[RankedNode, ...]
+    waiting_for: str = ""  # what holds its bind back, if anything does
+    waiting_since: float = 0.0  # wall-clock time, kept across attempts and leaders
 
 
 class Depths(NamedTuple):

@@ -23,8 +23,8 @@ from cluster.leader.services import Services
 from cluster.observe.pod_trace import PodTrace
 from workers import __version__
 from workers.engine import Decision, Placed, Unschedulable
+from workers.framework.args import VolumeBindingArgs
 from workers.outage import describe
-from workers.plugins.args import VolumeBindingArgs
 
 _log = logging.getLogger("berth")
 _tracer = trace.get_tracer("berth", __version__)

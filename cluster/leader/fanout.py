@@ -24,9 +24,10 @@ from cluster.leader.scope import Scope
 from cluster.observe.metrics import Metrics
 from cluster.observe.tracing import traceparent
 from workers import __version__, tasks
-from workers.engine import SHARDS, Answer, Batch, Engine, Feed, SchedulerConfig, WireError
+from workers.engine import SHARDS, Answer, Batch, Engine, SchedulerConfig
 from workers.keys import Keys
 from workers.registry import WorkerEntry
+from workers.sharding import ShardSender, WireError
 
 _log = logging.getLogger("berth")
 _tracer = trace.get_tracer("berth", __version__)
@@ -64,7 +65,7 @@ def mismatch(worker: WorkerEntry, config: SchedulerConfig) -> str:
 @dataclass(eq=False)
 class _Link:
     entry: WorkerEntry
-    feed: Feed
+    feed: ShardSender
     mismatch: str
     shards: frozenset[int] = frozenset()
     # A fallback cause. While it is set the worker is only probed, so it delays one cycle at most.
@@ -255,7 +256,7 @@ class FanOut:
                 link.keeper.cancel()
         for incarnation in live.keys() - self._links.keys():
             entry = live[incarnation]
-            link = _Link(entry, Feed(self._engine), mismatch(entry, self._config))
+            link = _Link(entry, ShardSender(self._engine), mismatch(entry, self._config))
             self._links[incarnation] = link
             if link.mismatch:
                 _log.warning("Not using worker %s: %s.", entry.id, link.mismatch)

@@ -87,6 +87,8 @@ class Metrics:
         self.binds = counter("berth_binds", "Bind requests, by result.", "result")
         self.open_intents = gauge("berth_open_intents", "Committed binds not yet seen settled.")
         self.oldest_intent = gauge("berth_oldest_intent_age_seconds", "Age of the oldest of them.")
+        self.slow_binds = gauge("berth_slow_binds", "Binds that the API server is slow to answer.")
+        self.unfenced = gauge("berth_unfenced_pods", "Pods that the leader has failed to fence.")
         self.watch_stale = gauge(
             "berth_watch_stale_seconds", "How long a watch has been failing or stalled.", "kind"
         )

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import typer
 
-from cluster.lab.api import Api, ApiError
-from cluster.lab.credentials import Credentials
-from cluster.lab.waiting import wait_until
+from cluster.lab.sandbox.api import Api, ApiError
+from cluster.lab.sandbox.credentials import Credentials
+from cluster.lab.sandbox.waiting import wait_until
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 

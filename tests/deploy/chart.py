@@ -6,8 +6,8 @@ from pathlib import Path
 
 import yaml
 
-from cluster.lab import binaries
-from cluster.lab.processes import clean_environment
+from cluster.lab.sandbox import binaries
+from cluster.lab.sandbox.processes import clean_environment
 
 ROOT = Path(__file__).parents[2]
 DEPLOY = ROOT / "deploy"

@@ -11,10 +11,10 @@ import shutil
 
 import redis
 
-from cluster.lab import binaries
-from cluster.lab.members import BERTH, Member
-from cluster.lab.processes import HOST, Process, free_port
-from cluster.lab.waiting import wait_until
+from cluster.lab.sandbox import binaries
+from cluster.lab.sandbox.members import BERTH, Member
+from cluster.lab.sandbox.processes import HOST, Process, free_port
+from cluster.lab.sandbox.waiting import wait_until
 from tests.deploy.chart import named, of_kind, pod_templates, run
 
 UNREACHABLE = (redis.RedisError, OSError)

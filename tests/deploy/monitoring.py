@@ -8,7 +8,7 @@ from pathlib import Path
 
 import yaml
 
-from cluster.lab import binaries
+from cluster.lab.sandbox import binaries
 from tests.deploy.chart import CHART, run
 
 ALERTS = yaml.safe_load((CHART / "files" / "alerts.yaml").read_text())["groups"][0]["rules"]

@@ -5,8 +5,8 @@ import json
 import pytest
 import yaml
 
-from cluster.lab import objects
-from cluster.lab.waiting import wait_until
+from cluster.lab.sandbox import objects
+from cluster.lab.sandbox.waiting import wait_until
 from tests.deploy.chart import NAMESPACE, example, of_kind, pod_templates, render
 
 ELECTING = {"leaderElection": {"leaderElect": True}}

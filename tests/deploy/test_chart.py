@@ -6,7 +6,7 @@ import re
 import pytest
 import yaml
 
-from cluster.lab import binaries
+from cluster.lab.sandbox import binaries
 from tests.deploy.chart import (
     CHART,
     DEPLOY,

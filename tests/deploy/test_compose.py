@@ -6,12 +6,11 @@ import sys
 
 import pytest
 
-from cluster.lab import binaries
-from cluster.lab.api import Api
-from cluster.lab.members import BERTH
-from cluster.lab.processes import HOST, free_port
-from cluster.lab.sandbox import Sandbox
-from cluster.lab.waiting import wait_until
+from cluster.lab.sandbox import Sandbox, binaries
+from cluster.lab.sandbox.api import Api
+from cluster.lab.sandbox.members import BERTH
+from cluster.lab.sandbox.processes import HOST, free_port
+from cluster.lab.sandbox.waiting import wait_until
 from tests.deploy.chart import CHART, DEPLOY, ROOT, example, run
 
 

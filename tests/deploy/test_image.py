@@ -18,7 +18,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from cluster.cli import COMMANDS
-from cluster.lab import objects
+from cluster.lab.sandbox import objects
 from tests.deploy.chart import DEPLOY, ROOT, run
 
 IS_FULL = os.environ.get("FULL_INSTALL") == "1"

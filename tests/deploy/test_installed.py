@@ -8,10 +8,9 @@ from uuid import uuid4
 import pytest
 import yaml
 
-from cluster.lab import binaries, objects
-from cluster.lab.members import BERTH
-from cluster.lab.sandbox import Sandbox
-from cluster.lab.waiting import wait_until
+from cluster.lab.sandbox import Sandbox, binaries, objects
+from cluster.lab.sandbox.members import BERTH
+from cluster.lab.sandbox.waiting import wait_until
 from tests.deploy.chart import NAMESPACE, RESTRICTED, example, of_kind, render, run
 from tests.deploy.host import Host, RedisPod, wait_master
 from tests.deploy.monitoring import queries, selectors

@@ -5,7 +5,7 @@ import pytest
 import redis
 
 from cluster.lab.sandbox import Sandbox
-from cluster.lab.waiting import wait_until
+from cluster.lab.sandbox.waiting import wait_until
 from tests.deploy.chart import render
 from tests.deploy.host import Host, RedisPod, wait_master
 

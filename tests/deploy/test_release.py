@@ -3,8 +3,8 @@
 import pytest
 import yaml
 
-from cluster.lab import objects
-from cluster.lab.api import ApiError
+from cluster.lab.sandbox import objects
+from cluster.lab.sandbox.api import ApiError
 from tests.deploy.chart import (
     CHART,
     DEPLOY,

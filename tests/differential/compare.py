@@ -10,7 +10,7 @@ from collections import Counter
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 
-from cluster.lab.waiting import wait_until
+from cluster.lab.sandbox.waiting import wait_until
 from tests.differential import berth_engine
 from tests.differential.kube_scheduler import KubeScheduler
 from tests.differential.upload import upload

@@ -9,8 +9,8 @@ import json
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from cluster.lab import objects
-from cluster.lab.waiting import wait_until
+from cluster.lab.sandbox import objects
+from cluster.lab.sandbox.waiting import wait_until
 from tests.reference.objects import condition, dig, name, namespace
 from tests.reference.scheduler import Verdict
 

@@ -7,7 +7,8 @@ from collections import Counter
 import pytest
 
 from tests.differential.story import Story
-from workers.engine import SHARDS, Engine, Feed, Mirror, Placed
+from workers.engine import SHARDS, Engine, Placed
+from workers.sharding import ShardReplica, ShardSender
 
 SEEDS = range(100, 112)
 ROUNDS, PODS_A_ROUND = 6, 12
@@ -18,8 +19,8 @@ class Workers:
 
     def __init__(self, engine, count, dice):
         self.dice = dice
-        self.feeds = [Feed(engine) for _ in range(count)]
-        self.mirrors = [Mirror(None) for _ in range(count)]
+        self.feeds = [ShardSender(engine) for _ in range(count)]
+        self.mirrors = [ShardReplica(None) for _ in range(count)]
         self.answered_shards = 0
         self._deal()
 
@@ -37,7 +38,7 @@ class Workers:
             request = feed.request(batch, shards)
             fault = self.dice.choice([None] * 12 + ["request lost", "reply lost", "restart"])
             if fault == "restart":
-                self.mirrors[worker] = Mirror(None)
+                self.mirrors[worker] = ShardReplica(None)
             if fault != "request lost":
                 reply = self.mirrors[worker].handle(request).reply
                 if fault != "reply lost":

@@ -2,7 +2,7 @@
 
 from copy import deepcopy
 
-from cluster.lab.api import in_parallel
+from cluster.lab.sandbox.api import in_parallel
 from tests.reference.objects import Cluster, dig, name, namespace, terminating
 
 GATE = [{"name": "example.com/not-yet"}]

@@ -3,8 +3,8 @@
 import itertools
 from collections import Counter
 
-from cluster.lab import objects
-from cluster.lab.waiting import wait_until
+from cluster.lab.sandbox import objects
+from cluster.lab.sandbox.waiting import wait_until
 from tests.reference.objects import condition, dig, name
 from tests.support import wipe
 from workers.model import KINDS

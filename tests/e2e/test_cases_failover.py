@@ -5,7 +5,7 @@ from collections import namedtuple
 import pytest
 
 from cluster.lab.chaos.proxy import Network
-from cluster.lab.objects import HOSTNAME, node, pod, priority_class
+from cluster.lab.sandbox.objects import HOSTNAME, node, pod, priority_class
 from tests.e2e.route import Route
 from tests.e2e.scene import CACHE_SIZE, held, priority_classes
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from cluster.lab.objects import (
+from cluster.lab.sandbox.objects import (
     namespace,
     node,
     pod,

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from cluster.lab.objects import node, node_affinity, pod
+from cluster.lab.sandbox.objects import node, node_affinity, pod
 from tests.reference.objects import name
 
 PACKING = {"scoringStrategy": {"type": "MostAllocated"}}

@@ -2,7 +2,7 @@
 
 import pytest
 
-from cluster.lab.objects import node, pod
+from cluster.lab.sandbox.objects import node, pod
 from tests.e2e import storage
 from tests.reference.objects import annotations, dig
 from tests.reference.volumes import NO_PROVISIONER, SELECTED_NODE

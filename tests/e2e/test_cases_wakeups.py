@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import pytest
 
-from cluster.lab.objects import (
+from cluster.lab.sandbox.objects import (
     HOSTNAME,
     ZONE,
     namespace,

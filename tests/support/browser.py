@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from selenium import webdriver
 
-from cluster.lab import binaries
+from cluster.lab.sandbox import binaries
 
 # conda-forge's Firefox leaves these to the system, and a server seldom has them.
 FIREFOX_LIBRARIES = {"gtk3": "3.24.52", "alsa-lib": "1.2.16.1"}

@@ -1,6 +1,6 @@
 """Returns a shared sandbox to its empty state, in a small fraction of the time of a restart."""
 
-from cluster.lab.api import in_parallel
+from cluster.lab.sandbox.api import in_parallel
 
 NAMESPACED = (
     "Deployment",

@@ -10,8 +10,8 @@ from workers.config.errors import FieldError, FieldPath, field_error
 from workers.config.plugin_sets import NO_DYNAMIC_RESOURCES, Chosen, Warn, check_name
 from workers.config.shapes import Shape, fields, integer, list_of, one_of
 from workers.engine import parse_args, registry
+from workers.framework.args import Args
 from workers.model import ModelError
-from workers.plugins.args import Args
 
 API_VERSION = "kubescheduler.config.k8s.io/v1"
 

@@ -11,7 +11,7 @@ from typing import Any
 from workers.config.errors import FieldError, FieldPath, quote, suggest
 from workers.config.shapes import fields, integer, list_of, text
 from workers.engine import DEFAULT_FILTERS, DEFAULT_SCORES, installed_plugins, registry
-from workers.plugins.registry import PluginLoadError
+from workers.framework.registry import PluginLoadError
 
 Warn = Callable[[FieldPath, str], None]
 

@@ -4,9 +4,10 @@ from workers.engine.classes import Batch
 from workers.engine.core import Engine
 from workers.engine.decisions import Decision, Evaluation, Failed, Placed, RankedNode, Unschedulable
 from workers.engine.explain import Explanation, FailedRule, NearMiss, PreemptionOutlook
-from workers.engine.feed import Feed
-from workers.engine.mirror import Handled, Mirror
-from workers.engine.profile import (
+from workers.engine.queries import PluginError
+from workers.engine.round import Answer
+from workers.engine.ties import tie_rank
+from workers.framework.profile import (
     DEFAULT_FILTERS,
     DEFAULT_SCORES,
     Profile,
@@ -14,13 +15,9 @@ from workers.engine.profile import (
     default_config,
     parse_args,
 )
-from workers.engine.queries import PluginError
-from workers.engine.round import Answer
-from workers.engine.shards import ALL_SHARDS, SHARDS, shard_of
-from workers.engine.ties import tie_rank
-from workers.engine.wire import WireError
-from workers.plugins.registry import PluginLoadError, installed_plugins, registry
-from workers.plugins.storage import BindVolume, SelectNode, VolumeProgress, VolumeWrite
+from workers.framework.registry import PluginLoadError, installed_plugins, registry
+from workers.state.shards import ALL_SHARDS, SHARDS, shard_of
+from workers.state.storage import BindVolume, SelectNode, VolumeProgress, VolumeWrite
 
 __all__ = [
     "ALL_SHARDS",
@@ -36,9 +33,6 @@ __all__ = [
     "Explanation",
     "Failed",
     "FailedRule",
-    "Feed",
-    "Handled",
-    "Mirror",
     "NearMiss",
     "Placed",
     "PluginError",
@@ -51,7 +45,6 @@ __all__ = [
     "Unschedulable",
     "VolumeProgress",
     "VolumeWrite",
-    "WireError",
     "default_config",
     "installed_plugins",
     "parse_args",

@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 
 from msgspec import json
 
-from workers.engine.profile import Profile, SchedulerConfig
 from workers.engine.queries import PluginError, Query, Step
+from workers.framework.api import Rejected
+from workers.framework.profile import Profile, SchedulerConfig
 from workers.model import Pod
-from workers.plugins.api import Rejected
-from workers.plugins.cluster import Cluster
+from workers.state.cluster import Cluster
 
 
 class Pipeline:

@@ -13,14 +13,14 @@ from workers.engine.explain import Explanation, evaluate, explain
 from workers.engine.judge import Judge, RuledOut
 from workers.engine.parking import Parking
 from workers.engine.preemption import Preemption
-from workers.engine.profile import SchedulerConfig
 from workers.engine.queries import PluginError
 from workers.engine.round import Answer, Round, World
-from workers.engine.shards import shard_of
+from workers.framework.profile import SchedulerConfig
 from workers.model import Node, Pod, Record
-from workers.plugins.pod_index import Placement
-from workers.plugins.storage import VolumeProgress
-from workers.plugins.table import ABSENT
+from workers.state.pod_index import Placement
+from workers.state.shards import shard_of
+from workers.state.storage import VolumeProgress
+from workers.state.table import ABSENT
 
 log = logging.getLogger(__name__)
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from msgspec import Struct
 
 from workers.model import Pod
-from workers.plugins.storage import VolumeWrite
+from workers.state.storage import VolumeWrite
 
 
 class RankedNode(Struct, frozen=True, gc=False):

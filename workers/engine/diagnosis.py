@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from workers.engine.judge import Verdict
-from workers.plugins.table import Rows
+from workers.state.table import Rows
 
 NO_NODES = "no nodes available to schedule pods"
 

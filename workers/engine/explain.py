@@ -12,10 +12,10 @@ from workers.engine.preemption import Preemption
 from workers.engine.queries import PluginError
 from workers.engine.round import Round, World
 from workers.engine.view import View
+from workers.framework.api import Filter, Obstacle
 from workers.model import Pod
-from workers.plugins.api import Filter, Obstacle
 from workers.plugins.node_resources_fit import Fit, shortfall
-from workers.plugins.table import Mask
+from workers.state.table import Mask
 
 _NAMED_NODES = 20
 _SHORTLIST = 12

@@ -11,10 +11,10 @@ from workers.engine.classes import PodClass
 from workers.engine.queries import Query
 from workers.engine.round import Round
 from workers.engine.shadows import WORTH_A_SHADOW
+from workers.framework.api import Rejected
+from workers.framework.cluster_rules import Checks, FilterState
 from workers.model import Pod
-from workers.plugins.api import Rejected
-from workers.plugins.stateful import Checks, FilterState
-from workers.plugins.table import NodeInfo, Rows
+from workers.state.table import NodeInfo, Rows
 
 
 class Verdict(NamedTuple):

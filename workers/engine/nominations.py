@@ -4,8 +4,8 @@ from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 
 from workers.model import Pod
-from workers.plugins.cluster import Cluster
-from workers.plugins.table import Mask, NodeInfo
+from workers.state.cluster import Cluster
+from workers.state.table import Mask, NodeInfo
 
 _NOBODY = -(2**40)
 

@@ -10,11 +10,11 @@ from workers.engine.classes import PodClass
 from workers.engine.diagnosis import Diagnosis, unavailable
 from workers.engine.judge import Judge, Verdict
 from workers.engine.round import World
+from workers.framework.args import DefaultPreemptionArgs
 from workers.model import Pod, PodDisruptionBudget
 from workers.model.base import Pool
-from workers.plugins.args import DefaultPreemptionArgs
-from workers.plugins.pod_index import Placement
-from workers.plugins.table import NodeInfo, Rows
+from workers.state.pod_index import Placement
+from workers.state.table import NodeInfo, Rows
 
 _NOT_HELPFUL = "Preemption is not helpful for scheduling"
 _NO_VICTIMS = "No preemption victims found for incoming pod"

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 from msgspec import json
 
-from workers.engine.shards import Layout
+from workers.framework.api import MAX_SCORE, Filter, Gate, Rule, Score
+from workers.framework.args import Args
+from workers.framework.registry import BUILT_IN, registry
 from workers.model.base import Pool
-from workers.plugins.api import MAX_SCORE, Filter, Gate, Rule, Score
-from workers.plugins.args import Args
-from workers.plugins.registry import BUILT_IN, registry
-from workers.plugins.table import Ints, Mask, NodeInfo, NodeTable, Rows
+from workers.state.shards import Layout
+from workers.state.table import Ints, Mask, NodeInfo, NodeTable, Rows
 
 FEW_ROWS = 8
 """Up to this many rows, plain Python beats NumPy's fixed cost per call."""

@@ -9,15 +9,15 @@ import numpy as np
 
 from workers.engine.classes import Batch, Planner
 from workers.engine.nominations import Nominations
-from workers.engine.profile import SchedulerConfig
 from workers.engine.queries import Evaluator, PluginError, Query, Results
 from workers.engine.shadows import Shadows
-from workers.engine.shards import ALL_SHARDS, Layout
 from workers.engine.ties import Ties
-from workers.plugins.cluster import Cluster
-from workers.plugins.pod_index import Placement
-from workers.plugins.stateful import ClusterFilter, ClusterScore, State
-from workers.plugins.table import Ints, Rows
+from workers.framework.cluster_rules import ClusterFilter, ClusterScore, State
+from workers.framework.profile import SchedulerConfig
+from workers.state.cluster import Cluster
+from workers.state.pod_index import Placement
+from workers.state.shards import ALL_SHARDS, Layout
+from workers.state.table import Ints, Rows
 
 Values = np.ndarray[Any, Any] | int | str
 """A value for each of an answer's rows, one value for all of them, or a plugin's error."""

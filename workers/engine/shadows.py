@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from workers.engine.nominations import Nominations
 from workers.model.base import Pool
-from workers.plugins.cluster import Cluster
-from workers.plugins.table import NodeInfo, NodeTable, Rows
+from workers.state.cluster import Cluster
+from workers.state.table import NodeInfo, NodeTable, Rows
 
 WORTH_A_SHADOW = 32
 """Fewer rows than this are quicker to judge one by one."""

@@ -6,10 +6,10 @@ from hashlib import blake2b
 import numpy as np
 from numpy.typing import NDArray
 
-from workers.engine.profile import SchedulerConfig
-from workers.engine.shards import Layout
+from workers.framework.profile import SchedulerConfig
 from workers.model import Pod
-from workers.plugins.table import Ints, NodeTable, Rows
+from workers.state.shards import Layout
+from workers.state.table import Ints, NodeTable, Rows
 
 
 def _odd_hash(text: str) -> int:

@@ -11,10 +11,10 @@ from workers.engine.judge import Judge, Verdict, by_code
 from workers.engine.queries import FEW_ROWS, Query, Results
 from workers.engine.round import Round
 from workers.engine.shadows import WORTH_A_SHADOW
+from workers.framework.api import Filter
+from workers.framework.cluster_rules import ScoreState
 from workers.model import Pod
-from workers.plugins.api import Filter
-from workers.plugins.stateful import ScoreState
-from workers.plugins.table import Ints, Mask, Rows
+from workers.state.table import Ints, Mask, Rows
 
 
 class View:

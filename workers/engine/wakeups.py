@@ -18,10 +18,10 @@ from workers.engine.preemption import Preemption
 from workers.engine.queries import FEW_ROWS, PluginError, Query
 from workers.engine.round import Round, World
 from workers.engine.view import View
+from workers.framework.cluster_rules import ClusterFilter
 from workers.model import Node, Pod, Record
 from workers.plugins.node_resources_fit import Fit
-from workers.plugins.stateful import ClusterFilter
-from workers.plugins.table import ABSENT, Mask, NodeInfo, NodeTable
+from workers.state.table import ABSENT, Mask, NodeInfo, NodeTable
 
 _MAX_TRIALS = 64
 

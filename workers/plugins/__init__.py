@@ -3,8 +3,7 @@
 The names below are the only public Python API of Berth.
 """
 
-from workers.model import Node, Pod
-from workers.plugins.api import (
+from workers.framework.api import (
     MAX_SCORE,
     Filter,
     Objects,
@@ -14,8 +13,9 @@ from workers.plugins.api import (
     Score,
     scale_to_max,
 )
-from workers.plugins.args import Args
-from workers.plugins.table import Domains, Ints, Mask, NodeInfo, NodeTable, Rows
+from workers.framework.args import Args
+from workers.model import Node, Pod
+from workers.state.table import Domains, Ints, Mask, NodeInfo, NodeTable, Rows
 
 __all__ = [
     "MAX_SCORE",

@@ -4,11 +4,11 @@ import math
 
 import numpy as np
 
+from workers.framework.api import MAX_SCORE, Objects, Plugin, Score
+from workers.framework.args import NodeResourcesBalancedAllocationArgs
 from workers.model import Pod
-from workers.plugins.api import MAX_SCORE, Objects, Plugin, Score
-from workers.plugins.args import NodeResourcesBalancedAllocationArgs
 from workers.plugins.resource_usage import Floats, Wanted, left_after, supply, wanted
-from workers.plugins.table import Ints, Mask, NodeInfo, NodeTable, Rows
+from workers.state.table import Ints, Mask, NodeInfo, NodeTable, Rows
 
 
 class BalancedAllocation(Score[Wanted]):

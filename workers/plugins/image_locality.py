@@ -2,11 +2,11 @@
 
 import numpy as np
 
+from workers.framework.api import MAX_SCORE, Plugin, Score
 from workers.model import Pod
 from workers.model.base import Value
-from workers.plugins.api import MAX_SCORE, Plugin, Score
-from workers.plugins.cluster import Cluster
-from workers.plugins.table import Ints, NodeInfo, NodeTable, Rows
+from workers.state.cluster import Cluster
+from workers.state.table import Ints, NodeInfo, NodeTable, Rows
 
 _LOW = 23 * 2**20
 _HIGH_PER_CONTAINER = 1000 * 2**20

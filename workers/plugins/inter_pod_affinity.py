@@ -4,13 +4,9 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from workers.model import AffinityTerm, Namespace, Pod, Record
-from workers.model.base import Value
-from workers.plugins.api import MAX_SCORE, Obstacle, Plugin
-from workers.plugins.args import InterPodAffinityArgs
-from workers.plugins.cluster import Cluster
-from workers.plugins.pod_index import Census, Placement
-from workers.plugins.stateful import (
+from workers.framework.api import MAX_SCORE, Obstacle, Plugin
+from workers.framework.args import InterPodAffinityArgs
+from workers.framework.cluster_rules import (
     Checks,
     ClusterFilter,
     ClusterScore,
@@ -19,7 +15,11 @@ from workers.plugins.stateful import (
     ScoreState,
     by_table,
 )
-from workers.plugins.table import Ints, NodeTable, Rows, extremes
+from workers.model import AffinityTerm, Namespace, Pod, Record
+from workers.model.base import Value
+from workers.state.cluster import Cluster
+from workers.state.pod_index import Census, Placement
+from workers.state.table import Ints, NodeTable, Rows, extremes
 
 _AFFINITY, _ANTI_AFFINITY, _EXISTING = 1, 2, 3
 _REASONS = {

@@ -4,13 +4,13 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from workers.framework.api import Filter, Objects, Obstacle, Plugin, Rejected, Score, scale_to_max
+from workers.framework.args import NodeAffinityArgs
 from workers.model import Node, NodeAffinity, NodeSelector, NodeTerm, Pod, Selector
 from workers.model.base import Value
 from workers.model.selectors import PreferredNodeTerm
-from workers.plugins.api import Filter, Objects, Obstacle, Plugin, Rejected, Score, scale_to_max
-from workers.plugins.args import NodeAffinityArgs
-from workers.plugins.matching import match_any, match_labels, match_term
-from workers.plugins.table import Ints, NodeInfo, NodeTable, Rows
+from workers.state.matching import match_any, match_labels, match_term
+from workers.state.table import Ints, NodeInfo, NodeTable, Rows
 
 _ENFORCED, _OWN = 1, 2
 Preferences = tuple[PreferredNodeTerm, ...]

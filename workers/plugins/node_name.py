@@ -1,8 +1,8 @@
 """NodeName: a pod that names its node fits no other."""
 
+from workers.framework.api import Filter, Objects, Plugin
 from workers.model import Pod
-from workers.plugins.api import Filter, Objects, Plugin
-from workers.plugins.table import NodeInfo
+from workers.state.table import NodeInfo
 
 
 class NodeName(Filter[str]):

@@ -4,9 +4,9 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from workers.framework.api import Filter, Objects, Obstacle, Plugin
 from workers.model import HostPort, Pod
-from workers.plugins.api import Filter, Objects, Obstacle, Plugin
-from workers.plugins.table import Mask, NodeInfo, NodeTable, Rows
+from workers.state.table import Mask, NodeInfo, NodeTable, Rows
 
 Ports = tuple[HostPort, ...]
 

@@ -7,10 +7,10 @@ from functools import lru_cache
 
 import msgspec
 
+from workers.framework.api import MAX_SCORE, Objects, Plugin, Score
 from workers.model import Owner, Pod
 from workers.model.base import Shape
-from workers.plugins.api import MAX_SCORE, Objects, Plugin, Score
-from workers.plugins.table import NodeInfo
+from workers.state.table import NodeInfo
 
 _ANNOTATION = "scheduler.alpha.kubernetes.io/preferAvoidPods"
 Controller = tuple[str, str]

@@ -5,13 +5,13 @@ from itertools import pairwise
 
 import numpy as np
 
+from workers.framework.api import MAX_SCORE, Filter, Objects, Obstacle, Plugin, Score
+from workers.framework.args import NodeResourcesFitArgs, ScoringStrategy, ShapePoint
 from workers.model import Pod, format_quantity
 from workers.model.quantity import is_extended
 from workers.model.requests import Resources
-from workers.plugins.api import MAX_SCORE, Filter, Objects, Obstacle, Plugin, Score
-from workers.plugins.args import NodeResourcesFitArgs, ScoringStrategy, ShapePoint
 from workers.plugins.resource_usage import Floats, Wanted, free, free_in, left_after, supply, wanted
-from workers.plugins.table import Ints, NodeInfo, NodeTable, Rows
+from workers.state.table import Ints, NodeInfo, NodeTable, Rows
 
 # A code has these two bits, then one for each requested resource. The last bit is shared.
 _NEVER_FITS, _TOO_MANY_PODS = 1, 2

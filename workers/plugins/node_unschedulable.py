@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable
 
+from workers.framework.api import Filter, Objects, Obstacle, Plugin
 from workers.model import Pod, Taint
-from workers.plugins.api import Filter, Objects, Obstacle, Plugin
-from workers.plugins.table import Ints, NodeInfo, NodeTable, Rows
+from workers.state.table import Ints, NodeInfo, NodeTable, Rows
 
 _CORDON = Taint("node.kubernetes.io/unschedulable", "NoSchedule")
 

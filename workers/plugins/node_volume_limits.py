@@ -5,13 +5,13 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
+from workers.framework.api import Obstacle, Plugin
+from workers.framework.cluster_rules import Checks, FilterState
 from workers.model import CSINode, Pod, Record, VolumeAttachment
 from workers.model.volumes import Attachable
-from workers.plugins.api import Obstacle, Plugin
-from workers.plugins.cluster import Cluster
-from workers.plugins.stateful import Checks, FilterState
-from workers.plugins.table import Ints, Mask
 from workers.plugins.volume_rule import VolumeRule, Volumes
+from workers.state.cluster import Cluster
+from workers.state.table import Ints, Mask
 
 
 class _Slots(FilterState):

@@ -5,6 +5,17 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from workers.framework.api import MAX_SCORE, Obstacle, Plugin, Rule
+from workers.framework.args import PodTopologySpreadArgs
+from workers.framework.cluster_rules import (
+    Checks,
+    ClusterFilter,
+    ClusterScore,
+    DomainCounts,
+    FilterState,
+    ScoreState,
+    by_table,
+)
 from workers.model import (
     NodeSelector,
     Pod,
@@ -18,21 +29,10 @@ from workers.model import (
 )
 from workers.model.base import Value
 from workers.model.selectors import NOTHING
-from workers.plugins.api import MAX_SCORE, Obstacle, Plugin, Rule
-from workers.plugins.args import PodTopologySpreadArgs
-from workers.plugins.cluster import Cluster
-from workers.plugins.matching import HARD_EFFECTS, count_untolerated, match_any, match_labels
-from workers.plugins.pod_index import Census
-from workers.plugins.stateful import (
-    Checks,
-    ClusterFilter,
-    ClusterScore,
-    DomainCounts,
-    FilterState,
-    ScoreState,
-    by_table,
-)
-from workers.plugins.table import Domains, Ints, Mask, NodeTable, Rows, extremes
+from workers.state.cluster import Cluster
+from workers.state.matching import HARD_EFFECTS, count_untolerated, match_any, match_labels
+from workers.state.pod_index import Census
+from workers.state.table import Domains, Ints, Mask, NodeTable, Rows, extremes
 
 _HOSTNAME = "kubernetes.io/hostname"
 _SYSTEM_DEFAULTS = (

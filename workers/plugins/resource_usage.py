@@ -6,10 +6,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from workers.framework.args import ResourceWeight
 from workers.model import Requests
 from workers.model.quantity import is_scalar
-from workers.plugins.args import ResourceWeight
-from workers.plugins.table import Ints, Mask, NodeInfo, NodeTable, Rows
+from workers.state.table import Ints, Mask, NodeInfo, NodeTable, Rows
 
 Floats = NDArray[np.float64]
 Wanted = tuple[tuple[str, int, int], ...]

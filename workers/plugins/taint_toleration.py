@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable
 
+from workers.framework.api import MAX_SCORE, Filter, Objects, Obstacle, Plugin, Score, scale_to_max
 from workers.model import Pod, Toleration
-from workers.plugins.api import MAX_SCORE, Filter, Objects, Obstacle, Plugin, Score, scale_to_max
-from workers.plugins.matching import HARD_EFFECTS, count_untolerated, untolerated
-from workers.plugins.table import Ints, Mask, NodeInfo, NodeTable, Rows
+from workers.state.matching import HARD_EFFECTS, count_untolerated, untolerated
+from workers.state.table import Ints, Mask, NodeInfo, NodeTable, Rows
 
 Tolerations = tuple[Toleration, ...]
 _SOFT_EFFECTS = ("PreferNoSchedule",)

@@ -4,15 +4,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from workers.framework.api import Plugin, Rejected
+from workers.framework.args import VolumeBindingArgs
+from workers.framework.cluster_rules import FilterState
 from workers.model import CSIDriver, NodeSelector, PersistentVolume, PersistentVolumeClaim
-from workers.plugins.api import Plugin, Rejected
-from workers.plugins.args import VolumeBindingArgs
-from workers.plugins.cluster import Cluster
-from workers.plugins.matching import match_any, rows_matching
-from workers.plugins.stateful import FilterState
-from workers.plugins.storage import BindVolume, SelectNode, VolumeWrite
-from workers.plugins.table import Ints
 from workers.plugins.volume_rule import ClaimUse, FixedState, VolumeRule, Volumes
+from workers.state.cluster import Cluster
+from workers.state.matching import match_any, rows_matching
+from workers.state.storage import BindVolume, SelectNode, VolumeWrite
+from workers.state.table import Ints
 
 _OUT_OF_REACH, _NO_VOLUME, _NO_SPACE, _VOLUME_GONE = 1, 2, 4, 8
 _REASONS = {

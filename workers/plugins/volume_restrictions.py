@@ -4,13 +4,13 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from workers.framework.api import Obstacle, Plugin
+from workers.framework.cluster_rules import Checks, FilterState
 from workers.model import Pod
-from workers.plugins.api import Obstacle, Plugin
-from workers.plugins.cluster import Cluster
-from workers.plugins.pod_index import bump
-from workers.plugins.stateful import Checks, FilterState
-from workers.plugins.table import ABSENT
 from workers.plugins.volume_rule import VolumeRule, Volumes
+from workers.state.cluster import Cluster
+from workers.state.pod_index import bump
+from workers.state.table import ABSENT
 
 _DISK, _IN_USE = 1, 2
 _REASONS = {

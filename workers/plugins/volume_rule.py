@@ -1,5 +1,7 @@
 """What the four volume plugins share: their input, and the changes that can undo a rejection."""
 
+from workers.framework.api import Rejected
+from workers.framework.cluster_rules import Checks, ClusterFilter, FilterState
 from workers.model import (
     CSIDriver,
     CSIStorageCapacity,
@@ -11,9 +13,7 @@ from workers.model import (
 )
 from workers.model.base import Value
 from workers.model.volumes import Attachable, Disk
-from workers.plugins.api import Rejected
-from workers.plugins.cluster import Cluster
-from workers.plugins.stateful import Checks, ClusterFilter, FilterState
+from workers.state.cluster import Cluster
 
 
 class ClaimUse(Value, frozen=True):

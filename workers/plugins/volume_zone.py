@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
+from workers.framework.api import Plugin, Rejected
+from workers.framework.cluster_rules import FilterState
 from workers.model import PersistentVolume, Requirement, Selector
-from workers.plugins.api import Plugin, Rejected
-from workers.plugins.cluster import Cluster
-from workers.plugins.matching import match_labels
-from workers.plugins.stateful import FilterState
 from workers.plugins.volume_rule import FixedState, VolumeRule, Volumes
+from workers.state.cluster import Cluster
+from workers.state.matching import match_labels
 
 _CURRENT_KEY = {
     "failure-domain.beta.kubernetes.io/zone": "topology.kubernetes.io/zone",

@@ -21,7 +21,7 @@ from cluster.lab.audit.at_bind import BindChecks
 from cluster.lab.audit.history import History
 from cluster.lab.bench import meters, workloads
 from cluster.lab.bench.meters import Row
-from cluster.lab.objects import Object
+from cluster.lab.sandbox.objects import Object
 from cluster.leader.fanout import FanOut
 from cluster.leader.publisher import Publisher
 from cluster.observe.metrics import Metrics

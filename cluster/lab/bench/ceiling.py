@@ -15,7 +15,7 @@ import msgspec
 import uvloop
 import yaml
 
-from cluster.lab.api import Api, Object
+from cluster.lab.sandbox.api import Api, Object
 
 _BATCH, _WINDOW = 128, 256
 _CONNECTIONS = 40  # as many as a leader uses for binds and events

@@ -10,10 +10,9 @@ from pathlib import Path
 
 import msgspec
 
-from cluster.lab import binaries, terminal
 from cluster.lab.bench.workloads import Workload
-from cluster.lab.objects import Object
-from cluster.lab.sandbox import Sandbox
+from cluster.lab.sandbox import Sandbox, binaries, terminal
+from cluster.lab.sandbox.objects import Object
 
 # Without it, a new installation's first leader would patch every pod of the backlog.
 _LEASE = {

@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
-from cluster.lab import objects
 from cluster.lab.audit import Audit
 from cluster.lab.bench import meters, workloads
 from cluster.lab.bench.images import Images, fresh_sandbox
@@ -15,10 +14,10 @@ from cluster.lab.bench.meters import Row
 from cluster.lab.bench.race import start_idle, start_on_backlog
 from cluster.lab.bench.settings import Settings
 from cluster.lab.bench.workloads import Workload
-from cluster.lab.members import Member
-from cluster.lab.objects import Object
-from cluster.lab.sandbox import Sandbox
-from cluster.lab.waiting import wait_until
+from cluster.lab.sandbox import Sandbox, objects
+from cluster.lab.sandbox.members import Member
+from cluster.lab.sandbox.objects import Object
+from cluster.lab.sandbox.waiting import wait_until
 
 STAGES = ("pop", "fan_out", "place", "commit", "bind")
 _STAGE_METRIC = "berth_cycle_stage_duration_seconds"

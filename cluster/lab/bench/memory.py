@@ -13,7 +13,6 @@ import msgspec
 import urllib3
 import yaml
 
-from cluster.lab import objects, terminal
 from cluster.lab.bench import meters, workloads
 from cluster.lab.bench.images import Images, fresh_sandbox
 from cluster.lab.bench.latency import one_at_a_time
@@ -21,10 +20,10 @@ from cluster.lab.bench.meters import Row
 from cluster.lab.bench.race import start_on_backlog
 from cluster.lab.bench.settings import Settings
 from cluster.lab.bench.workloads import Workload
-from cluster.lab.errors import LabError
-from cluster.lab.objects import Object
-from cluster.lab.sandbox import Sandbox
-from cluster.lab.waiting import wait_until
+from cluster.lab.sandbox import Sandbox, objects, terminal
+from cluster.lab.sandbox.errors import LabError
+from cluster.lab.sandbox.objects import Object
+from cluster.lab.sandbox.waiting import wait_until
 
 _APP_SIZE = 50
 _TRANSACTION = 128  # etcd's limit

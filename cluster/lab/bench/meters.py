@@ -8,10 +8,10 @@ from typing import Any
 import psutil
 
 from cluster.lab.audit import AuditError, Result
-from cluster.lab.errors import LabError
-from cluster.lab.members import Member
-from cluster.lab.processes import Process
-from cluster.lab.replay import ShardCounts
+from cluster.lab.chaos.replay import ShardCounts
+from cluster.lab.sandbox.errors import LabError
+from cluster.lab.sandbox.members import Member
+from cluster.lab.sandbox.processes import Process
 
 Row = dict[str, Any]
 VIOLATION = "the audit found a violation"

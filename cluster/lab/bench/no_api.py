@@ -12,8 +12,8 @@ from cluster.lab.bench import workloads
 from cluster.lab.bench.images import Images
 from cluster.lab.bench.meters import Row
 from cluster.lab.bench.settings import Settings
-from cluster.lab.errors import LabError
 from cluster.lab.sandbox import Sandbox
+from cluster.lab.sandbox.errors import LabError
 
 # Named, not imported: it loads the whole scheduler, which the other parts have no use for.
 _LEADER = "cluster.lab.bench.bare_leader"

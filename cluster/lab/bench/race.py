@@ -13,7 +13,6 @@ from contextlib import contextmanager, nullcontext
 from itertools import count
 from pathlib import Path
 
-from cluster.lab import objects
 from cluster.lab.audit import Audit
 from cluster.lab.bench import ceiling, meters, workloads
 from cluster.lab.bench.images import fresh_sandbox
@@ -21,11 +20,11 @@ from cluster.lab.bench.meters import Row
 from cluster.lab.bench.settings import Contender, Settings
 from cluster.lab.bench.turns import Clock, Player, Steps
 from cluster.lab.bench.workloads import Workload
-from cluster.lab.errors import LabError
-from cluster.lab.members import Member
-from cluster.lab.processes import Process
-from cluster.lab.replay import ShardCounts
-from cluster.lab.sandbox import Sandbox
+from cluster.lab.chaos.replay import ShardCounts
+from cluster.lab.sandbox import Sandbox, objects
+from cluster.lab.sandbox.errors import LabError
+from cluster.lab.sandbox.members import Member
+from cluster.lab.sandbox.processes import Process
 
 CHURN_PER_SECOND = 20
 _POLL, _EXPORT, _STALL = 0.25, 1, 120

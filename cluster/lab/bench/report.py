@@ -9,10 +9,10 @@ from pathlib import Path
 import msgspec
 import psutil
 
-from cluster.lab import binaries
 from cluster.lab.bench import plot, tables
 from cluster.lab.bench.meters import Row
 from cluster.lab.bench.settings import Part
+from cluster.lab.sandbox import binaries
 from workers import __version__
 
 

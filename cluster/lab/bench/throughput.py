@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
-from cluster.lab import terminal
 from cluster.lab.bench import meters, turns, workloads
 from cluster.lab.bench.images import Images
 from cluster.lab.bench.meters import Row
 from cluster.lab.bench.race import fresh_race
 from cluster.lab.bench.settings import Contender, Settings
+from cluster.lab.sandbox import terminal
 
 
 def measure(settings: Settings, images: Images) -> Iterator[Row]:

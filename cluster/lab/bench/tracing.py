@@ -5,14 +5,14 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
-from cluster.lab import terminal
 from cluster.lab.bench import meters, turns, workloads
 from cluster.lab.bench.images import Images
 from cluster.lab.bench.meters import Row
 from cluster.lab.bench.race import Race, fresh_race
 from cluster.lab.bench.settings import Contender, Settings
 from cluster.lab.bench.workloads import Workload
-from cluster.lab.collector import Collector
+from cluster.lab.sandbox import terminal
+from cluster.lab.sandbox.collector import Collector
 
 # Waiting for its turn must not cost a leader its lock, or make its workers late.
 _PATIENT = ("--lock-ttl=20", "--worker-timeout=10")

@@ -10,7 +10,7 @@ from operator import itemgetter
 from typing import NamedTuple
 
 from cluster.lab.bench.meters import Row
-from cluster.lab.processes import Process
+from cluster.lab.sandbox.processes import Process
 
 # A measurement under way. Instead of sleeping, it yields the seconds that it would sleep.
 Steps = Generator[float, None, Row]

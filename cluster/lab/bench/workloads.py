@@ -4,9 +4,9 @@ import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from cluster.lab import objects, openb
 from cluster.lab.bench.settings import Settings
-from cluster.lab.objects import Labels, Object
+from cluster.lab.sandbox import objects, openb
+from cluster.lab.sandbox.objects import Labels, Object
 
 NODES, PODS = 5000, 4000
 NODE_CPU = 32

@@ -15,9 +15,9 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, NamedTuple, Self
 
-from cluster.lab import objects
-from cluster.lab.api import Api, ApiError, Object
 from cluster.lab.chaos.tally import Tally
+from cluster.lab.sandbox import objects
+from cluster.lab.sandbox.api import Api, ApiError, Object
 
 _TICK = 0.1
 _MOST_PER_TICK = 64

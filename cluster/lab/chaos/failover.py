@@ -6,13 +6,12 @@ import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from cluster.lab import objects
 from cluster.lab.chaos import faults
 from cluster.lab.chaos.mix import deal
 from cluster.lab.chaos.rig import WORKERS, Report, Rig, Row, Settings, Strike
 from cluster.lab.chaos.tally import Seen
-from cluster.lab.errors import LabError
-from cluster.lab.sandbox import Sandbox
+from cluster.lab.sandbox import Sandbox, objects
+from cluster.lab.sandbox.errors import LabError
 
 NODES = 5000
 REPEATS = 5

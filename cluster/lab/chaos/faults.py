@@ -9,8 +9,8 @@ from collections.abc import Callable
 
 from cluster.lab.chaos.churn import duellist
 from cluster.lab.chaos.rig import WORKERS, Rig
-from cluster.lab.errors import LabError
-from cluster.lab.members import Member
+from cluster.lab.sandbox.errors import LabError
+from cluster.lab.sandbox.members import Member
 
 Fault = Callable[[Rig], None]
 FAULTS: dict[str, Fault] = {}

@@ -6,13 +6,12 @@ import time
 
 import psutil
 
-from cluster.lab import objects
-from cluster.lab.api import ApiError, Object
 from cluster.lab.chaos.churn import Churn, tight_cluster
 from cluster.lab.chaos.mix import NODES
 from cluster.lab.chaos.rig import Report, Rig, Settings
-from cluster.lab.errors import LabError
-from cluster.lab.sandbox import Sandbox
+from cluster.lab.sandbox import Sandbox, objects
+from cluster.lab.sandbox.api import ApiError, Object
+from cluster.lab.sandbox.errors import LabError
 
 DENIED = 1000
 _OTHERS = 200

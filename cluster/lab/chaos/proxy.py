@@ -17,7 +17,7 @@ from typing import Any, Self, TypeVar
 
 import uvloop
 
-from cluster.lab.processes import HOST, free_port
+from cluster.lab.sandbox.processes import HOST, free_port
 
 T = TypeVar("T")
 Reader = asyncio.StreamReader

@@ -11,17 +11,17 @@ from typing import NamedTuple, Self, TypeVar
 
 from msgspec.structs import replace
 
-from cluster.lab.api import ApiError, Object
 from cluster.lab.audit import Audit, Result
 from cluster.lab.chaos.proxy import ApiRoute, Network, RedisRoute
 from cluster.lab.chaos.tally import Tally
-from cluster.lab.errors import LabError
-from cluster.lab.follower import Follower
-from cluster.lab.members import BERTH, Member
-from cluster.lab.processes import Command
-from cluster.lab.redis_servers import UNAVAILABLE, RedisServers
 from cluster.lab.sandbox import Sandbox
-from cluster.lab.waiting import wait_until
+from cluster.lab.sandbox.api import ApiError, Object
+from cluster.lab.sandbox.errors import LabError
+from cluster.lab.sandbox.follower import Follower
+from cluster.lab.sandbox.members import BERTH, Member
+from cluster.lab.sandbox.processes import Command
+from cluster.lab.sandbox.redis_servers import UNAVAILABLE, RedisServers
+from cluster.lab.sandbox.waiting import wait_until
 
 T = TypeVar("T")
 Row = dict[str, object]

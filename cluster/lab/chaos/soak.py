@@ -6,10 +6,9 @@ from typing import Any
 
 import psutil
 
-from cluster.lab import objects
-from cluster.lab.api import Object, in_parallel
 from cluster.lab.chaos.rig import Report, Rig, Settings
-from cluster.lab.sandbox import Sandbox
+from cluster.lab.sandbox import Sandbox, objects
+from cluster.lab.sandbox.api import Object, in_parallel
 
 PODS = 100_000
 NODES = 100

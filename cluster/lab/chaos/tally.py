@@ -4,7 +4,7 @@ import threading
 import time
 from typing import NamedTuple
 
-from cluster.lab.api import Object
+from cluster.lab.sandbox.api import Object
 
 
 class Seen(NamedTuple):

@@ -1,0 +1,25 @@
+"""Reads a running cluster's objects. It only ever lists."""
+
+from cluster.kube.client import ApiClient, ApiError
+from cluster.kube.resources import RESOURCES
+from cluster.simulate.objects import KINDS, Inventory, Manifest, Origin, subject
+
+_FORBIDDEN = 403
+
+
+async def read(client: ApiClient, inventory: Inventory) -> None:
+    """What a scheduler watches must be readable. Without the rest, the answer is only coarser."""
+    watched = {resource.kind: resource.query for resource in RESOURCES}
+    for name, kind in KINDS.items():
+        path = f"/{'apis' if '/' in kind.api_version else 'api'}/{kind.api_version}/{kind.plural}"
+        try:
+            async for page in client.pages(path, watched.get(name, {})):
+                for body in page["items"] or ():
+                    metadata = body["metadata"]
+                    metadata.pop("managedFields", None)
+                    about = subject(name, metadata.get("namespace"), metadata["name"])
+                    inventory.put(Manifest(name, body, Origin(about)))
+        except ApiError as error:
+            if error.status != _FORBIDDEN or name in watched:
+                raise
+            inventory.note(f"you may not list {kind.plural}, so the cluster's are left out")

@@ -1,0 +1,161 @@
+"""Runs the engine until nothing more can be placed, playing the API server's part.
+
+Binds land and victims leave at once. A victim that has a controller comes back as a pending pod.
+"""
+
+import heapq
+import math
+from collections import Counter
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from cluster.simulate import nodes
+from cluster.simulate.objects import Inventory, Manifest
+from workers.engine import BindVolume, Engine, Placed, SchedulerConfig, Unschedulable
+from workers.model import KINDS, Node, Pod, Record
+from workers.model.storage import ClaimRef
+
+_BATCH_SIZE = 128
+_DEFAULT_SCHEDULER = "default-scheduler"
+
+
+@dataclass(slots=True)
+class Outcome:
+    """What became of a pod that needed a node."""
+
+    pod: Pod
+    node: str | None = None
+    message: str = ""
+    moved_from: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Eviction:
+    victim: Pod
+    preemptor: Pod
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    node: Node
+    requested: Counter[str] = field(default_factory=Counter)
+
+
+class Simulation:
+    def __init__(self, inventory: Inventory, config: SchedulerConfig, scheduler_name: str) -> None:
+        self.engine = Engine(config)
+        self.outcomes: dict[str, Outcome] = {}
+        self.evictions: list[Eviction] = []
+        self._inventory = inventory
+        self._profiles = config.profiles
+        usual = (scheduler_name, _DEFAULT_SCHEDULER)
+        self._fallback = next(
+            name for name in (*usual, *config.profiles) if name in config.profiles
+        )
+        self._expected = {*usual, *config.profiles}
+        self._arrival: dict[str, int] = {}
+        self._queue: list[tuple[int, int, str]] = []
+        self._queued: set[str] = set()
+
+        for kind in KINDS:
+            for manifest in inventory.all(kind):
+                if kind != "Pod" or manifest.spec.get("nodeName"):
+                    self.engine.apply(manifest.record(Record))
+        pending = (pod for pod in inventory.all("Pod") if not pod.spec.get("nodeName"))
+        for manifest in sorted(pending, key=_creation_order):
+            self._submit(manifest.record(Pod), manifest.moved_from or None)
+
+    def run(self) -> None:
+        while self._queue:
+            self._cycle()
+            for pod in self.engine.woken():
+                self._enqueue(pod)
+
+    def usage(self) -> list[Usage]:
+        """What the pods on each node request, in the end."""
+        found = {
+            name: Usage(node)
+            for name, node in sorted(self.engine.records("Node").items())
+            if isinstance(node, Node)
+        }
+        for pod in self.engine.records("Pod").values():
+            if isinstance(pod, Pod) and pod.node_name in found:
+                requested = found[pod.node_name].requested
+                requested["pods"] += 1
+                for resource, amount in pod.held.resources:
+                    requested[resource] += amount
+        return list(found.values())
+
+    def _submit(self, pod: Pod, moved_from: str | None) -> None:
+        if pod.scheduler_name not in self._profiles:
+            if pod.scheduler_name not in self._expected:
+                self._inventory.note(
+                    f"pods that name {pod.scheduler_name} are placed by profile {self._fallback}"
+                )
+            pod = replace(pod, scheduler_name=self._fallback)
+        self._arrival.setdefault(pod.key, len(self._arrival))
+        self.outcomes[pod.key] = Outcome(pod, moved_from=moved_from)
+        self.engine.apply(pod)
+        if pod.gated:
+            self.outcomes[pod.key].message = "waiting for its scheduling gates to be removed"
+        else:
+            self._enqueue(pod)
+
+    def _enqueue(self, pod: Pod) -> None:
+        if pod.key not in self._queued:
+            self._queued.add(pod.key)
+            self.engine.unpark(pod.uid)
+            heapq.heappush(self._queue, (-pod.priority, self._arrival[pod.key], pod.key))
+
+    def _cycle(self) -> None:
+        keys = [heapq.heappop(self._queue)[-1] for _ in range(min(_BATCH_SIZE, len(self._queue)))]
+        self._queued.difference_update(keys)
+        pods = [self.outcomes[key].pod for key in keys]
+        decisions = []
+        for decision in self.engine.place(self.engine.plan(pods)):
+            decisions.append(decision)
+            if isinstance(decision, Unschedulable) and decision.victims:
+                break  # the victims must go before the next pod is judged
+
+        for decision in decisions:
+            if isinstance(decision, Placed):
+                self._bind(decision)
+            else:
+                self.outcomes[decision.pod.key].message = decision.message
+            if isinstance(decision, Unschedulable) and decision.victims:
+                for victim in decision.victims:
+                    self._evict(victim, decision)
+                self._enqueue(decision.pod)
+        for pod in pods[len(decisions) :]:
+            self._enqueue(pod)
+
+    def _bind(self, placed: Placed) -> None:
+        for write in placed.volume_writes:
+            claim = write.claim
+            if isinstance(write, BindVolume):
+                reference = ClaimRef(claim.namespace, claim.name, claim.uid)
+                self.engine.apply(replace(write.volume, claim_ref=reference, phase="Bound"))
+                claim = replace(claim, volume_name=write.volume.name, bound=True, phase="Bound")
+            else:
+                claim = replace(claim, selected_node=write.node)
+            self.engine.apply(claim)
+        self.engine.apply(replace(placed.pod, node_name=placed.node, nominated_node=""))
+        outcome = self.outcomes[placed.pod.key]
+        outcome.node, outcome.message = placed.node, ""
+
+    def _evict(self, victim: Pod, decision: Unschedulable) -> None:
+        victim = replace(victim, node_name=victim.node_name or decision.nominated_node or "")
+        self.engine.delete("Pod", victim.key)
+        self.evictions.append(Eviction(victim, decision.pod))
+        if victim.controller and victim.controller.kind != "Node" and not victim.terminating:
+            again = replace(victim, uid=victim.uid + "+", node_name="", held=victim.spec.requests)
+            self._submit(again, victim.node_name)
+        elif outcome := self.outcomes.get(victim.key):
+            outcome.node, outcome.message = None, f"preempted by {decision.pod.key}"
+
+
+def _creation_order(pod: Manifest) -> tuple[bool, float, int]:
+    """A node's daemons reach it first. Then come pods that exist, and new ones as written."""
+    created = pod.record(Pod).created if pod.metadata.get("creationTimestamp") else math.inf
+    return not nodes.is_tied_to_node(pod), created, pod.origin.position

@@ -1,0 +1,192 @@
+"""Collects the objects in files, folders and standard input."""
+
+import os
+import sys
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from cluster.simulate import schema
+from cluster.simulate.objects import KINDS, Inventory, Json, Manifest, Origin, is_stored, subject
+from workers.config import documents, selectors, shapes
+from workers.config.documents import Document
+from workers.config.errors import FieldError, FieldPath, InputError, nearest, quote, shorten, spell
+
+MAX_FILES = 10_000
+MAX_TOTAL_BYTES = 1024 * 2**20
+STANDARD_INPUT = "-"
+
+_SUFFIXES = (".yaml", ".yml", ".json", ".jsonl", ".ndjson")
+
+
+def read(arguments: Iterable[str], inventory: Inventory, namespace: str = "default") -> None:
+    """Add every object to `inventory`. As with kubectl apply, a later definition wins."""
+    reader = _Reader(inventory, namespace)
+    for path, was_named in _files(arguments):
+        if path is None:
+            source = "standard input"
+            text = documents.read_stream(sys.stdin.buffer, source)
+        else:
+            source, text = str(path), documents.read_file(path)
+        if not (found := documents.parse(text, source)) and was_named:
+            inventory.note(f"{source}: is empty")
+        for document in found:
+            # A folder may also hold a Chart.yaml or a values.yaml.
+            if was_named or _looks_like_kubernetes(document.value):
+                reader.add(document, document.value, ())
+            else:
+                inventory.note(f"{source}: skipped a document with no apiVersion and no kind")
+    if reader.unrelated:
+        counts = ", ".join(f"{n} {kind}" for kind, n in sorted(reader.unrelated.items()))
+        inventory.note(f"not simulated: {counts}")
+
+
+def _looks_like_kubernetes(value: Any) -> bool:
+    if isinstance(value, list):
+        return any(_looks_like_kubernetes(item) for item in value)
+    return isinstance(value, dict) and ("kind" in value or {"apiVersion", "metadata"} <= set(value))
+
+
+def _files(arguments: Iterable[str]) -> list[tuple[Path | None, bool]]:
+    """Each file, None for standard input, and whether the user named it. Limits come first."""
+    found: list[tuple[Path | None, bool]] = []
+    total = 0
+    for argument in arguments:
+        if argument == STANDARD_INPUT:
+            found.append((None, True))
+            continue
+        named, before = Path(argument), len(found)
+        try:
+            for path in _walk(named) if named.is_dir() else [named]:
+                found.append((path, path is named))
+                total += min(path.stat().st_size, documents.MAX_BYTES)
+                if len(found) > MAX_FILES:
+                    raise InputError(f"{argument}: more than the limit of {MAX_FILES:,} files")
+                if total > MAX_TOTAL_BYTES:
+                    limit = MAX_TOTAL_BYTES // 2**20
+                    raise InputError(f"{argument}: more than the limit of {limit} MiB in all")
+        except OSError as error:
+            raise InputError(f"{error.filename or argument}: {error.strerror}") from None
+        if len(found) == before:
+            raise InputError(f"{argument}: no YAML or JSON files in this folder")
+    return found
+
+
+def _walk(folder: Path) -> Iterator[Path]:
+    def refuse(error: OSError) -> None:
+        raise error
+
+    for parent, folders, names in os.walk(folder, onerror=refuse):
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        for name in sorted(names):
+            path = Path(parent, name)
+            if not name.startswith(".") and path.suffix.lower() in _SUFFIXES and path.is_file():
+                yield path
+
+
+class _Reader:
+    def __init__(self, inventory: Inventory, namespace: str) -> None:
+        self._inventory = inventory
+        self._namespace = namespace
+        self._schema = schema.Schema()
+        self._positions = count(1)
+        self.unrelated: Counter[str] = Counter()
+
+    def add(self, document: Document, value: Any, within: FieldPath, implied: str = "") -> None:
+        """Add an object, or each object of a list. A PodList implies its items' kind."""
+        if isinstance(value, list):
+            for index, item in enumerate(value):
+                if item is not None:
+                    self.add(document, item, (*within, index), implied)
+            return
+        if not isinstance(value, dict):
+            fault = FieldError((), f"expected a Kubernetes object, got {quote(value)}")
+            raise document.error(fault, within=within)
+        metadata = value.get("metadata")
+        metadata = metadata if isinstance(metadata, dict) else {}
+        kind = value.get("kind") or implied
+        named = shorten(kind) if kind and isinstance(kind, str) else "object"
+        about = subject(named, metadata.get("namespace"), metadata.get("name"))
+        origin = Origin(about, document, within, position=next(self._positions))
+        with origin.blamed():
+            if not (kind := shapes.text(kind, ("kind",))):
+                raise FieldError(("kind",), "is required")
+            if kind.endswith("List") and ("items" in value or kind == "List"):
+                items = value.get("items") or []
+                self.add(document, items, (*within, "items"), kind.removesuffix("List"))
+            elif _is_simulated(kind, shapes.text(value.get("apiVersion") or "", ("apiVersion",))):
+                self._put(kind, value, origin, is_stored(metadata))
+            else:
+                self.unrelated[shorten(kind)] += 1
+
+    def _put(self, kind: str, value: Json, origin: Origin, stored: bool) -> None:
+        body, unknown = self._schema.check(kind, value, stored=stored)
+        for path in unknown[:5]:
+            self._inventory.note(f"{origin}: {spell(path)}: unknown field, ignored")
+        self._identify(kind, body.setdefault("metadata", {}))
+        manifest = Manifest(kind, body, origin)
+        if (earlier := self._inventory[kind].get(manifest.key)) is not None:
+            manifest = self._apply_over(earlier, manifest)
+        self._inventory.put(manifest)
+
+    def _identify(self, kind: str, metadata: Json) -> None:
+        if not metadata.get("name"):
+            if not metadata.get("generateName"):
+                raise FieldError(("metadata", "name"), "is required")
+            metadata["name"] = f"{metadata['generateName']}{next(self._positions):05}"
+        if not KINDS[kind].namespaced:
+            metadata.pop("namespace", None)
+        elif not metadata.get("namespace"):
+            metadata["namespace"] = self._namespace
+        for field in ("name", "namespace"):
+            if field in metadata and not selectors.is_subdomain(metadata[field]):
+                raise FieldError(
+                    ("metadata", field),
+                    f"{quote(metadata[field])} is not a valid name: at most 253 lowercase letters, "
+                    "digits, '-' or '.', with a letter or digit at each end",
+                )
+
+    def _apply_over(self, earlier: Manifest, later: Manifest) -> Manifest:
+        """Keep what kubectl apply would: the parts of an object that the cluster filled in."""
+        if not earlier.stored:
+            self._inventory.note(f"{later.origin}: defined twice; the later one is used")
+        if later.stored or not earlier.stored:
+            return later
+        kept: Json = {"status": earlier.status | later.status}
+        if later.kind == "PodDisruptionBudget":
+            kept = {}  # its status follows from the new spec
+        elif later.kind in ("PersistentVolume", "PersistentVolumeClaim"):
+            kept["spec"] = earlier.spec | later.spec
+        elif later.kind == "Pod" and earlier.spec.get("nodeName"):
+            self._inventory.note(f"{later.origin}: replaces the running pod of that name")
+            return later
+        elif "replicas" in earlier.spec:  # left out of a manifest when an autoscaler sets it
+            kept["spec"] = {"replicas": earlier.spec["replicas"]} | later.spec
+        metadata = {
+            "labels": earlier.labels | later.labels,
+            "annotations": earlier.annotations | later.annotations,
+        }
+        if uid := earlier.metadata.get("uid"):
+            metadata["uid"] = uid
+        return later.with_body(later.body | kept).updated(metadata=metadata)
+
+
+def _is_simulated(kind: str, api_version: str) -> bool:
+    """Tell our kinds from unrelated ones, such as Knative's Service, and both from mistakes."""
+    group = api_version.rpartition("/")[0]
+    is_custom = "." in group and not any(k.api_version.startswith(group) for k in KINDS.values())
+    if is_custom:
+        return False
+    if kind not in KINDS:
+        if (match := nearest(kind, KINDS, cutoff=0.8)) and not schema.is_builtin(kind):
+            raise FieldError(("kind",), f'{quote(kind)} is not a kind; did you mean "{match}"?')
+        if not (kind.isascii() and kind.isalnum()):
+            raise FieldError(("kind",), f"{quote(kind)} is not a kind: use ASCII letters only")
+        return False
+    if api_version not in ("", expected := KINDS[kind].api_version):
+        raise FieldError(
+            ("apiVersion",), f"Kubernetes serves {kind} as {expected}, not {quote(api_version)}"
+        )
+    return True

@@ -1,0 +1,129 @@
+"""A finished simulation, as JSON and in words."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+from cluster.explain.obstacles import obstacles
+from cluster.explain.section import Section, counted, some
+from cluster.simulate.simulation import Outcome, Simulation, Usage
+from workers.engine import Explanation
+from workers.model import format_quantity
+
+_LISTED_NODES = 20
+_EXPLAINED_GROUPS = 20
+
+
+def as_json(simulation: Simulation, *, explain: bool) -> dict[str, Any]:
+    explained = _explanations(simulation) if explain else {}
+    return {
+        "pods": [
+            {
+                "namespace": outcome.pod.namespace,
+                "name": outcome.pod.name,
+                "node": outcome.node,
+                "message": outcome.message,
+                "moved_from": outcome.moved_from,
+            }
+            | ({"explanation": explained[key]} if key in explained else {})
+            for key, outcome in simulation.outcomes.items()
+        ],
+        "preempted": [
+            {
+                "namespace": eviction.victim.namespace,
+                "name": eviction.victim.name,
+                "node": eviction.victim.node_name,
+                "by": eviction.preemptor.key,
+            }
+            for eviction in simulation.evictions
+        ],
+        "nodes": [
+            {
+                "name": usage.node.name,
+                "requested": _quantities(usage.requested),
+                "allocatable": _quantities(usage.node.allocatable),
+            }
+            for usage in simulation.usage()
+        ],
+    }
+
+
+def as_sections(simulation: Simulation, *, explain: bool) -> Iterator[Section]:
+    outcomes = simulation.outcomes.values()
+    placed = [
+        (o.pod.key, o.node, f"moved from {o.moved_from}" if o.moved_from else "")
+        for o in outcomes
+        if o.node
+    ]
+    if placed:
+        yield Section("Placed", rows=placed)
+    if simulation.evictions:
+        rows = [
+            (e.victim.key, f"on {e.victim.node_name}", f"by {e.preemptor.key}")
+            for e in simulation.evictions
+        ]
+        yield Section("Preempted", rows=rows)
+    if usage := simulation.usage():
+        yield _usage(usage)
+
+    explained = _explanations(simulation) if explain else {}
+    for group in _left_pending(simulation):
+        first = group[0]
+        title = f"Pending: {some([outcome.pod.key for outcome in group])}"
+        yield Section(title, [first.message])
+        if first.pod.key in explained:
+            yield from obstacles(explained[first.pod.key])
+
+    total = counted(len(outcomes), "pod")
+    if not outcomes:
+        yield Section(lines=["No pod needs a node."])
+    elif len(placed) == len(outcomes):
+        yield Section(lines=[f"Everything fits: {total} placed."])
+    else:
+        hint = "" if explain else " Add --explain for what would help."
+        yield Section(lines=[f"{len(placed):,} of {total} placed.{hint}"])
+
+
+def _left_pending(simulation: Simulation) -> list[list[Outcome]]:
+    """Pods that are alike and fail alike, together."""
+    groups = defaultdict(list)
+    for outcome in simulation.outcomes.values():
+        if outcome.node is None:
+            pod = outcome.pod
+            groups[pod.namespace, pod.controller or pod.spec, outcome.message].append(outcome)
+    return list(groups.values())
+
+
+def _explanations(simulation: Simulation) -> dict[str, Explanation]:
+    firsts = (group[0].pod for group in _left_pending(simulation)[:_EXPLAINED_GROUPS])
+    engine = simulation.engine
+    return {pod.key: engine.explain(pod) for pod in firsts if engine.get("Pod", pod.key)}
+
+
+def _quantities(amounts: Any) -> dict[str, str]:
+    return {name: format_quantity(name, amount) for name, amount in sorted(amounts.items())}
+
+
+def _usage(nodes: list[Usage]) -> Section:
+    in_use = {name for usage in nodes for name in usage.requested}
+    resources = ["cpu", "memory", *sorted(in_use - {"cpu", "memory", "pods"})[:4], "pods"]
+
+    def row(name: str, group: list[Usage]) -> list[str]:
+        cells = [name]
+        for resource in resources:
+            requested = sum(usage.requested[resource] for usage in group)
+            room = sum(usage.node.allocatable.get(resource, 0) for usage in group)
+            share = f"{100 * requested // room:3}%  " if room else ""
+            cells.append(f"{share}{_rounded(resource, requested)} of {_rounded(resource, room)}")
+        return cells
+
+    rows = [row(usage.node.name, [usage]) for usage in nodes] if len(nodes) <= _LISTED_NODES else []
+    if len(nodes) > 1:
+        rows.append(row(f"all {len(nodes):,}", nodes))
+    return Section("Requested afterwards", columns=["node", *resources], rows=rows)
+
+
+def _rounded(resource: str, amount: int) -> str:
+    if resource in ("memory", "ephemeral-storage") and amount >= 2**30:
+        return f"{amount / 2**30:.1f}".removesuffix(".0") + "Gi"
+    return format_quantity(resource, amount)

@@ -1,0 +1,87 @@
+"""The election on a real Redis, one step at a time."""
+
+import pytest
+
+from cluster.coordination.election import Election
+from cluster.coordination.lock import RedisLock
+from cluster.lab.sandbox.waiting import wait_until
+from workers.keys import Keys
+from workers.outage import Outage
+from workers.redis_address import RedisAddress
+
+KEYS = Keys("berth")
+TTL = 600  # so that nothing here can pass by waiting for the lock to expire
+
+
+class Candidate:
+    def __init__(self, sandbox, name):
+        client = RedisAddress.parse(sandbox.redis_url).client(10)
+        self.now = 0.0
+        self.lock = RedisLock(client, KEYS, f"{name}/x", TTL, Outage("Redis"))
+        self.election = Election(self.lock, f"{name}/x", TTL, lambda: self.now)
+
+    def step(self, unfit=None):
+        return self.election.step(unfit)
+
+
+@pytest.fixture
+def pair(redis_sandbox):
+    """A leader, and a standby that has seen it."""
+    leader, standby = Candidate(redis_sandbox, "a"), Candidate(redis_sandbox, "b")
+    assert leader.step().token == "a/x.1"
+    assert standby.step() is None
+    yield leader, standby
+    leader.lock.close()
+    standby.lock.close()
+
+
+def test_a_standby_takes_over_when_the_leaders_connection_closes(pair):
+    leader, standby = pair
+    leader.lock.close()
+    change = wait_until(standby.step, "the takeover")
+    assert (change.token, change.reason) == ("b/x.1", "a released the lock or disconnected")
+
+
+def test_a_standby_that_was_itself_disconnected_waits_for_the_ttl(pair, redis_sandbox):
+    _, standby = pair
+    redis_sandbox.redis_servers.client().client_kill_filter(_type="pubsub")
+    standby.election.disconnected()
+    assert [standby.step() for _ in range(5)] == [None] * 5
+    assert redis_sandbox.lock_holder() == "a"
+
+
+def test_an_unfit_leader_hands_over_and_abstains_for_one_ttl(pair):
+    leader, standby = pair
+    assert leader.step("its watch has stalled")[:2] == (None, "its watch has stalled")
+    assert standby.lock.listen(10) == "released"
+    assert leader.step() is None
+    leader.now += TTL
+    assert leader.step().token == "a/x.2"
+
+
+def test_an_unfit_standby_leaves_a_free_lock_alone(pair):
+    leader, standby = pair
+    leader.election.resign("done")
+    assert standby.step("it is still listing the cluster") is None
+    assert standby.step().token == "b/x.1"
+
+
+def test_renewal_resets_the_ttl_and_notices_a_lost_lock(pair, redis_sandbox):
+    leader, _ = pair
+    client = redis_sandbox.redis_servers.client()
+    client.expire(KEYS.lock, 100)
+    leader.now += TTL / 2
+    assert leader.step() is None
+    assert 100 < client.ttl(KEYS.lock) <= TTL
+    client.delete(KEYS.lock)
+    leader.now += TTL / 2
+    assert "gone from Redis" in leader.step().reason
+
+
+def test_a_leader_that_cannot_reach_redis_leads_until_its_own_deadline(pair, redis_sandbox):
+    leader, _ = pair
+    redis_sandbox.redis_servers.master.kill()
+    leader.now += TTL - 1
+    assert leader.step() is None
+    leader.now += 1
+    assert "could not be renewed" in leader.step().reason

@@ -1,0 +1,85 @@
+"""A short chaos run, and the proof that its checker can fail."""
+
+import json
+import sys
+from collections import Counter
+
+import pytest
+from typer.testing import CliRunner
+
+from cluster.cli import app
+from cluster.lab.chaos.faults import FAULTS
+from cluster.lab.chaos.mix import deal, mix
+from cluster.lab.chaos.rig import Settings
+from cluster.lab.chaos.soak import growth
+from cluster.lab.sandbox.members import BERTH
+from cluster.lab.sandbox.processes import Supervisor
+from tests.support import no_commit_log
+
+SHORT_RUN = [
+    "hold-binds",
+    "delay-watch",
+    "two-leaders",
+    "freeze-leader",
+    "cut-apiserver",
+    "delete-lease",
+    "future-watermark",
+    "flush-redis",
+    "lose-replies",
+    "answer-500",
+    "freeze-all-workers",
+]
+
+
+def test_a_short_run_breaks_no_promise(tmp_path):
+    supervisor = Supervisor(tmp_path)
+    try:
+        flags = ["--seed=1", "--nodes=12", f"--report={tmp_path}"]
+        chaos = supervisor.spawn("chaos", [*BERTH, "chaos", *SHORT_RUN, *flags])
+        assert chaos.wait(280) == 0, chaos.log()
+    finally:
+        supervisor.close()
+    report = json.loads((tmp_path / "mix.json").read_text())
+    rows = {row["fault"]: row for row in report["extra"]["Faults by kind"]}
+    assert {kind: row["with binds in flight"] for kind, row in rows.items()} == Counter(SHORT_RUN)
+    assert "late binds answered 409" in rows["hold-binds"]["seen"]
+    for check in ("capacity", "host-ports", "anti-affinity", "skew", "commit-log"):
+        assert report["judged"][check] > 0, check
+    assert "hold-binds" in (tmp_path / "mix.html").read_text()
+
+
+def test_without_the_commit_log_the_checker_reports_overcommit():
+    settings = Settings(nodes=6, replica_command=[sys.executable, no_commit_log.__file__])
+    report = mix(settings, ["hold-binds"])
+    assert not report.ok
+    overcommits = [found for found in report.audit.violations if found.check == "capacity"]
+    assert any("duel-late" in found.subject for found in overcommits), report.audit.summary()
+    assert "cpu 2000m of 1000m" in " ".join(found.message for found in overcommits)
+
+
+def test_three_hundred_faults_have_ten_of_each_kind_in_an_order_that_the_seed_fixes():
+    order = deal(list(FAULTS), 300, seed=7)
+    assert all(order.count(kind) >= 10 for kind in FAULTS)
+    assert order == deal(list(FAULTS), 300, seed=7) != deal(list(FAULTS), 300, seed=8)
+
+
+def test_the_soak_tells_growth_from_noise():
+    half_way = {"pods": 50_000, "Redis keys": 9, "replica-0 MiB": 120.0}
+    assert not list(growth(half_way, {"pods": 100_000, "Redis keys": 11, "replica-0 MiB": 123.0}))
+    leaks = growth(half_way, {"pods": 100_000, "Redis keys": 60, "replica-0 MiB": 140.0})
+    assert [leak.partition(" grew")[0] for leak in leaks] == ["Redis keys", "replica-0 MiB"]
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        (["kill-everything"], "no scenario or fault is named 'kill-everything'"),
+        (["soak", "kill-leader"], "soak takes no faults"),
+        (["failover", "delete-lock"], "failover does not time delete-lock"),
+        (["kill-leader", "soak"], "name one scenario"),
+    ],
+)
+def test_bad_arguments_are_refused_before_anything_starts(args, message):
+    result = CliRunner().invoke(app, ["chaos", *args])
+    assert result.exit_code == 2
+    assert message in result.stderr

@@ -1,0 +1,62 @@
+"""The simulated kubelets, against the real API server."""
+
+import pytest
+
+from cluster.lab.sandbox import objects
+from cluster.lab.sandbox.waiting import wait_until
+
+
+@pytest.fixture(scope="module")
+def api(module_sandbox):
+    module_sandbox.start_kubelets(heartbeat=1)
+    return module_sandbox.api
+
+
+def settled(api, name):
+    def status():
+        found = api.get("Pod", name)["status"]
+        return found if found["phase"] != "Pending" else None
+
+    return wait_until(status, f"{name} to be admitted or rejected")
+
+
+@pytest.mark.parametrize(
+    ("reason", "asks", "message"),
+    [
+        ("OutOfcpu", {"cpu": "600m"}, "cpu, requested: 600, used: 600, capacity: 1000"),
+        ("OutOfmemory", {"memory": "600"}, "memory, requested: 600, used: 600, capacity: 1000"),
+        ("NodePorts", {"host_port": 80}, "didn't have free ports"),
+    ],
+)
+def test_a_pod_that_does_not_fit_fails_until_room_is_freed(api, reason, asks, message):
+    node = reason.lower()
+    api.create(objects.node(node, cpu=1, memory="1000"))
+    first, second, third = (objects.pod(f"{node}-{i}", nodeName=node, **asks) for i in range(3))
+
+    api.create(first)
+    assert settled(api, f"{node}-0")["phase"] == "Running"
+    api.create(second)
+    rejected = settled(api, f"{node}-1")
+    assert (rejected["phase"], rejected["reason"]) == ("Failed", reason)
+    assert message in rejected["message"]
+
+    api.delete("Pod", f"{node}-0", grace=3600)
+    wait_until(lambda: not api.find("Pod", f"{node}-0"), "the deletion to finish")
+    api.create(third)
+    assert settled(api, f"{node}-2")["phase"] == "Running"
+
+
+def test_a_pod_starts_when_its_node_arrives(api):
+    api.create(objects.pod("early", nodeName="late"))
+    api.create(objects.node("late"))
+    conditions = {c["type"]: c["status"] for c in settled(api, "early")["conditions"]}
+    assert conditions["Ready"] == "True"
+
+
+def test_a_node_becomes_ready_and_renews_its_lease(api):
+    node = objects.node("quiet")
+    node["status"]["conditions"][0]["status"] = "Unknown"
+    api.create(node)
+    wait_until(lambda: api.get("Node", "quiet")["status"]["conditions"][0]["status"] == "True")
+    first = wait_until(lambda: api.find("Lease", "quiet", "kube-node-lease"))["spec"]
+    wait_until(lambda: api.get("Lease", "quiet", "kube-node-lease")["spec"] != first)

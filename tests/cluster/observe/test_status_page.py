@@ -1,0 +1,116 @@
+"""The status page of a real standby, in a real browser."""
+
+import asyncio
+import re
+
+import pytest
+import urllib3
+from selenium.webdriver.common.by import By
+
+from cluster.lab.sandbox import objects as o
+from cluster.lab.sandbox.waiting import wait_until
+from cluster.observe.page.budget import Budget, Busy
+from cluster.observe.pod_trace import trace_id
+from tests.support.browser import browser
+
+JAEGER = "https://jaeger.example.invalid"  # only ever a link's address
+MARKUP = "<img src=x onerror=alert(1)>"
+
+
+@pytest.fixture(scope="module")
+def standby(module_sandbox):
+    sandbox = module_sandbox
+    sandbox.api.create_many([o.node("n1", 2), o.node("n2", 2, taints=[o.taint("gpu")])])
+    sandbox.start_berth(1, 1, ["--jaeger-url", JAEGER])
+    return sandbox.start_replica("standby", "--id", MARKUP, "--jaeger-url", JAEGER).wait_ready()
+
+
+def test_a_browser_shows_the_cluster_and_follows_it(module_sandbox, standby):
+    sandbox, api = module_sandbox, module_sandbox.api
+    big = api.create(o.pod("big", "2200m"))
+    api.create(o.pod("huge", 99))
+    sandbox.wait_unschedulable("big")
+
+    with browser() as page:
+
+        def text(selector):
+            return page.execute_script(
+                "return document.querySelector(arguments[0]).innerText", selector
+            )
+
+        def shows(selector, pattern):
+            wait_until(lambda: re.search(pattern, text(selector)), f"{pattern} in {selector}")
+
+        page.get(standby.ui_url)
+        leader = sandbox.leader()
+        shows("#headline", f"^{leader.id} leads, epoch \\d+$")
+        shows("#replicas", f"{re.escape(MARKUP)}\\s+standby")
+        assert page.find_elements(By.CSS_SELECTOR, "main img") == []
+        shows("#workers", r"synced\s+[1-9]")
+        shows("#unschedulable", "^2$")
+        shows("#pods", r"(?s)default/big\s+Unschedulable.*default/huge")
+
+        page.find_element(By.ID, "search").send_keys("big")
+        wait_until(lambda: "huge" not in text("#pods"), "the filter")
+        page.find_element(By.CSS_SELECTOR, "#pods button").click()
+        shows("#explanation", "lacks 200m cpu")
+        link = page.find_element(By.LINK_TEXT, "Trace in Jaeger").get_attribute("href")
+        assert link == f"{JAEGER}/trace/{trace_id(big['metadata']['uid'])}"
+
+        api.create(o.node("n3", 4))
+        shows("#binds", "^1$")
+        shows("#pods", "No pod matches")
+
+        def heights(line):
+            script = """return [...document.querySelectorAll(arguments[0])]
+                .flatMap((line) => [...line.points].map((point) => point.y))"""
+            return set(page.execute_script(script, line))
+
+        wait_until(lambda: len(heights(".line.unschedulable")) > 1, "the queue's plot to fall")
+        wait_until(lambda: len(heights(".line.rate")) > 1, "the bind rate's plot to move")
+
+        loaded = page.execute_script(
+            "return performance.getEntriesByType('resource').map(e => e.name)"
+        )
+        assert all(url.startswith(standby.ui_url) for url in loaded)
+        assert len(loaded) > 4
+
+        sandbox.redis_servers.master.kill()
+        shows("#problem", "Redis is unreachable")
+        shows("#unschedulable", "^\u2013$")
+        sandbox.restart_redis()
+
+
+def get(standby, path="/", method="GET", **headers):
+    return urllib3.request(method, standby.ui_url + path, headers=headers, retries=False)
+
+
+@pytest.mark.parametrize(
+    ("host", "status"),
+    [
+        ("localhost:8080", 200),
+        ("127.0.0.1", 200),
+        ("[::1]:8080", 200),
+        ("example.invalid", 403),
+        ("localhost.example.invalid:8080", 403),
+    ],
+)
+def test_on_loopback_it_answers_only_to_loopback_names(standby, host, status):
+    for path in ("/", "/api/pending"):
+        assert get(standby, path, Host=host).status == status
+
+
+def test_it_is_read_only_and_self_contained(standby):
+    assert get(standby, "/api/pending", "POST").status == 405
+    assert get(standby, "/api/explain?pod=default/absent").status == 404
+    assert get(standby).headers["Content-Security-Policy"].startswith("default-src 'none'")
+
+
+def test_viewers_past_the_limit_are_turned_away():
+    async def crowd():
+        budget = Budget(share=0.5, max_waiting=3)
+        jobs = (budget.run(lambda n=n: n) for n in range(5))
+        return *await asyncio.gather(*jobs, return_exceptions=True), await budget.run(lambda: 9)
+
+    results = asyncio.run(crowd())
+    assert [Busy if isinstance(r, Busy) else r for r in results] == [0, 1, 2, Busy, Busy, 9]

@@ -1,0 +1,181 @@
+"""Traces as a real Jaeger stores them, and as an OTLP receiver decodes them."""
+
+import socket
+from types import SimpleNamespace
+
+import pytest
+import urllib3
+
+from cluster.lab.chaos.proxy import ApiRoute, Network
+from cluster.lab.sandbox import objects
+from cluster.lab.sandbox.collector import Collector
+from cluster.lab.sandbox.jaeger import Jaeger
+from cluster.lab.sandbox.waiting import wait_until
+from cluster.observe.pod_trace import trace_id
+
+
+@pytest.fixture
+def jaeger(sandbox):
+    jaeger = Jaeger(sandbox.supervisor)
+    jaeger.wait_ready()
+    yield jaeger
+    jaeger.process.kill()
+
+
+def spans_of(jaeger, identifier, *names):
+    """The trace's spans, once all these are among them, with their own and their process's tags."""
+
+    def complete():
+        trace = jaeger.trace(identifier) or {"spans": []}
+        return set(names) <= {span["operationName"] for span in trace["spans"]} and trace
+
+    trace = wait_until(complete, f"{names} in trace {identifier}")
+    spans = []
+    for span in sorted(trace["spans"], key=lambda span: span["startTime"]):
+        process = trace["processes"][span["processID"]]
+        tags = {tag["key"]: tag["value"] for tag in process["tags"] + span["tags"]}
+        parents = [reference["spanID"] for reference in span["references"]]
+        own = {"name": span["operationName"], "id": span["spanID"], "parents": parents}
+        spans.append(tags | own | {"service": process["serviceName"]})
+    return spans
+
+
+def test_a_pods_trace_spans_a_killed_leader_and_points_to_a_cycle_with_workers(
+    sandbox, api, jaeger
+):
+    api.create_many(objects.fleet(100, cpu=1))
+    first = sandbox.start_berth(2, 2, ["--worker-timeout=10"], jaeger.exporter_variables)
+    uid = api.create(objects.pod("p", cpu=2))["metadata"]["uid"]
+    spans_of(jaeger, trace_id(uid), "attempt")
+    first.kill()
+    second = sandbox.wait_leader(other_than=first)
+    sandbox.wait_workers(2)
+    api.create(objects.node("large"))
+    sandbox.wait_bound("p")
+
+    identifier = api.get("Pod", "p")["metadata"]["annotations"]["berth/trace-id"]
+    wanted = ("schedule", "activeQ", "unschedulableQ", "attempt", "commit", "bind")
+    pod = spans_of(jaeger, identifier, *wanted)
+    (root,) = (span for span in pod if span["name"] == "schedule")
+    assert (root["k8s.pod.name"], root["k8s.pod.uid"]) == ("p", uid)
+    assert all(span["parents"] == [root["id"]] for span in pod if span is not root)
+    refused, *_, placed = (span for span in pod if span["name"] == "attempt")
+    assert (refused["service.instance.id"], placed["service.instance.id"]) == (first.id, second.id)
+    assert "100 Insufficient cpu" in refused["berth.reasons"]
+    assert placed["k8s.node.name"] == "large"
+
+    stages = ("cycle", "pop", "fan-out", "shards", "evaluate", "filter", "score", "place", "commit")
+    cycle = spans_of(jaeger, placed["berth.cycle.trace_id"], *stages, "bind")
+    by_name = {span["name"]: span for span in cycle}
+    assert identifier in by_name["cycle"]["berth.pod.trace_ids"]
+    assert by_name["evaluate"]["service"] == "berth-worker"
+    assert by_name["evaluate"]["parents"][0] in {s["id"] for s in cycle if s["name"] == "shards"}
+    assert any(key.startswith("berth.plugin.") for key in by_name["filter"] | by_name["score"])
+
+    takeover = second.log().partition("Leading epoch")[2].partition("trace_id=")[2][:32]
+    assert spans_of(jaeger, takeover, "takeover", "election", "claim", "catch-up", "reconcile")
+
+
+@pytest.fixture
+def collector():
+    with Collector() as collector:
+        yield collector
+
+
+def exemplars(sandbox):
+    """The API server's metrics in the one format that has the trace IDs of sample requests."""
+    plane = sandbox.control_plane
+    headers = {
+        "Authorization": f"Bearer {plane.credentials.token}",
+        "Accept": "application/vnd.google.protobuf;"
+        "proto=io.prometheus.client.MetricFamily;encoding=delimited",
+    }
+    with urllib3.PoolManager(ssl_context=sandbox.api.tls) as pool:
+        return pool.request("GET", f"{plane.url}/metrics", headers=headers).data
+
+
+def test_otlp_is_the_default_and_carries_links_both_ways(sandbox, api, collector):
+    api.create(objects.node("n"))
+    sandbox.start_berth(env=collector.variables)
+    api.create(objects.pod("p"))
+    wait_until(
+        lambda: {"schedule", "cycle"} <= {span.name for span in collector.spans()}, "the spans"
+    )
+    named = {span.name: span for span in collector.spans()}
+    assert [link.span_id for link in named["attempt"].links] == [named["cycle"].span_id]
+    assert [link.span_id for link in named["cycle"].links] == [named["schedule"].span_id]
+    assert named["schedule"].trace_id.hex().encode() in exemplars(sandbox)
+
+
+class BindsOverheard(ApiRoute):
+    """Keeps the head of each bind."""
+
+    def __init__(self, network, sandbox):
+        self.heads = []
+        super().__init__(network, sandbox.control_plane.port, sandbox.api.tls)
+
+    async def _requests(self, from_client, *rest):
+        async def read_head(separator):
+            head = await from_client.readuntil(separator)
+            if b"/binding" in head:
+                self.heads.append(head)
+            return head
+
+        reader = SimpleNamespace(readuntil=read_head, readexactly=from_client.readexactly)
+        await super()._requests(reader, *rest)
+
+
+@pytest.mark.parametrize(
+    ("propagators", "carried"), [("", 31), ("tracecontext, baggage", 32), ("none", 0)]
+)
+def test_binds_carry_their_trace_until_all_32_are_in_flight(
+    sandbox, api, collector, propagators, carried
+):
+    api.create_many([objects.node("n"), *(objects.pod(f"p{n}", cpu="1m") for n in range(32))])
+    with Network() as network:
+        route = BindsOverheard(network, sandbox)
+        route.binds.close()
+        sandbox.start_replica(
+            "r",
+            env=collector.variables | {"OTEL_PROPAGATORS": propagators},
+            kubeconfig=sandbox.write_kubeconfig("overheard", server=route.url),
+        )
+        wait_until(lambda: len(route.heads) >= 32, "the binds")
+        assert sum(b"traceparent: " in head for head in route.heads[:32]) == carried
+
+
+def test_the_ratio_sampler_picks_whole_pod_traces(sandbox, api, collector):
+    variables = collector.variables | {
+        "OTEL_TRACES_SAMPLER": "parentbased_traceidratio",
+        "OTEL_TRACES_SAMPLER_ARG": "0.5",
+    }
+    api.create(objects.node("n"))
+    leader = sandbox.start_berth(env=variables)
+    pods = api.create_many(objects.pod(f"p{n}", cpu="1m") for n in range(60))
+    scheduled = "scheduler_schedule_attempts_total"
+    wait_until(lambda: leader.metrics().value(scheduled, result="scheduled") == 60, "the pods")
+    identifiers = {trace_id(pod["metadata"]["uid"]) for pod in pods}
+    lower_half = {identifier for identifier in identifiers if identifier[16] < "8"}
+
+    def traced(name):
+        return {span.trace_id.hex() for span in collector.spans() if span.name == name}
+
+    wait_until(lambda: traced("schedule") >= lower_half, "the spans")
+    assert traced("schedule") == traced("attempt") == lower_half
+
+
+def test_a_collector_that_never_answers_holds_up_neither_pods_nor_shutdown(sandbox, api):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        variables = {
+            "OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{silent.getsockname()[1]}",
+            "OTEL_EXPORTER_OTLP_TIMEOUT": "3600",
+            "OTEL_BSP_MAX_QUEUE_SIZE": "16",
+            "OTEL_BSP_MAX_EXPORT_BATCH_SIZE": "16",
+        }
+        api.create(objects.node("n"))
+        leader = sandbox.start_berth(env=variables)
+        api.create_many(objects.pod(f"p{n}") for n in range(20))
+        assert {sandbox.wait_bound(f"p{n}") for n in range(20)} == {"n"}
+        assert leader.metrics().value("berth_dropped_spans_total") > 0
+        leader.terminate()
+        assert leader.wait() == 0

@@ -1,0 +1,1 @@
+"""The extension points, the profiles that enable plugins, and the registry that finds them."""

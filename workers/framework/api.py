@@ -1,0 +1,143 @@
+"""What a plugin is: a filter, a score, or one of each, under one name."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar, get_args
+
+import numpy as np
+
+from workers.framework.args import Args
+from workers.model import Node, Pod, Record
+from workers.state.table import Ints, NodeInfo, NodeTable, Rows
+
+Input = TypeVar("Input")
+MAX_SCORE = 100
+
+
+class Objects(Protocol):
+    """The API objects that the scheduler watches."""
+
+    @property
+    def node_version(self) -> int:
+        """Moves when a node changes, so that what is worked out from all nodes can be kept."""
+
+    def nodes(self) -> Iterable[Node]: ...
+    def get(self, kind: str, key: str) -> Record | None: ...
+    def records(self, kind: str) -> Mapping[str, Record]: ...
+
+
+class Rejected(Exception):
+    """No node can take the pod, and evicting others would not help. The message says why."""
+
+
+class Obstacle(NamedTuple):
+    """Why one node fails one rule, for `berth explain`."""
+
+    detail: str
+    """Follows the node's name: "lacks 200m cpu"."""
+    remedy: str = ""
+    distance: float = 1.0
+    """From 0 to 1, how far the node is from passing."""
+
+
+class Rule(Generic[Input]):
+    """Judges nodes by an input that `prepare` draws from the pod.
+
+    Pods with equal inputs share one evaluation, results are cached by input, and the input is
+    all of the pod that reaches a worker. So it must be hashable and encodable by msgspec, and a
+    result may depend on nothing but the arguments, the input and the node.
+    """
+
+    input_type: ClassVar[Any] = Any
+    reads_usage: ClassVar[bool] = True
+    """False promises that only `info.node` is read, so that results outlast placements."""
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        for base in cls.__dict__.get("__orig_bases__", ()):
+            if (given := get_args(base)) and not isinstance(given[0], TypeVar):
+                cls.input_type = given[0]
+
+    def __init__(self, args: Any) -> None:
+        self.args = args
+
+    def prepare(self, pod: Pod, cluster: Any) -> Input | None:
+        """The input for this pod, or None to sit it out. `cluster` offers `Objects`."""
+        raise NotImplementedError(f"{type(self).__name__} must define prepare")
+
+
+class Gate(Rule[Input]):
+    """A rule that rejects nodes. A code of 0 passes; any other says which way the node failed."""
+
+    reason: ClassVar[str] = ""
+
+    def reasons(self, input: Input, code: int) -> Sequence[str]:
+        """The words for the FailedScheduling message, as in "node(s) had no ..."."""
+        return (self.reason or f"node(s) didn't satisfy {type(self).__name__}",)
+
+    def resolvable(self, input: Input, code: int) -> bool:
+        """Whether evicting the node's pods might help."""
+        return self.reads_usage
+
+
+class Filter(Gate[Input]):
+    """Judges each node alone. Define `reject_node`, `reject`, or both if they agree."""
+
+    def reject_node(self, input: Input, info: NodeInfo) -> int:
+        """True, or a positive code, if the pod cannot go to this node."""
+        _require_override(self, Filter, "reject")
+        return int(self.reject(input, NodeTable.of([info]), _FIRST_ROW)[0])
+
+    def reject(self, input: Input, table: NodeTable, rows: Rows) -> np.ndarray[Any, Any]:
+        """`reject_node` for each of these rows."""
+        infos = table.infos
+        return np.array([self.reject_node(input, infos[row]) for row in rows.tolist()])
+
+    def only_nodes(self, input: Input) -> frozenset[str] | None:
+        """The only nodes that can pass, if the input names them."""
+        return None
+
+    def obstacles(self, input: Input, info: NodeInfo, code: int) -> Iterable[Obstacle]:
+        return ()
+
+
+class Score(Rule[Input]):
+    """Rates each node alone. Define `score_node`, `score`, or both if they agree."""
+
+    def score_node(self, input: Input, info: NodeInfo) -> int:
+        """From 0 to 100, or any integer if `normalize` is defined."""
+        _require_override(self, Score, "score")
+        return int(self.score(input, NodeTable.of([info]), _FIRST_ROW)[0])
+
+    def score(self, input: Input, table: NodeTable, rows: Rows) -> np.ndarray[Any, Any]:
+        """`score_node` for each of these rows."""
+        infos = table.infos
+        return np.array([self.score_node(input, infos[row]) for row in rows.tolist()])
+
+    def normalize(self, scores: Ints) -> Ints:
+        """Bring the raw scores of all feasible nodes, in no particular order, into 0 to 100."""
+        return scores
+
+
+def scale_to_max(scores: Ints) -> Ints:
+    """The usual normalisation: the best node gets 100, and 0 stays 0."""
+    highest: int = scores.item(scores.argmax())
+    return scores * MAX_SCORE // highest if highest else scores
+
+
+_FIRST_ROW = np.zeros(1, np.intp)
+
+
+def _require_override(rule: object, base: type, method: str) -> None:
+    if getattr(type(rule), method) is getattr(base, method):
+        raise NotImplementedError(f"{type(rule).__name__} must define {method} or {method}_node")
+
+
+@dataclass(frozen=True)
+class Plugin:
+    """What an entry point of the group `berth.plugins` refers to."""
+
+    name: str
+    filter: type[Gate[Any]] | None = None
+    score: type[Rule[Any]] | None = None
+    args: type[Args] = Args

@@ -1,0 +1,104 @@
+"""Rules whose verdict on one node depends on the rest of the cluster. They run on the leader.
+
+Each builds a state when a pod's turn comes, and the state then follows pods that are placed,
+nominated or, in preemption's trials, taken away.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from typing import ClassVar
+
+import numpy as np
+
+from workers.framework.api import Gate, Input, Obstacle, Rule
+from workers.model import Pod, Record
+from workers.state.cluster import Cluster
+from workers.state.table import Domains, Ints, Mask, Rows
+
+Checks = Sequence[tuple[int, Mask]]
+"""Pairs of a code and the rows that pass. A row fails with the code of the first it misses."""
+_FEW_DOMAINS = 8
+
+
+class State:
+    reads_storage: ClassVar[bool] = False
+    """Such a state is built anew after a pod with volumes is placed."""
+
+    def add(self, pod: Pod, row: int, sign: int) -> None:
+        """Follow a pod onto the row, or with a sign of -1 off it."""
+
+
+class FilterState(State):
+    def checks(self) -> Checks:
+        """Empty if every node passes and would still pass with any pods taken away."""
+        raise NotImplementedError
+
+    def reject_row(self, row: int) -> int:
+        return next((code for code, passes in self.checks() if not passes[row]), 0)
+
+    def obstacles(self, row: int) -> Iterable[Obstacle]:
+        return ()
+
+
+class ScoreState(State):
+    def scores(self, rows: Rows) -> Ints | None:
+        """From 0 to 100 for the feasible rows, or None if the rule has nothing to say."""
+        raise NotImplementedError
+
+
+class ClusterFilter(Gate[Input], ABC):
+    @abstractmethod
+    def start(self, input: Input, cluster: Cluster) -> FilterState:
+        """May raise `Rejected`."""
+
+    def may_be_helped_by_pod(self, input: Input, cluster: Cluster, pod: Pod, sign: int) -> bool:
+        """Whether that pod's arrival or departure could open a node other than its own."""
+        return False
+
+    def may_be_helped_by(self, input: Input, cluster: Cluster, record: Record) -> bool:
+        """The same for a change to an object that is neither a pod nor a node."""
+        return False
+
+
+class ClusterScore(Rule[Input], ABC):
+    @abstractmethod
+    def start(self, input: Input, cluster: Cluster) -> ScoreState: ...
+
+
+def by_table(raw: Ints, low: int, high: int, formula: Callable[[Ints], Ints]) -> Ints:
+    """`formula` of raw scores from `low` to `high`, worked out once for each distinct value."""
+    if high - low >= len(raw):
+        return formula(raw)
+    return formula(np.arange(low, high + 1)).take(raw - low if low else raw)
+
+
+class DomainCounts:
+    """A sum for each domain of a topology. Nodes outside every domain add to none."""
+
+    def __init__(self, domains: Domains) -> None:
+        self.codes = domains.codes
+        self.counts = np.zeros(domains.size, np.int64)
+        self._masks: dict[bytes, Mask] = {}
+
+    def add(self, row: int, amount: int) -> None:
+        if code := self.codes.item(row):
+            self.counts[code] += amount
+
+    def add_rows(self, amounts: Ints) -> None:
+        rows = (amounts != 0).nonzero()[0]
+        np.add.at(self.counts, self.codes.take(rows), amounts.take(rows))
+        self.counts[0] = 0
+
+    def rows_with_at_most(self, count: int) -> Mask:
+        passing = self.counts <= count
+        if len(passing) > _FEW_DOMAINS:
+            return passing.take(self.codes)
+        # Zones take turns at being full, so the same few masks come round again.
+        key = passing.tobytes()
+        if (mask := self._masks.get(key)) is None:
+            mask = self._masks[key] = passing.take(self.codes)
+        return mask
+
+    def at(self, row: int) -> int:
+        count: int = self.counts.item(self.codes.item(row))
+        return count

@@ -1,0 +1,124 @@
+"""The messages between a leader's `ShardSender` and a worker's `ShardReplica`.
+
+A message is a four-byte tag that ends in the format's version, a CRC-32, and MessagePack.
+"""
+
+import zlib
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+import numpy as np
+from msgspec import Meta, Raw, Struct
+
+from workers.model import HUGE, HostPort, Node
+from workers.state.shards import SHARDS
+from workers.state.table import NodeInfo, extremes
+
+FORMAT = 1
+MAX_BYTES = 256 * 2**20
+_TAG = b"BRT"
+_DTYPES = {1: "u1", 2: "<i2", 4: "<i4", 8: "<i8"}
+
+Count = Annotated[int, Meta(ge=0, le=HUGE)]
+Shard = Annotated[int, Meta(ge=0, lt=SHARDS)]
+M = TypeVar("M", bound="Message")
+
+
+class WireError(ValueError):
+    """A message is malformed, or in another version's format."""
+
+
+class Message(Struct, array_like=True, gc=False, forbid_unknown_fields=True):
+    pass
+
+
+class Usage(Message):
+    """The sums over one node's pods. They are absolute, so sending them twice does no harm."""
+
+    node: str
+    pods: Count
+    nonzero_cpu: Count
+    nonzero_memory: Count
+    requested: dict[str, Count]
+    ports: tuple[HostPort, ...]
+
+    @classmethod
+    def of(cls, info: NodeInfo) -> "Usage":
+        requested = info.requested
+        if max(requested.values(), default=0) > HUGE:
+            requested = {name: min(HUGE, value) for name, value in requested.items()}
+        cpu, memory = min(HUGE, info.nonzero_cpu), min(HUGE, info.nonzero_memory)
+        return cls(info.node.name, info.pods, cpu, memory, requested, info.ports)
+
+
+class StepSpec(Message):
+    plugin: str
+    is_filter: bool
+    args: bytes
+
+
+class Request(Message):
+    feed: str
+    sequence: Count
+    base: Count
+    """The request up to which the worker is known to hold the `kept` shards."""
+    kept: frozenset[Shard]
+    fresh: frozenset[Shard]
+    """Shards that this request holds in full."""
+    nodes: list[Node]
+    usage: list[Usage]
+    classes: Count
+    steps: list[StepSpec]
+    queries: list[tuple[Count, Raw]]
+    """A position in `steps`, and that plugin's input."""
+
+
+class Reply(Message):
+    feed: str
+    sequence: Count
+    synced: bool
+    """False if the worker lacks what the request builds on. It then has no results."""
+    results: list[bytes | Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | list[str]]
+    """For each query: a value per node in the order of names, one for all, or an error."""
+
+
+_encoder = msgspec.msgpack.Encoder()
+
+
+def encode(message: Message) -> bytes:
+    body = _encoder.encode(message)
+    return b"".join((_TAG, bytes([FORMAT]), zlib.crc32(body).to_bytes(4), body))
+
+
+def decode(data: bytes, kind: type[M]) -> M:
+    if not isinstance(data, bytes | bytearray | memoryview) or len(data) < 8 or data[:3] != _TAG:
+        raise WireError("not a Berth message")
+    if data[3] != FORMAT:
+        raise WireError(f"the message is in format {data[3]}, and this version reads {FORMAT}")
+    if len(data) > MAX_BYTES:
+        raise WireError(f"the message is larger than {MAX_BYTES} bytes")
+    body = memoryview(data)[8:]
+    if zlib.crc32(body) != int.from_bytes(data[4:8]):
+        raise WireError("the message is damaged: its checksum is wrong")
+    try:
+        return msgspec.msgpack.decode(body, type=kind)
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise WireError(f"malformed {kind.__name__.lower()}: {error}") from None
+
+
+def pack_values(values: np.ndarray[Any, Any]) -> bytes | int:
+    """One number if all are equal, else the narrowest integers that hold them."""
+    low, high = extremes(values) if len(values) else (0, 0)
+    if low == high:
+        return int(low)
+    if low >= 0 and high < 256:
+        return values.astype(_DTYPES[1]).tobytes()
+    width = next(width for width in (2, 4, 8) if max(~low, high) < 1 << 8 * width - 1)
+    return values.astype(_DTYPES[width]).tobytes()
+
+
+def unpack_values(data: bytes, count: int) -> np.ndarray[Any, Any]:
+    width, rest = divmod(len(data), count) if count else (0, 0)
+    if rest or width not in _DTYPES:
+        raise WireError(f"{len(data)} bytes are not the values of {count} nodes")
+    return np.frombuffer(data, _DTYPES[width])

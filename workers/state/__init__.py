@@ -1,0 +1,1 @@
+"""What the rules read: the cluster's objects, the node table and the pod index."""
