@@ -65,6 +65,10 @@ class Stored(NamedTuple):
 class Unconfirmed(Exception):
     """A request was refused or went unanswered. A swap may have happened, or happen yet."""
 
+    def __init__(self, message: str, retry_after: float = 0.0) -> None:
+        super().__init__(message)
+        self.retry_after = retry_after  # the seconds for which the server asked to be left alone
+
 
 class Outraced(Unconfirmed):
     """A swap was refused because the Lease had changed, which is no fault of the server's."""
@@ -119,6 +123,7 @@ class CommitLog:
         on_trouble: Callable[[Unconfirmed], None] = lambda error: None,
     ) -> None:
         self.open: dict[str, Intent] = {}  # by pod UID, in order of decision
+        self.unfenced: list[Intent] = []  # the pods that a recovery has yet to see changed
         self._store = store
         self._pods = pods
         self._token = token
@@ -224,13 +229,13 @@ class CommitLog:
     async def _recover(self) -> None:
         """The log was lost, so any pending pod may have a bind on its way: outdate them all."""
         await self._pods.relist()
-        suspects = list(self._pods.unbound())
-        while suspects:
-            await self._pods.fence(suspects)
-            while suspects and await self._pods.advance(_RELIST_AFTER):
-                before = len(suspects)
-                suspects = [intent for intent in suspects if self._pods.unchanged(intent)]
-                if len(suspects) == before:
+        self.unfenced = list(self._pods.unbound())
+        while self.unfenced:
+            await self._pods.fence(self.unfenced)
+            while self.unfenced and await self._pods.advance(_RELIST_AFTER):
+                before = len(self.unfenced)
+                self.unfenced = list(filter(self._pods.unchanged, self.unfenced))
+                if len(self.unfenced) == before:
                     break
         await self.commit()
 

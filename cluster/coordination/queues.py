@@ -102,6 +102,7 @@ class Queues:
     ) -> None:
         self.depths = Depths()
         self.suspect = True  # Redis may differ from what was sent to it
+        self.failing_since: float | None = None  # monotonic; until an exchange succeeds again
         self._redis: Any = client  # its types allow for decoded replies, which are off
         self._keys = keys
         self._token = token
@@ -168,8 +169,9 @@ class Queues:
                 await self._exchange(0)
             popped = await self._exchange(count)
         except redis.RedisError:
-            self.suspect = True
+            self._failed()
             raise
+        self.failing_since = None
         if not self._moves and sum(self.depths) != len(self._tickets):
             self.suspect = True
         return [(uid_of(ticket.decode()), read_history(history)) for ticket, history in popped]
@@ -182,12 +184,15 @@ class Queues:
         `held` are in this leader's hands. Parked pods are woken, since a wake may have been lost.
         """
         keys = self._keys
-        waiting = await self._members(keys.active) + await self._members(keys.backoff)
-        parked = await self._members(keys.unschedulable)
-        inflight = [
-            ticket.decode(errors="replace") for ticket in await self._redis.smembers(keys.inflight)
-        ]
-        recorded = await self._redis.hkeys(keys.pods)
+        try:
+            waiting = await self._members(keys.active) + await self._members(keys.backoff)
+            parked = await self._members(keys.unschedulable)
+            taken = await self._redis.smembers(keys.inflight)
+            recorded = await self._redis.hkeys(keys.pods)
+        except redis.RedisError:
+            self._failed()
+            raise
+        inflight = [ticket.decode(errors="replace") for ticket in taken]
         self._tickets, self._moves, self._sequence = {}, {}, None
         for ticket in itertools.chain(waiting, parked, inflight):
             uid = uid_of(ticket)
@@ -202,6 +207,10 @@ class Queues:
             if uid in held or self._tickets.get(uid) not in queued:
                 self.add(pod, seen_at, held=uid in held)
         self.suspect, self._ready_at = False, 0.0
+
+    def _failed(self) -> None:
+        self.suspect = True
+        self.failing_since = self.failing_since or time.monotonic()
 
     def _requeue(
         self, verb: Literal["retry", "fail", "park"], uid: str, history: History, failures: int
@@ -223,13 +232,26 @@ class Queues:
         keys = self._keys
         self._ready_at = float("inf")  # a move made while we wait brings it forward again
         reply = await self._script(
-            [
-                *(keys.lock, keys.active, keys.backoff, keys.early, keys.unschedulable),
-                *(keys.inflight, keys.pods, keys.sequence, keys.decisions, keys.decision_times),
+            keys=[
+                keys.lock,
+                keys.active,
+                keys.backoff,
+                keys.early,
+                keys.unschedulable,
+                keys.inflight,
+                keys.pods,
+                keys.sequence,
+                keys.decisions,
+                keys.decision_times,
             ],
-            [
-                *(self._token, msgspec.json.encode(moves), count, int(self._early_retry)),
-                *(msgspec.json.encode(decisions), DECISIONS_KEPT, DECISION_LIFE_SECONDS * 1000),
+            args=[
+                self._token,
+                msgspec.json.encode(moves),
+                count,
+                int(self._early_retry),
+                msgspec.json.encode(decisions),
+                DECISIONS_KEPT,
+                DECISION_LIFE_SECONDS * 1000,
             ],
         )
         if not reply:

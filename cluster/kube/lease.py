@@ -35,7 +35,7 @@ class LeaseStore:
         except ApiError as error:
             if error.status == 404:
                 return None
-            raise Unconfirmed(f"reading {self._title}: {error}") from error
+            raise Unconfirmed(f"reading {self._title}: {error}", error.retry_after) from error
 
     async def swap(self, current: Stored | None, log: Log) -> Stored:
         metadata: Object = {
@@ -58,7 +58,7 @@ class LeaseStore:
             written = (await self._request(method, path, lease))["metadata"]
         except ApiError as error:
             failure = Outraced if error.status == 409 else Unconfirmed
-            raise failure(f"writing {self._title}: {error}") from error
+            raise failure(f"writing {self._title}: {error}", error.retry_after) from error
         return Stored(written["uid"], written["resourceVersion"], log, self._holder)
 
     async def _request(self, method: str, path: str, body: Object | None = None) -> Object:

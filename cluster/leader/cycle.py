@@ -60,9 +60,20 @@ class Cycle:
         self._outcomes = outcomes
         self._scope = scope
         self._exchanged_at = self._scheduled_at = 0.0
+        self.decided_at = time.monotonic()
         # A term starts cold, with no synced worker and few connections. Its batches double from
         # a small one, so that the first bind does not wait for a full batch to be placed.
         self._batch_limit = min(_FIRST_BATCH, services.settings.batch_size)
+
+    @property
+    def waiting_on(self) -> str:
+        if self._queues.failing_since:
+            return "Redis, which holds the queues"
+        if kind := self._failing_watch():
+            return f"the watch of {kind} objects, which is failing"
+        if self._log.full or self._free_intents() <= 0:
+            return f"a full window of {len(self._log.open)} open binds"
+        return ""
 
     async def run(self) -> None:
         while True:
@@ -99,14 +110,24 @@ class Cycle:
     def _room(self) -> int:
         """How many pods the next batch may have."""
         settings, now = self._services.settings, time.monotonic()
-        for reflector in self._cache.reflectors.values():
-            if now - (reflector.failing_since or now) > _WATCH_FAILING_AT_MOST:
-                return 0
-        # Inherited intents do not count, or a takeover would wait for them to be given up.
-        free = settings.max_intents - len(self._log.open) + self._outcomes.binder.inherited
+        if self._failing_watch():
+            return 0
+        free = self._free_intents()
         # Topping the window up as each bind lands would shrink batches to nothing.
         crowded = free * 2 < settings.max_intents and now - self._scheduled_at < _WINDOW_PATIENCE
         return 0 if crowded or self._log.full else max(0, min(free, self._batch_limit))
+
+    def _failing_watch(self) -> str:
+        now = time.monotonic()
+        for kind, reflector in self._cache.reflectors.items():
+            if now - (reflector.failing_since or now) > _WATCH_FAILING_AT_MOST:
+                return kind
+        return ""
+
+    def _free_intents(self) -> int:
+        # Inherited intents do not count, or a takeover would wait for them to be given up.
+        used = len(self._log.open) - self._outcomes.binder.inherited
+        return self._services.settings.max_intents - used
 
     def _exchange_in(self) -> float:
         patience = _SEND_MOVES_WITHIN if self._queues.unsent else _IDLE_EXCHANGE_EVERY
@@ -175,7 +196,7 @@ class Cycle:
                     attempt = undecided.pop(decision.pod.uid)
                     if self._act_on(attempt, decision):
                         placed.append(attempt)
-                    now = time.monotonic()
+                    self.decided_at = now = time.monotonic()
                     if self._log.full or now - started > _PLACE_FOR_AT_MOST:
                         break
                     if now - yielded > _YIELD_EVERY:

@@ -58,6 +58,25 @@ class Term:
         )
         self._services = services
         self._won = won
+        self._caught_up = False
+
+    @property
+    def decided_at(self) -> float:
+        """The monotonic time of the last decision about a pod, or else of the term's start."""
+        return self._cycle.decided_at
+
+    @property
+    def waiting_on(self) -> str:
+        """What keeps the term from deciding right now, in words that follow "waiting on"."""
+        if not self.claimed:
+            return "its claim of the Lease"
+        if self.writing_since:
+            return "a write of the Lease"
+        if self._caught_up:
+            return self._cycle.waiting_on
+        if unfenced := len(self.log.unfenced):
+            return f"the fencing of {unfenced} pending {'pod' if unfenced == 1 else 'pods'}"
+        return "its pod watch, to catch up with the last leader"
 
     async def run(self) -> None:
         cache = self._services.cache
@@ -88,6 +107,7 @@ class Term:
             with _tracer.start_as_current_span("catch-up"):
                 await services.cache.apply()
                 inherited = await self.log.catch_up()
+            self._caught_up = True
             for intent in inherited:
                 if pod := services.cache.pod(intent.key):
                     services.cache.engine.reserve(pod, intent.node)

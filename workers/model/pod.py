@@ -83,6 +83,8 @@ class Pod(Record, frozen=True, kw_only=True):
     labels: Labels
     annotations: Labels
     """Kept only while the pod has no node."""
+    annotation_bytes: int = 0
+    """The size of all its annotations as the API server counts it, while it has no node."""
     controller: Owner | None
     spec: PodSpec
     held: Requests
@@ -163,6 +165,10 @@ class _Spec(Shape):
         )
 
 
+def _size_of(annotations: Labels) -> int:
+    return sum(len(key.encode()) + len(value.encode()) for key, value in annotations.items())
+
+
 def _tagged(image: str) -> str:
     return image if image.rfind(":") > image.rfind("/") else f"{image}:latest"
 
@@ -221,6 +227,7 @@ class PodShape(Shape):
             generation=meta.generation,
             labels=share_labels(meta.labels),
             annotations=NO_LABELS if node_name else meta.short_annotations(),
+            annotation_bytes=0 if node_name else _size_of(meta.annotations),
             controller=meta.controller(),
             spec=spec,
             held=self._resized(template, infeasible) or spec.requests,
