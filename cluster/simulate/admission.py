@@ -15,6 +15,7 @@ _SYSTEM_PRIORITIES = {
     "system-cluster-critical": 2_000_000_000,
     "system-node-critical": 2_000_001_000,
 }
+_STANDARD_RESOURCES = ("cpu", "memory", "ephemeral-storage")
 _CONTAINER_LISTS = ("initContainers", "containers")
 _REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 _PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"
@@ -206,12 +207,23 @@ def _with_label_keys(spec: Json, labels: dict[str, str]) -> Json:
 
 
 def _check_requests(resources: Json, path: FieldPath) -> None:
+    for side in ("limits", "requests"):
+        for name in resources.get(side, ()):
+            _check_resource_name(name, (*path, side, name))
     for name, limit in resources.get("limits", {}).items():
         request = resources.get("requests", {}).get(name, 0)
         if parse_quantity(request) > parse_quantity(limit):
             raise FieldError(
                 (*path, "requests", name), f"{request} is more than the limit, {limit}"
             )
+
+
+def _check_resource_name(name: str, path: FieldPath) -> None:
+    if "/" in name or name.startswith("hugepages-") or name in _STANDARD_RESOURCES:
+        return
+    if match := nearest(name, _STANDARD_RESOURCES, cutoff=0.8):
+        raise FieldError(path, f'{quote(name)} is not valid; did you mean "{match}"?')
+    raise FieldError(path, f"{quote(name)} needs a domain, as in example.com/{name}")
 
 
 def _check_ranges(resources: Json, ranges: list[Json], path: FieldPath) -> None:

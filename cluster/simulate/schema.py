@@ -5,126 +5,98 @@ would otherwise be dropped in silence, and the simulation would answer another q
 """
 
 from collections.abc import Collection
-from datetime import UTC, datetime
+from datetime import datetime
 from functools import cache
-from typing import Any
+from types import GenericAlias
+from typing import Annotated, Any, Literal, get_origin
+
+from msgspec import Meta, defstruct
 
 from cluster.simulate.objects import Json
-from workers.config import selectors, shapes
-from workers.config.documents import Unquoted
-from workers.config.errors import FieldError, FieldPath, nearest, quote
-from workers.config.shapes import Shape, integer, list_of, map_of, one_of, text
-from workers.model import ModelError, parse_quantity
-
-_INT32 = 2**31 - 1
+from workers.config import selectors, validation
+from workers.config.errors import FieldError, FieldPath, nearest
+from workers.config.validation import INT32_MAX, NOT_EMPTY, Count
 
 
-def quantity(value: Any, path: FieldPath) -> str:
-    written = text(value, path).strip()
-    if isinstance(value, Unquoted) and written.replace("_", "").isdecimal():
-        written = written.replace("_", "")
-    try:
-        amount = parse_quantity(written)
-    except ModelError:
-        raise FieldError(
-            path, f"{quote(value)} is not a quantity like 2, 0.5, 250m or 4Gi"
-        ) from None
-    if amount < 0:
-        raise FieldError(path, f"{quote(value)} must not be negative")
-    return written
+def _tidy_quantity(written: str) -> str:
+    """Kubernetes trims a quantity, and YAML lets a number be written as 1_000."""
+    digits = written.replace("_", "")
+    return digits if digits.isdecimal() else written.strip()
 
 
-def _timestamp(value: Any, path: FieldPath) -> str:
-    try:
-        moment = datetime.fromisoformat(text(value, path))
-        if moment.tzinfo:
-            moment = moment.astimezone(UTC)
-    except (ValueError, OverflowError):
-        raise FieldError(path, f"{quote(value)} is not a time like 2025-01-31T12:00:00Z") from None
-    return moment.replace(tzinfo=None).isoformat(timespec="seconds") + "Z"
+_Quantity = Annotated[
+    str,
+    Meta(
+        pattern=r"\A\+?([0-9]{1,30}(\.[0-9]{0,30})?|\.[0-9]{1,30})"
+        r"([eE][-+]?[0-9]{1,2}|[numkMGTPE]|[KMGTPE]i)?\Z",
+        description="a quantity of zero or more, like 2, 0.5, 250m or 4Gi",
+        extra={"zero": "0", "tidy": _tidy_quantity},
+    ),
+]
+_Quantities = dict[selectors.QualifiedName, _Quantity]
+_Int32 = Annotated[int, Meta(ge=-INT32_MAX - 1, le=INT32_MAX)]
+_Effect = Literal["NoSchedule", "PreferNoSchedule", "NoExecute"]
+_AccessModes = list[Literal["ReadWriteOnce", "ReadOnlyMany", "ReadWriteMany", "ReadWriteOncePod"]]
+_PreemptionPolicy = Literal["PreemptLowerPriority", "Never"]
 
-
-def _int_or_string(value: Any, path: FieldPath) -> Any:
-    if isinstance(value, Unquoted) and value.isdecimal():
-        return integer()(value, path)
-    return value
-
-
-def _container_resource(value: Any, path: FieldPath) -> str:
-    name = selectors.qualified_name(value, path)
-    if "/" in name or name.startswith("hugepages-"):
-        return name
-    standard = ("cpu", "memory", "ephemeral-storage")
-    if name in standard or nearest(name, standard, 0.8):
-        return str(one_of(*standard)(name, path))
-    raise FieldError(path, f"{quote(name)} needs a domain, as in example.com/{name}")
-
-
-_quantities = map_of(quantity)
-_container_quantities = map_of(quantity, key=_container_resource)
-_count = integer(0, _INT32)
-_EFFECTS = ("NoSchedule", "PreferNoSchedule", "NoExecute")
-_access_modes = list_of(
-    one_of("ReadWriteOnce", "ReadOnlyMany", "ReadWriteMany", "ReadWriteOncePod")
-)
-_preemption_policy = one_of("PreemptLowerPriority", "Never")
-
-_SCALARS: dict[str, Shape] = {
-    "str": text,
-    "int": integer(),
-    "float": shapes.number,
-    "bool": shapes.boolean,
-    "datetime": _timestamp,
-    "object": _int_or_string,
+_SCALARS: dict[str, Any] = {
+    "str": str,
+    "int": Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)],
+    "float": float,
+    "bool": bool,
+    "datetime": Annotated[datetime, Meta(tz=True)],
+    "object": int | str,  # a port or a budget
 }
 
 # Stricter than their OpenAPI types. A whole model, or "Model.field".
-_RULES: dict[str, Shape] = {
-    "V1LabelSelector": selectors.label_selector,
-    "V1NodeSelectorTerm": selectors.node_selector_term,
-    "V1NodeAffinity": selectors.node_affinity,
-    "V1TopologySpreadConstraint": selectors.spread_constraint,
-    "V1ObjectMeta.labels": selectors.labels,
-    "V1ObjectMeta.managedFields": lambda value, path: [],
-    "V1PodSpec.nodeSelector": selectors.labels,
-    "V1PodSpec.overhead": _quantities,
-    "V1PodSpec.priority": integer(-_INT32 - 1, _INT32),
-    "V1PodSpec.preemptionPolicy": _preemption_policy,
-    "V1ResourceRequirements.limits": _container_quantities,
-    "V1ResourceRequirements.requests": _container_quantities,
-    "V1ContainerStatus.allocatedResources": _quantities,
-    "V1Container.restartPolicy": one_of("Always", "OnFailure", "Never"),
-    "V1ContainerPort.containerPort": integer(1, 65535),
-    "V1ContainerPort.hostPort": integer(0, 65535),
-    "V1ContainerPort.protocol": one_of("", "TCP", "UDP", "SCTP"),
-    "V1Toleration.effect": one_of("", *_EFFECTS),
-    "V1Toleration.operator": one_of("", "Equal", "Exists"),
-    "V1Taint.effect": one_of(*_EFFECTS),
-    "V1WeightedPodAffinityTerm.weight": integer(1, 100),
-    "V1PodAffinityTerm.topologyKey": selectors.qualified_name,
-    "V1NodeStatus.capacity": _quantities,
-    "V1NodeStatus.allocatable": _quantities,
-    "V1Overhead.podFixed": _quantities,
-    "V1PriorityClass.value": integer(-_INT32 - 1, _INT32),
-    "V1PriorityClass.preemptionPolicy": _preemption_policy,
-    "V1LimitRangeItem.default": _quantities,
-    "V1LimitRangeItem.defaultRequest": _quantities,
-    "V1LimitRangeItem.max": _quantities,
-    "V1LimitRangeItem.min": _quantities,
-    "V1VolumeResourceRequirements.requests": _quantities,
-    "V1PersistentVolumeSpec.capacity": _quantities,
-    "V1PersistentVolumeSpec.accessModes": _access_modes,
-    "V1PersistentVolumeClaimSpec.accessModes": _access_modes,
-    "V1StorageClass.volumeBindingMode": one_of("Immediate", "WaitForFirstConsumer"),
-    "V1CSIStorageCapacity.capacity": quantity,
-    "V1CSIStorageCapacity.maximumVolumeSize": quantity,
-    "V1DeploymentSpec.replicas": _count,
-    "V1ReplicaSetSpec.replicas": _count,
-    "V1ReplicationControllerSpec.replicas": _count,
-    "V1StatefulSetSpec.replicas": _count,
-    "V1StatefulSetOrdinals.start": _count,
-    "V1JobSpec.parallelism": _count,
-    "V1JobSpec.completions": _count,
+_RULES: dict[str, Any] = {
+    "V1LabelSelector": selectors.LabelSelector,
+    "V1NodeSelectorTerm": selectors.NodeSelectorTerm,
+    "V1NodeAffinity": selectors.NodeAffinity,
+    "V1TopologySpreadConstraint": selectors.SpreadConstraint,
+    "V1ObjectMeta.labels": selectors.Labels,
+    "V1ObjectMeta.managedFields": Any,
+    "V1PodSpec.nodeSelector": selectors.Labels,
+    "V1PodSpec.overhead": _Quantities,
+    "V1PodSpec.priority": _Int32,
+    "V1PodSpec.preemptionPolicy": _PreemptionPolicy,
+    "V1ResourceRequirements.limits": _Quantities,
+    "V1ResourceRequirements.requests": _Quantities,
+    "V1ContainerStatus.allocatedResources": _Quantities,
+    "V1Container.restartPolicy": Literal["Always", "OnFailure", "Never"],
+    "V1ContainerPort.containerPort": Annotated[int, Meta(ge=1, le=65535)],
+    "V1ContainerPort.hostPort": Annotated[int, Meta(ge=0, le=65535)],
+    "V1ContainerPort.protocol": Literal["", "TCP", "UDP", "SCTP"],
+    "V1Toleration.effect": Literal["", _Effect],
+    "V1Toleration.operator": Literal["", "Equal", "Exists"],
+    "V1Taint.effect": _Effect,
+    "V1WeightedPodAffinityTerm.weight": selectors.Weight,
+    "V1PodAffinityTerm.topologyKey": selectors.QualifiedName,
+    "V1NodeStatus.capacity": _Quantities,
+    "V1NodeStatus.allocatable": _Quantities,
+    "V1Overhead.podFixed": _Quantities,
+    "V1PriorityClass.value": _Int32,
+    "V1PriorityClass.preemptionPolicy": _PreemptionPolicy,
+    "V1LimitRangeItem.default": _Quantities,
+    "V1LimitRangeItem.defaultRequest": _Quantities,
+    "V1LimitRangeItem.max": _Quantities,
+    "V1LimitRangeItem.min": _Quantities,
+    "V1VolumeResourceRequirements.requests": _Quantities,
+    "V1PersistentVolumeSpec.capacity": _Quantities,
+    "V1PersistentVolumeSpec.accessModes": _AccessModes,
+    "V1PersistentVolumeClaimSpec.accessModes": _AccessModes,
+    "V1StorageClass.volumeBindingMode": Literal["Immediate", "WaitForFirstConsumer"],
+    "V1CSIStorageCapacity.capacity": _Quantity,
+    "V1CSIStorageCapacity.maximumVolumeSize": _Quantity,
+    "V1ResourceQuotaSpec.hard": dict[str, _Quantity],
+    "V1ResourceQuotaStatus.used": dict[str, _Quantity],
+    "V1DeploymentSpec.replicas": Count,
+    "V1ReplicaSetSpec.replicas": Count,
+    "V1ReplicationControllerSpec.replicas": Count,
+    "V1StatefulSetSpec.replicas": Count,
+    "V1StatefulSetOrdinals.start": Count,
+    "V1JobSpec.parallelism": Count,
+    "V1JobSpec.completions": Count,
 }
 
 # Only what a simulation cannot do without: a container needs no image here.
@@ -162,12 +134,12 @@ _REQUIRED = {
 
 # Mentioned where they do not belong, these have slipped an indentation level.
 _PLACEMENT_FIELDS = {
-    *("affinity", "nodeAffinity", "podAffinity", "podAntiAffinity", "topologySpreadConstraints"),
-    *("nodeName", "nodeSelector", "tolerations", "taints", "labels", "matchLabels"),
-    *("resources", "requests", "limits", "allocatable", "capacity", "volumes"),
-    *("priorityClassName", "runtimeClassName", "schedulerName"),
-    *("spec", "template", "replicas", "containers", "initContainers"),
-}
+    "affinity", "nodeAffinity", "podAffinity", "podAntiAffinity", "topologySpreadConstraints",
+    "nodeName", "nodeSelector", "tolerations", "taints", "labels", "matchLabels",
+    "resources", "requests", "limits", "allocatable", "capacity", "volumes",
+    "priorityClassName", "runtimeClassName", "schedulerName",
+    "spec", "template", "replicas", "containers", "initContainers",
+}  # fmt: skip
 
 
 @cache
@@ -181,59 +153,51 @@ def is_builtin(kind: str) -> bool:
     return kind.isalnum() and any(_model(f"{prefix}{kind}") for prefix in ("V1", "V2", "CoreV1"))
 
 
-class Schema:
-    """Shapes, built as fields are first met, and the unknown fields of the latest object."""
+def check(kind: str, value: Json, *, stored: bool) -> tuple[Json, list[FieldPath]]:
+    """The typed object, and the fields that were left out of it as unknown.
 
-    def __init__(self) -> None:
-        self._shapes: dict[str, Shape] = {}
-        self._unknown: list[tuple[FieldPath, Collection[str]]] = []
+    An unknown field may belong to a newer Kubernetes. It is a mistake only in an object that
+    no API server has seen, and only if it resembles a field that we know.
+    """
+    unknown: dict[FieldPath, Collection[str]] = {}
+    if isinstance(metadata := value.get("metadata"), dict):
+        value = value | {"metadata": metadata | {"managedFields": None}}  # large, and of no use
+    try:
+        body = validation.check(value, _type(f"V1{kind}"), unknown=unknown.__setitem__)
+    finally:
+        # A misspelling comes first, since it is often why a required field is missing.
+        if not stored:
+            _refuse_misspellings(unknown)
+    return body, [] if stored else list(unknown)
 
-    def check(self, kind: str, value: Json, *, stored: bool) -> tuple[Json, list[FieldPath]]:
-        """The typed object, and the fields that were left out of it as unknown.
 
-        An unknown field may belong to a newer Kubernetes. It is a mistake only in an object that
-        no API server has seen, and only if it resembles a field that we know.
-        """
-        self._unknown = []
-        try:
-            body = self._shape(f"V1{kind}")(value, ())
-        finally:
-            # A misspelling comes first, since it is often why a required field is missing.
-            if not stored:
-                self._refuse_misspellings()
-        return body, [] if stored else [path for path, _ in self._unknown]
+def _refuse_misspellings(unknown: dict[FieldPath, Collection[str]]) -> None:
+    for path, known in list(unknown.items())[:100]:
+        name = str(path[-1])
+        if name in _PLACEMENT_FIELDS:
+            raise FieldError(path, "does not belong here; check its indentation")
+        if match := nearest(name, known, cutoff=0.8):
+            raise FieldError(path, f'unknown field; did you mean "{match}"?')
 
-    def _refuse_misspellings(self) -> None:
-        for path, known in self._unknown[:100]:
-            name = str(path[-1])
-            if name in _PLACEMENT_FIELDS:
-                raise FieldError(path, "does not belong here; check its indentation")
-            if match := nearest(name, known, cutoff=0.8):
-                raise FieldError(path, f'unknown field; did you mean "{match}"?')
 
-    def _shape(self, type_name: str) -> Shape:
-        if type_name not in self._shapes:
-            self._shapes[type_name] = self._build(type_name)
-        return self._shapes[type_name]
-
-    def _build(self, type_name: str) -> Shape:
-        if known := _RULES.get(type_name) or _SCALARS.get(type_name):
-            return known
-        if type_name.startswith("List["):
-            return list_of(self._lazy(type_name.removeprefix("List[")[:-1]))
-        if type_name.startswith("Dict[str, "):
-            return map_of(self._lazy(type_name.removeprefix("Dict[str, ")[:-1]))
-        if (model := _model(type_name)) is None:
-            return shapes.anything
-        members = {
-            field: _RULES.get(f"{type_name}.{field}") or self._lazy(model.openapi_types[attribute])
-            for attribute, field in model.attribute_map.items()
-        }
-        return shapes.fields(
-            members,
-            _REQUIRED.get(type_name, ()),
-            unknown=lambda path, known: self._unknown.append((path, known)),
-        )
-
-    def _lazy(self, type_name: str) -> Shape:
-        return _SCALARS.get(type_name) or (lambda value, path: self._shape(type_name)(value, path))
+@cache
+def _type(name: str) -> Any:
+    """The msgspec type for an OpenAPI type, such as V1Pod or List[V1Container]."""
+    if known := _RULES.get(name) or _SCALARS.get(name):
+        return known
+    if name.startswith("List["):
+        return GenericAlias(list, _type(name.removeprefix("List[")[:-1]))
+    if name.startswith("Dict[str, "):
+        return GenericAlias(dict, (str, _type(name.removeprefix("Dict[str, ")[:-1])))
+    if (model := _model(name)) is None:
+        return Any
+    fields: list[Any] = []
+    for attribute, field in model.attribute_map.items():
+        member = _RULES.get(f"{name}.{field}") or _type(model.openapi_types[attribute])
+        if field not in _REQUIRED.get(name, ()):
+            fields.append((attribute, member, None))
+        elif member is str or get_origin(member) is list:
+            fields.append((attribute, Annotated[member, NOT_EMPTY]))
+        else:
+            fields.append((attribute, member))
+    return defstruct(name, fields, kw_only=True, rename=model.attribute_map)

@@ -10,7 +10,7 @@ from typing import Any
 
 from cluster.simulate import schema
 from cluster.simulate.objects import KINDS, Inventory, Json, Manifest, Origin, is_stored, subject
-from workers.config import documents, selectors, shapes
+from workers.config import documents, selectors, validation
 from workers.config.documents import Document
 from workers.config.errors import FieldError, FieldPath, InputError, nearest, quote, shorten, spell
 
@@ -33,6 +33,8 @@ def read(arguments: Iterable[str], inventory: Inventory, namespace: str = "defau
         if not (found := documents.parse(text, source)) and was_named:
             inventory.note(f"{source}: is empty")
         for document in found:
+            for duplicate in document.duplicates:
+                inventory.note(f"{duplicate}; the last one is used")
             # A folder may also hold a Chart.yaml or a values.yaml.
             if was_named or _looks_like_kubernetes(document.value):
                 reader.add(document, document.value, ())
@@ -90,7 +92,6 @@ class _Reader:
     def __init__(self, inventory: Inventory, namespace: str) -> None:
         self._inventory = inventory
         self._namespace = namespace
-        self._schema = schema.Schema()
         self._positions = count(1)
         self.unrelated: Counter[str] = Counter()
 
@@ -111,18 +112,19 @@ class _Reader:
         about = subject(named, metadata.get("namespace"), metadata.get("name"))
         origin = Origin(about, document, within, position=next(self._positions))
         with origin.blamed():
-            if not (kind := shapes.text(kind, ("kind",))):
+            if not (kind := validation.check(kind, str, ("kind",))):
                 raise FieldError(("kind",), "is required")
+            api_version = validation.check(value.get("apiVersion"), str, ("apiVersion",))
             if kind.endswith("List") and ("items" in value or kind == "List"):
                 items = value.get("items") or []
                 self.add(document, items, (*within, "items"), kind.removesuffix("List"))
-            elif _is_simulated(kind, shapes.text(value.get("apiVersion") or "", ("apiVersion",))):
+            elif _is_simulated(kind, api_version):
                 self._put(kind, value, origin, is_stored(metadata))
             else:
                 self.unrelated[shorten(kind)] += 1
 
     def _put(self, kind: str, value: Json, origin: Origin, stored: bool) -> None:
-        body, unknown = self._schema.check(kind, value, stored=stored)
+        body, unknown = schema.check(kind, value, stored=stored)
         for path in unknown[:5]:
             self._inventory.note(f"{origin}: {spell(path)}: unknown field, ignored")
         self._identify(kind, body.setdefault("metadata", {}))

@@ -1,4 +1,4 @@
-"""Reads a KubeSchedulerConfiguration. `documents` and `shapes` also serve for manifests."""
+"""Reads a KubeSchedulerConfiguration. `documents` and `validation` also serve for manifests."""
 
 from workers.config.loading import ConfigError, Loaded, load, loads
 

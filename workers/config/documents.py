@@ -4,10 +4,11 @@ Values are built from the parser's events, without recursion and without YAML's 
 limit stops the work as soon as it is passed and no tag can make an object.
 """
 
-import codecs
 import json
 import re
+from collections import Counter, deque
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -24,17 +25,12 @@ MAX_ALIASED_VALUES = 1_000_000
 
 _Parser = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _NULLS = frozenset({"", "~", "null", "Null", "NULL"})
 _STANDARD_TAG = re.compile(
     r"!|tag:yaml\.org,2002:(str|int|float|bool|null|map|seq|binary|timestamp)"
 )
 _JSON_GAP = re.compile(r"[ \t\r\n]*")
+_MAX_DUPLICATES = 5  # reported for one document
 _TOO_DEEP = f"nested more than {MAX_DEPTH} levels deep"
 
 
@@ -52,6 +48,8 @@ class Unquoted(str):
 class Document:
     source: str
     value: Any
+    duplicates: list[str]
+    """Keys that were written twice, each with its file and line. The last value was kept."""
     _text: str
     _offset: int = 0  # where `_text` must be parsed from, for a JSON value
     _skip: int = 0  # documents before this one, for YAML
@@ -96,7 +94,9 @@ def read_stream(stream: IO[bytes], source: str, limit: int = MAX_BYTES) -> str:
     data = stream.read(limit + 1)
     if len(data) > limit:
         raise InputError(f"{source}: larger than the limit of {limit // 2**20} MiB")
-    return _decode(data, source)
+    # Names, labels and quantities are ASCII, so a legacy code page can only garble comments and
+    # annotations.
+    return data.decode(json.detect_encoding(data), errors="replace")
 
 
 def parse(text: str, source: str) -> list[Document]:
@@ -109,35 +109,17 @@ def parse(text: str, source: str) -> list[Document]:
     if not text.lstrip().startswith(("{", "[")):
         return _parse_yaml(text, source)
     try:
-        return _parse_json(text, source)
-    except (json.JSONDecodeError, _DuplicateKey) as error:
-        # YAML's flow style opens the same way, and its parser knows the line of a duplicate key.
-        try:
+        documents = _parse_json(text, source)
+    except json.JSONDecodeError as error:
+        with suppress(_YamlSyntaxError):  # YAML's flow style opens the same way
             return _parse_yaml(text, source)
-        except _YamlSyntaxError:
-            if isinstance(error, _DuplicateKey):
-                raise InputError(f"{source}: duplicate key {error}") from None
-            raise InputError(
-                f"{source}:{error.lineno}: not valid JSON at column {error.colno}: {error.msg}"
-            ) from None
-
-
-def _decode(data: bytes, source: str) -> str:
-    encoding = next((name for mark, name in _BYTE_ORDER_MARKS if data.startswith(mark)), None)
-    if encoding is None and data[:2].count(0) == 1:
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
-    try:
-        return data.decode(encoding or "utf-8")
-    except UnicodeDecodeError as error:
-        if encoding:
-            raise InputError(f"{source}: not valid {encoding}: {error.reason}") from None
-        # Saved in a legacy code page. Names, labels and quantities are ASCII, so which one it
-        # was matters only to comments and annotations.
-        return data.decode("cp1252", errors="replace")
-
-
-class _DuplicateKey(Exception):
-    pass
+        raise InputError(
+            f"{source}:{error.lineno}: not valid JSON at column {error.colno}: {error.msg}"
+        ) from None
+    if any(document.duplicates for document in documents):
+        with suppress(_YamlSyntaxError):  # its parser knows their lines
+            return _parse_yaml(text, source)
+    return documents
 
 
 class _YamlSyntaxError(InputError):
@@ -145,8 +127,15 @@ class _YamlSyntaxError(InputError):
 
 
 def _parse_json(text: str, source: str) -> list[Document]:
+    repeated: list[str] = []
+
+    def mapping(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        if len(result := dict(pairs)) < len(pairs):
+            repeated.extend(key for key, n in Counter(key for key, _ in pairs).items() if n > 1)
+        return result
+
     decoder = json.JSONDecoder(
-        object_pairs_hook=_unique_keys,
+        object_pairs_hook=mapping,
         parse_int=Unquoted,
         parse_float=Unquoted,
         parse_constant=Unquoted,
@@ -162,20 +151,13 @@ def _parse_json(text: str, source: str) -> list[Document]:
         except RecursionError:
             too_deep = True
         if too_deep:
-            raise InputError(f"{source}: {_TOO_DEEP}")
+            line = text.count("\n", 0, start) + 1
+            raise InputError(f"{source}:{line}: {_TOO_DEEP}")
+        duplicates = [f"{source}: duplicate key {quote(key)}" for key in repeated[:_MAX_DUPLICATES]]
+        repeated.clear()
         if value is not None:
-            documents.append(Document(source, value, text, _offset=start))
+            documents.append(Document(source, value, duplicates, text, _offset=start))
     return documents
-
-
-def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    mapping = dict(pairs)
-    if len(mapping) < len(pairs):
-        for key, _ in pairs:
-            if key not in mapping:
-                raise _DuplicateKey(quote(key))
-            del mapping[key]
-    return mapping
 
 
 def _is_too_deep(value: Any) -> bool:
@@ -204,7 +186,7 @@ def _parse_yaml(text: str, source: str) -> list[Document]:
         starts = (e for e in events if isinstance(e, yaml.DocumentStartEvent))
         for index, _ in enumerate(starts):
             if (value := builder.build(events)) is not None:
-                documents.append(Document(source, value, text, _skip=index))
+                documents.append(Document(source, value, builder.duplicates, text, _skip=index))
     except yaml.MarkedYAMLError as error:
         raise _syntax_error(error, text, source) from None
     except (yaml.YAMLError, UnicodeError):
@@ -249,6 +231,7 @@ class _Builder:
     """Turns events into values. An alias shares its anchor's value, but counts as a full copy."""
 
     def __init__(self, source: str) -> None:
+        self.duplicates: list[str] = []  # of the latest document
         self._source = source
         self._values = 0
         self._aliased = 0
@@ -258,6 +241,7 @@ class _Builder:
     def build(self, events: Iterator[Any]) -> Any:
         """Read one document's value."""
         self._anchors.clear()
+        self.duplicates = []
         while True:
             event = next(events)
             if isinstance(event, yaml.ScalarEvent):
@@ -298,8 +282,7 @@ class _Builder:
     def _end(self, event: Any) -> tuple[Any, int]:
         done = self._open.pop()
         if isinstance(done.value, dict) and "<<" in done.value:
-            merged = done.value.pop("<<")
-            for mapping in merged if isinstance(merged, list) else [merged]:
+            for mapping in done.value.pop("<<"):
                 if not isinstance(mapping, dict):
                     raise self._error(event, f"<< merges mappings, not {quote(mapping)}")
                 for key, value in mapping.items():
@@ -329,6 +312,10 @@ class _Builder:
             parent.height = height + 1
         if isinstance(parent.value, list):
             parent.value.append(value)
+        elif parent.key == "<<":  # may be written more than once; the first in the list wins
+            merged = value if isinstance(value, list) else [value]
+            parent.value.setdefault("<<", deque()).extendleft(reversed(merged))
+            parent.key = None
         elif parent.key is not None:
             parent.value[parent.key] = value
             parent.key = None
@@ -336,10 +323,14 @@ class _Builder:
             raise self._error(event, "a key must be text; if this is a template, render it first")
         else:
             parent.key = str(getattr(event, "value", value))
-            if parent.key in parent.value:
-                path = tuple(len(o.value) if o.key is None else o.key for o in self._open)
-                hint = '; is a "---" missing?' if path in (("apiVersion",), ("kind",)) else ""
-                raise self._error(event, f"{spell(path)}: duplicate key{hint}")
+            if parent.key in parent.value and parent.key != "<<":
+                self._note_duplicate(event)
+
+    def _note_duplicate(self, event: Any) -> None:
+        if len(self.duplicates) < _MAX_DUPLICATES:
+            path = tuple(len(o.value) if o.key is None else o.key for o in self._open)
+            hint = ' (is a "---" missing?)' if path in (("apiVersion",), ("kind",)) else ""
+            self.duplicates.append(str(self._error(event, f"{spell(path)}: duplicate key{hint}")))
 
     def _check_tag(self, event: Any) -> None:
         if not _STANDARD_TAG.fullmatch(event.tag):

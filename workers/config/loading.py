@@ -1,29 +1,19 @@
 """From a KubeSchedulerConfiguration (v1) to the engine's SchedulerConfig."""
 
-import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta
 
 from workers.config import arguments, documents, plugin_sets, selectors
 from workers.config.errors import FieldError, FieldPath, InputError, printable, quote, spell
-from workers.config.shapes import (
-    anything,
-    boolean,
-    fields,
-    integer,
-    list_of,
-    mapping,
-    number,
-    one_of,
-    text,
-)
+from workers.config.validation import NOT_EMPTY, Count, Fields, Positive, check, convert
 from workers.engine import Profile, SchedulerConfig, default_config
 
 MAX_BYTES = 2**20
 MAX_PROFILES = 100
 
-_DURATION = re.compile(r"0|(([0-9]+(\.[0-9]*)?|\.[0-9]+)(ns|us|µs|ms|s|m|h))+")
 _EVERY_NODE = "Berth scores every node"
 _NO_EFFECT: dict[FieldPath, str] = {
     ("parallelism",): "run more workers instead",
@@ -50,55 +40,63 @@ class Loaded:
     """clientConnection.kubeconfig, for when no flag names one."""
 
 
-def _duration(value: Any, path: FieldPath) -> str:
-    if not _DURATION.fullmatch(written := text(value, path)):
-        raise FieldError(path, f"{quote(value)} is not a duration like 15s")
-    return written
+_Percentage = Annotated[int, Meta(ge=0, le=100)]
+_Duration = Annotated[
+    str,
+    Meta(
+        pattern=r"\A(0|(([0-9]+(\.[0-9]*)?|\.[0-9]+)(ns|us|µs|ms|s|m|h))+)\Z",
+        description="a duration like 15s",
+    ),
+]
 
 
-_percentage = integer(0, 100)
-_seconds = integer(1, 2**31 - 1)
-_PROFILE = fields(
-    {
-        "schedulerName": selectors.qualified_name,  # events must carry it as one
-        "percentageOfNodesToScore": _percentage,
-        "plugins": plugin_sets.SHAPE,
-        "pluginConfig": list_of(fields({"name": text, "args": mapping}, required=("name",))),
-    }
-)
-_HEADER = {
-    "kind": one_of("KubeSchedulerConfiguration"),
-    "apiVersion": one_of(arguments.API_VERSION),
-}
-_CONFIGURATION = fields(
-    _HEADER
-    | {
-        "profiles": list_of(_PROFILE),
-        "podInitialBackoffSeconds": _seconds,
-        "podMaxBackoffSeconds": _seconds,
-        "clientConnection": fields(
-            {
-                "kubeconfig": text,
-                "acceptContentTypes": text,
-                "contentType": text,
-                "qps": number,
-                "burst": integer(0, 2**31 - 1),
-            }
-        ),
-        "extenders": list_of(anything),
-        "parallelism": integer(1, 2**31 - 1),
-        "percentageOfNodesToScore": _percentage,
-        "leaderElection": fields(
-            {"leaderElect": boolean}
-            | dict.fromkeys(("leaseDuration", "renewDeadline", "retryPeriod"), _duration)
-            | dict.fromkeys(("resourceLock", "resourceName", "resourceNamespace"), text)
-        ),
-        "enableProfiling": boolean,
-        "enableContentionProfiling": boolean,
-        "delayCacheUntilActive": boolean,
-    },
-    required=_HEADER,
-)
+class _PluginConfig(Fields, frozen=True):
+    name: Annotated[str, NOT_EMPTY]
+    args: dict[str, Any] | None = None
+
+
+class _Profile(Fields, frozen=True):
+    scheduler_name: selectors.QualifiedName | None = None  # events must carry it as one
+    percentage_of_nodes_to_score: _Percentage | None = None
+    plugins: dict[str, plugin_sets.PluginSet] | None = None
+    plugin_config: tuple[_PluginConfig, ...] = ()
+
+
+class _ClientConnection(Fields, frozen=True):
+    kubeconfig: str = ""
+    accept_content_types: str = ""
+    content_type: str = ""
+    qps: float = 0.0
+    burst: Count = 0
+
+
+class _LeaderElection(Fields, frozen=True):
+    leader_elect: bool = True
+    lease_duration: _Duration | None = None
+    renew_deadline: _Duration | None = None
+    retry_period: _Duration | None = None
+    resource_lock: str = ""
+    resource_name: str = ""
+    resource_namespace: str = ""
+
+
+class _Header(Fields, frozen=True):
+    kind: Literal["KubeSchedulerConfiguration"]
+    api_version: Literal["kubescheduler.config.k8s.io/v1"]
+
+
+class _Configuration(_Header, frozen=True):
+    profiles: tuple[_Profile, ...] = ()
+    pod_initial_backoff_seconds: Positive | None = None
+    pod_max_backoff_seconds: Positive | None = None
+    client_connection: _ClientConnection = _ClientConnection()
+    extenders: tuple[Any, ...] = ()
+    parallelism: Positive | None = None
+    percentage_of_nodes_to_score: _Percentage | None = None
+    leader_election: _LeaderElection | None = None
+    enable_profiling: bool = True
+    enable_contention_profiling: bool = True
+    delay_cache_until_active: bool = False
 
 
 def load(path: Path, scheduler_name: str = "berth") -> Loaded:
@@ -119,82 +117,97 @@ def loads(text: str, scheduler_name: str = "berth", *, source: str = "configurat
         raise ConfigError(
             f"{source}: expected one KubeSchedulerConfiguration, found {len(found)} documents"
         )
+    if found[0].duplicates:
+        raise ConfigError(found[0].duplicates[0])
     warnings: list[str] = []
 
     def warn(path: FieldPath, reason: str) -> None:
         warnings.append(printable(f"{source}: {spell(path)} has no effect: {reason}"))
 
     try:
-        raw = _checked(found[0].value)
-        config = _read(raw, scheduler_name, warn)
+        written = found[0].value
+        checked = _checked(written)
+        config = _read(checked, written, scheduler_name, warn)
     except FieldError as fault:
         raise ConfigError(str(found[0].error(fault))) from None
-    kubeconfig = raw.get("clientConnection", {}).get("kubeconfig")
+    kubeconfig = checked.client_connection.kubeconfig
     return Loaded(config, warnings, text, Path(kubeconfig) if kubeconfig else None)
 
 
-def _checked(value: Any) -> dict[str, Any]:
+def _checked(written: Any) -> _Configuration:
     # The header comes first: in another kind of file, every field would be unknown.
-    for name, shape in _HEADER.items():
-        if mapping(value, ()).get(name):
-            shape(value[name], (name,))
-    raw: dict[str, Any] = _CONFIGURATION(value, ())
-    if raw.get("extenders"):
+    check(written, _Header, unknown=lambda path, known: None)
+    checked = convert(written, _Configuration)
+    if checked.extenders:
         raise FieldError(
             ("extenders",),
             "not supported, and ignoring them would change placement; write a plugin instead",
         )
-    return raw
+    return checked
 
 
-def _read(raw: dict[str, Any], scheduler_name: str, warn: plugin_sets.Warn) -> SchedulerConfig:
+def _read(
+    checked: _Configuration, written: Any, scheduler_name: str, warn: plugin_sets.Warn
+) -> SchedulerConfig:
     for path, reason in _NO_EFFECT.items():
-        if path[-1] in (raw.get(str(path[0]), {}) if len(path) > 1 else raw):
+        if _at(written, path) is not None:
             warn(path, reason)
 
     defaults = default_config(scheduler_name)
-    initial = raw.get("podInitialBackoffSeconds", defaults.initial_backoff)
-    longest = raw.get("podMaxBackoffSeconds", defaults.max_backoff)
+    initial = checked.pod_initial_backoff_seconds or defaults.initial_backoff
+    longest = checked.pod_max_backoff_seconds or defaults.max_backoff
     if longest < initial:
         raise FieldError(
             ("podMaxBackoffSeconds",),
             f"{longest:g} is less than podInitialBackoffSeconds, {initial:g}",
         )
 
-    connection = raw.get("clientConnection", {})
-    qps = max(0.0, connection.get("qps", 0.0))  # a negative rate means no limit upstream, too
-    if connection.get("burst") and not qps:
+    connection = checked.client_connection
+    qps = max(0.0, connection.qps)  # a negative rate means no limit upstream, too
+    if connection.burst and not qps:
         warn(("clientConnection", "burst"), "without a positive qps there is no rate limit")
 
     return SchedulerConfig(
-        profiles=_profiles(raw.get("profiles") or [{}], scheduler_name, warn),
+        profiles=_profiles(checked.profiles or (_Profile(),), written, scheduler_name, warn),
         initial_backoff=initial,
         max_backoff=longest,
         qps=qps,
-        burst=(connection.get("burst") or 100) if qps else 0,
+        burst=(connection.burst or 100) if qps else 0,
     )
 
 
 def _profiles(
-    written: list[dict[str, Any]], scheduler_name: str, warn: plugin_sets.Warn
+    checked: tuple[_Profile, ...], written: Any, scheduler_name: str, warn: plugin_sets.Warn
 ) -> dict[str, Profile]:
-    if len(written) > MAX_PROFILES:
+    if len(checked) > MAX_PROFILES:
         raise FieldError(("profiles",), f"more than the limit of {MAX_PROFILES}")
     profiles = {}
-    for index, raw in enumerate(written):
+    for index, profile in enumerate(checked):
         path = ("profiles", index)
-        name = raw.get("schedulerName", scheduler_name if len(written) == 1 else "")
+        name = profile.scheduler_name or (scheduler_name if len(checked) == 1 else "")
         if not name:
             raise FieldError((*path, "schedulerName"), "is required")
         if name in profiles:
             raise FieldError((*path, "schedulerName"), f"{quote(name)} names two profiles")
-        if "percentageOfNodesToScore" in raw:
+        if profile.percentage_of_nodes_to_score is not None:
             warn((*path, "percentageOfNodesToScore"), _EVERY_NODE)
-        chosen = plugin_sets.resolve(raw.get("plugins", {}), (*path, "plugins"), warn)
+        chosen = plugin_sets.resolve(profile.plugins or {}, (*path, "plugins"), warn)
+        # Arguments are taken as written: only the plugin's own type can say what `1.10` is.
+        configured = [
+            (entry.name, _at(written, (*path, "pluginConfig", position, "args")) or {})
+            for position, entry in enumerate(profile.plugin_config)
+        ]
         profiles[name] = Profile(
             filters=chosen.filters,
             scores=chosen.scores,
             preemption=chosen.preemption,
-            args=arguments.read(raw.get("pluginConfig", []), chosen, (*path, "pluginConfig"), warn),
+            args=arguments.read(configured, chosen, (*path, "pluginConfig"), warn),
         )
     return profiles
+
+
+def _at(value: Any, path: FieldPath) -> Any:
+    for step in path:
+        if value is not None:
+            value = value[step] if isinstance(step, int) else value.get(step)
+    return value

@@ -6,10 +6,10 @@ resolved, so that a configuration either means the same here, or is warned about
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated
 
 from workers.config.errors import FieldError, FieldPath, quote, suggest
-from workers.config.shapes import fields, integer, list_of, text
+from workers.config.validation import NOT_EMPTY, Count, Fields, refuse_unknown
 from workers.engine import DEFAULT_FILTERS, DEFAULT_SCORES, installed_plugins, registry
 from workers.framework.registry import PluginLoadError
 
@@ -30,10 +30,6 @@ _POINTS = (
     "preBind",
     "bind",
     "postBind",
-)
-_entries = list_of(fields({"name": text, "weight": integer(0, 2**31 - 1)}, required=("name",)))
-SHAPE = fields(
-    dict.fromkeys((*_POINTS, _MULTI_POINT), fields({"enabled": _entries, "disabled": _entries}))
 )
 
 # Where upstream's plugins extend its framework, beyond the filter and score that Berth's have.
@@ -77,6 +73,18 @@ _RETIRED = {
 }
 
 
+class Entry(Fields, frozen=True):
+    name: Annotated[str, NOT_EMPTY]
+    weight: Count = 0
+
+
+class PluginSet(Fields, frozen=True):
+    """What a profile says about one extension point."""
+
+    enabled: tuple[Entry, ...] = ()
+    disabled: tuple[Entry, ...] = ()
+
+
 @dataclass(frozen=True)
 class Chosen:
     filters: tuple[str, ...]
@@ -101,13 +109,15 @@ def check_name(name: str, path: FieldPath) -> None:
         raise FieldError(path, str(error)) from None
 
 
-def resolve(plugins: dict[str, Any], path: FieldPath, warn: Warn) -> Chosen:
+def resolve(plugins: dict[str, PluginSet], path: FieldPath, warn: Warn) -> Chosen:
     for point, written in plugins.items():
-        _check_enabled(point, written.get("enabled", []), (*path, point, "enabled"), warn)
-        _check_disabled(point, written.get("disabled", []), (*path, point, "disabled"), warn)
+        if point not in (*_POINTS, _MULTI_POINT):
+            refuse_unknown((*path, point), (*_POINTS, _MULTI_POINT))
+        _check_enabled(point, written.enabled, (*path, point, "enabled"), warn)
+        _check_disabled(point, written.disabled, (*path, point, "disabled"), warn)
 
-    everywhere = _multi_point(plugins.get(_MULTI_POINT, {}))
-    at = {point: _expand(point, plugins.get(point, {}), everywhere) for point in _POINTS}
+    everywhere = _multi_point(plugins.get(_MULTI_POINT, PluginSet()))
+    at = {point: _expand(point, plugins.get(point, PluginSet()), everywhere) for point in _POINTS}
     _check_together(at, path, warn)
 
     def ours(name: str, part: str) -> bool:
@@ -128,25 +138,25 @@ def _extends(name: str, point: str) -> bool:
     return point in ("filter", "score") and getattr(registry().get(name), point, None) is not None
 
 
-def _weights(written: dict[str, Any]) -> dict[str, int]:
+def _weights(written: PluginSet) -> dict[str, int]:
     """Naming a default plugin without a weight resets its weight to 1."""
-    return {entry["name"]: entry.get("weight") or 1 for entry in written.get("enabled", [])}
+    return {entry.name: entry.weight or 1 for entry in written.enabled}
 
 
-def _without_disabled(plugins: dict[str, int], written: dict[str, Any]) -> dict[str, int]:
-    disabled = {entry["name"] for entry in written.get("disabled", [])}
+def _without_disabled(plugins: dict[str, int], written: PluginSet) -> dict[str, int]:
+    disabled = {entry.name for entry in written.disabled}
     if _EVERYTHING in disabled:
         return {}
     return {name: weight for name, weight in plugins.items() if name not in disabled}
 
 
-def _multi_point(written: dict[str, Any]) -> dict[str, int]:
+def _multi_point(written: PluginSet) -> dict[str, int]:
     """A default that is named again keeps its place, and new plugins follow the defaults."""
     defaults = {name: DEFAULT_SCORES.get(name, 1) for name in _DEFAULTS}
     return _without_disabled(defaults, written) | _weights(written)
 
 
-def _expand(point: str, written: dict[str, Any], everywhere: dict[str, int]) -> dict[str, int]:
+def _expand(point: str, written: PluginSet, everywhere: dict[str, int]) -> dict[str, int]:
     """First the point's own overrides of multiPoint, then multiPoint, then the point's others."""
     own = _weights(written)
     inherited = {
@@ -158,10 +168,10 @@ def _expand(point: str, written: dict[str, Any], everywhere: dict[str, int]) -> 
     return overrides | inherited | own
 
 
-def _check_enabled(point: str, entries: list[dict[str, Any]], path: FieldPath, warn: Warn) -> None:
+def _check_enabled(point: str, entries: tuple[Entry, ...], path: FieldPath, warn: Warn) -> None:
     seen = set()
     for index, entry in enumerate(entries):
-        name, where = entry["name"], (*path, index, "name")
+        name, where = entry.name, (*path, index, "name")
         check_name(name, where)
         if name in seen:
             raise FieldError(where, f"{name} is enabled twice")
@@ -171,15 +181,13 @@ def _check_enabled(point: str, entries: list[dict[str, Any]], path: FieldPath, w
             raise FieldError(where, f"{name} has no {point} step, only {offered}")
         if (name, point) == ("VolumeBinding", "score"):
             warn((*path, index), "storage capacity is not scored, as in Kubernetes 1.34")
-        elif entry.get("weight") and not (
-            point in ("score", _MULTI_POINT) and _extends(name, "score")
-        ):
+        elif entry.weight and not (point in ("score", _MULTI_POINT) and _extends(name, "score")):
             warn((*path, index, "weight"), "only a score has a weight")
 
 
-def _check_disabled(point: str, entries: list[dict[str, Any]], path: FieldPath, warn: Warn) -> None:
+def _check_disabled(point: str, entries: tuple[Entry, ...], path: FieldPath, warn: Warn) -> None:
     for index, entry in enumerate(entries):
-        name = entry["name"]
+        name = entry.name
         if name in _RETIRED:
             warn((*path, index), f"Kubernetes has retired {name}")
         elif name in _ALWAYS_ON:

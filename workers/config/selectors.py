@@ -1,105 +1,105 @@
-"""Shapes for labels, selectors and node affinity, refusing what the API server refuses.
+"""Types for labels, selectors and node affinity, which refuse what the API server refuses.
 
 The model reads a bad selector as matching nothing. In a file it is a mistake, and is reported.
 """
 
 import re
-from typing import Any
+from typing import Annotated, Literal
 
-from workers.config.errors import FieldError, FieldPath, quote
-from workers.config.shapes import Shape, fields, integer, list_of, map_of, one_of, text
+from msgspec import Meta
+
+from workers.config.validation import NOT_EMPTY, Fields, Positive
 
 _NAME = r"[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?"
-_SUBDOMAIN = re.compile(r"[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*")
-_LABEL_NAME = re.compile(_NAME)
+_SUBDOMAIN = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*"
 _LONGEST_SUBDOMAIN = 253
 _NAME_RULE = "at most 63 letters, digits, '-', '_' or '.', with a letter or digit at each end"
 
+QualifiedName = Annotated[
+    str,
+    Meta(
+        pattern=rf"\A((?=[^/]{{1,{_LONGEST_SUBDOMAIN}}}/){_SUBDOMAIN}/)?{_NAME}\Z",
+        description=f"a valid key: after an optional domain and '/', {_NAME_RULE}",
+    ),
+]
+LabelValue = Annotated[
+    str, Meta(pattern=rf"\A({_NAME})?\Z", description=f"a valid label value: {_NAME_RULE}")
+]
+Labels = dict[QualifiedName, LabelValue]
+Weight = Annotated[int, Meta(ge=1, le=100)]
+
 
 def is_subdomain(name: str) -> bool:
-    return len(name) <= _LONGEST_SUBDOMAIN and _SUBDOMAIN.fullmatch(name) is not None
+    return len(name) <= _LONGEST_SUBDOMAIN and re.fullmatch(_SUBDOMAIN, name) is not None
 
 
-def qualified_name(value: Any, path: FieldPath) -> str:
-    key = text(value, path)
-    prefix, slash, name = key.rpartition("/")
-    if not _LABEL_NAME.fullmatch(name) or (slash and not is_subdomain(prefix)):
-        raise FieldError(
-            path, f"{quote(key)} is not a valid key: after an optional domain and '/', {_NAME_RULE}"
-        )
-    return key
+def _check_values(operator: str, values: tuple[str, ...]) -> None:
+    if operator in ("In", "NotIn") and not values:
+        raise ValueError(f"{operator} needs at least one value")
+    if operator in ("Exists", "DoesNotExist") and values:
+        raise ValueError(f"{operator} takes no values")
+    if operator in ("Gt", "Lt") and not re.fullmatch(r"[-+]?[0-9]{1,19}", " ".join(values)):
+        raise ValueError(f"{operator} needs exactly one value, a whole number")
 
 
-def label_value(value: Any, path: FieldPath) -> str:
-    label = text(value, path)
-    if label and not _LABEL_NAME.fullmatch(label):
-        raise FieldError(path, f"{quote(label)} is not a valid label value: {_NAME_RULE}")
-    return label
+class LabelRequirement(Fields, frozen=True):
+    key: QualifiedName
+    operator: Literal["In", "NotIn", "Exists", "DoesNotExist"]
+    values: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        _check_values(self.operator, self.values)
 
 
-def _requirement(key: Shape, *operators: str) -> Shape:
-    written = fields(
-        {"key": key, "operator": one_of(*operators), "values": list_of(text)},
-        required=("key", "operator"),
-    )
+class NodeRequirement(Fields, frozen=True):
+    key: QualifiedName
+    operator: Literal["In", "NotIn", "Exists", "DoesNotExist", "Gt", "Lt"]
+    values: tuple[str, ...] = ()
 
-    def check(value: Any, path: FieldPath) -> Any:
-        requirement = written(value, path)
-        operator, values = requirement["operator"], requirement.get("values", [])
-        if operator in ("In", "NotIn") and not values:
-            raise FieldError((*path, "values"), f"{operator} needs at least one value")
-        if operator in ("Exists", "DoesNotExist") and values:
-            raise FieldError((*path, "values"), f"{operator} takes no values")
-        if operator in ("Gt", "Lt"):
-            if len(values) != 1:
-                raise FieldError((*path, "values"), f"{operator} needs exactly one value")
-            integer()(values[0], (*path, "values", 0))
-        if key is _FIELD_KEY and len(values) != 1:
-            raise FieldError((*path, "values"), "matchFields needs exactly one value")
-        return requirement
-
-    return check
+    def __post_init__(self) -> None:
+        _check_values(self.operator, self.values)
 
 
-_FIELD_KEY = one_of("metadata.name")
-_SET_OPERATORS = ("In", "NotIn", "Exists", "DoesNotExist")
+class FieldRequirement(Fields, frozen=True):
+    key: Literal["metadata.name"]
+    operator: Literal["In", "NotIn"]
+    values: tuple[str, ...] = ()
 
-labels = map_of(label_value, key=qualified_name)
-label_selector = fields(
-    {
-        "matchLabels": labels,
-        "matchExpressions": list_of(_requirement(qualified_name, *_SET_OPERATORS)),
-    }
-)
-node_selector_term = fields(
-    {
-        "matchExpressions": list_of(_requirement(qualified_name, *_SET_OPERATORS, "Gt", "Lt")),
-        "matchFields": list_of(_requirement(_FIELD_KEY, "In", "NotIn")),
-    }
-)
-node_affinity = fields(
-    {
-        "requiredDuringSchedulingIgnoredDuringExecution": fields(
-            {"nodeSelectorTerms": list_of(node_selector_term)}, required=("nodeSelectorTerms",)
-        ),
-        "preferredDuringSchedulingIgnoredDuringExecution": list_of(
-            fields(
-                {"weight": integer(1, 100), "preference": node_selector_term},
-                required=("weight", "preference"),
-            )
-        ),
-    }
-)
-spread_constraint = fields(
-    {
-        "maxSkew": integer(1, 2**31 - 1),
-        "topologyKey": qualified_name,
-        "whenUnsatisfiable": one_of("DoNotSchedule", "ScheduleAnyway"),
-        "labelSelector": label_selector,
-        "minDomains": integer(1, 2**31 - 1),
-        "nodeAffinityPolicy": one_of("Honor", "Ignore"),
-        "nodeTaintsPolicy": one_of("Honor", "Ignore"),
-        "matchLabelKeys": list_of(qualified_name),
-    },
-    required=("maxSkew", "topologyKey", "whenUnsatisfiable"),
-)
+    def __post_init__(self) -> None:
+        if len(self.values) != 1:
+            raise ValueError("matchFields needs exactly one value")
+
+
+class LabelSelector(Fields, frozen=True):
+    match_labels: Labels | None = None
+    match_expressions: tuple[LabelRequirement, ...] = ()
+
+
+class NodeSelectorTerm(Fields, frozen=True):
+    match_expressions: tuple[NodeRequirement, ...] = ()
+    match_fields: tuple[FieldRequirement, ...] = ()
+
+
+class NodeSelector(Fields, frozen=True):
+    node_selector_terms: Annotated[list[NodeSelectorTerm], NOT_EMPTY]
+
+
+class PreferredTerm(Fields, frozen=True):
+    weight: Weight
+    preference: NodeSelectorTerm = NodeSelectorTerm()
+
+
+class NodeAffinity(Fields, frozen=True):
+    required_during_scheduling_ignored_during_execution: NodeSelector | None = None
+    preferred_during_scheduling_ignored_during_execution: tuple[PreferredTerm, ...] = ()
+
+
+class SpreadConstraint(Fields, frozen=True):
+    max_skew: Positive
+    topology_key: QualifiedName
+    when_unsatisfiable: Literal["DoNotSchedule", "ScheduleAnyway"]
+    label_selector: LabelSelector | None = None
+    min_domains: Positive | None = None
+    node_affinity_policy: Literal["Honor", "Ignore"] | None = None
+    node_taints_policy: Literal["Honor", "Ignore"] | None = None
+    match_label_keys: tuple[QualifiedName, ...] = ()

@@ -101,7 +101,7 @@ MAIN = f"{POD}.containers[0]"
     ("right", "wrong", "line", "message"),
     [
         ("cpu: 1", "memory: 1GB", 15, f'{MAIN}.resources.requests.memory: "1GB" is not a quantity'),
-        ("cpu: 1", "cpu: -1", 15, "must not be negative"),
+        ("cpu: 1", "cpu: -1", 15, "not a quantity of zero or more"),
         ("cpu: 1", "cpus: 1", 15, 'did you mean "cpu"'),
         ("cpu: 1", "gpu: 1", 15, "needs a domain"),
         ("cpu: 1}", "cpu: 2}\n          limits: {cpu: 1}", 15, "2 is more than the limit, 1"),

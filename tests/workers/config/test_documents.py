@@ -7,7 +7,7 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from workers.config import documents, shapes
+from workers.config import documents, validation
 from workers.config.errors import FieldError, InputError, field_error
 
 TEXT = "# café\nname: web\nports:\n- 80\n"
@@ -37,6 +37,7 @@ def read(data, limit=documents.MAX_BYTES):
         '\ufeff{"name": "web", "ports": [80,],}',
         "{name: web, ports: [80]}  # flow style",
         "<<: [{name: db, ports: [80]}, {ports: [1]}]\nname: web",
+        "<<: {name: db, ports: [80]}\n<<: {name: web}",
     ],
 )
 def test_a_file_reads_the_same_however_it_was_saved(data):
@@ -51,25 +52,44 @@ def test_several_documents():
 
 
 @pytest.mark.parametrize(
-    ("written", "shape", "expected"),
+    ("written", "target", "expected"),
     [
-        ("1.10", shapes.text, "1.10"),
-        ("no", shapes.text, "no"),
-        ("007", shapes.text, "007"),
-        ("2025-01-31", shapes.text, "2025-01-31"),
-        ("no", shapes.boolean, False),
-        ("0644", shapes.integer(), 420),
-        ("0x10", shapes.integer(), 16),
-        ("1e3", shapes.integer(), 1000),
-        ("3.0", shapes.integer(), 3),
-        ("'3'", shapes.integer(), 3),
-        (".5", shapes.number, 0.5),
+        ("1.10", str, "1.10"),
+        ("no", str, "no"),
+        ("007", str, "007"),
+        ("2025-01-31", str, "2025-01-31"),
+        ("no", bool, False),
+        ("0644", int, 420),
+        ("0x10", int, 16),
+        ("1e3", int, 1000),
+        ("3.0", int, 3),
+        ("'3'", int, 3),
+        (".5", float, 0.5),
+        ("http", int | str, "http"),
+        ("no", int | str, "no"),
+        ("80", int | str, 80),
+        ("'80'", int | str, "80"),
+        ("[a, null]", list[str], ["a", ""]),
     ],
 )
-def test_the_field_decides_what_an_unquoted_scalar_is(written, shape, expected):
+def test_the_field_decides_what_an_unquoted_scalar_is(written, target, expected):
     [document] = read(f"value: {written}")
-    typed = shape(document["value"], ())
+    typed = validation.check(document["value"], target)
     assert (typed, type(typed)) == (expected, type(expected))
+
+
+@pytest.mark.parametrize(
+    ("text", "value", "remark"),
+    [
+        ("a:\n  - b: 1\n    b: 2\n", {"a": [{"b": "2"}]}, "f:3: a[0].b: duplicate key"),
+        ("kind: A\nkind: B", {"kind": "B"}, 'f:2: kind: duplicate key (is a "---" missing?)'),
+        ('{"a": 1,\n "a": 2}', {"a": "2"}, "f:2: a: duplicate key"),
+        ('{"a": 1}\n{"b": 1, "b": 2}', {"b": "2"}, 'f: duplicate key "b"'),
+    ],
+)
+def test_the_last_of_two_equal_keys_wins(text, value, remark):
+    document = documents.parse(text, "f")[-1]
+    assert (document.value, document.duplicates) == (value, [remark])
 
 
 LAUGHS = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}, *a{n - 1}]\n" for n in range(1, 60))
@@ -79,10 +99,6 @@ TOWER = "a0: &a0 [x]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}]\n" for n in range(1,
 @pytest.mark.parametrize(
     ("data", "message"),
     [
-        ("a:\n  - b: 1\n    b: 2\n", r"f:3: a\[0\]\.b: duplicate key"),
-        ("kind: Pod\nkind: Node\n", 'f:2: kind: duplicate key; is a "---" missing'),
-        ('{"a": 1,\n "a": 2}', "f:2: a: duplicate key"),
-        ('{"a": 1}\n{"b": 1, "b": 2}', 'duplicate key "b"'),
         ("a:\n\tb: 1\n", "f:2: not valid YAML: .* not tabs"),
         ("a:\xa0b\nc: d\n", "f:2: .*no-break spaces"),
         ("```yaml\na: b\n```", "f:1: .*code fence"),
@@ -92,7 +108,6 @@ TOWER = "a0: &a0 [x]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}]\n" for n in range(1,
         ("a: !!python/object/apply:os.getcwd []", "f:1: the tag .* is not supported"),
         ("a: &loop [*loop]", 'f:1: alias "loop" has no complete anchor'),
         (b"a: 1\n\x01\x02", "f:2: not text"),
-        (codecs.BOM_UTF16_LE + b"a", "not valid utf-16"),
         pytest.param(LAUGHS, "limit of 1,000,000 values", id="laughs"),
         pytest.param("[" + "0," * 5_000_001, "limit of 5,000,000", id="tiny values"),
         pytest.param(TOWER, "more than 100 levels", id="tower of aliases"),
