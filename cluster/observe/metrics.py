@@ -89,6 +89,14 @@ class Metrics:
         self.oldest_intent = gauge("berth_oldest_intent_age_seconds", "Age of the oldest of them.")
         self.slow_binds = gauge("berth_slow_binds", "Binds that the API server is slow to answer.")
         self.unfenced = gauge("berth_unfenced_pods", "Pods that the leader has failed to fence.")
+        self.oldest_waiting = gauge(
+            "berth_oldest_waiting_pod_age_seconds",
+            "The longest that a pod has held a node and waited for its bind to be allowed.",
+        )
+        self.set_aside = counter("berth_pods_set_aside", "Pods that overran their time.")
+        self.stall = gauge(
+            "berth_stall_seconds", "How long pods have waited with nothing decided.", "cause"
+        )
         self.watch_stale = gauge(
             "berth_watch_stale_seconds", "How long a watch has been failing or stalled.", "kind"
         )
@@ -97,6 +105,9 @@ class Metrics:
         self.shards = counter("berth_shard_evaluations", "Shards evaluated, by whom.", "by")
         self.fallbacks = counter(
             "berth_shard_fallbacks", "Shards that the leader evaluated itself, by cause.", "cause"
+        )
+        self.rejected_winners = counter(
+            "berth_rejected_winners", "Nodes that won on a worker's word and failed on the leader."
         )
         self.stage_seconds = histogram(
             "berth_cycle_stage_duration_seconds",
