@@ -7,9 +7,9 @@ bind, so they are not used.
 import asyncio
 import contextlib
 import logging
+import math
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
-from functools import partial
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from typing import Any, Self, TypeVar
 from urllib.parse import urlencode
 
@@ -18,6 +18,7 @@ import msgspec
 import tenacity
 from kubernetes.aio.client.rest import RESTClientObject
 
+from cluster.kube import decoding
 from cluster.kube.credentials import Credentials, CredentialsError
 from workers import __version__
 from workers.outage import describe
@@ -30,15 +31,62 @@ _RENEW_TOKEN_EVERY = 30.0
 _RELOAD_AT_MOST_EVERY = 2.0
 _CONNECT_TIMEOUT = 5.0
 _FIRST_PAUSE = 0.05
+_PAGE_OBJECTS = 500
+_PAGE_BYTES = 8 * 2**20  # a page is decoded in one step of the event loop
+
+
+class _Cause(msgspec.Struct):
+    field: str = ""
+
+
+class _Details(msgspec.Struct, frozen=True):
+    causes: tuple[_Cause, ...] = ()
+
+
+class _Status(msgspec.Struct):
+    message: str = ""
+    reason: str = ""
+    details: _Details = _Details()
 
 
 class ApiError(Exception):
-    """A request that failed. Status 0 means no answer: the write may still take effect."""
+    """A request that failed. Status 0 means no answer: the write may still take effect.
 
-    def __init__(self, status: int, message: str, retry_after: float = 0) -> None:
+    `reason` is the Status's, such as "AlreadyExists" or "Invalid", and `fields` are those that
+    its causes name, such as "metadata.annotations". Both are empty if there was no Status.
+    """
+
+    def __init__(
+        self,
+        status: int,
+        message: str,
+        retry_after: float = 0,
+        *,
+        reason: str = "",
+        fields: tuple[str, ...] = (),
+    ) -> None:
         super().__init__(message)
         self.status = status
         self.retry_after = retry_after
+        self.reason = reason
+        self.fields = fields
+
+    @classmethod
+    def from_body(cls, status: int, body: bytes, retry_after: float = 0) -> Self:
+        """A proxy, or the server's own flow control, may answer with plain text."""
+        try:
+            return cls.from_status(status, decoding.decode(body), retry_after)
+        except ValueError:
+            text = " ".join(body[:200].decode(errors="replace").split())
+            return cls(status, text or f"HTTP {status}", retry_after)
+
+    @classmethod
+    def from_status(cls, status: int, obj: Object, retry_after: float = 0) -> Self:
+        """ValueError if the object is not a Status."""
+        read = msgspec.convert(obj, _Status)
+        fields = tuple(cause.field for cause in read.details.causes if cause.field)
+        message = read.message or f"HTTP {status}"
+        return cls(status, message, retry_after, reason=read.reason, fields=fields)
 
     @property
     def transient(self) -> bool:
@@ -102,12 +150,28 @@ class ApiClient:
         observe: Callable[[str, int], None] = lambda method, status: None,
     ) -> None:
         self.host = credentials.host
-        self.heard_at = time.monotonic()  # the last sign that the server is serving us
+        self._heard_at = time.monotonic()
+        self._paused_watches = 0
         self._credentials = credentials
         self._rate_limit = rate_limit
         self._observe = observe
         self._refused = asyncio.Event()
         self._headers = {"User-Agent": f"berth/{__version__}", "Accept": "application/json"}
+
+    @property
+    def heard_at(self) -> float:
+        """The last sign that the server is serving us. Silence of our own making is no sign."""
+        return time.monotonic() if self._paused_watches else self._heard_at
+
+    @contextlib.contextmanager
+    def watch_paused(self) -> Iterator[None]:
+        """For the time in which a watch has been answered, but its reader chooses not to read."""
+        self._paused_watches += 1
+        try:
+            yield
+        finally:
+            self._paused_watches -= 1
+            self._heard_at = time.monotonic()
 
     async def __aenter__(self) -> Self:
         self._rest = self._transport()
@@ -159,15 +223,39 @@ class ApiClient:
             raise self._unanswered(method, error) from None
 
     async def pages(self, path: str, query: dict[str, str]) -> AsyncIterator[Object]:
-        """A consistent list, page by page. After a 410 the caller starts from page one."""
-        query = query | {"limit": "500"}
-        get = partial(self.request, "GET", timeout=60, throttled=False)
+        """A consistent list, page by page. After a 410 the caller starts from page one.
+
+        The server limits a page by count alone, and 500 objects can come to a gigabyte. So a page
+        that proves too large is asked for again in parts, and each page sizes the next.
+        """
+        limit = _PAGE_OBJECTS
         while True:
-            page = await retried(get, f"{path}?{urlencode(query)}", attempts=3)
+            url = f"{path}?{urlencode(query | {'limit': str(limit)})}"
+            at_most = _PAGE_BYTES if limit > 1 else math.inf
+            raw = await retried(self._get_unless_larger, url, at_most, attempts=3)
+            if raw is None:
+                limit = max(1, limit // 8)
+                continue
+            page = _decode(raw)
             yield page
             if not (token := page["metadata"].get("continue")):
                 return
-            query["continue"] = token
+            query = query | {"continue": token}
+            would_half_fill = limit * (_PAGE_BYTES // 2) // len(raw)
+            limit = max(1, min(would_half_fill, _PAGE_OBJECTS))
+
+    async def _get_unless_larger(self, path: str, at_most: float) -> bytes | None:
+        limits = aiohttp.ClientTimeout(total=60, sock_connect=_CONNECT_TIMEOUT)
+        body = bytearray()
+        try:
+            async with await self._open("GET", path, None, limits) as response:
+                async for chunk in response.content.iter_any():
+                    body += chunk
+                    if len(body) > at_most:
+                        return None
+        except (aiohttp.ClientError, OSError) as error:
+            raise self._unanswered("GET", error) from None
+        return bytes(body)
 
     @contextlib.asynccontextmanager
     async def watch(
@@ -178,9 +266,14 @@ class ApiClient:
         limits = aiohttp.ClientTimeout(sock_connect=_CONNECT_TIMEOUT, sock_read=seconds + 2)
         try:
             async with await self._open("GET", f"{path}?{urlencode(query)}", None, limits) as body:
-                yield _events(body.content)
+                yield self._events(body.content)
         except (aiohttp.ClientError, OSError) as error:
             raise self._unanswered("GET", error) from None
+
+    async def _events(self, stream: aiohttp.StreamReader) -> AsyncIterator[list[Object]]:
+        async for lines in decoding.lines(stream.iter_any()):
+            self._heard_at = time.monotonic()
+            yield [_decode(line) for line in lines]
 
     async def _open(
         self,
@@ -201,14 +294,14 @@ class ApiClient:
         response: aiohttp.ClientResponse = answer.response
         self._observe(method, response.status)
         if response.status < 300 or response.status in (404, 409):
-            self.heard_at = time.monotonic()
+            self._heard_at = time.monotonic()
         if response.status < 300:
             return response
         if response.status == 401:
             self._refused.set()
         wait = response.headers.get("Retry-After", "")
-        message = _message(await response.read()) or f"HTTP {response.status}"
-        raise ApiError(response.status, message, min(int(wait), 60) if wait.isdecimal() else 0)
+        retry_after = min(int(wait), 60) if wait.isdecimal() else 0
+        raise ApiError.from_body(response.status, await response.read(), retry_after)
 
     def _unanswered(self, method: str, error: Exception) -> ApiError:
         if (task := asyncio.current_task()) and task.cancelling():
@@ -258,25 +351,8 @@ class ApiClient:
             await asyncio.sleep(_RELOAD_AT_MOST_EVERY)
 
 
-async def _events(stream: aiohttp.StreamReader) -> AsyncIterator[list[Object]]:
-    rest = b""
-    async for chunk in stream.iter_any():
-        *lines, rest = (rest + chunk).split(b"\n")
-        yield [_decode(line) for line in lines if line]
-
-
-_decoder = msgspec.json.Decoder(Object)
-
-
 def _decode(raw: bytes) -> Object:
     try:
-        return _decoder.decode(raw)
-    except (msgspec.DecodeError, UnicodeDecodeError):
+        return decoding.decode(raw)
+    except ValueError:
         raise ApiError(0, "the answer is not JSON; is this an API server?") from None
-
-
-def _message(raw: bytes) -> str:
-    try:
-        return str(_decode(raw)["message"])
-    except (ApiError, KeyError):
-        return describe(raw[:200].decode(errors="replace")) if raw.strip() else ""

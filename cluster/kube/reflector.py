@@ -3,6 +3,7 @@
 import asyncio
 import random
 import time
+from collections.abc import Awaitable, Callable
 from typing import Protocol
 
 from cluster.kube.client import ApiClient, ApiError, Object
@@ -12,9 +13,13 @@ from workers.outage import Outage
 
 _GONE = 410
 _TIMEOUT = 504  # how the server refuses a resourceVersion from the future
+_TURN = 0.02  # how long a list is parsed before other tasks get a turn
+_NOTICEABLE_PAUSE = 0.1  # how long the server waits for a slow reader before it may hang up
 
 
 class Sink(Protocol):
+    """A sink may also have `async def room(self) -> None`. A watch awaits it before each read."""
+
     def get(self, kind: str, key: str) -> Record | None: ...
     def listed(self, kind: str, records: list[Record], version: int) -> None: ...
     def watched(self, kind: str, key: str, record: Record | None, version: int) -> None: ...
@@ -25,13 +30,21 @@ class Reflector:
     def __init__(self, client: ApiClient, resource: Resource, sink: Sink, outage: Outage) -> None:
         self.resource = resource
         self.failing_since: float | None = None
-        self.heard_at = time.monotonic()
+        self._heard_at = time.monotonic()
+        self._room: Callable[[], Awaitable[None]] | None = getattr(sink, "room", None)
+        self._paused = False
+        self._fell_behind = False
         self._client = client
         self._sink = sink
         self._outage = outage
         self._version: int | None = None
         self._doubted = False
         self._attempt: asyncio.Task[None] | None = None
+
+    @property
+    def heard_at(self) -> float:
+        """When the watch last showed life. Waiting for the sink does not count as silence."""
+        return time.monotonic() if self._paused else self._heard_at
 
     async def run(self) -> None:
         pause = 0.05
@@ -72,23 +85,48 @@ class Reflector:
             self._version = None
         if self._version is None:
             self._version = await self._list()
-        kind, path = self.resource.kind, self.resource.path
+        self._fell_behind = False
+        try:
+            await self._watch()
+        except ApiError as error:
+            # The server hangs up on a reader that is behind. The next watch tells if it is well.
+            if error.status != 0 or not self._fell_behind:
+                raise
+
+    async def _watch(self) -> None:
         query = self.resource.query | {"resourceVersion": str(self._version)}
         # A dead connection shows only when the watch should have ended, so the pods' is short.
         seconds = 8 if self.resource is PODS else random.randint(20, 40)
         opened = time.monotonic()
-        async with self._client.watch(path, query, seconds) as stream:
+        async with self._client.watch(self.resource.path, query, seconds) as stream:
             self.failing_since, self._doubted = None, False
+            await self._wait_for_room()
             async for events in stream:
-                self.heard_at = self._client.heard_at = time.monotonic()
+                self._heard_at = time.monotonic()
                 for event in events:
-                    self._version = self._deliver(kind, event["type"], event["object"])
+                    self._version = self._deliver(event["type"], event["object"])
+                await self._wait_for_room()
         if time.monotonic() - opened < 1:
             await asyncio.sleep(0.1)  # a server that is shutting down ends every watch at once
 
-    def _deliver(self, kind: str, change: str, obj: Object) -> int:
+    async def _wait_for_room(self) -> None:
+        if self._room is None:
+            return
+        began = time.monotonic()
+        self._paused = True
+        try:
+            with self._client.watch_paused():
+                await self._room()
+        finally:
+            self._paused = False
+            waited = time.monotonic() - began
+            self._heard_at += waited
+            self._fell_behind |= waited > _NOTICEABLE_PAUSE
+
+    def _deliver(self, change: str, obj: Object) -> int:
+        kind = self.resource.kind
         if change == "ERROR":
-            raise ApiError(obj.get("code", 500), obj.get("message", "the watch failed"))
+            raise ApiError.from_status(obj.get("code", 500), obj)
         version = _version_of(obj)
         if change == "DELETED":
             self._sink.watched(kind, key_of(obj), None, version)
@@ -103,7 +141,11 @@ class Reflector:
         records: list[Record] = []
         async for page in self._client.pages(self.resource.path, self.resource.query):
             version = _version_of(page)
+            turn_ends = time.monotonic() + _TURN
             for obj in page["items"] or ():
+                if time.monotonic() > turn_ends:
+                    await asyncio.sleep(0)
+                    turn_ends = time.monotonic() + _TURN
                 record = self._sink.get(kind, key_of(obj))
                 current = (obj["metadata"].get("uid"), _version_of(obj))
                 if record is None or (record.uid, record.resource_version) != current:
