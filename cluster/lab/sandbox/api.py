@@ -20,6 +20,7 @@ import msgspec
 import urllib3
 import yaml
 
+from cluster.lab.sandbox.decoding import decode
 from cluster.lab.sandbox.errors import InputError, LabError
 
 Object = dict[str, Any]
@@ -93,7 +94,7 @@ class Api:
         """Any call. Returns decoded JSON, or text if the answer is not JSON."""
         response = self._send(method, path, body, headers, query)
         if "json" in response.headers.get("Content-Type", ""):
-            return msgspec.json.decode(response.data)
+            return decode(response.data)
         return response.data.decode()
 
     def path(
@@ -285,7 +286,7 @@ def _events(response: urllib3.BaseHTTPResponse) -> Iterator[tuple[str, Object]]:
     try:
         for chunk in response.stream(None):
             *lines, partial = (partial + chunk).split(b"\n")
-            for event in map(msgspec.json.decode, lines):
+            for event in map(decode, lines):
                 if event["type"] == "ERROR":
                     raise ApiError(event["object"]["code"], event["object"]["message"])
                 yield event["type"], event["object"]

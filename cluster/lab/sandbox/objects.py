@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+import msgspec
+
 Object = dict[str, Any]
 Labels = Mapping[str, str]
 
@@ -138,6 +140,13 @@ def spread(
         "whenUnsatisfiable": when,
         "labelSelector": {"matchLabels": dict(labels)},
     }
+
+
+def deep_managed_fields(depth: int) -> list[Object]:
+    """For `metadata.managedFields`. The API server accepts a depth of almost 10,000."""
+    fields = msgspec.Raw(b'{"f:a":' * depth + b"{}" + b"}" * depth)
+    entry = {"manager": "deep", "operation": "Update", "apiVersion": "v1", "fieldsType": "FieldsV1"}
+    return [entry | {"fieldsV1": fields}]
 
 
 def _pod_terms(labels: Labels, topology: str, weight: int | None) -> Object:

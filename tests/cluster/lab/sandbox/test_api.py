@@ -33,6 +33,17 @@ def test_a_watch_sees_what_happens_after_the_call(api):
     assert seen[-1] == ("DELETED", "n")
 
 
+def test_an_object_nested_deeper_than_python_recurses_is_read(api):
+    events = api.watch("Pod", resource_version="0")
+    pod = objects.pod("deep", cpu=3)
+    pod["metadata"]["managedFields"] = objects.deep_managed_fields(1200)
+    pod["metadata"]["annotations"] = {"brackets": '\\"' + "{[" * 200}
+    for read in api.create(pod), api.list("Pod")[0], next(events)[1]:
+        assert "deep" in [entry["manager"] for entry in read["metadata"]["managedFields"]]
+        assert read["metadata"]["annotations"] == pod["metadata"]["annotations"]
+        assert read["spec"]["containers"][0]["resources"]["requests"] == {"cpu": "3"}
+
+
 def test_a_service_account_has_no_rights_until_given_some(sandbox):
     sandbox.api.create({"kind": "ServiceAccount", "metadata": {"name": "nobody"}})
     path = sandbox.write_kubeconfig("nobody", sandbox.service_account_token("nobody"))
