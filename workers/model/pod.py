@@ -2,7 +2,7 @@
 
 from typing import Annotated, ClassVar
 
-from msgspec import Meta, field, msgpack
+from msgspec import Meta, field, msgpack, structs
 
 from workers.model.base import (
     NO_LABELS,
@@ -18,6 +18,7 @@ from workers.model.base import (
     timestamp,
 )
 from workers.model.constraints import AffinityShape, AffinityTerm, SpreadConstraint, SpreadShape
+from workers.model.limits import first_exceeded
 from workers.model.node import Node, Toleration
 from workers.model.quantity import Quantity
 from workers.model.requests import (
@@ -59,6 +60,8 @@ class PodSpec(Value, frozen=True, kw_only=True):
     volumes: PodVolumes | None
     may_preempt: bool
     has_resource_claims: bool
+    problem: str = ""
+    """Why a pending pod with this spec is not tried. See `limits.exceeded`."""
 
     def selects(self, node: Node) -> bool:
         """Whether the node meets the nodeSelector and the required node affinity."""
@@ -139,7 +142,7 @@ class _Spec(Shape):
         if affinity.node_affinity:
             node_affinity = affinity.node_affinity.read("spec.affinity.nodeAffinity")
         sidecars = (c for c in self.init_containers if c.restart_policy == "Always")
-        return PodSpec(
+        spec = PodSpec(
             requests=requests,
             container_requests=demand.container_total() if demand.has_pod_level() else requests,
             node_selector=Selector.of(self.node_selector),
@@ -163,6 +166,8 @@ class _Spec(Shape):
             may_preempt=self.preemption_policy != "Never",
             has_resource_claims=bool(self.resource_claims),
         )
+        problem = first_exceeded(spec)
+        return structs.replace(spec, problem=problem) if problem else spec
 
 
 def _size_of(annotations: Labels) -> int:

@@ -1,6 +1,7 @@
 """Nodes as rows, and NumPy columns over them that are brought up to date when read."""
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from enum import IntEnum
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -16,6 +17,13 @@ Rows = NDArray[np.intp]
 T = TypeVar("T")
 
 
+class Change(IntEnum):
+    """Whether a pod comes or goes. The value is the sign of its share in every sum."""
+
+    ADD = 1
+    REMOVE = -1
+
+
 class NodeInfo(Struct, gc=False):
     """A node, and the sums over the pods that are bound to it or hold room on it."""
 
@@ -27,8 +35,8 @@ class NodeInfo(Struct, gc=False):
     requested: dict[str, int] = field(default_factory=dict)
     ports: tuple[HostPort, ...] = ()
 
-    def add(self, pod: Pod, sign: int = 1) -> None:
-        """Count a pod, or with a sign of -1 stop counting it."""
+    def add(self, pod: Pod, sign: int = Change.ADD) -> None:
+        """Count a pod, or with `Change.REMOVE` stop counting it."""
         held, requested = pod.held, self.requested
         self.pods += sign
         self.nonzero_cpu += sign * held.nonzero_cpu
