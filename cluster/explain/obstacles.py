@@ -26,7 +26,9 @@ def obstacles(found: Explanation) -> Iterator[Section]:
         misses = [f"{miss.node} {'; '.join(miss.obstacles)}" for miss in found.nearest]
         yield Section("Nearest misses", misses)
     if found.smallest_change:
-        yield Section("Smallest change", [_sentence(found.smallest_change)])
+        yield Section(
+            "Smallest change", [_sentence(found.smallest_change), *map(_note, found.notes)]
+        )
     if found.preemption:
         verdict = "Helps" if found.preemption.helps else "Does not help"
         yield Section("Preemption", [f"{verdict}: {found.preemption.detail}."])
@@ -34,3 +36,8 @@ def obstacles(found: Explanation) -> Iterator[Section]:
 
 def _sentence(text: str) -> str:
     return f"{text[:1].upper()}{text[1:]}."
+
+
+def _note(text: str) -> str:
+    """A note may begin with a name, whose case must stay."""
+    return f"Note: {text}."

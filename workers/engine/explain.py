@@ -1,5 +1,8 @@
 """Read-only answers about one pod: every node's result, and an account for people."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import numpy as np
 from msgspec import Struct
 
@@ -9,17 +12,17 @@ from workers.engine.decisions import Evaluation, Placed, RankedNode, Unschedulab
 from workers.engine.diagnosis import NO_NODES
 from workers.engine.judge import Judge, RuledOut, Verdict
 from workers.engine.preemption import Preemption
-from workers.engine.queries import PluginError
+from workers.engine.queries import PluginError, Query
 from workers.engine.round import Round, World
 from workers.engine.view import View
-from workers.framework.api import Filter, Obstacle
+from workers.framework.api import IMPOSSIBLE, PINNED_ELSEWHERE, Advice, Filter, Floats, Obstacle
 from workers.model import Pod
-from workers.plugins.node_resources_fit import Fit, shortfall
-from workers.state.table import Mask
+from workers.state.table import Mask, Rows
 
 _NAMED_NODES = 20
 _SHORTLIST = 12
 _NEAREST = 5
+_OBSTACLES_NAMED = 8
 
 
 class FailedRule(Struct, frozen=True):
@@ -35,6 +38,7 @@ class NearMiss(Struct, frozen=True):
     obstacles: tuple[str, ...]
     """Each follows the node's name: "lacks 200m cpu"."""
     remedies: tuple[str, ...]
+    notes: tuple[str, ...] = ()
 
 
 class PreemptionOutlook(Struct, frozen=True):
@@ -56,7 +60,10 @@ class Explanation(Struct, frozen=True, kw_only=True):
     rules: tuple[FailedRule, ...] = ()
     """A node is listed under every rule that it fails, not only the first."""
     nearest: tuple[NearMiss, ...] = ()
+    """Only nodes that the pod could go to after a likely change."""
     smallest_change: str = ""
+    notes: tuple[str, ...] = ()
+    """Background to the smallest change."""
     preemption: PreemptionOutlook | None = None
 
 
@@ -126,16 +133,47 @@ def _account(
         )
     if decision.message == NO_NODES:
         return Explanation(pod=key, nodes=0, message=NO_NODES, smallest_change="add a node")
-    nearest = survey.nearest()
-    remedies = " and ".join(nearest[0].remedies)
+    ranked = survey.nearest()
+    node, obstacles = ranked[0]
+    possible = [_near_miss(name, found) for name, found in ranked if _distance(found) < IMPOSSIBLE]
+    if possible:
+        change = f"to fit on {node}, {' and '.join(possible[0].remedies)}"
+        notes = possible[0].notes
+    else:
+        worst = max(obstacles, key=lambda obstacle: obstacle.distance)
+        change = worst.remedy or f"no node can help until this is resolved: {worst.detail}"
+        notes = (worst.note,) if worst.note else ()
+        if _distance(obstacles) < PINNED_ELSEWHERE and _is_only_candidate(ranked):
+            change = f"let it go to other nodes: it is tied to {node}, which {worst.detail}"
     return Explanation(
         pod=key,
         nodes=world.table.count,
         message=decision.message,
         rules=survey.rules(),
-        nearest=nearest,
-        smallest_change=f"to fit on {nearest[0].node}, {remedies}",
+        nearest=tuple(possible[:_NEAREST]),
+        smallest_change=change,
+        notes=notes,
         preemption=_outlook(decision, cls, nominated_node),
+    )
+
+
+def _distance(obstacles: list[Obstacle]) -> float:
+    return sum(obstacle.distance for obstacle in obstacles)
+
+
+def _is_only_candidate(ranked: list[tuple[str, list[Obstacle]]]) -> bool:
+    return len(ranked) > 1 and _distance(ranked[1][1]) >= PINNED_ELSEWHERE
+
+
+def _near_miss(node: str, obstacles: list[Obstacle]) -> NearMiss:
+    named = obstacles[:_OBSTACLES_NAMED]
+    if more := len(obstacles) - len(named):
+        named.append(Obstacle(f"has {more:,} more obstacles", f"resolve {more:,} more obstacles"))
+    return NearMiss(
+        node,
+        tuple(obstacle.detail for obstacle in named),
+        tuple(obstacle.remedy or f'resolve "{obstacle.detail}"' for obstacle in named),
+        tuple(obstacle.note for obstacle in named if obstacle.note),
     )
 
 
@@ -172,6 +210,7 @@ class _Survey:
             for code, rows in view.failures(judge, query, live):
                 self._failing.setdefault(Verdict(query, code), np.zeros_like(live))[rows] = True
         passing = np.logical_and.reduce([live, *(~mask for mask in self._failing.values())])
+        self._advice: dict[Query, Advice | None] = {}
         self._held = {
             r for _, rows in view.held_for_nominees(judge, passing) for r in rows.tolist()
         }
@@ -189,48 +228,64 @@ class _Survey:
         rules = (_failed_rule(self.world, *key, mask) for key, mask in failing.items())
         return tuple(sorted(rules, key=lambda rule: (-rule.count, rule.reason)))
 
-    def nearest(self) -> tuple[NearMiss, ...]:
+    def nearest(self) -> list[tuple[str, list[Obstacle]]]:
         """Estimate every node's distance at once, then look closely at the best few."""
         table, by_name = self.world.table, self.world.layout.rows()
         distance = np.zeros(len(table.infos))
         distance[list(self._held)] = 1
-        for (query, _), mask in self._failing.items():
-            if isinstance(query.step.rule, Fit):
-                short = shortfall(query.input, table)
-                distance += mask * np.where(short > 0, short, 1)
-            else:
-                distance += mask
+        for verdict, mask in self._failing.items():
+            rows = mask.nonzero()[0]
+            distance[rows] += self._estimate(verdict, rows)
         shortlist = by_name[distance.take(by_name).argsort(kind="stable")[:_SHORTLIST]].tolist()
-        obstacles = {row: self._obstacles(row) for row in shortlist}
-        shortlist.sort(key=lambda row: sum(obstacle.distance for obstacle in obstacles[row]))
-        return tuple(
-            NearMiss(
-                table.infos[row].node.name,
-                tuple(obstacle.detail for obstacle in obstacles[row]),
-                tuple(o.remedy or f'resolve "{o.detail}"' for o in obstacles[row]),
-            )
-            for row in shortlist[:_NEAREST]
-        )
+        found = [(table.infos[row].node.name, self._obstacles(row)) for row in shortlist]
+        return sorted(found, key=lambda pair: _distance(pair[1]))
+
+    def _estimate(self, verdict: Verdict, rows: Rows) -> Floats | float:
+        if advice := self._advice_of(verdict.query):
+            with _blamed_on(verdict.query):
+                return advice.distances(rows)
+        return _distance(self._obstacles_of(verdict, rows.item(0)))
+
+    def _advice_of(self, query: Query) -> Advice | None:
+        rule = query.step.rule
+        if query not in self._advice and isinstance(rule, Filter):
+            with _blamed_on(query):
+                self._advice[query] = rule.advise(query.input, self.world.cluster)
+        return self._advice.get(query)
 
     def _obstacles(self, row: int) -> list[Obstacle]:
-        info = self.world.table.infos[row]
         if row in self._held:
-            ahead = self.world.nominations.ahead_of(self._judge.cls.priority, info.node.name)
+            node = self.world.table.infos[row].node.name
+            ahead = self.world.nominations.ahead_of(self._judge.cls.priority, node)
             names = ", ".join(sorted(pod.key for pod in ahead))
             return [Obstacle(f"holds its room for {names}", f"outrank or delete {names}")]
-        obstacles: list[Obstacle] = []
-        for (query, code), mask in self._failing.items():
-            if mask[row]:
-                step = query.step
-                try:
-                    if isinstance(step.rule, Filter):
-                        found = list(step.rule.obstacles(query.input, info, code))
-                    else:
-                        found = list(self._judge.states[query].obstacles(row))
-                except Exception as error:
-                    raise step.blame(error) from error
-                obstacles += found or [
-                    Obstacle(reason.removeprefix("node(s) "), f"satisfy {step.name}")
-                    for reason in query.reasons(code)
-                ]
-        return obstacles
+        failed = [verdict for verdict, mask in self._failing.items() if mask[row]]
+        # Two filters may see one cause, as with a cordon and its taint.
+        return list(dict.fromkeys(o for v in failed for o in self._obstacles_of(v, row)))
+
+    def _obstacles_of(self, verdict: Verdict, row: int) -> list[Obstacle]:
+        query, code = verdict
+        rule, advice = query.step.rule, self._advice_of(query)
+        with _blamed_on(query):
+            if advice:
+                found = list(advice.obstacles(row))
+            elif isinstance(rule, Filter):
+                found = list(rule.obstacles(query.input, self.world.table.infos[row], code))
+            else:
+                found = list(self._judge.states[query].obstacles(row))
+        if found:
+            return found
+        reasons = query.reasons(code)
+        if not query.resolvable(code):
+            # Neither an eviction nor any known remedy helps, as with a volume on another node.
+            return [Obstacle(reason, distance=PINNED_ELSEWHERE) for reason in reasons]
+        remedy = f"satisfy {query.step.name}"
+        return [Obstacle(reason.removeprefix("node(s) "), remedy) for reason in reasons]
+
+
+@contextmanager
+def _blamed_on(query: Query) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise query.step.blame(error) from error

@@ -5,13 +5,24 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar, get_args
 
 import numpy as np
+from numpy.typing import NDArray
 
 from workers.framework.args import Args
 from workers.model import Node, Pod, Record
+from workers.state.cluster import Cluster
 from workers.state.table import Ints, NodeInfo, NodeTable, Rows
 
 Input = TypeVar("Input")
+Floats = NDArray[np.float64]
 MAX_SCORE = 100
+
+# Distances of obstacles. An ordinary one is 1, and a node's are added up.
+SLIP = 0.1
+"""A likely typo."""
+IMPOSSIBLE = 1e4
+"""No likely change makes this node pass. The remedy is shown only if that holds of all nodes."""
+PINNED_ELSEWHERE = 1e8
+"""The pod is tied to other nodes, so this one is not worth a mention."""
 
 
 class Objects(Protocol):
@@ -37,7 +48,18 @@ class Obstacle(NamedTuple):
     """Follows the node's name: "lacks 200m cpu"."""
     remedy: str = ""
     distance: float = 1.0
-    """From 0 to 1, how far the node is from passing."""
+    """How far the node is from passing: less for a near miss, more for an unlikely remedy."""
+    note: str = ""
+    """A sentence of background, such as who holds what the node lacks."""
+
+
+class Advice(Protocol):
+    """One filter's obstacles for one pod, worked out with the whole cluster in view."""
+
+    def distances(self, rows: Rows) -> Floats:
+        """A quick estimate of the sum of the obstacles' distances, for rows that fail."""
+
+    def obstacles(self, row: int) -> Iterable[Obstacle]: ...
 
 
 class Rule(Generic[Input]):
@@ -99,6 +121,10 @@ class Filter(Gate[Input]):
 
     def obstacles(self, input: Input, info: NodeInfo, code: int) -> Iterable[Obstacle]:
         return ()
+
+    def advise(self, input: Input, cluster: Cluster) -> Advice | None:
+        """Used in place of `obstacles`, by a filter whose advice depends on the other nodes."""
+        return None
 
 
 class Score(Rule[Input]):

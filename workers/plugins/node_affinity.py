@@ -1,14 +1,16 @@
 """NodeAffinity: the pod's nodeSelector and node affinity, and the profile's addedAffinity."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
-from workers.framework.api import Filter, Objects, Obstacle, Plugin, Rejected, Score, scale_to_max
+from workers.framework.api import Advice, Filter, Objects, Plugin, Rejected, Score, scale_to_max
 from workers.framework.args import NodeAffinityArgs
-from workers.model import Node, NodeAffinity, NodeSelector, NodeTerm, Pod, Selector
+from workers.model import NodeAffinity, NodeSelector, Pod, Selector
 from workers.model.base import Value
 from workers.model.selectors import PreferredNodeTerm
+from workers.plugins.advice.selectors import SelectorAdvice
+from workers.state.cluster import Cluster
 from workers.state.matching import match_any, match_labels, match_term
 from workers.state.table import Ints, NodeInfo, NodeTable, Rows
 
@@ -73,26 +75,8 @@ class AffinityFilter(Filter[Required]):
             return ("node(s) didn't match scheduler-enforced node affinity",)
         return ("node(s) didn't match Pod's node affinity/selector",)
 
-    def obstacles(self, input: Required, info: NodeInfo, code: int) -> Iterable[Obstacle]:
-        node = info.node
-        for source, selector in (
-            ("the profile's addedAffinity", self._enforced),
-            ("the nodeSelector", NodeSelector((NodeTerm(input.selector),))),
-            ("the node affinity", input.affinity),
-        ):
-            if selector is not None:
-                nearest = min((_unmet(t, node) for t in selector.terms), key=len, default=[""])
-                for rule in nearest:
-                    if rule:
-                        yield Obstacle(f"fails {rule} of {source}", f"drop {rule} from {source}")
-                    else:
-                        yield Obstacle(f"fails {source}, which is empty", f"remove {source}")
-
-
-def _unmet(term: NodeTerm, node: Node) -> list[str]:
-    unmet = [r for r in term.labels.requirements if not r.accepts(node.labels.get(r.key))]
-    unmet += [r for r in term.fields if not r.accepts(node.name)]
-    return [str(requirement) if requirement.key else "" for requirement in unmet]
+    def advise(self, input: Required, cluster: Cluster) -> Advice:
+        return SelectorAdvice(input.selector, input.affinity, self._enforced, cluster.table)
 
 
 class AffinityScore(Score[Preferences]):

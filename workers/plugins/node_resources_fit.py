@@ -1,16 +1,18 @@
 """NodeResourcesFit: the pod must fit what is free, and nodes are scored by how full they get."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
 
 import numpy as np
 
-from workers.framework.api import MAX_SCORE, Filter, Objects, Obstacle, Plugin, Score
+from workers.framework.api import MAX_SCORE, Advice, Filter, Objects, Plugin, Score
 from workers.framework.args import NodeResourcesFitArgs, ScoringStrategy, ShapePoint
-from workers.model import Pod, format_quantity
+from workers.model import Pod
 from workers.model.quantity import is_extended
 from workers.model.requests import Resources
+from workers.plugins.advice.resources import ResourceAdvice
 from workers.plugins.resource_usage import Floats, Wanted, free, free_in, left_after, supply, wanted
+from workers.state.cluster import Cluster
 from workers.state.table import Ints, NodeInfo, NodeTable, Rows
 
 # A code has these two bits, then one for each requested resource. The last bit is shared.
@@ -58,28 +60,8 @@ class Fit(Filter[Resources]):
     def resolvable(self, input: Resources, code: int) -> bool:
         return not code & _NEVER_FITS
 
-    def obstacles(self, input: Resources, info: NodeInfo, code: int) -> Iterable[Obstacle]:
-        node = info.node
-        if code & _TOO_MANY_PODS:
-            limit = node.allocatable.get("pods", 0)
-            yield Obstacle(
-                f"holds {info.pods} of {limit} pods", f"make room for a pod on {node.name}"
-            )
-        for name, request in input:
-            if request > (room := free(info, name)):
-                lack = f"{format_quantity(name, request - room)} {name}"
-                remedy = f"request at most {format_quantity(name, room)} {name}"
-                if not room:
-                    remedy = f"make room for {lack} on {node.name}"
-                yield Obstacle(f"lacks {lack}", remedy, 1 - room / request)
-
-
-def shortfall(resources: Resources, table: NodeTable) -> Floats:
-    """For every row, the sum of the distances that `Fit.obstacles` would give for resources."""
-    total, rows = np.zeros(len(table.infos)), np.arange(len(table.infos))
-    for name, request in resources:
-        total += 1 - np.minimum(free_in(table, rows, name), request) / request
-    return total
+    def advise(self, input: Resources, cluster: Cluster) -> Advice:
+        return ResourceAdvice(input, cluster)
 
 
 def _bit(index: int) -> int:

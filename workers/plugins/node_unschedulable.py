@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from workers.framework.api import Filter, Objects, Obstacle, Plugin
 from workers.model import Pod, Taint
+from workers.plugins.advice.taints import CORDONED
 from workers.state.table import Ints, NodeInfo, NodeTable, Rows
 
 _CORDON = Taint("node.kubernetes.io/unschedulable", "NoSchedule")
@@ -23,7 +24,7 @@ class NodeUnschedulable(Filter[bool]):
         return table.column("unschedulable", lambda info: info.node.unschedulable).take(rows)
 
     def obstacles(self, input: bool, info: NodeInfo, code: int) -> Iterable[Obstacle]:
-        yield Obstacle("is cordoned", f"uncordon {info.node.name}")
+        yield CORDONED
 
 
 PLUGIN = Plugin("NodeUnschedulable", filter=NodeUnschedulable)

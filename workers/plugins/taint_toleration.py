@@ -1,9 +1,9 @@
 """TaintToleration: hard taints reject a node, and PreferNoSchedule taints lower its score."""
 
-from collections.abc import Iterable
-
-from workers.framework.api import MAX_SCORE, Filter, Objects, Obstacle, Plugin, Score, scale_to_max
+from workers.framework.api import MAX_SCORE, Advice, Filter, Objects, Plugin, Score, scale_to_max
 from workers.model import Pod, Toleration
+from workers.plugins.advice.taints import TaintAdvice
+from workers.state.cluster import Cluster
 from workers.state.matching import HARD_EFFECTS, count_untolerated, untolerated
 from workers.state.table import Ints, Mask, NodeInfo, NodeTable, Rows
 
@@ -25,9 +25,10 @@ class TaintFilter(Filter[Tolerations]):
     def reject(self, input: Tolerations, table: NodeTable, rows: Rows) -> Mask:
         return count_untolerated(table, input, HARD_EFFECTS).take(rows) > 0
 
-    def obstacles(self, input: Tolerations, info: NodeInfo, code: int) -> Iterable[Obstacle]:
-        for taint in untolerated(info.node.taints, input, HARD_EFFECTS):
-            yield Obstacle(f"has the taint {taint}", f"tolerate {taint}")
+    def advise(self, input: Tolerations, cluster: Cluster) -> Advice:
+        return TaintAdvice(
+            input, lambda taints: untolerated(taints, input, HARD_EFFECTS), cluster.table
+        )
 
 
 class TaintScore(Score[Tolerations]):

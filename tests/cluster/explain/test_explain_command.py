@@ -71,8 +71,7 @@ def test_a_pending_pod(explain):
         "Next retry",
         "lacks 200m cpu",
         "default/db-0's anti-affinity",
-        "lacks 1200m cpu",  # on n3, although its taint fails first
-        "gpu:NoSchedule",
+        "2 of 3  Insufficient cpu",  # n3 counts, although its taint fails first
         "Preemption",
         f"{JAEGER}/trace/",
     ):

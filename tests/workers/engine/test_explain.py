@@ -30,7 +30,7 @@ def test_every_failing_rule_the_nearest_misses_and_the_smallest_change():
     assert [(miss.node, miss.obstacles) for miss in explanation.nearest] == [
         ("n7", ("lacks 200m cpu",)),
         ("db", ("is blocked by default/db-0's anti-affinity",)),
-        ("tiny", ("has the taint gpu=yes:NoSchedule", "lacks 1 cpu")),
+        ("tiny", ("has the taint gpu=yes:NoSchedule", "lacks 1 cpu, having only 1 in all")),
     ]
     assert explanation.smallest_change == "to fit on n7, request at most 1800m cpu"
     assert not explanation.preemption.helps

@@ -1,0 +1,144 @@
+"""Advice for a pod whose nodeSelector or node affinity turns a node away."""
+
+from collections.abc import Iterator
+from functools import cached_property
+
+import numpy as np
+
+from workers.framework.api import PINNED_ELSEWHERE, SLIP, Advice, Floats, Obstacle
+from workers.model import Node, NodeSelector, NodeTerm, Requirement, Selector
+from workers.plugins.advice.typos import MOST_CHECKED, is_typo_of_key, value_meant
+from workers.state.matching import match_term
+from workers.state.table import Mask, NodeTable, Rows
+
+_HOSTNAME, _NODE_NAME = "kubernetes.io/hostname", "metadata.name"
+_DROP = 3.0
+"""People mean their selectors: making room on a node that matches is the likelier change."""
+_VALUES_NAMED = 5
+
+
+class SelectorAdvice(Advice):
+    def __init__(
+        self,
+        selector: Selector,
+        affinity: NodeSelector | None,
+        enforced: NodeSelector | None,
+        table: NodeTable,
+    ) -> None:
+        self._table, self._enforced = table, enforced
+        self._live = table.live()
+        self._sources: dict[str, tuple[NodeTerm, ...]] = {"the nodeSelector": (NodeTerm(selector),)}
+        if affinity is not None:
+            self._sources["the node affinity"] = affinity.terms[:MOST_CHECKED]
+        self._corrections: dict[Requirement, Requirement | None] = {}
+        """What was probably meant, for each requirement that no node meets."""
+        self._by_term = {
+            term: self._term_distances(term) for terms in self._sources.values() for term in terms
+        }
+
+    def distances(self, rows: Rows) -> Floats:
+        total = np.zeros(len(rows))
+        for terms in self._sources.values():
+            if terms:
+                total += np.min([self._by_term[term].take(rows) for term in terms], axis=0)
+        if self._enforced:
+            total += [PINNED_ELSEWHERE * self._is_barred(row) for row in rows.tolist()]
+        return total
+
+    def obstacles(self, row: int) -> Iterator[Obstacle]:
+        node = self._table.infos[row].node
+        if self._is_barred(row):
+            remedy = "add a node that the profile's addedAffinity allows, or use another profile"
+            yield Obstacle("fails the profile's addedAffinity", remedy, PINNED_ELSEWHERE)
+        for source, terms in self._sources.items():
+            if any(term.matches(node.name, node.labels) for term in terms):
+                continue
+            term = min(terms, key=lambda term: self._by_term[term][row], default=None)
+            if term is None or any(not rule.key for rule in term.labels.requirements):
+                yield Obstacle(f"fails {source}, which is empty", f"remove {source}", _DROP)
+                continue
+            for requirement in _requirements(term):
+                if not _meets(node, requirement):
+                    yield self._obstacle(node, requirement, source)
+
+    def _is_barred(self, row: int) -> bool:
+        node = self._table.infos[row].node
+        return self._enforced is not None and not self._enforced.matches(node.name, node.labels)
+
+    def _obstacle(self, node: Node, rule: Requirement, source: str) -> Obstacle:
+        detail, note = f"fails {rule} of {source}", self._note(rule)
+        if (meant := self._corrections.get(rule)) and _meets(node, meant):
+            return Obstacle(detail, f"change {rule} to {meant} in {source}", SLIP, note)
+        if _is_pin(rule):
+            remedy = f"bring back the node with {rule}, or drop that from {source}"
+            return Obstacle(detail, remedy, PINNED_ELSEWHERE, note)
+        if rule in self._corrections and rule.operator == "In" and rule.key in node.labels:
+            other = Requirement(rule.key, "In", (node.labels[rule.key],))
+            return Obstacle(detail, f"change {rule} to {other} in {source}", _DROP, note)
+        return Obstacle(detail, f"drop {rule} from {source}", _DROP, note)
+
+    def _note(self, rule: Requirement) -> str:
+        if rule not in self._corrections:
+            return ""
+        if _is_pin(rule) or not rule.values:
+            return f"no node has {rule}"
+        if not (values := sorted(self._values(rule.key))):
+            return f"no node has the label {rule.key}"
+        more = len(values) - _VALUES_NAMED
+        listed = ", ".join(values[:_VALUES_NAMED]) + (f" and {more} more" if more > 0 else "")
+        return f"no node has {rule}; the values in use are {listed}"
+
+    def _term_distances(self, term: NodeTerm) -> Floats:
+        total = np.zeros(len(self._live))
+        for rule in _requirements(term)[:MOST_CHECKED]:
+            meeting = self._meeting(rule)
+            if not meeting.any() and rule not in self._corrections:
+                may_check = len(self._corrections) < MOST_CHECKED
+                self._corrections[rule] = self._correct(rule) if may_check else None
+            distance = np.where(meeting, 0.0, PINNED_ELSEWHERE if _is_pin(rule) else _DROP)
+            if meant := self._corrections.get(rule):
+                distance[self._meeting(meant)] = SLIP
+            total += distance
+        return total
+
+    def _meeting(self, rule: Requirement) -> Mask:
+        term = NodeTerm(fields=(rule,)) if rule.key == _NODE_NAME else NodeTerm(Selector((rule,)))
+        return match_term(self._table, term) & self._live
+
+    def _correct(self, rule: Requirement) -> Requirement | None:
+        if rule.operator == "In":
+            known = self._values(rule.key)
+            for value in rule.values[:_VALUES_NAMED]:
+                if meant := value_meant(value, known):
+                    values = (meant if other == value else other for other in rule.values)
+                    return Requirement(rule.key, "In", tuple(values))
+        if rule.key not in self._keys and rule.key != _NODE_NAME:
+            for key in self._keys:
+                corrected = Requirement(key, rule.operator, rule.values)
+                if is_typo_of_key(rule.key, key) and self._meeting(corrected).any():
+                    return corrected
+        return None
+
+    def _values(self, key: str) -> set[str]:
+        values = {_value(info.node, key) for info in self._table.infos}
+        return {value for value in values if value}
+
+    @cached_property
+    def _keys(self) -> list[str]:
+        return sorted({key for info in self._table.infos for key in info.node.labels})
+
+
+def _requirements(term: NodeTerm) -> tuple[Requirement, ...]:
+    return term.fields + term.labels.requirements
+
+
+def _value(node: Node, key: str) -> str | None:
+    return node.name if key == _NODE_NAME else node.labels.get(key)
+
+
+def _meets(node: Node, rule: Requirement) -> bool:
+    return rule.accepts(_value(node, rule.key))
+
+
+def _is_pin(rule: Requirement) -> bool:
+    return rule.operator == "In" and rule.key in (_HOSTNAME, _NODE_NAME)
