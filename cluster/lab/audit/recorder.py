@@ -4,8 +4,7 @@ import threading
 import time
 from collections import defaultdict
 
-import msgspec
-
+from cluster.lab.audit.decoding import decode
 from cluster.lab.audit.history import History
 from cluster.lab.audit.source import AuditError, RefusedError, Resource, Source
 from cluster.lab.audit.stream import Frame, Stream
@@ -72,7 +71,7 @@ class Recorder:
         identify = self.history.logs[resource.kind].identify
         objects, version = {}, 0
         for page, version in self._source.pages(resource, metadata_only=True):  # noqa: B007
-            for item in msgspec.json.decode(page)["items"] or ():
+            for item in decode(page)["items"] or ():
                 objects[identify(item)] = int(item["metadata"]["resourceVersion"])
         return objects, version
 
@@ -81,11 +80,11 @@ class Recorder:
         match frame:
             case Frame.EVENTS:
                 for line in body.split(b"\n"):
-                    log.apply(msgspec.json.decode(line), at)
+                    log.apply(decode(line), at)
             case Frame.LIST_BEGINS:
                 self._pages[kind].clear()
             case Frame.PAGE:
                 self._pages[kind].append(body)
             case Frame.LIST_ENDS:
-                pages = map(msgspec.json.decode, self._pages.pop(kind))
+                pages = map(decode, self._pages.pop(kind))
                 log.replace((item for page in pages for item in page["items"]), int(body), at)

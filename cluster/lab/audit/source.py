@@ -9,6 +9,8 @@ import msgspec
 import urllib3
 from kubernetes import client, config
 
+from cluster.lab.audit.decoding import decode
+
 WATCH_SECONDS = 120
 _PAGE = 2000
 _METADATA_ONLY = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1"
@@ -72,7 +74,7 @@ class Source:
             accept = _METADATA_ONLY if metadata_only else "application/json"
             body = self._get(resource, query, accept, stream=False).data
             try:
-                meta = msgspec.json.decode(body, type=_Page).metadata
+                meta = decode(body, _Page).metadata
                 version = int(meta.version)
             except ValueError:
                 raise AuditError(f"{self.server} does not answer like an API server") from None

@@ -13,9 +13,9 @@ from collections.abc import Iterator
 from contextlib import suppress
 from enum import IntEnum
 
-import msgspec
 import urllib3
 
+from cluster.lab.audit.decoding import decode
 from cluster.lab.audit.source import AuditError, RefusedError, Resource, Source
 
 _HEADER = struct.Struct("<dBI")  # time, frame, length
@@ -97,12 +97,12 @@ class Stream:
                     self._write(Frame.EVENTS, events)
                     latest = events
                 if failed:
-                    status = msgspec.json.decode(last)["object"]
+                    status = decode(last)["object"]
                     raise RefusedError(status.get("message", ""), status.get("code", 500))
         finally:
             response.close()
             if latest:
-                event = msgspec.json.decode(latest.rpartition(b"\n")[2])
+                event = decode(latest.rpartition(b"\n")[2])
                 self._version = int(event["object"]["metadata"]["resourceVersion"])
 
     def _write(self, frame: Frame, body: bytes) -> None:

@@ -6,6 +6,7 @@ import signal
 import subprocess
 
 import pytest
+import urllib3
 
 from cluster.lab.audit import Audit, AuditError, Progress
 from cluster.lab.sandbox import Sandbox
@@ -62,6 +63,37 @@ def test_a_takeover_is_on_the_timeline_and_a_late_bind_is_caught(sandbox, api, t
     assert "2 violations" in page
     assert "&lt;script&gt;alert(1)" in page
     assert not any(markup in page for markup in ("<script", "<i>", "<b>\x1b"))
+
+
+@pytest.fixture
+def create_nested(sandbox, api):
+    """Creates an object whose managedFields nest deeper than the sandbox's client can read."""
+    token = sandbox.control_plane.credentials.token
+    headers = {"Authorization": f"Bearer {token}", "Content-Type": "application/json"}
+    urls = []
+
+    def create(obj, depth):
+        entry = {"manager": "m", "operation": "Update", "apiVersion": "v1"}
+        obj["metadata"]["managedFields"] = [entry | {"fieldsType": "FieldsV1", "fieldsV1": "HERE"}]
+        body = json.dumps(obj).replace('"HERE"', '{"f:}\\"{":' * depth + "{}" + "}" * depth)
+        url = api.server + api.path(obj["kind"], namespace="default")
+        urls.append(f"{url}/{obj['metadata']['name']}")
+        assert pool.request("POST", url, body=body).data.count(b'{"f:}') >= depth
+
+    with urllib3.PoolManager(ssl_context=api.tls, headers=headers) as pool:
+        yield create
+        for url in urls:
+            pool.request("DELETE", f"{url}?gracePeriodSeconds=0")
+
+
+def test_objects_nested_thousands_deep_are_read_and_their_room_counted(sandbox, api, create_nested):
+    create_nested(node("n", 4), 1200)
+    create_nested(pod("listed", 3, nodeName="n"), 2000)
+    with Audit(sandbox.kubeconfig) as audit:
+        create_nested(pod("watched", 3), 2000)
+        api.bind("watched", "n")
+        result = audit.finish(settle=0)
+    assert found(result) == [("capacity", "default/watched"), ("overcommit", "n")]
 
 
 def test_work_that_finishes_while_the_audit_waits_is_no_violation(sandbox, api, monkeypatch):
