@@ -10,9 +10,9 @@ from msgspec.structs import replace
 
 from cluster.cli.options import ConfigFile, Json, Kubeconfig, SchedulerName, fail, option
 from cluster.explain import terminal
-from cluster.simulate import scenario, sources, summary
+from cluster.simulate import planning, sources, summary
 from cluster.simulate.objects import Inventory
-from cluster.simulate.simulation import Simulation
+from cluster.simulate.scenario import Changes
 from workers import config as configuration
 from workers.config.errors import InputError, printable, quote
 from workers.engine import SchedulerConfig, default_config
@@ -36,11 +36,19 @@ def command(
     namespace: Annotated[str, option("--namespace", "For objects that name none.")] = "default",
     add_nodes: Annotated[
         list[str] | None,
-        option("--add-nodes", "Add COUNT empty copies of a node.", metavar="NODE=COUNT"),
+        option(
+            "--add-nodes",
+            "Add empty copies of a node; auto finds how many.",
+            metavar="NODES=COUNT|auto",
+        ),
     ] = None,
     remove_nodes: Annotated[
         list[str] | None,
-        option("--remove-nodes", "Remove nodes and place their pods again.", metavar="NAME|GLOB"),
+        option("--remove-nodes", "Delete nodes and place their pods again.", metavar="NODES"),
+    ] = None,
+    fail_nodes: Annotated[
+        list[str] | None,
+        option("--fail-nodes", "An outage: the nodes stay, unreachable.", metavar="NODES"),
     ] = None,
     config: ConfigFile = None,
     scheduler_name: SchedulerName = "berth",
@@ -50,7 +58,10 @@ def command(
     check: Annotated[bool, option("--check", "Exit with 1 if a pod stays pending.")] = False,
     json: Json = False,
 ) -> None:
-    """Say whether pods would fit, and where. Needs no servers and changes nothing."""
+    """Say whether pods would fit, and where. Needs no servers and changes nothing.
+
+    NODES is a name, a glob, or a label selector such as topology.kubernetes.io/zone=b.
+    """
     # The variable alone must not send a simulation of some files to a cluster.
     source = context.get_parameter_source("kubeconfig")
     live = live or (source is not None and source.name == "COMMANDLINE")
@@ -59,37 +70,41 @@ def command(
 
     inventory = Inventory()
     try:
-        copies = _copies(add_nodes or [])
+        copies, auto = _copies(add_nodes or [])
         settings = replace(_load(config, scheduler_name), seed=seed, tie_break=tie_break.value)
         if live:
             _read_cluster(kubeconfig, inventory)
-        sources.read(files or [], inventory, namespace)
-        scenario.prepare(inventory, copies, remove_nodes or [])
-        simulation = Simulation(inventory, settings, scheduler_name)
+        sources.read(files or [], inventory, namespace, allow_empty=not check)
+        changes = Changes(copies, remove_nodes or (), fail_nodes or ())
+        answer = planning.answer(inventory, settings, scheduler_name, changes, auto)
     except InputError as error:
         fail(str(error))
-    simulation.run()
 
-    for note in inventory.notes:
+    for note in answer.notes:
         terminal.remark(note)
     if json:
-        terminal.show_json(
-            summary.as_json(simulation, explain=explain) | {"notes": [*inventory.notes]}
-        )
+        terminal.show_json(summary.as_json(answer, explain=explain))
     else:
-        terminal.show(summary.as_sections(simulation, explain=explain))
-    if check and not all(outcome.node for outcome in simulation.outcomes.values()):
+        terminal.show(summary.as_sections(answer, explain=explain))
+    if check and answer.simulation.pending():
         raise typer.Exit(1)
 
 
-def _copies(arguments: list[str]) -> dict[str, int]:
+def _copies(arguments: list[str]) -> tuple[dict[str, int], str | None]:
+    """How many copies to make of which nodes, and the nodes whose count is to be found."""
     copies: dict[str, int] = {}
+    auto = None
     for argument in arguments:
-        name, _, count = argument.partition("=")
-        if not (count.isdecimal() and len(count) < 20):
-            raise InputError(f"--add-nodes takes NODE=COUNT, not {quote(argument)}")
-        copies[name] = copies.get(name, 0) + int(count)
-    return copies
+        nodes, _, count = argument.rpartition("=")
+        if nodes and count == "auto":
+            if auto is not None:
+                raise InputError("only one --add-nodes can be auto")
+            auto = nodes
+        elif nodes and count.isdecimal() and len(count) < 20:
+            copies[nodes] = copies.get(nodes, 0) + int(count)
+        else:
+            raise InputError(f"--add-nodes takes NODE=COUNT or NODE=auto, not {quote(argument)}")
+    return copies, auto
 
 
 def _load(path: Path | None, scheduler_name: str) -> SchedulerConfig:

@@ -2,7 +2,9 @@
 
 sources     files, folders and standard input -> objects, checked by `schema`
 live        a running cluster -> objects
-scenario    objects -> what the control plane would make of them, through `admission`,
-            `nodes`, `workloads` and `volumes`
-simulation  the engine's decisions on the result
+scenario    objects -> what the control plane would make of them, through `admission`, `nodes`,
+            `outages`, `workloads`, `rollouts`, `quotas` and `volumes`
+simulation  the engine's decisions on the result; nothing else here calls the engine
+planning    answers that take several simulations, such as those of `sizing`
+summary     an answer, in words or as JSON
 """

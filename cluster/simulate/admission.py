@@ -66,6 +66,8 @@ class Admission:
         if name not in self._priorities:
             raise _missing("PriorityClass", "priorityClassName", name, self._priorities)
         chosen = self._priorities[name]
+        if not name and (default := dig(chosen, "metadata", "name")):
+            spec = spec | {"priorityClassName": default}
         policy = chosen.get("preemptionPolicy", "PreemptLowerPriority")
         return {"preemptionPolicy": policy} | spec | {"priority": chosen["value"]}
 
@@ -90,7 +92,7 @@ class Admission:
 
     def _validate(self, pod: Manifest, spec: Json, ranges: list[Json]) -> None:
         _check_requests(spec.get("resources", {}), ("spec", "resources"))
-        for path, container in _containers(spec):
+        for path, container in containers(spec):
             resources, path = container["resources"], (*path, "resources")
             _check_requests(resources, path)
             _check_ranges(resources, ranges, path)
@@ -119,7 +121,7 @@ def _missing(kind: str, field: str, name: str, known: Json) -> FieldError:
     return FieldError(("spec", field), f"there is no {kind} {quote(name)}; {hint}")
 
 
-def _containers(spec: Json) -> Iterator[tuple[FieldPath, Json]]:
+def containers(spec: Json) -> Iterator[tuple[FieldPath, Json]]:
     for field in _CONTAINER_LISTS:
         for index, container in enumerate(spec.get(field, ())):
             yield ("spec", field, index), container
@@ -156,7 +158,7 @@ def _with_pod_level_requests(pod: Manifest, spec: Json) -> Json:
         return spec
     bare = {field: spec[field] for field in _CONTAINER_LISTS if field in spec}
     totals = pod.with_body(pod.body | {"spec": bare}).record(Pod).spec.requests.resources
-    named = {name for _, c in _containers(spec) for name in c["resources"]["requests"]}
+    named = {name for _, c in containers(spec) for name in c["resources"]["requests"]}
     from_containers = {
         name: format_quantity(name, dict(totals).get(name, 0)) for name in named & {"cpu", "memory"}
     }

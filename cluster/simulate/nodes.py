@@ -1,15 +1,16 @@
-"""Nodes as a kubelet would register them, and adding and removing them for capacity planning."""
+"""Nodes as a kubelet would register them, and copies of them for capacity planning."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import replace
-from fnmatch import fnmatchcase
-from itertools import count, islice
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from itertools import count, cycle, islice
 
-from cluster.simulate.objects import Inventory, Json, Manifest, merged
-from workers.config.errors import InputError, nearest, quote
+from cluster.simulate.objects import Inventory, Json, Manifest, dig, merged
+from cluster.simulate.selection import select
+from workers.config.errors import InputError
 
 MAX_NODES = 20_000
 HOSTNAME = "kubernetes.io/hostname"
+_ZONE = "topology.kubernetes.io/zone"
 _KUBELET_MAX_PODS = "110"
 
 
@@ -23,10 +24,22 @@ def register(inventory: Inventory) -> None:
                 inventory.note(f"{node.origin}: has no status.allocatable or status.capacity")
             pods = node.status.get("capacity", {}).get("pods", _KUBELET_MAX_PODS)
             allocatable = {"pods": pods} | allocatable
-            labels = {HOSTNAME: node.name} | labels
+            labels = _kubelet_labels(node) | labels
         inventory.put(
             node.updated(metadata={"labels": labels}, status={"allocatable": allocatable})
         )
+
+
+def _kubelet_labels(node: Manifest) -> dict[str, str]:
+    labels = {HOSTNAME: node.name}
+    for name, field, usual in (
+        ("os", "operatingSystem", "linux"),
+        ("arch", "architecture", "amd64"),
+    ):
+        keys = (f"kubernetes.io/{name}", f"beta.kubernetes.io/{name}")
+        stated = [node.labels.get(key) for key in keys] + [dig(node.status, "nodeInfo", field)]
+        labels |= dict.fromkeys(keys, next(filter(None, stated), usual))
+    return labels
 
 
 def check_count(nodes: int) -> None:
@@ -34,14 +47,29 @@ def check_count(nodes: int) -> None:
         raise InputError(f"{nodes:,} nodes are more than the limit of {MAX_NODES:,}")
 
 
-def add(inventory: Inventory, like: str, copies: int) -> Iterator[Manifest]:
+def models(inventory: Inventory, written: str) -> list[str]:
+    """Which of the nodes that a flag selects are copied: the first in each zone."""
+    by_zone: dict[str | None, str] = {}
+    for name in select(inventory, written):
+        by_zone.setdefault(inventory["Node"][name].labels.get(_ZONE), name)
+    return list(by_zone.values())
+
+
+def add(inventory: Inventory, wanted: Mapping[str, int]) -> Iterator[Manifest]:
+    """Add so many nodes for each selection, its models taking turns, and yield their pods."""
+    check_count(len(inventory["Node"]) + sum(wanted.values()))
+    shares: Counter[str] = Counter()
+    for written, copies in wanted.items():
+        shares.update(islice(cycle(models(inventory, written)), copies))
+    for like, copies in shares.items():
+        yield from _copy(inventory, like, copies)
+
+
+def _copy(inventory: Inventory, like: str, copies: int) -> Iterator[Manifest]:
     """Add fresh copies of a node, and yield the pods that each would start with.
 
     Those are its static pods, and the pods of DaemonSets that the input does not define.
     """
-    if like not in inventory["Node"]:
-        raise _no_such_node(like, inventory)
-    check_count(len(inventory["Node"]) + copies)
     model, limits = inventory["Node"][like], inventory["CSINode"].get(like)
     residents = [
         pod
@@ -55,6 +83,7 @@ def add(inventory: Inventory, like: str, copies: int) -> Iterator[Manifest]:
     fresh = {"spec": {"taints": taints}, "status": {"allocatable": model.status["allocatable"]}}
     names = (f"{like}-new-{number}" for number in count(1))
     for name in islice((name for name in names if name not in inventory["Node"]), copies):
+        inventory.copied_from[name] = like
         metadata = {"name": name, "labels": model.labels | {HOSTNAME: name}}
         inventory.put(model.with_body({"metadata": metadata, **fresh}))
         if limits:
@@ -62,28 +91,6 @@ def add(inventory: Inventory, like: str, copies: int) -> Iterator[Manifest]:
         for pod in residents:
             body = {"metadata": _renamed(pod.metadata, f"{pod.name}-{name}"), "spec": pod.spec}
             yield pod.with_body(merged(body, spec={"nodeName": name}))
-
-
-def remove(inventory: Inventory, patterns: Iterable[str]) -> None:
-    """Take nodes away. Their pods need a new node, except those that belong to the node."""
-    gone: set[str] = set()
-    for pattern in patterns:
-        if not (matching := [name for name in inventory["Node"] if fnmatchcase(name, pattern)]):
-            raise _no_such_node(pattern, inventory)
-        gone.update(matching)
-    for name in gone:
-        del inventory["Node"][name]
-    for attachment in inventory.all("VolumeAttachment"):
-        if attachment.spec.get("nodeName") in gone:
-            inventory.remove(attachment)
-    for pod in inventory.all("Pod"):
-        if (node := pod.spec.get("nodeName") or pinned_node(pod)) not in gone:
-            continue
-        if is_tied_to_node(pod) or pod.metadata.get("deletionTimestamp"):
-            inventory.remove(pod)
-        else:
-            body = {"metadata": pod.metadata, "spec": pod.spec | {"nodeName": ""}}
-            inventory.put(replace(pod, body=body, moved_from=node))
 
 
 def is_tied_to_node(pod: Manifest) -> bool:
@@ -113,10 +120,3 @@ def _is_passing(taint: str) -> bool:
 
 def _renamed(metadata: Json, name: str) -> Json:
     return metadata | {"name": name, "uid": f"{metadata['namespace']}/{name}"}
-
-
-def _no_such_node(name: str, inventory: Inventory) -> InputError:
-    match = nearest(name, inventory["Node"])
-    return InputError(
-        f"no node matches {quote(name)}" + (f'; did you mean "{match}"?' if match else "")
-    )

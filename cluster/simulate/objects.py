@@ -26,6 +26,7 @@ KINDS = {
     "Pod": Kind("v1", "pods", True),
     "Service": Kind("v1", "services", True),
     "LimitRange": Kind("v1", "limitranges", True),
+    "ResourceQuota": Kind("v1", "resourcequotas", True),
     "ReplicationController": Kind("v1", "replicationcontrollers", True),
     "PersistentVolume": Kind("v1", "persistentvolumes", False),
     "PersistentVolumeClaim": Kind("v1", "persistentvolumeclaims", True),
@@ -34,6 +35,7 @@ KINDS = {
     "StatefulSet": Kind("apps/v1", "statefulsets", True),
     "DaemonSet": Kind("apps/v1", "daemonsets", True),
     "Job": Kind("batch/v1", "jobs", True),
+    "CronJob": Kind("batch/v1", "cronjobs", True),
     "PodDisruptionBudget": Kind("policy/v1", "poddisruptionbudgets", True),
     "PriorityClass": Kind("scheduling.k8s.io/v1", "priorityclasses", False),
     "RuntimeClass": Kind("node.k8s.io/v1", "runtimeclasses", False),
@@ -93,7 +95,8 @@ class Manifest:
     kind: str
     body: Json
     origin: Origin
-    moved_from: str = ""  # for a pod whose node was removed
+    moved_from: str = ""  # for a pod whose node was removed, or failed
+    applied_over: "Manifest | None" = None  # the cluster's version, which this one changes
 
     @property
     def metadata(self) -> Json:
@@ -132,6 +135,15 @@ class Manifest:
     def stored(self) -> bool:
         """Whether an API server has already accepted this object: it comes from a dump."""
         return is_stored(self.metadata)
+
+    @property
+    def exists(self) -> bool:
+        """Whether the cluster has this object already, in this version or another."""
+        return self.stored or self.applied_over is not None or bool(self.moved_from)
+
+    @property
+    def terminating(self) -> bool:
+        return bool(self.metadata.get("deletionTimestamp"))
 
     @property
     def controller(self) -> tuple[str, str] | None:
@@ -175,6 +187,17 @@ class Inventory:
     def __init__(self) -> None:
         self._objects: dict[str, dict[str, Manifest]] = {kind: {} for kind in KINDS}
         self.notes: dict[str, None] = {}
+        self.refused: list[tuple[Manifest, str]] = []
+        """Pods that the API server would not create, and why."""
+        self.copied_from: dict[str, str] = {}
+        """The name of each added node, and of the node that it is a copy of."""
+
+    def copy(self) -> "Inventory":
+        """Of the objects and notes that were read."""
+        other = Inventory()
+        other._objects = {kind: dict(objects) for kind, objects in self._objects.items()}
+        other.notes = dict(self.notes)
+        return other
 
     def __getitem__(self, kind: str) -> dict[str, Manifest]:
         return self._objects[kind]

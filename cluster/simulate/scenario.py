@@ -1,31 +1,53 @@
 """Brings the objects that were read to the state in which a scheduler would meet them."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
-from cluster.simulate import nodes, volumes
-from cluster.simulate.admission import Admission
-from cluster.simulate.objects import Inventory, Manifest, Origin
+from cluster.simulate import nodes, outages, volumes
+from cluster.simulate.admission import Admission, containers
+from cluster.simulate.objects import Inventory, Manifest, Origin, dig
+from cluster.simulate.quotas import Quotas
+from cluster.simulate.selection import select
 from cluster.simulate.workloads import Controllers
 from workers.config.errors import FieldError, quote
 from workers.model import parse_selector
 
+_EPHEMERAL = "ephemeral-storage"
 
-def prepare(
-    inventory: Inventory,
-    add_nodes: Mapping[str, int] | None = None,
-    remove_nodes: Sequence[str] = (),
-) -> None:
-    """`add_nodes` says how many copies to make of which nodes. Those may then be removed."""
+
+@dataclass(frozen=True)
+class Changes:
+    """What happens to the nodes, in this order. Each string is a flag's value."""
+
+    add: Mapping[str, int] = field(default_factory=dict)
+    remove: Sequence[str] = ()
+    fail: Sequence[str] = ()
+
+    def adding(self, copies: Mapping[str, int]) -> "Changes":
+        more = {like: self.add.get(like, 0) + number for like, number in copies.items()}
+        return replace(self, add={**self.add, **more})
+
+
+def prepare(inventory: Inventory, changes: Changes) -> None:
     admission = Admission(inventory)
     controllers = Controllers(inventory, admission)
     _admit_pods(inventory, admission)
+    quotas = Quotas(inventory)
+
     nodes.register(inventory)
-    for like, copies in (add_nodes or {}).items():
-        for pod in nodes.add(inventory, like, copies):
-            controllers.create(pod)
-    nodes.remove(inventory, remove_nodes)
+    for pod in nodes.add(inventory, changes.add):
+        controllers.create(pod)
+    gone = {name for written in changes.remove for name in select(inventory, written)}
+    failed = {name for written in changes.fail for name in select(inventory, written)}
+    outages.remove(inventory, gone)
+    outages.fail(inventory, failed - gone)
+
     controllers.run()
-    volumes.settle(inventory)
+    inventory.refused = quotas.admit("Pod")
+    volumes.create_claims(inventory)
+    for claim, reason in quotas.admit("PersistentVolumeClaim"):
+        inventory.note(f"{claim.origin}: the claim {claim.name} is not created: {reason}")
+    volumes.bind_claims(inventory)
     _create_namespaces(inventory)
     for budget in inventory.all("PodDisruptionBudget"):
         if "disruptionsAllowed" not in budget.status:
@@ -39,7 +61,7 @@ def _admit_pods(inventory: Inventory, admission: Admission) -> None:
     for pod in inventory.all("Pod"):
         is_pending = not pod.spec.get("nodeName")
         finished = pod.status.get("phase") in ("Succeeded", "Failed")
-        if finished or (is_pending and pod.metadata.get("deletionTimestamp")):
+        if finished or (is_pending and pod.terminating):
             inventory.remove(pod)
             continue
         if (uid := pod.metadata.get("uid")) and uid in uids:  # copied from a dump and renamed
@@ -63,16 +85,18 @@ def _disruptions_allowed(budget: Manifest, inventory: Inventory) -> int:
     pods = [
         pod
         for pod in inventory["Pod"].values()
-        if pod.namespace == budget.namespace and selector.matches(pod.labels)
+        if pod.namespace == budget.namespace
+        and selector.matches(pod.labels)
+        and not pod.terminating
     ]
     healthy = sum(bool(pod.spec.get("nodeName")) for pod in pods)
 
-    def amount(field: str) -> int:
-        value = budget.spec.get(field, 0)
+    def amount(name: str) -> int:
+        value = budget.spec.get(name, 0)
         digits = str(value).removesuffix("%")
         if not (digits.isascii() and digits.isdecimal() and len(digits) < 10):
             problem = f"expected a count or a percentage, got {quote(value)}"
-            raise budget.origin.error(FieldError(("spec", field), problem))
+            raise budget.origin.error(FieldError(("spec", name), problem))
         return int(digits) if digits == str(value) else -(-int(digits) * len(pods) // 100)
 
     if "maxUnavailable" in budget.spec:
@@ -86,6 +110,15 @@ def _note_strays(inventory: Inventory) -> None:
             "there are no nodes: add `kubectl get nodes -o yaml` to the input, or --live"
         )
         return
+    if not any(_EPHEMERAL in node.status["allocatable"] for node in inventory["Node"].values()):
+        waiting = (pod for pod in inventory["Pod"].values() if not pod.spec.get("nodeName"))
+        requests = (
+            dig(c, "resources", "requests") or {}
+            for pod in waiting
+            for _, c in containers(pod.spec)
+        )
+        if any(_EPHEMERAL in named for named in requests):
+            inventory.note(f"pods request {_EPHEMERAL}: add it to the nodes' status.capacity")
     named = {pod.spec.get("nodeName") for pod in inventory["Pod"].values()}
     if missing := sorted(filter(None, named - inventory["Node"].keys())):
         more = f" and {len(missing) - 3} more" if len(missing) > 3 else ""

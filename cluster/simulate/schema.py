@@ -27,8 +27,8 @@ def _tidy_quantity(written: str) -> str:
 _Quantity = Annotated[
     str,
     Meta(
-        pattern=r"\A\+?([0-9]{1,30}(\.[0-9]{0,30})?|\.[0-9]{1,30})"
-        r"([eE][-+]?[0-9]{1,2}|[numkMGTPE]|[KMGTPE]i)?\Z",
+        pattern=r"\A\+?([0-9]{1,400}(\.[0-9]{0,400})?|\.[0-9]{1,400})"
+        r"([eE][-+]?[0-9]{1,3}|[numkMGTPE]|[KMGTPE]i)?\Z",
         description="a quantity of zero or more, like 2, 0.5, 250m or 4Gi",
         extra={"zero": "0", "tidy": _tidy_quantity},
     ),
@@ -88,6 +88,9 @@ _RULES: dict[str, Any] = {
     "V1StorageClass.volumeBindingMode": Literal["Immediate", "WaitForFirstConsumer"],
     "V1CSIStorageCapacity.capacity": _Quantity,
     "V1CSIStorageCapacity.maximumVolumeSize": _Quantity,
+    "V1VolumeResourceRequirements.limits": _Quantities,
+    "V1EmptyDirVolumeSource.sizeLimit": _Quantity,
+    "V1ResourceFieldSelector.divisor": _Quantity,
     "V1ResourceQuotaSpec.hard": dict[str, _Quantity],
     "V1ResourceQuotaStatus.used": dict[str, _Quantity],
     "V1DeploymentSpec.replicas": Count,
@@ -116,6 +119,9 @@ _REQUIRED = {
     "V1PersistentVolume": ("spec",),
     "V1Volume": ("name",),
     "V1TopologySelectorLabelRequirement": ("key", "values"),
+    "V1CronJob": ("spec",),
+    "V1CronJobSpec": ("jobTemplate",),
+    "V1JobTemplateSpec": ("spec",),
     "V1PriorityClass": ("value",),
     "V1StorageClass": ("provisioner",),
     **{

@@ -12,7 +12,8 @@ from msgspec.structs import replace
 
 from cluster.simulate import nodes
 from cluster.simulate.objects import Inventory, Manifest
-from workers.engine import BindVolume, Engine, Placed, SchedulerConfig, Unschedulable
+from cluster.simulate.outages import UNREACHABLE
+from workers.engine import BindVolume, Engine, Explanation, Placed, SchedulerConfig, Unschedulable
 from workers.model import KINDS, Node, Pod, Record
 from workers.model.storage import ClaimRef
 
@@ -41,13 +42,17 @@ class Usage:
     node: Node
     requested: Counter[str] = field(default_factory=Counter)
 
+    @property
+    def unreachable(self) -> bool:
+        return any(taint.key == UNREACHABLE for taint in self.node.taints)
+
 
 class Simulation:
     def __init__(self, inventory: Inventory, config: SchedulerConfig, scheduler_name: str) -> None:
-        self.engine = Engine(config)
+        self._engine = Engine(config)
         self.outcomes: dict[str, Outcome] = {}
         self.evictions: list[Eviction] = []
-        self._inventory = inventory
+        self.inventory = inventory
         self._profiles = config.profiles
         usual = (scheduler_name, _DEFAULT_SCHEDULER)
         self._fallback = next(
@@ -61,25 +66,36 @@ class Simulation:
         for kind in KINDS:
             for manifest in inventory.all(kind):
                 if kind != "Pod" or manifest.spec.get("nodeName"):
-                    self.engine.apply(manifest.record(Record))
+                    self._engine.apply(manifest.record(Record))
         pending = (pod for pod in inventory.all("Pod") if not pod.spec.get("nodeName"))
         for manifest in sorted(pending, key=_creation_order):
             self._submit(manifest.record(Pod), manifest.moved_from or None)
+        for manifest, reason in inventory.refused:
+            pod = manifest.record(Pod)
+            self.outcomes[pod.key] = Outcome(pod, message=f"not created: {reason}")
 
     def run(self) -> None:
         while self._queue:
             self._cycle()
-            for pod in self.engine.woken():
+            for pod in self._engine.woken():
                 self._enqueue(pod)
+
+    def pending(self) -> list[str]:
+        """The pods that needed a node and have none."""
+        return [key for key, outcome in self.outcomes.items() if outcome.node is None]
+
+    def explain(self, pod: Pod) -> Explanation | None:
+        """None for a pod that was never created, or is gone."""
+        return self._engine.explain(pod) if self._engine.get("Pod", pod.key) else None
 
     def usage(self) -> list[Usage]:
         """What the pods on each node request, in the end."""
         found = {
             name: Usage(node)
-            for name, node in sorted(self.engine.records("Node").items())
+            for name, node in sorted(self._engine.records("Node").items())
             if isinstance(node, Node)
         }
-        for pod in self.engine.records("Pod").values():
+        for pod in self._engine.records("Pod").values():
             if isinstance(pod, Pod) and pod.node_name in found:
                 requested = found[pod.node_name].requested
                 requested["pods"] += 1
@@ -90,13 +106,13 @@ class Simulation:
     def _submit(self, pod: Pod, moved_from: str | None) -> None:
         if pod.scheduler_name not in self._profiles:
             if pod.scheduler_name not in self._expected:
-                self._inventory.note(
+                self.inventory.note(
                     f"pods that name {pod.scheduler_name} are placed by profile {self._fallback}"
                 )
             pod = replace(pod, scheduler_name=self._fallback)
         self._arrival.setdefault(pod.key, len(self._arrival))
         self.outcomes[pod.key] = Outcome(pod, moved_from=moved_from)
-        self.engine.apply(pod)
+        self._engine.apply(pod)
         if pod.gated:
             self.outcomes[pod.key].message = "waiting for its scheduling gates to be removed"
         else:
@@ -105,7 +121,7 @@ class Simulation:
     def _enqueue(self, pod: Pod) -> None:
         if pod.key not in self._queued:
             self._queued.add(pod.key)
-            self.engine.unpark(pod.uid)
+            self._engine.unpark(pod.uid)
             heapq.heappush(self._queue, (-pod.priority, self._arrival[pod.key], pod.key))
 
     def _cycle(self) -> None:
@@ -113,7 +129,7 @@ class Simulation:
         self._queued.difference_update(keys)
         pods = [self.outcomes[key].pod for key in keys]
         decisions = []
-        for decision in self.engine.place(self.engine.plan(pods)):
+        for decision in self._engine.place(self._engine.plan(pods)):
             decisions.append(decision)
             if isinstance(decision, Unschedulable) and decision.victims:
                 break  # the victims must go before the next pod is judged
@@ -135,18 +151,18 @@ class Simulation:
             claim = write.claim
             if isinstance(write, BindVolume):
                 reference = ClaimRef(claim.namespace, claim.name, claim.uid)
-                self.engine.apply(replace(write.volume, claim_ref=reference, phase="Bound"))
+                self._engine.apply(replace(write.volume, claim_ref=reference, phase="Bound"))
                 claim = replace(claim, volume_name=write.volume.name, bound=True, phase="Bound")
             else:
                 claim = replace(claim, selected_node=write.node)
-            self.engine.apply(claim)
-        self.engine.apply(replace(placed.pod, node_name=placed.node, nominated_node=""))
+            self._engine.apply(claim)
+        self._engine.apply(replace(placed.pod, node_name=placed.node, nominated_node=""))
         outcome = self.outcomes[placed.pod.key]
         outcome.node, outcome.message = placed.node, ""
 
     def _evict(self, victim: Pod, decision: Unschedulable) -> None:
         victim = replace(victim, node_name=victim.node_name or decision.nominated_node or "")
-        self.engine.delete("Pod", victim.key)
+        self._engine.delete("Pod", victim.key)
         self.evictions.append(Eviction(victim, decision.pod))
         if victim.controller and victim.controller.kind != "Node" and not victim.terminating:
             again = replace(victim, uid=victim.uid + "+", node_name="", held=victim.spec.requests)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from cluster.simulate import schema
+from cluster.simulate.applying import applied
 from cluster.simulate.objects import KINDS, Inventory, Json, Manifest, Origin, is_stored, subject
 from workers.config import documents, selectors, validation
 from workers.config.documents import Document
@@ -21,25 +22,26 @@ STANDARD_INPUT = "-"
 _SUFFIXES = (".yaml", ".yml", ".json", ".jsonl", ".ndjson")
 
 
-def read(arguments: Iterable[str], inventory: Inventory, namespace: str = "default") -> None:
+def read(
+    arguments: Iterable[str],
+    inventory: Inventory,
+    namespace: str = "default",
+    *,
+    allow_empty: bool = True,
+) -> None:
     """Add every object to `inventory`. As with kubectl apply, a later definition wins."""
     reader = _Reader(inventory, namespace)
-    for path, was_named in _files(arguments):
-        if path is None:
-            source = "standard input"
-            text = documents.read_stream(sys.stdin.buffer, source)
-        else:
-            source, text = str(path), documents.read_file(path)
-        if not (found := documents.parse(text, source)) and was_named:
-            inventory.note(f"{source}: is empty")
-        for document in found:
-            for duplicate in document.duplicates:
-                inventory.note(f"{duplicate}; the last one is used")
-            # A folder may also hold a Chart.yaml or a values.yaml.
-            if was_named or _looks_like_kubernetes(document.value):
-                reader.add(document, document.value, ())
-            else:
-                inventory.note(f"{source}: skipped a document with no apiVersion and no kind")
+    for argument, paths in _files(arguments):
+        before = reader.objects
+        name = "standard input" if argument == STANDARD_INPUT else argument
+        if argument == STANDARD_INPUT:
+            reader.add_text(documents.read_stream(sys.stdin.buffer, name), name, was_named=True)
+        for path in paths:
+            reader.add_text(documents.read_file(path), str(path), was_named=path == Path(argument))
+        if reader.objects == before:
+            if not allow_empty:
+                raise InputError(f"{name}: holds no objects, so there is nothing to check")
+            inventory.note(f"{name}: is empty")
     if reader.unrelated:
         counts = ", ".join(f"{n} {kind}" for kind, n in sorted(reader.unrelated.items()))
         inventory.note(f"not simulated: {counts}")
@@ -51,27 +53,29 @@ def _looks_like_kubernetes(value: Any) -> bool:
     return isinstance(value, dict) and ("kind" in value or {"apiVersion", "metadata"} <= set(value))
 
 
-def _files(arguments: Iterable[str]) -> list[tuple[Path | None, bool]]:
-    """Each file, None for standard input, and whether the user named it. Limits come first."""
-    found: list[tuple[Path | None, bool]] = []
-    total = 0
+def _files(arguments: Iterable[str]) -> list[tuple[str, list[Path]]]:
+    """Each argument with its files. The limits are checked before any file is read."""
+    found = []
+    files = size = 0
     for argument in arguments:
+        paths: list[Path] = []
+        found.append((argument, paths))
         if argument == STANDARD_INPUT:
-            found.append((None, True))
             continue
-        named, before = Path(argument), len(found)
+        named = Path(argument)
         try:
             for path in _walk(named) if named.is_dir() else [named]:
-                found.append((path, path is named))
-                total += min(path.stat().st_size, documents.MAX_BYTES)
-                if len(found) > MAX_FILES:
+                paths.append(path)
+                files += 1
+                size += min(path.stat().st_size, documents.MAX_BYTES)
+                if files > MAX_FILES:
                     raise InputError(f"{argument}: more than the limit of {MAX_FILES:,} files")
-                if total > MAX_TOTAL_BYTES:
+                if size > MAX_TOTAL_BYTES:
                     limit = MAX_TOTAL_BYTES // 2**20
                     raise InputError(f"{argument}: more than the limit of {limit} MiB in all")
         except OSError as error:
             raise InputError(f"{error.filename or argument}: {error.strerror}") from None
-        if len(found) == before:
+        if not paths:
             raise InputError(f"{argument}: no YAML or JSON files in this folder")
     return found
 
@@ -94,6 +98,17 @@ class _Reader:
         self._namespace = namespace
         self._positions = count(1)
         self.unrelated: Counter[str] = Counter()
+        self.objects = 0
+
+    def add_text(self, text: str, source: str, *, was_named: bool) -> None:
+        for document in documents.parse(text, source):
+            # A folder may also hold a Chart.yaml or a values.yaml.
+            if not was_named and not _looks_like_kubernetes(document.value):
+                self._inventory.note(f"{source}: skipped a document with no apiVersion and no kind")
+                continue
+            for duplicate in document.duplicates:
+                self._inventory.note(f"{duplicate}; the last one is used")
+            self.add(document, document.value, ())
 
     def add(self, document: Document, value: Any, within: FieldPath, implied: str = "") -> None:
         """Add an object, or each object of a list. A PodList implies its items' kind."""
@@ -118,7 +133,9 @@ class _Reader:
             if kind.endswith("List") and ("items" in value or kind == "List"):
                 items = value.get("items") or []
                 self.add(document, items, (*within, "items"), kind.removesuffix("List"))
-            elif _is_simulated(kind, api_version):
+                return
+            self.objects += 1
+            if _is_simulated(kind, api_version):
                 self._put(kind, value, origin, is_stored(metadata))
             else:
                 self.unrelated[shorten(kind)] += 1
@@ -130,7 +147,7 @@ class _Reader:
         self._identify(kind, body.setdefault("metadata", {}))
         manifest = Manifest(kind, body, origin)
         if (earlier := self._inventory[kind].get(manifest.key)) is not None:
-            manifest = self._apply_over(earlier, manifest)
+            manifest = applied(earlier, manifest, self._inventory)
         self._inventory.put(manifest)
 
     def _identify(self, kind: str, metadata: Json) -> None:
@@ -149,30 +166,6 @@ class _Reader:
                     f"{quote(metadata[field])} is not a valid name: at most 253 lowercase letters, "
                     "digits, '-' or '.', with a letter or digit at each end",
                 )
-
-    def _apply_over(self, earlier: Manifest, later: Manifest) -> Manifest:
-        """Keep what kubectl apply would: the parts of an object that the cluster filled in."""
-        if not earlier.stored:
-            self._inventory.note(f"{later.origin}: defined twice; the later one is used")
-        if later.stored or not earlier.stored:
-            return later
-        kept: Json = {"status": earlier.status | later.status}
-        if later.kind == "PodDisruptionBudget":
-            kept = {}  # its status follows from the new spec
-        elif later.kind in ("PersistentVolume", "PersistentVolumeClaim"):
-            kept["spec"] = earlier.spec | later.spec
-        elif later.kind == "Pod" and earlier.spec.get("nodeName"):
-            self._inventory.note(f"{later.origin}: replaces the running pod of that name")
-            return later
-        elif "replicas" in earlier.spec:  # left out of a manifest when an autoscaler sets it
-            kept["spec"] = {"replicas": earlier.spec["replicas"]} | later.spec
-        metadata = {
-            "labels": earlier.labels | later.labels,
-            "annotations": earlier.annotations | later.annotations,
-        }
-        if uid := earlier.metadata.get("uid"):
-            metadata["uid"] = uid
-        return later.with_body(later.body | kept).updated(metadata=metadata)
 
 
 def _is_simulated(kind: str, api_version: str) -> bool:

@@ -2,11 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import asdict
 from typing import Any
 
 from cluster.explain.obstacles import obstacles
 from cluster.explain.section import Section, counted, some
+from cluster.simulate.planning import Answer
 from cluster.simulate.simulation import Outcome, Simulation, Usage
+from cluster.simulate.sizing import Sizing
 from workers.engine import Explanation
 from workers.model import format_quantity
 
@@ -14,7 +17,8 @@ _LISTED_NODES = 20
 _EXPLAINED_GROUPS = 20
 
 
-def as_json(simulation: Simulation, *, explain: bool) -> dict[str, Any]:
+def as_json(answer: Answer, *, explain: bool) -> dict[str, Any]:
+    simulation = answer.simulation
     explained = _explanations(simulation) if explain else {}
     return {
         "pods": [
@@ -45,10 +49,13 @@ def as_json(simulation: Simulation, *, explain: bool) -> dict[str, Any]:
             }
             for usage in simulation.usage()
         ],
+        "notes": answer.notes,
+        "auto": asdict(answer.sizing) if answer.sizing else None,
     }
 
 
-def as_sections(simulation: Simulation, *, explain: bool) -> Iterator[Section]:
+def as_sections(answer: Answer, *, explain: bool) -> Iterator[Section]:
+    simulation = answer.simulation
     outcomes = simulation.outcomes.values()
     placed = [
         (o.pod.key, o.node, f"moved from {o.moved_from}" if o.moved_from else "")
@@ -82,6 +89,18 @@ def as_sections(simulation: Simulation, *, explain: bool) -> Iterator[Section]:
     else:
         hint = "" if explain else " Add --explain for what would help."
         yield Section(lines=[f"{len(placed):,} of {total} placed.{hint}"])
+    if answer.sizing:
+        yield Section(lines=_advice(answer.sizing))
+
+
+def _advice(sizing: Sizing) -> list[str]:
+    lines = []
+    if added := [f"{counted(n, 'node')} like {like}" for like, n in sizing.copies.items() if n]:
+        lines.append(f"Add {', '.join(added)}.")
+    if sizing.unhelped:
+        models = some(list(sizing.copies))
+        lines.append(f"No number of nodes like {models} would help {some(sizing.unhelped)}.")
+    return lines or ["No more nodes are needed."]
 
 
 def _left_pending(simulation: Simulation) -> list[list[Outcome]]:
@@ -96,15 +115,15 @@ def _left_pending(simulation: Simulation) -> list[list[Outcome]]:
 
 def _explanations(simulation: Simulation) -> dict[str, Explanation]:
     firsts = (group[0].pod for group in _left_pending(simulation)[:_EXPLAINED_GROUPS])
-    engine = simulation.engine
-    return {pod.key: engine.explain(pod) for pod in firsts if engine.get("Pod", pod.key)}
+    return {pod.key: found for pod in firsts if (found := simulation.explain(pod))}
 
 
 def _quantities(amounts: Any) -> dict[str, str]:
     return {name: format_quantity(name, amount) for name, amount in sorted(amounts.items())}
 
 
-def _usage(nodes: list[Usage]) -> Section:
+def _usage(everything: list[Usage]) -> Section:
+    nodes = [usage for usage in everything if not usage.unreachable]
     in_use = {name for usage in nodes for name in usage.requested}
     resources = ["cpu", "memory", *sorted(in_use - {"cpu", "memory", "pods"})[:4], "pods"]
 
@@ -120,7 +139,9 @@ def _usage(nodes: list[Usage]) -> Section:
     rows = [row(usage.node.name, [usage]) for usage in nodes] if len(nodes) <= _LISTED_NODES else []
     if len(nodes) > 1:
         rows.append(row(f"all {len(nodes):,}", nodes))
-    return Section("Requested afterwards", columns=["node", *resources], rows=rows)
+    down = [usage.node.name for usage in everything if usage.unreachable]
+    lines = [f"Unreachable, and not counted: {some(down)}"] if down else []
+    return Section("Requested afterwards", lines, columns=["node", *resources], rows=rows)
 
 
 def _rounded(resource: str, amount: int) -> str:

@@ -1,43 +1,65 @@
 """What the volume controllers would do before a pod is scheduled.
 
 They create ephemeral volumes' claims, and bind or provision every new claim that does not wait
-for its first consumer. A claim from a dump is left as it is: they have already had their turn.
+for its first consumer. A claim from a dump has had its turn, unless it still lacks a class.
 """
 
 from dataclasses import replace
 
-from cluster.simulate.objects import Inventory, Json, Manifest, Origin, dig
+from cluster.simulate.objects import Inventory, Json, Manifest, Origin, dig, merged
 from cluster.simulate.workloads import reference
 from workers.model import PersistentVolume, PersistentVolumeClaim
 
-_DEFAULT_CLASS = "storageclass.kubernetes.io/is-default-class"
+_DEFAULT_MARKS = (
+    "storageclass.kubernetes.io/is-default-class",
+    "storageclass.beta.kubernetes.io/is-default-class",
+)
 _BETA_CLASS = "volume.beta.kubernetes.io/storage-class"
 _NO_PROVISIONER = "kubernetes.io/no-provisioner"
 
 
-def settle(inventory: Inventory) -> None:
+def create_claims(inventory: Inventory) -> None:
+    """Add ephemeral volumes' claims, and give the default class to those that name none."""
     _create_ephemeral_claims(inventory)
+    if (default := _default_class(inventory)) is None:
+        return
+    for claim in inventory.all("PersistentVolumeClaim"):
+        has_class = "storageClassName" in claim.spec or _BETA_CLASS in claim.annotations
+        if not has_class and not (claim.exists and claim.spec.get("volumeName")):
+            body: Json = merged(claim.body, spec={"storageClassName": default.name}) | {
+                "status": {}
+            }
+            inventory.put(claim.with_body(body))
+
+
+def _default_class(inventory: Inventory) -> Manifest | None:
+    """The newest, and among equals the first by name. One that is only written is the newest."""
+    marked = [
+        storage_class
+        for _, storage_class in sorted(inventory["StorageClass"].items())
+        if any(storage_class.annotations.get(mark) == "true" for mark in _DEFAULT_MARKS)
+    ]
+    return max(
+        marked, key=lambda c: (not c.exists, c.metadata.get("creationTimestamp", "")), default=None
+    )
+
+
+def bind_claims(inventory: Inventory) -> None:
     for volume in inventory.all("PersistentVolume"):
         if "phase" not in volume.status:
             inventory.put(volume.updated(status={"phase": "Available"}))
     free = [v.record(PersistentVolume) for v in inventory.all("PersistentVolume")]
     free = sorted((v for v in free if v.phase == "Available"), key=lambda v: v.capacity)
 
-    defaults = [
-        c for c in inventory.all("StorageClass") if c.annotations.get(_DEFAULT_CLASS) == "true"
-    ]
-    default = max(defaults, key=lambda c: c.metadata.get("creationTimestamp", ""), default=None)
-    new = [c for c in inventory.all("PersistentVolumeClaim") if not c.stored]
+    new = [c for c in inventory.all("PersistentVolumeClaim") if _is_unsettled(c)]
     for claim in sorted(new, key=lambda c: not c.spec.get("volumeName")):
-        if (
-            default
-            and "storageClassName" not in claim.spec
-            and _BETA_CLASS not in claim.annotations
-        ):
-            claim = claim.updated(spec={"storageClassName": default.name})
-            inventory.put(claim)
-        if claim.status.get("phase") != "Pending":
-            _bind(inventory, claim, free)
+        _bind(inventory, claim, free)
+
+
+def _is_unsettled(claim: Manifest) -> bool:
+    if claim.stored:
+        return not claim.status and not claim.spec.get("volumeName")
+    return claim.status.get("phase") != "Pending"
 
 
 def _create_ephemeral_claims(inventory: Inventory) -> None:

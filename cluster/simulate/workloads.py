@@ -1,7 +1,6 @@
 """The pods that workload controllers would create, beyond those that already exist.
 
-The result is the state after any rollout: a workload that is written by hand replaces those of
-its running pods that differ from its template, and drops the ones that it no longer wants.
+The result is the state after any rollout, and with one run of each CronJob that is written.
 """
 
 import hashlib
@@ -13,10 +12,10 @@ from itertools import count, islice
 
 import msgspec
 
-from cluster.simulate import nodes
+from cluster.simulate import cron_jobs, nodes
 from cluster.simulate.admission import Admission, tolerating
 from cluster.simulate.objects import KINDS, Inventory, Json, Manifest, dig, merged
-from cluster.simulate.rollouts import is_made_from
+from cluster.simulate.rollouts import Rollouts
 from workers.config.errors import FieldError, FieldPath, InputError
 from workers.model import Node, Pod, parse_selector
 
@@ -43,6 +42,7 @@ class Controllers:
     def __init__(self, inventory: Inventory, admission: Admission) -> None:
         self._inventory = inventory
         self._admission = admission
+        self._rollouts = Rollouts(inventory, admission)
         self._new_pods = 0
         self._new_bytes = 0
 
@@ -51,9 +51,10 @@ class Controllers:
         self._inventory.put(pod)
 
     def run(self) -> None:
+        cron_jobs.start(self._inventory)
         owned: dict[tuple[str, str, str], list[Manifest]] = defaultdict(list)
         for pod in self._inventory.all("Pod"):
-            if (owner := self._workload_of(pod)) and not pod.metadata.get("deletionTimestamp"):
+            if (owner := self._workload_of(pod)) and not pod.terminating:
                 owned[pod.namespace, *owner].append(pod)
         controllers = {
             "ReplicaSet": self._replicas,  # before the Deployments, which add ReplicaSets
@@ -96,23 +97,19 @@ class Controllers:
         kind, name = workload.controller or ("", "")
         if kind == "Deployment" and f"{workload.namespace}/{name}" in self._inventory[kind]:
             return False
-        return not workload.metadata.get("deletionTimestamp")
+        return not workload.terminating
 
     def _current(self, workload: Manifest, pods: list[Manifest]) -> list[Manifest]:
         """The workload's pods that stay. Pending and young ones come last, to be dropped first."""
         if not workload.stored:
             _check_selector(workload)
-            current = []
-            for pod in pods:
-                if is_made_from(workload, pod):
-                    current.append(pod)
-                else:
-                    self._inventory.remove(pod)
-            if replaced := len(pods) - len(current):
-                self._inventory.note(
-                    f"{workload.origin}: a changed template replaces {replaced} of its pods"
-                )
-            pods = current
+        if outdated := self._rollouts.outdated(workload, pods):
+            self._inventory.note(
+                f"{workload.origin}: a changed template replaces {len(outdated)} of its pods"
+            )
+            for pod in outdated:
+                self._inventory.remove(pod)
+            pods = [pod for pod in pods if pod.key in self._inventory["Pod"]]
         return sorted(
             pods,
             key=lambda p: (not p.spec.get("nodeName"), p.metadata.get("creationTimestamp") or ""),
@@ -177,15 +174,17 @@ class Controllers:
 
     def _job(self, workload: Manifest, pods: list[Manifest]) -> Iterator[Manifest]:
         spec, status = workload.spec, workload.status
+        if self._rollouts.is_new_run(workload, pods):
+            self._inventory.note(f"{workload.origin}: a changed Job is taken to be created anew")
+            self._drop(workload, pods)
+            pods, status = [], {}
         wanted, succeeded = spec.get("parallelism", 1), status.get("succeeded", 0)
         if "completions" in spec:
             wanted = min(wanted, spec["completions"] - succeeded)
-        finished = any(
-            c.get("type") in ("Complete", "Failed") and c.get("status") == "True"
-            for c in status.get("conditions", ())
-        )
+        finished = cron_jobs.is_finished(status)
         if spec.get("suspend") or finished or (succeeded and "completions" not in spec):
             wanted = 0
+        self._drop(workload, pods[max(0, wanted) :])
         uid = reference(workload)["uid"].replace("/", ".")
         labels = {
             f"{prefix}{key}": value
@@ -257,6 +256,8 @@ class Controllers:
                 for t in node.taints
             )
         ]
+        if not unserved and not pods and not workload.stored:
+            self._inventory.note(f"{workload.origin}: no node suits it, so it makes no pods")
         self._spend(workload, len(unserved), spec, ("spec", "template"))
         return (
             _pod(workload, f"{workload.name}-{node}").updated(spec=_pinned(spec, node))
@@ -295,7 +296,7 @@ def _pod(owner: Manifest, name: str, labels: dict[str, str] | None = None) -> Ma
         "annotations": dig(template, "metadata", "annotations") or {},
         "ownerReferences": [reference(owner)],
     }
-    origin = replace(owner.origin, prefix=("spec", "template"))
+    origin = replace(owner.origin, prefix=(*owner.origin.prefix, "spec", "template"))
     return Manifest("Pod", {"metadata": metadata, "spec": template["spec"]}, origin)
 
 

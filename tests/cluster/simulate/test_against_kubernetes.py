@@ -11,7 +11,7 @@ from cluster.lab.sandbox.api import ApiError
 from cluster.lab.sandbox.waiting import wait_until
 from cluster.simulate import scenario, sources
 from cluster.simulate.objects import Inventory
-from tests.support.simulate import placements, refusal, run
+from tests.support.simulate import essence, placements, refusal, run
 from workers.model import Node, Pod, parse
 
 CLASSES = [
@@ -66,6 +66,12 @@ ADMITTED = {
     "runtime class": pod(runtimeClassName="kata", nodeSelector={"a": "b"}),
     "tolerates everything": pod(tolerations=[{"operator": "Exists"}]),
     "limit range": pod("limited", containers=[container()]),
+    "blanks": pod(
+        containers=[container(resources=LIMITS | {"requests": {"cpu": None}}, args=[None])],
+        nodeSelector={"a": None},
+        imagePullSecrets=[None],
+        affinity=None,
+    ),
     "label keys": pod(
         topologySpreadConstraints=[KEYED | {"maxSkew": 1, "whenUnsatisfiable": "DoNotSchedule"}],
         affinity={
@@ -89,6 +95,7 @@ REFUSED = {
         containers=[container(resources=LIMITS | {"requests": {"cpu": "2"}})]
     ),
     "must be Exists": pod(tolerations=[{"value": "a"}]),
+    "operator: must be Exists": pod(tolerations=[None]),
     "must be empty": pod(tolerations=[{"key": "a", "operator": "Exists", "value": "a"}]),
     "not a valid label value": pod(nodeSelector={"a": "b c"}),
     "at least one value": pod(affinity=o.node_affinity("a")),
@@ -119,17 +126,10 @@ def prepared(tmp_path):
         (tmp_path / "input.json").write_text(json.dumps([*CLASSES, *objects]))
         inventory = Inventory()
         sources.read([str(tmp_path / "input.json")], inventory)
-        scenario.prepare(inventory)
+        scenario.prepare(inventory, scenario.Changes())
         return inventory
 
     return prepare
-
-
-def essence(record):
-    """All that scheduling reads of a pod. The order of tolerations means nothing."""
-    fields = {name: getattr(record.spec, name) for name in record.spec.__struct_fields__}
-    fields["tolerations"] = frozenset(fields["tolerations"])
-    return (record.priority, *fields.items())
 
 
 @pytest.mark.parametrize("written", ADMITTED.values(), ids=ADMITTED)
@@ -196,11 +196,11 @@ def test_workloads_expand_as_their_controllers_expand_them(cluster, prepared, tm
     wait_until(lambda: len(cluster.api.list("Pod")) >= len(ours), "the controllers' pods")
     theirs = [parse("Pod", pod) for pod in cluster.api.list("Pod")]
 
-    def census(pods):
+    def tally(pods):
         generation = {"pod-template-generation", "controller-revision-hash"}
         return Counter((essence(p), frozenset(p.labels) - generation) for p in pods)
 
-    assert census(ours) == census(theirs)
+    assert tally(ours) == tally(theirs)
 
     # A dump or the live cluster adds no pod twice, nor does applying the same manifests again.
     kinds = "nodes,pods,deployments,rs,rc,ds,sts,jobs,pvc,priorityclasses,services"

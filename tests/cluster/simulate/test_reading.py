@@ -10,7 +10,16 @@ from hypothesis import strategies as st
 
 from cluster.lab.sandbox import objects as o
 from cluster.simulate import sources
-from tests.support.simulate import placements, refusal, run, simulate, stream
+from tests.support.simulate import (
+    cron_job,
+    placements,
+    refusal,
+    run,
+    running,
+    simulate,
+    stored,
+    stream,
+)
 
 NODE = o.node("n1", cpu=2)
 WEB = o.deployment(o.pod("web", cpu=1), 3)
@@ -126,6 +135,38 @@ def test_a_mistake_names_its_file_line_object_and_field(right, wrong, line, mess
     assert message in error
 
 
+@pytest.mark.parametrize(
+    "extra",
+    [
+        "readinessProbe: {httpGet: {path: /, port: http}}",
+        "livenessProbe: {tcpSocket: {port: no}}",
+        "env: [{name: UNSET, value: }]",
+        "args: [a, null]",
+        "ports:",
+        "name: again",
+    ],
+)
+def test_what_helm_charts_write_is_read(extra):
+    assert placements(NODE, f"{DEPLOYMENT}        {extra}") == {"web-1": "n1", "web-2": "n1"}
+
+
+def test_the_last_of_two_equal_keys_wins_with_a_note():
+    answer = simulate(f"{DEPLOYMENT}  replicas: 1", NODE)
+    assert len(answer["pods"]) == 1
+    assert answer["notes"] == [
+        "standard input:16: spec.replicas: duplicate key; the last one is used"
+    ]
+
+
+@pytest.mark.parametrize("text", ["", "---\n# Source: a.yaml\n", "{kind: List, items: []}"])
+def test_empty_input_cannot_pass_a_check(tmp_path, text):
+    (tmp_path / "node.json").write_text(json.dumps(NODE))
+    result = run(tmp_path / "node.json", "-", "--check", input=text)
+    assert result.exit_code == 2
+    assert "standard input: holds no objects" in result.stderr
+    assert run(tmp_path / "node.json", "-", input=text).exit_code == 0
+
+
 def test_mistakes_in_an_objects_identity():
     assert 'did you mean "Deployment"' in refusal(WEB | {"kind": "Deploymnet"})
     assert "ASCII letters only" in refusal(NODE | {"kind": "\uff2e\uff4fde"})
@@ -152,6 +193,7 @@ def test_a_field_from_a_newer_kubernetes_is_only_noted():
         ([o.deployment(o.pod("big", hostname="x" * 10_000), 100_000)], (), "limit of 512 MiB"),
         ([NODE], ("--add-nodes", "n1=999999999"), "limit of 20,000"),
         ([NODE], ("--add-nodes", "n1"), "takes NODE=COUNT"),
+        ([NODE], ("--add-nodes", "n1=auto", "--add-nodes", "n*=auto"), "only one"),
         ([NODE], ("--remove-nodes", "n11"), 'did you mean "n1"'),
     ],
 )
@@ -193,12 +235,66 @@ WORLD = [
     WEB | {"kind": "StatefulSet", "spec": WEB["spec"] | {"volumeClaimTemplates": [CLAIM]}},
     {"kind": "StorageClass", "metadata": {"name": "s"}, "provisioner": "p"},
     {"kind": "PodDisruptionBudget", "metadata": {"name": "b"}, "spec": {"minAvailable": "50%"}},
+    {
+        "kind": "ResourceQuota",
+        "metadata": {"name": "q"},
+        "spec": {
+            "hard": {"pods": 9, "limits.memory": "1Gi"},
+            "scopeSelector": {
+                "matchExpressions": [
+                    {"scopeName": "PriorityClass", "operator": "NotIn", "values": ["a"]}
+                ]
+            },
+        },
+    },
+    cron_job(o.pod("nightly"), concurrencyPolicy="Forbid"),
+    stored(o.node("n2")),
+    running("web-abc-x", "n2", 1, "ReplicaSet/web-abc", labels={"app": "web"}),
+    running("web-0", "n2", 1, "StatefulSet/web", tolerations=[{"operator": "Exists"}]),
+    stored(WEB),
+    WEB,
 ]
 JUNK = [None, "", "x", -1, 10**30, 1.5, True, [], [None], [{}], {}, {"a": {}}, "\ud800"]
 
 
-@settings(derandomize=True, max_examples=120, deadline=None, database=None)
-@given(st.sampled_from(list(places(WORLD))), st.sampled_from(JUNK))
-def test_no_value_in_any_field_causes_a_crash(path, junk):
-    result = run("-", input=stream([json.dumps(with_value(WORLD, path, junk))]))
-    assert result.exit_code == 0 or re.fullmatch(r"berth: standard input:1: .*\n", result.stderr)
+FLAGS = [
+    (),
+    ("--fail-nodes", "n2", "--explain"),
+    ("--remove-nodes", "n2", "--add-nodes", "n1=auto"),
+]
+
+
+def assert_answered_or_refused(text, flags=()):
+    result = run("-", *flags, input=text)
+    located = r"berth: (standard input:\d+: |no node matches).*\n"
+    assert result.exit_code == 0 or (result.exit_code == 2 and re.fullmatch(located, result.stderr))
+
+
+def test_the_world_that_is_fuzzed_is_valid():
+    assert len(placements(*WORLD)) > 5
+
+
+@settings(derandomize=True, max_examples=150, deadline=None, database=None)
+@given(st.sampled_from(list(places(WORLD))), st.sampled_from(JUNK), st.sampled_from(FLAGS))
+def test_no_value_in_any_field_causes_a_crash(path, junk, flags):
+    assert_answered_or_refused(json.dumps(with_value(WORLD, path, junk)), flags)
+
+
+LINES = stream(WORLD).splitlines()
+SLIPS = [
+    lambda line: "",
+    lambda line: f"{line}\n{line}",
+    lambda line: f"  {line}",
+    lambda line: line[2:],
+    lambda line: line.partition(":")[0] + ":",
+    lambda line: line.partition(":")[0] + ": http",
+    lambda line: line.partition(":")[0] + ": {{ .Values.x }}",
+    lambda line: f"{line}\n---",
+]
+
+
+@settings(derandomize=True, max_examples=100, deadline=None, database=None)
+@given(st.dictionaries(st.integers(0, len(LINES) - 1), st.sampled_from(SLIPS), max_size=3))
+def test_no_slip_in_the_text_causes_a_crash(slips):
+    lines = [slips[n](line) if n in slips else line for n, line in enumerate(LINES)]
+    assert_answered_or_refused("\n".join(lines))

@@ -5,25 +5,16 @@ from collections import Counter
 import pytest
 
 from cluster.lab.sandbox import objects as o
-from tests.support.simulate import placements, run, simulate, stream
-
-
-def running(name, node, cpu=1, owner=None, **fields):
-    """A pod as a dump has it."""
-    pod = o.pod(name, cpu, nodeName=node, **fields)
-    pod["metadata"] |= {"uid": f"uid-{name}", "resourceVersion": "7"}
-    if owner:
-        kind, owner_name = owner.split("/")
-        pod["metadata"]["ownerReferences"] = [
-            {"kind": kind, "name": owner_name, "controller": True}
-        ]
-    return pod
-
-
-def workload(kind, pod, **spec):
-    template = o.deployment(pod, 1)
-    del template["spec"]["replicas"]
-    return template | {"kind": kind, "spec": template["spec"] | spec}
+from tests.support.simulate import (
+    cron_job,
+    placements,
+    run,
+    running,
+    simulate,
+    stored,
+    stream,
+    workload,
+)
 
 
 def test_a_pod_that_does_not_fit_gets_the_schedulers_message():
@@ -206,3 +197,100 @@ def test_a_missing_storage_class_is_pointed_out():
     assert answer["notes"] == [
         "standard input: StatefulSet default/db: the input has no StorageClass that suits its claim"
     ]
+
+
+@pytest.mark.parametrize("group", ["storageclass", "storageclass.beta"])
+def test_either_annotation_marks_the_default_class(group):
+    marked = storage("disk.example.com", "WaitForFirstConsumer")
+    marked["metadata"]["annotations"] = {f"{group}.kubernetes.io/is-default-class": "true"}
+    assert set(placements(o.node("n1"), marked, DB).values()) == {"n1"}
+
+
+def test_a_waiting_claim_gets_a_default_class_that_comes_later():
+    claim = {"kind": "PersistentVolumeClaim", "metadata": {"name": "data"}, "spec": CLAIM}
+    dump = [o.node("n1"), stored(claim) | {"status": {"phase": "Pending"}}]
+    pod = o.pod("p", volumes=[{"name": "v", "persistentVolumeClaim": {"claimName": "data"}}])
+    assert placements(*dump, pod) == {"p": None}
+    assert placements(*dump, pod, storage("disk.example.com", "Immediate")) == {"p": "n1"}
+
+
+def test_a_short_node_has_a_kubelets_labels():
+    short = "{kind: Node, metadata: {name: %s, labels: {%s}}, status: {capacity: {cpu: 4}}}"
+    nodes = [short % ("usual", ""), short % ("arm", "kubernetes.io/arch: arm64")]
+    selectors = {
+        "linux": {"kubernetes.io/os": "linux", "kubernetes.io/arch": "amd64"},
+        "beta": {"beta.kubernetes.io/arch": "arm64"},
+        "windows": {"kubernetes.io/os": "windows"},
+    }
+    pods = [o.pod(name, nodeSelector=selector) for name, selector in selectors.items()]
+    assert placements(*nodes, *pods) == {"linux": "usual", "beta": "arm", "windows": None}
+    [note] = simulate(*nodes, o.pod("p", resources={"ephemeral-storage": "1Gi"}))["notes"]
+    assert "add it to the nodes' status.capacity" in note
+
+
+def test_a_cron_job_runs_once():
+    nightly = cron_job(o.pod("nightly", 3), parallelism=2)
+    assert placements(o.node("n1"), nightly) == {"nightly-run-1": "n1", "nightly-run-2": None}
+    assert placements(o.node("n1"), cron_job(o.pod("off"), suspend=True)) == {}
+    answer = simulate(o.node("n1"), stored(nightly))
+    assert answer["pods"] == []
+    assert answer["notes"] == ["no new run is simulated for the cluster's 1 CronJob"]
+
+
+@pytest.mark.parametrize(("policy", "node"), [("Allow", None), ("Forbid", "n1"), ("Replace", "n1")])
+def test_a_cron_jobs_runs_overlap_only_if_allowed(policy, node):
+    job = stored(workload("Job", o.pod("nightly-9", 3))) | {"apiVersion": "batch/v1"}
+    job["metadata"]["ownerReferences"] = [
+        {"kind": "CronJob", "name": "nightly", "controller": True}
+    ]
+    pod = running("nightly-9-x", "n1", 3, "Job/nightly-9", labels={"app": "nightly-9"})
+    nightly = cron_job(o.pod("nightly", 3), concurrencyPolicy=policy)
+    assert placements(o.node("n1"), job, pod, nightly) == {"nightly-run-1": node}
+
+
+def test_a_finished_job_runs_again_only_with_another_template():
+    def job(cpu):
+        return workload("Job", o.pod("migrate", cpu)) | {"apiVersion": "batch/v1"}
+
+    done = stored(job(1)) | {"status": {"succeeded": 1}}
+    assert placements(o.node("n1"), done, job(1)) == {}
+    assert placements(o.node("n1"), done, job(9)) == {"migrate-1": None}
+
+
+def test_a_webhooks_sidecar_is_no_change_of_template():
+    pod = running("web-abc-x", "n1", 1, "ReplicaSet/web-abc", labels={"app": "web"})
+    pod["spec"]["containers"].append({"name": "proxy", "image": "proxy"})
+    web = o.deployment(o.pod("web", 1), 1)
+    assert placements(o.node("n1"), pod, stored(web)) == {}
+    assert placements(o.node("n1"), pod, stored(web), web) == {}
+
+
+def test_even_an_empty_affinity_is_a_change_of_template():
+    dump = [o.node("n1"), *WEB, stored(o.deployment(o.pod("web", 1), 3))]
+    assert len(placements(*dump, o.deployment(o.pod("web", 1, affinity={}), 3))) == 3
+
+
+def quota(hard, **status):
+    metadata = {"name": "team"}
+    return {"kind": "ResourceQuota", "metadata": metadata, "spec": {"hard": hard}, "status": status}
+
+
+def test_a_pod_past_its_quota_is_not_created():
+    world = [o.node("n1", 9), quota({"cpu": 4}), WEB[0], o.deployment(o.pod("api", 2), 2)]
+    assert [(pod["node"], pod["message"]) for pod in simulate(*world)["pods"]] == [
+        ("n1", ""),
+        (None, "not created: exceeded quota: team, requested: cpu=2, used: cpu=3, limited: cpu=4"),
+    ]
+    assert run("-", "--check", "--explain", input=stream(world)).exit_code == 1
+
+
+def test_a_quotas_status_stands_in_for_pods_that_the_input_lacks():
+    world = [o.node("n1", 9), stored(quota({"pods": 5}, used={"pods": 4})), *WEB]
+    assert placements(*world, o.pod("a"), o.pod("b")) == {"a": "n1", "b": None}
+
+
+def test_a_claim_past_its_quota_keeps_its_pod_pending():
+    disks = storage("disk.example.com", "Immediate")
+    answer = simulate(o.node("n1"), disks, quota({"requests.storage": "2Gi"}), DB)
+    assert [pod["node"] for pod in answer["pods"]] == ["n1", "n1", None]
+    assert "data-db-2 is not created: exceeded quota: team" in answer["notes"][0]

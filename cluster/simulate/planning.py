@@ -1,0 +1,76 @@
+"""Answers a question about a cluster, with as many simulations as it takes."""
+
+from dataclasses import dataclass, replace
+
+from cluster.explain.section import counted, some
+from cluster.simulate import nodes, scenario
+from cluster.simulate.objects import Inventory
+from cluster.simulate.scenario import Changes
+from cluster.simulate.simulation import Simulation
+from cluster.simulate.sizing import Sizing, fewest_copies
+from workers.engine import SchedulerConfig
+
+
+@dataclass(frozen=True)
+class Answer:
+    simulation: Simulation
+    notes: list[str]
+    sizing: Sizing | None = None
+
+
+def answer(
+    inventory: Inventory,
+    config: SchedulerConfig,
+    scheduler_name: str,
+    changes: Changes,
+    auto: str | None = None,
+) -> Answer:
+    """`auto` names the nodes to add as few copies of as will do. `inventory` is left as it is."""
+
+    def simulate(changes: Changes) -> Simulation:
+        prepared = inventory.copy()
+        scenario.prepare(prepared, changes)
+        simulation = Simulation(prepared, config, scheduler_name)
+        simulation.run()
+        return simulation
+
+    sizing = None
+    if auto is None:
+        simulation = simulate(changes)
+    else:
+        registered = inventory.copy()
+        nodes.register(registered)
+        sizing, simulation = fewest_copies(
+            nodes.models(registered, auto),
+            lambda copies: simulate(changes.adding(copies)),
+            room=nodes.MAX_NODES - len(inventory["Node"]) - sum(changes.add.values()),
+        )
+        changes = changes.adding(sizing.copies)
+
+    notes = [*simulation.inventory.notes, *_placed_on_failed_nodes(simulation)]
+    if changes.remove:
+        outage = replace(changes, remove=(), fail=(*changes.fail, *changes.remove))
+        notes.append(_compared_with_outage(simulation, simulate(outage)))
+    return Answer(simulation, notes, sizing)
+
+
+def _placed_on_failed_nodes(simulation: Simulation) -> list[str]:
+    failed = {usage.node.name for usage in simulation.usage() if usage.unreachable}
+    keys = [
+        key
+        for key, outcome in simulation.outcomes.items()
+        if outcome.node in failed
+        and not (outcome.pod.controller and outcome.pod.controller.kind == "DaemonSet")
+    ]
+    return (
+        [f"pods placed on an unreachable node, which they tolerate: {some(keys)}"] if keys else []
+    )
+
+
+def _compared_with_outage(removal: Simulation, outage: Simulation) -> str:
+    pending = len(outage.pending())
+    same = "also " if pending == len(removal.pending()) else ""
+    return (
+        "--remove-nodes deletes the nodes. In an outage they stay, and count as spread domains: "
+        f"--fail-nodes {same}leaves {counted(pending, 'pod')} pending"
+    )
