@@ -6,6 +6,9 @@ from typing import Literal
 from msgspec import Struct
 
 from cluster.coordination.queues import RecordedDecision
+from cluster.explain.groups import CauseGroup
+from cluster.explain.holders import ScarceResource
+from cluster.explain.waiting import Waiting
 from workers.engine import Explanation
 
 State = Literal["pending", "gated", "bound", "terminating", "finished"]
@@ -35,10 +38,27 @@ class Answer(Struct, kw_only=True):
     last_leader: str | None = None  # from the Lease, when Redis cannot say who leads
     redis_error: str | None = None
     queue: Queue | None = None
+    waiting: Waiting | None = None
     explanation: Explanation | None = None
+    scarce: list[ScarceResource] = []
     decision: RecordedDecision | None = None
     trace_id: str | None = None
     trace_url: str | None = None
+    notes: list[str] = []
+
+
+class Overview(Struct, kw_only=True):
+    """The pending pods of a workload, of a namespace or of the cluster."""
+
+    namespace: str | None
+    workload: str | None
+    pending: int
+    bound: int
+    causes: list[CauseGroup]
+    examples: list[Answer] = []
+    """For a workload, the whole answer for one pod of each cause."""
+    leader: str | None = None
+    redis_error: str | None = None
     notes: list[str] = []
 
 

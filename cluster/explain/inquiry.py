@@ -1,4 +1,4 @@
-"""Gathers what is known about one pod: from the API server, and from Redis if it answers.
+"""Gathers what is known about pods: from the API server, and from Redis if it answers.
 
 A pending pod is judged afresh, here, against a list of the cluster and under the leader's
 configuration. That asks nothing of the leader, and works when there is none.
@@ -6,119 +6,250 @@ configuration. That asks nothing of the leader, and works when there is none.
 
 import asyncio
 import contextlib
-from dataclasses import dataclass
-from urllib.parse import quote
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import dataclass, field
+from http import HTTPStatus
 
-import redis
-from msgspec.structs import replace
+import redis.asyncio
 
-from cluster.coordination.commit_log import CannotLead, Unconfirmed
+from cluster.coordination.commit_log import CannotLead, Intent, Unconfirmed
+from cluster.coordination.queues import RecordedDecision
 from cluster.coordination.view import View
-from cluster.explain.answer import Answer, Queue, State, trace_url
-from cluster.kube.client import ApiClient, Object
+from cluster.explain import report
+from cluster.explain.answer import Answer, Overview, Queue, State, trace_url
+from cluster.explain.groups import Grouping
+from cluster.explain.held import held_pods
+from cluster.explain.snapshot import Snapshot
+from cluster.explain.target import POD, Target
+from cluster.explain.waiting import volume_ties
+from cluster.kube.client import ApiClient, ApiError, Object
 from cluster.kube.lease import LeaseStore
-from cluster.kube.resources import list_all, record_of
 from cluster.observe.pod_trace import trace_id
 from workers import config as configuration
-from workers.engine import Engine, Explanation, SchedulerConfig, default_config
+from workers.engine import SchedulerConfig, default_config
 from workers.keys import Keys
 from workers.model import Pod, parse
 from workers.outage import describe
 from workers.redis_address import RedisAddress
 
 _REDIS_TIMEOUT = 2.0
+_GROUPS_ADVISED = 50
+_EXAMPLES = 3
 
 
-@dataclass(frozen=True)
+class NotFound(Exception):
+    """No object has the name that was asked about."""
+
+
+@dataclass
+class _Installation:
+    """What Redis and the Lease say of the scheduler."""
+
+    config: SchedulerConfig
+    jaeger_url: str
+    leader: str | None = None
+    last_leader: str | None = None
+    redis_error: str | None = None
+    held: dict[str, RecordedDecision] = field(default_factory=dict)
+    intents: Sequence[Intent] = ()
+    notes: list[str] = field(default_factory=list)
+    """Caveats for a judgement made under this."""
+
+
 class Inquiry:
-    client: ApiClient
-    redis: RedisAddress | None
-    scheduler_name: str
-    lease_namespace: str
-    config: SchedulerConfig | None = None  # this and `jaeger_url` override the replicas'
-    jaeger_url: str = ""
+    """One question. Its methods raise ApiError if the cluster cannot be read."""
 
-    async def about(self, namespace: str, name: str) -> Answer:
-        """Raises ApiError if the pod, or the cluster around it, cannot be read."""
-        path = f"/api/v1/namespaces/{quote(namespace, safe='')}/pods/{quote(name, safe='')}"
-        obj = await self.client.request("GET", path)
-        pod = parse("Pod", obj)
+    def __init__(
+        self,
+        client: ApiClient,
+        redis: RedisAddress | None,
+        scheduler_name: str,
+        lease_namespace: str,
+        config: SchedulerConfig | None = None,  # this and `jaeger_url` override the replicas'
+        jaeger_url: str = "",
+    ) -> None:
+        self._client, self._redis, self._name = client, redis, scheduler_name
+        self._keys = Keys(scheduler_name)
+        self._lease = LeaseStore(client, lease_namespace, scheduler_name, "", timeout=3)
+        self._has_config = config is not None
+        self._berth = _Installation(config or default_config(scheduler_name), jaeger_url)
+        self._snapshot: Snapshot | None = None
+
+    async def about(self, readings: Sequence[Target]) -> Answer | Overview:
+        """Answers for the first of the readings that exists."""
+        target, obj = await self._find(readings)
+        await self._read_installation()
+        if target.kind == POD:
+            return await self._about_pod(obj)
+        return await self._about_workload(target, obj)
+
+    async def about_all(self, namespace: str | None) -> Overview:
+        await self._read_installation()
+        snapshot = await self._cluster()
+        pods = [pod for pod in snapshot.pods.values() if namespace in (None, pod.namespace)]
+        return self._overview(snapshot, pods, namespace, workload=None)
+
+    async def _find(self, readings: Sequence[Target]) -> tuple[Target, Object]:
+        for target in readings:
+            try:
+                return target, await self._client.request("GET", target.path)
+            except ApiError as error:
+                # Somebody who may read only their own namespace cannot look into "deploy".
+                passed_over = error.status == HTTPStatus.FORBIDDEN and target != readings[-1]
+                if error.status != HTTPStatus.NOT_FOUND and not passed_over:
+                    raise
+        raise NotFound(f"there is no {', and no '.join(map(str, reversed(readings)))}")
+
+    async def _about_pod(self, obj: Object) -> Answer:
+        pod, berth = parse("Pod", obj), self._berth
         assert isinstance(pod, Pod)
         answer = _from_pod(pod, obj)
-
-        config_text, jaeger_url = await self._ask_redis(pod, answer)
-        if answer.redis_error:
-            answer.last_leader = await self._last_leader()
-        config = self.config or self._replicas_config(config_text, answer)
-        answer.profiles = list(config.profiles)
-        answer.is_ours = pod.scheduler_name in config.profiles or bool(
+        decision = await self._ask_redis_about(pod, answer)
+        if decision and decision.node == pod.node_name:
+            answer.decision = decision
+        answer.leader, answer.redis_error = berth.leader, berth.redis_error
+        answer.last_leader = berth.last_leader if berth.redis_error else None
+        answer.profiles = list(berth.config.profiles)
+        answer.is_ours = pod.scheduler_name in berth.config.profiles or bool(
             answer.queue or answer.decision or answer.trace_id
         )
         if answer.is_ours:
             answer.trace_id = answer.trace_id or trace_id(pod.uid)
-            answer.trace_url = trace_url(self.jaeger_url or jaeger_url, answer.trace_id)
+            answer.trace_url = trace_url(berth.jaeger_url, answer.trace_id)
         if answer.state == "pending":
-            answer.explanation = await self._judge(pod, config)
+            snapshot = await self._cluster()
+            answer.waiting = snapshot.waiting(pod, decision)
+            answer.explanation = report.unless_waiting(snapshot.explain(pod), answer.waiting)
+            answer.notes += berth.notes
+            if not answer.explanation.feasible:
+                answer.scarce = snapshot.scarce(pod)
+                answer.notes += volume_ties(pod, snapshot.engine.get)
+                nearest = {miss.node for miss in answer.explanation.nearest}
+                others = {
+                    other.key: waiting
+                    for other, node in snapshot.held.values()
+                    if node in nearest and other.uid != pod.uid
+                    if (waiting := snapshot.waiting(other))
+                }
+                answer.notes += report.held_room(others)
         return answer
 
-    async def _ask_redis(self, pod: Pod, answer: Answer) -> tuple[str, str]:
-        """Fills in `answer`, and returns the replicas' configuration and Jaeger address."""
-        if self.redis is None:
-            answer.redis_error = "no --redis was given"
-            return "", ""
-        try:
-            async with (
-                asyncio.timeout(3 * _REDIS_TIMEOUT),
-                self.redis.async_client(_REDIS_TIMEOUT) as client,
-            ):
-                view = View(client, Keys(self.scheduler_name))
+    async def _about_workload(self, target: Target, obj: Object) -> Overview:
+        owners = {obj["metadata"]["uid"]}
+        if target.kind.owns:
+            owners = {
+                child["metadata"]["uid"]
+                async for page in self._client.pages(target.kind.owns.path(target.namespace), {})
+                for child in page["items"] or ()
+                if any(ref["uid"] in owners for ref in child["metadata"].get("ownerReferences", ()))
+            }
+        snapshot = await self._cluster()
+        pods = [p for p in snapshot.pods.values() if p.controller and p.controller.uid in owners]
+        workload = f"{target.kind.name}/{target.name}"
+        overview = self._overview(snapshot, pods, target.namespace, workload)
+        for condition in obj.get("status", {}).get("conditions", ()):
+            if condition.get("type") == "ReplicaFailure" and condition.get("status") == "True":
+                overview.notes.append(f"It cannot create pods: {condition.get('message', '')}")
+        for cause in overview.causes[:_EXAMPLES]:
+            example = Target(target.namespace, POD, snapshot.pods[cause.workloads[0].pod].name)
+            try:
+                overview.examples.append(await self._about_pod((await self._find([example]))[1]))
+            except NotFound:
+                overview.notes.append(f"The pod {example.name} has just been deleted.")
+        return overview
+
+    def _overview(
+        self, snapshot: Snapshot, pods: Sequence[Pod], namespace: str | None, workload: str | None
+    ) -> Overview:
+        berth = self._berth
+        grouping = Grouping(berth.config.profiles)
+        pending = [pod for pod in pods if not (pod.node_name or pod.terminating)]
+        for pod in pending:
+            grouping.add(pod, snapshot.waiting(pod))
+        causes = grouping.causes()
+        shown = [group for cause in causes for group in cause.workloads[: report.WORKLOADS_SHOWN]]
+        for group in shown[:_GROUPS_ADVISED]:
+            pod = snapshot.pods[group.pod]
+            if pod.scheduler_name in berth.config.profiles and not pod.gated:
+                group.advice = report.advice(snapshot.explain(pod), snapshot.waiting(pod))
+        return Overview(
+            namespace=namespace,
+            workload=workload,
+            pending=len(pending),
+            bound=sum(1 for pod in pods if pod.node_name),
+            causes=causes,
+            leader=berth.leader,
+            redis_error=berth.redis_error,
+            notes=list(berth.notes) if pending else [],
+        )
+
+    async def _cluster(self) -> Snapshot:
+        if self._snapshot is None:
+            snapshot = self._snapshot = Snapshot(self._berth.config)
+            await snapshot.read(self._client)
+            snapshot.hold_intents(self._berth.intents)
+            snapshot.hold_recorded(self._berth.held)
+            if self._berth.redis_error:
+                snapshot.hold_inferred()
+        return self._snapshot
+
+    async def _read_installation(self) -> None:
+        berth, config_text = self._berth, ""
+        if self._redis is None:
+            berth.redis_error = "no --redis was given"
+        else:
+            async with self._connected(self._redis) as client:
+                view = View(client, self._keys)
                 leader = await view.leader()
-                replica = leader or next(iter(await view.replicas()), None)
-                answer.leader = leader.id if leader else None
-                if pod.node_name:
-                    decision = await view.decision(pod.uid)
-                    answer.decision = (
-                        decision if decision and decision.node == pod.node_name else None
-                    )
-                elif position := await view.position(pod):
-                    answer.queue = Queue(
-                        position.queue,
-                        position.history.attempts,
-                        position.ahead,
-                        position.backoff_left,
-                    )
-        except (redis.RedisError, TimeoutError) as error:
-            answer.redis_error = f"cannot use Redis at {self.redis}: {describe(error)}"
-            return "", ""
-        return (replica.configuration, replica.jaeger_url) if replica else ("", "")
+                if replica := leader or next(iter(await view.replicas()), None):
+                    config_text = replica.configuration
+                    berth.jaeger_url = berth.jaeger_url or replica.jaeger_url
+                if leader:
+                    berth.leader, berth.held = leader.id, await held_pods(client, self._keys)
+        try:
+            if stored := await self._lease.read():
+                berth.last_leader, berth.intents = stored.holder or None, stored.log.intents
+        except (Unconfirmed, CannotLead) as error:
+            if berth.leader is None:  # otherwise Redis has told of the same pods
+                berth.notes.append(f"Binds that are under way are not counted: {error}.")
+        if not self._has_config:
+            self._adopt_config(config_text)
 
-    async def _last_leader(self) -> str | None:
-        lease = LeaseStore(self.client, self.lease_namespace, self.scheduler_name, "", timeout=3)
-        with contextlib.suppress(Unconfirmed, CannotLead):
-            if stored := await lease.read():
-                return stored.holder or None
-        return None
-
-    def _replicas_config(self, text: str, answer: Answer) -> SchedulerConfig:
+    def _adopt_config(self, text: str) -> None:
+        berth = self._berth
         if text:
             try:
                 source = "the replicas' configuration"
-                return configuration.loads(text, self.scheduler_name, source=source).config
+                berth.config = configuration.loads(text, self._name, source=source).config
             except configuration.ConfigError as error:
-                answer.notes.append(f"Judged by the default profile. {error}")
-        elif answer.leader is None and answer.state == "pending":
-            answer.notes.append("Judged by the default profile; --config names another.")
-        return default_config(self.scheduler_name)
+                berth.notes.append(f"Judged by the default profile. {error}")
+        elif berth.leader is None:
+            berth.notes.append("Judged by the default profile; --config names another.")
 
-    async def _judge(self, pod: Pod, config: SchedulerConfig) -> Explanation:
-        engine = Engine(config)
-        async for kind, obj in list_all(self.client):
-            if record := record_of(kind, obj):
-                engine.apply(record)
-        if pod.scheduler_name not in config.profiles:
-            pod = replace(pod, scheduler_name=next(iter(config.profiles)))
-        engine.apply(pod)  # as it was asked about, even if it has been bound since
-        return engine.explain(pod)
+    async def _ask_redis_about(self, pod: Pod, answer: Answer) -> RecordedDecision | None:
+        """Fills in the pod's queue, and returns its last decision."""
+        if self._redis and not self._berth.redis_error:
+            async with self._connected(self._redis) as client:
+                view = View(client, self._keys)
+                if not pod.node_name and (position := await view.position(pod)):
+                    attempts = position.history.attempts
+                    answer.queue = Queue(
+                        position.queue, attempts, position.ahead, position.backoff_left
+                    )
+                return await view.decision(pod.uid)
+        return None
+
+    @contextlib.asynccontextmanager
+    async def _connected(self, address: RedisAddress) -> AsyncIterator[redis.asyncio.Redis]:
+        """A failure ends the block, and becomes part of the answer."""
+        try:
+            async with (
+                asyncio.timeout(3 * _REDIS_TIMEOUT),
+                address.async_client(_REDIS_TIMEOUT) as client,
+            ):
+                yield client
+        except (redis.RedisError, TimeoutError) as error:
+            self._berth.redis_error = f"cannot use Redis at {address}: {describe(error)}"
 
 
 def _from_pod(pod: Pod, obj: Object) -> Answer:

@@ -1,37 +1,131 @@
 """Puts an answer into words."""
 
-from collections.abc import Iterator
+import time
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 
+from msgspec.structs import replace
+
 from cluster.coordination.queues import DECISION_LIFE_SECONDS, DECISIONS_KEPT, RecordedDecision
-from cluster.explain.answer import Answer, Queue
+from cluster.explain import holders, waiting
+from cluster.explain.answer import Answer, Overview, Queue
+from cluster.explain.groups import CauseGroup
 from cluster.explain.obstacles import obstacles
-from cluster.explain.section import Section, counted
+from cluster.explain.section import Section, counted, duration
+from cluster.explain.waiting import Waiting
 from workers.engine import Explanation
 from workers.model import Pod
 
+WORKLOADS_SHOWN = 10
+"""Of each cause."""
+CAUSES_SHOWN = 25
+_HELD_SHOWN = 3
 _GATED = "No scheduler looks at it until its scheduling gates are removed"
+_NO_LEADER = "There is no leader, so nothing is being scheduled. See berth status."
 
 
 def answer(found: Answer) -> Iterator[Section]:
-    """For `berth explain`."""
+    """For `berth explain POD`."""
     yield Section(lines=[*_situation(found), *_scheduler(found), *found.notes])
     if found.explanation:
-        yield from obstacles(found.explanation)
+        yield from _judgement(found.explanation, found.waiting)
+    yield from map(holders.section, found.scarce)
     if found.decision:
         yield _ranking(found.decision)
     if found.trace_id:
         yield Section("Trace", [found.trace_url or found.trace_id])
 
 
-def pending(pod: Pod, explanation: Explanation) -> list[Section]:
-    """For the status page, which shows the leader and the queues by itself."""
+def overview(found: Overview) -> Iterator[Section]:
+    """For `berth explain` of a workload, or of nothing in particular."""
+    scope = f"The namespace {found.namespace}" if found.namespace else "The cluster"
+    if found.workload:
+        scope = f"{found.workload} in the namespace {found.namespace}"
+    lines = [f"{scope} has {counted(found.pending, 'pending pod')}, and {found.bound:,} bound."]
+    if found.pending and not found.examples:
+        if found.redis_error:
+            lines.append(_api_alone(found.redis_error))
+        elif found.leader is None:
+            lines.append(_NO_LEADER)
+    said_below = {note for example in found.examples for note in example.notes}
+    yield Section(lines=[*lines, *(note for note in found.notes if note not in said_below)])
+    yield from map(_cause, found.causes[:CAUSES_SHOWN])
+    if rest := found.causes[CAUSES_SHOWN:]:
+        pods = counted(sum(cause.count for cause in rest), "pod")
+        yield Section(lines=[f"{pods} with {counted(len(rest), 'other cause')}: see --json."])
+    for example in found.examples:
+        yield from answer(example)
+
+
+def _cause(cause: CauseGroup) -> Section:
+    lines = []
+    for group in cause.workloads[:WORKLOADS_SHOWN]:
+        age = duration(time.time() - group.since)
+        if group.workload:
+            name = f"{group.namespace}/{group.workload}"
+            lines.append(f"{name}: {counted(group.count, 'pod')}, for up to {age}")
+        elif group.count > 1:
+            lines.append(f"{group.pod} and {group.count - 1:,} like it, for up to {age}")
+        else:
+            lines.append(f"{group.pod}, for {age}")
+        if group.advice:
+            lines.append(f"    {group.advice}")
+    if rest := cause.workloads[WORKLOADS_SHOWN:]:
+        lines.append(f"and {counted(sum(group.count for group in rest), 'other pod')}")
+    return Section(f"{counted(cause.count, 'pod')}: {cause.cause}", lines)
+
+
+def advice(explanation: Explanation, wait: Waiting | None) -> str:
+    """One line that stands for a whole explanation."""
+    if wait and (explanation.feasible or not wait.node):
+        return f"waits for: {wait.waiting_for}"
+    return explanation.smallest_change or explanation.message
+
+
+def pending(
+    pod: Pod, explanation: Explanation, wait: Waiting | None, held: Mapping[str, Waiting]
+) -> list[Section]:
+    """For the status page, which shows the leader and the queues by itself.
+
+    `held` has, by key, the other pods that hold room on the node that this one would go to.
+    """
     lines = [f"{_GATED}."] if pod.gated else []
     if (condition := pod.scheduled_condition) and not pod.gated:
         lines.append(f"Last attempt: {condition.message}")
     if pod.nominated_node:
         lines.append(_nominated(pod.nominated_node))
-    return [Section(lines=lines), *obstacles(explanation)]
+    if held and not wait:
+        caveat = "A standby does not count that room. berth explain does, and says what would help."
+        return [Section(lines=lines), Section("Room is held", [*held_room(held), caveat])]
+    return [Section(lines=lines), *_judgement(explanation, wait)]
+
+
+def unless_waiting(explanation: Explanation, wait: Waiting | None) -> Explanation:
+    """To have a node that fits is not the whole truth about a pod that waits for something else."""
+    if wait and explanation.feasible:
+        return replace(explanation, message=f"waits for: {wait.waiting_for}")
+    return explanation
+
+
+def held_room(held: Mapping[str, Waiting]) -> Sequence[str]:
+    lines = [
+        f"The leader holds room on {wait.node} for {key}, which waits for: {wait.waiting_for}."
+        for key, wait in sorted(held.items())[:_HELD_SHOWN]
+    ]
+    if more := len(held) - len(lines):
+        lines.append(f"It holds room for {counted(more, 'more pod')}.")
+    return lines
+
+
+def _judgement(explanation: Explanation, wait: Waiting | None) -> Iterator[Section]:
+    if wait:
+        yield waiting.section(wait, time.time())
+    if not (wait and explanation.feasible):
+        yield from obstacles(explanation)
+
+
+def _api_alone(redis_error: str) -> str:
+    return f"This answer comes from the API server alone: {redis_error}."
 
 
 def _nominated(node: str) -> str:
@@ -65,7 +159,7 @@ def _scheduler(found: Answer) -> Iterator[str]:
         if found.explanation:
             yield "What follows is how Berth would judge it."
     if found.redis_error:
-        yield f"This answer comes from the API server alone: {found.redis_error}."
+        yield _api_alone(found.redis_error)
         if found.last_leader:
             yield f"By the Lease, {found.last_leader} led last."
     elif found.is_ours and found.state == "bound" and not found.decision:
@@ -75,10 +169,10 @@ def _scheduler(found: Answer) -> Iterator[str]:
         )
     elif found.is_ours and found.state == "pending":
         if found.leader is None:
-            yield "There is no leader, so nothing is being scheduled. See berth status."
-        if found.queue:
+            yield _NO_LEADER
+        if found.queue and not (found.waiting and found.waiting.holds_room):
             yield _queue(found.queue)
-        elif found.leader:
+        elif found.leader and not found.queue:
             yield f"The leader, {found.leader}, has not queued it yet."
 
 
@@ -96,7 +190,7 @@ def _queue(queue: Queue) -> str:
                 f"{where}. Next retry: when the cluster changes in a way that could help.{backoff}"
             )
         case "inflight":
-            return "The leader is placing or binding it now, or waiting for its volumes."
+            return "The leader is placing it now."
 
 
 def _ranking(decision: RecordedDecision) -> Section:

@@ -22,3 +22,11 @@ def some(names: Sequence[str], total: int | None = None, shown: int = 5) -> str:
     """A list such as "n1, n2 and 7 more"."""
     left_out = (len(names) if total is None else total) - len(names[:shown])
     return ", ".join(names[:shown]) + (f" and {left_out:,} more" if left_out > 0 else "")
+
+
+def duration(seconds: float) -> str:
+    """In the largest unit of which there are at least two."""
+    for length, unit in ((86_400, "d"), (3600, "h"), (60, "min")):
+        if seconds >= 2 * length:
+            return f"{seconds // length:.0f} {unit}"
+    return f"{max(0.0, seconds):.0f} s"

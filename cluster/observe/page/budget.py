@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -23,17 +23,35 @@ class Budget:
         self._rested_at = 0.0
 
     async def run(self, job: Callable[[], T]) -> T:
+        def in_one_step() -> Generator[None, None, T]:
+            yield
+            return job()
+
+        return await self.run_in_steps(in_one_step())
+
+    async def run_in_steps(self, steps: Generator[None, None, T]) -> T:
+        """The event loop gets a turn wherever the job yields."""
         if self._waiting >= self._max_waiting:
             raise Busy
         self._waiting += 1
         try:
             async with self._turn:
                 await asyncio.sleep(self._rested_at - time.monotonic())
-                started = time.monotonic()
-                try:
-                    return job()
-                finally:
-                    ended = time.monotonic()
-                    self._rested_at = ended + (ended - started) * self._rest_per_second
+                return await self._finish(steps)
         finally:
             self._waiting -= 1
+
+    async def _finish(self, steps: Generator[None, None, T]) -> T:
+        spent = 0.0
+        while True:
+            started = time.monotonic()
+            try:
+                next(steps)
+            except StopIteration as finished:
+                result: T = finished.value
+                return result
+            finally:
+                ended = time.monotonic()
+                spent += ended - started
+                self._rested_at = ended + spent * self._rest_per_second
+            await asyncio.sleep(0)

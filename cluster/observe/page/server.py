@@ -5,7 +5,6 @@ name: a web site cannot read it by pointing its own name at 127.0.0.1.
 """
 
 import asyncio
-import heapq
 import ipaddress
 import time
 from collections.abc import Iterable
@@ -19,12 +18,12 @@ from aiohttp.typedefs import Handler
 from cluster.explain import report
 from cluster.explain.answer import trace_url, web_address
 from cluster.observe.page.budget import Budget, Busy
+from cluster.observe.page.listing import listing
+from cluster.observe.page.waits import Waits
 from workers.engine import Explanation
 from workers.model import Pod
 
-LISTED_PODS = 100
 _STATUS_LIFETIME = 0.5
-_LONGEST_MESSAGE = 300
 
 _FILES = {
     "index.html": "text/html",
@@ -60,8 +59,9 @@ class Source(Protocol):
     def trace_id(self, uid: str) -> str: ...
 
 
-def application(source: Source) -> web.Application:
-    api = _Api(source)
+def application(source: Source, waits: Waits | None = None) -> web.Application:
+    """Without `waits`, the page knows nothing of claims or of room that the leader holds."""
+    api = _Api(source, waits or Waits.unknown())
     app = web.Application(middlewares=[_guard])
     app.on_response_prepare.append(_add_headers)
     app.router.add_get("/api/status", api.status)
@@ -115,7 +115,8 @@ def _json(value: object) -> web.Response:
 
 
 class _Api:
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, waits: Waits) -> None:
+        self._waits = waits
         self._source = source
         self._budget = Budget(share=0.05, max_waiting=16)
         self._asking = asyncio.Lock()
@@ -126,11 +127,14 @@ class _Api:
 
     async def pending(self, request: web.Request) -> web.Response:
         search = request.query.get("search", "").lower()
-        return _json(await self._budget.run(lambda: self._list(search)))
+        await self._waits.refresh()
+        steps = listing(self._source.pending, self._waits, search)
+        return _json(await self._budget.run_in_steps(steps))
 
     async def explain(self, request: web.Request) -> web.Response:
         key = request.query.get("pod", "")
         jaeger_url = (self._status or await self._recent_status())["jaeger_url"]
+        await self._waits.refresh()
         return _json(await self._budget.run(lambda: self._explain(key, jaeger_url)))
 
     async def _recent_status(self) -> dict[str, Any]:
@@ -144,40 +148,16 @@ class _Api:
                 }
             return self._status
 
-    def _list(self, search: str) -> dict[str, Any]:
-        pods = list(self._source.pending())
-        matching = [pod for pod in pods if search in pod.key] if search else pods
-        first = heapq.nsmallest(
-            LISTED_PODS, matching, key=lambda p: (-p.priority, p.created, p.key)
-        )
-        now = time.time()
-        return {
-            "total": len(pods),
-            "matching": len(matching),
-            "pods": [_summary(pod, now) for pod in first],
-        }
-
     def _explain(self, key: str, jaeger_url: str | None) -> dict[str, Any]:
-        pod = next((pod for pod in self._source.pending() if pod.key == key), None)
+        pending = list(self._source.pending())
+        pod = next((pod for pod in pending if pod.key == key), None)
         if pod is None:
             raise web.HTTPNotFound(text="This pod is not pending any more.")
+        explanation = self._source.explain(pod)
+        # A standby's engine lacks the leader's reservations, so it may see room where none is.
+        best = explanation.ranking[0].node if explanation.ranking else ""
+        held = self._waits.holding_room_on(best, pending) if best else {}
         return {
-            "sections": report.pending(pod, self._source.explain(pod)),
+            "sections": report.pending(pod, explanation, self._waits.of(pod), held),
             "trace_url": trace_url(jaeger_url, self._source.trace_id(pod.uid)),
         }
-
-
-def _summary(pod: Pod, now: float) -> dict[str, Any]:
-    condition = pod.scheduled_condition
-    if pod.gated:
-        state = "Gated"
-    elif pod.nominated_node:
-        state = "Preempting"
-    else:
-        state = (condition and condition.reason) or "Queued"
-    return {
-        "key": pod.key,
-        "state": state,
-        "message": condition.message[:_LONGEST_MESSAGE] if condition else "",
-        "age": max(0.0, now - pod.created),
-    }

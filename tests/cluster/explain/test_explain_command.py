@@ -1,6 +1,7 @@
 """`berth explain` against a real API server, Redis and leader."""
 
 import json
+import re
 
 import pytest
 from typer.testing import CliRunner
@@ -9,6 +10,8 @@ from cluster.cli import app
 from cluster.explain.answer import trace_url
 from cluster.lab.sandbox import objects as o
 from cluster.lab.sandbox.waiting import wait_until
+from tests.e2e import storage
+from tests.workers.engine.scene import edit
 
 JAEGER = "https://jaeger.example.invalid"  # only ever printed
 CONFIG = """
@@ -49,6 +52,21 @@ def cluster(module_sandbox, tmp_path_factory):
     for name in ("web", "picky"):
         sandbox.wait_unschedulable(name)
     return sandbox
+
+
+@pytest.fixture(scope="module")
+def dead_provisioner(cluster):
+    """The trainer holds both GPUs while it waits for a volume that nobody makes."""
+    gpus, api = {"example.com/gpu": 2}, cluster.api
+    gpu_node = o.node("gpu-0", "50m", resources=gpus)
+    api.create_many([gpu_node, storage.storage_class(), storage.claim("data")])
+    api.create(o.pod("trainer", None, resources=gpus, volumes=storage.mounts("data")))
+    wait_until(
+        lambda: api.get("PersistentVolumeClaim", "data")["metadata"].get("annotations"),
+        "a node to be selected",
+    )
+    api.create(o.pod("notebook", None, resources=gpus))
+    cluster.wait_unschedulable("notebook")
 
 
 @pytest.fixture
@@ -108,6 +126,75 @@ def test_pods_that_berth_does_not_try(explain):
 def test_bad_input(explain):
     assert "no pod absent in the namespace default" in explain("absent", exit_code=2)
     assert "is not a pod's" in explain("../nodes", exit_code=2)
+
+
+def owned(obj, owner):
+    reference = {key: owner[key] for key in ("apiVersion", "kind")} | {"controller": True}
+    reference |= {key: owner["metadata"][key] for key in ("name", "uid")}
+    return edit(obj, metadata={"ownerReferences": [reference]})
+
+
+def test_a_workload_and_then_everything_pending(cluster, explain):
+    api = cluster.api
+    api.create(o.namespace("shop"))
+    labels = {"app": "cart", "pod-template-hash": "5d8"}
+
+    def template(name):
+        return o.pod(name, namespace="shop", labels=labels, nodeSelector={o.HOSTNAME: "N2"})
+
+    deployment = api.create(o.deployment(template("cart"), 3))
+    replica_set = o.deployment(template("cart-5d8"), 3) | {"kind": "ReplicaSet"}
+    replica_set = api.create(owned(replica_set, deployment))
+    for name in ("cart-a", "cart-b", "cart-c"):
+        api.create(owned(template(name), replica_set))
+        cluster.wait_unschedulable(name, "shop")
+
+    for words in (
+        ["-n", "shop", "deploy/cart"],
+        ["-n", "shop", "Deployments.apps", "cart"],
+        ["shop/deployment/cart"],
+        ["--namespace", "shop", "rs/cart-5d8"],
+        ["-n", "shop"],
+    ):
+        found = explain(*words, "--json")
+        [cause] = found["causes"]
+        [group] = cause["workloads"]
+        assert (found["pending"], group["workload"], group["count"]) == (3, "deployment/cart", 3)
+        assert group["advice"].startswith(f"to fit on n2, change {o.HOSTNAME}=N2 to")
+    assert "shop/cart-a is pending" in explain("-n", "shop", "deploy/cart")
+    assert explain("-n", "shop", "po/cart-b", "--json")["name"] == "cart-b"
+    assert "no deployment cart in the namespace default" in explain("deploy/cart", exit_code=2)
+
+    text = explain()
+    assert text.startswith("The cluster has 7 pending pods, and 2 bound.")
+    for fact in (
+        "3 pods: Had untolerated taint(s), didn't match Pod's node affinity/selector",
+        "shop/deployment/cart: 3 pods",
+        "1 pod: Held by scheduling gates",
+        "1 pod: For the scheduler volcano",
+    ):
+        assert fact in text
+
+
+def test_a_namespace_named_like_a_kind_is_still_a_namespace(cluster, explain):
+    cluster.api.create(o.namespace("jobs"))
+    cluster.api.create(o.pod("x", namespace="jobs", scheduler="volcano"))
+    assert explain("jobs/x").startswith("jobs/x is pending")
+
+
+@pytest.mark.parametrize("redis", [[], ["--redis", ""]], ids=["with Redis", "without"])
+def test_a_dead_provisioner_and_the_room_that_waits_for_it(dead_provisioner, explain, redis):
+    text = explain("trainer", *redis)
+    assert re.search(r"For \d+ s, it has been waiting for: .*disk.example.com", text)
+    assert "default/data" in text and "has chosen gpu-0, and holds room" in text
+    assert "fits now" not in text + json.dumps(explain("trainer", "--json", *redis))
+
+    text = explain("notebook", *redis)
+    assert "fits now" not in text
+    assert "The leader holds room on gpu-0 for default/trainer" in text
+    assert "is held by default/trainer (2, not yet bound)" in text
+    assert re.search(r"Who holds example.com/gpu\s+2 of the cluster's 2 are held", text)
+    assert "1 pod: Waiting for the provisioner disk.example.com" in explain(*redis)
 
 
 def test_text_from_the_cluster_cannot_act_on_the_terminal(cluster, explain):

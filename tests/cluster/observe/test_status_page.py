@@ -12,9 +12,14 @@ from cluster.lab.sandbox.waiting import wait_until
 from cluster.observe.page.budget import Budget, Busy
 from cluster.observe.pod_trace import trace_id
 from tests.support.browser import browser
+from tests.workers.engine.scene import edit
 
 JAEGER = "https://jaeger.example.invalid"  # only ever a link's address
 MARKUP = "<img src=x onerror=alert(1)>"
+ADD_TO_STATUS = """
+    const [added, json] = [arguments[0], Response.prototype.json];
+    Response.prototype.json = async function () { return { ...(await json.call(this)), ...added } };
+"""
 
 
 @pytest.fixture(scope="module")
@@ -48,7 +53,9 @@ def test_a_browser_shows_the_cluster_and_follows_it(module_sandbox, standby):
         assert page.find_elements(By.CSS_SELECTOR, "main img") == []
         shows("#workers", r"synced\s+[1-9]")
         shows("#unschedulable", "^2$")
-        shows("#pods", r"(?s)default/big\s+Unschedulable.*default/huge")
+        shows(
+            "#pods", r"(?s)2 Unschedulable\s+Insufficient cpu, had untol.*default/big.*default/huge"
+        )
 
         page.find_element(By.ID, "search").send_keys("big")
         wait_until(lambda: "huge" not in text("#pods"), "the filter")
@@ -75,10 +82,33 @@ def test_a_browser_shows_the_cluster_and_follows_it(module_sandbox, standby):
         assert all(url.startswith(standby.ui_url) for url in loaded)
         assert len(loaded) > 4
 
+        page.execute_script(
+            ADD_TO_STATUS, {"stall": {"cause": MARKUP, "seconds": 180}, "warnings": ["w"]}
+        )
+        shows("#alerts", f"^Scheduling has stalled for 3 min: {re.escape(MARKUP)}\\s+w$")
+
         sandbox.redis_servers.master.kill()
         shows("#problem", "Redis is unreachable")
         shows("#unschedulable", "^\u2013$")
         sandbox.restart_redis()
+
+
+def test_a_workloads_pods_share_a_row(module_sandbox, standby):
+    owner = {"apiVersion": "apps/v1", "kind": "StatefulSet", "name": "db", "uid": "u"}
+    metadata = {"ownerReferences": [owner | {"controller": True}]}
+    gates = [{"name": "example.com/quota"}]
+    pods = [edit(o.pod(f"db-{i}", schedulingGates=gates), metadata=metadata) for i in range(120)]
+    module_sandbox.api.create_many(pods)
+
+    def listed():
+        found = get(standby, "/api/pending?search=statefulset/db").json()
+        return found if found["matching"] == 120 else None
+
+    found = wait_until(listed, "the standby to see the pods")
+    [cause] = found["causes"]
+    [row] = cause["workloads"]
+    assert (cause["state"], row["workload"], row["count"]) == ("Gated", "statefulset/db", 120)
+    assert len(found["pods"]) == 100
 
 
 def get(standby, path="/", method="GET", **headers):
@@ -114,3 +144,23 @@ def test_viewers_past_the_limit_are_turned_away():
 
     results = asyncio.run(crowd())
     assert [Busy if isinstance(r, Busy) else r for r in results] == [0, 1, 2, Busy, Busy, 9]
+
+
+def test_a_long_job_gives_the_event_loop_turns():
+    order = []
+
+    def job():
+        for _ in range(2):
+            order.append("job")
+            yield
+
+    async def other():
+        for _ in range(4):
+            order.append("other")
+            await asyncio.sleep(0)
+
+    async def both():
+        await asyncio.gather(Budget(share=0.5, max_waiting=1).run_in_steps(job()), other())
+
+    asyncio.run(both())
+    assert "job other job" in " ".join(order)

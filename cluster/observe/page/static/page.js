@@ -5,7 +5,7 @@ import { LONGEST_SPAN, plot } from "./plot.js";
 
 const QUEUES = ["active", "backoff", "unschedulable"];
 const RATE_SAMPLES = 3;
-const POD_TONES = { Unschedulable: "bad", SchedulerError: "bad", Preempting: "warn" };
+const POD_TONES = { Unschedulable: "bad", SchedulerError: "bad", Preempting: "warn", Waiting: "warn" };
 
 const badge = (text, tone = "") => html("span", { class: `badge ${tone}` }, text);
 const quiet = (text, tag = "p") => html(tag, { class: "quiet" }, text);
@@ -70,6 +70,16 @@ function showWorkers(workers) {
   show(byId("workers"), rows.length ? table(columns, rows) : none);
 }
 
+function showAlerts({ stall, warnings }) {
+  const alerts = (warnings ?? []).map((warning) => html("p", { class: "alert warn" }, warning));
+  if (stall) {
+    const lead = html("strong", {}, `Scheduling has stalled for ${age(stall.seconds)}: `);
+    alerts.unshift(html("p", { class: "alert" }, lead, stall.cause));
+  }
+  byId("alerts").hidden = !alerts.length;
+  show(byId("alerts"), ...alerts);
+}
+
 async function refreshStatus() {
   let status;
   try {
@@ -82,6 +92,7 @@ async function refreshStatus() {
   document.body.classList.remove("stale");
   if (status.redis_error) report(`Redis is unreachable: ${status.redis_error}`);
   else report(status.leader ? "" : "There is no leader: nothing is being scheduled.");
+  showAlerts(status);
 
   byId("headline").textContent = status.leader
     ? `${status.leader} leads, epoch ${status.epoch}`
@@ -103,26 +114,37 @@ function age(seconds) {
   return size ? `${Math.floor(seconds / size)} ${unit}` : "< 1 min";
 }
 
-async function refreshPods() {
-  const search = byId("search").value.trim();
-  const { total, matching, pods } = await ask("pending", { search });
-  if (search !== byId("search").value.trim()) return;
-  byId("pending-count").textContent = count(total);
-  const items = pods.map((pod) =>
+// One row stands for all the pods of a workload that share a cause, and explains the oldest.
+function workloadRow({ namespace, workload, count: pods, pod, age: seconds }) {
+  const name = workload ? `${namespace}/${workload}` : pod;
+  const others = workload ? `${count(pods)} pod${pods === 1 ? "" : "s"}` : `+ ${count(pods - 1)} like it`;
+  return html(
+    "li",
+    {},
     html(
-      "li",
-      {},
-      html(
-        "button",
-        { value: pod.key, "aria-pressed": pod.key === selected, title: pod.key },
-        html("span", { class: "name" }, pod.key),
-        badge(pod.state, POD_TONES[pod.state]),
-        quiet(pod.message, "span"),
-        quiet(age(pod.age), "span"),
-      ),
+      "button",
+      { value: pod, "aria-pressed": pod === selected, title: name },
+      html("span", { class: "name" }, name),
+      quiet(workload || pods > 1 ? `${others} · ${age(seconds)}` : age(seconds), "span"),
     ),
   );
-  if (matching > pods.length) items.push(quiet(`and ${count(matching - pods.length)} more`, "li"));
+}
+
+function causeRows({ state, cause, count: pods, workloads }) {
+  const label = badge(`${count(pods)} ${state}`, POD_TONES[state]);
+  const rows = [html("li", { class: "cause" }, label, ` ${cause}`), ...workloads.map(workloadRow)];
+  const rest = pods - workloads.reduce((sum, workload) => sum + workload.count, 0);
+  return rest ? [...rows, html("li", { class: "quiet more" }, `and ${count(rest)} more`)] : rows;
+}
+
+async function refreshPods() {
+  const search = byId("search").value.trim();
+  const { total, matching, causes } = await ask("pending", { search });
+  if (search !== byId("search").value.trim()) return;
+  byId("pending-count").textContent = count(total);
+  const items = causes.flatMap(causeRows);
+  const rest = matching - causes.reduce((sum, cause) => sum + cause.count, 0);
+  if (rest) items.push(quiet(`and ${count(rest)} with other causes`, "li"));
   if (!matching) items.push(quiet(total ? "No pod matches." : "No pod is waiting.", "li"));
   show(byId("pods"), ...items);
   if (!selected) show(byId("explanation"), quiet(total ? "Choose a pod to see why it waits." : ""));

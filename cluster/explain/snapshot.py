@@ -1,0 +1,96 @@
+"""The cluster as the leader sees it: what the API server lists, and the room held for pods."""
+
+from collections.abc import Iterable, Mapping
+from datetime import datetime
+from typing import cast
+
+from msgspec.structs import replace
+
+from cluster.coordination.commit_log import Intent
+from cluster.coordination.queues import RecordedDecision
+from cluster.explain.holders import ScarceResource, scarce_resources
+from cluster.explain.waiting import Waiting, waiting_of
+from cluster.kube.client import ApiClient, Object
+from cluster.kube.resources import list_all, record_of
+from workers.engine import Engine, Explanation, SchedulerConfig
+from workers.model import Node, PersistentVolumeClaim, Pod
+from workers.model.storage import SELECTED_NODE
+
+
+class Snapshot:
+    def __init__(self, config: SchedulerConfig) -> None:
+        self.engine = Engine(config)
+        self.held: dict[str, tuple[Pod, str]] = {}
+        """By UID, each unbound pod that holds room, with its node."""
+        self._decisions: Mapping[str, RecordedDecision] = {}
+        self._selected_at: dict[str, float] = {}
+
+    async def read(self, client: ApiClient) -> None:
+        async for kind, obj in list_all(client):
+            if record := record_of(kind, obj):
+                self.engine.apply(record)
+                if kind == PersistentVolumeClaim.kind and (at := _selection_time(obj)):
+                    self._selected_at[record.key] = at
+
+    @property
+    def pods(self) -> Mapping[str, Pod]:
+        return cast("Mapping[str, Pod]", self.engine.records(Pod.kind))
+
+    def pending(self) -> list[Pod]:
+        return [pod for pod in self.pods.values() if not (pod.node_name or pod.terminating)]
+
+    def hold_recorded(self, decisions: Mapping[str, RecordedDecision]) -> None:
+        self._decisions = decisions
+        for pod in self.pending():
+            if decision := decisions.get(pod.uid):
+                self._hold(pod, decision.node)
+
+    def hold_intents(self, intents: Iterable[Intent]) -> None:
+        for intent in intents:
+            pod = self.pods.get(intent.key)
+            if pod and (pod.uid, pod.resource_version) == (intent.uid, intent.resource_version):
+                self._hold(pod, intent.node)
+
+    def hold_inferred(self) -> None:
+        """Without Redis: a pod holds room where its volume was asked for, if it fits there."""
+        ours = [pod for pod in self.pending() if pod.scheduler_name in self.engine.config.profiles]
+        for pod in sorted(ours, key=lambda pod: (-pod.priority, pod.created, pod.key)):
+            waiting = self.waiting(pod)
+            if waiting and waiting.node and not (pod.gated or waiting.holds_room):
+                self._hold(pod, waiting.node)
+                if self.engine.recheck(pod.uid):
+                    self.engine.release(pod.uid)
+                    del self.held[pod.uid]
+
+    def _hold(self, pod: Pod, node: str) -> None:
+        if pod.uid not in self.held:
+            self.engine.reserve(pod, node)
+            self.held[pod.uid] = (pod, node)
+
+    def waiting(self, pod: Pod, earlier: RecordedDecision | None = None) -> Waiting | None:
+        """`earlier` is the pod's last decision, which tells of a wait that is between attempts."""
+        decision = self._decisions.get(pod.uid, earlier)
+        node = self.held[pod.uid][1] if pod.uid in self.held else ""
+        return waiting_of(pod, self.engine.get, node, decision, self._selected_at)
+
+    def explain(self, pod: Pod) -> Explanation:
+        profiles = self.engine.config.profiles
+        if pod.scheduler_name not in profiles:
+            pod = replace(pod, scheduler_name=next(iter(profiles)))
+        return self.engine.explain(pod)
+
+    def scarce(self, pod: Pod) -> list[ScarceResource]:
+        nodes = cast("Iterable[Node]", self.engine.records(Node.kind).values())
+        placed = [(other, other.node_name) for other in self.pods.values() if other.node_name]
+        return list(scarce_resources(pod, nodes, [*placed, *self.held.values()]))
+
+
+def _selection_time(claim: Object) -> float | None:
+    """When a scheduler last wrote the claim's selected node, by the API server's own record."""
+    for entry in claim["metadata"].get("managedFields", ()):
+        owned = entry.get("fieldsV1")
+        for field in ("f:metadata", "f:annotations", f"f:{SELECTED_NODE}"):
+            owned = owned.get(field) if isinstance(owned, dict) else None
+        if owned is not None and entry.get("time"):
+            return datetime.fromisoformat(entry["time"]).timestamp()
+    return None

@@ -1,0 +1,68 @@
+"""What pods wait for, from a replica's objects and the leader's decisions in Redis."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from functools import partial
+from typing import Self
+
+import redis.asyncio
+
+from cluster.coordination.queues import RecordedDecision
+from cluster.explain.held import held_pods
+from cluster.explain.waiting import Lookup, Waiting, waiting_of
+from workers.keys import Keys
+from workers.model import Pod
+
+_log = logging.getLogger("berth")
+_LIFETIME = 2.0
+
+
+class Waits:
+    def __init__(
+        self, find: Lookup, read_held: Callable[[], Awaitable[Mapping[str, RecordedDecision]]]
+    ) -> None:
+        self._find, self._read_held = find, read_held
+        self._held: Mapping[str, RecordedDecision] = {}
+        self._reading = asyncio.Lock()
+        self._read_at = -_LIFETIME
+
+    @classmethod
+    def of_replica(cls, find: Lookup, client: redis.asyncio.Redis, keys: Keys) -> Self:
+        return cls(find, partial(held_pods, client, keys))
+
+    @classmethod
+    def unknown(cls) -> Self:
+        async def none_held() -> Mapping[str, RecordedDecision]:
+            return {}
+
+        return cls(lambda kind, key: None, none_held)
+
+    async def refresh(self) -> None:
+        """However many viewers there are, Redis is asked once in a while."""
+        async with self._reading:
+            if time.monotonic() - self._read_at > _LIFETIME:
+                try:
+                    self._held = await self._read_held()
+                except redis.RedisError as error:
+                    # The page's banner reports the outage, and the claims still tell of waits.
+                    _log.debug("The status page cannot read the leader's decisions: %s", error)
+                    self._held = {}
+                self._read_at = time.monotonic()
+
+    def of(self, pod: Pod) -> Waiting | None:
+        decision = self._held.get(pod.uid)
+        if not (decision or pod.spec.volumes):
+            return None
+        return waiting_of(pod, self._find, decision.node if decision else "", decision)
+
+    def holding_room_on(self, node: str, pods: Iterable[Pod]) -> dict[str, Waiting]:
+        """By key. Without a decision, a claim that was given this node is taken as the sign."""
+        found = {}
+        for pod in pods:
+            decision = self._held.get(pod.uid)
+            may_be_there = decision.node == node if decision else not self._held
+            if may_be_there and (waiting := self.of(pod)) and waiting.node == node:
+                found[pod.key] = waiting
+        return found

@@ -1,0 +1,61 @@
+"""What a pod waits for, and how pods are grouped."""
+
+import pytest
+
+from cluster.coordination.queues import RecordedDecision
+from cluster.explain import waiting
+from cluster.explain.groups import Grouping
+from cluster.lab.sandbox.objects import pod
+from tests.workers.engine.scene import Scene, claim, edit, mounting, record, storage_class
+from workers.model.storage import SELECTED_NODE
+
+SELECTED = edit(claim("data"), metadata={"annotations": {SELECTED_NODE: "n"}})
+POD = record(pod("p", volumes=mounting("data")))
+PROVISIONER = "the provisioner csi.example to make a volume for the claim default/data"
+
+
+@pytest.mark.parametrize(
+    ("objects", "expected"),
+    [
+        ([storage_class(), SELECTED], PROVISIONER),
+        ([storage_class(volumeBindingMode="Immediate"), claim("data")], PROVISIONER),
+        (
+            [claim("data")],
+            "the claim default/data to be bound to a volume (there is no StorageClass fast)",
+        ),
+        ([storage_class(), claim("data")], None),  # the claim waits for the scheduler
+        ([storage_class(), claim("data", volume="disk")], None),
+    ],
+)
+def test_what_the_claims_alone_tell(objects, expected):
+    found = waiting.waiting_of(POD, Scene(*objects).engine.get, "", None)
+    assert (found and found.waiting_for) == expected
+
+
+def test_the_time_waited_comes_from_the_best_source():
+    find = Scene(storage_class(), SELECTED).engine.get
+
+    def first_line(decision, selected_at):
+        found = waiting.waiting_of(POD, find, "n", decision, selected_at)
+        return waiting.section(found, now=1200).lines[0]
+
+    after_failover = {"node": "n", "at": 1195, "epoch": 2, "attempts": 2, "feasible": 1}
+    plain = RecordedDecision(**after_failover, ranking=())
+    told = RecordedDecision(**after_failover, ranking=(), waiting_for="X", waiting_since=60)
+    assert first_line(told, {"default/data": 600}) == "For 19 min, it has been waiting for: X."
+    assert first_line(plain, {"default/data": 600}).startswith("For 10 min,")
+    assert first_line(plain, {}).startswith("For up to 20 min,")
+
+
+def test_messages_that_differ_only_in_their_counts_are_one_cause():
+    grouping = Grouping()
+    for nodes in (3, 40):
+        message = (
+            f"0/{nodes} nodes are available: 1 node(s) had untolerated taint(s), {nodes - 1} "
+            f"Insufficient cpu. preemption: 0/{nodes} nodes are available: {nodes} No victims."
+        )
+        condition = {"type": "PodScheduled", "reason": "Unschedulable", "message": message}
+        grouping.add(record(edit(pod(f"p{nodes}"), status={"conditions": [condition]})), None)
+    [cause] = grouping.causes()
+    assert cause.cause == "Had untolerated taint(s), Insufficient cpu"
+    assert [(group.pod, group.count) for group in cause.workloads] == [("default/p3", 2)]
