@@ -15,6 +15,7 @@ from cluster.kube.client import ApiClient, RateLimit
 from cluster.kube.credentials import Credentials
 from cluster.kube.events import EventRecorder
 from cluster.kube.lease import LeaseStore
+from cluster.kube.writes import Writer
 from cluster.leader.cache import Cache
 from cluster.leader.publisher import Publisher
 from cluster.leader.services import Services
@@ -95,13 +96,15 @@ def _services(
 ) -> Services:
     api_outage = Outage(f"the API server at {client.host}")
     lease = (settings.lease_namespace, settings.scheduler_name, settings.id)
+    writer = Writer(client)
     return Services(
         settings=settings,
         client=client,
+        writer=writer,
         api_outage=api_outage,
-        lease=LeaseStore(client, *lease, timeout=max(5.0, settings.lock_ttl)),
+        lease=LeaseStore(client, *lease, timeout=max(5.0, settings.lock_ttl), writer=writer),
         cache=Cache(client, settings.config, api_outage),
-        events=EventRecorder(client, settings.id, metrics.dropped_events.inc),
+        events=EventRecorder(writer, settings.id, metrics.dropped_events.inc),
         redis=settings.redis.async_client(_REDIS_TIMEOUT),
         redis_outage=Outage(f"Redis at {settings.redis}"),
         keys=Keys(settings.scheduler_name),

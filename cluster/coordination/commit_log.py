@@ -9,11 +9,13 @@ Redis says who should lead; this protocol, kept in one Lease, says who may write
 4. A successor swaps in its token, reaches the watermark and inherits the open intents. So each
    of the old leader's binds is either seen, or reserved, or never sent.
 
-There is no I/O and no clock here. Both come in through `Store` and `Pods`, which lets the tests
-run this very code under any order of messages.
+The protocol has one exception, for a pod that the API server will not let anyone fence: see
+`abandon` and `_recover`.
+
+There is no I/O and no clock here. Both come in through `Store`, `Pods` and `Fences`, which lets
+the tests run this very code under any order of messages.
 """
 
-import contextlib
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import NamedTuple, Protocol
 
@@ -24,8 +26,10 @@ FORMAT = 1
 
 # An object's annotations may total 256 KiB; the rest is slack for one more batch entry.
 _MAX_BYTES = 240_000
-_RETRY_AFTER = 0.05
+_FIRST_PAUSE = 0.05
+_LONGEST_PAUSE = 1.0
 _RELIST_AFTER = 1.0
+_CHECK_FENCES_EVERY = 0.25
 
 
 class Intent(NamedTuple):
@@ -107,8 +111,18 @@ class Pods(Protocol):
     async def relist(self) -> None:
         """Apply a consistent list that begins after this call."""
 
-    async def fence(self, intents: Sequence[Intent]) -> None:
-        """Try to change each pod."""
+
+class Fences(Protocol):
+    """Changes the pending pods after the log was lost."""
+
+    def fence_all(self, intents: Sequence[Intent], *, first_start: bool) -> None:
+        """Begin to change each pod, and keep trying."""
+
+    def waited_enough(self) -> bool:
+        """The pods that are still unchanged must not hold the others up any longer."""
+
+    def go_on_without(self, intents: Sequence[Intent]) -> None:
+        """The recovery is over, and these pods, if any, are unchanged."""
 
 
 class CommitLog:
@@ -118,18 +132,20 @@ class CommitLog:
         self,
         store: Store,
         pods: Pods,
+        fences: Fences,
         token: str,
         sleep: Callable[[float], Awaitable[None]],
         on_trouble: Callable[[Unconfirmed], None] = lambda error: None,
     ) -> None:
         self.open: dict[str, Intent] = {}  # by pod UID, in order of decision
-        self.unfenced: list[Intent] = []  # the pods that a recovery has yet to see changed
         self._store = store
         self._pods = pods
+        self._fences = fences
         self._token = token
         self._sleep = sleep
         self._on_trouble = on_trouble
         self._bytes = 0
+        self._pause = _FIRST_PAUSE
         self._stored: Stored
 
     @property
@@ -143,6 +159,10 @@ class CommitLog:
     @property
     def full(self) -> bool:
         return self._bytes > _MAX_BYTES
+
+    @property
+    def half_full(self) -> bool:
+        return self._bytes > _MAX_BYTES // 2
 
     @property
     def outdated(self) -> bool:
@@ -167,7 +187,7 @@ class CommitLog:
                 self._stored = await self._store.swap(current, claimed)
                 return
             except Unconfirmed as error:
-                await self._pause(error)
+                await self._back_off(error)
 
     async def catch_up(self) -> list[Intent]:
         """See all that earlier leaders did. Returns their intents that may still be bound."""
@@ -190,12 +210,16 @@ class CommitLog:
         self._bytes += intent.size
 
     def settle(self, uid: str) -> Intent | None:
-        """Close the pod's intent if the watch has shown it changed or gone. Nothing else may."""
+        """Close the pod's intent if the watch has shown it changed or gone."""
         intent = self.open.get(uid)
         if intent is None or self._pods.unchanged(intent):
             return None
         self._bytes -= intent.size
         return self.open.pop(uid)
+
+    def abandon(self, uid: str) -> None:
+        """Close the intent of a pod that cannot be fenced. Safe only if no bind is on its way."""
+        self._bytes -= self.open.pop(uid).size
 
     async def commit(self) -> None:
         """Write the open intents. Their binds may be sent once this returns."""
@@ -206,16 +230,19 @@ class CommitLog:
             recovering=False,
             lease=self._stored.uid,
         )
+        self._pause = _FIRST_PAUSE
         while True:
             try:
                 self._stored = await self._store.swap(self._stored, log)
                 return
             except Unconfirmed as error:
-                await self._pause(error)
-            with contextlib.suppress(Unconfirmed):
+                await self._back_off(error)
+            try:
                 self._stored = await self.verify()
                 if self._stored.log == log:
                     return
+            except Unconfirmed as error:
+                await self._back_off(error)
 
     async def verify(self) -> Stored:
         """Read the Lease, and raise CannotLead unless it is still this term's."""
@@ -229,17 +256,21 @@ class CommitLog:
     async def _recover(self) -> None:
         """The log was lost, so any pending pod may have a bind on its way: outdate them all."""
         await self._pods.relist()
-        self.unfenced = list(self._pods.unbound())
-        while self.unfenced:
-            await self._pods.fence(self.unfenced)
-            while self.unfenced and await self._pods.advance(_RELIST_AFTER):
-                before = len(self.unfenced)
-                self.unfenced = list(filter(self._pods.unchanged, self.unfenced))
-                if len(self.unfenced) == before:
-                    break
+        suspects = list(self._pods.unbound())
+        self._fences.fence_all(tuple(suspects), first_start=self.epoch == 1)
+        while suspects and not self._fences.waited_enough():
+            await self._pods.advance(_CHECK_FENCES_EVERY)
+            while suspects and not self._pods.unchanged(suspects[-1]):
+                suspects.pop()
+        if suspects:
+            await self._pods.relist()  # so that every bind which has landed by now is counted
+        self._fences.go_on_without([pod for pod in suspects if self._pods.unchanged(pod)])
         await self.commit()
 
-    async def _pause(self, error: Unconfirmed) -> None:
-        if not isinstance(error, Outraced):
-            self._on_trouble(error)
-        await self._sleep(_RETRY_AFTER)
+    async def _back_off(self, error: Unconfirmed) -> None:
+        if isinstance(error, Outraced):
+            await self._sleep(_FIRST_PAUSE)
+            return
+        self._on_trouble(error)
+        await self._sleep(max(self._pause, error.retry_after))
+        self._pause = min(2 * self._pause, _LONGEST_PAUSE)

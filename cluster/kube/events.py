@@ -8,8 +8,8 @@ from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from cluster.kube.client import ApiClient, ApiError, Object, retried
-from cluster.kube.writes import micro_timestamp
+from cluster.kube.client import ApiError, Object, retried
+from cluster.kube.writes import Writer, micro_timestamp
 from workers.model import Pod
 
 _log = logging.getLogger("berth")
@@ -36,8 +36,8 @@ class _Event:
 
 
 class EventRecorder:
-    def __init__(self, client: ApiClient, instance: str, on_drop: Callable[[], None]) -> None:
-        self._client = client
+    def __init__(self, writer: Writer, instance: str, on_drop: Callable[[], None]) -> None:
+        self._writer = writer
         self._instance = instance
         self._on_drop = on_drop
         self._queue: asyncio.Queue[_Event] = asyncio.Queue(_QUEUE_SIZE)
@@ -96,13 +96,12 @@ class EventRecorder:
 
     async def _write(self, event: _Event) -> None:
         pod = event.pod
-        path = f"/apis/events.k8s.io/v1/namespaces/{pod.namespace}/events"
         series: Object = {}
         if event.count > 1:
             series = {"series": {"count": event.count, "lastObservedTime": micro_timestamp()}}
         if event.created:
             try:
-                await self._client.send("PATCH", f"{path}/{event.name}", series)
+                await self._writer.patch_event(pod.namespace, event.name, series)
                 return
             except ApiError as error:
                 if error.status != 404:  # events expire
@@ -126,7 +125,7 @@ class EventRecorder:
                 "uid": pod.uid,
             },
         }
-        await self._client.send("POST", path, body | series)
+        await self._writer.create_event(pod.namespace, body | series)
         event.created = True
 
 

@@ -4,7 +4,7 @@ import msgspec
 
 from cluster.coordination.commit_log import FORMAT, CannotLead, Log, Outraced, Stored, Unconfirmed
 from cluster.kube.client import ApiClient, ApiError, Object
-from cluster.kube.writes import micro_timestamp
+from cluster.kube.writes import Writer, micro_timestamp
 
 ANNOTATION = "berth/commit-log"
 _MANAGED_BY = {"app.kubernetes.io/managed-by": "berth"}
@@ -20,9 +20,16 @@ class _Versioned(msgspec.Struct):
 
 class LeaseStore:
     def __init__(
-        self, client: ApiClient, namespace: str, name: str, holder: str, timeout: float
+        self,
+        client: ApiClient,
+        namespace: str,
+        name: str,
+        holder: str,
+        timeout: float,
+        writer: Writer | None = None,
     ) -> None:
         self._client = client
+        self._writer = writer or Writer(client)
         self._collection = leases_path(namespace)
         self._name = name
         self._holder = holder
@@ -30,12 +37,14 @@ class LeaseStore:
         self._title = f"Lease {namespace}/{name}"
 
     async def read(self) -> Stored | None:
+        path = f"{self._collection}/{self._name}"
         try:
-            return self._stored(await self._request("GET", f"{self._collection}/{self._name}"))
+            lease = await self._client.request("GET", path, timeout=self._timeout, throttled=False)
         except ApiError as error:
             if error.status == 404:
                 return None
             raise Unconfirmed(f"reading {self._title}: {error}", error.retry_after) from error
+        return self._stored(lease)
 
     async def swap(self, current: Stored | None, log: Log) -> Stored:
         metadata: Object = {
@@ -55,16 +64,13 @@ class LeaseStore:
             "spec": {"holderIdentity": self._holder, "renewTime": micro_timestamp()},
         }
         try:
-            written = (await self._request(method, path, lease))["metadata"]
+            written = (await self._writer.write_lease(method, path, lease, self._timeout))[
+                "metadata"
+            ]
         except ApiError as error:
             failure = Outraced if error.status == 409 else Unconfirmed
             raise failure(f"writing {self._title}: {error}", error.retry_after) from error
         return Stored(written["uid"], written["resourceVersion"], log, self._holder)
-
-    async def _request(self, method: str, path: str, body: Object | None = None) -> Object:
-        return await self._client.request(
-            method, path, body, timeout=self._timeout, throttled=False
-        )
 
     def _stored(self, lease: Object) -> Stored:
         metadata = lease["metadata"]

@@ -1,24 +1,170 @@
-"""The writes that a scheduler makes to pods and volumes, one attempt each.
+"""Every write that Berth makes to the API server, one attempt each.
 
 Each names the UID or version of the object it means, so a late one cannot hit a successor.
 """
 
 from datetime import UTC, datetime
+from typing import NamedTuple
 
 from cluster.coordination.commit_log import Intent
 from cluster.kube.client import ApiClient, Object
 from workers.engine import BindVolume, SelectNode
 from workers.model import Pod
 
-_BIND_SECONDS = 5
+# The API server gives up on a write after this long. Admission webhooks may use 30 s of it.
+SERVER_TIMEOUT = 34
+FENCE_CONDITION = "berth/Fenced"
 
 
-def _path(pod: Pod | Intent) -> str:
-    return f"/api/v1/namespaces/{pod.namespace}/pods/{pod.name}"
+class Preconditions(NamedTuple):
+    """What the object must still be for a write to take effect. Empty parts are not checked."""
+
+    uid: str = ""
+    resource_version: int = 0
+
+    def metadata(self) -> Object:
+        checked = {"uid": self.uid, "resourceVersion": str(self.resource_version or "")}
+        return {name: value for name, value in checked.items() if value}
 
 
-def _exactly(pod: Pod | Intent) -> Object:
-    return {"uid": pod.uid, "resourceVersion": str(pod.resource_version)}
+class Patch(NamedTuple):
+    """A strategic merge patch of the object, or the subresource, at `path`."""
+
+    path: str
+    changes: Object
+    preconditions: Preconditions = Preconditions()
+
+    def body(self) -> Object:
+        if checked := self.preconditions.metadata():
+            return self.changes | {"metadata": self.changes.get("metadata", {}) | checked}
+        return self.changes
+
+
+class Writer:
+    """Each method raises ApiError unless the server says that the write was made."""
+
+    def __init__(self, client: ApiClient) -> None:
+        self._client = client
+
+    async def patch(self, patch: Patch) -> None:
+        await self._send("PATCH", patch.path, patch.body())
+
+    async def bind(self, intent: Intent, annotations: dict[str, str], traceparent: str) -> None:
+        metadata = _exactly(intent).metadata() | {"name": intent.name, "annotations": annotations}
+        binding = {
+            "apiVersion": "v1",
+            "kind": "Binding",
+            "metadata": metadata,
+            "target": {"kind": "Node", "name": intent.node},
+        }
+        await self._send("POST", f"{_path(intent)}/binding", binding, traceparent)
+
+    async def fence(self, intent: Intent) -> bool:
+        """Move the pod past the intent's version, after which that intent's bind can only fail.
+
+        The condition is Berth's own, so nothing else acts on it, and each fence replaces the last.
+        Its message names the version, so the patch changes the pod unless a mutating webhook
+        undoes it, in which case this returns False.
+        """
+        condition = {
+            "type": FENCE_CONDITION,
+            "status": "True",
+            "reason": "BindWithdrawn",
+            "message": f"No bind made for resourceVersion {intent.resource_version} can succeed.",
+            "lastTransitionTime": timestamp(),
+        }
+        changes = {"status": {"conditions": [condition]}}
+        patch = Patch(f"{_path(intent)}/status", changes, _exactly(intent))
+        written = await self._request(
+            "PATCH", _with_timeout(patch.path), patch.body(), timeout=SERVER_TIMEOUT + 2
+        )
+        version: str = written.get("metadata", {}).get("resourceVersion", "")
+        return version != str(intent.resource_version)
+
+    async def patch_status(self, pod: Pod, status: Object) -> None:
+        await self.patch(Patch(f"{_path(pod)}/status", {"status": status}, _exactly(pod)))
+
+    async def mark_preempted(self, victim: Pod, scheduler_name: str) -> None:
+        condition = {
+            "type": "DisruptionTarget",
+            "status": "True",
+            "reason": "PreemptionByScheduler",
+            "message": f"{scheduler_name}: preempting to accommodate a higher priority pod",
+            "observedGeneration": victim.generation,
+            "lastTransitionTime": timestamp(),
+        }
+        changes = {"status": {"conditions": [condition]}}
+        await self.patch(Patch(f"{_path(victim)}/status", changes, Preconditions(uid=victim.uid)))
+
+    async def delete(self, victim: Pod) -> None:
+        checked = Preconditions(uid=victim.uid).metadata()
+        options = {"apiVersion": "v1", "kind": "DeleteOptions", "preconditions": checked}
+        await self._send("DELETE", _path(victim), options)
+
+    async def create_event(self, namespace: str, event: Object) -> None:
+        await self._send("POST", _events_path(namespace), event)
+
+    async def patch_event(self, namespace: str, name: str, changes: Object) -> None:
+        await self.patch(Patch(f"{_events_path(namespace)}/{name}", changes))
+
+    async def write_lease(self, method: str, path: str, lease: Object, timeout: float) -> Object:
+        """Returns the Lease as stored. Every batch waits for this, so no rate limit applies."""
+        return await self._request(method, path, lease, timeout=timeout, throttled=False)
+
+    # The only two ways out.
+
+    async def _send(self, method: str, path: str, body: Object, traceparent: str = "") -> None:
+        await self._client.send(
+            method, _with_timeout(path), body, timeout=SERVER_TIMEOUT + 2, traceparent=traceparent
+        )
+
+    async def _request(
+        self, method: str, path: str, body: Object, *, timeout: float, throttled: bool = True
+    ) -> Object:
+        return await self._client.request(method, path, body, timeout=timeout, throttled=throttled)
+
+
+class NullWriter(Writer):
+    """Writes nothing, and answers as if every write had been made."""
+
+    def __init__(self) -> None:
+        self._version = 0
+
+    async def _send(self, method: str, path: str, body: Object, traceparent: str = "") -> None:
+        pass
+
+    async def _request(
+        self, method: str, path: str, body: Object, *, timeout: float, throttled: bool = True
+    ) -> Object:
+        self._version += 1
+        metadata = {"uid": "unwritten"} | body["metadata"]
+        return body | {"metadata": metadata | {"resourceVersion": f"unwritten-{self._version}"}}
+
+
+def volume_patch(write: BindVolume | SelectNode) -> Patch:
+    """Asks the volume controller to bind a volume, or the provisioner to make one."""
+    claim = write.claim
+    if isinstance(write, SelectNode):
+        return Patch(
+            f"/api/v1/namespaces/{claim.namespace}/persistentvolumeclaims/{claim.name}",
+            {"metadata": {"annotations": {"volume.kubernetes.io/selected-node": write.node}}},
+            Preconditions(resource_version=claim.resource_version),
+        )
+    reference = {
+        "apiVersion": "v1",
+        "kind": "PersistentVolumeClaim",
+        "namespace": claim.namespace,
+        "name": claim.name,
+        "uid": claim.uid,
+    }
+    changes: Object = {"spec": {"claimRef": reference}}
+    if write.volume.claim_ref is None:
+        changes["metadata"] = {"annotations": {"pv.kubernetes.io/bound-by-controller": "yes"}}
+    return Patch(
+        f"/api/v1/persistentvolumes/{write.volume.name}",
+        changes,
+        Preconditions(resource_version=write.volume.resource_version),
+    )
 
 
 def timestamp() -> str:
@@ -29,73 +175,17 @@ def micro_timestamp() -> str:
     return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
 
 
-async def bind(
-    client: ApiClient, intent: Intent, annotations: dict[str, str], traceparent: str
-) -> None:
-    metadata = _exactly(intent) | {"name": intent.name, "annotations": annotations}
-    binding = {
-        "apiVersion": "v1",
-        "kind": "Binding",
-        "metadata": metadata,
-        "target": {"kind": "Node", "name": intent.node},
-    }
-    path = f"{_path(intent)}/binding?timeout={_BIND_SECONDS}s"
-    await client.send("POST", path, binding, timeout=_BIND_SECONDS + 1, traceparent=traceparent)
+def _path(pod: Pod | Intent) -> str:
+    return f"/api/v1/namespaces/{pod.namespace}/pods/{pod.name}"
 
 
-async def fence(client: ApiClient, intent: Intent) -> None:
-    """Move the pod past the intent's version, after which that intent's bind can only fail.
-
-    The annotation's value is that version, so the patch is never a no-op.
-    """
-    annotations = {"berth/fenced": str(intent.resource_version)}
-    patch = {"metadata": _exactly(intent) | {"annotations": annotations}}
-    await client.send("PATCH", f"{_path(intent)}/status", patch)
+def _events_path(namespace: str) -> str:
+    return f"/apis/events.k8s.io/v1/namespaces/{namespace}/events"
 
 
-async def patch_status(client: ApiClient, pod: Pod, status: Object) -> None:
-    patch = {"metadata": _exactly(pod), "status": status}
-    await client.send("PATCH", f"{_path(pod)}/status", patch)
+def _with_timeout(path: str) -> str:
+    return f"{path}?timeout={SERVER_TIMEOUT}s"
 
 
-async def mark_preempted(client: ApiClient, victim: Pod, scheduler_name: str) -> None:
-    condition = {
-        "type": "DisruptionTarget",
-        "status": "True",
-        "reason": "PreemptionByScheduler",
-        "message": f"{scheduler_name}: preempting to accommodate a higher priority pod",
-        "observedGeneration": victim.generation,
-        "lastTransitionTime": timestamp(),
-    }
-    patch = {"metadata": {"uid": victim.uid}, "status": {"conditions": [condition]}}
-    await client.send("PATCH", f"{_path(victim)}/status", patch)
-
-
-async def delete(client: ApiClient, victim: Pod) -> None:
-    options = {"apiVersion": "v1", "kind": "DeleteOptions", "preconditions": {"uid": victim.uid}}
-    await client.send("DELETE", _path(victim), options)
-
-
-async def write_volume(client: ApiClient, write: BindVolume | SelectNode) -> None:
-    """Ask the volume controller to bind a volume, or the provisioner to make one."""
-    claim = write.claim
-    if isinstance(write, SelectNode):
-        path = f"/api/v1/namespaces/{claim.namespace}/persistentvolumeclaims/{claim.name}"
-        annotations = {"volume.kubernetes.io/selected-node": write.node}
-        metadata = {"resourceVersion": str(claim.resource_version), "annotations": annotations}
-        await client.send("PATCH", path, {"metadata": metadata})
-        return
-    reference = {
-        "apiVersion": "v1",
-        "kind": "PersistentVolumeClaim",
-        "namespace": claim.namespace,
-        "name": claim.name,
-        "uid": claim.uid,
-    }
-    patch: Object = {
-        "metadata": {"resourceVersion": str(write.volume.resource_version)},
-        "spec": {"claimRef": reference},
-    }
-    if write.volume.claim_ref is None:
-        patch["metadata"]["annotations"] = {"pv.kubernetes.io/bound-by-controller": "yes"}
-    await client.send("PATCH", f"/api/v1/persistentvolumes/{write.volume.name}", patch)
+def _exactly(pod: Pod | Intent) -> Preconditions:
+    return Preconditions(pod.uid, pod.resource_version)

@@ -1,58 +1,80 @@
 """Sends committed binds, and gives up the ones that fail.
 
-No reply closes an intent. Whatever happens here, the room stays reserved until the watch shows
-the pod changed, so all that a failure can do is to make that change happen.
+The room stays reserved until the watch shows the pod changed, so a failure is answered by making
+that change happen: a fence. Only the intent of a pod that cannot be fenced ends any other way.
 """
 
 import asyncio
 import logging
 import time
+from collections import deque
 from dataclasses import dataclass, field
+from functools import partial
 
 from opentelemetry.trace import SpanKind
 
 from cluster.coordination.commit_log import Intent
-from cluster.kube import writes
-from cluster.kube.client import ApiClient, ApiError, retried
+from cluster.kube.client import ApiError, retried
+from cluster.leader import fencer
 from cluster.leader.attempt import Attempt
+from cluster.leader.fencer import Fence, Fencer
 from cluster.leader.scope import Scope
-from cluster.observe.metrics import Metrics
+from cluster.leader.services import Services
+from cluster.leader.window import Window
+from cluster.leader.write_queue import WriteQueue
+from workers.model import Pod
 
 _log = logging.getLogger("berth")
-_BINDS_AT_ONCE = 32
-_FENCES_AT_ONCE = 8  # few, so that a takeover's own binds go first
+_SLOTS = 32
 _BIND_ATTEMPTS = 3
+_LONGEST_PAUSE = 10.0
+_ANNOTATION_LIMIT = 256 * 1024
 
 
 @dataclass(slots=True)
 class Binding:
     intent: Intent
     attempt: Attempt | None  # None if an earlier leader made the intent
+    annotations: dict[str, str]
     opened: float = field(default_factory=time.monotonic)
+    # When a bind last went without a clear answer, so that it may still take effect.
+    in_doubt_at: float | None = None
     error: str = ""
     settled: bool = False
 
 
+def annotations_for(pod: Pod, epoch: int, trace_id: str) -> dict[str, str]:
+    """None where they do not fit. A bind is not held to the limit, but every later update is."""
+    annotations = {"berth/epoch": str(epoch), "berth/trace-id": trace_id}
+    size = sum(len(key) + len(value) for key, value in annotations.items())
+    return annotations if pod.annotation_bytes + size <= _ANNOTATION_LIMIT else {}
+
+
 class Binder:
-    def __init__(self, client: ApiClient, metrics: Metrics, scope: Scope) -> None:
+    def __init__(self, services: Services, window: Window, fencer: Fencer, scope: Scope) -> None:
         self.bindings: dict[str, Binding] = {}  # by pod UID, oldest first
-        self.inherited = 0
         # When the API server said that a pod had changed, for those that the watch has yet to show.
         self.unseen: dict[str, float] = {}
-        self._client = client
-        self._metrics = metrics
+        self.abandoned: deque[Binding] = deque()  # for the cycle to close
+        self._writer = services.writer
+        self._cache = services.cache
+        self._metrics = services.metrics
+        self._window = window
+        self._fencer = fencer
         self._scope = scope
-        self._bind_slots = asyncio.Semaphore(_BINDS_AT_ONCE)
-        self._fence_slots = asyncio.Semaphore(_FENCES_AT_ONCE)
+        per_namespace = max(_SLOTS, window.largest_allowance)
+        self._queue = WriteQueue(scope, slots=_SLOTS, per_namespace=per_namespace)
 
-    def bind(self, intent: Intent, attempt: Attempt, epoch: int) -> asyncio.Task[None]:
+    def bind(self, intent: Intent, attempt: Attempt, epoch: int) -> asyncio.Future[None]:
         """Only for an intent that is in the Lease."""
-        binding = self.bindings[intent.uid] = Binding(intent, attempt)
-        return self._scope.create_task(self._bind(binding, attempt, epoch))
+        annotations = annotations_for(attempt.pod, epoch, attempt.trace.id)
+        binding = self.bindings[intent.uid] = Binding(intent, attempt, annotations)
+        return self._queue.submit(
+            intent.namespace, partial(self._bind, binding), partial(self._overdue, binding)
+        )
 
     def inherit(self, intent: Intent) -> None:
-        self.bindings[intent.uid] = Binding(intent, None)
-        self.inherited += 1
+        self.bindings[intent.uid] = Binding(intent, None, {}, in_doubt_at=time.monotonic())
 
     def give_up_inherited(self) -> None:
         for binding in self.bindings.values():
@@ -63,34 +85,45 @@ class Binder:
         self.unseen.pop(uid, None)
         if binding := self.bindings.pop(uid, None):
             binding.settled = True
-            self.inherited -= binding.attempt is None
+            self._window.closed(binding.intent)
         return binding
 
-    async def _bind(self, binding: Binding, attempt: Attempt, epoch: int) -> None:
-        annotations = {"berth/epoch": str(epoch), "berth/trace-id": attempt.trace.id}
-        try:
-            await retried(self._send, binding, attempt, annotations, attempts=_BIND_ATTEMPTS)
-        except ApiError as error:
-            if not error.moved_on:
-                binding.error = f'running Bind plugin "DefaultBinder": {error}'
+    async def _bind(self, binding: Binding) -> None:
+        if not await self._try_to_bind(binding):
             self._scope.create_task(self._give_up(binding))
-        else:
-            self._expect(binding)
 
-    async def _send(self, binding: Binding, attempt: Attempt, annotations: dict[str, str]) -> None:
-        async with self._bind_slots:
-            if binding.settled:
-                return
-            started, status, message = time.time(), 201, ""
-            parent = attempt.trace.traceparent(busy=self._bind_slots.locked())
-            try:
-                await writes.bind(self._client, binding.intent, annotations, parent)
-            except ApiError as error:
-                status, message = error.status, str(error)
-                raise
-            finally:
-                self._metrics.binds.labels(_result(status)).inc()
-                attempt.trace.span(
+    async def _try_to_bind(self, binding: Binding) -> bool:
+        try:
+            await retried(self._send, binding, attempts=_BIND_ATTEMPTS)
+        except ApiError as error:
+            if error.moved_on:
+                self._expect_change(binding)
+                return False
+            if binding.annotations and not error.transient:
+                binding.annotations = {}  # they may be all that a policy objects to
+                return await self._try_to_bind(binding)
+            binding.error = f'running Bind plugin "DefaultBinder": {error}'
+            return False
+        self._expect_change(binding)
+        return True
+
+    async def _send(self, binding: Binding) -> None:
+        if binding.settled:
+            return
+        trace = binding.attempt.trace if binding.attempt else None
+        parent = trace.traceparent(busy=self._queue.busy) if trace else ""
+        started, status, message = time.time(), 201, ""
+        try:
+            await self._writer.bind(binding.intent, binding.annotations, parent)
+        except ApiError as error:
+            status, message = error.status, str(error)
+            if _result(status) == "unknown":
+                binding.in_doubt_at = time.monotonic()
+            raise
+        finally:
+            self._metrics.binds.labels(_result(status)).inc()
+            if trace:
+                trace.span(
                     "bind",
                     started,
                     time.time(),
@@ -102,25 +135,55 @@ class Binder:
     async def _give_up(self, binding: Binding) -> None:
         pause = 0.1
         while not binding.settled:
-            try:
-                await retried(self._fence, binding)
-            except ApiError as error:
-                if not error.moved_on:
-                    _log.warning("Cannot give up the bind of %s: %s", binding.intent.key, error)
-                    await asyncio.sleep(pause := min(pause * 2, 10))
-                    continue
-            self._expect(binding)
-            # A webhook may have undone the patch, or a proxy answered in the server's name.
-            await asyncio.sleep(pause := min(max(pause * 2, 1), 10))
+            fence = await self._fencer.fence(binding.intent, partial(self._overdue, binding))
+            if fence is Fence.CHANGED:
+                self._expect_change(binding)
+                pause = max(pause, 1.0)  # a proxy may have answered in the server's name
+            elif fence is Fence.REFUSED and self._is_open_question(binding):
+                self._overdue(binding)
+                if _no_bind_can_land(binding):
+                    self._abandon(binding)
+                    return
+                await self._bind_again(binding)
+            await asyncio.sleep(pause)
+            pause = min(2 * pause, _LONGEST_PAUSE)
 
-    async def _fence(self, binding: Binding) -> None:
-        async with self._fence_slots:
-            if not binding.settled:
-                await writes.fence(self._client, binding.intent)
+    def _is_open_question(self, binding: Binding) -> bool:
+        """Neither the watch nor the API server has said that the pod changed."""
+        return not binding.settled and binding.intent.uid not in self.unseen
 
-    def _expect(self, binding: Binding) -> None:
+    async def _bind_again(self, binding: Binding) -> None:
+        """The one safe way to end the doubt without a fence: the room is held for this bind."""
+        intent = binding.intent
+        if self._cache.engine.recheck(intent.uid) is None:
+            await self._queue.submit(intent.namespace, partial(self._try_to_bind, binding))
+
+    def _abandon(self, binding: Binding) -> None:
+        if binding.in_doubt_at is not None:
+            _log.error(
+                "Freeing the room of %s on %s after %g s without a fence. If its bind is still on "
+                "its way, it can overcommit that node.",
+                binding.intent.key,
+                binding.intent.node,
+                fencer.WAIT_FOR_LATE_BINDS,
+            )
+        self.abandoned.append(binding)
+        self._cache.interrupt_wait()
+
+    def _overdue(self, binding: Binding) -> None:
+        if not binding.settled:
+            self._window.mark_overdue(binding.intent)
+            self._cache.interrupt_wait()  # the window may have room again
+
+    def _expect_change(self, binding: Binding) -> None:
         if not binding.settled:
             self.unseen.setdefault(binding.intent.uid, time.monotonic())
+
+
+def _no_bind_can_land(binding: Binding) -> bool:
+    """Every bind was refused outright, or the last that was not has had its time."""
+    since = binding.in_doubt_at
+    return since is None or time.monotonic() - since > fencer.WAIT_FOR_LATE_BINDS
 
 
 def _result(status: int) -> str:
@@ -128,4 +191,4 @@ def _result(status: int) -> str:
         return "bound"
     if status in (404, 409):
         return "conflict"
-    return "unknown" if status == 0 or status >= 500 else "refused"
+    return "unknown" if status in (0, 408) or status >= 500 else "refused"

@@ -8,12 +8,11 @@ import asyncio
 import contextlib
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import NamedTuple, cast
 
 from cluster.coordination.commit_log import Intent
-from cluster.kube import writes
-from cluster.kube.client import ApiClient, ApiError, retried
+from cluster.kube.client import ApiClient
 from cluster.kube.reflector import Reflector
 from cluster.kube.resources import RESOURCES
 from workers.engine import Engine, SchedulerConfig
@@ -21,7 +20,8 @@ from workers.model import Pod, Record
 from workers.outage import Outage
 
 _EVENTS_PER_TURN = 256
-_FENCES_AT_ONCE = 16
+_SECONDS_PER_TURN = 0.01
+INBOX_LIMIT = 10_000  # events, past which the watches are not read; a list arrives whole
 
 
 class _Event(NamedTuple):
@@ -47,14 +47,15 @@ class Cache:
         self.gated: dict[str, Pod] = {}
         self.position = 0
         self.watermark = 0
-        self.stirred = asyncio.Event()
         self.on_pod: Callable[[Pod, bool], None] | None = None  # the pod, and whether it is gone
         self.reflectors = {r.kind: Reflector(client, r, self, outage) for r in RESOURCES}
-        self._client = client
+        self._news = asyncio.Event()
+        self._applied = asyncio.Event()
         self._profiles = config.profiles
         self._inbox: deque[_Event | _Mark] = deque()
         self._unlisted = set(self.reflectors)
-        self._pod_lists = {"received": 0, "applied": 0}
+        self._pod_lists_received = 0
+        self._pod_lists_applied = 0
 
     @property
     def synced(self) -> bool:
@@ -68,14 +69,17 @@ class Cache:
 
     async def apply(self) -> None:
         """Apply what has arrived so far. That never ends inside a list, which arrives whole."""
+        turn_ends = time.monotonic() + _SECONDS_PER_TURN
         for done in range(1, len(self._inbox) + 1):
             event = self._inbox.popleft()
             if isinstance(event, _Event):
-                self._change(*event)
+                self._change(event.kind, event.key, event.record, event.version)
             else:
                 self._mark(event)
-            if done % _EVENTS_PER_TURN == 0:
+            if done % _EVENTS_PER_TURN == 0 or time.monotonic() > turn_ends:
                 await asyncio.sleep(0)
+                turn_ends = time.monotonic() + _SECONDS_PER_TURN
+        self._applied.set()
 
     def rehearse(self) -> None:
         """So that a takeover finds the engine's lazy columns up to date."""
@@ -84,16 +88,25 @@ class Cache:
                 self.engine.rehearse(newest[0])
 
     async def wait(self, timeout: float) -> None:
-        """Until there is something to apply, or someone sets `stirred`."""
+        """Until there is something to apply, or someone calls `interrupt_wait`."""
         if self._inbox or timeout <= 0:
             await asyncio.sleep(0)  # a caller that loops on this must not starve the others
         else:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(timeout):
-                    await self.stirred.wait()
-        self.stirred.clear()
+                    await self._news.wait()
+        self._news.clear()
+
+    def interrupt_wait(self) -> None:
+        self._news.set()
 
     # What the reflectors call.
+
+    async def room(self) -> None:
+        """Until the inbox can take more. Whoever waits for a watch applies it, so this ends."""
+        while len(self._inbox) >= INBOX_LIMIT:
+            self._applied.clear()
+            await self._applied.wait()
 
     def get(self, kind: str, key: str) -> Record | None:
         return self.engine.get(kind, key)
@@ -102,17 +115,18 @@ class Cache:
         self._inbox.extend(_Event(kind, record.key, record, 0) for record in records)
         newest = max((record.resource_version for record in records), default=0)
         self._inbox.append(_Mark(kind, version, {record.key for record in records}, newest))
-        self._pod_lists["received"] += kind == "Pod"
-        self.stirred.set()
+        if kind == "Pod":
+            self._pod_lists_received += 1
+        self._news.set()
 
     def watched(self, kind: str, key: str, record: Record | None, version: int) -> None:
         self._inbox.append(_Event(kind, key, record, version))
-        self.stirred.set()
+        self._news.set()
 
     def bookmarked(self, kind: str, version: int) -> None:
         if kind == "Pod":
             self._inbox.append(_Mark(kind, version))
-            self.stirred.set()
+            self._news.set()
 
     # What the commit log calls.
 
@@ -134,20 +148,10 @@ class Cache:
 
     async def relist(self) -> None:
         self.reflectors["Pod"].relist()
-        wanted = self._pod_lists["received"] + 1
-        while self._pod_lists["applied"] < wanted:
+        wanted = self._pod_lists_received + 1
+        while self._pod_lists_applied < wanted:
             await self.wait(1)
             await self.apply()
-
-    async def fence(self, intents: Sequence[Intent]) -> None:
-        remaining = iter(intents)
-
-        async def work() -> None:
-            for intent in remaining:
-                with contextlib.suppress(ApiError):  # the watch tells which ones took
-                    await retried(writes.fence, self._client, intent)
-
-        await asyncio.gather(*(work() for _ in range(_FENCES_AT_ONCE)))
 
     def _mark(self, mark: _Mark) -> None:
         if mark.keys is not None:
@@ -156,7 +160,7 @@ class Cache:
             self._unlisted.discard(mark.kind)
         if mark.kind == "Pod":
             if mark.keys is not None:
-                self._pod_lists["applied"] += 1
+                self._pod_lists_applied += 1
                 # Lower than before only if etcd was restored.
                 self.watermark = min(max(self.watermark, mark.newest), mark.version)
             self.position = mark.version

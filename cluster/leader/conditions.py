@@ -5,18 +5,22 @@ is refused, lost or overtaken is simply made again.
 """
 
 import asyncio
-import contextlib
 import logging
+from functools import partial
 from typing import NamedTuple
 
-from cluster.kube import writes
-from cluster.kube.client import ApiClient, ApiError, Object, retried
-from cluster.leader.cache import Cache
+from cluster.kube.client import ApiError, Object, retried
+from cluster.kube.writes import timestamp
+from cluster.leader.scope import Scope
+from cluster.leader.services import Services
+from cluster.leader.write_queue import WriteQueue
 from workers.model import Pod
 
 _log = logging.getLogger("berth")
-_WRITERS = 8
-_AGAIN_AFTER = 5.0
+_SLOTS = 8
+_PER_NAMESPACE = 32
+_FIRST_PAUSE = 2.0
+_LONGEST_PAUSE = 60.0
 
 
 class Wanted(NamedTuple):
@@ -50,15 +54,13 @@ def status_patch(pod: Pod, wanted: Wanted, now: str) -> Object:
 
 
 class Conditions:
-    def __init__(self, client: ApiClient, cache: Cache) -> None:
-        self._client = client
-        self._cache = cache
+    def __init__(self, services: Services, scope: Scope) -> None:
+        self._writer = services.writer
+        self._cache = services.cache
         self._wanted: dict[str, Wanted] = {}
-        self._queue: asyncio.Queue[str] = asyncio.Queue()
-        self._queued: set[str] = set()
-
-    async def run(self) -> None:
-        await asyncio.gather(*(self._work() for _ in range(_WRITERS)))
+        self._queue = WriteQueue(scope, slots=_SLOTS, per_namespace=_PER_NAMESPACE)
+        self._queued: set[str] = set()  # or sitting out a pause
+        self._pauses: dict[str, float] = {}  # for the pods whose last patch failed
 
     def want(self, uid: str, wanted: Wanted) -> None:
         old = self._wanted.get(uid, Wanted())
@@ -69,31 +71,49 @@ class Conditions:
         self._wanted[uid] = wanted
         self.check(uid)
 
+    def nomination(self, uid: str) -> str | None:
+        return self._wanted.get(uid, Wanted()).nominated_node
+
+    def due(self, pod: Pod) -> Object:
+        """What must change in the pod's status."""
+        return status_patch(pod, self._wanted.get(pod.uid, Wanted()), timestamp())
+
     def check(self, uid: str) -> None:
-        if uid in self._wanted and uid not in self._queued:
+        if uid not in self._wanted or uid in self._queued:
+            return
+        if pending := self._cache.pending.get(uid):
+            pod, _ = pending
             self._queued.add(uid)
-            self._queue.put_nowait(uid)
+            self._queue.submit(pod.namespace, partial(self._write, uid, pod.key))
 
     def forget(self, uid: str) -> None:
         self._wanted.pop(uid, None)
+        self._pauses.pop(uid, None)
 
-    async def write(self, uid: str) -> None:
-        """Now, ahead of the queue."""
-        with contextlib.suppress(ApiError):
+    async def _write(self, uid: str, key: str) -> None:
+        self._queued.discard(uid)
+        try:
             await retried(self._patch, uid)
-
-    async def _work(self) -> None:
-        while True:
-            uid = await self._queue.get()
-            self._queued.discard(uid)
-            try:
-                await retried(self._patch, uid)
-            except ApiError as error:
-                if not error.moved_on:  # otherwise the watch is about to bring the pod again
-                    _log.warning("Cannot update a pending pod's status: %s", error)
-                    asyncio.get_running_loop().call_later(_AGAIN_AFTER, self.check, uid)
+        except ApiError as error:
+            # A pod that has moved on is about to come again through the watch.
+            if not error.moved_on and uid in self._wanted:
+                _log.warning("Cannot update the status of %s: %s", key, error)
+                self._pause(uid)
+        else:
+            self._pauses.pop(uid, None)
 
     async def _patch(self, uid: str) -> None:
-        wanted, pending = self._wanted.get(uid), self._cache.pending.get(uid)
-        if wanted and pending and (status := status_patch(pending[0], wanted, writes.timestamp())):
-            await writes.patch_status(self._client, pending[0], status)
+        if pending := self._cache.pending.get(uid):
+            pod, _ = pending
+            if status := self.due(pod):
+                await self._writer.patch_status(pod, status)
+
+    def _pause(self, uid: str) -> None:
+        def check_again() -> None:
+            self._queued.discard(uid)
+            self.check(uid)
+
+        pause = self._pauses.get(uid, _FIRST_PAUSE)
+        self._pauses[uid] = min(2 * pause, _LONGEST_PAUSE)
+        self._queued.add(uid)
+        asyncio.get_running_loop().call_later(pause, check_again)

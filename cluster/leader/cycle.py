@@ -4,7 +4,8 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Awaitable, Callable, Iterator
+from collections import deque
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from typing import cast
 
 import redis
@@ -58,6 +59,7 @@ class Cycle:
         self._queues = queues
         self._fanout = fanout
         self._outcomes = outcomes
+        self._window = outcomes.window
         self._scope = scope
         self._exchanged_at = self._scheduled_at = 0.0
         self.decided_at = time.monotonic()
@@ -71,8 +73,10 @@ class Cycle:
             return "Redis, which holds the queues"
         if kind := self._failing_watch():
             return f"the watch of {kind} objects, which is failing"
-        if self._log.full or self._free_intents() <= 0:
+        if self._log.full or self._window.free <= 0:
             return f"a full window of {len(self._log.open)} open binds"
+        if self._window.deferred and (slow := self._window.slow_namespaces):
+            return f"slow binds in namespace {slow[0]}"
         return ""
 
     async def run(self) -> None:
@@ -85,11 +89,14 @@ class Cycle:
         await self._cache.apply()
         self._outcomes.wake()
         started = time.time()
-        popped = await self._pop()
+        popped = await self._next_pods()
         placed = self._finish_volume_waits()
         if not popped and not placed:
             return None
-        attempts = [attempt for entry in popped if (attempt := self._begin(*entry, started))]
+        attempts = [
+            attempt for uid, history in popped if (attempt := self._begin(uid, history, started))
+        ]
+        self._batch_limit = min(2 * self._batch_limit, self._services.settings.batch_size)
         with self._cycle_span(placed + attempts, started) as span:
             with self._stage("pop", started):
                 self._metrics.batch_size.observe(len(attempts))
@@ -98,7 +105,6 @@ class Cycle:
             if placed:
                 await self._commit_and_bind(placed)
         self._scheduled_at = time.monotonic()
-        self._batch_limit = min(2 * self._batch_limit, self._services.settings.batch_size)
         return span.get_span_context()
 
     async def reconcile(self) -> None:
@@ -112,7 +118,7 @@ class Cycle:
         settings, now = self._services.settings, time.monotonic()
         if self._failing_watch():
             return 0
-        free = self._free_intents()
+        free = self._window.free
         # Topping the window up as each bind lands would shrink batches to nothing.
         crowded = free * 2 < settings.max_intents and now - self._scheduled_at < _WINDOW_PATIENCE
         return 0 if crowded or self._log.full else max(0, min(free, self._batch_limit))
@@ -124,24 +130,32 @@ class Cycle:
                 return kind
         return ""
 
-    def _free_intents(self) -> int:
-        # Inherited intents do not count, or a takeover would wait for them to be given up.
-        used = len(self._log.open) - self._outcomes.binder.inherited
-        return self._services.settings.max_intents - used
-
     def _exchange_in(self) -> float:
         patience = _SEND_MOVES_WITHIN if self._queues.unsent else _IDLE_EXCHANGE_EVERY
         due = self._exchanged_at + patience - time.monotonic()
         return min(due, self._queues.ready_in()) if self._room() else due
 
-    async def _pop(self) -> list[tuple[str, History]]:
+    async def _next_pods(self) -> list[tuple[str, History]]:
+        """The queue's next pods, and deferred ones whose turn has come. Neither starves."""
+        resumed: list[tuple[str, History]] = []
+        if self._window.deferred and not self._queues.suspect:
+            room = self._room()
+            resumed = self._window.resume(room if self._queues.ready_in() else (room + 1) // 2)
+        popped = await self._pop(leaving_room_for=len(resumed))
+        return [entry for entry in popped if not self._defer(*entry)] + resumed
+
+    def _defer(self, uid: str, history: History) -> bool:
+        pending = self._cache.pending.get(uid)
+        return pending is not None and self._window.defer(pending[0], history)
+
+    async def _pop(self, leaving_room_for: int) -> list[tuple[str, History]]:
         if self._queues.suspect:
             await self.reconcile()
         if self._queues.suspect or self._exchange_in() > 0:
             return []
         self._exchanged_at = time.monotonic()
         try:
-            return await self._queues.pop(self._room())
+            return await self._queues.pop(max(0, self._room() - leaving_room_for))
         except redis.RedisError as error:
             await self._without_redis(error)
             return []
@@ -170,54 +184,81 @@ class Cycle:
         return attempt
 
     def _finish_volume_waits(self) -> list[Attempt]:
+        def may_bind_in(namespace: str) -> bool:
+            return self._window.free_for(namespace) > 0
+
         placed = []
-        for wait in self._outcomes.volumes.finished() if self._room() else ():
+        for wait in self._outcomes.volumes.finished(may_bind_in) if self._room() else ():
             if wait.error:
                 self._outcomes.failed(wait.attempt, wait.error)
                 continue
-            self._log.add(intent_for(wait.attempt.pod, wait.placed.node))
+            self._window.open(intent_for(wait.attempt.pod, wait.placed.node))
             placed.append(wait.attempt)
             if self._log.full:
                 break
         return placed
 
     async def _decide(self, attempts: list[Attempt]) -> list[Attempt]:
-        """Returns the attempts that now have an intent."""
-        engine, placed = self._cache.engine, []
-        undecided = {attempt.pod.uid: attempt for attempt in attempts}
+        """Returns the attempts that now have an intent.
+
+        A bug that one pod sets off must not end the term, or it would end every term.
+        """
+        engine = self._cache.engine
         try:
             with self._stage("fan_out") as span:
                 batch = engine.plan([attempt.pod for attempt in attempts])
                 span.set_attribute("berth.classes", len(batch.classes))
                 answers = await self._fanout.evaluate(batch)
-            with self._stage("place"):
-                started = yielded = time.monotonic()
-                for decision in engine.place(batch, answers):
-                    attempt = undecided.pop(decision.pod.uid)
-                    if self._act_on(attempt, decision):
-                        placed.append(attempt)
-                    self.decided_at = now = time.monotonic()
-                    if self._log.full or now - started > _PLACE_FOR_AT_MOST:
-                        break
-                    if now - yielded > _YIELD_EVERY:
-                        await asyncio.sleep(0)  # the last batch's binds are in flight
-                        yielded = time.monotonic()
         except Exception as error:
-            # A bug that one pod sets off must not end the term, or it would end every term.
-            _log.exception("Scheduling failed.")
-            if undecided:
-                culprit = undecided.pop(next(iter(undecided)))
-                self._outcomes.failed(culprit, f"internal error: {describe(error)}")
-        for attempt in undecided.values():
-            self._queues.add(attempt.pod, attempt.history.enqueued)
+            if len(attempts) == 1:
+                self._fail_unexpectedly(attempts[0], error)
+            else:
+                _log.exception("Planning a batch failed. Smaller ones will show for which pod.")
+                self._batch_limit = 1
+                self._put_back(attempts)
+            return []
+        with self._stage("place"):
+            return await self._place(attempts, engine.place(batch, answers))
+
+    async def _place(self, attempts: list[Attempt], decisions: Iterator[Decision]) -> list[Attempt]:
+        """`decisions` come in the order of `attempts`, each made as it is asked for."""
+        placed, undecided = [], deque(attempts)
+        started = yielded = time.monotonic()
+        while undecided:
+            attempt = undecided.popleft()
+            try:
+                if self._act_on(attempt, next(decisions)):
+                    placed.append(attempt)
+            except Exception as error:
+                self._fail_unexpectedly(attempt, error)
+                break  # the rest of the batch would count on the room that this pod had
+            finally:
+                self.decided_at = now = time.monotonic()
+            if self._log.full or now - started > _PLACE_FOR_AT_MOST:
+                break
+            if now - yielded > _YIELD_EVERY:
+                await asyncio.sleep(0)  # the last batch's binds are in flight
+                yielded = time.monotonic()
+        self._put_back(undecided)
         return placed
+
+    def _put_back(self, attempts: Iterable[Attempt]) -> None:
+        for attempt in attempts:
+            self._queues.add(attempt.pod, attempt.history.enqueued)
+
+    def _fail_unexpectedly(self, attempt: Attempt, error: Exception) -> None:
+        _log.error("Scheduling %s failed.", attempt.pod.key, exc_info=error)
+        try:
+            self._outcomes.failed(attempt, f"internal error: {describe(error)}")
+        except Exception:  # the room is released and the pod queued before anything is reported
+            _log.exception("Reporting that failed too.")
 
     def _act_on(self, attempt: Attempt, decision: Decision) -> bool:
         self._metrics.algorithm_seconds.observe(time.time() - attempt.started)
         if isinstance(decision, Placed):
             self._outcomes.placed(attempt, decision)
             if not decision.waits_for_volumes:
-                self._log.add(intent_for(attempt.pod, decision.node))
+                self._window.open(intent_for(attempt.pod, decision.node))
                 return True
             profile = self._services.settings.config.profiles[attempt.pod.scheduler_name]
             args = cast("VolumeBindingArgs", profile.args_of("VolumeBinding"))
@@ -240,7 +281,7 @@ class Cycle:
             )
         self._scope.create_task(self._time_binds(binds, now))
 
-    async def _time_binds(self, binds: list[asyncio.Task[None]], started: float) -> None:
+    async def _time_binds(self, binds: list[asyncio.Future[None]], started: float) -> None:
         with self._stage("bind", started) as span:
             span.set_attribute("berth.pods", len(binds))
             await asyncio.wait(binds)

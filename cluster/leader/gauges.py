@@ -17,8 +17,10 @@ def refresh(services: Services, term: Term | None, stale: dict[str, float]) -> N
         metrics.watch_stale.labels(kind).set(seconds)
 
     depths = term.queues.depths if term else Depths()
-    for queue in ("active", "backoff", "unschedulable"):
-        metrics.pending.labels(queue).set(getattr(depths, queue))
+    deferred = len(term.outcomes.window.deferred) if term else 0
+    metrics.pending.labels("active").set(depths.active + deferred)
+    metrics.pending.labels("backoff").set(depths.backoff)
+    metrics.pending.labels("unschedulable").set(depths.unschedulable)
     metrics.pending.labels("gated").set(len(cache.gated) if term else 0)
     metrics.unschedulable.clear()
     for labels, count in (term.outcomes.parked_by_plugin() if term else {}).items():
@@ -27,6 +29,8 @@ def refresh(services: Services, term: Term | None, stale: dict[str, float]) -> N
     bindings = term.outcomes.binder.bindings if term else {}
     metrics.open_intents.set(len(bindings))
     metrics.oldest_intent.set(next((now - binding.opened for binding in bindings.values()), 0))
+    metrics.slow_binds.set(term.outcomes.window.overdue if term else 0)
+    metrics.unfenced.set(term.fencer.count_unfenced() if term else 0)
     assumed = len(bindings) + len(term.outcomes.volumes.waits) if term else 0
     unplaced = len(cache.pending) + len(cache.gated) - assumed
     for resource in RESOURCES:

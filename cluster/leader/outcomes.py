@@ -10,10 +10,12 @@ from cluster.coordination.queues import Queues, RecordedDecision
 from cluster.leader.attempt import Attempt
 from cluster.leader.binder import Binder, Binding
 from cluster.leader.conditions import Conditions, Wanted
-from cluster.leader.preemption import Evictor
+from cluster.leader.fencer import Fencer
+from cluster.leader.preemption import EvictionFailed, Evictor
 from cluster.leader.scope import Scope
 from cluster.leader.services import Services
 from cluster.leader.volumes import VolumeWaits
+from cluster.leader.window import Window
 from cluster.observe.pod_trace import PodTrace
 from workers.engine import Placed, Unschedulable
 from workers.model import Pod
@@ -29,10 +31,13 @@ class _Parked(NamedTuple):
 
 
 class Outcomes:
-    def __init__(self, services: Services, log: CommitLog, queues: Queues, scope: Scope) -> None:
-        self.binder = Binder(services.client, services.metrics, scope)
-        self.conditions = Conditions(services.client, services.cache)
-        self.volumes = VolumeWaits(services.client, services.cache, scope)
+    def __init__(
+        self, services: Services, log: CommitLog, queues: Queues, fencer: Fencer, scope: Scope
+    ) -> None:
+        self.window = Window(log, services.settings.max_intents)
+        self.binder = Binder(services, self.window, fencer, scope)
+        self.conditions = Conditions(services, scope)
+        self.volumes = VolumeWaits(services.writer, services.cache, scope)
         self.woken_at: dict[str, float] = {}
         self._services = services
         self._engine = services.cache.engine
@@ -41,13 +46,15 @@ class Outcomes:
         self._log = log
         self._queues = queues
         self._scope = scope
-        self._evictor = Evictor(services.client, self.conditions, services.events)
+        self._evictor = Evictor(services, self.conditions, scope)
+        self._fencer = fencer
         self._parked: dict[str, _Parked] = {}  # oldest first
-        self._failed_evictions: deque[tuple[Attempt, str]] = deque()
+        self._preempting: dict[str, Attempt] = {}  # each pod's latest attempt that chose victims
+        self._stopped_evictions: deque[tuple[Attempt, str]] = deque()
 
     def __contains__(self, uid: object) -> bool:
         """Whether the pod is in this leader's hands rather than in a queue."""
-        return uid in self._log.open or uid in self.volumes.waits
+        return uid in self._log.open or uid in self.volumes.waits or uid in self.window.deferred
 
     def parked_by_plugin(self) -> Counter[tuple[str, str]]:
         return Counter((name, pod.profile) for pod in self._parked.values() for name in pod.plugins)
@@ -89,32 +96,34 @@ class Outcomes:
             self._metrics.preemptions.inc()
         if decision.victims and decision.nominated_node:
             self._metrics.victims.observe(len(decision.victims))
+            self._preempting[pod.uid] = attempt
             self._scope.create_task(self._evict(attempt, decision.nominated_node, decision.victims))
 
     def failed(self, attempt: Attempt, message: str) -> None:
         """Never `Unschedulable`, on which autoscalers buy nodes."""
         pod = attempt.pod
+        self.popped(pod.uid)
+        self.volumes.waits.pop(pod.uid, None)
+        self._engine.release(pod.uid)
+        self._engine.clear_nomination(pod.uid)
+        self._queues.fail(pod.uid, attempt.history)
         if not attempt.decided:
             attempt.decide(self._log.epoch, {"berth.result": "error"}, message)
         attempt.measure(self._metrics, "error")
         _log.warning(
             "Cannot schedule %s: %s", pod.key, message, extra={"trace_id": attempt.trace.id}
         )
-        self.popped(pod.uid)
-        self._engine.release(pod.uid)
-        self._engine.clear_nomination(pod.uid)
-        self._queues.fail(pod.uid, attempt.history)
         self._metrics.incoming.labels("backoff", "ScheduleAttemptFailure").inc()
         self._events.failed(pod, message)
         self.conditions.want(pod.uid, Wanted("SchedulerError", message, ""))
 
     def wake(self) -> None:
         """Between cycles: release the parked pods that recent changes could help."""
-        while self._failed_evictions:
-            attempt, problem = self._failed_evictions.popleft()
-            self._engine.preemption_failed(attempt.pod.uid)
-            if attempt.pod.uid in self._parked:
-                self.failed(attempt, problem)
+        while self._stopped_evictions:
+            attempt, problem = self._stopped_evictions.popleft()
+            self._eviction_stopped(attempt, problem)
+        while self.binder.abandoned:
+            self._abandon(self.binder.abandoned.popleft())
         for pod in self._engine.woken():
             self._wake(pod.uid, "ClusterEvent")
         overdue = time.monotonic() - _PARKED_AT_MOST
@@ -125,6 +134,7 @@ class Outcomes:
     def pod_changed(self, pod: Pod, gone: bool) -> None:
         uid = pod.uid
         pending = self._services.cache.pending.get(uid)
+        self._fencer.forget(uid)
         binding = self.binder.settle(uid) if self._log.settle(uid) else None
         if binding and (gone or not pod.node_name):
             self._engine.release(uid)
@@ -150,6 +160,8 @@ class Outcomes:
         if self.volumes.waits.pop(uid, None):
             self._engine.release(uid)
         self._queues.drop(uid)
+        self.window.deferred.pop(uid, None)
+        self._preempting.pop(uid, None)
         self.popped(uid)
         self.conditions.forget(uid)
         self._events.forget(uid)
@@ -176,6 +188,35 @@ class Outcomes:
             self._metrics.incoming.labels("active", event).inc()
 
     async def _evict(self, attempt: Attempt, node: str, victims: tuple[Pod, ...]) -> None:
-        if problem := await self._evictor.evict(attempt, node, victims):
-            self._failed_evictions.append((attempt, problem))  # a cycle may be under way
-            self._services.cache.stirred.set()
+        problem = ""
+        try:
+            if await self._evictor.evict(attempt, node, victims):
+                return
+        except EvictionFailed as failure:
+            problem = str(failure)
+        self._stopped_evictions.append((attempt, problem))  # a cycle may be under way
+        self._services.cache.interrupt_wait()
+
+    def _eviction_stopped(self, attempt: Attempt, problem: str) -> None:
+        uid = attempt.pod.uid
+        if self._preempting.get(uid) is not attempt:
+            return  # the pod has left, or has chosen other victims since
+        self._engine.preemption_failed(uid)
+        if problem and uid in self._parked:
+            self.failed(attempt, problem)
+        elif uid in self._parked:
+            self._engine.unpark(uid)
+            self._wake(uid, "ClusterEvent")
+
+    def _abandon(self, binding: Binding) -> None:
+        """The pod could not be fenced. It gets another attempt all the same."""
+        if binding.settled:
+            return
+        uid = binding.intent.uid
+        self._log.abandon(uid)
+        self.binder.settle(uid)
+        self._engine.release(uid)
+        if binding.attempt:
+            self.failed(binding.attempt, binding.error)
+        elif pending := self._services.cache.pending.get(uid):
+            self._queues.add(*pending)

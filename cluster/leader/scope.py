@@ -23,6 +23,8 @@ class Scope:
         task = asyncio.create_task(job)
         self._tasks.add(task)
         task.add_done_callback(self._reap)
+        if self._over.is_set():  # a timer can outlive the scope
+            task.cancel()
         return task
 
     async def run(self, main: Coroutine[Any, Any, None]) -> None:
@@ -31,6 +33,7 @@ class Scope:
         try:
             await self._over.wait()
         finally:
+            self._over.set()
             await self._cancel_all()
         if self._failure:
             raise self._failure

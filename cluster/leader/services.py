@@ -7,6 +7,7 @@ import redis.asyncio
 from cluster.kube.client import ApiClient
 from cluster.kube.events import EventRecorder
 from cluster.kube.lease import LeaseStore
+from cluster.kube.writes import Writer
 from cluster.leader.cache import Cache
 from cluster.leader.publisher import Publisher
 from cluster.observe.metrics import Metrics
@@ -20,6 +21,7 @@ from workers.outage import Outage
 class Services:
     settings: Settings
     client: ApiClient
+    writer: Writer
     api_outage: Outage
     lease: LeaseStore
     cache: Cache

@@ -14,6 +14,7 @@ from cluster.coordination.election import Change
 from cluster.coordination.queues import Queues
 from cluster.leader.cycle import Cycle
 from cluster.leader.fanout import FanOut
+from cluster.leader.fencer import Fencer
 from cluster.leader.outcomes import Outcomes
 from cluster.leader.scope import Scope
 from cluster.leader.services import Services
@@ -29,8 +30,16 @@ class Term:
         self.token = token
         self.claimed = False
         self.writing_since: float | None = None
+        # Everything that the term starts runs in this scope, and so ends with it.
+        self._scope = Scope()
+        self.fencer = Fencer(services, self._scope)
         self.log = CommitLog(
-            services.lease, services.cache, token, asyncio.sleep, services.api_outage.failed
+            services.lease,
+            services.cache,
+            self.fencer,
+            token,
+            asyncio.sleep,
+            services.api_outage.failed,
         )
         self.queues = Queues(
             services.redis,
@@ -50,9 +59,7 @@ class Term:
             services.metrics,
             settings.worker_timeout,
         )
-        # Everything that the term starts runs in this scope, and so ends with it.
-        self._scope = Scope()
-        self.outcomes = Outcomes(services, self.log, self.queues, self._scope)
+        self.outcomes = Outcomes(services, self.log, self.queues, self.fencer, self._scope)
         self._cycle = Cycle(
             services, self.log, self._commit, self.queues, self.fanout, self.outcomes, self._scope
         )
@@ -74,7 +81,7 @@ class Term:
             return "a write of the Lease"
         if self._caught_up:
             return self._cycle.waiting_on
-        if unfenced := len(self.log.unfenced):
+        if unfenced := self.fencer.count_suspects():
             return f"the fencing of {unfenced} pending {'pod' if unfenced == 1 else 'pods'}"
         return "its pod watch, to catch up with the last leader"
 
@@ -90,7 +97,6 @@ class Term:
         await self._take_over()
         await asyncio.sleep(0)  # the first binds get the connections that are already open
         self.outcomes.binder.give_up_inherited()
-        self._scope.create_task(self.outcomes.conditions.run())
         self._scope.create_task(self.fanout.run())
         await self._cycle.run()
 
@@ -117,7 +123,9 @@ class Term:
                 await self._cycle.reconcile()
             _log.info(
                 "Leading epoch %d, with %d inherited intents and %d pending pods.",
-                *(self.log.epoch, len(inherited), len(services.cache.pending)),
+                self.log.epoch,
+                len(inherited),
+                len(services.cache.pending),
             )
             span.set_attributes({"berth.epoch": self.log.epoch, "berth.inherited": len(inherited)})
             with _tracer.start_as_current_span("first cycle") as first:

@@ -4,20 +4,22 @@ Their room is held in memory only, outside the commit log: no bind is on its way
 can safely decide afresh. Each is checked again and committed once its claims are bound.
 """
 
-import asyncio
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
-from cluster.kube import writes
-from cluster.kube.client import ApiClient, ApiError, retried
+from cluster.kube.client import ApiError, retried
+from cluster.kube.writes import Writer, volume_patch
 from cluster.leader.attempt import Attempt
 from cluster.leader.cache import Cache
 from cluster.leader.scope import Scope
+from cluster.leader.write_queue import WriteQueue
 from workers.engine import Placed
 
 _CHECK_EVERY = 0.1
-_WRITES_AT_ONCE = 16
+_SLOTS = 16
+_PER_NAMESPACE = 64
 
 
 @dataclass(slots=True)
@@ -29,12 +31,11 @@ class Wait:
 
 
 class VolumeWaits:
-    def __init__(self, client: ApiClient, cache: Cache, scope: Scope) -> None:
+    def __init__(self, writer: Writer, cache: Cache, scope: Scope) -> None:
         self.waits: dict[str, Wait] = {}
-        self._client = client
+        self._writer = writer
         self._cache = cache
-        self._scope = scope
-        self._slots = asyncio.Semaphore(_WRITES_AT_ONCE)
+        self._queue = WriteQueue(scope, slots=_SLOTS, per_namespace=_PER_NAMESPACE)
         self._checked_at = 0.0
 
     def check_in(self) -> float:
@@ -43,9 +44,9 @@ class VolumeWaits:
 
     def begin(self, attempt: Attempt, placed: Placed, timeout: float) -> None:
         wait = self.waits[attempt.pod.uid] = Wait(attempt, placed, time.monotonic() + timeout)
-        self._scope.create_task(self._write(wait))
+        self._queue.submit(attempt.pod.namespace, partial(self._write, wait))
 
-    def finished(self) -> Iterator[Wait]:
+    def finished(self, may_bind_in: Callable[[str], bool]) -> Iterator[Wait]:
         """Waits that are over, with an error or with the pod, as it is now, still fitting."""
         if self.check_in() > 0:
             return
@@ -54,6 +55,8 @@ class VolumeWaits:
             progress = self._cache.engine.volume_progress(uid)
             problem = wait.error or progress.error
             if not problem and progress.bound:
+                if not may_bind_in(wait.attempt.pod.namespace):
+                    continue
                 problem = self._recheck(wait)
             elif not problem:
                 if now < wait.deadline:
@@ -77,9 +80,9 @@ class VolumeWaits:
         return engine.recheck(uid) or ""
 
     async def _write(self, wait: Wait) -> None:
-        async with self._slots:
-            try:
-                for write in wait.placed.volume_writes:
-                    await retried(writes.write_volume, self._client, write)
-            except ApiError as error:
-                wait.error = str(error)
+        try:
+            for write in wait.placed.volume_writes:
+                if self.waits.get(wait.attempt.pod.uid) is wait:  # its turn may have come late
+                    await retried(self._writer.patch, volume_patch(write))
+        except ApiError as error:
+            wait.error = str(error)

@@ -18,5 +18,5 @@ async def commit_nothing(log):
 if __name__ == "__main__":
     CommitLog.commit = commit_nothing
     CommitLog.outdated = False
-    writes._exactly = lambda pod: {"uid": pod.uid}
+    writes._exactly = lambda pod: writes.Preconditions(uid=pod.uid)
     main()

@@ -1,7 +1,7 @@
-"""A program that schedules one backlog with the leader's own queues, fan-out and engine.
+"""A program that schedules one backlog with a real term, on a Writer that writes nothing.
 
-It does what a cycle does, except to talk to an API server: a placed pod comes straight back as the
-bound object that the watch would bring, and is parsed and applied within the timed window.
+In place of the API server, each bind comes straight back as the bound pod that the watch would
+bring, which is parsed and applied within the timed window.
 """
 
 import asyncio
@@ -10,29 +10,41 @@ import os
 import sys
 import time
 import uuid
-from collections import defaultdict
+from typing import cast
 
 import msgspec
 import psutil
 import uvloop
 
-from cluster.coordination.queues import Queues, RecordedDecision
+from cluster.coordination.commit_log import Intent, Log, Stored
+from cluster.coordination.election import Change
+from cluster.kube.client import ApiClient
+from cluster.kube.events import EventRecorder
+from cluster.kube.lease import LeaseStore
+from cluster.kube.writes import NullWriter
 from cluster.lab.audit.at_bind import BindChecks
 from cluster.lab.audit.history import History
 from cluster.lab.bench import meters, workloads
 from cluster.lab.bench.meters import Row
 from cluster.lab.sandbox.objects import Object
-from cluster.leader.fanout import FanOut
+from cluster.leader.cache import Cache
 from cluster.leader.publisher import Publisher
+from cluster.leader.services import Services
+from cluster.leader.term import Term
 from cluster.observe.metrics import Metrics
+from cluster.observe.tracing import Tracing
 from cluster.settings import Settings
-from workers.engine import Engine, Placed, default_config
+from workers.engine import default_config
 from workers.keys import Keys
-from workers.model import Pod, parse
+from workers.model import Record, parse
+from workers.outage import Outage
 from workers.redis_address import RedisAddress
 
 _SYNC_SECONDS = 120
+_LOOK_EVERY = 0.005
 _CREATED = "2025-01-01T00:00:00Z"
+_STAGES = ("pop", "fan_out", "place", "commit")
+_NO_CLIENT = cast("ApiClient", None)  # no watch is started, and nothing else reads
 
 
 class Job(msgspec.Struct):
@@ -44,45 +56,90 @@ class Job(msgspec.Struct):
     worker_pids: list[int]
 
 
+class _EchoedBinds(NullWriter):
+    """Shows the cache each bind, as the watch would."""
+
+    def __init__(self, cache: Cache) -> None:
+        super().__init__()
+        self.version = 0
+        self.pending: dict[str, Object] = {}  # by UID
+        self.bound: list[Object] = []
+        self._cache = cache
+
+    async def bind(self, intent: Intent, annotations: dict[str, str], traceparent: str) -> None:
+        await super().bind(intent, annotations, traceparent)
+        self.version += 1
+        pod = self.pending.pop(intent.uid)
+        bound = pod | {
+            "metadata": pod["metadata"] | {"resourceVersion": str(self.version)},
+            "spec": pod["spec"] | {"nodeName": intent.node},
+        }
+        self.bound.append(bound)
+        self._cache.watched("Pod", intent.key, parse("Pod", bound), self.version)
+
+
+class _EmptyLease(LeaseStore):
+    """An intact log with nothing in it, so that the term has nothing to recover."""
+
+    async def read(self) -> Stored:
+        return Stored(uid="bench", resource_version="1", log=Log(lease="bench"), holder="")
+
+
+def _services(address: RedisAddress) -> tuple[Services, _EchoedBinds]:
+    settings = Settings(
+        id="bench", scheduler_name="berth", redis=address, config=default_config("berth")
+    )
+    metrics, api_outage = Metrics(), Outage("the API server")
+    cache = Cache(_NO_CLIENT, settings.config, api_outage)
+    writer = _EchoedBinds(cache)
+    services = Services(
+        settings=settings,
+        client=_NO_CLIENT,
+        writer=writer,
+        api_outage=api_outage,
+        lease=_EmptyLease(_NO_CLIENT, "kube-system", "berth", "bench", timeout=1, writer=writer),
+        cache=cache,
+        events=EventRecorder(writer, settings.id, metrics.dropped_events.inc),
+        redis=address.async_client(timeout=30),
+        redis_outage=Outage(f"Redis at {address}"),
+        keys=Keys(settings.scheduler_name),
+        publisher=Publisher(address),
+        metrics=metrics,
+        tracing=Tracing("berth-scheduler", settings.id, metrics.dropped_spans),
+    )
+    return services, writer
+
+
 class _Leader:
     def __init__(self, job: Job) -> None:
         self._job = job
-        address, self._keys = RedisAddress.parse(job.redis), Keys("berth")
-        self._token = f"bench/{uuid.uuid4().hex}"
-        self._redis = address.async_client(timeout=30)
-        self._publisher = Publisher(address)
-        config = default_config("berth")
-        self._engine = Engine(config)
-        self._metrics = Metrics()
-        self._queues = Queues(self._redis, self._keys, self._token)
-        self._fanout = FanOut(
-            *(self._redis, self._publisher, self._keys, self._token),
-            *(self._engine, config, self._metrics),
-        )
-        self._version = 0
-        self._objects: dict[str, Object] = {}
-        self._pending: dict[str, Pod] = {}
-        self._stages: dict[str, float] = defaultdict(float)
-        self.bound: list[Object] = []
+        self._services, self.writer = _services(RedisAddress.parse(job.redis))
+        self._redis = self._services.redis
+        self._metrics = self._services.metrics
+        token = f"bench/{uuid.uuid4().hex}"
+        self._term = Term(self._services, token, Change(token, "a benchmark", vacant_for=0.0))
+        self._backlog: list[Record] = []
 
     def load(self, nodes: list[Object], pods: list[Object]) -> None:
-        for obj in (*nodes, *pods):
-            self._version += 1
-            uid = str(uuid.UUID(int=self._version))
-            obj["metadata"] |= {"uid": uid, "resourceVersion": str(self._version)}
-            obj["metadata"]["creationTimestamp"] = _CREATED
-            self._engine.apply(record := parse(obj["kind"], obj))
-            if isinstance(record, Pod):
-                self._objects[uid], self._pending[uid] = obj, record
-        self._version += 2  # for the two writes of the Lease that the audit is given
+        for version, obj in enumerate(nodes + pods, start=1):
+            obj["metadata"] |= {
+                "uid": str(uuid.UUID(int=version)),
+                "resourceVersion": str(version),
+                "creationTimestamp": _CREATED,
+            }
+        self._services.cache.listed("Node", [parse("Node", node) for node in nodes], len(nodes))
+        self._backlog = [parse("Pod", pod) for pod in pods]
+        self.writer.pending = {pod["metadata"]["uid"]: pod for pod in pods}
+        # Two more, for the writes of the Lease that the audit is given.
+        self.writer.version = len(nodes) + len(pods) + 2
 
     async def run(self) -> Row:
-        await self._redis.set(self._keys.lock, self._token)
-        await self._queues.reconcile({}, held=())  # drops what a capped run left
-        await self._queues.pop(0)
-        await self._publisher.warm_up()
+        services = self._services
+        await services.cache.apply()
+        await self._redis.set(services.keys.lock, self._term.token)
+        await services.publisher.warm_up()
         async with asyncio.TaskGroup() as group:
-            syncing = group.create_task(self._fanout.run())
+            tasks = [group.create_task(self._term.run()), group.create_task(services.events.run())]
             began = time.monotonic()
             while not self._synced():
                 if time.monotonic() - began > _SYNC_SECONDS:
@@ -90,71 +147,45 @@ class _Leader:
                 await asyncio.sleep(0.02)
             row = {"sync_s": time.monotonic() - began}
             row = await self._timed() | row
-            syncing.cancel()
-        self._publisher.close()
+            for task in tasks:
+                task.cancel()
+        services.publisher.close()
         return row
 
     def _synced(self) -> bool:
-        reports = self._fanout.reports().values()
+        reports = self._term.fanout.reports().values()
         ready = [each for each in reports if each.usable and each.synced == each.shards > 0]
-        return len(ready) == len(self._job.worker_pids)
+        return not self._term.waiting_on and len(ready) == len(self._job.worker_pids)
 
     async def _timed(self) -> Row:
-        job = self._job
+        job, services = self._job, self._services
         gc.set_threshold(20_000)  # this and the freeze as in a replica
         gc.collect()
         gc.freeze()
         before, began = await self._spent(), time.monotonic()
-        for pod in self._pending.values():
-            self._queues.add(pod, time.time())
-        while self._pending and not (job.cap and time.monotonic() - began > job.cap):
-            await self._cycle()
-        await self._queues.pop(0)
-        seconds, placed = time.monotonic() - began, len(self.bound)
+        for pod in self._backlog:
+            services.cache.watched("Pod", pod.key, pod, pod.resource_version)
+        while services.binds < len(self._backlog):
+            if job.cap and services.binds and time.monotonic() - began > job.cap:
+                break
+            depths = self._term.queues.depths
+            if depths.unschedulable or depths.backoff:
+                sys.exit(f"{depths.unschedulable + depths.backoff} pods were not placed")
+            await asyncio.sleep(_LOOK_EVERY)
+        seconds, placed = time.monotonic() - began, services.binds
         spent = {name: amount - before[name] for name, amount in (await self._spent()).items()}
-        spent |= {f"{stage}_ms": 1000 * total for stage, total in self._stages.items()}
         return {
             "pods_per_second": placed / seconds,
             **{f"{name}_per_pod": amount / placed for name, amount in spent.items()},
             "leader_mib": meters.mebibytes(os.getpid()),
             "worker_mib": max(map(meters.mebibytes, job.worker_pids), default=None),
             "seconds": seconds,
-            "capped": bool(self._pending),
+            "capped": placed < len(self._backlog),
         }
 
-    async def _cycle(self) -> None:
-        began = time.perf_counter()
-        popped = await self._queues.pop(Settings.batch_size)
-        began = self._lap("pop", began)
-        batch = self._engine.plan([self._pending.pop(uid) for uid, _ in popped])
-        answers = await self._fanout.evaluate(batch)
-        began = self._lap("fan_out", began)
-        decisions = list(self._engine.place(batch, answers))
-        began = self._lap("place", began)
-        for decision in decisions:
-            if not isinstance(decision, Placed):
-                sys.exit(f"{decision.pod.key} was not placed: {decision.message}")
-            self._bind(decision)
-        self._lap("apply", began)
-
-    def _lap(self, stage: str, began: float) -> float:
-        now = time.perf_counter()
-        self._stages[stage] += now - began
-        return now
-
-    def _bind(self, placed: Placed) -> None:
-        uid = placed.pod.uid
-        recorded = RecordedDecision(placed.node, time.time(), 1, 1, placed.feasible, placed.ranking)
-        self._queues.record(uid, recorded)
-        self._version += 1
-        pending = self._objects[uid]
-        bound = pending | {
-            "metadata": pending["metadata"] | {"resourceVersion": str(self._version)},
-            "spec": pending["spec"] | {"nodeName": placed.node},
-        }
-        self._engine.apply(parse("Pod", bound))
-        self._queues.drop(uid)
-        self.bound.append(bound)
+    def _seconds_in(self, stage: str) -> float:
+        name = "berth_cycle_stage_duration_seconds_sum"
+        return self._metrics.registry.get_sample_value(name, {"stage": stage}) or 0.0
 
     async def _spent(self) -> dict[str, float]:
         stats = await self._redis.info("stats")
@@ -163,6 +194,7 @@ class _Leader:
             "leader_cpu_ms": 1000 * time.process_time(),
             "workers_cpu_ms": 1000 * sum(times.user + times.system for times in workers),
             "redis_bytes": stats["total_net_input_bytes"] + stats["total_net_output_bytes"],
+            **{f"{stage}_ms": 1000 * self._seconds_in(stage) for stage in _STAGES},
         }
 
     def fallbacks(self) -> str:
@@ -204,7 +236,7 @@ async def _main(job: Job) -> Row:
     leader = _Leader(job)
     leader.load(workload.nodes, workload.backlog)
     row = await leader.run()
-    if violation := _audit(workload.nodes, workload.backlog, leader.bound):
+    if violation := _audit(workload.nodes, workload.backlog, leader.writer.bound):
         return row | {"void": meters.VIOLATION, "audit": violation}
     return row | {"void": leader.fallbacks()}
 

@@ -7,6 +7,7 @@ flushed or held twice; the Lease is deleted. Nodes hold one pod each, so any sli
 import contextlib
 import heapq
 import itertools
+import math
 import random
 import types
 
@@ -16,6 +17,7 @@ from cluster.coordination.election import Election, Holder, LockUnavailable, can
 NODES = ("n1", "n2", "n3")
 TTL = 1.0
 FAULTS_END = 4.0
+LONGEST_DELAY = 2.0
 GIVE_UP = 60.0
 
 
@@ -30,14 +32,15 @@ def suspend(arrange):
 
 
 class World:
-    def __init__(self, seed, log_class=CommitLog, preconditions=True):
+    def __init__(self, seed, log_class=CommitLog, preconditions=True, frozen=(), wait=math.inf):
         self.random = random.Random(seed)
         self.log_class, self.preconditions = log_class, preconditions
         self.now, self._agenda, self._ids = 0.0, [], itertools.count(1)
         self.pods, self.history = {}, []  # name: (version, node); and every change to them
         self.lease = None
         self.locks = [{}, {}]  # two Redis masters, for split brains
-        self.takeovers = 0
+        self.frozen, self.wait = frozen, wait  # pods that cannot be fenced, and the wait for them
+        self.takeovers = self.unfenced = 0
         self.replicas = [Replica(self, f"r{n}/x") for n in range(3)]
         for n in range(7):
             self.after(self.random.uniform(0, FAULTS_END), self.write_pod, f"p{n}", "")
@@ -64,7 +67,7 @@ class World:
 
     def latency(self):
         slow = not self.calm and self.random.random() < 0.2
-        return self.random.uniform(0, 2.0 if slow else 0.05)
+        return self.random.uniform(0, LONGEST_DELAY if slow else 0.05)
 
     def lost(self):
         return not self.calm and self.random.random() < 0.05
@@ -112,7 +115,8 @@ class World:
         self.write_pod(intent.name, intent.node)
 
     def fence(self, intent):
-        if self.pods.get(intent.name) == (intent.resource_version, ""):
+        unchanged = self.pods.get(intent.name) == (intent.resource_version, "")
+        if unchanged and intent.name not in self.frozen:
             self.write_pod(intent.name, "")
 
     def swap(self, current, log):
@@ -124,7 +128,7 @@ class World:
 
 
 class Replica:
-    """Plays the election's Lock, the commit log's Store and Pods, and a minimal scheduler."""
+    """Plays the election's Lock, the commit log's Store, Pods and Fences, and a scheduler."""
 
     def __init__(self, world, name):
         self.world, self.name = world, name
@@ -172,15 +176,18 @@ class Replica:
         arrange(once)
 
     async def lead(self, token):
-        log = self.world.log_class(self, self, token, self.sleep)
+        log = self.world.log_class(self, self, self, token, self.sleep)
         await log.claim()
         self.world.takeovers += 1
-        await log.catch_up()
+        committed = set(await log.catch_up())
         while True:
             self.apply()
             for uid in list(log.open):
                 log.settle(uid)
-            await self.fence(list(log.open.values()))
+            self.fence(log.open.values())
+            for intent in log.open.values():
+                if intent.name in self.world.frozen and intent in committed:
+                    self.send(self.world.bind, intent)
             taken = {node for _, node in self.pods.values()} | {i.node for i in log.open.values()}
             waiting = [intent for intent in self.unbound() if intent.uid not in log.open]
             self.world.random.shuffle(waiting)
@@ -193,6 +200,7 @@ class Replica:
             else:
                 with contextlib.suppress(Unconfirmed):
                     await log.verify()
+            committed.update(batch)
             for intent in batch:
                 self.send(self.world.bind, intent)
             await self.sleep(0.2)
@@ -297,6 +305,25 @@ class Replica:
                 )
                 return
 
-    async def fence(self, intents):
+    # Fences
+
+    def fence(self, intents):
         for intent in intents:
             self.send(self.world.fence, intent)
+
+    def fence_all(self, intents, first_start):
+        term = self.term
+
+        def keep_trying():
+            if self.term is term and (left := [pod for pod in intents if self.unchanged(pod)]):
+                self.fence(left)
+                self.later(0.5, keep_trying)
+
+        self.fencing_since = self.world.now
+        keep_trying()
+
+    def waited_enough(self):
+        return self.world.now - self.fencing_since > self.world.wait
+
+    def go_on_without(self, intents):
+        self.world.unfenced += len(intents)

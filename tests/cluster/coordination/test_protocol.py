@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from cluster.coordination.commit_log import CommitLog
-from tests.cluster.coordination.simulation import Overcommit, World
+from tests.cluster.coordination.simulation import FAULTS_END, LONGEST_DELAY, Overcommit, World
 
 SEEDS = range(3000)
 
@@ -16,6 +16,18 @@ def test_no_schedule_overcommits_or_stalls():
         assert world.run(), f"seed {seed} stalled"
         takeovers += world.takeovers
     assert takeovers > 2 * len(SEEDS)
+
+
+FROZEN = ("p0", "p1", "p2")
+
+
+def test_pods_that_cannot_be_fenced_are_safe_if_the_wait_outlasts_every_late_bind():
+    unfenced = 0
+    for seed in SEEDS[:300]:
+        world = World(seed, frozen=FROZEN, wait=FAULTS_END + 2 * LONGEST_DELAY)
+        assert world.run(), f"seed {seed} stalled"
+        unfenced += world.unfenced
+    assert unfenced > 100
 
 
 def forgetting(**blank):
@@ -42,6 +54,7 @@ class IgnoresTheToken(CommitLog):
         pytest.param({"log_class": forgetting(recovering=False)}, id="recovering mark"),
         pytest.param({"log_class": IgnoresTheToken}, id="token"),
         pytest.param({"preconditions": False}, id="bind precondition"),
+        pytest.param({"frozen": FROZEN, "wait": 0}, id="wait for pods that cannot be fenced"),
     ],
 )
 def test_some_schedule_overcommits_without_the(weakened):

@@ -7,6 +7,7 @@ import pytest
 from cluster.lab.audit import Audit
 from cluster.lab.sandbox import objects
 from cluster.lab.sandbox.waiting import wait_until
+from tests.reference.objects import condition
 
 
 def events(api, name, reason):
@@ -154,6 +155,7 @@ def test_a_format_1_lease_is_taken_over_with_its_intents(sandbox, api):
 
     replica = sandbox.start_replica("r")
     sandbox.wait_bound("p")
-    annotations = api.get("Pod", "p")["metadata"]["annotations"]
-    assert (annotations["berth/epoch"], annotations["berth/fenced"]) == ("42", str(version))
+    bound = api.get("Pod", "p")
+    assert bound["metadata"]["annotations"]["berth/epoch"] == "42"
+    assert f"resourceVersion {version} " in condition(bound, "berth/Fenced")["message"]
     assert "with 1 inherited intents" in replica.log()

@@ -1,0 +1,125 @@
+"""How many intents may be open, and whose.
+
+The window holds `--max-intents`. A namespace is slow while one of its intents is overdue. Its
+intents then leave the window for an allowance of its own, and its further pods are deferred until
+that has room. So neither its binds nor its backlog stand in another namespace's way.
+"""
+
+import heapq
+import logging
+import time
+from collections import Counter
+
+from cachetools import TTLCache
+
+from cluster.coordination.commit_log import CommitLog, Intent
+from cluster.coordination.queues import History, ticket_for
+from workers.model import Pod
+
+_log = logging.getLogger("berth")
+
+# An allowance, in windows: for one slow namespace, and for all of them together.
+_ONE_NAMESPACE = 1.5
+_ALL_NAMESPACES = 3
+_LEAST_ALLOWANCE = 8  # intents, so that every namespace gets on
+_TOP_UP_EVERY = 0.25
+_REPORT_EVERY = 60.0
+
+
+class Window:
+    def __init__(self, log: CommitLog, size: int) -> None:
+        self.size = size
+        self.deferred: dict[str, History] = {}  # by pod UID
+        self._log = log
+        # Inherited intents are not among these, or a takeover would wait for them to be given up.
+        self._own: set[str] = set()
+        self._open: Counter[str] = Counter()  # by namespace
+        self._overdue: dict[str, set[str]] = {}  # pod UIDs, by slow namespace
+        self._backlogs: dict[str, list[tuple[str, str]]] = {}  # heaps of ticket and UID
+        self._resumed_at = 0.0
+        self._reported: TTLCache[str, bool] = TTLCache(maxsize=1024, ttl=_REPORT_EVERY)
+
+    @property
+    def free(self) -> int:
+        in_slow_namespaces = sum(self._open[namespace] for namespace in self._overdue)
+        return self.size - len(self._own) + in_slow_namespaces
+
+    @property
+    def largest_allowance(self) -> int:
+        return int(_ONE_NAMESPACE * self.size)
+
+    @property
+    def overdue(self) -> int:
+        return sum(len(uids) for uids in self._overdue.values())
+
+    @property
+    def slow_namespaces(self) -> list[str]:
+        return list(self._overdue)
+
+    def free_for(self, namespace: str) -> int:
+        if namespace in self._overdue:
+            return self._allowance() - self._open[namespace]
+        return self.free
+
+    def open(self, intent: Intent) -> None:
+        self._log.add(intent)
+        self._own.add(intent.uid)
+        self._open[intent.namespace] += 1
+
+    def closed(self, intent: Intent) -> None:
+        if intent.uid not in self._own:
+            return
+        self._own.remove(intent.uid)
+        namespace = intent.namespace
+        self._open[namespace] -= 1
+        if not self._open[namespace]:
+            del self._open[namespace]
+        if overdue := self._overdue.get(namespace):
+            overdue.discard(intent.uid)
+            if not overdue:
+                del self._overdue[namespace]
+
+    def mark_overdue(self, intent: Intent) -> None:
+        """The API server is slow to answer its bind or its fence, or refuses both."""
+        if intent.uid in self._own:
+            self._overdue.setdefault(intent.namespace, set()).add(intent.uid)
+
+    def defer(self, pod: Pod, history: History) -> bool:
+        """Take a pod that has just been popped, if it must wait for its namespace's turn."""
+        namespace = pod.namespace
+        if namespace not in self._overdue and namespace not in self._backlogs:
+            return False
+        self.deferred[pod.uid] = history
+        heapq.heappush(self._backlogs.setdefault(namespace, []), (ticket_for(pod), pod.uid))
+        if namespace not in self._reported and self.free_for(namespace) <= 0:
+            self._reported[namespace] = True
+            _log.info("Binds in namespace %s are slow, so its other pods wait for them.", namespace)
+        return True
+
+    def resume(self, limit: int) -> list[tuple[str, History]]:
+        """Up to `limit` deferred pods that may now be tried, each namespace's in queue order."""
+        resumed: list[tuple[str, History]] = []
+        patient = time.monotonic() - self._resumed_at < _TOP_UP_EVERY
+        for namespace, backlog in list(self._backlogs.items()):
+            free = min(self.free_for(namespace), limit - len(resumed))
+            # Topping an allowance up as each bind lands would cost a write of the Lease a pod.
+            if free <= 0 or (patient and free < min(len(backlog), limit)):
+                continue
+            while backlog and free:
+                _, uid = heapq.heappop(backlog)
+                if history := self.deferred.pop(uid, None):  # unless the pod has left since
+                    resumed.append((uid, history))
+                    free -= 1
+            del self._backlogs[namespace]
+            if backlog:
+                self._backlogs[namespace] = backlog  # the others go first next time
+        if resumed:
+            self._resumed_at = time.monotonic()
+        return resumed
+
+    def _allowance(self) -> int:
+        least = min(_LEAST_ALLOWANCE, self.size)
+        if self._log.half_full:  # the rest of the Lease is kept for the window
+            return least
+        share = _ALL_NAMESPACES * self.size // len(self._overdue)
+        return max(least, min(share, self.largest_allowance))

@@ -1,0 +1,83 @@
+"""Runs writes of one kind a few at a time, so that no namespace's writes wait for another's.
+
+An admission webhook can hold each write of a namespace for 30 s. So namespaces take turns, and a
+write that proves slow gives its slot to the next and counts only against its own namespace.
+"""
+
+import asyncio
+from collections import Counter, deque
+from collections.abc import Awaitable, Callable
+from typing import Any, NamedTuple, TypeVar
+
+from cluster.leader.scope import Scope
+
+T = TypeVar("T")
+SLOW_AFTER = 0.25
+
+
+class _Job(NamedTuple):
+    write: Callable[[], Awaitable[Any]]
+    on_slow: Callable[[], None] | None
+    result: asyncio.Future[Any]
+
+
+class WriteQueue:
+    def __init__(self, scope: Scope, *, slots: int, per_namespace: int) -> None:
+        self._scope = scope
+        self._slots = slots
+        self._per_namespace = per_namespace
+        self._waiting: dict[str, deque[_Job]] = {}  # by namespace, in the order of their turns
+        self._running: Counter[str] = Counter()  # by namespace, slow ones included
+        self._in_slots: set[_Job] = set()
+
+    @property
+    def busy(self) -> bool:
+        return len(self._in_slots) >= self._slots
+
+    def submit(
+        self,
+        namespace: str,
+        write: Callable[[], Awaitable[T]],
+        on_slow: Callable[[], None] | None = None,
+    ) -> asyncio.Future[T]:
+        """The result need not be awaited. `write` handles its own errors, or they end the scope."""
+        result: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+        self._waiting.setdefault(namespace, deque()).append(_Job(write, on_slow, result))
+        self._start_next()
+        return result
+
+    def _start_next(self) -> None:
+        while not self.busy and (namespace := self._whose_turn()) is not None:
+            jobs = self._waiting.pop(namespace)
+            job = jobs.popleft()
+            if jobs:
+                self._waiting[namespace] = jobs
+            self._in_slots.add(job)
+            self._running[namespace] += 1
+            self._scope.create_task(self._run(namespace, job))
+
+    def _whose_turn(self) -> str | None:
+        for namespace in self._waiting:
+            if self._running[namespace] < self._per_namespace:
+                return namespace
+        return None
+
+    async def _run(self, namespace: str, job: _Job) -> None:
+        timer = asyncio.get_running_loop().call_later(SLOW_AFTER, self._proved_slow, job)
+        try:
+            result = await job.write()
+        finally:
+            timer.cancel()
+        if not job.result.cancelled():
+            job.result.set_result(result)
+        self._in_slots.discard(job)
+        self._running[namespace] -= 1
+        if not self._running[namespace]:
+            del self._running[namespace]
+        self._start_next()
+
+    def _proved_slow(self, job: _Job) -> None:
+        self._in_slots.discard(job)
+        if job.on_slow:
+            job.on_slow()
+        self._start_next()
