@@ -27,6 +27,7 @@ from workers.model.storage import (
     StorageClass,
     VolumeAttachment,
 )
+from workers.model.stored import parse_stored
 
 __all__ = [
     "HUGE",
@@ -70,4 +71,5 @@ __all__ = [
     "parse",
     "parse_quantity",
     "parse_selector",
+    "parse_stored",
 ]

@@ -1,11 +1,14 @@
-"""What all records share: identity, the reading of object metadata, and sharing of equal parts."""
+"""What all records share: identity, and the reading of object metadata."""
 
+import re
 from collections.abc import Hashable, Mapping
 from datetime import UTC, datetime
 from functools import lru_cache
 from typing import Any, ClassVar, Generic, TypeVar
 
 from msgspec import Struct, field
+
+from workers.model.sharing import NO_LABELS, share
 
 Labels = Mapping[str, str]
 K = TypeVar("K", bound=Hashable)
@@ -84,7 +87,6 @@ class Metadata(Shape):
         return {k: v for k, v in self.annotations.items() if k != _LAST_APPLIED}
 
 
-NO_LABELS: Labels = {}
 _LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
 
 
@@ -109,24 +111,8 @@ class Pool(Generic[K, V]):
         return value
 
 
-_shared: Pool[Any, Any] = Pool(16384)
-_label_sets: Pool[tuple[str, ...], Labels] = Pool(4096)
-
-
-def share(value: K) -> K:
-    """An equal value that other records already hold, if there is one."""
-    known: K | None = _shared.get(value)
-    return _shared.put(value, value) if known is None else known
-
-
-def share_labels(labels: Labels) -> Labels:
-    if not labels:
-        return NO_LABELS
-    known = _label_sets.get((*labels, *labels.values()))
-    if known is None:
-        known = {share(key): share(value) for key, value in labels.items()}
-        _label_sets.put((*known, *known.values()), known)
-    return known
+_BEFORE_YEAR_1 = re.compile(r"(0000|-[0-9]{4,})-[0-9]{2}-[0-9]{2}T[0-9:]{8}Z")
+_AFTER_YEAR_9999 = re.compile(r"[0-9]{5,}-[0-9]{2}-[0-9]{2}T[0-9:]{8}Z")
 
 
 @lru_cache(maxsize=1024)
@@ -134,6 +120,11 @@ def timestamp(text: str, path: str) -> float:
     """Seconds since the epoch, or 0 for an absent time."""
     if not text:
         return 0.0
+    # The API server accepts and prints years that `datetime` cannot hold.
+    if _BEFORE_YEAR_1.fullmatch(text):
+        return datetime.min.replace(tzinfo=UTC).timestamp()
+    if _AFTER_YEAR_9999.fullmatch(text):
+        return datetime.max.replace(tzinfo=UTC).timestamp()
     try:
         moment = datetime.fromisoformat(text)
         return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from workers.model.base import ModelError, Shape, Value, share
+from workers.model.base import ModelError, Shape, Value
 from workers.model.selectors import (
     PREFERRED,
     REQUIRED,
@@ -14,6 +14,7 @@ from workers.model.selectors import (
     read_selector,
     read_weight,
 )
+from workers.model.sharing import share
 
 Positive = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 
@@ -23,6 +24,7 @@ class PodSelector(Value, frozen=True):
 
     labels: Selector
     namespaces: tuple[str, ...]
+    """Sorted."""
     namespace_selector: Selector | None = None
 
 

@@ -5,7 +5,7 @@ from typing import ClassVar
 from msgspec import field
 
 from workers.model.base import Labels, Metadata, Record, Shape
-from workers.model.selectors import Selector, SelectorShape, read_selector
+from workers.model.selectors import NOTHING, Selector, SelectorShape, read_selector
 
 NAMESPACE_NAME = "kubernetes.io/metadata.name"
 
@@ -58,17 +58,21 @@ class _MapSpec(Shape):
 
 
 class ServiceShape(Shape):
-    record: ClassVar[type[Selecting]] = Service
     metadata: Metadata
     spec: _MapSpec = field(default_factory=_MapSpec)
 
-    def read(self) -> Selecting:
+    def read(self) -> Service:
+        selector = Selector.of(self.spec.selector) if self.spec.selector else NOTHING
+        return Service(**self.metadata.identity(namespaced=True), selector=selector)
+
+
+class ReplicationControllerShape(Shape):
+    metadata: Metadata
+    spec: _MapSpec = field(default_factory=_MapSpec)
+
+    def read(self) -> ReplicationController:
         identity = self.metadata.identity(namespaced=True)
-        return self.record(**identity, selector=Selector.of(self.spec.selector))
-
-
-class ReplicationControllerShape(ServiceShape):
-    record: ClassVar[type[Selecting]] = ReplicationController
+        return ReplicationController(**identity, selector=Selector.of(self.spec.selector))
 
 
 class _SelectorSpec(Shape):

@@ -5,8 +5,9 @@ from typing import Annotated, ClassVar, Literal
 
 from msgspec import Meta, field
 
-from workers.model.base import Labels, Metadata, Record, Shape, Value, share, timestamp
+from workers.model.base import Labels, Metadata, Record, Shape, Value, timestamp
 from workers.model.quantity import HUGE, Quantity, amounts, units
+from workers.model.sharing import share
 
 Capacity = Annotated[int, Meta(ge=0, lt=HUGE)]
 

@@ -2,21 +2,9 @@
 
 from typing import Annotated, ClassVar
 
-from msgspec import Meta, field, msgpack, structs
+from msgspec import Meta, field, structs
 
-from workers.model.base import (
-    NO_LABELS,
-    Labels,
-    Metadata,
-    Owner,
-    Pool,
-    Record,
-    Shape,
-    Value,
-    share,
-    share_labels,
-    timestamp,
-)
+from workers.model.base import Labels, Metadata, Owner, Record, Shape, Value, timestamp
 from workers.model.constraints import AffinityShape, AffinityTerm, SpreadConstraint, SpreadShape
 from workers.model.limits import first_exceeded
 from workers.model.node import Node, Toleration
@@ -29,6 +17,7 @@ from workers.model.requests import (
     ResourcesShape,
 )
 from workers.model.selectors import NodeAffinity, Selector
+from workers.model.sharing import NO_LABELS, ByContent, encode, share, share_labels
 from workers.model.volumes import PodVolumes, VolumeShape, read_volumes
 
 ANY_IP = "0.0.0.0"
@@ -195,9 +184,8 @@ class _Status(Shape):
     container_statuses: tuple[ContainerStatusShape, ...] = ()
 
 
-_encode = msgpack.Encoder().encode
-_specs: Pool[bytes, PodSpec] = Pool(4096)
-_resized: Pool[tuple[bytes, bytes], Requests] = Pool(4096)
+_specs: ByContent[PodSpec] = ByContent(2 * 2**20)
+_resized: ByContent[Requests] = ByContent(2 * 2**20)
 
 
 class PodShape(Shape):
@@ -224,7 +212,7 @@ class PodShape(Shape):
         # What remains after these two differences is the same for all replicas of a template.
         node_name, raw.node_name = raw.node_name, ""
         raw.volumes = [volume for volume in raw.volumes if volume.matters()]
-        template = _encode((identity["namespace"], raw))
+        template = encode((identity["namespace"], raw))
         spec = _specs.get(template) or _specs.put(template, raw.read(identity["namespace"]))
         return Pod(
             **identity,
@@ -251,7 +239,7 @@ class PodShape(Shape):
         statuses = self.status.container_statuses + self.status.init_container_statuses
         if not statuses:
             return None
-        key = (template, _encode((statuses, infeasible)))
+        key = template + encode((statuses, infeasible))
         return _resized.get(key) or _resized.put(
             key, self.spec.demand().resized_total(statuses, infeasible)
         )

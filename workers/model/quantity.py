@@ -4,7 +4,8 @@ import re
 from collections.abc import Mapping
 from functools import lru_cache
 
-from workers.model.base import ModelError, share
+from workers.model.base import ModelError
+from workers.model.sharing import share
 
 Quantity = str | int | float
 
@@ -13,51 +14,68 @@ HUGE = 2**61
 """Requests are capped at this and capacities just below it, so a huge request never fits."""
 
 _NUMBER = re.compile(
-    r"([+-]?)([0-9]*)(?:\.([0-9]*))?(?:[eE]([+-]?[0-9]+)|([KMGTPE]i|[numkMGTPE]))?"
+    r"([+-]?)(?P<whole>[0-9]*)(?:\.(?P<fraction>[0-9]*))?"
+    r"(?:[eE]([+-]?)0*([0-9]{1,19})|([KMGTPE]i|[numkMGTPE]))?"
 )
 _DECIMAL = {"n": -9, "u": -6, "m": -3, "k": 3, "M": 6, "G": 9, "T": 12, "P": 15, "E": 18}
 _BINARY = {"Ki": 10, "Mi": 20, "Gi": 30, "Ti": 40, "Pi": 50, "Ei": 60}
-_MAX_LENGTH = 1000
+_MAX_DIGITS = 1000
+_MAX_CACHED_LENGTH = 40
 
 
-@lru_cache(maxsize=4096, typed=True)
 def parse_quantity(quantity: Quantity) -> int:
     """The quantity in billionths, rounded away from zero as Kubernetes does."""
     if isinstance(quantity, int):
         return quantity * NANO
-    text = str(quantity).strip()
-    if len(text) > _MAX_LENGTH:
-        # The API server prints a large exponent as digits. No node is that large.
-        if text.isascii() and text.rstrip("kMGTPEi").isdigit() and text[0] != "0":
-            return HUGE * NANO
-        raise ModelError(f"a quantity may have at most {_MAX_LENGTH} characters")
-    match = _NUMBER.fullmatch(text)
-    if match is None or not (match[2] or match[3]):
-        raise ModelError(f"{text[:40]!r} is not a quantity")
-    sign, whole, fraction, exponent, suffix = match.groups("")
-    digits = int(whole + fraction) << _BINARY.get(suffix, 0)
-    power = 9 - len(fraction) + (int(exponent) if exponent else _DECIMAL.get(suffix, 0))
+    text = str(quantity)
+    return _cached_nanos(text) if len(text) <= _MAX_CACHED_LENGTH else _nanos(text)
+
+
+def _nanos(text: str) -> int:
+    match = _NUMBER.fullmatch(text.strip())
+    if match is None or not (match["whole"] or match["fraction"]):
+        raise ModelError(f"{text.strip()[:40]!r} is not a quantity")
+    sign, whole, fraction, exponent_sign, exponent, suffix = match.groups("")
+    power = 9 - len(fraction) + _DECIMAL.get(suffix, 0)
+    if exponent:
+        # Kubernetes keeps the exponent's low 32 bits, and prints the text as it was written.
+        power += (int(exponent_sign + exponent) + 2**31) % 2**32 - 2**31
+    significant = (whole + fraction).lstrip("0") or "0"
+    if len(significant) > _MAX_DIGITS:
+        # Further digits can only decide whether to round up, so one stands for them all.
+        significant, rest = significant[:_MAX_DIGITS], significant[_MAX_DIGITS:]
+        significant += "1" if rest.strip("0") else "0"
+        power += len(rest) - 1
+    digits = int(significant) << _BINARY.get(suffix, 0)
     # Past these bounds the result is already huge, or already rounds to one billionth.
-    power = max(-2 * _MAX_LENGTH, min(power, 40))
+    power = max(-2 * _MAX_DIGITS, min(power, 40))
     nanos: int = digits * 10**power if power >= 0 else -(-digits // 10**-power)
     return -nanos if sign == "-" else nanos
 
 
-def amount(quantity: Quantity, path: str) -> int:
-    """A quantity that may not be negative, in billionths."""
+_cached_nanos = lru_cache(maxsize=4096)(_nanos)
+
+
+def amount(quantity: Quantity, path: str, *, validated: bool = True) -> int:
+    """A quantity in billionths, never below 0.
+
+    In a field that the API server does not validate, a negative one counts as 0.
+    """
     try:
         nanos = parse_quantity(quantity)
     except ModelError as error:
         raise ModelError(f"{path}: {error}") from None
-    if nanos < 0:
+    if nanos < 0 and validated:
         raise ModelError(f"{path}: must not be negative")
-    return nanos
+    return max(nanos, 0)
 
 
-def amounts(quantities: Mapping[str, Quantity], path: str) -> dict[str, int]:
+def amounts(
+    quantities: Mapping[str, Quantity], path: str, *, validated: bool = True
+) -> dict[str, int]:
     """The resources that the scheduler counts, in billionths."""
     return {
-        share(name): amount(quantity, f"{path}.{name}")
+        share(name): amount(quantity, f"{path}.{name}", validated=validated)
         for name, quantity in quantities.items()
         if name in ("cpu", "memory", "ephemeral-storage", "pods") or is_scalar(name)
     }

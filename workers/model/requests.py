@@ -5,8 +5,9 @@ from typing import Annotated, NamedTuple
 
 from msgspec import Meta, field
 
-from workers.model.base import Shape, Value, share
+from workers.model.base import Shape, Value
 from workers.model.quantity import NANO, Quantity, amounts, units
+from workers.model.sharing import share
 
 Amounts = dict[str, int]
 Resources = tuple[tuple[str, int], ...]
@@ -99,15 +100,18 @@ class Demand:
 
     def resized_total(self, statuses: Iterable[ContainerStatusShape], infeasible: bool) -> Requests:
         """While a resize is under way, a container holds the larger of its old and new size."""
-        by_name = {status.name: status for status in statuses if status.resources is not None}
+        by_name = {status.name: status for status in statuses if status.resources}
         containers = []
         for container in self._containers:
             status = by_name.get(container.name)
-            if status is not None and container.keeps_running:
+            if status and status.resources and container.keeps_running:
                 held = {} if infeasible else dict(container.requests)
-                path = "status.containerStatuses[]"
-                _raise_to(held, _requests(status.resources, path))
-                _raise_to(held, amounts(status.allocated_resources, f"{path}.allocatedResources"))
+                for field_name, reported in (
+                    ("resources.requests", status.resources.requests),
+                    ("allocatedResources", status.allocated_resources),
+                ):
+                    path = f"status.containerStatuses[].{field_name}"
+                    _raise_to(held, amounts(reported, path, validated=False))
                 container = container._replace(requests=held)
             containers.append(container)
         return self._total(containers, self._pod_level)
@@ -134,7 +138,10 @@ class Demand:
             if container.keeps_running:
                 _add(running, requests)
             else:
-                _add(requests, running)  # it runs beside the sidecars declared before it
+                # It runs beside the sidecars declared before it. A resource that only they
+                # request is covered by `running`, which never falls.
+                for name in requests:
+                    requests[name] += running.get(name, 0)
                 _raise_to(peak, requests)
         _raise_to(running, peak)
         running.update(pod_level)

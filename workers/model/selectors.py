@@ -1,39 +1,51 @@
 """Label selectors and node selectors."""
 
 import re
+from bisect import bisect_left
 from collections.abc import Iterable
 
 from msgspec import field
 
-from workers.model.base import Labels, ModelError, Shape, Value, share
+from workers.model.base import Labels, ModelError, Shape, Value
+from workers.model.sharing import share
 
 _INTEGER = re.compile(r"[+-]?0*[0-9]{1,19}")
 _SET_OPERATORS = ("In", "NotIn")
 _PRESENCE_OPERATORS = ("Exists", "DoesNotExist")
 
 
-def _int64(text: str) -> int | None:
+def as_int64(text: str) -> int | None:
     if len(text) > 63 or not _INTEGER.fullmatch(text):
         return None
     number = int(text)
     return number if -(2**63) <= number < 2**63 else None
 
 
+def is_among(value: str | None, ordered: tuple[str, ...]) -> bool:
+    """`in` for a sorted tuple, which stays quick when a selector lists thousands of values."""
+    if len(ordered) <= 8 or value is None:
+        return value is not None and value in ordered
+    position = bisect_left(ordered, value)
+    return position < len(ordered) and ordered[position] == value
+
+
 class Requirement(Value, frozen=True, order=True):
     key: str
     operator: str
     values: tuple[str, ...] = ()
+    """Sorted."""
 
     def accepts(self, value: str | None) -> bool:
         """Whether a label with this value, or None for an absent label, meets the requirement."""
         operator = self.operator
         if operator == "In":
-            return value in self.values
+            values = self.values
+            return value == values[0] if len(values) == 1 else is_among(value, values)
         if operator == "NotIn":
-            return value not in self.values
+            return not is_among(value, self.values)
         if operator in _PRESENCE_OPERATORS:
             return (value is None) == (operator == "DoesNotExist")
-        left, right = _int64(value or ""), _int64(self.values[0])
+        left, right = as_int64(value or ""), as_int64(self.values[0])
         if left is None or right is None:
             return False
         return left > right if operator == "Gt" else left < right

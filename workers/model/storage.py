@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from msgspec import field
 
-from workers.model.base import Labels, Metadata, Record, Shape, Value, share, share_labels
+from workers.model.base import Labels, Metadata, Record, Shape, Value
 from workers.model.quantity import Quantity, amount, units
 from workers.model.requests import ResourcesShape
 from workers.model.selectors import (
@@ -19,6 +19,7 @@ from workers.model.selectors import (
     SelectorShape,
     read_selector,
 )
+from workers.model.sharing import share, share_labels
 from workers.model.volumes import Attachable, InTreeShape
 
 SELECTED_NODE = "volume.kubernetes.io/selected-node"
@@ -104,8 +105,8 @@ class VolumeAttachment(Record, frozen=True, kw_only=True):
     volume_name: str
 
 
-def _bytes(quantity: Quantity, path: str) -> int:
-    return units("storage", amount(quantity, path))
+def _bytes(quantity: Quantity, path: str, *, validated: bool = True) -> int:
+    return units("storage", amount(quantity, path, validated=validated))
 
 
 class _Phase(Shape):
@@ -202,7 +203,10 @@ class _TopologyTerm(Shape):
     match_label_expressions: tuple[_TopologyRequirement, ...] = ()
 
     def read(self) -> NodeTerm:
-        required = [Requirement(e.key, "In", e.values) for e in self.match_label_expressions]
+        required = [
+            Requirement(e.key, "In", tuple(sorted(set(e.values))))
+            for e in self.match_label_expressions
+        ]
         return NodeTerm(Selector.of({}, required) if required else NOTHING)
 
 
@@ -268,7 +272,7 @@ class CSIStorageCapacityShape(Shape):
     def read(self) -> CSIStorageCapacity:
         largest = None
         if self.maximum_volume_size is not None:
-            largest = _bytes(self.maximum_volume_size, "maximumVolumeSize")
+            largest = _bytes(self.maximum_volume_size, "maximumVolumeSize", validated=False)
         elif self.capacity is not None:
             largest = _bytes(self.capacity, "capacity")
         return CSIStorageCapacity(

@@ -34,14 +34,10 @@ class ImageLocality(Score[Images]):
     def score(self, input: Images, table: NodeTable, rows: Rows) -> Ints:
         total = np.zeros(len(rows), np.int64)
         for name, share in input.shares:
-            total += (_sizes(table, name).take(rows) * share).astype(np.int64)
+            total += (table.image_size(name).take(rows) * share).astype(np.int64)
         high = _HIGH_PER_CONTAINER * input.containers
         total.clip(_LOW, high, out=total)
         return MAX_SCORE * (total - _LOW) // (high - _LOW)
-
-
-def _sizes(table: NodeTable, image: str) -> Ints:
-    return table.column(("image", image), lambda info: info.node.images.get(image, 0))
 
 
 PLUGIN = Plugin("ImageLocality", score=ImageLocality)

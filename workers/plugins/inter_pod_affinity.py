@@ -18,7 +18,7 @@ from workers.framework.cluster_rules import (
 from workers.model import AffinityTerm, Namespace, Pod, Record
 from workers.model.base import Value
 from workers.state.cluster import Cluster
-from workers.state.pod_index import Census, Placement
+from workers.state.pod_index import PlacedTerm, Placement, PodSelection
 from workers.state.table import Ints, NodeTable, Rows, extremes
 
 _AFFINITY, _ANTI_AFFINITY, _EXISTING = 1, 2, 3
@@ -53,6 +53,19 @@ class _ByTopology(dict[str, DomainCounts]):
         counts = self[key] = DomainCounts(self._table.label(key))
         return counts
 
+    def add(self, key: str, row: int, amount: int) -> None:
+        """Placed pods choose these keys, so one that their own node lacks must cost nothing."""
+        if key in self._table.infos[row].node.labels:
+            self[key].add(row, amount)
+
+    def add_term(self, placed: PlacedTerm, factor: int) -> None:
+        key = placed.term.topology_key
+        if (by_row := placed.as_array(len(self._table.infos))) is None:
+            for row, count in placed.by_row.items():
+                self.add(key, row, count * factor)
+        elif self._table.may_have(key):
+            self[key].add_rows(by_row * factor)
+
 
 def _repels(term: AffinityTerm) -> bool:
     return term.anti and not term.weight
@@ -60,34 +73,41 @@ def _repels(term: AffinityTerm) -> bool:
 
 class _RequiredState(FilterState):
     def __init__(self, subject: Subject, cluster: Cluster) -> None:
-        self._table, self._pods = table, pods = cluster.table, cluster.pods
+        table, pods = cluster.table, cluster.pods
+        self._table, self._pods = table, pods
         self._namespace, self._labels = subject.namespace, dict(subject.labels)
         self._affinity = [term for term in subject.terms if not term.anti]
         self._anti = [term for term in subject.terms if term.anti]
         # A pod counts toward affinity only if it matches all the terms at once.
-        self._companions = Census(tuple(term.pods for term in self._affinity))
+        self._wanted = PodSelection(tuple(term.pods for term in self._affinity))
         self._may_be_first = all(map(self._selects_subject, self._affinity))
-        self._near, self._shunned, self._shunning = (_ByTopology(table) for _ in range(3))
+        self._near = _ByTopology(table)
+        """Pods that meet the pod's affinity."""
+        self._avoided = _ByTopology(table)
+        """Pods that its anti-affinity selects."""
+        self._avoiding = _ByTopology(table)
+        """Pods whose anti-affinity selects it."""
         for key in {term.topology_key for term in self._affinity}:
-            self._near[key].add_rows(pods.count(self._companions))
+            self._near[key].add_rows(pods.count(self._wanted))
         for term in self._anti:
-            self._shunned[term.topology_key].add_rows(pods.count(Census((term.pods,))))
-        for term in filter(_repels, pods.terms_selecting(self._namespace, self._labels)):
-            self._shunning[term.topology_key].add_rows(pods.count_carriers(term))
+            self._avoided[term.topology_key].add_rows(pods.count(PodSelection((term.pods,))))
+        for placed in pods.terms_selecting(self._namespace, self._labels):
+            if _repels(placed.term):
+                self._avoiding.add_term(placed, factor=1)
 
     def _selects_subject(self, term: AffinityTerm) -> bool:
         return self._pods.selects(term.pods, self._namespace, self._labels)
 
     def add(self, pod: Pod, row: int, sign: int) -> None:
-        if self._near and self._pods.includes(self._companions, pod):
+        if self._near and self._pods.includes(self._wanted, pod):
             for counts in self._near.values():
                 counts.add(row, sign)
         for term in self._anti:
             if self._pods.selects(term.pods, pod.namespace, pod.labels):
-                self._shunned[term.topology_key].add(row, sign)
+                self._avoided[term.topology_key].add(row, sign)
         for term in pod.spec.affinity_terms:
             if _repels(term) and self._selects_subject(term):
-                self._shunning[term.topology_key].add(row, sign)
+                self._avoiding.add(term.topology_key, row, sign)
 
     def _is_first(self) -> bool:
         """The first pod of a group that is drawn to itself may go to any node with the keys."""
@@ -102,30 +122,30 @@ class _RequiredState(FilterState):
             for near in self._near.values():
                 passes = near.codes != 0 if first else ~near.rows_with_at_most(0)
                 checks.append((_AFFINITY, passes))
-        for code, topologies in ((_ANTI_AFFINITY, self._shunned), (_EXISTING, self._shunning)):
+        for code, topologies in ((_ANTI_AFFINITY, self._avoided), (_EXISTING, self._avoiding)):
             for counts in topologies.values():
                 checks.append((code, counts.rows_with_at_most(0)))
         return checks
 
-    def _lacks_companion(self, row: int) -> bool:
+    def _lacks_wanted_pod(self, row: int) -> bool:
         for near in self._near.values():
             if near.at(row) <= 0 and not (near.codes[row] and self._is_first()):
                 return True
         return False
 
     def reject_row(self, row: int) -> int:
-        if self._near and self._lacks_companion(row):
+        if self._near and self._lacks_wanted_pod(row):
             return _AFFINITY
-        for counts in self._shunned.values():
+        for counts in self._avoided.values():
             if counts.at(row) > 0:
                 return _ANTI_AFFINITY
-        for counts in self._shunning.values():
+        for counts in self._avoiding.values():
             if counts.at(row) > 0:
                 return _EXISTING
         return 0
 
     def obstacles(self, row: int) -> Iterable[Obstacle]:
-        if self._lacks_companion(row):
+        if self._lacks_wanted_pod(row):
             wanted = " and ".join(str(term.pods.labels) or "any labels" for term in self._affinity)
             keys = " and ".join(sorted(self._near))
             yield Obstacle(
@@ -135,7 +155,7 @@ class _RequiredState(FilterState):
         for term in self._anti:
             keys_found = (
                 p.pod.key
-                for p in self._neighbours(self._shunned[term.topology_key], row)
+                for p in self._neighbours(self._avoided[term.topology_key], row)
                 if self._pods.selects(term.pods, p.pod.namespace, p.pod.labels)
             )
             if other := min(keys_found, default=None):
@@ -143,7 +163,7 @@ class _RequiredState(FilterState):
                     f"shares {term.topology_key} with {other}, which the pod must avoid",
                     f"move {other}, or make the anti-affinity preferred",
                 )
-        for key, counts in sorted(self._shunning.items()):
+        for key, counts in sorted(self._avoiding.items()):
             keys_found = (
                 p.pod.key
                 for p in self._neighbours(counts, row)
@@ -174,13 +194,16 @@ class AffinityFilter(ClusterFilter[Subject]):
         return code != _AFFINITY
 
     def may_be_helped_by_pod(self, input: Subject, cluster: Cluster, pod: Pod, sign: int) -> bool:
-        # A companion's departure helps too: it may leave this pod the first of its group.
+        # A wanted pod's departure helps too: it may leave this pod the first of its group.
         selects = cluster.pods.selects
         for term in input.terms:
             if (sign < 0 or not term.anti) and selects(term.pods, pod.namespace, pod.labels):
                 return True
-        return sign < 0 and any(
-            _repels(term) and selects(term.pods, input.namespace, dict(input.labels))
+        if sign > 0 or not pod.spec.affinity_terms:
+            return False
+        labels = dict(input.labels)
+        return any(
+            _repels(term) and selects(term.pods, input.namespace, labels)
             for term in pod.spec.affinity_terms
         )
 
@@ -197,31 +220,34 @@ class _PreferredState(ScoreState):
         self._rows: Rows | None = None
         self._codes: list[Ints] = []
         for term in subject.terms:
-            matching = pods.count(Census((term.pods,)))
-            self._sums[term.topology_key].add_rows(matching * self._pull(term))
-        for term in pods.terms_selecting(subject.namespace, self._labels):
-            if pull := self._pull(term):
-                self._sums[term.topology_key].add_rows(pods.count_carriers(term) * pull)
+            matching = pods.count(PodSelection((term.pods,)))
+            self._sums[term.topology_key].add_rows(matching * self._weight(term))
+        for placed in pods.terms_selecting(subject.namespace, self._labels):
+            if weight := self._weight(placed.term):
+                self._sums.add_term(placed, factor=weight)
 
-    def _pull(self, term: AffinityTerm) -> int:
+    def _weight(self, term: AffinityTerm) -> int:
         return -term.weight if term.anti else term.weight or self._hard_weight
 
     def add(self, pod: Pod, row: int, sign: int) -> None:
         selects = self._pods.selects
         for term in self._subject.terms:
             if selects(term.pods, pod.namespace, pod.labels):
-                self._sums[term.topology_key].add(row, sign * self._pull(term))
+                self._sums[term.topology_key].add(row, sign * self._weight(term))
         for term in pod.spec.affinity_terms:
-            pull = self._pull(term)
-            if pull and selects(term.pods, self._subject.namespace, self._labels):
-                self._sums[term.topology_key].add(row, sign * pull)
+            weight = self._weight(term)
+            if weight and selects(term.pods, self._subject.namespace, self._labels):
+                self._sums.add(term.topology_key, row, sign * weight)
 
     def scores(self, rows: Rows) -> Ints | None:
         if not self._sums:
             return None
         if rows is not self._rows or len(self._codes) != len(self._sums):
             self._rows, self._codes = rows, [s.codes.take(rows) for s in self._sums.values()]
-        raw, *more = map(np.ndarray.take, [s.counts for s in self._sums.values()], self._codes)
+        raw, *more = [
+            sums.counts.take(codes)
+            for sums, codes in zip(self._sums.values(), self._codes, strict=True)
+        ]
         for part in more:
             raw += part
         low, high = extremes(raw)

@@ -3,8 +3,10 @@
 Off by default, since kube-scheduler has retired it in favour of PreferNoSchedule taints.
 """
 
-from functools import lru_cache
+from threading import Lock
+from typing import NamedTuple
 
+import cachetools
 import msgspec
 
 from workers.framework.api import MAX_SCORE, Objects, Plugin, Score
@@ -29,14 +31,21 @@ class _Annotation(Shape):
     prefer_avoid_pods: tuple[_Entry, ...] = ()
 
 
-@lru_cache(maxsize=256)
-def _avoided(annotation: str) -> frozenset[Controller]:
+class _Avoided(NamedTuple):
+    controllers: frozenset[Controller]
+    size: int
+    """Of the annotation, which the cache holds as its key."""
+
+
+@cachetools.cached(cachetools.FIFOCache(4 * 2**20, lambda avoided: avoided.size), lock=Lock())
+def _avoided(annotation: str) -> _Avoided:
     try:
         entries = msgspec.json.decode(annotation, type=_Annotation).prefer_avoid_pods
     except (msgspec.DecodeError, RecursionError):
-        return frozenset()
+        entries = ()
     owners = (entry.pod_signature.pod_controller for entry in entries)
-    return frozenset((owner.kind, owner.uid) for owner in owners if owner.kind)
+    controllers = frozenset((owner.kind, owner.uid) for owner in owners if owner.kind)
+    return _Avoided(controllers, max(len(annotation), 256))
 
 
 class NodePreferAvoidPods(Score[Controller]):
@@ -50,7 +59,7 @@ class NodePreferAvoidPods(Score[Controller]):
 
     def score_node(self, input: Controller, info: NodeInfo) -> int:
         annotation = info.node.annotations.get(_ANNOTATION)
-        return 0 if annotation and input in _avoided(annotation) else MAX_SCORE
+        return 0 if annotation and input in _avoided(annotation).controllers else MAX_SCORE
 
 
 PLUGIN = Plugin("NodePreferAvoidPods", score=NodePreferAvoidPods)

@@ -31,7 +31,7 @@ from workers.model.base import Value
 from workers.model.selectors import NOTHING
 from workers.state.cluster import Cluster
 from workers.state.matching import HARD_EFFECTS, count_untolerated, match_any, match_labels
-from workers.state.pod_index import Census
+from workers.state.pod_index import PodSelection
 from workers.state.table import Domains, Ints, Mask, NodeTable, Rows, extremes
 
 _HOSTNAME = "kubernetes.io/hostname"
@@ -49,7 +49,7 @@ _MISSING_LABEL, _SKEWED = 1, 2
 
 class Constraint(Value, frozen=True):
     rule: SpreadConstraint
-    counted: Census
+    counted: PodSelection
     counts_itself: bool
 
 
@@ -79,22 +79,7 @@ class _SpreadRule(Rule[Spread]):
             rules = [(rule, selector) for rule in self._defaults]
         else:
             return None
-        constraints = tuple(
-            Constraint(
-                rule,
-                # An empty selector matches the pod itself, yet counts no others.
-                Census(
-                    (
-                        PodSelector(
-                            selector if selector.requirements else NOTHING, (pod.namespace,)
-                        ),
-                    ),
-                    with_terminating=False,
-                ),
-                selector.matches(pod.labels),
-            )
-            for rule, selector in rules
-        )
+        constraints = tuple(_constraint(rule, selector, pod) for rule, selector in rules)
         if not constraints:
             return None
         return Spread(
@@ -104,6 +89,13 @@ class _SpreadRule(Rule[Spread]):
             spec.tolerations,
             needs_all_keys=bool(spec.spread) or not self._system,
         )
+
+
+def _constraint(rule: SpreadConstraint, selector: Selector, pod: Pod) -> Constraint:
+    # An empty selector matches the pod itself, yet counts no others.
+    others = PodSelector(selector if selector.requirements else NOTHING, (pod.namespace,))
+    counted = PodSelection((others,), with_terminating=False)
+    return Constraint(rule, counted, selector.matches(pod.labels))
 
 
 def _own_selector(rule: SpreadConstraint, pod: Pod) -> Selector:
@@ -119,27 +111,37 @@ def _default_selector(pod: Pod, cluster: Cluster) -> Selector | None:
         if isinstance(controller, Selecting):
             own = controller.selector.requirements
             if owner.kind == "ReplicationController":  # its selector is a map, merged over theirs
-                requirements = [r for r in requirements if all(r.key != o.key for o in own)]
+                own_keys = {r.key for r in own}
+                requirements = [r for r in requirements if r.key not in own_keys]
             requirements += own
     return Selector.of({}, requirements) if requirements else None
 
 
-def _with_all_keys(spread: Spread, table: NodeTable) -> Mask:
-    mask = table.live()
-    if spread.needs_all_keys:
-        for constraint in spread.constraints:
-            mask &= table.label(constraint.rule.topology_key).codes != 0
-    return mask
+class _Nodes:
+    """Which nodes count. The pod's node affinity and tolerations are applied at most once."""
 
+    def __init__(self, spread: Spread, table: NodeTable) -> None:
+        self._spread, self._table = spread, table
+        self._selected: Mask | None = None
+        self._tolerated: Mask | None = None
+        self.with_all_keys = table.live()
+        if spread.needs_all_keys:
+            for constraint in spread.constraints:
+                self.with_all_keys &= table.label(constraint.rule.topology_key).codes != 0
 
-def _eligible(spread: Spread, rule: SpreadConstraint, table: NodeTable, nodes: Mask) -> Mask:
-    """Those of the nodes that pass the constraint's inclusion policies."""
-    if rule.honor_affinity and (spread.node_affinity or spread.node_selector.requirements):
-        selected = match_labels(table, spread.node_selector)
-        nodes = nodes & selected & match_any(table, spread.node_affinity)
-    if rule.honor_taints:
-        nodes = nodes & (count_untolerated(table, spread.tolerations, HARD_EFFECTS) == 0)
-    return nodes
+    def eligible(self, rule: SpreadConstraint) -> Mask:
+        """Those with all the keys that pass the constraint's inclusion policies."""
+        spread, table, nodes = self._spread, self._table, self.with_all_keys
+        if rule.honor_affinity and (spread.node_affinity or spread.node_selector.requirements):
+            if self._selected is None:
+                self._selected = match_labels(table, spread.node_selector)
+                self._selected &= match_any(table, spread.node_affinity)
+            nodes = nodes & self._selected
+        if rule.honor_taints:
+            if self._tolerated is None:
+                self._tolerated = count_untolerated(table, spread.tolerations, HARD_EFFECTS) == 0
+            nodes = nodes & self._tolerated
+        return nodes
 
 
 class _Counts(DomainCounts):
@@ -188,14 +190,9 @@ class _Limit(_Counts):
 class _SkewState(FilterState):
     def __init__(self, spread: Spread, cluster: Cluster) -> None:
         self._table = table = cluster.table
-        nodes = _with_all_keys(spread, table)
+        nodes = _Nodes(spread, table)
         self._limits = [
-            _Limit(
-                c,
-                cluster,
-                table.label(c.rule.topology_key),
-                _eligible(spread, c.rule, table, nodes),
-            )
+            _Limit(c, cluster, table.label(c.rule.topology_key), nodes.eligible(c.rule))
             for c in spread.constraints
         ]
 
@@ -258,7 +255,8 @@ class SpreadFilter(_SpreadRule, ClusterFilter[Spread]):
 class _CrowdingState(ScoreState):
     def __init__(self, spread: Spread, cluster: Cluster) -> None:
         table = cluster.table
-        self._rated = _with_all_keys(spread, table)
+        nodes = _Nodes(spread, table)
+        self._rated = nodes.with_all_keys
         self._counts = []
         for constraint in spread.constraints:
             key = constraint.rule.topology_key
@@ -268,7 +266,7 @@ class _CrowdingState(ScoreState):
                 eligible = self._rated
             else:
                 domains = _domains_with_blank(table, key)
-                eligible = _eligible(spread, constraint.rule, table, self._rated)
+                eligible = nodes.eligible(constraint.rule)
             self._counts.append(_Counts(constraint, cluster, domains, eligible))
         self._rows: Rows | None = None
         self._kept: Rows | None = None
@@ -326,6 +324,8 @@ class _CrowdingState(ScoreState):
 
 def _domains_with_blank(table: NodeTable, key: str) -> Domains:
     """Nodes that lack the key form one more domain, as if its value were empty."""
+    if not table.may_have(key):
+        return table.label(key)
     return table.domains(("label or blank", key), lambda node: node.labels.get(key, ""))
 
 

@@ -50,6 +50,8 @@ def free(info: NodeInfo, resource: str, nonzero: bool = False) -> int:
 
 def free_in(table: NodeTable, rows: Rows, resource: str, nonzero: bool = False) -> Ints:
     """`free` for each of the rows. Do not write to the result."""
+    if not table.may_have(resource):
+        return np.zeros(len(rows), np.int64)
     key = ("free", resource, nonzero)
     return table.remember(
         key,

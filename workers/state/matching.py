@@ -1,26 +1,40 @@
 """Selectors and tolerations, applied to every row of the node table at once."""
 
 from collections.abc import Collection
+from functools import lru_cache
 
 import numpy as np
 
 from workers.model import NodeSelector, NodeTerm, Requirement, Selector, Taint, Toleration
+from workers.model.selectors import as_int64
 from workers.state.table import Ints, Mask, NodeTable
 
 HARD_EFFECTS = ("NoSchedule", "NoExecute")
 
 
 def _meeting(table: NodeTable, requirement: Requirement) -> Mask:
+    operator = requirement.operator
+    if not table.may_have(requirement.key):
+        return np.full(len(table.infos), requirement.accepts(None))
     domains = table.label(requirement.key)
-    if requirement.operator in ("Gt", "Lt"):
-        accepted = np.array([requirement.accepts(value) for value in domains.code_of])
-    else:
-        # Only an absent label and the listed values differ from the rest.
-        accepted = np.full(domains.size, requirement.operator in ("NotIn", "Exists"))
-        for value in (None, *requirement.values):
-            if (code := domains.code_of.get(value)) is not None:
-                accepted[code] = requirement.accepts(value)
+    if operator in ("Gt", "Lt"):
+        return _comparing(table, requirement).take(domains.codes)
+    # Only an absent label and the listed values differ from the rest.
+    accepted = np.full(domains.size, operator in ("NotIn", "Exists"))
+    accepted[0] = requirement.accepts(None)
+    for value in requirement.values:
+        if (code := domains.code_of.get(value)) is not None:
+            accepted[code] = operator == "In"
     return accepted.take(domains.codes)
+
+
+def _comparing(table: NodeTable, requirement: Requirement) -> Mask:
+    """For each of the label's values, whether it is a number on the right side of the bound."""
+    bound = as_int64(requirement.values[0])
+    is_number, numbers = table.label_numbers(requirement.key)
+    if bound is None:
+        return np.zeros_like(is_number)
+    return is_number & (numbers > bound if requirement.operator == "Gt" else numbers < bound)
 
 
 def match_labels(table: NodeTable, selector: Selector) -> Mask:
@@ -35,6 +49,8 @@ def rows_matching(table: NodeTable, selector: Selector) -> list[int]:
     anchor = next((r for r in selector.requirements if r.operator == "In"), None)
     if anchor is None:
         return list(match_labels(table, selector).nonzero()[0].tolist())
+    if not table.may_have(anchor.key):
+        return []
     by_value = table.rows_by_label(anchor.key)
     rows = [row for value in anchor.values for row in by_value.get(value, ())]
     if len(selector.requirements) == 1:
@@ -60,15 +76,46 @@ def match_any(table: NodeTable, selector: NodeSelector | None) -> Mask:
     return mask
 
 
+class _Tolerated:
+    """Tolerations as a set, so that a taint costs the same however many there are."""
+
+    def __init__(self, tolerations: tuple[Toleration, ...]) -> None:
+        self._by_key: dict[str, set[tuple[str, str | None]]] = {}
+        """The effect and the value, which is None for any."""
+        for toleration in tolerations:
+            if toleration.operator in ("", "Equal", "Exists"):
+                value = None if toleration.operator == "Exists" else toleration.value
+                self._by_key.setdefault(toleration.key, set()).add((toleration.effect, value))
+
+    def __contains__(self, taint: Taint) -> bool:
+        for key in (taint.key, ""):
+            if tolerated := self._by_key.get(key):
+                for effect in (taint.effect, ""):
+                    if (effect, None) in tolerated or (effect, taint.value) in tolerated:
+                        return True
+        return False
+
+
+# One pod's tolerations are asked about for node after node.
+_tolerated = lru_cache(maxsize=8)(_Tolerated)
+
+
 def untolerated(
-    taints: Collection[Taint], tolerations: Collection[Toleration], effects: Collection[str]
+    taints: Collection[Taint], tolerations: tuple[Toleration, ...], effects: Collection[str]
 ) -> list[Taint]:
-    return [t for t in taints if t.effect in effects and not t.tolerated_by(tolerations)]
+    if not taints:
+        return []
+    tolerated = _tolerated(tolerations)
+    return [taint for taint in taints if taint.effect in effects and taint not in tolerated]
 
 
 def count_untolerated(
-    table: NodeTable, tolerations: Collection[Toleration], effects: Collection[str]
+    table: NodeTable, tolerations: tuple[Toleration, ...], effects: Collection[str]
 ) -> Ints:
     groups = table.domains("taints", lambda node: node.taints or None)
-    counts = [len(untolerated(taints or (), tolerations, effects)) for taints in groups.code_of]
+    tolerated = _tolerated(tolerations)
+    counts = [
+        len([taint for taint in taints or () if taint.effect in effects and taint not in tolerated])
+        for taints in groups.code_of
+    ]
     return np.array(counts, np.int64).take(groups.codes)

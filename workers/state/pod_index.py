@@ -1,84 +1,25 @@
 """Pods on nodes, indexed so that the cost of a question depends only on the pods it concerns."""
 
-from collections import OrderedDict
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
-from typing import Generic, TypeVar
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from operator import attrgetter
 
 import numpy as np
+from cachetools import LRUCache
 from msgspec import Struct
 
-from workers.model import AffinityTerm, Labels, Pod, PodSelector
+from workers.model import AffinityTerm, Labels, Pod, PodSelector, Requirement
 from workers.model.base import Value
-from workers.state.table import Ints, NodeTable
+from workers.model.selectors import is_among
+from workers.state.containers import SetsByKey, add_count
+from workers.state.selector_index import SelectorIndex
+from workers.state.table import Change, Ints, NodeTable
 
-K = TypeVar("K", bound=Hashable)
-T = TypeVar("T", bound=Hashable)
-Label = tuple[str, str]
-_MAX_TALLIES = 256
-
-
-class Groups(dict[K, set[T]]):
-    """Sets by key. A key goes with its last member, so that ever-new keys leave nothing behind."""
-
-    def add(self, key: K, member: T) -> None:
-        if (members := self.get(key)) is None:
-            self[key] = {member}
-        else:
-            members.add(member)
-
-    def remove(self, key: K, member: T) -> None:
-        if (members := self.get(key)) is not None:
-            members.discard(member)
-            if not members:
-                del self[key]
-
-
-def bump(counts: dict[K, int], key: K, amount: int) -> None:
-    """Add to a count, and drop it at zero."""
-    if total := counts.get(key, 0) + amount:
-        counts[key] = total
-    else:
-        counts.pop(key, None)
-
-
-def _anchors(selector: PodSelector) -> list[list[Label]]:
-    """For each In requirement, the labels of which a matching pod must have one."""
-    requirements = selector.labels.requirements
-    return [[(r.key, value) for value in r.values] for r in requirements if r.operator == "In"]
-
-
-class SelectorIndex(Generic[T]):
-    """Finds the items whose selector might match a pod, without looking at the others."""
-
-    def __init__(self) -> None:
-        self._buckets: Groups[tuple[str | None, Label | None], T] = Groups()
-        self._filed: dict[T, list[tuple[str | None, Label | None]]] = {}
-
-    def add(self, item: T, selector: PodSelector) -> None:
-        scopes = selector.namespaces if selector.namespace_selector is None else (None,)
-        choices: list[list[tuple[str | None, Label | None]]] = [
-            [(scope, label) for scope in scopes for label in labels]
-            for labels in _anchors(selector)
-        ]
-        choices = choices or [[(scope, None) for scope in scopes]]
-        keys = min(choices, key=lambda keys: sum(len(self._buckets.get(k, ())) for k in keys))
-        self._filed[item] = keys
-        for key in keys:
-            self._buckets.add(key, item)
-
-    def remove(self, item: T) -> None:
-        for key in self._filed.pop(item, ()):
-            self._buckets.remove(key, item)
-
-    def candidates(self, namespace: str, labels: Labels) -> list[T]:
-        found: list[T] = []
-        if buckets := self._buckets:
-            for label in (None, *labels.items()):
-                if items := buckets.get((namespace, label)):
-                    found += items
-                if items := buckets.get((None, label)):
-                    found += items
-        return found
+_MAX_KEPT_COUNTS = 256
+_ORDINARY_SIZE = 64
+"""A selection takes one more place among the kept counts for each this much of its size."""
+_DENSE_FROM = 64
+"""A term on one in this many nodes is worth an array."""
 
 
 class Placement(Struct, eq=False, gc=False):
@@ -89,11 +30,86 @@ class Placement(Struct, eq=False, gc=False):
     row: int
 
 
-class Census(Value, frozen=True):
+class PodSelection(Value, frozen=True):
     """The pods that match all of these selectors."""
 
     selectors: tuple[PodSelector, ...]
     with_terminating: bool = True
+
+    def requirements(self) -> list[Requirement]:
+        """Those on labels of the pod and of its namespace."""
+        requirements: list[Requirement] = []
+        for selector in self.selectors:
+            requirements += selector.labels.requirements
+            if selector.namespace_selector:
+                requirements += selector.namespace_selector.requirements
+        return requirements
+
+
+@dataclass(eq=False, slots=True)
+class _KeptCount:
+    """A selection's pods by row, which every placement that might match it must update.
+
+    Once that has cost about as much since the last read as counting again would, it is dropped.
+    So no selection burdens later pods with much more work than it took itself.
+    """
+
+    selection: PodSelection
+    by_row: Ints
+    places: int
+    cost_per_update: int
+    cost_to_count: int
+    cost_since_read: int = 0
+
+
+class _KeptCounts(LRUCache[PodSelection, _KeptCount]):
+    def __init__(self, namespace_labels: Callable[[str], Labels]) -> None:
+        super().__init__(_MAX_KEPT_COUNTS, attrgetter("places"))
+        self.index: SelectorIndex[_KeptCount] = SelectorIndex(namespace_labels)
+
+    def keep(self, kept: _KeptCount) -> None:
+        if kept.places <= _MAX_KEPT_COUNTS // 8:
+            self[kept.selection] = kept
+            self.index.add(kept, kept.selection.selectors[0])
+
+    def drop(self, kept: _KeptCount) -> None:
+        del self[kept.selection]
+        self.index.remove(kept)
+
+    def popitem(self) -> tuple[PodSelection, _KeptCount]:
+        selection, kept = super().popitem()
+        self.index.remove(kept)
+        return selection, kept
+
+
+@dataclass(eq=False, slots=True)
+class PlacedTerm:
+    """An affinity term, and how often the pods on each row have it."""
+
+    term: AffinityTerm
+    by_row: dict[int, int] = field(default_factory=dict)
+    _array: Ints | None = None
+
+    def add(self, row: int, amount: int) -> None:
+        add_count(self.by_row, row, amount)
+        if self._array is not None:
+            if row < len(self._array) <= 2 * _DENSE_FROM * len(self.by_row):
+                self._array[row] += amount
+            else:
+                self._array = None
+
+    def as_array(self, rows: int) -> Ints | None:
+        """`by_row` for a table of that many rows, or None if the term is on too few of them."""
+        if len(self.by_row) * _DENSE_FROM < max(rows, 8 * _DENSE_FROM):
+            return None
+        if self._array is None or len(self._array) < rows:
+            self._array = np.zeros(rows, np.int64)
+            self._array[list(self.by_row)] = list(self.by_row.values())
+        return self._array
+
+
+Alternatives = list[set[Placement]]
+"""The pods that are in any of these sets."""
 
 
 class PodIndex:
@@ -101,54 +117,59 @@ class PodIndex:
         self._table = table
         self._namespace_labels = namespace_labels
         self.by_uid: dict[str, Placement] = {}
-        self.by_row: Groups[int, Placement] = Groups()
+        self.by_row: SetsByKey[int, Placement] = SetsByKey()
         self.priorities: dict[int, int] = {}
-        self._by_label: dict[str, Groups[Label | None, Placement]] = {}
-        """By namespace, then by label. None holds all the pods of the namespace."""
-        self._tallies: OrderedDict[Census, Ints] = OrderedDict()
-        self._tally_index: SelectorIndex[Census] = SelectorIndex()
-        self._carriers: dict[AffinityTerm, dict[int, int]] = {}
-        self._dense_carriers: dict[AffinityTerm, Ints] = {}
-        """For some terms, the same as an array."""
-        self._term_index: SelectorIndex[AffinityTerm] = SelectorIndex()
+        self._by_namespace: SetsByKey[str, Placement] = SetsByKey()
+        self._by_label: dict[str, SetsByKey[str, Placement]] = {}
+        """By key, then by value."""
+        self._terminating: set[Placement] = set()
+        self._kept = _KeptCounts(namespace_labels)
+        self._terms: dict[AffinityTerm, PlacedTerm] = {}
+        self._term_index: SelectorIndex[PlacedTerm] = SelectorIndex(namespace_labels)
 
     def add(self, placement: Placement) -> None:
         pod = placement.pod
         self.by_uid[pod.uid] = placement
         self.by_row.add(placement.row, placement)
-        if (groups := self._by_label.get(pod.namespace)) is None:
-            groups = self._by_label[pod.namespace] = Groups()
-        for label in (None, *pod.labels.items()):
-            groups.add(label, placement)
-        self._count(pod, placement.row, 1)
+        self._by_namespace.add(pod.namespace, placement)
+        for key, value in pod.labels.items():
+            if (by_value := self._by_label.get(key)) is None:
+                by_value = self._by_label[key] = SetsByKey()
+            by_value.add(value, placement)
+        if pod.terminating:
+            self._terminating.add(placement)
+        self._count(pod, placement.row, Change.ADD)
 
     def remove(self, placement: Placement) -> None:
         pod = placement.pod
         del self.by_uid[pod.uid]
         self.by_row.remove(placement.row, placement)
-        groups = self._by_label[pod.namespace]
-        for label in (None, *pod.labels.items()):
-            groups.remove(label, placement)
-        if not groups:
-            del self._by_label[pod.namespace]
-        self._count(pod, placement.row, -1)
+        self._by_namespace.remove(pod.namespace, placement)
+        for key, value in pod.labels.items():
+            by_value = self._by_label[key]
+            by_value.remove(value, placement)
+            if not by_value:
+                del self._by_label[key]
+        self._terminating.discard(placement)
+        self._count(pod, placement.row, Change.REMOVE)
 
-    def _count(self, pod: Pod, row: int, sign: int) -> None:
-        bump(self.priorities, pod.priority, sign)
-        for census in self._tally_index.candidates(pod.namespace, pod.labels):
-            if self.includes(census, pod):
-                self._tally(census)[row] += sign
+    def _count(self, pod: Pod, row: int, change: Change) -> None:
+        amount = int(change)
+        add_count(self.priorities, pod.priority, amount)
+        for kept in self._kept.index.candidates(pod.namespace, pod.labels):
+            kept.cost_since_read += kept.cost_per_update
+            if kept.cost_since_read > kept.cost_to_count or row >= len(kept.by_row):
+                self._kept.drop(kept)
+            elif self.includes(kept.selection, pod):
+                kept.by_row[row] += amount
         for term in pod.spec.affinity_terms:
-            if (rows := self._carriers.get(term)) is None:
-                rows = self._carriers[term] = {}
-                self._term_index.add(term, term.pods)
-            bump(rows, row, sign)
-            if (dense := self._dense_carriers.get(term)) is not None and row < len(dense):
-                dense[row] += sign
-            if not rows:
-                del self._carriers[term]
-                self._dense_carriers.pop(term, None)
-                self._term_index.remove(term)
+            if (placed := self._terms.get(term)) is None:
+                placed = self._terms[term] = PlacedTerm(term)
+                self._term_index.add(placed, term.pods)
+            placed.add(row, amount)
+            if not placed.by_row:
+                del self._terms[term]
+                self._term_index.remove(placed)
 
     def on(self, row: int) -> Collection[Placement]:
         return self.by_row.get(row, ())
@@ -157,65 +178,95 @@ class PodIndex:
         return selector.labels.matches(labels) and self._covers(selector, namespace)
 
     def _covers(self, selector: PodSelector, namespace: str) -> bool:
-        if namespace in selector.namespaces:
+        if selector.namespaces == (namespace,) or is_among(namespace, selector.namespaces):
             return True
         accepted = selector.namespace_selector
         return accepted is not None and accepted.matches(self._namespace_labels(namespace))
 
-    def includes(self, census: Census, pod: Pod) -> bool:
-        for selector in census.selectors:
+    def includes(self, selection: PodSelection, pod: Pod) -> bool:
+        for selector in selection.selectors:
             if not self.selects(selector, pod.namespace, pod.labels):
                 return False
-        return census.with_terminating or not pod.terminating
+        return selection.with_terminating or not pod.terminating
 
-    def find(self, census: Census) -> Iterator[Placement]:
-        first = census.selectors[0]
-        anchors = _anchors(first)
-        for namespace in self._by_label if first.namespace_selector else first.namespaces:
-            groups = self._by_label.get(namespace)
-            if groups is None or not self._covers(first, namespace):
-                continue
-            choices = [[groups[label] for label in labels if label in groups] for labels in anchors]
-            choices = choices or [[groups[None]]]
-            for group in min(choices, key=lambda sets: sum(map(len, sets))):
-                yield from (p for p in group if self.includes(census, p.pod))
+    def count(self, selection: PodSelection) -> Ints:
+        """Matching pods by row. Do not write to the result, nor keep it past a placement."""
+        rows = len(self._table.infos)
+        if (kept := self._kept.get(selection)) is not None:
+            if len(kept.by_row) < rows:
+                kept.by_row = np.pad(kept.by_row, (0, rows - len(kept.by_row)))
+            kept.cost_since_read = 0
+            return kept.by_row
+        found, examined = self._find(selection)
+        if not examined:
+            return self._table.zeros()  # as quick to find again, so it pushes out no other count
+        found_rows = np.fromiter(map(attrgetter("row"), found), np.intp, len(found))
+        by_row = np.bincount(found_rows, minlength=rows).astype(np.int64, copy=False)
+        requirements = selection.requirements()
+        size = sum(1 + len(requirement.values) for requirement in requirements)
+        size += sum(len(selector.namespaces) for selector in selection.selectors)
+        self._kept.keep(
+            _KeptCount(
+                selection,
+                by_row,
+                places=1 + size // _ORDINARY_SIZE,
+                # In tests of one requirement. Sets are joined about as fast for two pods.
+                cost_per_update=1 + len(requirements),
+                cost_to_count=64 + examined // 2,
+            )
+        )
+        return by_row
 
-    def count(self, census: Census) -> Ints:
-        """Matching pods by row. Counted once, then kept up to date while it stays in use."""
-        if census in self._tallies:
-            self._tallies.move_to_end(census)
-        else:
-            rows = np.fromiter((placement.row for placement in self.find(census)), np.intp)
-            self._tallies[census] = np.bincount(rows).astype(np.int64, copy=False)
-            self._tally_index.add(census, census.selectors[0])
-            if len(self._tallies) > _MAX_TALLIES:
-                self._tally_index.remove(self._tallies.popitem(last=False)[0])
-        return self._tally(census)
+    def _find(self, selection: PodSelection) -> tuple[set[Placement], int]:
+        """The matching pods, and how many it took to look at. Sets do the work, not a loop."""
+        required: list[Alternatives] = []
+        excluded: Alternatives = [] if selection.with_terminating else [self._terminating]
+        for selector in selection.selectors:
+            for requirement in selector.labels.requirements:
+                labelled = self._labelled(requirement)
+                if requirement.operator in ("NotIn", "DoesNotExist"):
+                    excluded += labelled
+                elif labelled:
+                    required.append(labelled)
+                else:
+                    return set(), 0
+        required += map(self._in_namespaces, selection.selectors)
+        required.sort(key=lambda alternatives: sum(map(len, alternatives)))
+        found = set[Placement]().union(*required[0])
+        examined = len(found)
+        for alternatives in required[1:]:
+            if sum(map(len, alternatives)) < len(self.by_uid):
+                found = set[Placement]().union(*map(found.intersection, alternatives))
+        for pods in excluded:
+            found -= pods if len(pods) < len(found) else found & pods
+        return found, examined
 
-    def _tally(self, census: Census) -> Ints:
-        tally = self._tallies[census]
-        if missing := len(self._table.infos) - len(tally):
-            tally = self._tallies[census] = np.concatenate((tally, np.zeros(missing, np.int64)))
-        return tally
+    def _labelled(self, requirement: Requirement) -> Alternatives:
+        """The pods that have the requirement's key, with one of its values if it lists any."""
+        by_value = self._by_label.get(requirement.key)
+        if by_value is None:
+            return []
+        if requirement.operator in ("Exists", "DoesNotExist"):
+            return list(by_value.values())
+        return [by_value[value] for value in requirement.values if value in by_value]
+
+    def _in_namespaces(self, selector: PodSelector) -> Alternatives:
+        pods = self._by_namespace
+        if selector.namespace_selector is None:
+            return [pods[name] for name in selector.namespaces if name in pods]
+        return [pods[name] for name in pods if self._covers(selector, name)]
 
     def namespace_relabelled(self) -> None:
-        for census in list(self._tallies):
-            if any(selector.namespace_selector for selector in census.selectors):
-                del self._tallies[census]
-                self._tally_index.remove(census)
+        for selection in list(self._kept):
+            if any(selector.namespace_selector for selector in selection.selectors):
+                self._kept.drop(self._kept[selection])
 
-    def terms_selecting(self, namespace: str, labels: Labels) -> Iterable[AffinityTerm]:
+    def terms_selecting(self, namespace: str, labels: Labels) -> list[PlacedTerm]:
         """The placed pods' terms that select a pod with this namespace and these labels."""
         candidates = self._term_index.candidates(namespace, labels)
-        return [term for term in candidates if self.selects(term.pods, namespace, labels)]
+        return [p for p in candidates if self.selects(p.term.pods, namespace, labels)]
 
-    def count_carriers(self, term: AffinityTerm) -> Ints:
-        """By row, how often placed pods have this term."""
-        counts = self._dense_carriers.get(term)
-        if counts is None or len(counts) < len(self._table.infos):
-            if len(self._dense_carriers) >= _MAX_TALLIES:
-                self._dense_carriers.clear()
-            rows = self._carriers[term]
-            counts = self._dense_carriers[term] = np.zeros(len(self._table.infos), np.int64)
-            counts[np.fromiter(rows, np.intp, len(rows))] = np.fromiter(rows.values(), np.int64)
-        return counts
+
+Groups = SetsByKey
+bump = add_count
+__all__ = ["Groups", "PlacedTerm", "Placement", "PodIndex", "PodSelection", "SelectorIndex", "bump"]

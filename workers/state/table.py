@@ -1,7 +1,9 @@
 """Nodes as rows, and NumPy columns over them that are brought up to date when read."""
 
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from enum import IntEnum
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -9,7 +11,7 @@ from msgspec import Struct, field
 from numpy.typing import NDArray
 
 from workers.model import HUGE, HostPort, Node, Pod
-from workers.model.base import Pool
+from workers.model.selectors import as_int64
 
 Ints = NDArray[np.int64]
 Mask = NDArray[np.bool_]
@@ -46,11 +48,8 @@ class NodeInfo(Struct, gc=False):
                 requested[name] = total
             else:
                 del requested[name]
-        if pod.spec.host_ports:
-            ports = list(self.ports)
-            for port in pod.spec.host_ports:
-                (ports.append if sign > 0 else ports.remove)(port)
-            self.ports = tuple(ports)
+        if ports := pod.spec.host_ports:
+            self.ports = self.ports + ports if sign > 0 else _without(self.ports, ports)
 
     def copy(self) -> "NodeInfo":
         return NodeInfo(
@@ -62,6 +61,14 @@ class NodeInfo(Struct, gc=False):
             self.requested.copy(),
             self.ports,
         )
+
+
+def _without(ports: tuple[HostPort, ...], leaving: tuple[HostPort, ...]) -> tuple[HostPort, ...]:
+    if ports == leaving:
+        return ()
+    left = Counter(ports)
+    left.subtract(leaving)
+    return tuple(left.elements())
 
 
 ABSENT = Node(
@@ -127,14 +134,62 @@ class Domains(NamedTuple):
     code_of: dict[Any, int]
 
 
-class _Column(Struct):
-    values: Ints
-    as_of: int
-    code_of: dict[Any, int]
+_NO_VALUES: Ints = np.zeros(0, np.int64)
+
+
+class _Column:
+    """A value for each row, read again only for the rows that a journal lists."""
+
+    __slots__ = ("as_of", "code_of", "numbers", "values")
+
+    def __init__(self, key: Hashable) -> None:
+        self.values = _NO_VALUES
+        self.as_of = 0
+        self.code_of: dict[Any, int] = {None: 0}
+        self.numbers: tuple[Mask, Ints] | None = None
+
+    def current(
+        self, infos: list[NodeInfo], read: Callable[[NodeInfo], int], journal: Journal
+    ) -> Ints:
+        known = len(self.values)
+        if known < len(infos):
+            more = np.fromiter(map(read, infos[known:]), np.int64, len(infos) - known)
+            self.values = np.concatenate((self.values, more))
+        if self.as_of != journal.clock:
+            for row in journal.since(self.as_of) if known else ():
+                self.values[row] = read(infos[row])
+            self.as_of = journal.clock
+        return self.values
+
+    def domains(
+        self, infos: list[NodeInfo], read: Callable[[Node], Hashable], journal: Journal
+    ) -> Domains:
+        if len(self.code_of) > 2 * len(infos) + 64:
+            # Values that no node has any more would otherwise pile up.
+            self.code_of, self.numbers, self.values = {None: 0}, None, _NO_VALUES
+        code_of = self.code_of
+        codes = self.current(
+            infos, lambda info: code_of.setdefault(read(info.node), len(code_of)), journal
+        )
+        return Domains(codes, len(code_of), code_of)
+
+
+class _Result:
+    __slots__ = ("clock", "rows", "value")
+
+    def __init__(self, key: Hashable) -> None:
+        self.clock = -1
+        self.rows: Rows | None = None
+        self.value: Any = None
 
 
 class NodeTable:
-    """Row numbers depend on the order of arrival, so no result may depend on them."""
+    """Row numbers depend on the order of arrival, so no result may depend on them.
+
+    Pods choose which labels, images and resources are read. So that they cannot push out the
+    columns that every pod needs, a name that no node has gets no column, and labels and images
+    have caches of their own. Each cache holds more than one pod within the limits can ask for.
+    """
 
     def __init__(self) -> None:
         self.infos: list[NodeInfo] = []
@@ -147,8 +202,29 @@ class NodeTable:
         self.membership = 0
         """Moves when a node comes or goes."""
         self._free: list[int] = []
-        self._columns: Pool[Hashable, _Column] = Pool(64)
-        self._remembered: dict[Hashable, Any] = {}
+        self._names: set[str] = set()
+        self._names_as_of = (0, 0)
+        """The clock of `node_changes`, and the number of rows."""
+        self._most_names = 0
+
+    # Each of these gives the entry for a key, which is empty at first. They are made on demand,
+    # since a table of one node is built for each call of some plugins.
+
+    @cached_property
+    def _column_for(self) -> Callable[[Hashable], _Column]:
+        return lru_cache(maxsize=128)(_Column)
+
+    @cached_property
+    def _grouping_for(self) -> Callable[[Hashable], _Column]:
+        return lru_cache(maxsize=192)(_Column)
+
+    @cached_property
+    def _image_column_for(self) -> Callable[[Hashable], _Column]:
+        return lru_cache(maxsize=128)(_Column)
+
+    @cached_property
+    def _result_for(self) -> Callable[[Hashable], _Result]:
+        return lru_cache(maxsize=128)(_Result)
 
     @classmethod
     def of(cls, infos: Iterable[NodeInfo]) -> "NodeTable":
@@ -166,35 +242,52 @@ class NodeTable:
         By default only a change to the node itself counts. Pass `table.changes` if `read`
         looks at the node's pods. Do not write to the result.
         """
-        journal = journal or self.node_changes
-        infos = self.infos
-        column = self._columns.get(key)
-        if column is None:
-            values = np.fromiter(map(read, infos), np.int64, len(infos))
-            return self._columns.put(key, _Column(values, journal.clock, {})).values
-        if len(column.values) < len(infos):
-            more = np.fromiter(map(read, infos[len(column.values) :]), np.int64)
-            column.values = np.concatenate((column.values, more))
-        if column.as_of != journal.clock:
-            for row in journal.since(column.as_of):
-                column.values[row] = read(infos[row])
-            column.as_of = journal.clock
-        return column.values
+        return self._column_for(key).current(self.infos, read, journal or self.node_changes)
 
     def domains(self, key: Hashable, read: Callable[[Node], Hashable]) -> Domains:
         """The nodes grouped by `read`, which gives None for a node that is in no group."""
-        column = self._columns.get(key)
-        code_of: dict[Any, int] = {None: 0} if column is None else column.code_of
-        if column is not None and len(code_of) > 2 * len(self.infos) + 64:
-            # Values that no node has any more would otherwise pile up.
-            code_of, column.values = {None: 0}, column.values[:0]
-        codes = self.column(key, lambda info: code_of.setdefault(read(info.node), len(code_of)))
-        if column := self._columns.get(key):
-            column.code_of = code_of
-        return Domains(codes, len(code_of), code_of)
+        return self._grouping_for(key).domains(self.infos, read, self.node_changes)
 
     def label(self, key: str) -> Domains:
+        if not self.may_have(key):
+            return Domains(self.zeros(), 1, {None: 0})
         return self.domains(("label", key), lambda node: node.labels.get(key))
+
+    def label_numbers(self, key: str) -> tuple[Mask, Ints]:
+        """By the codes of `label`: whether the value is an integer, and which."""
+        domains = self.label(key)
+        column = self._grouping_for(("label", key))
+        if column.numbers is None or len(column.numbers[0]) != domains.size:
+            numbers = [as_int64(value or "") for value in domains.code_of]
+            column.numbers = (
+                np.array([number is not None for number in numbers]),
+                np.array([number or 0 for number in numbers], np.int64),
+            )
+        return column.numbers
+
+    def may_have(self, name: str) -> bool:
+        """False if no node has a label key or an allocatable resource of this name."""
+        if name not in self._names:
+            self._collect_names()
+        return name in self._names
+
+    def _collect_names(self) -> None:
+        clock, known = self._names_as_of
+        if clock == self.node_changes.clock and known == len(self.infos):
+            return
+        afresh = len(self._names) >= self._most_names  # to drop names that have gone
+        if afresh:
+            self._names, infos = set(), self.infos
+        else:
+            infos = [self.infos[row] for row in self.node_changes.since(clock)] + self.infos[known:]
+        for info in infos:
+            self._names.update(info.node.labels, info.node.allocatable)
+        if afresh:
+            self._most_names = 2 * len(self._names) + len(self.infos)
+        self._names_as_of = (self.node_changes.clock, len(self.infos))
+
+    def zeros(self) -> Ints:
+        return np.zeros(len(self.infos), np.int64)
 
     def remember(self, key: Hashable, rows: Rows | None, compute: Callable[[], T]) -> T:
         """The last result of `compute`, if it was for this very array and nothing has changed.
@@ -202,12 +295,11 @@ class NodeTable:
         Without rows, the result is about the nodes alone and outlasts changes to their pods.
         """
         clock = (self.node_changes if rows is None else self.changes).clock
-        known: tuple[Rows | None, int, T] | None = self._remembered.get(key)
-        if known is None or known[0] is not rows or known[1] != clock:
-            if len(self._remembered) > 128:
-                self._remembered.clear()
-            known = self._remembered[key] = (rows, clock, compute())
-        return known[2]
+        result = self._result_for(key)
+        if result.rows is not rows or result.clock != clock:
+            result.value, result.rows, result.clock = compute(), rows, clock
+        value: T = result.value
+        return value
 
     def rows_by_label(self, key: str) -> dict[str | None, list[int]]:
         def group() -> dict[str | None, list[int]]:
@@ -222,7 +314,14 @@ class NodeTable:
         """The rows that hold a node."""
         return self.column("live", lambda info: info.node is not ABSENT).astype(np.bool_)
 
+    def image_size(self, image: str) -> Ints:
+        return self._image_column_for(image).current(
+            self.infos, lambda info: info.node.images.get(image, 0), self.node_changes
+        )
+
     def allocatable(self, resource: str) -> Ints:
+        if not self.may_have(resource):
+            return self.zeros()
         return self.column(
             ("allocatable", resource), lambda info: info.node.allocatable.get(resource, 0)
         )

@@ -1,0 +1,69 @@
+"""Lets records hold one copy of their equal parts.
+
+These caches outlive the objects that filled them, so each is bounded in bytes: either it admits
+only small values, or it weighs what it holds. A miss costs memory or time, never correctness.
+"""
+
+from collections.abc import Hashable, Mapping
+from functools import lru_cache
+from typing import Any, Generic, TypeVar
+
+from cachetools import FIFOCache
+from msgspec import msgpack
+
+K = TypeVar("K", bound=Hashable)
+V = TypeVar("V")
+_MAX_TEXT = 320
+"""Enough for any name or label."""
+_MAX_PART_BYTES = 1024
+
+encode = msgpack.Encoder().encode
+NO_LABELS: Mapping[str, str] = {}
+
+
+@lru_cache(maxsize=32768)
+def _first_text(text: Any) -> Any:
+    return text
+
+
+@lru_cache(maxsize=4096)
+def _first_part(part: Any) -> Any:
+    return part
+
+
+def share(value: K) -> K:
+    """An equal value that other records already hold, if it is small and there is one."""
+    if isinstance(value, str):
+        if len(value) <= _MAX_TEXT:
+            value = _first_text(value)
+    elif len(encode(value)) <= _MAX_PART_BYTES:
+        value = _first_part(value)
+    return value
+
+
+class ByContent(Generic[V]):
+    """What was read from some content, under that content's encoding."""
+
+    def __init__(self, max_bytes: int) -> None:
+        self._entries = FIFOCache[bytes, tuple[V, int]](max_bytes, lambda entry: entry[1])
+        self._largest = max_bytes // 8  # so that one object cannot push out all the others
+
+    def get(self, content: bytes) -> V | None:
+        return self._entries[content][0] if content in self._entries else None
+
+    def put(self, content: bytes, value: V) -> V:
+        if len(content) <= self._largest:
+            self._entries[content] = (value, len(content))
+        return value
+
+
+_label_sets: ByContent[Mapping[str, str]] = ByContent(2**19)
+
+
+def share_labels(labels: Mapping[str, str]) -> Mapping[str, str]:
+    if not labels:
+        return NO_LABELS
+    content = encode(labels)
+    return _label_sets.get(content) or _label_sets.put(
+        content, {share(key): share(value) for key, value in labels.items()}
+    )
