@@ -59,14 +59,17 @@ async def _serve(
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     health = Health(settings.lock_ttl)
-    addresses = probes.address_of(listener), probes.address_of(ui)
+    probes_address, page_address = probes.address_of(listener), probes.address_of(ui)
     _log.info(
         "Berth %s replica %s: probes and metrics on http://%s, status page on http://%s.",
-        *(__version__, settings.id, *addresses),
+        __version__,
+        settings.id,
+        probes_address,
+        page_address,
     )
     async with _api_client(settings, credentials, metrics) as client:
         services = _services(settings, client, metrics, tracing)
-        replica = Replica(services, health, *addresses)
+        replica = Replica(services, health, probes_address, page_address)
         probes.serve(
             listener, metrics.registry, health.wedged, health.unready, replica.refresh_gauges
         )

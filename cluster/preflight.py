@@ -1,5 +1,6 @@
 """Checks on the servers that a replica is pointed at."""
 
+import asyncio
 import contextlib
 import logging
 import re
@@ -8,8 +9,11 @@ from datetime import datetime
 
 import redis.asyncio
 
+from cluster.health import Health
 from cluster.kube.client import ApiClient, ApiError, Object
 from cluster.kube.lease import leases_path
+from cluster.leader.services import Services
+from workers import redis_server
 
 SUPPORTED_MINORS = (33, 34)
 KUBE_SCHEDULER_RUNS = (
@@ -18,6 +22,11 @@ KUBE_SCHEDULER_RUNS = (
 )
 
 _log = logging.getLogger("berth")
+_LOOK_FOR_KUBE_SCHEDULER_EVERY = 2.0
+
+
+class Refused(Exception):
+    """This replica must not start."""
 
 
 def version_warning(git_version: str) -> str | None:
@@ -35,14 +44,17 @@ async def check_version(client: ApiClient) -> None:
             _log.warning(warning)
 
 
-async def check_eviction(client: redis.asyncio.Redis) -> None:
+async def check_redis(client: redis.asyncio.Redis) -> list[str]:
+    """Returns warnings, or raises UnsupportedRedis."""
+    hello = await client.execute_command("HELLO")  # type: ignore[no-untyped-call]
+    warnings = [warning] if (warning := redis_server.check(hello)) else []
     with contextlib.suppress(redis.ResponseError):  # an ACL may forbid INFO
         policy = (await client.info("memory")).get("maxmemory_policy", "noeviction")
         if policy != "noeviction":
-            _log.warning(
-                "Redis's maxmemory-policy is %s, which can evict the lock; set noeviction.",
-                policy,
+            warnings.append(
+                f"Redis's maxmemory-policy is {policy}, which can evict the lock; set noeviction"
             )
+    return warnings
 
 
 def is_held(lease: Object, now: float) -> bool:
@@ -61,3 +73,24 @@ async def kube_scheduler_runs(client: ApiClient) -> bool:
         if error.status == 404:
             return False
         raise
+
+
+async def yield_to_kube_scheduler(services: Services, health: Health) -> None:
+    """Refuse to start beside kube-scheduler, and stop leading whenever it comes back."""
+    health.bar("kube-scheduler", "it has not yet checked that kube-scheduler is stopped")
+    first = True
+    while True:
+        try:
+            runs = await kube_scheduler_runs(services.client)
+        except ApiError as error:
+            services.api_outage.failed(error)
+            await asyncio.sleep(error.retry_after)
+        else:
+            if runs and first:
+                raise Refused(KUBE_SCHEDULER_RUNS)
+            first = False
+            if runs:
+                health.bar("kube-scheduler", "kube-scheduler is renewing its Lease")
+            else:
+                health.lift("kube-scheduler")
+        await asyncio.sleep(_LOOK_FOR_KUBE_SCHEDULER_EVERY)

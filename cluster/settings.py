@@ -1,6 +1,7 @@
 """What a replica was started with."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from workers.engine import SchedulerConfig
 from workers.redis_address import RedisAddress
@@ -22,6 +23,7 @@ class Settings:
     batch_size: int = 128
     max_intents: int = 256
     worker_timeout: float = 0.5
+    stall_after: float = 10.0
     early_retry: bool = True
     force: bool = False
     jaeger_url: str = ""
@@ -33,7 +35,23 @@ class Settings:
             )
         if not 0.01 <= self.worker_timeout <= 30:
             raise SettingsError("--worker-timeout must be 0.01 to 30 seconds")
+        if not 1 <= self.stall_after <= 3600:
+            raise SettingsError("--stall-after must be 1 to 3600 seconds")
         if not 1 <= self.max_intents <= 1000:
             raise SettingsError("--max-intents must be 1 to 1000, to fit in the Lease")
         if not 1 <= self.batch_size <= 1000:
             raise SettingsError("--batch-size must be 1 to 1000")
+
+    @cached_property
+    def shared(self) -> dict[str, str]:
+        """What all replicas should agree on, or a change of leader changes what Berth does."""
+        config = self.config
+        plugins = sorted(f"{name} {version}" for name, version in config.external_plugins.items())
+        return {
+            "profiles": config.fingerprint,
+            "plugin versions": ", ".join(plugins),
+            "backoff": f"{config.initial_backoff:g} to {config.max_backoff:g} s",
+            "--tie-break": config.tie_break,
+            "--lease-namespace": self.lease_namespace,
+            "--lock-ttl": f"{self.lock_ttl:g}",
+        }

@@ -10,6 +10,7 @@ class Keys:
 
         self.lock = prefix + "lock"
         self.epoch = prefix + "epoch"
+        self.cluster = prefix + "cluster"
         self.replicas = prefix + "replicas"
         self.workers = prefix + "workers"
 

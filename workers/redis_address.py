@@ -16,6 +16,7 @@ import redis.asyncio
 import redis.asyncio.retry
 import redis.retry
 from redis.backoff import NoBackoff
+from redis.exceptions import MasterDownError, ReadOnlyError
 
 # scheme: (through Sentinel, over TLS)
 _SCHEMES = {
@@ -32,10 +33,36 @@ class AddressError(ValueError):
     """The URL cannot be used. The message never quotes it, since it may hold a password."""
 
 
-class _CancellableRedis(redis.asyncio.Redis):
-    """redis-py sends through `wait_for`, which before Python 3.12 can swallow a cancellation."""
+def is_demotion(error: Exception) -> bool:
+    """Whether the server that answered is a replica.
+
+    After a failover behind one address, open connections still lead to the old master, and only a
+    new one finds its successor. redis-py reconnects by itself only under Sentinel.
+    """
+    return isinstance(error, ReadOnlyError | MasterDownError)
+
+
+class _Redis(redis.Redis):
+    def parse_response(self, connection: Any, command_name: Any, **options: Any) -> Any:
+        try:
+            return super().parse_response(connection, command_name, **options)  # type: ignore[no-untyped-call]
+        except redis.ResponseError as error:
+            if is_demotion(error):
+                connection.disconnect()
+            raise
+
+
+class _AsyncRedis(redis.asyncio.Redis):
+    async def parse_response(self, connection: Any, command_name: Any, **options: Any) -> Any:
+        try:
+            return await super().parse_response(connection, command_name, **options)
+        except redis.ResponseError as error:
+            if is_demotion(error):
+                await connection.disconnect(nowait=True)
+            raise
 
     async def execute_command(self, *args: Any, **options: Any) -> Any:
+        """redis-py sends through `wait_for`, which before Python 3.12 can swallow a cancel."""
         task = asyncio.current_task()
         assert task is not None
         requests = task.cancelling()
@@ -93,14 +120,12 @@ class RedisAddress:
     def client(self, timeout: float) -> redis.Redis:
         """A client that never retries by itself: a hidden retry can outlast the lock."""
         retry = redis.retry.Retry(NoBackoff(), 0)
-        client: redis.Redis = self._connect(redis, redis.Redis, timeout, retry)
+        client: redis.Redis = self._connect(redis, _Redis, timeout, retry)
         return client
 
     def async_client(self, timeout: float) -> redis.asyncio.Redis:
         retry = redis.asyncio.retry.Retry(NoBackoff(), 0)
-        client: redis.asyncio.Redis = self._connect(
-            redis.asyncio, _CancellableRedis, timeout, retry
-        )
+        client: redis.asyncio.Redis = self._connect(redis.asyncio, _AsyncRedis, timeout, retry)
         return client
 
     def broker_settings(self, timeout: float) -> dict[str, Any]:

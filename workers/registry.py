@@ -9,7 +9,8 @@ ANNOUNCE_EVERY = 0.5
 LAPSE_MS = 3000
 
 # KEYS: the hash. ARGV: id, entry, lapse in ms.
-ANNOUNCE = """
+# Entries are few and small, and are needed most when Redis is full.
+ANNOUNCE = """#!lua flags=allow-oom
 local time = redis.call('TIME')
 local deadline = time[1] * 1000 + math.floor(time[2] / 1000) + ARGV[3]
 redis.call('HSET', KEYS[1], ARGV[1], string.format('%.0f ', deadline) .. ARGV[2])

@@ -15,7 +15,7 @@ from opentelemetry import trace
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 from prometheus_client import CollectorRegistry, Counter
 
-from workers import __version__, registry, tasks
+from workers import __version__, redis_server, registry, tasks
 from workers.consumer import consumer_class
 from workers.engine import installed_plugins
 from workers.keys import Keys
@@ -26,7 +26,13 @@ from workers.sharding import Handled, ShardReplica, WireError
 _log = logging.getLogger("berth")
 _tracer = trace.get_tracer("berth", __version__)
 _REDIS_TIMEOUT = 3.0  # longer than the consumer's one-second BRPOP
-_WEDGED_AFTER = 60.0
+_WEDGED_AFTER = 60.0  # in native code, which the task's time limit cannot interrupt
+
+# KEYS: the list of replies. ARGV: a reply, the list's life in seconds.
+_REPLY = """
+redis.call('RPUSH', KEYS[1], ARGV[1])
+redis.call('EXPIRE', KEYS[1], ARGV[2])
+"""
 
 
 class Worker:
@@ -41,8 +47,9 @@ class Worker:
         self._address = address
         self._keys = keys
         self._redis = address.client(_REDIS_TIMEOUT)
+        self._reply = self._redis.register_script(_REPLY)
         self._outage = Outage(f"Redis at {address}")
-        self._mirror = ShardReplica(time.perf_counter)
+        self._shards = ShardReplica(time.perf_counter)
         self._entry = registry.WorkerEntry(
             id=worker_id,
             version=__version__,
@@ -64,7 +71,9 @@ class Worker:
         return f"one task has run for {busy_for:.0f} s" if busy_for > _WEDGED_AFTER else None
 
     def run(self) -> None:
-        """Serve until SIGTERM or SIGINT."""
+        """Serve until SIGTERM or SIGINT. Raises UnsupportedRedis."""
+        with contextlib.suppress(redis.RedisError):  # the heartbeat reports an outage
+            redis_server.check(self._redis.execute_command("HELLO"))  # type: ignore[no-untyped-call]
         app = tasks.create_app(self._address, _REDIS_TIMEOUT)
         app.conf.task_queues = [tasks.queue(self._keys.tasks(self._entry.incarnation))]
         app.task(name=tasks.EVALUATE, shared=False, typing=False, lazy=False)(self._evaluate)
@@ -106,10 +115,7 @@ class Worker:
             self._busy_since = None
         key = self._keys.replies(task.token)
         try:
-            with self._redis.pipeline(transaction=False) as pipeline:
-                pipeline.rpush(key, msgspec.msgpack.encode(reply))
-                pipeline.expire(key, tasks.REPLY_LIFE_SECONDS)
-                pipeline.execute()
+            self._reply([key], [msgspec.msgpack.encode(reply), tasks.REPLY_LIFE_SECONDS])
         except redis.RedisError as error:
             self._outage.failed(error)
         self._tasks.inc()
@@ -119,13 +125,13 @@ class Worker:
             if task.format != tasks.TASK_FORMAT:
                 raise WireError(f"task format {task.format}, not {tasks.TASK_FORMAT}")
             started = time.time_ns()
-            handled = self._mirror.handle(task.request)
+            handled = self._shards.handle(task.request)
         except WireError as error:
             self._drop(error)
             return tasks.Reply(task.number, error=describe(error))
         except Exception as error:
             _log.exception("A task failed; starting over with empty shards.")
-            self._mirror = ShardReplica(time.perf_counter)
+            self._shards = ShardReplica(time.perf_counter)
             return tasks.Reply(task.number, error=describe(error))
         if task.traceparent:
             self._trace(task.traceparent, started, handled)

@@ -14,7 +14,7 @@ from cluster.kube.credentials import Credentials, CredentialsError
 from cluster.observe import logs
 from cluster.observe.logs import LogFormat, LogLevel
 from cluster.observe.tracing import TracingError
-from cluster.replica import Refused
+from cluster.preflight import Refused
 from cluster.settings import Settings, SettingsError
 
 
@@ -51,6 +51,9 @@ def command(
     worker_timeout: Annotated[
         float, option("--worker-timeout", "Seconds until the leader does a worker's shards itself.")
     ] = Settings.worker_timeout,
+    stall_after: Annotated[
+        float, option("--stall-after", "Seconds that pods wait undecided before it is reported.")
+    ] = Settings.stall_after,
     tie_break: Annotated[
         TieBreak, option("--tie-break", "How to choose among the best nodes.")
     ] = TieBreak.RANDOM,
@@ -95,6 +98,7 @@ def command(
             batch_size=batch_size,
             max_intents=max_intents,
             worker_timeout=worker_timeout,
+            stall_after=stall_after,
             early_retry=not no_early_retry,
             force=force,
             jaeger_url=jaeger_url.rstrip("/"),

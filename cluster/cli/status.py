@@ -14,7 +14,7 @@ from rich.text import Text
 from cluster.cli import shared
 from cluster.cli.options import Json, Kubeconfig, RedisUrl, SchedulerName, fail, option
 from cluster.coordination.commit_log import CannotLead, Stored, Unconfirmed
-from cluster.coordination.view import View
+from cluster.coordination.view import QUEUES, View
 from workers.config.errors import printable
 from workers.keys import Keys
 from workers.outage import describe
@@ -30,7 +30,7 @@ def command(
     ] = "kube-system",
     as_json: Json = False,
 ) -> None:
-    """Show the leader, replicas, workers and queues. Exits 1 if Redis does not answer."""
+    """Show the leader, replicas, workers, queues and any stall. Exits 1 without Redis."""
     address, keys = shared.redis_address(url), shared.keys(scheduler_name)
     try:
         status = asyncio.run(_from_redis(address, keys))
@@ -72,7 +72,9 @@ def _print_without_redis(problem: str, stored: Stored | None, as_json: bool) -> 
             "last_leader": stored and stored.holder,
             "replicas": [],
             "workers": [],
-            "queues": dict.fromkeys(("active", "backoff", "unschedulable")),
+            "queues": dict.fromkeys(QUEUES),
+            "stall": {"cause": problem, "seconds": None},
+            "warnings": [],
             "redis_error": problem,
         }
         typer.echo(json.dumps(status, indent=2))
@@ -88,6 +90,11 @@ def _print(status: dict[str, Any]) -> None:
     leader = f"{status['leader']} (epoch {status['epoch']})" if status["leader"] else "none"
     console.print(_plain(f"Leader  {leader}"))
     console.print("Queues  " + ", ".join(f"{n} {name}" for name, n in status["queues"].items()))
+    if stall := status["stall"]:
+        duration = "" if stall["seconds"] is None else f"for {stall['seconds']:.0f} s: "
+        console.print(_plain(f"Stalled {duration}{stall['cause']}"), soft_wrap=True)
+    for warning in status["warnings"]:
+        console.print(_plain(f"Warning {warning}"), soft_wrap=True)
     replicas = [
         (r["id"], r["role"], r["version"], f"http://{r['ui']}", r["reason"] or "ready")
         for r in status["replicas"]

@@ -8,6 +8,7 @@ from cluster.cli.options import ConfigFile, RedisUrl, SchedulerName, fail, optio
 from cluster.observe import logs, metrics, probes
 from cluster.observe.logs import LogFormat, LogLevel
 from cluster.observe.tracing import Tracing, TracingError
+from workers.redis_server import UnsupportedRedis
 from workers.worker import Worker
 
 
@@ -27,11 +28,9 @@ def command(
     It follows the leader's configuration. With --config, it serves only a leader that has the same.
     """
     logs.configure(log_format, log_level)
-    address, keys, name = (
-        shared.redis_address(redis),
-        shared.keys(scheduler_name),
-        shared.identity(id),
-    )
+    address = shared.redis_address(redis)
+    keys = shared.keys(scheduler_name)
+    name = shared.identity(id)
     fingerprint = shared.configuration(config, scheduler_name).config.fingerprint if config else ""
     registry = metrics.new_registry()
     try:
@@ -47,5 +46,7 @@ def command(
         )
     try:
         worker.run()
+    except UnsupportedRedis as error:
+        fail(f"cannot use Redis at {address}: {error}")
     finally:
         tracing.shutdown()

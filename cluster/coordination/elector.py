@@ -18,6 +18,7 @@ class Elector(threading.Thread):
 
     def __init__(
         self,
+        *,
         address: RedisAddress,
         keys: Keys,
         replica_id: str,
@@ -34,6 +35,15 @@ class Elector(threading.Thread):
         self._on_change = on_change
         self._resignations: queue.SimpleQueue[tuple[str | None, str]] = queue.SimpleQueue()
         self._stopping = False
+
+    @property
+    def failure(self) -> str:
+        """Why the lock cannot be used just now, if it cannot."""
+        return self._lock.failure
+
+    @property
+    def warning(self) -> str:
+        return self._lock.warning
 
     def resign(self, token: str, reason: str) -> None:
         self._resignations.put((token, reason))

@@ -1,6 +1,7 @@
 """An installation as seen from Redis, for `berth status`, `berth explain` and the status page."""
 
 import time
+from collections.abc import Iterable
 from typing import Any, Literal
 
 import msgspec
@@ -8,9 +9,12 @@ import redis.asyncio
 
 from cluster.coordination.election import replica_of
 from cluster.coordination.queues import History, RecordedDecision, read_history, ticket_for, uid_of
-from workers import registry
+from workers import redis_server, registry
 from workers.keys import Keys
 from workers.model import Pod
+from workers.outage import describe
+
+QUEUES = ("active", "backoff", "unschedulable")
 
 
 class WorkerReport(msgspec.Struct, frozen=True):
@@ -20,6 +24,17 @@ class WorkerReport(msgspec.Struct, frozen=True):
     reason: str = ""
     shards: int = 0
     synced: int = 0  # how many of its shards it has
+
+
+class Stall(msgspec.Struct, frozen=True):
+    """Pods wait, and nothing is being decided."""
+
+    kind: str  # the `cause` label of berth_stall_seconds
+    cause: str  # in words
+    seconds: float
+
+    def as_json(self) -> dict[str, Any]:
+        return {"cause": self.cause, "seconds": round(self.seconds, 1)}
 
 
 class ReplicaEntry(registry.Member, frozen=True, kw_only=True):
@@ -32,6 +47,30 @@ class ReplicaEntry(registry.Member, frozen=True, kw_only=True):
     jaeger_url: str = ""
     configuration: str = ""  # the text of its --config
     workers: dict[str, WorkerReport] = msgspec.field(default_factory=dict)
+    # Release 0.1 announces none of these.
+    settings: dict[str, str] = msgspec.field(default_factory=dict)  # Settings.shared
+    watermark: int | None = None  # the highest resourceVersion of a pod that it has applied
+    lease_writable: bool = True  # shown by a dry run, which it makes while the leader is in trouble
+    wait: Stall | None = None
+    stalled: bool = False  # the wait has outlasted its --stall-after
+    warnings: list[str] = msgspec.field(default_factory=list)
+
+    def has_seen_beyond(self, watermark: int) -> bool:
+        return self.watermark is None or self.watermark > watermark
+
+
+def differences(replica: ReplicaEntry, others: Iterable[ReplicaEntry]) -> list[str]:
+    """A sentence for each of the others that is configured otherwise."""
+    found = []
+    for other in others:
+        if replica.settings and other.settings:
+            ours, theirs = replica.settings, other.settings
+            names = [name for name in ours if theirs.get(name, ours[name]) != ours[name]]
+        else:
+            names = ["--config"] if replica.configuration != other.configuration else []
+        if names:
+            found.append(f"Replicas {replica.id} and {other.id} differ in {', '.join(names)}")
+    return found
 
 
 class QueuePosition(msgspec.Struct, frozen=True):
@@ -48,6 +87,7 @@ class View:
         self._redis = client
         self._keys = keys
         self._list = client.register_script(registry.LIST)
+        self._try_write = client.register_script(redis_server.TRY_WRITE)
 
     async def token(self) -> str | None:
         token = await self._redis.get(self._keys.lock)
@@ -64,6 +104,14 @@ class View:
         leader = replica_of(token) if token else None
         return next((entry for entry in await self.replicas() if entry.id == leader), None)
 
+    async def write_refusal(self) -> redis.ResponseError | None:
+        """What Redis would answer to a write, if it would refuse one."""
+        try:
+            await self._try_write()
+        except redis.ResponseError as refusal:
+            return refusal
+        return None
+
     async def status(self) -> dict[str, Any]:
         """What `berth status --json` prints."""
         token, replicas = await self.token(), await self.replicas()
@@ -71,7 +119,6 @@ class View:
         entry = next((replica for replica in replicas if replica.id == leader), None)
         reports = entry.workers if entry else {}
         unseen = WorkerReport(reason="the leader has not met it yet" if leader else "no leader")
-        queues = ("active", "backoff", "unschedulable")
         return {
             "leader": leader,
             "epoch": max((replica.epoch for replica in replicas), default=0),
@@ -92,8 +139,20 @@ class View:
                 | msgspec.structs.asdict(reports.get(worker.id, unseen))
                 for worker in await self.workers()
             ],
-            "queues": {name: await self._redis.zcard(getattr(self._keys, name)) for name in queues},
+            "queues": {name: await self._redis.zcard(getattr(self._keys, name)) for name in QUEUES},
+            "stall": _stall(entry, replicas),
+            "warnings": await self._warnings(entry, replicas),
         }
+
+    async def _warnings(
+        self, leader: ReplicaEntry | None, replicas: list[ReplicaEntry]
+    ) -> list[str]:
+        refusal = await self.write_refusal()
+        found = [f"Writes to Redis fail: {describe(refusal)}"] if refusal else []
+        found += [warning for replica in replicas for warning in replica.warnings]
+        if replicas:
+            found += differences(leader or replicas[0], replicas)
+        return list(dict.fromkeys(found))
 
     async def position(self, pod: Pod) -> QueuePosition | None:
         """Where a pending pod waits, or None if no leader has queued it."""
@@ -121,3 +180,11 @@ class View:
             return msgspec.json.decode(raw, type=RecordedDecision) if raw else None
         except (msgspec.DecodeError, UnicodeDecodeError):
             return None
+
+
+def _stall(leader: ReplicaEntry | None, replicas: list[ReplicaEntry]) -> dict[str, Any] | None:
+    if not replicas:
+        # Nobody is there to tell whether pods wait, or since when.
+        return {"cause": "no replica is running, or none can announce itself", "seconds": None}
+    stalls = [r.wait for r in ([leader] if leader else replicas) if r.stalled and r.wait]
+    return max(stalls, key=lambda stall: stall.seconds).as_json() if stalls else None

@@ -34,6 +34,7 @@ _tracer = trace.get_tracer("berth", __version__)
 _LOOK_EVERY = 0.25
 _IDLE_SYNC_EVERY = 1.0
 _GIVE_UP_AFTER = 3.0
+_REPORT_REJECTIONS_FOR = 3600.0
 
 
 def assign_shards(workers: Collection[str]) -> dict[str, frozenset[int]]:
@@ -65,18 +66,21 @@ def mismatch(worker: WorkerEntry, config: SchedulerConfig) -> str:
 @dataclass(eq=False)
 class _Link:
     entry: WorkerEntry
-    feed: ShardSender
+    sender: ShardSender
     mismatch: str
     shards: frozenset[int] = frozenset()
     # A fallback cause. While it is set the worker is only probed, so it delays one cycle at most.
     trouble: str = ""
     asked_at: float = 0.0
+    # Winners that the leader refused, in batches that this worker helped with.
+    rejected: int = 0
+    rejected_at: float = 0.0
     turn: asyncio.Lock = field(default_factory=asyncio.Lock)  # one request at a time
     keeper: asyncio.Task[None] | None = None
 
     @property
     def synced(self) -> bool:
-        return self.shards <= self.feed.synced
+        return self.shards <= self.sender.synced
 
 
 class FanOut:
@@ -103,6 +107,7 @@ class FanOut:
         self._waiting: dict[int, asyncio.Future[tasks.Reply]] = {}
         self._numbers = itertools.count()
         self._batch: Batch | None = None
+        self._helped: tuple[Batch, list[_Link]] | None = None  # the last batch, and who answered
         self._looked = False  # a term's first cycle does not wait to learn who the workers are
         self._scope = Scope()
 
@@ -123,36 +128,61 @@ class FanOut:
                 usable=not (link.mismatch or link.trouble),
                 reason=link.mismatch or troubles[link.trouble],
                 shards=len(link.shards),
-                synced=len(link.shards & link.feed.synced),
+                synced=len(link.shards & link.sender.synced),
             )
             for link in self._links.values()
         }
 
+    def warnings(self) -> list[str]:
+        return [
+            f"Worker {link.entry.id} helped with batches in which the leader rejected "
+            f"{link.rejected} of the winning nodes; a plugin may answer differently there"
+            for link in self._links.values()
+            if link.rejected and time.monotonic() - link.rejected_at < _REPORT_REJECTIONS_FOR
+        ]
+
+    def _note_rejected_winners(self) -> None:
+        """Called at any time while the last batch is placed, and after."""
+        if self._helped is None:
+            return
+        batch, links = self._helped
+        rejected, batch.rejected_winners = batch.rejected_winners, 0
+        if not rejected:
+            return
+        self._metrics.rejected_winners.inc(rejected)
+        for link in links:
+            if not link.rejected:
+                _log.warning("Rejected a winning node after worker %s's answer.", link.entry.id)
+            link.rejected += rejected
+            link.rejected_at = time.monotonic()
+
     async def evaluate(self, batch: Batch) -> list[Answer]:
+        self._note_rejected_winners()
         links = [link for link in self._links.values() if link.shards]
         self._batch = batch
         asked = {
             link: self._scope.create_task(self._ask(link, batch))
             for link in links
-            if not link.trouble and link.shards & link.feed.synced
+            if not link.trouble and link.shards & link.sender.synced
         }
         if asked:
             await asyncio.wait(asked.values(), timeout=self._timeout)
         self._batch = None
 
-        answers = []
+        answers: dict[_Link, Answer] = {}
         missing = {} if links else {"no_worker" if self._looked else "unsynced": SHARDS}
         for link in links:
             task, covered = asked.get(link), 0
             if task and not task.done():
                 self._distrust(link, "late", f"no reply within {self._timeout:g} s")
             elif task and (answer := task.result()) is not None:
-                answers.append(answer)
+                answers[link] = answer
                 covered = len(answer.shards)
             cause = link.trouble or "unsynced"
             missing[cause] = missing.get(cause, 0) + max(0, len(link.shards) - covered)
         self._count(missing)
-        return answers
+        self._helped = (batch, list(answers))
+        return list(answers.values())
 
     def _count(self, missing: dict[str, int]) -> None:
         for cause, shards in missing.items():
@@ -180,7 +210,7 @@ class FanOut:
 
     async def _exchange(self, link: _Link, batch: Batch | None, parent: str = "") -> Answer | None:
         number = next(self._numbers)
-        request = link.feed.request(batch, link.shards)
+        request = link.sender.request(batch, link.shards)
         task = tasks.Task(tasks.TASK_FORMAT, self._token, number, parent, request)
         self._waiting[number] = asyncio.get_running_loop().create_future()
         link.asked_at = time.monotonic()
@@ -191,7 +221,7 @@ class FanOut:
             if reply.error:
                 self._distrust(link, "error", reply.error)
                 return None
-            answer = link.feed.accept(reply.answer)
+            answer = link.sender.accept(reply.answer)
         except TimeoutError:
             self._distrust(link, "late", "no reply")
         except PublishError as error:
@@ -210,7 +240,9 @@ class FanOut:
 
     def _distrust(self, link: _Link, cause: str, detail: str) -> None:
         if not link.trouble:
-            _log.warning("Evaluating worker %s's shards here: %.200s.", link.entry.id, detail)
+            _log.warning(
+                "Evaluating worker %s's shards here: %.200s.", link.entry.id, detail.rstrip(".")
+            )
         link.trouble = cause
 
     async def _keep_synced(self, link: _Link) -> None:
@@ -241,6 +273,7 @@ class FanOut:
             with contextlib.suppress(redis.RedisError):  # the cycle reports the outage
                 await self._update_links(await view.workers())
                 self._looked = True
+            self._note_rejected_winners()
             await asyncio.sleep(_LOOK_EVERY)
 
     async def _update_links(self, workers: list[WorkerEntry]) -> None:

@@ -10,6 +10,17 @@ from prometheus_client import (
 )
 
 FALLBACK_CAUSES = ("no_worker", "unsynced", "late", "malformed", "error")
+STALL_CAUSES = (
+    "no_leader",
+    "barred",
+    "redis",
+    "lease",
+    "takeover",
+    "watch",
+    "window",
+    "loop",
+    "unknown",
+)
 BIND_RESULTS = ("bound", "conflict", "refused", "unknown")
 
 

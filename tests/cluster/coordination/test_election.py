@@ -14,8 +14,8 @@ TTL = 600  # so that nothing here can pass by waiting for the lock to expire
 
 
 class Candidate:
-    def __init__(self, sandbox, name):
-        client = RedisAddress.parse(sandbox.redis_url).client(10)
+    def __init__(self, sandbox, name, url=None):
+        client = RedisAddress.parse(url or sandbox.redis_url).client(10)
         self.now = 0.0
         self.lock = RedisLock(client, KEYS, f"{name}/x", TTL, Outage("Redis"))
         self.election = Election(self.lock, f"{name}/x", TTL, lambda: self.now)
@@ -85,3 +85,31 @@ def test_a_leader_that_cannot_reach_redis_leads_until_its_own_deadline(pair, red
     assert leader.step() is None
     leader.now += 1
     assert "could not be renewed" in leader.step().reason
+
+
+@pytest.mark.parametrize("denial", ["-pubsub", "-@pubsub", "resetchannels"])
+def test_without_pubsub_the_lock_still_moves_and_redis_is_left_in_peace(redis_sandbox, denial):
+    client = redis_sandbox.redis_servers.client()
+    client.execute_command("ACL", "SETUSER", "limited", "on", ">pw", "~*", "&*", "+@all", denial)
+    url = redis_sandbox.redis_url.replace("//", "//limited:pw@")
+    leader, standby = Candidate(redis_sandbox, "a", url), Candidate(redis_sandbox, "b", url)
+    assert leader.step().token == "a/x.1"
+    assert standby.step() is None
+    connections = client.info("stats")["total_connections_received"]
+    for _ in range(50):
+        assert (standby.step(), standby.lock.listen(0)) == (None, "")
+    assert client.info("stats")["total_connections_received"] == connections
+    assert sum(entry["count"] for entry in client.acl_log()) == 2
+    assert "Redis denies pub/sub" in standby.lock.warning
+    leader.election.resign("done")
+    assert standby.step().token == "b/x.1"
+
+
+def test_a_server_that_refuses_is_not_asked_again_at_once(redis_sandbox):
+    client = redis_sandbox.redis_servers.client()
+    client.config_set("maxmemory", 1)
+    candidate = Candidate(redis_sandbox, "a")
+    assert [candidate.step() for _ in range(50)] == [None] * 50
+    assert client.info("errorstats")["errorstat_OOM"]["count"] < 10
+    client.config_set("maxmemory", 0)
+    assert wait_until(candidate.step, "the lock").token

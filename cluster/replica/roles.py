@@ -1,0 +1,265 @@
+"""The replica itself: it starts the parts, and plays the role that the election gives it."""
+
+import asyncio
+import contextlib
+import gc
+import logging
+import time
+from collections.abc import Iterable
+from typing import Any
+
+import redis
+
+from cluster import preflight
+from cluster.coordination.commit_log import CannotLead
+from cluster.coordination.election import Change
+from cluster.coordination.elector import Elector
+from cluster.coordination.view import QUEUES, ReplicaEntry, View
+from cluster.health import TICK_EVERY, Health
+from cluster.leader import gauges
+from cluster.leader.scope import Scope
+from cluster.leader.services import Services
+from cluster.leader.term import Term
+from cluster.observe.metrics import STALL_CAUSES
+from cluster.observe.pod_trace import trace_id
+from cluster.replica.api_monitor import ApiMonitor
+from cluster.replica.presence import Presence
+from cluster.replica.stall import StallDetector
+from workers import __version__
+from workers.engine import Explanation
+from workers.model import Pod
+from workers.outage import describe
+
+_log = logging.getLogger("berth")
+_STANDBY_APPLIES_EVERY = 0.02
+_STANDBY_REHEARSES_EVERY = 0.5
+
+
+class Replica:
+    def __init__(self, services: Services, health: Health, listen: str, ui: str) -> None:
+        self._services = services
+        self._settings = settings = services.settings
+        self._health = health
+        self._listen = listen
+        self._ui = ui
+        self._view = View(services.redis, services.keys)
+        self._scope = Scope()
+        self._term: Term | None = None
+        self._role: asyncio.Task[None] | None = None
+        self._elected: Change | None = None
+        self._synced = asyncio.Event()
+        self._loop = loop = asyncio.get_running_loop()
+
+        def on_change(change: Change) -> None:
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(self._change_role, change)
+
+        self._elector = Elector(
+            address=settings.redis,
+            keys=services.keys,
+            replica_id=settings.id,
+            ttl=settings.lock_ttl,
+            outage=services.redis_outage,
+            unfit=health.unfit,
+            on_change=on_change,
+        )
+        self._api = ApiMonitor(services, health, lambda: self._term, self._elector.resign)
+        self._presence = Presence(services, health, self._entry, self._lock_or_queues_failing)
+        self._stalls = StallDetector(
+            services, health, self._presence, self._api, lambda: self._term
+        )
+
+    async def run(self, stop: asyncio.Event) -> None:
+        """Raises preflight.Refused if this replica must not start."""
+        services = self._services
+        jobs = [
+            services.cache.run(),
+            services.events.run(),
+            self._play_roles(),
+            self._tick(),
+            self._api.run(),
+            self._presence.run(self._compare_with_others),
+            self._stalls.run(),
+            self._prepare(),
+        ]
+        if "default-scheduler" in self._settings.config.profiles and not self._settings.force:
+            jobs.append(preflight.yield_to_kube_scheduler(services, self._health))
+        for job in jobs:
+            self._scope.create_task(job)
+        self._elector.start()
+        try:
+            await self._scope.run(self._serve_until(stop))
+        finally:
+            self._elector.stop()
+            await self._presence.withdraw()
+
+    async def _serve_until(self, stop: asyncio.Event) -> None:
+        await stop.wait()
+        self._elector.stop()  # first, so that a standby leads while we tidy up
+        await asyncio.to_thread(self._elector.join, timeout=1)
+        await self._services.events.drain(1)
+
+    def refresh_gauges(self) -> None:
+        """For the probes' thread. If the loop is stuck, all but the stall keep their values."""
+
+        async def refresh() -> None:
+            gauges.refresh(self._services, self._term, self._api.stale_watches)
+
+        with contextlib.suppress(TimeoutError):
+            asyncio.run_coroutine_threadsafe(refresh(), self._loop).result(timeout=2)
+        stall = self._stalls.stall()
+        for cause in STALL_CAUSES:
+            seconds = stall.seconds if stall and stall.kind == cause else 0
+            self._services.metrics.stall.labels(cause).set(seconds)
+
+    # What the status page reads.
+
+    async def status(self) -> dict[str, Any]:
+        try:
+            status, leader = await self._view.status(), await self._view.leader()
+            status |= {"binds": leader.binds if leader else 0, "redis_error": ""}
+        except redis.RedisError as error:
+            status = {
+                "leader": None,
+                "epoch": self._services.epoch,
+                "replicas": [],
+                "workers": [],
+                "queues": dict.fromkeys(QUEUES, 0),
+                "warnings": self._warnings(),
+                "binds": 0,
+                "redis_error": describe(error),
+            }
+        if not self._presence.listed:  # so Redis has no word of what this replica sees
+            stall = self._stalls.stall()
+            status["stall"] = stall.as_json() if stall else None
+        return {"stall": None} | status | {"jaeger_url": self._settings.jaeger_url}
+
+    def pending(self) -> Iterable[Pod]:
+        cache = self._services.cache
+        return [*(pod for pod, _ in cache.pending.values()), *cache.gated.values()]
+
+    def explain(self, pod: Pod) -> Explanation:
+        return self._services.cache.engine.explain(pod)
+
+    def trace_id(self, uid: str) -> str:
+        return trace_id(uid)
+
+    # Roles.
+
+    def _change_role(self, change: Change) -> None:
+        if change.token:
+            _log.info("Won the election: %s.", change.reason)
+        else:
+            _log.info("No longer leading: %s.", change.reason)
+        self._elected = change
+        self._presence.announce_now()
+        if self._role:
+            self._role.cancel()
+
+    async def _play_roles(self) -> None:
+        """One role at a time, since only one task may apply the watch's events."""
+        while True:
+            change, self._elected = self._elected, None
+            if change and change.token:
+                self._role = self._scope.create_task(self._lead(change.token, change))
+            else:
+                self._role = self._scope.create_task(self._stand_by())
+            await asyncio.wait([self._role])
+
+    async def _stand_by(self) -> None:
+        cache, rehearsed_at = self._services.cache, 0.0
+        while True:
+            await cache.apply()
+            if cache.synced and time.monotonic() - rehearsed_at > _STANDBY_REHEARSES_EVERY:
+                cache.rehearse()
+                rehearsed_at = time.monotonic()
+            if cache.synced and not self._health.synced:
+                self._become_ready()
+            await asyncio.sleep(_STANDBY_APPLIES_EVERY)
+            await cache.wait(timeout=1)
+
+    def _become_ready(self) -> None:
+        # The first list is most of the heap, and every full collection would walk it.
+        gc.collect()
+        gc.freeze()
+        self._health.synced = True
+        self._synced.set()
+        self._presence.announce_now()
+        records = self._services.cache.engine.records
+        nodes, pods = len(records("Node")), len(records("Pod"))
+        _log.info("Standing by, with %d nodes and %d pods.", nodes, pods)
+
+    async def _lead(self, token: str, won: Change) -> None:
+        self._term = term = Term(self._services, token, won)
+        self._stalls.term_began(term)
+        self._services.metrics.terms.inc()
+        try:
+            await term.run()
+        except CannotLead as reason:
+            self._elector.resign(token, str(reason))
+        except Exception:
+            _log.exception("The term failed.")
+            self._elector.resign(token, "an internal error")
+        finally:
+            self._term = None
+
+    # Watching over itself.
+
+    async def _prepare(self) -> None:
+        await self._services.publisher.warm_up()
+        await self._synced.wait()
+        await preflight.check_version(self._services.client)
+
+    async def _tick(self) -> None:
+        health = self._health
+        while True:
+            now = time.monotonic()
+            self._api.observe(now)
+            user = self._term.queues if self._term else self._presence
+            health.redis_failing_since = user.failing_since
+            if self._elected is None:  # a role that will not end is as bad as a stalled loop
+                health.tick(now)
+            await asyncio.sleep(TICK_EVERY)
+
+    def _lock_or_queues_failing(self) -> bool:
+        return bool(self._elector.failure or (self._term and self._term.queues.failing_since))
+
+    def _compare_with_others(self) -> None:
+        """A standby counts as a better leader only if it does better at what troubles this one."""
+        services, others, leader = self._services, self._presence.others, self._presence.leader
+        services.epoch = max([services.epoch, *(other.epoch for other in others)])
+        fit = [other for other in others if not other.reason]
+        if self._api.pod_watch_silent:
+            fit = [other for other in fit if other.has_seen_beyond(services.cache.watermark)]
+        if self._health.waited(self._health.writing_since) > self._settings.lock_ttl:
+            fit = [other for other in fit if other.lease_writable]
+        self._health.note_fit(other.id for other in fit)
+        self._api.tries_writes = bool(leader and leader.reason)
+
+    def _warnings(self) -> list[str]:
+        found = [*self._presence.warnings, self._elector.warning]
+        if self._term:
+            found += self._term.fanout.warnings()
+        return [warning for warning in found if warning]
+
+    def _entry(self) -> ReplicaEntry:
+        settings = self._settings
+        return ReplicaEntry(
+            id=settings.id,
+            version=__version__,
+            ready=self._health.synced,
+            reason=self._health.doubt() or "",
+            epoch=self._services.epoch,
+            listen=self._listen,
+            ui=self._ui,
+            binds=self._services.binds,
+            jaeger_url=settings.jaeger_url,
+            configuration=settings.config_text,
+            workers=self._term.fanout.reports() if self._term else {},
+            settings=settings.shared,
+            watermark=self._services.cache.watermark,
+            lease_writable=self._api.lease_writable,
+            wait=self._stalls.wait,
+            stalled=self._stalls.stall() is not None,
+            warnings=self._warnings(),
+        )
