@@ -1,0 +1,48 @@
+import asyncio
+from functools import partial
+
+from cluster.leader import write_queue
+from cluster.leader.scope import Scope
+from cluster.leader.write_queue import WriteQueue
+
+
+def test_namespaces_take_turns():
+    order = []
+
+    async def write(name):
+        order.append(name)
+
+    async def scenario():
+        queue = WriteQueue(Scope(), slots=1, per_namespace=1)
+        names = ["a1", "a2", "a3", "a4", "b1", "b2"]
+        await asyncio.wait([queue.submit(name[0], partial(write, name)) for name in names])
+
+    asyncio.run(scenario())
+    assert order == ["a1", "a2", "b1", "a3", "b2", "a4"]
+
+
+def test_slow_writes_count_only_against_their_namespace_and_end_with_the_scope(monkeypatch):
+    monkeypatch.setattr(write_queue, "SLOW_AFTER", 0.001)
+    started = []
+
+    async def hang():
+        started.append(1)
+        await asyncio.Event().wait()
+
+    async def scenario():
+        scope = Scope()
+        queue = WriteQueue(scope, slots=2, per_namespace=5)
+
+        async def main():
+            for _ in range(100):
+                queue.submit("slow", hang)
+            while len(started) < 5 or queue.busy:  # noqa: ASYNC110
+                await asyncio.sleep(0.001)
+            await queue.submit("other", partial(asyncio.sleep, 0))
+
+        await asyncio.wait_for(scope.run(main()), 30)
+        queue.submit("late", hang)
+        await asyncio.sleep(0.01)
+
+    asyncio.run(scenario())
+    assert len(started) == 5

@@ -1,0 +1,26 @@
+"""`berth` with short waits for pods that cannot be fenced, and bugs that a pod's label sets off."""
+
+from cluster.cli import main
+from cluster.leader import fencer
+from cluster.leader.outcomes import Outcomes
+from workers.engine import Engine
+
+placed, plan = Outcomes.placed, Engine.plan
+
+
+def placed_with_a_bug(outcomes, attempt, decision):
+    if attempt.pod.labels.get("bug") == "placed":
+        raise RuntimeError("a bug in placed")
+    placed(outcomes, attempt, decision)
+
+
+def plan_with_a_bug(engine, pods):
+    if any(pod.labels.get("bug") == "plan" for pod in pods):
+        raise RuntimeError("a bug in plan")
+    return plan(engine, pods)
+
+
+if __name__ == "__main__":
+    fencer.WAIT_FOR_LATE_BINDS = fencer.WAIT_AT_FIRST_START = 1.0
+    Outcomes.placed, Engine.plan = placed_with_a_bug, plan_with_a_bug
+    main()
