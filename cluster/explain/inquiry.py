@@ -28,7 +28,7 @@ from cluster.observe.pod_trace import trace_id
 from workers import config as configuration
 from workers.engine import SchedulerConfig, default_config
 from workers.keys import Keys
-from workers.model import Pod, parse
+from workers.model import Namespace, Pod, parse
 from workers.outage import describe
 from workers.redis_address import RedisAddress
 
@@ -86,6 +86,8 @@ class Inquiry:
     async def about_all(self, namespace: str | None) -> Overview:
         await self._read_installation()
         snapshot = await self._cluster()
+        if namespace and snapshot.engine.get(Namespace.kind, namespace) is None:
+            raise NotFound(f"there is no namespace {namespace}")
         pods = [pod for pod in snapshot.pods.values() if namespace in (None, pod.namespace)]
         return self._overview(snapshot, pods, namespace, workload=None)
 

@@ -8,6 +8,7 @@ from typer.testing import CliRunner
 
 from cluster.cli import app
 from cluster.explain.answer import trace_url
+from cluster.kube.lease import ANNOTATION
 from cluster.lab.sandbox import objects as o
 from cluster.lab.sandbox.waiting import wait_until
 from tests.e2e import storage
@@ -125,6 +126,7 @@ def test_pods_that_berth_does_not_try(explain):
 
 def test_bad_input(explain):
     assert "no pod absent in the namespace default" in explain("absent", exit_code=2)
+    assert "there is no namespace absent" in explain("-n", "absent", exit_code=2)
     assert "is not a pod's" in explain("../nodes", exit_code=2)
 
 
@@ -217,6 +219,15 @@ def test_with_no_leader_and_then_no_redis(cluster, explain):
     leader = cluster.leader()
     leader.stop()
     wait_until(lambda: "There is no leader" in explain("web"), "the lock to be released")
+
+    # A bind that the leader committed and did not live to send still holds its room.
+    meta = cluster.api.get("Pod", "picky")["metadata"]
+    intent = ["default", "picky", meta["uid"], int(meta["resourceVersion"]), "n2"]
+    log = {ANNOTATION: json.dumps(cluster.commit_log() | {"intents": [intent]})}
+    cluster.api.patch("Lease", "berth", {"metadata": {"annotations": log}}, "kube-system")
+    assert "has chosen n2, and holds room" in explain("picky")
+    cluster.api.delete("Pod", "picky")
+
     cluster.redis_servers.master.kill()
     text = explain("web")
     assert "from the API server alone: cannot use Redis" in text

@@ -6,7 +6,7 @@ from cluster.coordination.queues import RecordedDecision
 from cluster.explain import waiting
 from cluster.explain.groups import Grouping
 from cluster.lab.sandbox.objects import pod
-from tests.workers.engine.scene import Scene, claim, edit, mounting, record, storage_class
+from tests.workers.engine.scene import Scene, claim, edit, mounting, record, storage_class, volume
 from workers.model.storage import SELECTED_NODE
 
 SELECTED = edit(claim("data"), metadata={"annotations": {SELECTED_NODE: "n"}})
@@ -45,6 +45,13 @@ def test_the_time_waited_comes_from_the_best_source():
     assert first_line(told, {"default/data": 600}) == "For 19 min, it has been waiting for: X."
     assert first_line(plain, {"default/data": 600}).startswith("For 10 min,")
     assert first_line(plain, {}).startswith("For up to 20 min,")
+
+
+def test_a_volume_that_ties_the_pod_to_a_node_is_named():
+    find = Scene(claim("data", volume="disk"), volume("disk", host="n")).engine.get
+    assert list(waiting.volume_ties(POD, find)) == [
+        "Its claim data has the volume disk, on nodes with kubernetes.io/hostname=n."
+    ]
 
 
 def test_messages_that_differ_only_in_their_counts_are_one_cause():

@@ -19,7 +19,7 @@ def test_every_failing_rule_the_nearest_misses_and_the_smallest_change():
         on("n7", "e", "2200m"),
         node("db"),
         on("db", "db-0", affinity=pod_anti_affinity(X)),
-        node("tiny", 1, taints=[taint("gpu", value="yes")]),
+        node("tiny", "1500m", taints=[taint("gpu", value="yes")]),
     )
     explanation = explain(scene, pod("p", 2, labels=X))
     assert {rule.reason: rule.nodes for rule in explanation.rules} == {
@@ -30,7 +30,7 @@ def test_every_failing_rule_the_nearest_misses_and_the_smallest_change():
     assert [(miss.node, miss.obstacles) for miss in explanation.nearest] == [
         ("n7", ("lacks 200m cpu",)),
         ("db", ("is blocked by default/db-0's anti-affinity",)),
-        ("tiny", ("has the taint gpu=yes:NoSchedule", "lacks 1 cpu, having only 1 in all")),
+        ("tiny", ("has the taint gpu=yes:NoSchedule", "lacks 500m cpu, having only 1500m in all")),
     ]
     assert explanation.smallest_change == "to fit on n7, request at most 1800m cpu"
     assert not explanation.preemption.helps

@@ -1,5 +1,8 @@
 """Advice must be possible and likely."""
 
+import cProfile
+import pstats
+
 import pytest
 
 from cluster.lab.sandbox.objects import HOSTNAME, ZONE, node, node_affinity, pod, taint
@@ -155,3 +158,33 @@ def test_a_taint_that_reports_a_state_is_not_to_be_tolerated(key, fields, change
 )
 def test_what_counts_as_a_typo(typed, meant, expected):
     assert is_typo(typed, meant) is expected
+
+
+def huge(part, size):
+    """Nodes, and a pod that fits none, with one list or map of that size."""
+    words = [f"word{'abcdefghij'[i % 10]}{i}x" for i in range(size)]
+    return {
+        "values": (others(labels={"k": "v"}), pod("p", affinity=node_affinity("k", *words))),
+        "tolerations": (
+            others(taints=[taint(f"{word}y") for word in words]),
+            pod("p", tolerations=[{"key": word, "operator": "Exists"} for word in words]),
+        ),
+        "selector": (others(), pod("p", nodeSelector=dict.fromkeys(words[: size // 10], "v"))),
+        "resources": (
+            others(resources={f"a.io/{word}": 1 for word in words}),
+            pod("p", resources={f"b.io/{word}": 1 for word in words[: size // 40]}),
+        ),
+    }[part]
+
+
+@pytest.mark.parametrize("part", ["values", "tolerations", "selector", "resources"])
+def test_the_work_of_advising_grows_no_faster_than_the_input(part):
+    def calls(size):
+        nodes, incoming = huge(part, size)
+        engine, incoming = Scene(*nodes[:3]).engine, record(incoming)
+        with cProfile.Profile() as profile:
+            found = engine.explain(incoming)
+        assert found.smallest_change
+        return pstats.Stats(profile).total_calls
+
+    assert calls(1000) < 12 * calls(100)

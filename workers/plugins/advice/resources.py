@@ -8,13 +8,15 @@ from workers.framework.api import IMPOSSIBLE, SLIP, Advice, Floats, Obstacle
 from workers.model import Pod, format_quantity
 from workers.model.quantity import is_extended
 from workers.model.requests import Resources
-from workers.plugins.advice.typos import is_typo
+from workers.plugins.advice.typos import value_meant
 from workers.plugins.resource_usage import free
 from workers.state.cluster import Cluster
 from workers.state.table import NodeInfo, Rows
 
 _MOST_WEIGHED = 16
 """Nodes are ranked by this many of a pod's resources, which is more than real pods request."""
+_SHRINKS_TO = 2 / 3
+"""A request that is cut below this share of itself is no longer the same pod."""
 _HOLDERS_NAMED = 3
 _TIED_TO_NODE = ("DaemonSet", "Node")
 """The controllers whose pods come back to the same node if they are deleted."""
@@ -28,8 +30,8 @@ class ResourceAdvice(Advice):
         }
         self._meant: dict[str, str] = {}
         if unknown := [name for name, largest in self._largest.items() if not largest]:
-            known = sorted({name for node in cluster.nodes() for name in node.allocatable})
-            self._meant = {a: b for a in unknown for b in known if is_typo(a, b)}
+            known = {name for node in cluster.nodes() for name in node.allocatable}
+            self._meant = {name: meant for name in unknown if (meant := value_meant(name, known))}
 
     def distances(self, rows: Rows) -> Floats:
         table = self._table
@@ -41,7 +43,7 @@ class ResourceAdvice(Advice):
             whole = table.allocatable(name).take(rows)
             room = (whole - table.requested(name).take(rows)).clip(0, request)
             too_small = whole < request
-            hopeless = too_small & (room < request / 2)
+            hopeless = too_small & (room < request * _SHRINKS_TO)
             total += np.where(hopeless, IMPOSSIBLE, 1 - room / request + too_small)
         return total
 
@@ -81,12 +83,12 @@ class ResourceAdvice(Advice):
             note = ""
             if (largest := self._largest.get(name, request)) < request:
                 note = f"no node has more than {amount(largest)} in all"
-            if 2 * room >= request:
+            if room >= request * _SHRINKS_TO:
                 return Obstacle(detail, f"request at most {amount(room)}", 1 + distance, note)
             return Obstacle(detail, add_node, IMPOSSIBLE, note)
 
         # A pod can often do with a little less cpu or memory, but seldom with fewer devices.
-        can_shrink = 2 * room >= request and not is_extended(name)
+        can_shrink = room >= request * _SHRINKS_TO and not is_extended(name)
         remedy = f"request at most {amount(room)}" if can_shrink else f"free {lack} there"
         return Obstacle(f"lacks {lack}", remedy, distance, _who_holds(name, node, holders))
 

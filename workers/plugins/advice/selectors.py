@@ -7,14 +7,16 @@ import numpy as np
 
 from workers.framework.api import PINNED_ELSEWHERE, SLIP, Advice, Floats, Obstacle
 from workers.model import Node, NodeSelector, NodeTerm, Requirement, Selector
-from workers.plugins.advice.typos import MOST_CHECKED, is_typo_of_key, value_meant
-from workers.state.matching import match_term
+from workers.plugins.advice.typos import is_typo_of_key, value_meant
+from workers.state.matching import match_any, match_term
 from workers.state.table import Mask, NodeTable, Rows
 
 _HOSTNAME, _NODE_NAME = "kubernetes.io/hostname", "metadata.name"
 _DROP = 3.0
 """People mean their selectors: making room on a node that matches is the likelier change."""
 _VALUES_NAMED = 5
+# How far typos are looked for, so that a huge pod costs little more than a usual one.
+_REQUIREMENTS_CHECKED, _VALUES_CHECKED = 4, 4
 
 
 class SelectorAdvice(Advice):
@@ -25,29 +27,29 @@ class SelectorAdvice(Advice):
         enforced: NodeSelector | None,
         table: NodeTable,
     ) -> None:
-        self._table, self._enforced = table, enforced
+        self._table = table
+        self._barred = ~match_any(table, enforced)
         self._live = table.live()
         self._sources: dict[str, tuple[NodeTerm, ...]] = {"the nodeSelector": (NodeTerm(selector),)}
         if affinity is not None:
-            self._sources["the node affinity"] = affinity.terms[:MOST_CHECKED]
+            self._sources["the node affinity"] = affinity.terms
         self._corrections: dict[Requirement, Requirement | None] = {}
         """What was probably meant, for each requirement that no node meets."""
+        self._values_by_key: dict[str, set[str]] = {}
         self._by_term = {
             term: self._term_distances(term) for terms in self._sources.values() for term in terms
         }
 
     def distances(self, rows: Rows) -> Floats:
-        total = np.zeros(len(rows))
+        total = np.where(self._barred.take(rows), PINNED_ELSEWHERE, 0.0)
         for terms in self._sources.values():
             if terms:
                 total += np.min([self._by_term[term].take(rows) for term in terms], axis=0)
-        if self._enforced:
-            total += [PINNED_ELSEWHERE * self._is_barred(row) for row in rows.tolist()]
         return total
 
     def obstacles(self, row: int) -> Iterator[Obstacle]:
         node = self._table.infos[row].node
-        if self._is_barred(row):
+        if self._barred[row]:
             remedy = "add a node that the profile's addedAffinity allows, or use another profile"
             yield Obstacle("fails the profile's addedAffinity", remedy, PINNED_ELSEWHERE)
         for source, terms in self._sources.items():
@@ -61,39 +63,37 @@ class SelectorAdvice(Advice):
                 if not _meets(node, requirement):
                     yield self._obstacle(node, requirement, source)
 
-    def _is_barred(self, row: int) -> bool:
-        node = self._table.infos[row].node
-        return self._enforced is not None and not self._enforced.matches(node.name, node.labels)
-
     def _obstacle(self, node: Node, rule: Requirement, source: str) -> Obstacle:
-        detail, note = f"fails {rule} of {source}", self._note(rule)
+        detail, note = f"fails {_brief(rule)} of {source}", self._note(rule)
         if (meant := self._corrections.get(rule)) and _meets(node, meant):
-            return Obstacle(detail, f"change {rule} to {meant} in {source}", SLIP, note)
+            return Obstacle(
+                detail, f"change {_brief(rule)} to {_brief(meant)} in {source}", SLIP, note
+            )
         if _is_pin(rule):
-            remedy = f"bring back the node with {rule}, or drop that from {source}"
+            remedy = f"bring back the node with {_brief(rule)}, or drop that from {source}"
             return Obstacle(detail, remedy, PINNED_ELSEWHERE, note)
         if rule in self._corrections and rule.operator == "In" and rule.key in node.labels:
             other = Requirement(rule.key, "In", (node.labels[rule.key],))
-            return Obstacle(detail, f"change {rule} to {other} in {source}", _DROP, note)
-        return Obstacle(detail, f"drop {rule} from {source}", _DROP, note)
+            return Obstacle(detail, f"change {_brief(rule)} to {other} in {source}", _DROP, note)
+        return Obstacle(detail, f"drop {_brief(rule)} from {source}", _DROP, note)
 
     def _note(self, rule: Requirement) -> str:
         if rule not in self._corrections:
             return ""
         if _is_pin(rule) or not rule.values:
-            return f"no node has {rule}"
+            return f"no node has {_brief(rule)}"
         if not (values := sorted(self._values(rule.key))):
             return f"no node has the label {rule.key}"
         more = len(values) - _VALUES_NAMED
         listed = ", ".join(values[:_VALUES_NAMED]) + (f" and {more} more" if more > 0 else "")
-        return f"no node has {rule}; the values in use are {listed}"
+        return f"no node has {_brief(rule)}; the values in use are {listed}"
 
     def _term_distances(self, term: NodeTerm) -> Floats:
         total = np.zeros(len(self._live))
-        for rule in _requirements(term)[:MOST_CHECKED]:
+        for rule in _requirements(term):
             meeting = self._meeting(rule)
             if not meeting.any() and rule not in self._corrections:
-                may_check = len(self._corrections) < MOST_CHECKED
+                may_check = len(self._corrections) < _REQUIREMENTS_CHECKED
                 self._corrections[rule] = self._correct(rule) if may_check else None
             distance = np.where(meeting, 0.0, PINNED_ELSEWHERE if _is_pin(rule) else _DROP)
             if meant := self._corrections.get(rule):
@@ -108,10 +108,11 @@ class SelectorAdvice(Advice):
     def _correct(self, rule: Requirement) -> Requirement | None:
         if rule.operator == "In":
             known = self._values(rule.key)
-            for value in rule.values[:_VALUES_NAMED]:
-                if meant := value_meant(value, known):
+            for value in rule.values[:_VALUES_CHECKED]:
+                # The names of nodes are often two letters apart.
+                if meant := value_meant(value, known, most_letters=1 if _is_pin(rule) else 2):
                     values = (meant if other == value else other for other in rule.values)
-                    return Requirement(rule.key, "In", tuple(values))
+                    return Requirement(rule.key, "In", tuple(sorted(values)))
         if rule.key not in self._keys and rule.key != _NODE_NAME:
             for key in self._keys:
                 corrected = Requirement(key, rule.operator, rule.values)
@@ -120,8 +121,10 @@ class SelectorAdvice(Advice):
         return None
 
     def _values(self, key: str) -> set[str]:
-        values = {_value(info.node, key) for info in self._table.infos}
-        return {value for value in values if value}
+        if key not in self._values_by_key:
+            values = {_value(info.node, key) for info in self._table.infos}
+            self._values_by_key[key] = {value for value in values if value}
+        return self._values_by_key[key]
 
     @cached_property
     def _keys(self) -> list[str]:
@@ -142,3 +145,9 @@ def _meets(node: Node, rule: Requirement) -> bool:
 
 def _is_pin(rule: Requirement) -> bool:
     return rule.operator == "In" and rule.key in (_HOSTNAME, _NODE_NAME)
+
+
+def _brief(rule: Requirement) -> str:
+    if len(rule.values) <= _VALUES_NAMED:
+        return str(rule)
+    return str(Requirement(rule.key, rule.operator, (*rule.values[:_VALUES_NAMED], "...")))

@@ -1,12 +1,13 @@
 """Advice for a pod that a taint keeps off a node. Tolerating it is not always the answer."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
 from workers.framework.api import IMPOSSIBLE, SLIP, Advice, Floats, Obstacle
 from workers.model import Taint, Toleration
-from workers.plugins.advice.typos import MOST_CHECKED, is_typo, is_typo_of_key
+from workers.plugins.advice.typos import is_typo, is_typo_of_key
 from workers.state.table import NodeTable, Rows
 
 CORDONED = Obstacle("is cordoned", "uncordon it")
@@ -14,6 +15,8 @@ CORDONED = Obstacle("is cordoned", "uncordon it")
 _TOLERATE = 2.5
 """People mean their taints: making room on a node without one is the likelier change."""
 _RESERVED = 5.0
+# How far typos are looked for, so that a huge pod or node costs little more than a usual one.
+_TOLERATIONS_CHECKED, _TAINTS_CHECKED = 16, 64
 _REPLACE = "add a node in its place"
 _WELL_KNOWN = {
     "node.kubernetes.io/unschedulable": CORDONED,
@@ -47,13 +50,15 @@ class TaintAdvice(Advice):
     ) -> None:
         self._table, self._untolerated = table, untolerated
         self._groups = table.domains("taints", lambda node: node.taints or None)
-        in_use = {taint for info in table.infos for taint in info.node.taints}
-        self._unused = [
+        in_use = Counter(taint for info in table.infos for taint in info.node.taints)
+        # Only a toleration that answers no taint anywhere is suspected of a typo.
+        unused = [
             toleration
-            for toleration in tolerations[:MOST_CHECKED]
+            for toleration in tolerations[:_TOLERATIONS_CHECKED]
             if not any(map(toleration.tolerates, in_use))
         ]
-        """Only a toleration that answers no taint anywhere is suspected of a typo."""
+        commonest = [taint for taint, _ in in_use.most_common(_TAINTS_CHECKED)]
+        self._corrections = {taint: _correction(taint, unused) for taint in commonest}
 
     def distances(self, rows: Rows) -> Floats:
         by_group = [
@@ -70,23 +75,24 @@ class TaintAdvice(Advice):
             detail = f"has the taint {taint}"
             if taint.key in _WELL_KNOWN:
                 yield _WELL_KNOWN[taint.key]
-            elif correction := self._correction(taint):
+            elif correction := self._corrections.get(taint):
                 yield Obstacle(detail, correction, SLIP)
             else:
                 distance = _RESERVED if taint.key in _CONTROL_PLANE else _TOLERATE
                 yield Obstacle(detail, f"tolerate {taint}", distance)
 
-    def _correction(self, taint: Taint) -> str | None:
-        """The one field to change in a toleration that was probably meant for this taint."""
-        for toleration in self._unused:
-            key, value, effect = toleration.key, toleration.value, toleration.effect
-            value_fits = toleration.operator == "Exists" or value == taint.value
-            effect_fits = effect in ("", taint.effect)
-            if key != taint.key:
-                if value_fits and effect_fits and is_typo_of_key(key, taint.key):
-                    return f"change the toleration's key from {key} to {taint.key}"
-            elif value_fits:
-                return f"change the effect of the toleration of {key} to {taint.effect}"
-            elif effect_fits and (not value or not taint.value or is_typo(value, taint.value)):
-                return f'change the value of the toleration of {key} to "{taint.value}"'
-        return None
+
+def _correction(taint: Taint, tolerations: Sequence[Toleration]) -> str | None:
+    """The one field to change in a toleration that was probably meant for this taint."""
+    for toleration in tolerations:
+        key, value, effect = toleration.key, toleration.value, toleration.effect
+        value_fits = toleration.operator == "Exists" or value == taint.value
+        effect_fits = effect in ("", taint.effect)
+        if key != taint.key:
+            if value_fits and effect_fits and is_typo_of_key(key, taint.key):
+                return f"change the toleration's key from {key} to {taint.key}"
+        elif value_fits:
+            return f"change the effect of the toleration of {key} to {taint.effect}"
+        elif effect_fits and (not value or not taint.value or is_typo(value, taint.value)):
+            return f'change the value of the toleration of {key} to "{taint.value}"'
+    return None

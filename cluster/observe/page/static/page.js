@@ -73,7 +73,8 @@ function showWorkers(workers) {
 function showAlerts({ stall, warnings }) {
   const alerts = (warnings ?? []).map((warning) => html("p", { class: "alert warn" }, warning));
   if (stall) {
-    const lead = html("strong", {}, `Scheduling has stalled for ${age(stall.seconds)}: `);
+    const time = stall.seconds < 120 ? `${count(stall.seconds)} s` : age(stall.seconds);
+    const lead = html("strong", {}, `Scheduling has stalled for ${time}: `);
     alerts.unshift(html("p", { class: "alert" }, lead, stall.cause));
   }
   byId("alerts").hidden = !alerts.length;
