@@ -20,21 +20,20 @@ class Attempt:
     started: float  # wall-clock times, like all that end up in spans
     cycle: SpanContext = INVALID_SPAN_CONTEXT
     decided: float = 0.0
+    woken: float | None = None
 
     def trace_wait(self, woken: float | None) -> None:
-        """A span for each queue that the pod went through since its last attempt."""
-        history, at = self.history, self.history.since
-        if history.parked:
-            self.trace.span("unschedulableQ", at, at := woken or self.started)
-        if (ready := min(history.since + history.backoff, self.started)) > at:
-            self.trace.span("backoffQ", at, at := ready)
-        if self.started > at:
-            self.trace.span("activeQ", at, self.started)
+        """Note when the pod left unschedulableQ.
+
+        Its wait is traced by `decide`, since a pod that a slow batch puts back goes on waiting.
+        """
+        self.woken = woken
 
     def decide(self, epoch: int, outcome: Attributes, error: str = "") -> None:
         self.decided = time.time()
         if not self.trace.sampled:
             return
+        self._trace_queues()
         attributes = self.trace.names() | outcome
         attributes |= {"berth.attempt": self.history.attempts, "berth.epoch": epoch}
         link = self.cycle if self.cycle.trace_flags.sampled else None
@@ -46,8 +45,24 @@ class Attempt:
         labels, now = (result, self.pod.scheduler_name), time.time()
         metrics.attempts.labels(*labels).inc()
         metrics.attempt_seconds.labels(*labels).observe(now - self.started)
-        if result == "scheduled":
+        if result == "error":
+            self.trace.confirmed(now)
+        elif result == "scheduled":
             attempts = self.history.attempts
             metrics.pod_attempts.observe(attempts)
             waited = max(0.0, now - self.history.enqueued)
             metrics.pod_seconds.labels(str(attempts) if attempts < 15 else "15+").observe(waited)
+
+    def _trace_queues(self) -> None:
+        """A span for each queue that the pod went through since its last attempt."""
+        history, entered = self.history, self.history.since
+        left_at = {
+            "unschedulableQ": (self.woken or self.started) if history.parked else entered,
+            "backoffQ": entered + history.backoff,
+            "activeQ": self.started,
+        }
+        for queue, left in left_at.items():
+            left = min(left, self.started)
+            if left > entered:
+                self.trace.span(queue, entered, left)
+                entered = left

@@ -1,99 +1,88 @@
-"""A faster OTLP encoding for pods' spans.
+"""An OTLP/HTTP exporter. The stock one has no way to take a faster encoder."""
 
-The stock encoder builds about ten protobuf objects for each span, which would be most of what
-tracing costs. These spans use few fields, so their bytes are written directly. Field numbers are
-those of opentelemetry/proto/trace/v1/trace.proto.
-"""
+import contextlib
+import gzip
+import logging
+import math
+import os
+import zlib
+from collections.abc import Callable, Sequence
 
-from collections.abc import Sequence
-from functools import lru_cache
-from struct import Struct
-
-from opentelemetry.exporter.otlp.proto.common import trace_encoder
-from opentelemetry.exporter.otlp.proto.http import trace_exporter
-from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+import requests
 from opentelemetry.sdk.trace import ReadableSpan
-from opentelemetry.trace import SpanKind, StatusCode
+from opentelemetry.sdk.trace.export import SpanExporter, SpanExportResult
+from opentelemetry.util.re import parse_env_headers
+from requests.adapters import HTTPAdapter
+from urllib3 import Retry
 
-from cluster.observe.pod_spans import Export, PodSpan
+from cluster.observe.otlp_encoding import encode_spans
+from cluster.observe.pod_spans import ExportRefused
+from workers import __version__
 
-_VARINT, _FIXED64, _BYTES = 0, 1, 2
-_TIMES = Struct("<BQBQ")
-
-
-def install() -> None:
-    """The exporter takes no encoder as an argument. If it stops using this name, it is slower."""
-    vars(trace_exporter)["encode_spans"] = encode_spans
-
-
-def encode_spans(spans: Sequence[ReadableSpan]) -> ExportTraceServiceRequest:
-    if not (isinstance(spans, Export) and spans.of_pods):
-        return trace_encoder.encode_spans(spans)
-    # The first goes the stock way, which makes the entry for their resource and scope.
-    first, *rest = spans.of_pods
-    request = trace_encoder.encode_spans([first.readable(spans.resource), *spans.others])
-    request.resource_spans[0].scope_spans[0].MergeFromString(b"".join(map(_span, rest)))
-    return request
-
-
-def _span(span: PodSpan) -> bytes:
-    trace_id, root_id = span.context[:2]
-    start, end = span.nanoseconds()
-    body = b"\x0a\x10%b\x12\x08%b%b%b" % (
-        trace_id.to_bytes(16),
-        span.span_id.to_bytes(8),
-        _name_and_kind(span.name, span.kind),
-        _TIMES.pack(7 << 3 | _FIXED64, start, 8 << 3 | _FIXED64, end),
-    )
-    if span.span_id != root_id:
-        body += b"\x22\x08" + root_id.to_bytes(8)
-    if span.attributes:
-        body += b"".join(map(_attribute, span.attributes.items()))
-    if span.link:
-        body += _link(*span.link[:2])
-    if span.error:
-        body += _field(15, _text(2, span.error) + _number(3, StatusCode.ERROR.value))
-    return _field(2, body)
+_log = logging.getLogger("berth")
+_DEFAULT_ENDPOINT = "http://localhost:4318"
+_DEFAULT_TIMEOUT = 10.0
+_COMPRESSORS: dict[str, Callable[[bytes], bytes]] = {
+    "gzip": gzip.compress,
+    "deflate": zlib.compress,
+}
+# The statuses are those that OTLP calls retryable. A read fails when an idle connection was closed.
+_RETRY = Retry(
+    total=3,
+    read=1,
+    other=0,
+    backoff_factor=1,
+    status_forcelist=(429, 502, 503, 504),
+    allowed_methods=("POST",),
+    raise_on_status=False,
+)
 
 
-@lru_cache(maxsize=64)
-def _name_and_kind(name: str, kind: SpanKind) -> bytes:
-    return _text(5, name) + _number(6, kind.value + 1)  # OTLP's kinds start with "unspecified"
+class HttpExporter(SpanExporter):
+    """`setting` gives the value of an OTEL_EXPORTER_OTLP_* variable by the end of its name."""
+
+    def __init__(self, setting: Callable[[str], str]) -> None:
+        self._url = os.environ.get("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", "").strip()
+        if not self._url:
+            self._url = f"{(setting('ENDPOINT') or _DEFAULT_ENDPOINT).rstrip('/')}/v1/traces"
+        self._timeout = _timeout(setting("TIMEOUT"))
+        self._authority = setting("CERTIFICATE")
+        self._session = session = requests.Session()
+        for scheme in ("http://", "https://"):
+            session.mount(scheme, HTTPAdapter(max_retries=_RETRY))
+        if certificate := setting("CLIENT_CERTIFICATE"):
+            key = setting("CLIENT_KEY")
+            session.cert = (certificate, key) if key else certificate
+        session.headers["Content-Type"] = "application/x-protobuf"
+        session.headers["User-Agent"] = f"berth/{__version__}"
+        session.headers.update(parse_env_headers(setting("HEADERS"), liberal=True))
+        compression = setting("COMPRESSION").lower() or "none"
+        self._compress = _COMPRESSORS.get(compression)
+        if self._compress:
+            session.headers["Content-Encoding"] = compression
+        elif compression != "none":
+            _log.warning("The OTLP compression %r is not supported; using none.", compression)
+
+    def export(self, spans: Sequence[ReadableSpan]) -> SpanExportResult:
+        body = encode_spans(spans).SerializeToString()
+        response = self._session.post(
+            self._url,
+            data=self._compress(body) if self._compress else body,
+            timeout=self._timeout,
+            verify=self._authority or True,  # on the session, REQUESTS_CA_BUNDLE would override it
+        )
+        if not response.ok:
+            raise ExportRefused(f"it answered {response.status_code} {response.reason}")
+        return SpanExportResult.SUCCESS
+
+    def shutdown(self) -> None:
+        self._session.close()
 
 
-@lru_cache(maxsize=64)
-def _link(trace_id: int, span_id: int) -> bytes:
-    return _field(13, _field(1, trace_id.to_bytes(16)) + _field(2, span_id.to_bytes(8)))
-
-
-@lru_cache(maxsize=4096)
-def _attribute(item: tuple[str, str | int]) -> bytes:
-    key, value = item
-    if isinstance(value, str):
-        text = value.encode(errors="replace")
-        return _before_text(key, len(text)) + text
-    return _field(9, _text(1, key) + _field(2, _number(3, value)))
-
-
-@lru_cache(maxsize=1024)
-def _before_text(key: str, length: int) -> bytes:
-    """An attribute ends with its text, and the bytes before that depend only on its length."""
-    blank = bytes(length)
-    return _field(9, _text(1, key) + _field(2, _field(1, blank))).removesuffix(blank)
-
-
-def _text(number: int, text: str) -> bytes:
-    return _field(number, text.encode(errors="replace"))
-
-
-def _number(number: int, value: int) -> bytes:
-    return b"%c%b" % (number << 3 | _VARINT, _varint(value % 2**64))
-
-
-def _field(number: int, payload: bytes) -> bytes:
-    return b"%c%b%b" % (number << 3 | _BYTES, _varint(len(payload)), payload)
-
-
-@lru_cache(maxsize=1024)
-def _varint(value: int) -> bytes:
-    return bytes([value]) if value < 0x80 else bytes([value & 0x7F | 0x80]) + _varint(value >> 7)
+def _timeout(text: str) -> float:
+    """In seconds, as Python's stock exporters read it."""
+    with contextlib.suppress(ValueError):
+        if 0 < (seconds := float(text or _DEFAULT_TIMEOUT)) < math.inf:
+            return seconds
+    _log.warning("The OTLP timeout %r is not a number of seconds; using 10.", text)
+    return _DEFAULT_TIMEOUT

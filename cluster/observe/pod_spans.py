@@ -20,6 +20,10 @@ Attributes = dict[str, str | int]
 _SCOPE = InstrumentationScope("berth", __version__)
 
 
+class ExportRefused(Exception):
+    """The collector did not take the spans. The message holds no credentials."""
+
+
 class PodSpan(msgspec.Struct, gc=False):
     context: SpanContext  # the root's; the SDK's queue reads only whether it is sampled
     span_id: int
@@ -39,7 +43,7 @@ class PodSpan(msgspec.Struct, gc=False):
         root, (start, end) = self.context, self.nanoseconds()
         return ReadableSpan(
             self.name,
-            SpanContext(root.trace_id, self.span_id, False, root.trace_flags),
+            SpanContext(root.trace_id, self.span_id, is_remote=False, trace_flags=root.trace_flags),
             None if self.span_id == root.span_id else root,
             resource,
             self.attributes or {},
@@ -62,7 +66,7 @@ class Export(Sequence[ReadableSpan]):
 
     @cached_property
     def _readable(self) -> list[ReadableSpan]:
-        return [*(span.readable(self.resource) for span in self.of_pods), *self.others]
+        return [span.readable(self.resource) for span in self.of_pods] + self.others
 
     def __len__(self) -> int:
         return len(self.of_pods) + len(self.others)

@@ -2,13 +2,15 @@
 
 The trace's ID and its root span's are derived from the pod's UID, so every leader adds to the
 same trace without being told about it. Spans are built afterwards from recorded times.
+
+The root's children are the stages of the wait. Each begins where the last one ended, so that they
+add up to the root. Only `preempt` runs beside them.
 """
 
+import math
 import random
 from hashlib import blake2b
 
-from opentelemetry.context import Context
-from opentelemetry.sdk.trace.sampling import Decision
 from opentelemetry.trace import SpanContext, SpanKind, TraceFlags
 
 from cluster.observe.pod_spans import Attributes, PodSpan
@@ -16,7 +18,6 @@ from cluster.observe.tracing import Tracing, traceparent
 from workers.model import Pod
 
 _SAMPLED = TraceFlags(TraceFlags.SAMPLED)
-_NO_PARENT = Context()  # or a pod would be sampled as the span around the caller is
 
 
 def _digest(uid: str) -> bytes:
@@ -29,20 +30,24 @@ def trace_id(uid: str) -> str:
 
 
 class PodTrace:
-    __slots__ = ("_pod", "_tracing", "id", "root", "sampled")
+    """The part of a pod's trace that one attempt writes."""
+
+    __slots__ = ("_bind_sent", "_ended", "_pod", "_reached", "_tracing", "id", "root", "sampled")
 
     def __init__(self, tracing: Tracing, pod: Pod) -> None:
         digest = _digest(pod.uid)
         number = int.from_bytes(digest[:16])
         self.id = digest[:16].hex()
-        self.sampled = bool(tracing.processors) and (
-            tracing.provider.sampler.should_sample(_NO_PARENT, number, "schedule").decision
-            is Decision.RECORD_AND_SAMPLE
-        )
+        self.sampled = tracing.samples(number)
         flags = _SAMPLED if self.sampled else TraceFlags()
-        self.root = SpanContext(number, int.from_bytes(digest[16:]), False, flags)
+        self.root = SpanContext(
+            number, int.from_bytes(digest[16:]), is_remote=False, trace_flags=flags
+        )
         self._tracing = tracing
         self._pod = pod
+        self._reached = math.inf  # the end of the latest stage, once there is one
+        self._ended = math.inf
+        self._bind_sent = False
 
     def span(
         self,
@@ -56,15 +61,30 @@ class PodTrace:
         kind: SpanKind = SpanKind.INTERNAL,
     ) -> None:
         """A child of the root."""
-        if self.sampled:
-            span_id = random.getrandbits(64) or 1
-            self._tracing.add(
-                PodSpan(self.root, span_id, name, start, end, attributes, error, link, kind)
-            )
+        if not self.sampled:
+            return
+        if name == "bind":
+            self._fill("bind wait", min(start, self._ended))
+            self._bind_sent = True
+        if self._ended < math.inf:
+            # The watch can show a bind before its reply arrives, and so end the wait.
+            start, end = min(self._reached, self._ended), min(end, self._ended)
+        if name != "preempt":
+            self._reached = end
+        self._tracing.add(
+            PodSpan(self.root, _span_id(), name, start, end, attributes, error, link, kind)
+        )
+
+    def confirmed(self, at: float) -> None:
+        """The watch has shown what became of the bind, if one was sent."""
+        if self._bind_sent:
+            self._fill("confirm", at)
 
     def finish(self, start: float, end: float, attributes: Attributes) -> None:
         """The root, written by whichever leader sees the wait end."""
         if self.sampled:
+            self.confirmed(end)
+            self._ended = end
             root, attributes = self.root, self.names() | attributes
             self._tracing.add(PodSpan(root, root.span_id, "schedule", start, end, attributes))
 
@@ -80,3 +100,13 @@ class PodTrace:
             "k8s.pod.name": pod.name,
             "k8s.pod.uid": pod.uid,
         }
+
+    def _fill(self, name: str, until: float) -> None:
+        """A stage for the time since the latest one."""
+        if until > self._reached:
+            self._tracing.add(PodSpan(self.root, _span_id(), name, self._reached, until, None))
+            self._reached = until
+
+
+def _span_id() -> int:
+    return random.getrandbits(64) or 1  # zero is no valid ID

@@ -1,5 +1,9 @@
-"""The OpenTelemetry SDK, set up from the standard OTEL_* variables."""
+"""The OpenTelemetry SDK, set up from the standard OTEL_* variables.
 
+No value of theirs stops the process: what cannot be used is logged and left out.
+"""
+
+import logging
 import os
 import threading
 from collections.abc import Sequence
@@ -7,17 +11,26 @@ from importlib.metadata import entry_points
 from typing import cast
 
 from opentelemetry import trace
+from opentelemetry.context import Context
 from opentelemetry.sdk.resources import OTELResourceDetector, Resource
 from opentelemetry.sdk.trace import ReadableSpan, TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter, SpanExportResult
+from opentelemetry.sdk.trace.sampling import Decision
 from prometheus_client import Counter
 
-from cluster.observe.pod_spans import Export, PodSpan
+from cluster.observe.pod_spans import Export, ExportRefused, PodSpan
 from workers import __version__
 from workers.outage import Outage, describe
 
-_OTLP_ENDPOINTS = ("OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")
+_log = logging.getLogger("berth")
 _FLUSH_SECONDS = 1.0
+_NO_PARENT = Context()  # or a pod would be sampled as the span around the caller is
+_LARGEST_NUMBER = 2**31 - 1
+# Only the stock exporter can load these.
+_CREDENTIAL_PROVIDERS = (
+    "OTEL_PYTHON_EXPORTER_OTLP_HTTP_CREDENTIAL_PROVIDER",
+    "OTEL_PYTHON_EXPORTER_OTLP_HTTP_TRACES_CREDENTIAL_PROVIDER",
+)
 
 
 class TracingError(Exception):
@@ -31,23 +44,33 @@ class Tracing:
     """
 
     def __init__(self, service: str, instance: str, dropped: Counter, delay_ms: int = 2000) -> None:
-        ours = {
-            "service.name": service,
-            "service.version": __version__,
-            "service.instance.id": instance,
-        }
-        # The SDK's defaults, then ours, then the user's variables.
-        resource = Resource.create().merge(Resource(ours)).merge(OTELResourceDetector().detect())
-        named = os.environ.get("OTEL_PROPAGATORS", "").lower().split(",")
-        self._propagators = {name.strip() for name in named} - {""}
-        self.provider = TracerProvider(resource=resource, shutdown_on_exit=False)
-        self.processors = [
-            _Processor(exporter, resource, dropped, delay_ms) for exporter in _exporters()
-        ]
-        for processor in self.processors:
-            self.provider.add_span_processor(processor)
+        self.processors: list[_Processor] = []
+        self._propagators = set(_listed(os.environ.get("OTEL_PROPAGATORS", "")))
+        self._provider: TracerProvider | None = None
+        if not (names := _exporter_names()):
+            return
+        try:
+            self._provider = provider = _provider(service, instance)
+        except Exception as error:  # of any kind, since the SDK loads plugins
+            _log.error("Tracing is off. Check the OTEL_* variables: %s", describe(error))
+            return
+        for name in names:
+            try:
+                processor = _Processor(_exporter(name), provider.resource, dropped, delay_ms)
+            except Exception as error:
+                _log.error("No traces go to the exporter %r: %s", name, describe(error))
+            else:
+                self.processors.append(processor)
+                provider.add_span_processor(processor)
         if self.processors:
-            trace.set_tracer_provider(self.provider)
+            trace.set_tracer_provider(provider)
+
+    def samples(self, trace_id: int) -> bool:
+        """Whether a pod's trace is recorded. Every replica gives the same answer."""
+        if self._provider is None or not self.processors:
+            return False
+        result = self._provider.sampler.should_sample(_NO_PARENT, trace_id, "schedule")
+        return result.decision is Decision.RECORD_AND_SAMPLE
 
     def propagates(self, busy: bool) -> bool:
         """Whether a bind carries its trace.
@@ -63,9 +86,10 @@ class Tracing:
 
     def shutdown(self) -> None:
         """Flush, but do not wait out a dead collector's retries."""
-        flush = threading.Thread(target=self.provider.shutdown, daemon=True)
-        flush.start()
-        flush.join(_FLUSH_SECONDS)
+        if self._provider:
+            flush = threading.Thread(target=self._provider.shutdown, daemon=True)
+            flush.start()
+            flush.join(_FLUSH_SECONDS)
 
 
 def traceparent(context: trace.SpanContext) -> str:
@@ -75,39 +99,52 @@ def traceparent(context: trace.SpanContext) -> str:
     return f"00-{context.trace_id:032x}-{context.span_id:016x}-01"
 
 
-def _exporters() -> list[SpanExporter]:
-    environment = os.environ
-    if environment.get("OTEL_SDK_DISABLED", "").strip().lower() == "true":
-        return []
-    default = "otlp" if any(environment.get(name) for name in _OTLP_ENDPOINTS) else "none"
-    protocol = environment.get("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL") or environment.get(
-        "OTEL_EXPORTER_OTLP_PROTOCOL"
-    )
-    aliases = {
-        "otlp": "otlp_proto_grpc" if protocol == "grpc" else "otlp_proto_http",
-        "zipkin": "zipkin_json",
+def otlp_setting(name: str) -> str:
+    """The variable for traces, or else the one for all signals."""
+    for_traces = os.environ.get(f"OTEL_EXPORTER_OTLP_TRACES_{name}", "").strip()
+    return for_traces or os.environ.get(f"OTEL_EXPORTER_OTLP_{name}", "").strip()
+
+
+def _provider(service: str, instance: str) -> TracerProvider:
+    ours = {
+        "service.name": service,
+        "service.version": __version__,
+        "service.instance.id": instance,
     }
-    names = [
-        name.strip() for name in (environment.get("OTEL_TRACES_EXPORTER") or default).split(",")
-    ]
-    return [_load(aliases.get(name, name)) for name in names if name != "none"]
+    # The SDK's defaults, then ours, then the user's variables.
+    resource = Resource.create().merge(Resource(ours)).merge(OTELResourceDetector().detect())
+    return TracerProvider(resource=resource, shutdown_on_exit=False)
 
 
-def _load(name: str) -> SpanExporter:
-    if name == "otlp_proto_http":
-        from cluster.observe import otlp
+def _listed(text: str) -> list[str]:
+    return [name.strip() for name in text.lower().split(",") if name.strip()]
 
-        otlp.install()
+
+def _exporter_names() -> list[str]:
+    if os.environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true":
+        return []
+    default = ["otlp"] if otlp_setting("ENDPOINT") else []
+    names = _listed(os.environ.get("OTEL_TRACES_EXPORTER", "")) or default
+    return [name for name in names if name != "none"]
+
+
+def _exporter(name: str) -> SpanExporter:
+    """Each is imported only when it is asked for: gRPC alone takes megabytes and threads."""
+    if name == "otlp":
+        protocol = otlp_setting("PROTOCOL").lower() or "http/protobuf"
+        if protocol not in ("grpc", "http/protobuf"):
+            _log.warning("The OTLP protocol %r is not supported; using http/protobuf.", protocol)
+        name = "otlp_proto_grpc" if protocol == "grpc" else "otlp_proto_http"
+    elif name == "zipkin":
+        name = "zipkin_json"
+    if name == "otlp_proto_http" and not any(map(os.environ.get, _CREDENTIAL_PROVIDERS)):
+        from cluster.observe.otlp import HttpExporter
+
+        return HttpExporter(otlp_setting)
     for entry in entry_points(group="opentelemetry_traces_exporter", name=name):
-        try:
-            exporter: SpanExporter = entry.load()()
-        except (ValueError, RuntimeError) as error:
-            raise TracingError(f"cannot set up the trace exporter: {describe(error)}") from None
+        exporter: SpanExporter = entry.load()()
         return exporter
-    raise TracingError(
-        f"the trace exporter {name!r} is not installed; "
-        "OTEL_TRACES_EXPORTER takes otlp (over http/protobuf), zipkin, console or none"
-    )
+    raise LookupError("it is not installed; OTEL_TRACES_EXPORTER takes otlp, zipkin or console")
 
 
 class _CountingExporter(SpanExporter):
@@ -125,7 +162,9 @@ class _CountingExporter(SpanExporter):
             if self._exporter.export(Export(spans, self._resource)) is SpanExportResult.SUCCESS:
                 self._outage.recovered()
                 return SpanExportResult.SUCCESS
-        except OSError as error:
+        except ExportRefused as error:
+            cause = error
+        except Exception as error:
             cause = type(error).__name__  # its text may hold the endpoint's credentials
         self._dropped.inc(len(spans))
         self._outage.failed(cause)
@@ -145,17 +184,13 @@ class _Processor(BatchSpanProcessor):
         self._dropped = dropped
         self._queued = 0
         self._capacity = _number("OTEL_BSP_MAX_QUEUE_SIZE", 16_384)
-        try:
-            super().__init__(
-                self._counting,
-                max_queue_size=self._capacity,
-                schedule_delay_millis=_number("OTEL_BSP_SCHEDULE_DELAY", delay_ms),
-                max_export_batch_size=_number(
-                    "OTEL_BSP_MAX_EXPORT_BATCH_SIZE", min(2048, self._capacity)
-                ),
-            )
-        except ValueError as error:
-            raise TracingError(f"bad OTEL_BSP_* settings: {error}") from None
+        batch_size = _number("OTEL_BSP_MAX_EXPORT_BATCH_SIZE", 2048)
+        super().__init__(
+            self._counting,
+            max_queue_size=self._capacity,
+            schedule_delay_millis=_number("OTEL_BSP_SCHEDULE_DELAY", delay_ms),
+            max_export_batch_size=min(batch_size, self._capacity),
+        )
 
     def on_end(self, span: ReadableSpan) -> None:
         if span.context and span.context.trace_flags.sampled:
@@ -171,6 +206,7 @@ class _Processor(BatchSpanProcessor):
 
 def _number(variable: str, default: int) -> int:
     text = os.environ.get(variable, "").strip() or str(default)
-    if not text.isdecimal():
-        raise TracingError(f"{variable} must be a whole number, not {text!r}")
-    return int(text)
+    if text.isdecimal() and 0 < int(text) <= _LARGEST_NUMBER:
+        return int(text)
+    _log.warning("%s must be a positive whole number, not %r; using %d.", variable, text, default)
+    return default
