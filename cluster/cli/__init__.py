@@ -1,6 +1,8 @@
 """The `berth` command. Each subcommand is the `command` function of the module named after it."""
 
+import os
 from importlib import import_module
+from types import ModuleType
 from typing import Annotated, Any
 
 import typer
@@ -13,6 +15,7 @@ COMMANDS = (
     "worker",
     "status",
     "explain",
+    "traces",
     "simulate",
     "step-down",
     "up",
@@ -22,6 +25,17 @@ COMMANDS = (
     "audit",
     "bench",
 )
+# OpenTelemetry reads these while it is being imported, and raises if it cannot use them.
+_READ_ON_IMPORT = ("OTEL_PYTHON_TRACER_PROVIDER", "OTEL_SPAN_ATTRIBUTE_COUNT_LIMIT")
+
+
+def _import_command(name: str) -> ModuleType:
+    """Tracing is set up later, where a bad variable is logged and stops nothing."""
+    hidden = {key: os.environ.pop(key) for key in _READ_ON_IMPORT if key in os.environ}
+    try:
+        return import_module(f"{__name__}.{name.replace('-', '_')}")
+    finally:
+        os.environ.update(hidden)
 
 
 class _LazyGroup(TyperGroup):
@@ -33,7 +47,7 @@ class _LazyGroup(TyperGroup):
     def get_command(self, ctx: Any, cmd_name: str) -> Any:
         if cmd_name not in COMMANDS:
             return None
-        module = import_module(f"{__name__}.{cmd_name.replace('-', '_')}")
+        module = _import_command(cmd_name)
         single = typer.Typer(add_completion=False)
         single.command(cmd_name)(module.command)
         return typer.main.get_command(single)

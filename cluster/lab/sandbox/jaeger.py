@@ -39,7 +39,7 @@ class Jaeger:
         self.process = supervisor.spawn("jaeger", command, {"JAEGER_DISABLED": "true"})
 
     def wait_ready(self) -> None:
-        self.process.wait_for(lambda: http_get(f"{self.url}/api/services").status == 200)
+        self.process.wait_for(lambda: http_get(f"{self.url}/api/v3/services").status == 200)
 
     def trace(self, trace_id: str) -> Object | None:
         """Jaeger's JSON for a trace (`spans`, `processes`), or None if it has none of it yet."""

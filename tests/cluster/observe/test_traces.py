@@ -1,5 +1,6 @@
 """Traces as a real Jaeger stores them, and as an OTLP receiver decodes them."""
 
+import json
 import socket
 from types import SimpleNamespace
 
@@ -74,6 +75,14 @@ def test_a_pods_trace_spans_a_killed_leader_and_points_to_a_cycle_with_workers(
 
     takeover = second.log().partition("Leading epoch")[2].partition("trace_id=")[2][:32]
     assert spans_of(jaeger, takeover, "takeover", "election", "claim", "catch-up", "reconcile")
+
+    report = json.loads(sandbox.berth("traces", f"--jaeger-url={jaeger.url}", "--json").stdout)
+    (slowest,) = report["slowest"]
+    assert (slowest["pod"], slowest["url"]) == ("default/p", f"{jaeger.url}/trace/{identifier}")
+    assert slowest["stages"].keys() >= {"activeQ", "unschedulableQ", "attempt", "commit", "bind"}
+    assert sum(stage["share"] for stage in report["stages"]) == pytest.approx(1)
+    assert {worker["name"] for worker in report["workers"]} == {"worker-0", "worker-1"}
+    assert (report["takeovers"][-1]["leader"], report["takeovers"][-1]["epoch"]) == (second.id, 2)
 
 
 @pytest.fixture

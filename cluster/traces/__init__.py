@@ -1,0 +1,1 @@
+"""Reads Berth's traces from Jaeger, and says where the time went."""

@@ -1,0 +1,150 @@
+"""`berth traces` on a real Jaeger 1, and on replies in the form that Jaeger 2 gives them."""
+
+import json
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import pytest
+from opentelemetry import trace
+from typer.testing import CliRunner
+
+from cluster.cli import app
+from cluster.lab.sandbox import objects
+from cluster.lab.sandbox.jaeger import Jaeger
+from cluster.lab.sandbox.waiting import wait_until
+from cluster.observe.pod_trace import PodTrace, trace_id
+from cluster.observe.tracing import Tracing
+from workers.model import parse
+
+
+def traces(url, *flags):
+    return CliRunner().invoke(app, ["traces", f"--jaeger-url={url}", *flags])
+
+
+@pytest.fixture(scope="module")
+def jaeger(shared_redis):
+    """Pod n of 200 waits n/10 s in activeQ and binds in 0.5 s. The last has a hostile name."""
+    jaeger = Jaeger(shared_redis.supervisor)
+    jaeger.wait_ready()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(trace, "set_tracer_provider", lambda provider: None)
+        for name, value in jaeger.exporter_variables.items():
+            patch.setenv(name, value)
+        tracing = Tracing("berth-scheduler", "replica", dropped=None)
+    began = int(time.time()) - 1000
+    for n in range(1, 201):
+        pod = objects.pod(f"p{n}" if n < 200 else "[bold]\x1b[2J")
+        pod["metadata"]["uid"] = str(n)
+        pod_trace, start = PodTrace(tracing, parse("Pod", pod)), began + n
+        pod_trace.span("activeQ", start, start + n / 10)
+        pod_trace.span("bind", start + n / 10, start + n / 10 + 0.5)
+        pod_trace.finish(start, start + n / 10 + 0.5, {"berth.result": "bound"})
+    tracing.processors[0].shutdown()
+
+    def stored(n):
+        return len((jaeger.trace(trace_id(str(n))) or {"spans": []})["spans"]) == 3
+
+    wait_until(lambda: all(map(stored, range(1, 201))), "Jaeger to store the spans")
+    yield jaeger
+    jaeger.process.kill()
+
+
+def test_the_figures_are_those_of_the_spans(jaeger):
+    result = traces(jaeger.url, "--json")
+    report = json.loads(result.stdout)
+    assert report["wait"] == pytest.approx({"count": 200, "p50": 10.5, "p99": 20.3, "total": 2110})
+    shares = {stage["name"]: stage["share"] for stage in report["stages"]}
+    assert shares == pytest.approx({"activeQ": 2010 / 2110, "bind": 100 / 2110}, abs=1e-5)
+    assert report["slowest"][0]["url"] == f"{jaeger.url}/trace/{trace_id('200')}"
+    assert "Reading up to 1,000 pods" in result.stderr
+
+
+def test_last_takes_the_latest_pods(jaeger):
+    report = json.loads(traces(jaeger.url, "--json", "--last=3").stdout)
+    assert [round(pod["seconds"], 1) for pod in report["slowest"]] == [20.5, 20.4, 20.3]
+
+
+def test_names_stay_text_and_links_have_no_password(jaeger):
+    text = traces(jaeger.url.replace("//", "//user:secret@") + "/search?service=x").stdout
+    assert ["activeQ", "200", "10.00", "s", "19.80", "s", "95.3%"] in map(
+        str.split, text.split("\n")
+    )
+    assert "default/[bold]\\x1b[2J: 20.50 s" in text
+    assert f" {jaeger.url}/trace/{trace_id('200')}\n" in text
+
+
+def test_mistakes_are_named(jaeger):
+    zipkin = jaeger.exporter_variables["OTEL_EXPORTER_ZIPKIN_ENDPOINT"]
+    for arguments, code, message in [
+        ([jaeger.url, "--service-name=other"], 1, "no trace of a pod from the service other"),
+        ([f"{jaeger.url}/elsewhere"], 1, "answered 200 OK, but not with traces"),
+        ([zipkin], 1, "answered 404 Not Found, but not with traces"),
+        ([jaeger.url.replace("http://", "https://user:secret@")], 1, "cannot read from https://"),
+        ([jaeger.url.removeprefix("http://")], 2, "must start with http://"),
+    ]:
+        result = traces(*arguments)
+        assert (result.exit_code, result.stdout) == (code, "")
+        assert message in result.stderr
+        assert "secret" not in result.stderr
+
+
+class Jaeger2Replies(BaseHTTPRequestHandler):
+    """conda-forge has no Jaeger 2, so this follows its source, apiv3/http_gateway.go."""
+
+    def do_GET(self):
+        status, reply = 404, {"error": {"httpCode": 404, "message": "No traces found"}}
+        if "operation_name=schedule" in self.path:
+            status, reply = self.server.reply
+        self.send_response(status)
+        self.end_headers()
+        self.wfile.write(json.dumps(reply).encode())
+
+    def log_message(self, *args):
+        pass
+
+
+def ask_jaeger_2(status, reply):
+    with HTTPServer(("127.0.0.1", 0), Jaeger2Replies) as server:
+        server.reply = (status, reply)
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        try:
+            return traces(f"http://127.0.0.1:{server.server_port}", "--json")
+        finally:
+            server.shutdown()
+
+
+def test_jaeger_2_sends_all_traces_in_one_document():
+    def span(trace, number, name, end):
+        return {
+            "traceId": f"{trace:032x}",
+            "spanId": f"{number:016x}",
+            "name": name,
+            "kind": 1,
+            "startTimeUnixNano": "1700000000000000000",
+            "endTimeUnixNano": f"170000000{end}000000000",
+            "attributes": [
+                {"key": "berth.result", "value": {"stringValue": "bound"}},
+                {"key": "berth.epoch", "value": {"intValue": "3"}},
+                {"key": "berth.other", "value": {"doubleValue": 0.5}},
+            ],
+            "status": {},
+        }
+
+    service = {"attributes": [{"key": "service.name", "value": {"stringValue": "berth-scheduler"}}]}
+    batches = [
+        [span(1, 1, "schedule", 4), span(2, 1, "schedule", 2)],
+        [span(1, 2, "attempt", 3)] * 2,
+    ]
+    found = [{"resource": service, "scopeSpans": [{"scope": {}, "spans": b}]} for b in batches]
+    report = json.loads(ask_jaeger_2(200, {"result": {"resourceSpans": found}}).stdout)
+    assert [(pod["url"][-32:], pod["attempts"], pod["stages"]) for pod in report["slowest"]] == [
+        (f"{1:032x}", 1, {"attempt": 3, "untraced": 1}),
+        (f"{2:032x}", 0, {"untraced": 2}),
+    ]
+
+
+def test_jaeger_2s_reason_for_a_refusal_is_passed_on():
+    result = ask_jaeger_2(500, {"error": {"httpCode": 500, "message": "search depth too large"}})
+    assert result.exit_code == 1
+    assert "refused the search: search depth too large" in result.stderr
