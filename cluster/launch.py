@@ -27,6 +27,7 @@ from cluster.settings import Settings
 from workers import __version__
 from workers.keys import Keys
 from workers.outage import Outage
+from workers.time_limit import TimeLimit
 
 _log = logging.getLogger("berth")
 _REDIS_TIMEOUT = 2.0  # longer than the wait for workers' replies
@@ -106,7 +107,7 @@ def _services(
         writer=writer,
         api_outage=api_outage,
         lease=LeaseStore(client, *lease, timeout=max(5.0, settings.lock_ttl), writer=writer),
-        cache=Cache(client, settings.config, api_outage),
+        cache=Cache(client, settings.config, api_outage, TimeLimit(settings.pod_timeout)),
         events=EventRecorder(writer, settings.id, metrics.dropped_events.inc),
         redis=settings.redis.async_client(_REDIS_TIMEOUT),
         redis_outage=Outage(f"Redis at {settings.redis}"),

@@ -24,6 +24,7 @@ class Settings:
     max_intents: int = 256
     worker_timeout: float = 0.5
     stall_after: float = 10.0
+    pod_timeout: float = 0.75
     early_retry: bool = True
     force: bool = False
     jaeger_url: str = ""
@@ -35,6 +36,8 @@ class Settings:
             )
         if not 0.01 <= self.worker_timeout <= 30:
             raise SettingsError("--worker-timeout must be 0.01 to 30 seconds")
+        if not 0.05 <= self.pod_timeout <= 60:
+            raise SettingsError("--pod-timeout must be 0.05 to 60 seconds")
         if not 1 <= self.stall_after <= 3600:
             raise SettingsError("--stall-after must be 1 to 3600 seconds")
         if not 1 <= self.max_intents <= 1000:

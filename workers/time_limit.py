@@ -10,7 +10,7 @@ import signal
 import threading
 from types import FrameType
 
-from workers.framework.overrun import Overrun, Unlimited
+from workers.state.overrun import Overrun, Unlimited
 
 _TICK = 0.02
 _SHARE_BEFORE_WARNING = 0.5

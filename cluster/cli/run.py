@@ -54,6 +54,9 @@ def command(
     stall_after: Annotated[
         float, option("--stall-after", "Seconds that pods wait undecided before it is reported.")
     ] = Settings.stall_after,
+    pod_timeout: Annotated[
+        float, option("--pod-timeout", "Seconds that one pod's decision may take.")
+    ] = Settings.pod_timeout,
     tie_break: Annotated[
         TieBreak, option("--tie-break", "How to choose among the best nodes.")
     ] = TieBreak.RANDOM,
@@ -98,6 +101,7 @@ def command(
             batch_size=batch_size,
             max_intents=max_intents,
             worker_timeout=worker_timeout,
+            pod_timeout=pod_timeout,
             stall_after=stall_after,
             early_retry=not no_early_retry,
             force=force,

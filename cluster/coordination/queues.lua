@@ -50,7 +50,7 @@ for _, move in ipairs(moves) do
       redis.call('HSET', pods, uid_of(ticket), history)
     end
     if verb == 'add' then redis.call('ZADD', active, 0, ticket)
-    elseif verb == 'hold' then redis.call('SADD', inflight, ticket)
+    elseif verb == 'hold' or verb == 'wait' then redis.call('SADD', inflight, ticket)
     elseif verb == 'retry' then retry_at(ticket, now + delay)
     elseif verb == 'fail' then redis.call('ZADD', backoff, now + delay, ticket)
     elseif verb == 'park' then redis.call('ZADD', unschedulable, now + delay, ticket)

@@ -37,6 +37,9 @@ class History(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     errors: int = 0  # in a row
     backoff: float = 0.0
     parked: bool = False
+    overran: bool = False  # its last attempt used up its time
+    waiting_since: float = 0.0  # when it first had a node and had to wait for its bind
+    timed_from: float = 0.0  # when the wait began that a PreBind plugin's timeout applies to
 
 
 class RecordedDecision(msgspec.Struct, frozen=True):
@@ -58,7 +61,7 @@ class Depths(NamedTuple):
 
 
 class _Move(NamedTuple):
-    verb: Literal["add", "hold", "retry", "fail", "park", "wake", "drop"]
+    verb: Literal["add", "hold", "wait", "retry", "fail", "park", "wake", "drop"]
     ticket: str
     delay_ms: int = 0
     history: str = ""
@@ -131,13 +134,20 @@ class Queues:
         history = _text(History(enqueued=seen_at, since=seen_at))
         self._move(_Move("hold" if held else "add", ticket, 0, history))
 
+    def wait(self, uid: str, history: History) -> None:
+        """The pod stays in flight for a while, so a successor must find its history up to date."""
+        if ticket := self._tickets.get(uid):
+            self._move(_Move("wait", ticket, 0, _text(history)))
+
     def drop(self, uid: str) -> None:
         if ticket := self._tickets.pop(uid, None):
             self._moves[ticket] = _Move("drop", ticket)
 
     def park(self, uid: str, history: History) -> None:
         """No node fits. The pod waits for `wake`, and then for the rest of its backoff."""
-        history = replace(history, rejections=history.rejections + 1, errors=0)
+        history = replace(
+            history, rejections=history.rejections + 1, errors=0, waiting_since=0.0, timed_from=0.0
+        )
         self._requeue("park", uid, history, history.rejections)
 
     def fail(self, uid: str, history: History) -> None:
@@ -222,7 +232,7 @@ class Queues:
 
     def _move(self, move: _Move) -> None:
         self._moves[move.ticket] = move
-        if move.verb not in ("park", "hold"):
+        if move.verb not in ("park", "hold", "wait"):
             self._ready_at = 0.0
 
     async def _exchange(self, count: int) -> list[tuple[bytes, bytes]]:

@@ -59,6 +59,10 @@ class EventRecorder:
         event = _new(victim, preemptor.scheduler_name, "Normal", "Preempted", "Preempting", note)
         self._enqueue(event)
 
+    def waiting(self, pod: Pod, note: str) -> None:
+        event = _new(pod, pod.scheduler_name, "Warning", "WaitingToBind", "Binding", truncate(note))
+        self._enqueue(event)
+
     def failed(self, pod: Pod, message: str) -> None:
         """A repeat of the pod's last failure is counted on that event, as client-go does."""
         note = truncate(message)

@@ -3,13 +3,14 @@
 Each names the UID or version of the object it means, so a late one cannot hit a successor.
 """
 
+from collections.abc import Mapping
 from datetime import UTC, datetime
 from typing import NamedTuple
 
 from cluster.coordination.commit_log import Intent
 from cluster.kube.client import ApiClient, Object
-from workers.engine import BindVolume, SelectNode
-from workers.model import Pod
+from workers.framework.points import Write
+from workers.model import Kind, Pod
 
 # The API server gives up on a write after this long. Admission webhooks may use 30 s of it.
 SERVER_TIMEOUT = 34
@@ -28,11 +29,12 @@ class Preconditions(NamedTuple):
 
 
 class Patch(NamedTuple):
-    """A strategic merge patch of the object, or the subresource, at `path`."""
+    """A merge patch of the object, or the subresource, at `path`."""
 
     path: str
     changes: Object
     preconditions: Preconditions = Preconditions()
+    strategic: bool = True  # custom resources take only the plain kind
 
     def body(self) -> Object:
         if checked := self.preconditions.metadata():
@@ -141,30 +143,11 @@ class NullWriter(Writer):
         return body | {"metadata": metadata | {"resourceVersion": f"unwritten-{self._version}"}}
 
 
-def volume_patch(write: BindVolume | SelectNode) -> Patch:
-    """Asks the volume controller to bind a volume, or the provisioner to make one."""
-    claim = write.claim
-    if isinstance(write, SelectNode):
-        return Patch(
-            f"/api/v1/namespaces/{claim.namespace}/persistentvolumeclaims/{claim.name}",
-            {"metadata": {"annotations": {"volume.kubernetes.io/selected-node": write.node}}},
-            Preconditions(resource_version=claim.resource_version),
-        )
-    reference = {
-        "apiVersion": "v1",
-        "kind": "PersistentVolumeClaim",
-        "namespace": claim.namespace,
-        "name": claim.name,
-        "uid": claim.uid,
-    }
-    changes: Object = {"spec": {"claimRef": reference}}
-    if write.volume.claim_ref is None:
-        changes["metadata"] = {"annotations": {"pv.kubernetes.io/bound-by-controller": "yes"}}
-    return Patch(
-        f"/api/v1/persistentvolumes/{write.volume.name}",
-        changes,
-        Preconditions(resource_version=write.volume.resource_version),
-    )
+def plugin_patch(write: Write, kinds: Mapping[str, Kind]) -> Patch:
+    target = write.target
+    path = "/".join(filter(None, (kinds[target.kind].path_of(target), write.subresource)))
+    version = target.resource_version if write.same_version else 0
+    return Patch(path, dict(write.patch), Preconditions(target.uid, version), strategic=False)
 
 
 def timestamp() -> str:

@@ -6,6 +6,8 @@ the standby's, or the leader's between two cycles. So the state never moves duri
 
 import asyncio
 import contextlib
+import itertools
+import logging
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -18,7 +20,9 @@ from cluster.kube.resources import RESOURCES
 from workers.engine import Engine, SchedulerConfig
 from workers.model import Pod, Record
 from workers.outage import Outage
+from workers.state.overrun import PLUGIN_FAULTS, Unlimited
 
+_log = logging.getLogger("berth")
 _EVENTS_PER_TURN = 256
 _SECONDS_PER_TURN = 0.01
 INBOX_LIMIT = 10_000  # events, past which the watches are not read; a list arrives whole
@@ -41,10 +45,16 @@ class _Mark(NamedTuple):
 
 
 class Cache:
-    def __init__(self, client: ApiClient, config: SchedulerConfig, outage: Outage) -> None:
-        self.engine = Engine(config)
+    def __init__(
+        self,
+        client: ApiClient,
+        config: SchedulerConfig,
+        outage: Outage,
+        limit: Unlimited | None = None,
+    ) -> None:
+        self.engine = Engine(config, limit)
         self.pending: dict[str, tuple[Pod, float]] = {}  # ours to place, and since when, by UID
-        self.gated: dict[str, Pod] = {}
+        self.gated: dict[str, Pod] = {}  # ours, but held back by a PreEnqueue plugin
         self.position = 0
         self.watermark = 0
         self.on_pod: Callable[[Pod, bool], None] | None = None  # the pod, and whether it is gone
@@ -54,6 +64,7 @@ class Cache:
         self._profiles = config.profiles
         self._inbox: deque[_Event | _Mark] = deque()
         self._unlisted = set(self.reflectors)
+        self._not_rehearsed = ""
         self._pod_lists_received = 0
         self._pod_lists_applied = 0
 
@@ -80,12 +91,20 @@ class Cache:
                 await asyncio.sleep(0)
                 turn_ends = time.monotonic() + _SECONDS_PER_TURN
         self._applied.set()
+        for pod in self.engine.regated(for_seconds(_SECONDS_PER_TURN)):
+            self.track(pod)
 
     def rehearse(self) -> None:
         """So that a takeover finds the engine's lazy columns up to date."""
-        if newest := next(reversed(self.pending.values()), None):
-            with contextlib.suppress(Exception):  # the leader reports whatever fails for this pod
-                self.engine.rehearse(newest[0])
+        pod, _ = next(reversed(self.pending.values()), (None, 0.0))
+        if pod is None or pod.uid == self._not_rehearsed:
+            return
+        if pod.scheduled_condition and pod.scheduled_condition.reason == "SchedulerError":
+            return  # it may be the very pod that overruns its time
+        try:
+            self.engine.rehearse(pod)
+        except PLUGIN_FAULTS:  # the leader reports whatever fails for this pod
+            self._not_rehearsed = pod.uid
 
     async def wait(self, timeout: float) -> None:
         """Until there is something to apply, or someone calls `interrupt_wait`."""
@@ -137,7 +156,10 @@ class Cache:
         )
 
     def unbound(self) -> Iterable[Intent]:
-        return (intent_for(pod, "") for pod, _ in self.pending.values())
+        # A plugin's gate may have been open for an earlier leader. The API server's cannot.
+        held_back = (pod for pod in self.gated.values() if not pod.gated)
+        pending = (pod for pod, _ in self.pending.values())
+        return (intent_for(pod, "") for pod in itertools.chain(pending, held_back))
 
     async def advance(self, timeout: float) -> bool:
         before, deadline = self.position, time.monotonic() + timeout
@@ -177,17 +199,19 @@ class Cache:
         if record is old:
             return
         if isinstance(old, Pod) and (record is None or record.uid != old.uid):
-            self._track(old, gone=True)
+            self.track(old, gone=True)
         if isinstance(record, Pod):
-            self._track(record, gone=False)
+            self.track(record)
 
-    def _track(self, pod: Pod, *, gone: bool) -> None:
+    def track(self, pod: Pod, *, gone: bool = False) -> None:
+        """File the pod as pending, gated or neither."""
         waits = pod.scheduler_name in self._profiles and not (
             gone or pod.node_name or pod.terminating
         )
         known = self.pending.pop(pod.uid, None)
-        self.gated.pop(pod.uid, None)
-        if waits and pod.gated:
+        if self.gated.pop(pod.uid, None):
+            self.engine.forget_gate(pod.uid)
+        if waits and self.engine.gate(pod):
             self.gated[pod.uid] = pod
         elif waits:
             # Creation times are whole seconds, so they serve only for pods older than the watch.
@@ -195,6 +219,12 @@ class Cache:
             self.pending[pod.uid] = (pod, since)
         if self.on_pod:
             self.on_pod(pod, gone)
+
+
+def for_seconds(seconds: float) -> Callable[[], bool]:
+    """For the engine's `keep_going`."""
+    deadline = time.monotonic() + seconds
+    return lambda: time.monotonic() < deadline
 
 
 def intent_for(pod: Pod, node: str) -> Intent:

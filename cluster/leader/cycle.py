@@ -4,11 +4,8 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections import deque
-from collections.abc import Awaitable, Callable, Iterable, Iterator
-from typing import cast
+from collections.abc import Awaitable, Callable, Iterator
 
-import redis
 from msgspec.structs import replace
 from opentelemetry import trace
 from opentelemetry.context import Context
@@ -16,28 +13,27 @@ from opentelemetry.context import Context
 from cluster.coordination.commit_log import CommitLog
 from cluster.coordination.queues import History, Queues
 from cluster.leader.attempt import Attempt
-from cluster.leader.cache import intent_for
+from cluster.leader.cache import for_seconds, intent_for
 from cluster.leader.fanout import FanOut
+from cluster.leader.intake import WINDOW_PATIENCE, Intake
 from cluster.leader.outcomes import Outcomes
 from cluster.leader.scope import Scope
 from cluster.leader.services import Services
 from cluster.observe.pod_trace import PodTrace
 from workers import __version__
-from workers.engine import Decision, Placed, Unschedulable
-from workers.framework.args import VolumeBindingArgs
+from workers.engine import Decision, Failed, Placed, Unschedulable
+from workers.model import Pod
 from workers.outage import describe
+from workers.state.overrun import Overrun
 
 _log = logging.getLogger("berth")
 _tracer = trace.get_tracer("berth", __version__)
 
-_PLACE_FOR_AT_MOST = 0.25  # the rest of a slow batch goes back, so that decisions stay fresh
+# The rest of a slow batch goes back, so that decisions stay fresh and no pod waits long.
+_PLAN_FOR_AT_MOST = 0.1
+_PLACE_FOR_AT_MOST = 0.25
 _YIELD_EVERY = 0.005
-_WINDOW_PATIENCE = 0.25
-_SEND_MOVES_WITHIN = 0.1
-_IDLE_EXCHANGE_EVERY = 1.0  # notices queues that were emptied behind our back
 _TIDY_LOG_AFTER = 0.2
-_WATCH_FAILING_AT_MOST = 5.0
-_FIRST_BATCH = 4
 
 
 class Cycle:
@@ -51,6 +47,8 @@ class Cycle:
         outcomes: Outcomes,
         scope: Scope,
     ) -> None:
+        self.intake = Intake(services, log, queues, outcomes)
+        self.decided_at = time.monotonic()
         self._services = services
         self._cache = services.cache
         self._metrics = services.metrics
@@ -61,23 +59,6 @@ class Cycle:
         self._outcomes = outcomes
         self._window = outcomes.window
         self._scope = scope
-        self._exchanged_at = self._scheduled_at = 0.0
-        self.decided_at = time.monotonic()
-        # A term starts cold, with no synced worker and few connections. Its batches double from
-        # a small one, so that the first bind does not wait for a full batch to be placed.
-        self._batch_limit = min(_FIRST_BATCH, services.settings.batch_size)
-
-    @property
-    def waiting_on(self) -> str:
-        if self._queues.failing_since:
-            return "Redis, which holds the queues"
-        if kind := self._failing_watch():
-            return f"the watch of {kind} objects, which is failing"
-        if self._log.full or self._window.free <= 0:
-            return f"a full window of {len(self._log.open)} open binds"
-        if self._window.deferred and (slow := self._window.slow_namespaces):
-            return f"slow binds in namespace {slow[0]}"
-        return ""
 
     async def run(self) -> None:
         while True:
@@ -86,17 +67,18 @@ class Cycle:
 
     async def once(self) -> trace.SpanContext | None:
         """One cycle. Returns its span's context, or None if there was nothing to do."""
+        intake = self.intake
         await self._cache.apply()
         self._outcomes.wake()
         started = time.time()
-        popped = await self._next_pods()
-        placed = self._finish_volume_waits()
+        popped = await intake.next_pods()
+        placed = self._finish_waits()
         if not popped and not placed:
             return None
         attempts = [
             attempt for uid, history in popped if (attempt := self._begin(uid, history, started))
         ]
-        self._batch_limit = min(2 * self._batch_limit, self._services.settings.batch_size)
+        intake.batch_limit = min(2 * intake.batch_limit, self._services.settings.batch_size)
         with self._cycle_span(placed + attempts, started) as span:
             with self._stage("pop", started):
                 self._metrics.batch_size.observe(len(attempts))
@@ -104,169 +86,156 @@ class Cycle:
                 placed += await self._decide(attempts)
             if placed:
                 await self._commit_and_bind(placed)
-        self._scheduled_at = time.monotonic()
+        intake.scheduled_at = time.monotonic()
+        await asyncio.sleep(0)  # a batch of slow pods may have had no other reason to yield
         return span.get_span_context()
 
-    async def reconcile(self) -> None:
-        try:
-            await self._queues.reconcile(self._cache.pending, held=self._outcomes)
-        except redis.RedisError as error:
-            await self._without_redis(error)
-
-    def _room(self) -> int:
-        """How many pods the next batch may have."""
-        settings, now = self._services.settings, time.monotonic()
-        if self._failing_watch():
-            return 0
-        free = self._window.free
-        # Topping the window up as each bind lands would shrink batches to nothing.
-        crowded = free * 2 < settings.max_intents and now - self._scheduled_at < _WINDOW_PATIENCE
-        return 0 if crowded or self._log.full else max(0, min(free, self._batch_limit))
-
-    def _failing_watch(self) -> str:
-        now = time.monotonic()
-        for kind, reflector in self._cache.reflectors.items():
-            if now - (reflector.failing_since or now) > _WATCH_FAILING_AT_MOST:
-                return kind
-        return ""
-
-    def _exchange_in(self) -> float:
-        patience = _SEND_MOVES_WITHIN if self._queues.unsent else _IDLE_EXCHANGE_EVERY
-        due = self._exchanged_at + patience - time.monotonic()
-        return min(due, self._queues.ready_in()) if self._room() else due
-
-    async def _next_pods(self) -> list[tuple[str, History]]:
-        """The queue's next pods, and deferred ones whose turn has come. Neither starves."""
-        resumed: list[tuple[str, History]] = []
-        if self._window.deferred and not self._queues.suspect:
-            room = self._room()
-            resumed = self._window.resume(room if self._queues.ready_in() else (room + 1) // 2)
-        popped = await self._pop(leaving_room_for=len(resumed))
-        return [entry for entry in popped if not self._defer(*entry)] + resumed
-
-    def _defer(self, uid: str, history: History) -> bool:
-        pending = self._cache.pending.get(uid)
-        return pending is not None and self._window.defer(pending[0], history)
-
-    async def _pop(self, leaving_room_for: int) -> list[tuple[str, History]]:
-        if self._queues.suspect:
-            await self.reconcile()
-        if self._queues.suspect or self._exchange_in() > 0:
-            return []
-        self._exchanged_at = time.monotonic()
-        try:
-            return await self._queues.pop(max(0, self._room() - leaving_room_for))
-        except redis.RedisError as error:
-            await self._without_redis(error)
-            return []
-
-    async def _without_redis(self, error: redis.RedisError) -> None:
-        self._services.redis_outage.failed(error)
-        await asyncio.sleep(0.1)
-
     async def _rest(self) -> None:
-        timeout = min(self._exchange_in(), _WINDOW_PATIENCE)
-        if self._room():
-            timeout = min(timeout, self._outcomes.volumes.check_in())
-        if self._log.outdated and time.monotonic() - self._scheduled_at > _TIDY_LOG_AFTER:
+        intake = self.intake
+        timeout = min(intake.exchange_in(), WINDOW_PATIENCE)
+        if intake.room():
+            timeout = 0 if self._outcomes.slow_lane.pods else timeout
+            timeout = min(timeout, self._outcomes.waits.check_in())
+        if self._log.outdated and time.monotonic() - intake.scheduled_at > _TIDY_LOG_AFTER:
             await self._commit()
         else:
-            await self._cache.wait(timeout)
+            await self._cache.wait(0 if self._cache.engine.has_more_to_wake else timeout)
 
     def _begin(self, uid: str, history: History, now: float) -> Attempt | None:
         if uid not in self._cache.pending or uid in self._outcomes:
             self._queues.suspect = True
             return None
         pod, _ = self._cache.pending[uid]
-        history = replace(history, attempts=history.attempts + 1)
+        history = replace(history, attempts=history.attempts + 1, overran=False)
         attempt = Attempt(pod, history, PodTrace(self._services.tracing, pod), now)
         attempt.trace_wait(self._outcomes.popped(uid))
         return attempt
 
-    def _finish_volume_waits(self) -> list[Attempt]:
-        def may_bind_in(namespace: str) -> bool:
-            return self._window.free_for(namespace) > 0
-
+    def _finish_waits(self) -> list[Attempt]:
         placed = []
-        for wait in self._outcomes.volumes.finished(may_bind_in) if self._room() else ():
+        for wait in self._outcomes.waits.finished(self._may_bind_in) if self.intake.room() else ():
             if wait.error:
                 self._outcomes.failed(wait.attempt, wait.error)
-                continue
-            self._window.open(intent_for(wait.attempt.pod, wait.placed.node))
-            placed.append(wait.attempt)
-            if self._log.full:
-                break
+            else:
+                self._window.open(intent_for(wait.attempt.pod, wait.placed.node))
+                placed.append(wait.attempt)
         return placed
+
+    def _may_bind_in(self, namespace: str) -> bool:
+        return not self._log.full and self._window.free_for(namespace) > 0
 
     async def _decide(self, attempts: list[Attempt]) -> list[Attempt]:
         """Returns the attempts that now have an intent.
 
         A bug that one pod sets off must not end the term, or it would end every term.
         """
-        engine = self._cache.engine
+        engine, started = self._cache.engine, time.monotonic()
         try:
             with self._stage("fan_out") as span:
-                batch = engine.plan([attempt.pod for attempt in attempts])
+                pods = [attempt.pod for attempt in attempts]
+                batch = engine.plan(pods, for_seconds(_PLAN_FOR_AT_MOST))
+                planned_in = time.monotonic() - started
                 span.set_attribute("berth.classes", len(batch.classes))
                 answers = await self._fanout.evaluate(batch)
-        except Exception as error:
+        except (Exception, Overrun) as error:
             if len(attempts) == 1:
                 self._fail_unexpectedly(attempts[0], error)
             else:
                 _log.exception("Planning a batch failed. Smaller ones will show for which pod.")
-                self._batch_limit = 1
-                self._put_back(attempts)
+                self.intake.batch_limit = 1
+                self.intake.put_back(attempts)
             return []
         with self._stage("place"):
-            return await self._place(attempts, engine.place(batch, answers))
+            return await self._place(attempts, engine.transactions(batch, answers), planned_in)
 
-    async def _place(self, attempts: list[Attempt], decisions: Iterator[Decision]) -> list[Attempt]:
-        """`decisions` come in the order of `attempts`, each made as it is asked for."""
-        placed, undecided = [], deque(attempts)
-        started = yielded = time.monotonic()
-        while undecided:
-            attempt = undecided.popleft()
-            try:
-                if self._act_on(attempt, next(decisions)):
-                    placed.append(attempt)
-            except Exception as error:
-                self._fail_unexpectedly(attempt, error)
-                break  # the rest of the batch would count on the room that this pod had
-            finally:
-                self.decided_at = now = time.monotonic()
-            if self._log.full or now - started > _PLACE_FOR_AT_MOST:
+    async def _place(
+        self, attempts: list[Attempt], transactions: Iterator[list[Decision]], planned_in: float
+    ) -> list[Attempt]:
+        """Each transaction is made as it is asked for, and is then acted on whole."""
+        undecided = {attempt.pod.uid: attempt for attempt in attempts}
+        placed: list[Attempt] = []
+        yielded = now = time.monotonic()
+        deadline = now + _PLACE_FOR_AT_MOST - planned_in
+        longest, slowest = planned_in, attempts[0].pod.namespace
+        while decisions := self._next(transactions, undecided):
+            sound = self._act_on_all(decisions, undecided, placed)
+            before, now = now, time.monotonic()
+            self.decided_at = now
+            if now - before > longest:
+                longest, slowest = now - before, decisions[0].pod.namespace
+            # After a bug, the rest of the batch would count on the room that its pod had.
+            if not sound or self._log.full or now > deadline:
                 break
             if now - yielded > _YIELD_EVERY:
                 await asyncio.sleep(0)  # the last batch's binds are in flight
-                yielded = time.monotonic()
-        self._put_back(undecided)
+                yielded = now = time.monotonic()
+        ran_out = now > deadline or planned_in > _PLAN_FOR_AT_MOST
+        decided = len(attempts) - len(undecided)
+        self._outcomes.slow_lane.note_batch(decided, slowest, ran_out=ran_out)
+        self.intake.put_back(undecided.values())
         return placed
 
-    def _put_back(self, attempts: Iterable[Attempt]) -> None:
-        for attempt in attempts:
-            self._queues.add(attempt.pod, attempt.history.enqueued)
+    def _next(
+        self, transactions: Iterator[list[Decision]], undecided: dict[str, Attempt]
+    ) -> list[Decision]:
+        try:
+            return next(transactions, [])
+        except (Exception, Overrun) as error:  # pods are decided in order, so it met the first
+            self._fail_unexpectedly(undecided.pop(next(iter(undecided))), error)
+            return []
 
-    def _fail_unexpectedly(self, attempt: Attempt, error: Exception) -> None:
+    def _act_on_all(
+        self, decisions: list[Decision], undecided: dict[str, Attempt], placed: list[Attempt]
+    ) -> bool:
+        """False if that met a bug."""
+        sound = True
+        for decision in decisions:
+            attempt = undecided.pop(decision.pod.uid, None) or self._draw_in(decision.pod)
+            try:
+                if self._act_on(attempt, decision, grouped=len(decisions) > 1):
+                    placed.append(attempt)
+            except Exception as error:
+                self._fail_unexpectedly(attempt, error)
+                sound = False
+        return sound
+
+    def _draw_in(self, pod: Pod) -> Attempt:
+        """For a member of a group that was decided with the others, wherever it was waiting."""
+        if pod.uid not in self._cache.pending:
+            self._cache.track(pod)  # its gate has only just opened
+        _, since = self._cache.pending.get(pod.uid, (pod, pod.created))
+        history = self._outcomes.undefer(pod.uid) or History(enqueued=since, since=since)
+        self._queues.add(pod, since, held=True)
+        self._outcomes.forget_parking(pod.uid)
+        history = replace(history, attempts=history.attempts + 1)
+        return Attempt(pod, history, PodTrace(self._services.tracing, pod), time.time())
+
+    def _fail_unexpectedly(self, attempt: Attempt, error: BaseException) -> None:
         _log.error("Scheduling %s failed.", attempt.pod.key, exc_info=error)
         try:
             self._outcomes.failed(attempt, f"internal error: {describe(error)}")
         except Exception:  # the room is released and the pod queued before anything is reported
             _log.exception("Reporting that failed too.")
 
-    def _act_on(self, attempt: Attempt, decision: Decision) -> bool:
+    def _act_on(self, attempt: Attempt, decision: Decision, *, grouped: bool) -> bool:
+        """True if the pod now has an intent."""
         self._metrics.algorithm_seconds.observe(time.time() - attempt.started)
         if isinstance(decision, Placed):
-            self._outcomes.placed(attempt, decision)
-            if not decision.waits_for_volumes:
-                self._window.open(intent_for(attempt.pod, decision.node))
-                return True
-            profile = self._services.settings.config.profiles[attempt.pod.scheduler_name]
-            args = cast("VolumeBindingArgs", profile.args_of("VolumeBinding"))
-            self._outcomes.volumes.begin(attempt, decision, args.bind_timeout_seconds)
-        elif isinstance(decision, Unschedulable):
+            record = self._outcomes.placed(attempt, decision)
+            if decision.waits or (grouped and not self._may_bind_in(attempt.pod.namespace)):
+                self._outcomes.waits.begin(attempt, decision, record)
+                return False
+            self._window.open(intent_for(attempt.pod, decision.node))
+            return True
+        if isinstance(decision, Unschedulable):
             self._outcomes.unschedulable(attempt, decision)
-        else:
+        elif isinstance(decision, Failed) and decision.overran:
+            self._outcomes.set_aside(attempt, decision.message)
+        elif isinstance(decision, Failed):
             self._outcomes.failed(attempt, decision.message)
+        else:
+            self._queues.drop(attempt.pod.uid)
+            self._cache.track(attempt.pod)  # which files it as gated
         return False
 
     async def _commit_and_bind(self, placed: list[Attempt]) -> None:

@@ -3,7 +3,6 @@
 import time
 
 from cluster.coordination.queues import Depths
-from cluster.kube.resources import RESOURCES
 from cluster.leader.services import Services
 from cluster.leader.term import Term
 
@@ -17,11 +16,14 @@ def refresh(services: Services, term: Term | None, stale: dict[str, float]) -> N
         metrics.watch_stale.labels(kind).set(seconds)
 
     depths = term.queues.depths if term else Depths()
-    deferred = len(term.outcomes.window.deferred) if term else 0
+    deferred = len(term.outcomes.window.deferred) + len(term.outcomes.slow_lane.pods) if term else 0
     metrics.pending.labels("active").set(depths.active + deferred)
     metrics.pending.labels("backoff").set(depths.backoff)
     metrics.pending.labels("unschedulable").set(depths.unschedulable)
     metrics.pending.labels("gated").set(len(cache.gated) if term else 0)
+    waiting = len(term.outcomes.waits.by_uid) if term else 0
+    metrics.pending.labels("waiting").set(waiting)
+    metrics.oldest_waiting.set(term.outcomes.waits.oldest() if term else 0)
     metrics.unschedulable.clear()
     for labels, count in (term.outcomes.parked_by_plugin() if term else {}).items():
         metrics.unschedulable.labels(*labels).set(count)
@@ -31,11 +33,10 @@ def refresh(services: Services, term: Term | None, stale: dict[str, float]) -> N
     metrics.oldest_intent.set(next((now - binding.opened for binding in bindings.values()), 0))
     metrics.slow_binds.set(term.outcomes.window.overdue if term else 0)
     metrics.unfenced.set(term.fencer.count_unfenced() if term else 0)
-    assumed = len(bindings) + len(term.outcomes.volumes.waits) if term else 0
+    assumed = len(bindings) + waiting
     unplaced = len(cache.pending) + len(cache.gated) - assumed
-    for resource in RESOURCES:
-        plural = resource.path.rpartition("/")[2]
-        metrics.cache_size.labels(plural).set(len(cache.engine.records(resource.kind)))
+    for name, watched in services.settings.config.kinds.items():
+        metrics.cache_size.labels(watched.plural).set(len(cache.engine.records(name)))
     metrics.cache_size.labels("pods").set(len(cache.engine.records("Pod")) - unplaced)
     metrics.cache_size.labels("assumed_pods").set(assumed)
 

@@ -5,22 +5,27 @@ import time
 from collections import Counter, deque
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from cluster.coordination.commit_log import CommitLog
-from cluster.coordination.queues import Queues, RecordedDecision
+from cluster.coordination.queues import History, Queues, RecordedDecision
 from cluster.leader.attempt import Attempt
 from cluster.leader.binder import Binder, Binding
+from cluster.leader.cache import for_seconds
 from cluster.leader.conditions import Conditions, Wanted
 from cluster.leader.fencer import Fencer
 from cluster.leader.preemption import EvictionFailed, Evictor
 from cluster.leader.scope import Scope
 from cluster.leader.services import Services
-from cluster.leader.volumes import VolumeWaits
+from cluster.leader.slow_lane import SlowLane
+from cluster.leader.waits import Waits
 from cluster.leader.window import Window
 from cluster.observe.pod_trace import PodTrace
 from workers.engine import Placed, Unschedulable
 from workers.model import Pod
 
 _log = logging.getLogger("berth")
+_WAKE_FOR_AT_MOST = 0.02  # in one cycle; the engine goes on from there in the next
 _PARKED_AT_MOST = 300.0  # in case a change that helped was not recognised
 
 
@@ -37,7 +42,8 @@ class Outcomes:
         self.window = Window(log, services.settings.max_intents)
         self.binder = Binder(services, self.window, fencer, scope)
         self.conditions = Conditions(services, scope)
-        self.volumes = VolumeWaits(services.writer, services.cache, scope)
+        self.waits = Waits(services, queues, scope)
+        self.slow_lane = SlowLane()
         self.woken_at: dict[str, float] = {}
         self._services = services
         self._engine = services.cache.engine
@@ -54,7 +60,13 @@ class Outcomes:
 
     def __contains__(self, uid: object) -> bool:
         """Whether the pod is in this leader's hands rather than in a queue."""
-        return uid in self._log.open or uid in self.volumes.waits or uid in self.window.deferred
+        return uid in self._log.open or uid in self.waits.by_uid or self._is_deferred(uid)
+
+    def _is_deferred(self, uid: object) -> bool:
+        return uid in self.window.deferred or uid in self.slow_lane.pods
+
+    def undefer(self, uid: str) -> History | None:
+        return self.window.deferred.pop(uid, None) or self.slow_lane.pods.pop(uid, None)
 
     def parked_by_plugin(self) -> Counter[tuple[str, str]]:
         return Counter((name, pod.profile) for pod in self._parked.values() for name in pod.plugins)
@@ -65,18 +77,22 @@ class Outcomes:
             self._engine.unpark(uid)
         return self.woken_at.pop(uid, None)
 
-    def placed(self, attempt: Attempt, placed: Placed) -> None:
+    def forget_parking(self, uid: str) -> None:
+        """The engine has decided for the pod again, and has parked it anew if need be."""
+        self._parked.pop(uid, None)
+        self.woken_at.pop(uid, None)
+
+    def placed(self, attempt: Attempt, placed: Placed) -> RecordedDecision:
         epoch, uid = self._log.epoch, attempt.pod.uid
         outcome = {"berth.result": "placed", "k8s.node.name": placed.node}
         attempt.decide(epoch, {**outcome, "berth.feasible_nodes": placed.feasible})
         self.conditions.forget(uid)  # a patch now would outdate the intent
         attempts = attempt.history.attempts
-        self._queues.record(
-            uid,
-            RecordedDecision(
-                placed.node, attempt.decided, epoch, attempts, placed.feasible, placed.ranking
-            ),
+        record = RecordedDecision(
+            placed.node, attempt.decided, epoch, attempts, placed.feasible, placed.ranking
         )
+        self._queues.record(uid, record)
+        return record
 
     def unschedulable(self, attempt: Attempt, decision: Unschedulable) -> None:
         pod, message = attempt.pod, decision.message
@@ -103,7 +119,7 @@ class Outcomes:
         """Never `Unschedulable`, on which autoscalers buy nodes."""
         pod = attempt.pod
         self.popped(pod.uid)
-        self.volumes.waits.pop(pod.uid, None)
+        self.waits.by_uid.pop(pod.uid, None)
         self._engine.release(pod.uid)
         self._engine.clear_nomination(pod.uid)
         self._queues.fail(pod.uid, attempt.history)
@@ -117,6 +133,13 @@ class Outcomes:
         self._events.failed(pod, message)
         self.conditions.want(pod.uid, Wanted("SchedulerError", message, ""))
 
+    def set_aside(self, attempt: Attempt, message: str) -> None:
+        """The pod overran its time. Its history says so, to this leader and to the next."""
+        attempt.history = replace(attempt.history, overran=True)
+        self.slow_lane.mark(attempt.pod.namespace)
+        self._metrics.set_aside.inc()
+        self.failed(attempt, f"set aside: {message}")
+
     def wake(self) -> None:
         """Between cycles: release the parked pods that recent changes could help."""
         while self._stopped_evictions:
@@ -124,7 +147,7 @@ class Outcomes:
             self._eviction_stopped(attempt, problem)
         while self.binder.abandoned:
             self._abandon(self.binder.abandoned.popleft())
-        for pod in self._engine.woken():
+        for pod in self._engine.woken(for_seconds(_WAKE_FOR_AT_MOST)):
             self._wake(pod.uid, "ClusterEvent")
         overdue = time.monotonic() - _PARKED_AT_MOST
         while self._parked and self._parked[uid := next(iter(self._parked))].since < overdue:
@@ -138,7 +161,9 @@ class Outcomes:
         binding = self.binder.settle(uid) if self._log.settle(uid) else None
         if binding and (gone or not pod.node_name):
             self._engine.release(uid)
-        if not pending:
+        if uid in self._services.cache.gated:
+            self._hold_back(pod)
+        elif not pending:
             if uid in self._queues or binding:
                 self._leave(pod, binding, gone)
             if gone and pod.scheduler_name in self._services.settings.config.profiles:
@@ -154,17 +179,25 @@ class Outcomes:
         else:
             self.conditions.check(uid)
 
-    def _leave(self, pod: Pod, binding: Binding | None, gone: bool) -> None:
-        """The pod's wait is over: it is bound, or being deleted."""
-        uid = pod.uid
-        if self.volumes.waits.pop(uid, None):
+    def _hold_back(self, pod: Pod) -> None:
+        if pod.uid not in self._log.open:
+            self._dequeue(pod.uid)
+        if not pod.gated:  # the API server reports its own gates
+            self._events.failed(pod, self._engine.gate_of(pod.uid))
+
+    def _dequeue(self, uid: str) -> None:
+        if self.waits.by_uid.pop(uid, None):
             self._engine.release(uid)
         self._queues.drop(uid)
-        self.window.deferred.pop(uid, None)
+        self.undefer(uid)
         self._preempting.pop(uid, None)
         self.popped(uid)
         self.conditions.forget(uid)
-        self._events.forget(uid)
+
+    def _leave(self, pod: Pod, binding: Binding | None, gone: bool) -> None:
+        """The pod's wait is over: it is bound, or being deleted."""
+        self._dequeue(pod.uid)
+        self._events.forget(pod.uid)
         attempt = binding.attempt if binding else None
         bound = bool(pod.node_name) and not gone
         if binding and bound and pod.node_name == binding.intent.node:

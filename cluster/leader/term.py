@@ -80,7 +80,7 @@ class Term:
         if self.writing_since:
             return "a write of the Lease"
         if self._caught_up:
-            return self._cycle.waiting_on
+            return self._cycle.intake.waiting_on
         if unfenced := self.fencer.count_suspects():
             return f"the fencing of {unfenced} pending {'pod' if unfenced == 1 else 'pods'}"
         return "its pod watch, to catch up with the last leader"
@@ -120,7 +120,7 @@ class Term:
                 self.outcomes.binder.inherit(intent)
             services.cache.on_pod = self.outcomes.pod_changed
             with _tracer.start_as_current_span("reconcile"):
-                await self._cycle.reconcile()
+                await self._cycle.intake.reconcile()
             _log.info(
                 "Leading epoch %d, with %d inherited intents and %d pending pods.",
                 self.log.epoch,

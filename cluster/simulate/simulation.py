@@ -13,9 +13,10 @@ from msgspec.structs import replace
 from cluster.simulate import nodes
 from cluster.simulate.objects import Inventory, Manifest
 from cluster.simulate.outages import UNREACHABLE
-from workers.engine import BindVolume, Engine, Explanation, Placed, SchedulerConfig, Unschedulable
+from workers.engine import Engine, Explanation, Placed, SchedulerConfig, Unschedulable
 from workers.model import KINDS, Node, Pod, Record
 from workers.model.storage import ClaimRef
+from workers.state.storage import BindVolume, VolumeWrite
 
 _BATCH_SIZE = 128
 _DEFAULT_SCHEDULER = "default-scheduler"
@@ -79,6 +80,8 @@ class Simulation:
             self._cycle()
             for pod in self._engine.woken():
                 self._enqueue(pod)
+            for pod in self._engine.regated():
+                self._admit(pod)
 
     def pending(self) -> list[str]:
         """The pods that needed a node and have none."""
@@ -113,8 +116,11 @@ class Simulation:
         self._arrival.setdefault(pod.key, len(self._arrival))
         self.outcomes[pod.key] = Outcome(pod, moved_from=moved_from)
         self._engine.apply(pod)
-        if pod.gated:
-            self.outcomes[pod.key].message = "waiting for its scheduling gates to be removed"
+        self._admit(pod)
+
+    def _admit(self, pod: Pod) -> None:
+        if reason := self._engine.gate(pod):
+            self.outcomes[pod.key].message = reason
         else:
             self._enqueue(pod)
 
@@ -127,7 +133,8 @@ class Simulation:
     def _cycle(self) -> None:
         keys = [heapq.heappop(self._queue)[-1] for _ in range(min(_BATCH_SIZE, len(self._queue)))]
         self._queued.difference_update(keys)
-        pods = [self.outcomes[key].pod for key in keys]
+        # A member of a group may have been placed with the others since it was queued.
+        pods = [self.outcomes[key].pod for key in keys if self.outcomes[key].node is None]
         decisions = []
         for decision in self._engine.place(self._engine.plan(pods)):
             decisions.append(decision)
@@ -143,11 +150,15 @@ class Simulation:
                 for victim in decision.victims:
                     self._evict(victim, decision)
                 self._enqueue(decision.pod)
-        for pod in pods[len(decisions) :]:
-            self._enqueue(pod)
+        decided = {decision.pod.key for decision in decisions}
+        for pod in pods:
+            if pod.key not in decided:
+                self._enqueue(pod)
 
     def _bind(self, placed: Placed) -> None:
-        for write in placed.volume_writes:
+        for write in placed.writes:
+            if not isinstance(write, VolumeWrite):
+                continue  # nothing here can play the part of whoever reads it
             claim = write.claim
             if isinstance(write, BindVolume):
                 reference = ClaimRef(claim.namespace, claim.name, claim.uid)

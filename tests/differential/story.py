@@ -14,8 +14,9 @@ from tests.reference import scheduler, volumes
 from tests.reference.generator.changes import change
 from tests.reference.generator.world import PREEMPTED, World
 from tests.reference.objects import Cluster, key, name, priority
-from workers.engine import BindVolume, Engine, Placed, tie_rank
+from workers.engine import Engine, Placed, tie_rank
 from workers.model import KINDS, parse
+from workers.state.storage import BindVolume
 
 
 @dataclass
@@ -153,7 +154,7 @@ class Story:
     def _write_volumes(self, pod, decision):
         node = self.cluster.get("Node", decision.node)
         _, taken, provision = volumes.plan_claims(self._begin(pod), node)
-        assert decision.waits_for_volumes == bool(taken or provision)
+        assert decision.waits == bool(taken or provision)
         expected = set()
         for volume_name, claim in taken.items():
             volume = self.cluster.get("PersistentVolume", volume_name)
@@ -168,7 +169,7 @@ class Story:
                 self.cluster.put(edited(claim, "metadata", annotations=selected))
         assert expected == {
             (write.claim.name, write.volume.name if isinstance(write, BindVolume) else write.node)
-            for write in decision.volume_writes
+            for write in decision.writes
         }
 
     def _park(self, pod, decision, verdict):

@@ -19,30 +19,30 @@ class Workers:
 
     def __init__(self, engine, count, dice):
         self.dice = dice
-        self.feeds = [ShardSender(engine) for _ in range(count)]
-        self.mirrors = [ShardReplica(None) for _ in range(count)]
+        self.senders = [ShardSender(engine) for _ in range(count)]
+        self.replicas = [ShardReplica(None) for _ in range(count)]
         self.answered_shards = 0
         self._deal()
 
     def _deal(self):
         """Now and then some shards go to nobody, and so stay with the leader."""
-        hands = len(self.feeds) + (not self.feeds or self.dice.random() < 0.3)
+        hands = len(self.senders) + (not self.senders or self.dice.random() < 0.3)
         self.owners = [self.dice.randrange(hands) for _ in range(SHARDS)]
 
     def evaluate(self, batch):
         if self.dice.random() < 0.1:
             self._deal()
         answers = []
-        for worker, feed in enumerate(self.feeds):
+        for worker, sender in enumerate(self.senders):
             shards = frozenset(s for s, owner in enumerate(self.owners) if owner == worker)
-            request = feed.request(batch, shards)
+            request = sender.request(batch, shards)
             fault = self.dice.choice([None] * 12 + ["request lost", "reply lost", "restart"])
             if fault == "restart":
-                self.mirrors[worker] = ShardReplica(None)
+                self.replicas[worker] = ShardReplica(None)
             if fault != "request lost":
-                reply = self.mirrors[worker].handle(request).reply
+                reply = self.replicas[worker].handle(request).reply
                 if fault != "reply lost":
-                    answers.append(feed.accept(reply))
+                    answers.append(sender.accept(reply))
         self.answered_shards += sum(len(answer.shards) for answer in answers)
         return answers
 
@@ -54,7 +54,7 @@ def essentials(decision):
             decision.node,
             decision.feasible,
             decision.ranking,
-            decision.volume_writes,
+            decision.writes,
         )
     victims = {victim.key for victim in decision.victims}
     return decision.pod.key, decision.message, decision.plugins, decision.nominated_node, victims

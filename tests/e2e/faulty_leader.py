@@ -11,13 +11,13 @@ placed, plan = Outcomes.placed, Engine.plan
 def placed_with_a_bug(outcomes, attempt, decision):
     if attempt.pod.labels.get("bug") == "placed":
         raise RuntimeError("a bug in placed")
-    placed(outcomes, attempt, decision)
+    return placed(outcomes, attempt, decision)
 
 
-def plan_with_a_bug(engine, pods):
+def plan_with_a_bug(engine, pods, keep_going):
     if any(pod.labels.get("bug") == "plan" for pod in pods):
         raise RuntimeError("a bug in plan")
-    return plan(engine, pods)
+    return plan(engine, pods, keep_going)
 
 
 if __name__ == "__main__":

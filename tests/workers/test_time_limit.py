@@ -3,7 +3,7 @@ import time
 
 import pytest
 
-from workers.framework.overrun import Overrun
+from workers.state.overrun import Overrun
 from workers.time_limit import TimeLimit
 
 pytestmark = pytest.mark.timeout(method="thread")  # the usual method needs the same signal

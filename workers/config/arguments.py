@@ -6,9 +6,9 @@ from msgspec import Meta
 
 from workers.config import selectors
 from workers.config.errors import FieldError, FieldPath, field_error
-from workers.config.plugin_sets import NO_DYNAMIC_RESOURCES, Chosen, Warn, check_name
+from workers.config.plugin_sets import NO_DYNAMIC_RESOURCES, Warn, check_name
 from workers.config.validation import NOT_EMPTY, Fields, check
-from workers.engine import parse_args, registry
+from workers.engine import Profile, parse_args, registry
 from workers.framework.args import Args
 from workers.model import ModelError
 
@@ -37,7 +37,7 @@ _RULES: dict[str, dict[str, Any]] = {
 
 
 def read(
-    entries: list[tuple[str, Any]], chosen: Chosen, path: FieldPath, warn: Warn
+    entries: list[tuple[str, Any]], chosen: Profile, path: FieldPath, warn: Warn
 ) -> dict[str, Args]:
     """`entries` are plugins' names, each with its arguments as they were written."""
     parsed = {}
@@ -58,7 +58,7 @@ def read(
                 parsed[name] = parse_args(name, args)
             except ModelError as error:
                 raise field_error(error, where) from None
-            if name not in chosen:
+            if name not in chosen.plugins:
                 warn((*path, index), f"{name} is not enabled in this profile")
     return parsed
 

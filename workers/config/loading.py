@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta
+from msgspec import Meta, structs
 
 from workers.config import arguments, documents, plugin_sets, selectors
 from workers.config.errors import FieldError, FieldPath, InputError, printable, quote, spell
@@ -197,12 +197,8 @@ def _profiles(
             (entry.name, _at(written, (*path, "pluginConfig", position, "args")) or {})
             for position, entry in enumerate(profile.plugin_config)
         ]
-        profiles[name] = Profile(
-            filters=chosen.filters,
-            scores=chosen.scores,
-            preemption=chosen.preemption,
-            args=arguments.read(configured, chosen, (*path, "pluginConfig"), warn),
-        )
+        args = arguments.read(configured, chosen, (*path, "pluginConfig"), warn)
+        profiles[name] = structs.replace(chosen, args=args)
     return profiles
 
 

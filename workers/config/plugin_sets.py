@@ -1,17 +1,16 @@
 """Which plugins a profile runs: its `plugins` field, merged with the defaults as upstream does.
 
-Berth's plugins have a filter and a score. kube-scheduler's other extension points are still
+Berth lacks some of kube-scheduler's extension points, such as preFilter and bind. They are still
 resolved, so that a configuration either means the same here, or is warned about, or is refused.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Annotated
 
 from workers.config.errors import FieldError, FieldPath, quote, suggest
 from workers.config.validation import NOT_EMPTY, Count, Fields, refuse_unknown
-from workers.engine import DEFAULT_FILTERS, DEFAULT_SCORES, installed_plugins, registry
-from workers.framework.registry import PluginLoadError
+from workers.engine import DEFAULT_SCORES, Profile, installed_plugins, registry
+from workers.framework.registry import BUILT_IN, PluginLoadError
 
 Warn = Callable[[FieldPath, str], None]
 
@@ -32,9 +31,18 @@ _POINTS = (
     "postBind",
 )
 
-# Where upstream's plugins extend its framework, beyond the filter and score that Berth's have.
+# The part of a `Plugin` that each point enables. A group takes the place of upstream's permit.
+_PARTS = {
+    "preEnqueue": "pre_enqueue",
+    "permit": "group",
+    "filter": "filter",
+    "score": "score",
+    "postFilter": "post_filter",
+    "reserve": "reserve",
+    "preBind": "pre_bind",
+}
+# The points that upstream's plugins extend and Berth's do not.
 _OTHER_POINTS = {
-    "SchedulingGates": ("preEnqueue",),
     "PrioritySort": ("queueSort",),
     "TaintToleration": ("preScore",),
     "NodeAffinity": ("preFilter", "preScore"),
@@ -42,16 +50,18 @@ _OTHER_POINTS = {
     "NodeResourcesFit": ("preFilter", "preScore"),
     "VolumeRestrictions": ("preFilter",),
     "NodeVolumeLimits": ("preFilter",),
-    "VolumeBinding": ("preFilter", "preScore", "score", "reserve", "preBind"),
+    "VolumeBinding": ("preFilter", "preScore", "score"),
     "VolumeZone": ("preFilter",),
     "PodTopologySpread": ("preFilter", "preScore"),
     "InterPodAffinity": ("preFilter", "preScore"),
     "DynamicResources": ("preEnqueue", "preFilter", "filter", "postFilter", "reserve", "preBind"),
-    "DefaultPreemption": ("preEnqueue", "postFilter"),
+    "DefaultPreemption": ("preEnqueue",),
     "NodeResourcesBalancedAllocation": ("preScore",),
     "DefaultBinder": ("bind",),
 }
-_DEFAULTS = tuple(dict.fromkeys((*DEFAULT_FILTERS, *DEFAULT_SCORES, *_OTHER_POINTS)))
+_DEFAULTS = tuple(
+    dict.fromkeys([*(name for name in BUILT_IN if BUILT_IN[name].default), *_OTHER_POINTS])
+)
 
 NO_DYNAMIC_RESOURCES = "a pod with resourceClaims always stays Pending with a SchedulerError"
 _ALWAYS_ON = {
@@ -85,18 +95,6 @@ class PluginSet(Fields, frozen=True):
     disabled: tuple[Entry, ...] = ()
 
 
-@dataclass(frozen=True)
-class Chosen:
-    filters: tuple[str, ...]
-    scores: dict[str, int]
-    preemption: bool
-
-    def __contains__(self, plugin: str) -> bool:
-        if plugin == "DefaultPreemption":
-            return self.preemption
-        return plugin in self.filters or plugin in self.scores
-
-
 def check_name(name: str, path: FieldPath) -> None:
     if name in _RETIRED:
         raise FieldError(path, f"Kubernetes has retired {name}; use {_RETIRED[name]}")
@@ -109,7 +107,7 @@ def check_name(name: str, path: FieldPath) -> None:
         raise FieldError(path, str(error)) from None
 
 
-def resolve(plugins: dict[str, PluginSet], path: FieldPath, warn: Warn) -> Chosen:
+def resolve(plugins: dict[str, PluginSet], path: FieldPath, warn: Warn) -> Profile:
     for point, written in plugins.items():
         if point not in (*_POINTS, _MULTI_POINT):
             refuse_unknown((*path, point), (*_POINTS, _MULTI_POINT))
@@ -120,14 +118,22 @@ def resolve(plugins: dict[str, PluginSet], path: FieldPath, warn: Warn) -> Chose
     at = {point: _expand(point, plugins.get(point, PluginSet()), everywhere) for point in _POINTS}
     _check_together(at, path, warn)
 
-    def ours(name: str, part: str) -> bool:
-        return getattr(registry().get(name), part, None) is not None
+    def ours(point: str) -> tuple[str, ...]:
+        return tuple(name for name in at[point] if _has_part(name, point))
 
-    return Chosen(
-        filters=tuple(name for name in at["filter"] if ours(name, "filter")),
-        scores={name: weight for name, weight in at["score"].items() if ours(name, "score")},
-        preemption="DefaultPreemption" in at["postFilter"],
+    return Profile(
+        pre_enqueue=tuple(dict.fromkeys(("SchedulingGates", *ours("preEnqueue")))),
+        groups=ours("permit"),
+        filters=ours("filter"),
+        scores={name: at["score"][name] for name in ours("score")},
+        post_filters=ours("postFilter"),
+        reserve=ours("reserve"),
+        pre_bind=ours("preBind"),
     )
+
+
+def _has_part(name: str, point: str) -> bool:
+    return point in _PARTS and getattr(registry().get(name), _PARTS[point], None) is not None
 
 
 def _extends(name: str, point: str) -> bool:
@@ -135,7 +141,7 @@ def _extends(name: str, point: str) -> bool:
         return True
     if name in installed_plugins():
         point = {"preFilter": "filter", "preScore": "score"}.get(point, point)
-    return point in ("filter", "score") and getattr(registry().get(name), point, None) is not None
+    return _has_part(name, point)
 
 
 def _weights(written: PluginSet) -> dict[str, int]:

@@ -1,12 +1,20 @@
-"""Decides which node each pod gets. Pure: no I/O and no clock."""
+"""Decides which node each pod gets. Pure: no I/O and no clock. It names no plugin."""
 
-from workers.engine.classes import Batch
+from workers.engine.batch import Batch
+from workers.engine.batch_state import Answer
 from workers.engine.core import Engine
-from workers.engine.decisions import Decision, Evaluation, Failed, Placed, RankedNode, Unschedulable
+from workers.engine.decisions import (
+    Decision,
+    Evaluation,
+    Failed,
+    Gated,
+    Placed,
+    RankedNode,
+    Unschedulable,
+)
 from workers.engine.explain import Explanation, FailedRule, NearMiss, PreemptionOutlook
-from workers.engine.queries import PluginError
-from workers.engine.round import Answer
 from workers.engine.ties import tie_rank
+from workers.framework.calls import PluginError
 from workers.framework.profile import (
     DEFAULT_FILTERS,
     DEFAULT_SCORES,
@@ -17,7 +25,6 @@ from workers.framework.profile import (
 )
 from workers.framework.registry import PluginLoadError, installed_plugins, registry
 from workers.state.shards import ALL_SHARDS, SHARDS, shard_of
-from workers.state.storage import BindVolume, SelectNode, VolumeProgress, VolumeWrite
 
 __all__ = [
     "ALL_SHARDS",
@@ -26,13 +33,13 @@ __all__ = [
     "SHARDS",
     "Answer",
     "Batch",
-    "BindVolume",
     "Decision",
     "Engine",
     "Evaluation",
     "Explanation",
     "Failed",
     "FailedRule",
+    "Gated",
     "NearMiss",
     "Placed",
     "PluginError",
@@ -41,10 +48,7 @@ __all__ = [
     "Profile",
     "RankedNode",
     "SchedulerConfig",
-    "SelectNode",
     "Unschedulable",
-    "VolumeProgress",
-    "VolumeWrite",
     "default_config",
     "installed_plugins",
     "parse_args",

@@ -1,37 +1,21 @@
-"""Grouping pods into classes: pods of one class give every plugin the same input."""
+"""Sorting pods into classes: pods of one class give every plugin the same input."""
 
-from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from typing import Any
 
-from msgspec import json
-
-from workers.engine.queries import PluginError, Query, Step
-from workers.framework.api import Rejected
-from workers.framework.profile import Profile, SchedulerConfig
-from workers.model import Pod
+from workers.engine.decisions import PodRejection
+from workers.engine.pipeline import Pipeline
+from workers.framework.calls import PluginError, Step
+from workers.framework.extension import Rejected
+from workers.framework.profile import SchedulerConfig
+from workers.framework.queries import Query, RuleStep
+from workers.model import Pod, limits
 from workers.state.cluster import Cluster
+from workers.state.overrun import PLUGIN_FAULTS, Unlimited
 
-
-class Pipeline:
-    """A profile with its plugins made."""
-
-    def __init__(self, profile: Profile, steps: dict[Hashable, Step]) -> None:
-        def step(name: str, is_filter: bool) -> Step:
-            args = profile.args_of(name)
-            key = (name, is_filter, json.encode(args))
-            return steps.get(key) or steps.setdefault(key, Step(name, is_filter, args))
-
-        self.profile = profile
-        self.filters: list[Step] = []
-        self.weights: dict[Step, int] = {}
-        self.error = ""
-        try:
-            self.filters = [step(name, True) for name in profile.filters]
-            self.weights = {step(name, False): weight for name, weight in profile.scores.items()}
-        except PluginError as error:
-            self.error = str(error)
-        self.total_weight = sum(self.weights.values()) or 1
-        self.has_external = any(step.external for step in (*self.filters, *self.weights))
+Tokens = Mapping[Step[Any], Hashable]
+"""Plugins' wake tokens at some moment."""
 
 
 @dataclass(eq=False, slots=True)
@@ -39,92 +23,102 @@ class PodClass:
     pipeline: Pipeline
     priority: int
     may_preempt: bool
+    tokens: Tokens
+    """From when the inputs were prepared."""
     filters: tuple[Query, ...] = ()
     scores: tuple[Query, ...] = ()
-    rejection: tuple[str, str] | None = None
-    """The plugin that ruled out every node while preparing, and its message."""
+    rejection: PodRejection | None = None
     error: str = ""
+    overran: bool = False
 
     def filter_key(self) -> Hashable:
         """Equal, across batches, for classes that fit the same nodes and have the same victims."""
         keys = tuple([query.key for query in self.filters])
         return self.pipeline, self.priority, self.may_preempt, self.rejection, keys
 
-
-@dataclass(eq=False)
-class Batch:
-    pods: Sequence[Pod]
-    classes: list[PodClass] = field(default_factory=list)
-    class_of: list[PodClass] = field(default_factory=list)
-    """For each pod, in order."""
-    queries: list[Query] = field(default_factory=list)
-    """The distinct node-local queries, which workers can answer."""
-    rejected_winners: int = 0
-    """How often a worker's answer led to a node that the leader's own table refused."""
+    def fail(self, error: PluginError) -> None:
+        self.error, self.overran = str(error), error.overran
 
 
-class Planner:
-    def __init__(self, config: SchedulerConfig, cluster: Cluster) -> None:
-        self._cluster = cluster
-        steps: dict[Hashable, Step] = {}
-        self.pipelines = {name: Pipeline(p, steps) for name, p in config.profiles.items()}
-        self._default = next(iter(self.pipelines.values()))
+class Pipelines(dict[str, Pipeline]):
+    """By scheduler name."""
 
-    def plan(self, pods: Iterable[Pod]) -> Batch:
-        batch = Batch(list(pods))
-        queries: dict[Hashable, Query] = {}
-        by_looks: dict[Hashable, PodClass] = {}
-        by_inputs: dict[Hashable, PodClass] = {}
-        for pod in batch.pods:
-            pipeline = self.pipelines.get(pod.scheduler_name, self._default)
-            # The built-in plugins read no more than this, but for the names of ephemeral volumes.
-            looks: Hashable = (
-                pipeline,
-                pod.spec,
-                pod.namespace,
-                id(pod.labels),
-                pod.controller,
-                pod.priority,
-                pod.node_name,
-                pod.uid if pipeline.has_external or pod.spec.volumes else "",
-            )
-            cls = by_looks.get(looks)
-            if cls is None:
-                cls = self._classify(pod, pipeline, queries)
-                inputs = (cls.priority, cls.may_preempt, cls.rejection, cls.error)
-                cls = by_inputs.setdefault((pipeline, cls.filters, cls.scores, inputs), cls)
-                by_looks[looks] = cls
-            batch.class_of.append(cls)
-        batch.classes = list(by_inputs.values())
-        batch.queries = [query for query in queries.values() if query.step.local]
-        return batch
+    def __init__(self, config: SchedulerConfig) -> None:
+        made: dict[Hashable, Any] = {}
+        super().__init__({name: Pipeline(p, made) for name, p in config.profiles.items()})
 
-    def classify(self, pod: Pod) -> PodClass:
-        """A pod of another scheduler is judged by the first profile."""
-        return self._classify(pod, self.pipelines.get(pod.scheduler_name, self._default), {})
+    def __missing__(self, scheduler_name: str) -> Pipeline:
+        """A question about another scheduler's pod is answered by the first profile."""
+        return next(iter(self.values()))
 
-    def _classify(self, pod: Pod, pipeline: Pipeline, queries: dict[Hashable, Query]) -> PodClass:
-        cls = PodClass(pipeline, pod.priority, pod.spec.may_preempt, error=pipeline.error)
+
+class Classifier:
+    """Valid while the cluster does not change. Equal pods get the very same class."""
+
+    def __init__(self, pipelines: Pipelines, cluster: Cluster, limit: Unlimited) -> None:
+        self.queries: dict[Hashable, Query] = {}
+        self.classes: dict[Hashable, PodClass] = {}
+        self._pipelines, self._cluster, self._limit = pipelines, cluster, limit
+        self._by_template: dict[Hashable, PodClass] = {}
+        self._tokens: dict[Pipeline, Tokens] = {}
+
+    def class_of(self, pod: Pod) -> PodClass:
+        pipeline = self._pipelines[pod.scheduler_name]
+        # The built-in plugins read no more than this, but for the names of ephemeral volumes.
+        template = (
+            pipeline,
+            pod.spec,
+            pod.namespace,
+            id(pod.labels),
+            pod.controller,
+            pod.priority,
+            pod.node_name,
+            pod.uid if pipeline.has_external or pod.spec.volumes else "",
+        )
+        cls = self._by_template.get(template)
+        if cls is None:
+            cls = self._prepare(pod, pipeline)
+            rest = (cls.priority, cls.may_preempt, cls.rejection, cls.error)
+            cls = self.classes.setdefault((pipeline, cls.filters, cls.scores, rest), cls)
+            self._by_template[template] = cls
+        return cls
+
+    def tokens(self, pipeline: Pipeline) -> Tokens:
+        if pipeline not in self._tokens:
+            steps: tuple[Step[Any], ...]
+            steps = (*pipeline.groups, *pipeline.filters, *pipeline.weights, *pipeline.post_filters)
+            with self._limit:
+                self._tokens[pipeline] = {
+                    step: step.wake_token(self._cluster) for step in steps if step.may_wake
+                }
+        return self._tokens[pipeline]
+
+    def _prepare(self, pod: Pod, pipeline: Pipeline) -> PodClass:
+        cls = PodClass(pipeline, pod.priority, pod.spec.may_preempt, self.tokens(pipeline))
+        cls.error = pipeline.error or limits.exceeded(pod)
         if pod.spec.has_resource_claims:
             cls.error = "the pod has resourceClaims, and Berth does not support dynamic resources"
         if cls.error:
             return cls
         filters: list[Query] = []
         scores: list[Query] = []
-        for steps, found in ((pipeline.filters, filters), (pipeline.weights, scores)):
-            for step in steps:
-                try:
-                    input = step.rule.prepare(pod, self._cluster)
-                    if input is not None:
-                        key = (step, input)
-                        if (query := queries.get(key)) is None:
-                            query = queries[key] = Query(step, input, key)
-                        found.append(query)
-                except Rejected as rejected:
-                    cls.rejection = (step.name, str(rejected))
-                    return cls
-                except Exception as error:
-                    cls.error = str(step.blame(error))
-                    return cls
+        with self._limit:
+            for steps, found in ((pipeline.filters, filters), (pipeline.weights, scores)):
+                for step in steps:
+                    try:
+                        if (input := step.rule.prepare(pod, self._cluster)) is not None:
+                            found.append(self._query(step, input))
+                    except Rejected as rejected:
+                        cls.rejection = PodRejection(step.name, str(rejected))
+                        return cls
+                    except PLUGIN_FAULTS as error:
+                        cls.fail(step.blame(error))
+                        return cls
         cls.filters, cls.scores = tuple(filters), tuple(scores)
         return cls
+
+    def _query(self, step: RuleStep, input: Hashable) -> Query:
+        key = (step, input)
+        if (query := self.queries.get(key)) is None:
+            query = self.queries[key] = Query(step, input, key)
+        return query

@@ -4,8 +4,15 @@ from collections.abc import Mapping
 
 from msgspec import Struct
 
+from workers.framework.points import Write
 from workers.model import Pod
-from workers.state.storage import VolumeWrite
+
+
+class PodRejection(Struct, frozen=True):
+    """A plugin's reason to reject a pod before any node is looked at."""
+
+    plugin: str
+    reason: str
 
 
 class RankedNode(Struct, frozen=True, gc=False):
@@ -23,8 +30,10 @@ class Placed(Struct, frozen=True):
     ranking: tuple[RankedNode, ...]
     """The winner and up to two more. Empty if the pod took its nominated node, unscored."""
     feasible: int
-    waits_for_volumes: bool = False
-    volume_writes: tuple[VolumeWrite, ...] = ()
+    writes: tuple[Write, ...] = ()
+    """What its Reserve plugins ask to have written before the bind."""
+    waits: bool = False
+    """It must not be bound until its writes are made and `Engine.pre_bind` finds it ready."""
 
 
 class Unschedulable(Struct, frozen=True):
@@ -33,12 +42,18 @@ class Unschedulable(Struct, frozen=True):
     pod: Pod
     message: str
     plugins: frozenset[str]
+    """Those that rejected it. Empty only if there are no nodes."""
     nominated_node: str | None = None
     """None keeps the pod's nomination, and "" clears it."""
     victims: tuple[Pod, ...] = ()
     displaced: tuple[Pod, ...] = ()
     """Pods of lower priority that lose their nomination to the same node."""
     preemption_tried: bool = False
+    unfinished: bool = False
+    """A PostFilter ran out of time, so the pod is woken at once."""
+    rejection: PodRejection | None = None
+    cluster_wide: bool = False
+    """A cluster-wide filter had a say, so a change in one place may open a node elsewhere."""
 
 
 class Failed(Struct, frozen=True):
@@ -46,9 +61,18 @@ class Failed(Struct, frozen=True):
 
     pod: Pod
     message: str
+    overran: bool = False
+    """It used up its time, and would do so again."""
 
 
-Decision = Placed | Unschedulable | Failed
+class Gated(Struct, frozen=True):
+    """A PreEnqueue plugin holds the pod back again. `Engine.ungated` will return it."""
+
+    pod: Pod
+    message: str
+
+
+Decision = Placed | Unschedulable | Failed | Gated
 
 
 class Evaluation(Struct, frozen=True):

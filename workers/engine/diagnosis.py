@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from workers.engine.judge import Verdict
+from workers.engine.decisions import PodRejection
+from workers.engine.filter_runner import Verdict
+from workers.framework.messages import unavailable
 from workers.state.table import Rows
 
-NO_NODES = "no nodes available to schedule pods"
 
-
-class Rejection(NamedTuple):
+class NodeRejection(NamedTuple):
     """Nodes that fail the same filter in the same way."""
 
     plugin: str
@@ -20,13 +20,13 @@ class Rejection(NamedTuple):
     rows: Rows
 
     @classmethod
-    def of(cls, verdict: Verdict, rows: Rows) -> "Rejection":
+    def of(cls, verdict: Verdict, rows: Rows) -> "NodeRejection":
         query, code = verdict
-        return cls(query.step.name, query.reasons(code), query.resolvable(code), rows)
+        return cls(query.step.name, verdict.reasons, query.resolvable(code), rows)
 
 
 class Diagnosis:
-    def __init__(self, nodes: int, rejections: list[Rejection], message: str = "") -> None:
+    def __init__(self, nodes: int, rejections: list[NodeRejection], message: str = "") -> None:
         self.rejections = rejections
         self.plugins = frozenset(rejection.plugin for rejection in rejections)
         self.message = message or unavailable(nodes, _count_reasons(rejections))
@@ -35,25 +35,15 @@ class Diagnosis:
         """The rows on which evicting pods might help."""
 
     @classmethod
-    def of_all(cls, rows: Rows, plugin: str, reason: str) -> "Diagnosis":
+    def of_all(cls, rows: Rows, rejection: PodRejection) -> "Diagnosis":
+        plugin, reason = rejection.plugin, rejection.reason
         message = f"0/{len(rows)} nodes are available: {reason}."
-        return cls(len(rows), [Rejection(plugin, (reason,), False, rows)], message)
+        return cls(len(rows), [NodeRejection(plugin, (reason,), False, rows)], message)
 
 
-def _count_reasons(rejections: list[Rejection]) -> Counter[str]:
+def _count_reasons(rejections: list[NodeRejection]) -> Counter[str]:
     counts: Counter[str] = Counter()
     for rejection in rejections:
         for reason in rejection.reasons:
             counts[reason] += len(rejection.rows)
     return counts
-
-
-def unavailable(nodes: int, counts: Counter[str]) -> str:
-    # Sorted as text, so "10 x" comes before "2 y".
-    items = sorted(f"{count} {reason}" for reason, count in counts.items() if count)
-    return f"0/{nodes} nodes are available: {', '.join(items)}."
-
-
-def is_ruled_out(message: str) -> bool:
-    """Whether the message gives one reason for the whole pod, rather than counts of nodes."""
-    return not message.partition(": ")[2][:1].isdigit()

@@ -7,16 +7,19 @@ import numpy as np
 from msgspec import Struct
 
 from workers.engine.attempt import Attempts
+from workers.engine.batch_state import BatchState
 from workers.engine.classes import PodClass
-from workers.engine.decisions import Evaluation, Placed, RankedNode, Unschedulable
-from workers.engine.diagnosis import NO_NODES
-from workers.engine.judge import Judge, RuledOut, Verdict
-from workers.engine.preemption import Preemption
-from workers.engine.queries import PluginError, Query
-from workers.engine.round import Round, World
-from workers.engine.view import View
+from workers.engine.decisions import Evaluation, Placed, PodRejection, RankedNode, Unschedulable
+from workers.engine.feasibility import Feasibility
+from workers.engine.filter_runner import FilterRunner, PodRejected, Verdict
+from workers.engine.scoring import Scoring
+from workers.engine.state import EngineState
 from workers.framework.api import IMPOSSIBLE, PINNED_ELSEWHERE, Advice, Filter, Floats, Obstacle
+from workers.framework.calls import PluginError
+from workers.framework.messages import NO_NODES
+from workers.framework.queries import Query
 from workers.model import Pod
+from workers.state.overrun import PLUGIN_FAULTS, Overrun
 from workers.state.table import Mask, Rows
 
 _NAMED_NODES = 20
@@ -55,6 +58,8 @@ class Explanation(Struct, frozen=True, kw_only=True):
     """The FailedScheduling message that an attempt would give now, or where the pod would go."""
     error: bool = False
     """The attempt would end in a SchedulerError."""
+    gate: str = ""
+    """Why the pod is not being tried. The rest says what would happen if it were."""
     feasible: int = 0
     ranking: tuple[RankedNode, ...] = ()
     rules: tuple[FailedRule, ...] = ()
@@ -67,24 +72,25 @@ class Explanation(Struct, frozen=True, kw_only=True):
     preemption: PreemptionOutlook | None = None
 
 
-def evaluate(world: World, pod: Pod) -> Evaluation:
-    cls, round, infos = world.planner.classify(pod), Round(world), world.table.infos
+def evaluate(state: EngineState, pod: Pod) -> Evaluation:
+    cls, batch, infos = state.classifier().class_of(pod), BatchState(state), state.table.infos
     if cls.error:
         raise PluginError(cls.error)
-    with world.nominations.lifted(pod) as nominated_node:
+    with state.nominations.lifted(pod) as nominated_node:
         try:
-            judge = Judge(cls, round)
-        except RuledOut as out:
-            return Evaluation({infos[r].node.name: (str(out),) for r in world.layout.rows()}, {})
-        view = View(cls, round)
+            runner = FilterRunner(cls, batch)
+        except PodRejected as rejected:
+            names = (infos[row].node.name for row in state.layout.rows())
+            return Evaluation(dict.fromkeys(names, (str(rejected),)), {})
+        feasibility = Feasibility(cls, batch)
         reasons = {
             infos[row].node.name: rejection.reasons
-            for rejection in view.diagnose(judge, nominated_node).rejections
+            for rejection in feasibility.diagnose(runner, nominated_node).rejections
             for row in rejection.rows
         }
-        if not len(rows := view.feasible(judge)):
+        if not len(rows := feasibility.rows(runner)):
             return Evaluation(reasons, {})
-        rating, weights = view.rate(rows), cls.pipeline.profile.scores
+        rating, weights = Scoring(cls, batch).rate(rows), cls.pipeline.profile.scores
         scores = {
             infos[row].node.name: {name: s * weights[name] for name, s in rating.scores(i).items()}
             for i, row in enumerate(rows)
@@ -92,28 +98,31 @@ def evaluate(world: World, pod: Pod) -> Evaluation:
         return Evaluation(reasons, scores)
 
 
-def explain(world: World, preemption: Preemption, pod: Pod) -> Explanation:
-    cls, attempts = world.planner.classify(pod), Attempts(Round(world), preemption)
+def explain(state: EngineState, pod: Pod) -> Explanation:
+    cls, attempts = state.classifier().class_of(pod), Attempts(BatchState(state))
     try:
-        decision = attempts.decide(pod, cls)
-        with world.nominations.lifted(pod) as nominated_node:
-            try:
-                survey = _Survey(attempts.view(cls), Judge(cls, attempts.round))
-            except RuledOut as out:
-                return _ruled_out(world, decision, out)
-            return _account(survey, decision, cls, nominated_node)
-    except PluginError as error:
-        return Explanation(pod=pod.key, nodes=world.table.count, message=str(error), error=True)
+        with state.limit:
+            decision = attempts.decide(pod, cls)
+            if isinstance(decision, Unschedulable) and decision.rejection:
+                return _rejected(state, decision, decision.rejection)
+            if not state.table.count:
+                return Explanation(
+                    pod=pod.key, nodes=0, message=NO_NODES, smallest_change="add a node"
+                )
+            with state.nominations.lifted(pod) as nominated_node:
+                survey = _Survey(attempts.feasibility(cls), FilterRunner(cls, attempts.batch))
+                return _account(survey, decision, cls, nominated_node)
+    except (PluginError, Overrun) as error:
+        return Explanation(pod=pod.key, nodes=state.table.count, message=str(error), error=True)
 
 
-def _ruled_out(world: World, decision: Placed | Unschedulable, out: RuledOut) -> Explanation:
-    assert isinstance(decision, Unschedulable)
+def _rejected(state: EngineState, decision: Unschedulable, rejection: PodRejection) -> Explanation:
     return Explanation(
         pod=decision.pod.key,
-        nodes=world.table.count,
+        nodes=state.table.count,
         message=decision.message,
-        rules=(_failed_rule(world, out.plugin, str(out), world.table.live()),),
-        smallest_change=f"no node can help until this is resolved: {out}",
+        rules=(_failed_rule(state, rejection.plugin, rejection.reason, state.table.live()),),
+        smallest_change=f"no node can help until this is resolved: {rejection.reason}",
         preemption=PreemptionOutlook(False, "evicting pods would not change that"),
     )
 
@@ -121,18 +130,16 @@ def _ruled_out(world: World, decision: Placed | Unschedulable, out: RuledOut) ->
 def _account(
     survey: "_Survey", decision: Placed | Unschedulable, cls: PodClass, nominated_node: str
 ) -> Explanation:
-    world, key = survey.world, decision.pod.key
+    state, key = survey.state, decision.pod.key
     if isinstance(decision, Placed):
         return Explanation(
             pod=key,
-            nodes=world.table.count,
+            nodes=state.table.count,
             message=f"fits now, and would go to {decision.node}",
             feasible=decision.feasible,
             ranking=decision.ranking,
             rules=survey.rules(),
         )
-    if decision.message == NO_NODES:
-        return Explanation(pod=key, nodes=0, message=NO_NODES, smallest_change="add a node")
     ranked = survey.nearest()
     node, obstacles = ranked[0]
     possible = [_near_miss(name, found) for name, found in ranked if _distance(found) < IMPOSSIBLE]
@@ -147,7 +154,7 @@ def _account(
             change = f"let it go to other nodes: it is tied to {node}, which {worst.detail}"
     return Explanation(
         pod=key,
-        nodes=world.table.count,
+        nodes=state.table.count,
         message=decision.message,
         rules=survey.rules(),
         nearest=tuple(possible[:_NEAREST]),
@@ -182,37 +189,44 @@ def _outlook(decision: Unschedulable, cls: PodClass, nominated_node: str) -> Pre
         victims = tuple(victim.key for victim in decision.victims)
         detail = f"evicting {', '.join(victims)} would make room on {node}"
         return PreemptionOutlook(True, detail, node, victims)
-    if not cls.pipeline.profile.preemption:
+    if not cls.pipeline.post_filters:
         return PreemptionOutlook(False, "preemption is off in this profile")
     if not cls.may_preempt:
         return PreemptionOutlook(False, "the pod's preemptionPolicy is Never")
-    if node is None:
+    if decision.unfinished:
+        return PreemptionOutlook(False, "the search for victims was cut short")
+    if node is None and nominated_node:
         detail = f"the pod is waiting for its victims to leave {nominated_node}"
         return PreemptionOutlook(True, detail, nominated_node)
     return PreemptionOutlook(False, f"evicting pods of priority below {cls.priority} opens no node")
 
 
-def _failed_rule(world: World, plugin: str, reason: str, failing: Mask) -> FailedRule:
-    by_name = world.layout.rows()
+def _failed_rule(state: EngineState, plugin: str, reason: str, failing: Mask) -> FailedRule:
+    by_name = state.layout.rows()
     rows = by_name[failing.take(by_name)]
-    names = tuple(world.table.infos[row].node.name for row in rows[:_NAMED_NODES])
+    names = tuple(state.table.infos[row].node.name for row in rows[:_NAMED_NODES])
     return FailedRule(plugin, reason, len(rows), names)
 
 
 class _Survey:
     """Every filter on every node."""
 
-    def __init__(self, view: View, judge: Judge) -> None:
-        self.world, self._judge = judge.world, judge
-        live = view.round.live
+    def __init__(self, feasibility: Feasibility, runner: FilterRunner) -> None:
+        self.state, self._runner = runner.engine, runner
+        live = feasibility.batch.live
         self._failing: dict[Verdict, Mask] = {}
-        for query in judge.cls.filters:
-            for code, rows in view.failures(judge, query, live):
+        passing = live.copy()
+        for query in runner.cls.filters:
+            try:
+                failures = list(feasibility.failures(runner, query, live))
+            except PluginError:  # a filter need only cope with nodes that passed those before it
+                failures = list(feasibility.failures(runner, query, passing))
+            for code, rows in failures:
                 self._failing.setdefault(Verdict(query, code), np.zeros_like(live))[rows] = True
-        passing = np.logical_and.reduce([live, *(~mask for mask in self._failing.values())])
+                passing[rows] = False
         self._advice: dict[Query, Advice | None] = {}
         self._held = {
-            r for _, rows in view.held_for_nominees(judge, passing) for r in rows.tolist()
+            r for _, rows in feasibility.held_for_nominees(runner, passing) for r in rows.tolist()
         }
 
     def rules(self) -> tuple[FailedRule, ...]:
@@ -222,15 +236,16 @@ class _Survey:
                 key = (query.step.name, reason)
                 failing[key] = mask | failing.get(key, False)
         if self._held:
-            held = np.zeros(len(self.world.table.infos), np.bool_)
+            held = np.zeros(len(self.state.table.infos), np.bool_)
             held[list(self._held)] = True
-            failing["DefaultPreemption", "node(s) hold their room for a nominated pod"] = held
-        rules = (_failed_rule(self.world, *key, mask) for key, mask in failing.items())
+            nominator = next(iter(self._runner.cls.pipeline.profile.post_filters), "PostFilter")
+            failing[nominator, "node(s) hold their room for a nominated pod"] = held
+        rules = (_failed_rule(self.state, *key, mask) for key, mask in failing.items())
         return tuple(sorted(rules, key=lambda rule: (-rule.count, rule.reason)))
 
     def nearest(self) -> list[tuple[str, list[Obstacle]]]:
         """Estimate every node's distance at once, then look closely at the best few."""
-        table, by_name = self.world.table, self.world.layout.rows()
+        table, by_name = self.state.table, self.state.layout.rows()
         distance = np.zeros(len(table.infos))
         distance[list(self._held)] = 1
         for verdict, mask in self._failing.items():
@@ -250,13 +265,13 @@ class _Survey:
         rule = query.step.rule
         if query not in self._advice and isinstance(rule, Filter):
             with _blamed_on(query):
-                self._advice[query] = rule.advise(query.input, self.world.cluster)
+                self._advice[query] = rule.advise(query.input, self.state.cluster)
         return self._advice.get(query)
 
     def _obstacles(self, row: int) -> list[Obstacle]:
         if row in self._held:
-            node = self.world.table.infos[row].node.name
-            ahead = self.world.nominations.ahead_of(self._judge.cls.priority, node)
+            node = self.state.table.infos[row].node.name
+            ahead = self.state.nominations.ahead_of(self._runner.cls.priority, node)
             names = ", ".join(sorted(pod.key for pod in ahead))
             return [Obstacle(f"holds its room for {names}", f"outrank or delete {names}")]
         failed = [verdict for verdict, mask in self._failing.items() if mask[row]]
@@ -270,9 +285,9 @@ class _Survey:
             if advice:
                 found = list(advice.obstacles(row))
             elif isinstance(rule, Filter):
-                found = list(rule.obstacles(query.input, self.world.table.infos[row], code))
+                found = list(rule.obstacles(query.input, self.state.table.infos[row], code))
             else:
-                found = list(self._judge.states[query].obstacles(row))
+                found = list(self._runner.states[query].obstacles(row))
         if found:
             return found
         reasons = query.reasons(code)
@@ -287,5 +302,5 @@ class _Survey:
 def _blamed_on(query: Query) -> Iterator[None]:
     try:
         yield
-    except Exception as error:
+    except PLUGIN_FAULTS as error:
         raise query.step.blame(error) from error

@@ -1,14 +1,13 @@
-"""What a plugin is: a filter, a score, or one of each, under one name."""
+"""Filters and scores that judge each node alone, and so can run on the workers."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
-from workers.framework.args import Args
-from workers.model import Node, Pod, Record
+from workers.framework.extension import Extension
+from workers.model import Pod
 from workers.state.cluster import Cluster
 from workers.state.table import Ints, NodeInfo, NodeTable, Rows
 
@@ -23,22 +22,6 @@ IMPOSSIBLE = 1e4
 """No likely change makes this node pass. The remedy is shown only if that holds of all nodes."""
 PINNED_ELSEWHERE = 1e8
 """The pod is tied to other nodes, so this one is not worth a mention."""
-
-
-class Objects(Protocol):
-    """The API objects that the scheduler watches."""
-
-    @property
-    def node_version(self) -> int:
-        """Moves when a node changes, so that what is worked out from all nodes can be kept."""
-
-    def nodes(self) -> Iterable[Node]: ...
-    def get(self, kind: str, key: str) -> Record | None: ...
-    def records(self, kind: str) -> Mapping[str, Record]: ...
-
-
-class Rejected(Exception):
-    """No node can take the pod, and evicting others would not help. The message says why."""
 
 
 class Obstacle(NamedTuple):
@@ -62,7 +45,7 @@ class Advice(Protocol):
     def obstacles(self, row: int) -> Iterable[Obstacle]: ...
 
 
-class Rule(Generic[Input]):
+class Rule(Extension, Generic[Input]):
     """Judges nodes by an input that `prepare` draws from the pod.
 
     Pods with equal inputs share one evaluation, results are cached by input, and the input is
@@ -80,15 +63,12 @@ class Rule(Generic[Input]):
             if (given := get_args(base)) and not isinstance(given[0], TypeVar):
                 cls.input_type = given[0]
 
-    def __init__(self, args: Any) -> None:
-        self.args = args
-
     def prepare(self, pod: Pod, cluster: Any) -> Input | None:
         """The input for this pod, or None to sit it out. `cluster` offers `Objects`."""
         raise NotImplementedError(f"{type(self).__name__} must define prepare")
 
 
-class Gate(Rule[Input]):
+class BaseFilter(Rule[Input]):
     """A rule that rejects nodes. A code of 0 passes; any other says which way the node failed."""
 
     reason: ClassVar[str] = ""
@@ -102,8 +82,12 @@ class Gate(Rule[Input]):
         return self.reads_usage
 
 
-class Filter(Gate[Input]):
+class Filter(BaseFilter[Input]):
     """Judges each node alone. Define `reject_node`, `reject`, or both if they agree."""
+
+    reads_only_free_room: ClassVar[bool] = False
+    """True promises that more of each resource free never turns a pass into a failure, and that
+    nothing else counts. Wake-ups then rule out many nodes with one call."""
 
     def reject_node(self, input: Input, info: NodeInfo) -> int:
         """True, or a positive code, if the pod cannot go to this node."""
@@ -157,13 +141,3 @@ _FIRST_ROW = np.zeros(1, np.intp)
 def _require_override(rule: object, base: type, method: str) -> None:
     if getattr(type(rule), method) is getattr(base, method):
         raise NotImplementedError(f"{type(rule).__name__} must define {method} or {method}_node")
-
-
-@dataclass(frozen=True)
-class Plugin:
-    """What an entry point of the group `berth.plugins` refers to."""
-
-    name: str
-    filter: type[Gate[Any]] | None = None
-    score: type[Rule[Any]] | None = None
-    args: type[Args] = Args

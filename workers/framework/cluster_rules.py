@@ -1,19 +1,18 @@
 """Rules whose verdict on one node depends on the rest of the cluster. They run on the leader.
 
 Each builds a state when a pod's turn comes, and the state then follows pods that are placed,
-nominated or, in preemption's trials, taken away.
+nominated or, in a dry run, taken away.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from typing import ClassVar
 
 import numpy as np
 
-from workers.framework.api import Gate, Input, Obstacle, Rule
+from workers.framework.api import BaseFilter, Input, Obstacle, Rule
 from workers.model import Pod, Record
 from workers.state.cluster import Cluster
-from workers.state.table import Domains, Ints, Mask, Rows
+from workers.state.table import Change, Domains, Ints, Mask, Rows
 
 Checks = Sequence[tuple[int, Mask]]
 """Pairs of a code and the rows that pass. A row fails with the code of the first it misses."""
@@ -21,11 +20,12 @@ _FEW_DOMAINS = 8
 
 
 class State:
-    reads_storage: ClassVar[bool] = False
-    """Such a state is built anew after a pod with volumes is placed."""
+    def add(self, pod: Pod, row: int, change: Change) -> None:
+        """Follow a pod onto the row, or off it."""
 
-    def add(self, pod: Pod, row: int, sign: int) -> None:
-        """Follow a pod onto the row, or with a sign of -1 off it."""
+    def outdated_by(self, pod: Pod) -> bool:
+        """Whether `add` cannot follow this pod's placement, so that the state must start anew."""
+        return False
 
 
 class FilterState(State):
@@ -46,17 +46,23 @@ class ScoreState(State):
         raise NotImplementedError
 
 
-class ClusterFilter(Gate[Input], ABC):
+class ClusterFilter(BaseFilter[Input], ABC):
     @abstractmethod
     def start(self, input: Input, cluster: Cluster) -> FilterState:
         """May raise `Rejected`."""
 
-    def may_be_helped_by_pod(self, input: Input, cluster: Cluster, pod: Pod, sign: int) -> bool:
-        """Whether that pod's arrival or departure could open a node other than its own."""
+    def reacts_to(self, pod: Pod) -> bool:
+        """Whether adding that pod could give a state that has no checks something to say."""
+        return True
+
+    def may_be_helped_by_pod(
+        self, input: Input, cluster: Cluster, pod: Pod, change: Change
+    ) -> bool:
+        """A finer hint than `woken_by`: whether that pod's move could open another node."""
         return False
 
     def may_be_helped_by(self, input: Input, cluster: Cluster, record: Record) -> bool:
-        """The same for a change to an object that is neither a pod nor a node."""
+        """The same for a change to an object that is not a pod."""
         return False
 
 

@@ -2,50 +2,41 @@
 
 from collections.abc import Iterator, Mapping
 from functools import cache
+from importlib import import_module
 from importlib.metadata import EntryPoint, entry_points
+from typing import NamedTuple
 
-from workers.framework.api import Filter, Plugin, Score
-from workers.framework.args import DefaultPreemptionArgs
-from workers.plugins import (
-    balanced_allocation,
-    image_locality,
-    inter_pod_affinity,
-    node_affinity,
-    node_name,
-    node_ports,
-    node_prefer_avoid_pods,
-    node_resources_fit,
-    node_unschedulable,
-    node_volume_limits,
-    pod_topology_spread,
-    taint_toleration,
-    volume_binding,
-    volume_restrictions,
-    volume_zone,
-)
+from workers.framework.plugin import Plugin
 
 ENTRY_POINT_GROUP = "berth.plugins"
 
-BUILT_IN: Mapping[str, Plugin] = {
-    plugin.name: plugin
-    for plugin in (
-        node_unschedulable.PLUGIN,
-        node_name.PLUGIN,
-        taint_toleration.PLUGIN,
-        node_affinity.PLUGIN,
-        node_ports.PLUGIN,
-        node_resources_fit.PLUGIN,
-        volume_restrictions.PLUGIN,
-        node_volume_limits.PLUGIN,
-        volume_binding.PLUGIN,
-        volume_zone.PLUGIN,
-        pod_topology_spread.PLUGIN,
-        inter_pod_affinity.PLUGIN,
-        Plugin("DefaultPreemption", args=DefaultPreemptionArgs),
-        balanced_allocation.PLUGIN,
-        image_locality.PLUGIN,
-        node_prefer_avoid_pods.PLUGIN,
-    )
+
+class BuiltIn(NamedTuple):
+    module: str
+    """Under `workers.plugins`. Its `PLUGIN` is the plugin."""
+    weight: int = 1
+    default: bool = True
+
+
+# In kube-scheduler's order, which is the order in which the filters run.
+BUILT_IN: Mapping[str, BuiltIn] = {
+    "SchedulingGates": BuiltIn("scheduling_gates"),
+    "NodeUnschedulable": BuiltIn("node_unschedulable"),
+    "NodeName": BuiltIn("node_name"),
+    "TaintToleration": BuiltIn("taint_toleration", weight=3),
+    "NodeAffinity": BuiltIn("node_affinity", weight=2),
+    "NodePorts": BuiltIn("node_ports"),
+    "NodeResourcesFit": BuiltIn("node_resources_fit"),
+    "VolumeRestrictions": BuiltIn("volumes.restrictions"),
+    "NodeVolumeLimits": BuiltIn("volumes.limits"),
+    "VolumeBinding": BuiltIn("volumes.binding"),
+    "VolumeZone": BuiltIn("volumes.zone"),
+    "PodTopologySpread": BuiltIn("pod_topology_spread", weight=2),
+    "InterPodAffinity": BuiltIn("inter_pod_affinity", weight=2),
+    "DefaultPreemption": BuiltIn("default_preemption"),
+    "NodeResourcesBalancedAllocation": BuiltIn("balanced_allocation"),
+    "ImageLocality": BuiltIn("image_locality"),
+    "NodePreferAvoidPods": BuiltIn("node_prefer_avoid_pods", default=False),
 }
 
 
@@ -54,16 +45,20 @@ class PluginLoadError(ValueError):
 
 
 class _Registry(Mapping[str, Plugin]):
-    """Imports a package only when its plugin is asked for, so a broken one harms no other."""
+    """Imports a plugin only when it is asked for, so a broken package harms no other."""
 
     def __init__(self) -> None:
         points = entry_points(group=ENTRY_POINT_GROUP)
         self.points = {point.name: point for point in points if point.name not in BUILT_IN}
-        self._loaded = dict(BUILT_IN)
+        self._loaded: dict[str, Plugin] = {}
 
     def __getitem__(self, name: str) -> Plugin:
         if name not in self._loaded:
-            self._loaded[name] = _load(self.points[name])
+            self._loaded[name] = (
+                import_module(f"workers.plugins.{BUILT_IN[name].module}").PLUGIN
+                if name in BUILT_IN
+                else _load(self.points[name])
+            )
         return self._loaded[name]
 
     def __contains__(self, name: object) -> bool:
@@ -80,13 +75,12 @@ def _load(point: EntryPoint) -> Plugin:
     where = f"plugin {point.name} ({point.value})"
     try:
         plugin = point.load()
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise PluginLoadError(f"{where} cannot be imported: {error!r}") from error
     if not isinstance(plugin, Plugin) or plugin.name != point.name:
         raise PluginLoadError(f"{where} must be a Plugin named {point.name!r}")
-    for rule, base in ((plugin.filter, Filter), (plugin.score, Score)):
-        if rule is not None and not (isinstance(rule, type) and issubclass(rule, base)):
-            raise PluginLoadError(f"{where}: {rule!r} must be a subclass of {base.__name__}")
+    if problem := plugin.problem():
+        raise PluginLoadError(f"{where}: {problem}")
     return plugin
 
 
@@ -95,6 +89,16 @@ def registry() -> _Registry:
     return _Registry()
 
 
+def is_external(name: str) -> bool:
+    return name not in BUILT_IN
+
+
 def installed_plugins() -> Mapping[str, str]:
     """Each external plugin's name, with the version of the package that provides it."""
     return {name: p.dist.version if p.dist else "" for name, p in registry().points.items()}
+
+
+def defaults_at(point: str) -> tuple[str, ...]:
+    """The plugins that extend this point unless a profile says otherwise."""
+    enabled = (name for name, entry in BUILT_IN.items() if entry.default)
+    return tuple(name for name in enabled if getattr(registry()[name], point))

@@ -11,8 +11,9 @@ from workers.model.groups import (
     Service,
     StatefulSet,
 )
+from workers.model.kinds import KINDS, Kind, kinds_named
 from workers.model.node import Node, Taint, Toleration
-from workers.model.parsing import KINDS, parse, parse_selector
+from workers.model.parsing import parse, parse_selector
 from workers.model.pod import Condition, HostPort, Pod, PodSpec
 from workers.model.quantity import HUGE, format_quantity, parse_quantity
 from workers.model.requests import Requests
@@ -39,6 +40,7 @@ __all__ = [
     "CSIStorageCapacity",
     "Condition",
     "HostPort",
+    "Kind",
     "Labels",
     "ModelError",
     "Namespace",
@@ -68,6 +70,7 @@ __all__ = [
     "Toleration",
     "VolumeAttachment",
     "format_quantity",
+    "kinds_named",
     "parse",
     "parse_quantity",
     "parse_selector",

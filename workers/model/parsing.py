@@ -1,51 +1,26 @@
 """From an API object's JSON form to its record."""
 
 from collections.abc import Mapping
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 
-from workers.model import groups, storage
 from workers.model.base import ModelError, Record
-from workers.model.node import NodeShape
-from workers.model.pod import PodShape
+from workers.model.kinds import KINDS, Kind
 from workers.model.selectors import Selector, SelectorShape, read_selector
 
 T = TypeVar("T")
 _MAX_DEPTH = 16
 
 
-class _Readable(Protocol):
-    def read(self) -> Record: ...
-
-
-_SHAPES: dict[str, type[_Readable]] = {
-    "Pod": PodShape,
-    "Node": NodeShape,
-    "Namespace": groups.NamespaceShape,
-    "Service": groups.ServiceShape,
-    "ReplicaSet": groups.ReplicaSetShape,
-    "StatefulSet": groups.StatefulSetShape,
-    "ReplicationController": groups.ReplicationControllerShape,
-    "PodDisruptionBudget": groups.PodDisruptionBudgetShape,
-    "PersistentVolume": storage.PersistentVolumeShape,
-    "PersistentVolumeClaim": storage.PersistentVolumeClaimShape,
-    "StorageClass": storage.StorageClassShape,
-    "CSINode": storage.CSINodeShape,
-    "CSIDriver": storage.CSIDriverShape,
-    "CSIStorageCapacity": storage.CSIStorageCapacityShape,
-    "VolumeAttachment": storage.VolumeAttachmentShape,
-}
-KINDS = tuple(_SHAPES)
-
-
-def parse(kind: str, obj: Mapping[str, Any]) -> Record:
+def parse(kind: str | Kind, obj: Mapping[str, Any]) -> Record:
     """Read one object. `obj` need not state its kind, as the items of a list do not."""
-    shape = _SHAPES.get(kind)
-    if shape is None:
-        raise ModelError(f"kind: {kind[:40]!r} plays no part in scheduling")
+    if isinstance(kind, str):
+        if kind not in KINDS:
+            raise ModelError(f"kind: {kind[:40]!r} plays no part in scheduling")
+        kind = KINDS[kind]
     try:
-        return convert(obj, shape).read()
+        return convert(obj, kind.shape).read()
     except (OverflowError, UnicodeError) as error:
         raise ModelError(f"spec: {error}") from None
 

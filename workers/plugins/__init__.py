@@ -3,36 +3,83 @@
 The names below are the only public Python API of Berth.
 """
 
-from workers.framework.api import (
-    MAX_SCORE,
-    Filter,
-    Objects,
-    Obstacle,
-    Plugin,
-    Rejected,
-    Score,
-    scale_to_max,
-)
+from workers.framework.api import MAX_SCORE, Filter, Obstacle, Score, scale_to_max
 from workers.framework.args import Args
-from workers.model import Node, Pod
-from workers.state.table import Domains, Ints, Mask, NodeInfo, NodeTable, Rows
+from workers.framework.cluster_rules import (
+    Checks,
+    ClusterFilter,
+    ClusterScore,
+    FilterState,
+    ScoreState,
+)
+from workers.framework.extension import Objects, Rejected
+from workers.framework.plugin import Plugin
+from workers.framework.points import (
+    FailedAttempt,
+    Failure,
+    Group,
+    Patch,
+    PodGroup,
+    PostFilter,
+    PostFilterResult,
+    PreBind,
+    PreEnqueue,
+    Progress,
+    Ready,
+    Reserve,
+    Waiting,
+    Write,
+)
+from workers.model import Kind, Node, Pod, Record
+from workers.model.base import Metadata, Shape
+from workers.state.changes import Index
+from workers.state.cluster import Cluster
+from workers.state.pod_index import Placement
+from workers.state.table import Change, Domains, Ints, Mask, NodeInfo, NodeTable, Rows
 
 __all__ = [
     "MAX_SCORE",
     "Args",
+    "Change",
+    "Checks",
+    "Cluster",
+    "ClusterFilter",
+    "ClusterScore",
     "Domains",
+    "FailedAttempt",
+    "Failure",
     "Filter",
+    "FilterState",
+    "Group",
+    "Index",
     "Ints",
+    "Kind",
     "Mask",
+    "Metadata",
     "Node",
     "NodeInfo",
     "NodeTable",
     "Objects",
     "Obstacle",
+    "Patch",
+    "Placement",
     "Plugin",
     "Pod",
+    "PodGroup",
+    "PostFilter",
+    "PostFilterResult",
+    "PreBind",
+    "PreEnqueue",
+    "Progress",
+    "Ready",
+    "Record",
     "Rejected",
+    "Reserve",
     "Rows",
     "Score",
+    "ScoreState",
+    "Shape",
+    "Waiting",
+    "Write",
     "scale_to_max",
 ]

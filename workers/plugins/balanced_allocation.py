@@ -4,8 +4,10 @@ import math
 
 import numpy as np
 
-from workers.framework.api import MAX_SCORE, Objects, Plugin, Score
+from workers.framework.api import MAX_SCORE, Score
 from workers.framework.args import NodeResourcesBalancedAllocationArgs
+from workers.framework.extension import Objects
+from workers.framework.plugin import Plugin
 from workers.model import Pod
 from workers.plugins.resource_usage import Floats, Wanted, left_after, supply, wanted
 from workers.state.table import Ints, Mask, NodeInfo, NodeTable, Rows
@@ -13,6 +15,8 @@ from workers.state.table import Ints, Mask, NodeInfo, NodeTable, Rows
 
 class BalancedAllocation(Score[Wanted]):
     """Both forms do kube-scheduler's float operations in its order, so they round as it does."""
+
+    woken_by = ()
 
     def __init__(self, args: NodeResourcesBalancedAllocationArgs) -> None:
         super().__init__(args)

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from workers.framework.api import MAX_SCORE, Plugin, Score
+from workers.framework.api import MAX_SCORE, Score
+from workers.framework.plugin import Plugin
 from workers.model import Pod
 from workers.model.base import Value
 from workers.state.cluster import Cluster
@@ -19,6 +20,7 @@ class Images(Value, frozen=True):
 
 
 class ImageLocality(Score[Images]):
+    woken_by = ()
     reads_usage = False
 
     def prepare(self, pod: Pod, cluster: Cluster) -> Images | None:

@@ -1,10 +1,10 @@
 """InterPodAffinity: the pod's terms about placed pods, and placed pods' terms about it."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 
 import numpy as np
 
-from workers.framework.api import MAX_SCORE, Obstacle, Plugin
+from workers.framework.api import MAX_SCORE, Obstacle
 from workers.framework.args import InterPodAffinityArgs
 from workers.framework.cluster_rules import (
     Checks,
@@ -15,11 +15,12 @@ from workers.framework.cluster_rules import (
     ScoreState,
     by_table,
 )
-from workers.model import AffinityTerm, Namespace, Pod, Record
+from workers.framework.plugin import Plugin
+from workers.model import AffinityTerm, Namespace, Pod, Record, kinds_named
 from workers.model.base import Value
 from workers.state.cluster import Cluster
 from workers.state.pod_index import PlacedTerm, Placement, PodSelection
-from workers.state.table import Ints, NodeTable, Rows, extremes
+from workers.state.table import Change, Ints, NodeTable, Rows, extremes
 
 _AFFINITY, _ANTI_AFFINITY, _EXISTING = 1, 2, 3
 _REASONS = {
@@ -98,16 +99,16 @@ class _RequiredState(FilterState):
     def _selects_subject(self, term: AffinityTerm) -> bool:
         return self._pods.selects(term.pods, self._namespace, self._labels)
 
-    def add(self, pod: Pod, row: int, sign: int) -> None:
+    def add(self, pod: Pod, row: int, change: Change) -> None:
         if self._near and self._pods.includes(self._wanted, pod):
             for counts in self._near.values():
-                counts.add(row, sign)
+                counts.add(row, change)
         for term in self._anti:
             if self._pods.selects(term.pods, pod.namespace, pod.labels):
-                self._avoided[term.topology_key].add(row, sign)
+                self._avoided[term.topology_key].add(row, change)
         for term in pod.spec.affinity_terms:
             if _repels(term) and self._selects_subject(term):
-                self._avoiding.add(term.topology_key, row, sign)
+                self._avoiding.add(term.topology_key, row, change)
 
     def _is_first(self) -> bool:
         """The first pod of a group that is drawn to itself may go to any node with the keys."""
@@ -181,6 +182,13 @@ class _RequiredState(FilterState):
 
 
 class AffinityFilter(ClusterFilter[Subject]):
+    def wake_token(self, cluster: Cluster) -> Hashable:
+        """A term that reads a new key makes more of a pod's labels part of its input."""
+        return cluster.term_keys_added
+
+    def reacts_to(self, pod: Pod) -> bool:
+        return bool(pod.spec.affinity_terms)
+
     def prepare(self, pod: Pod, cluster: Cluster) -> Subject:
         return Subject.of(pod, cluster, required=True)
 
@@ -193,13 +201,17 @@ class AffinityFilter(ClusterFilter[Subject]):
     def resolvable(self, input: Subject, code: int) -> bool:
         return code != _AFFINITY
 
-    def may_be_helped_by_pod(self, input: Subject, cluster: Cluster, pod: Pod, sign: int) -> bool:
+    def may_be_helped_by_pod(
+        self, input: Subject, cluster: Cluster, pod: Pod, change: Change
+    ) -> bool:
         # A wanted pod's departure helps too: it may leave this pod the first of its group.
         selects = cluster.pods.selects
         for term in input.terms:
-            if (sign < 0 or not term.anti) and selects(term.pods, pod.namespace, pod.labels):
+            if (change is Change.REMOVE or not term.anti) and selects(
+                term.pods, pod.namespace, pod.labels
+            ):
                 return True
-        if sign > 0 or not pod.spec.affinity_terms:
+        if change is Change.ADD or not pod.spec.affinity_terms:
             return False
         labels = dict(input.labels)
         return any(
@@ -229,15 +241,15 @@ class _PreferredState(ScoreState):
     def _weight(self, term: AffinityTerm) -> int:
         return -term.weight if term.anti else term.weight or self._hard_weight
 
-    def add(self, pod: Pod, row: int, sign: int) -> None:
+    def add(self, pod: Pod, row: int, change: Change) -> None:
         selects = self._pods.selects
         for term in self._subject.terms:
             if selects(term.pods, pod.namespace, pod.labels):
-                self._sums[term.topology_key].add(row, sign * self._weight(term))
+                self._sums[term.topology_key].add(row, change * self._weight(term))
         for term in pod.spec.affinity_terms:
             weight = self._weight(term)
             if weight and selects(term.pods, self._subject.namespace, self._labels):
-                self._sums.add(term.topology_key, row, sign * weight)
+                self._sums.add(term.topology_key, row, change * weight)
 
     def scores(self, rows: Rows) -> Ints | None:
         if not self._sums:
@@ -260,6 +272,7 @@ class _PreferredState(ScoreState):
 
 
 class AffinityScore(ClusterScore[Subject]):
+    woken_by = ()
     args: InterPodAffinityArgs
 
     def prepare(self, pod: Pod, cluster: Cluster) -> Subject | None:
@@ -272,4 +285,10 @@ class AffinityScore(ClusterScore[Subject]):
         return _PreferredState(input, cluster, self.args.hard_pod_affinity_weight)
 
 
-PLUGIN = Plugin("InterPodAffinity", AffinityFilter, AffinityScore, InterPodAffinityArgs)
+PLUGIN = Plugin(
+    "InterPodAffinity",
+    AffinityFilter,
+    AffinityScore,
+    InterPodAffinityArgs,
+    kinds=kinds_named(Namespace.kind),
+)

@@ -4,8 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from workers.framework.api import Advice, Filter, Objects, Plugin, Rejected, Score, scale_to_max
+from workers.framework.api import Advice, Filter, Score, scale_to_max
 from workers.framework.args import NodeAffinityArgs
+from workers.framework.extension import Objects, Rejected
+from workers.framework.plugin import Plugin
 from workers.model import NodeAffinity, NodeSelector, Pod, Selector
 from workers.model.base import Value
 from workers.model.selectors import PreferredNodeTerm
@@ -28,6 +30,7 @@ def _added(args: NodeAffinityArgs) -> NodeAffinity:
 
 
 class AffinityFilter(Filter[Required]):
+    woken_by = ()
     reads_usage = False
 
     def __init__(self, args: NodeAffinityArgs) -> None:
@@ -80,6 +83,7 @@ class AffinityFilter(Filter[Required]):
 
 
 class AffinityScore(Score[Preferences]):
+    woken_by = ()
     reads_usage = False
 
     def __init__(self, args: NodeAffinityArgs) -> None:

@@ -1,11 +1,14 @@
 """NodeName: a pod that names its node fits no other."""
 
-from workers.framework.api import Filter, Objects, Plugin
+from workers.framework.api import Filter
+from workers.framework.extension import Objects
+from workers.framework.plugin import Plugin
 from workers.model import Pod
 from workers.state.table import NodeInfo
 
 
 class NodeName(Filter[str]):
+    woken_by = ()
     reason = "node(s) didn't match the requested node name"
     reads_usage = False
 

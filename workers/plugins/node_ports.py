@@ -5,7 +5,9 @@ from functools import lru_cache
 
 import numpy as np
 
-from workers.framework.api import Filter, Objects, Obstacle, Plugin
+from workers.framework.api import Filter, Obstacle
+from workers.framework.extension import Objects
+from workers.framework.plugin import Plugin
 from workers.model import HostPort, Pod
 from workers.model.pod import ANY_IP
 from workers.state.table import Mask, NodeInfo, NodeTable, Rows
@@ -34,6 +36,7 @@ _port_set = lru_cache(maxsize=8)(_PortSet)
 
 
 class NodePorts(Filter[Ports]):
+    woken_by = ()
     reason = "node(s) didn't have free ports for the requested pod ports"
 
     def prepare(self, pod: Pod, cluster: Objects) -> Ports | None:

@@ -9,7 +9,9 @@ from typing import NamedTuple
 import cachetools
 import msgspec
 
-from workers.framework.api import MAX_SCORE, Objects, Plugin, Score
+from workers.framework.api import MAX_SCORE, Score
+from workers.framework.extension import Objects
+from workers.framework.plugin import Plugin
 from workers.model import Owner, Pod
 from workers.model.base import Shape
 from workers.state.table import NodeInfo
@@ -49,6 +51,7 @@ def _avoided(annotation: str) -> _Avoided:
 
 
 class NodePreferAvoidPods(Score[Controller]):
+    woken_by = ()
     reads_usage = False
 
     def prepare(self, pod: Pod, cluster: Objects) -> Controller:

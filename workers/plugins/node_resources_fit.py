@@ -5,8 +5,10 @@ from itertools import pairwise
 
 import numpy as np
 
-from workers.framework.api import MAX_SCORE, Advice, Filter, Objects, Plugin, Score
+from workers.framework.api import MAX_SCORE, Advice, Filter, Score
 from workers.framework.args import NodeResourcesFitArgs, ScoringStrategy, ShapePoint
+from workers.framework.extension import Objects
+from workers.framework.plugin import Plugin
 from workers.model import Pod
 from workers.model.quantity import is_extended
 from workers.model.requests import Resources
@@ -21,6 +23,8 @@ _LAST_BIT = 2**62
 
 
 class Fit(Filter[Resources]):
+    woken_by = ()
+    reads_only_free_room = True
     args: NodeResourcesFitArgs
 
     def prepare(self, pod: Pod, cluster: Objects) -> Resources:
@@ -70,6 +74,8 @@ def _bit(index: int) -> int:
 
 class Allocated(Score[Wanted]):
     """LeastAllocated, MostAllocated or RequestedToCapacityRatio."""
+
+    woken_by = ()
 
     def __init__(self, args: NodeResourcesFitArgs) -> None:
         super().__init__(args)

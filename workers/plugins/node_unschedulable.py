@@ -2,7 +2,9 @@
 
 from collections.abc import Iterable
 
-from workers.framework.api import Filter, Objects, Obstacle, Plugin
+from workers.framework.api import Filter, Obstacle
+from workers.framework.extension import Objects
+from workers.framework.plugin import Plugin
 from workers.model import Pod, Taint
 from workers.plugins.advice.taints import CORDONED
 from workers.state.table import Ints, NodeInfo, NodeTable, Rows
@@ -11,6 +13,7 @@ _CORDON = Taint("node.kubernetes.io/unschedulable", "NoSchedule")
 
 
 class NodeUnschedulable(Filter[bool]):
+    woken_by = ()
     reason = "node(s) were unschedulable"
     reads_usage = False
 

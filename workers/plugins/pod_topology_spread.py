@@ -1,11 +1,11 @@
 """PodTopologySpread: keeps the pods that a selector matches even across zones, hosts and so on."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 
 import numpy as np
 
-from workers.framework.api import MAX_SCORE, Obstacle, Plugin, Rule
+from workers.framework.api import MAX_SCORE, Obstacle, Rule
 from workers.framework.args import PodTopologySpreadArgs
 from workers.framework.cluster_rules import (
     Checks,
@@ -16,23 +16,24 @@ from workers.framework.cluster_rules import (
     ScoreState,
     by_table,
 )
+from workers.framework.plugin import Plugin
 from workers.model import (
     NodeSelector,
     Pod,
     PodSelector,
-    Record,
     Selecting,
     Selector,
     Service,
     SpreadConstraint,
     Toleration,
+    kinds_named,
 )
 from workers.model.base import Value
 from workers.model.selectors import NOTHING
 from workers.state.cluster import Cluster
 from workers.state.matching import HARD_EFFECTS, count_untolerated, match_any, match_labels
 from workers.state.pod_index import PodSelection
-from workers.state.table import Domains, Ints, Mask, NodeTable, Rows, extremes
+from workers.state.table import Change, Domains, Ints, Mask, NodeTable, Rows, extremes
 
 _HOSTNAME = "kubernetes.io/hostname"
 _SYSTEM_DEFAULTS = (
@@ -44,6 +45,7 @@ _CONTROLLERS = {
     ("apps/v1", "StatefulSet"),
     ("v1", "ReplicationController"),
 }
+_SELECTING = ("Service", "ReplicationController", "ReplicaSet", "StatefulSet")
 _MISSING_LABEL, _SKEWED = 1, 2
 
 
@@ -62,6 +64,7 @@ class Spread(Value, frozen=True):
 
 
 class _SpreadRule(Rule[Spread]):
+    woken_by = ()
     hard: bool
 
     def __init__(self, args: PodTopologySpreadArgs) -> None:
@@ -157,10 +160,10 @@ class _Counts(DomainCounts):
         self._eligible = eligible
         self.add_rows(cluster.pods.count(constraint.counted) * eligible)
 
-    def follow(self, pod: Pod, row: int, sign: int) -> bool:
+    def follow(self, pod: Pod, row: int, change: Change) -> bool:
         counted = self._eligible[row] and self._pods.includes(self.constraint.counted, pod)
         if counted:
-            self.add(row, sign)
+            self.add(row, change)
         return bool(counted)
 
 
@@ -172,8 +175,8 @@ class _Limit(_Counts):
         self._domains = np.bincount(domains.codes[eligible]).nonzero()[0]
         self._most: int | None = None
 
-    def follow(self, pod: Pod, row: int, sign: int) -> bool:
-        if counted := super().follow(pod, row, sign):
+    def follow(self, pod: Pod, row: int, change: Change) -> bool:
+        if counted := super().follow(pod, row, change):
             self._most = None
         return counted
 
@@ -196,9 +199,9 @@ class _SkewState(FilterState):
             for c in spread.constraints
         ]
 
-    def add(self, pod: Pod, row: int, sign: int) -> None:
+    def add(self, pod: Pod, row: int, change: Change) -> None:
         for limit in self._limits:
-            limit.follow(pod, row, sign)
+            limit.follow(pod, row, change)
 
     def checks(self) -> Checks:
         checks = []
@@ -245,11 +248,14 @@ class SpreadFilter(_SpreadRule, ClusterFilter[Spread]):
     def resolvable(self, input: Spread, code: int) -> bool:
         return code == _SKEWED
 
-    def may_be_helped_by_pod(self, input: Spread, cluster: Cluster, pod: Pod, sign: int) -> bool:
+    def may_be_helped_by_pod(
+        self, input: Spread, cluster: Cluster, pod: Pod, change: Change
+    ) -> bool:
         return any(cluster.pods.includes(c.counted, pod) for c in input.constraints)
 
-    def may_be_helped_by(self, input: Spread, cluster: Cluster, record: Record) -> bool:
-        return bool(self._defaults) and isinstance(record, Selecting)
+    def wake_token(self, cluster: Cluster) -> Hashable:
+        """Default constraints count the pods that the pod's Services and controller select."""
+        return cluster.version_of(_SELECTING) if self._defaults else None
 
 
 class _CrowdingState(ScoreState):
@@ -272,9 +278,9 @@ class _CrowdingState(ScoreState):
         self._kept: Rows | None = None
         self._parts: list[tuple[Ints, float]] = []
 
-    def add(self, pod: Pod, row: int, sign: int) -> None:
+    def add(self, pod: Pod, row: int, change: Change) -> None:
         for counts in self._counts:
-            counts.follow(pod, row, sign)
+            counts.follow(pod, row, change)
 
     def _focus(self, rows: Rows) -> None:
         """Work out what depends only on the feasible set, which often outlasts a placement."""
@@ -336,4 +342,10 @@ class SpreadScore(_SpreadRule, ClusterScore[Spread]):
         return _CrowdingState(input, cluster)
 
 
-PLUGIN = Plugin("PodTopologySpread", SpreadFilter, SpreadScore, PodTopologySpreadArgs)
+PLUGIN = Plugin(
+    "PodTopologySpread",
+    SpreadFilter,
+    SpreadScore,
+    PodTopologySpreadArgs,
+    kinds=kinds_named(*_SELECTING),
+)

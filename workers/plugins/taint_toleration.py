@@ -1,6 +1,8 @@
 """TaintToleration: hard taints reject a node, and PreferNoSchedule taints lower its score."""
 
-from workers.framework.api import MAX_SCORE, Advice, Filter, Objects, Plugin, Score, scale_to_max
+from workers.framework.api import MAX_SCORE, Advice, Filter, Score, scale_to_max
+from workers.framework.extension import Objects
+from workers.framework.plugin import Plugin
 from workers.model import Pod, Toleration
 from workers.plugins.advice.taints import TaintAdvice
 from workers.state.cluster import Cluster
@@ -12,6 +14,7 @@ _SOFT_EFFECTS = ("PreferNoSchedule",)
 
 
 class TaintFilter(Filter[Tolerations]):
+    woken_by = ()
     reason = "node(s) had untolerated taint(s)"
     reads_usage = False
 
@@ -32,6 +35,7 @@ class TaintFilter(Filter[Tolerations]):
 
 
 class TaintScore(Score[Tolerations]):
+    woken_by = ()
     reads_usage = False
 
     def prepare(self, pod: Pod, cluster: Objects) -> Tolerations:

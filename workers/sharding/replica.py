@@ -2,15 +2,19 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import msgspec
+import numpy as np
+from cachetools import LRUCache
 
-from workers.engine.queries import Evaluator, PluginError, Query, Step
+from workers.engine.results import Evaluator
+from workers.framework.calls import PluginError
+from workers.framework.queries import Query, RuleStep
 from workers.framework.registry import registry
-from workers.model.base import Pool
 from workers.sharding import wire
 from workers.state.shards import Layout, shard_of
-from workers.state.table import ABSENT, NodeInfo, NodeTable
+from workers.state.table import ABSENT, Mask, NodeInfo, NodeTable
 
 
 @dataclass(frozen=True)
@@ -25,11 +29,11 @@ class Handled:
 class ShardReplica:
     def __init__(self, clock: Callable[[], float] | None = None) -> None:
         self._clock = clock or float
-        self._steps: Pool[tuple[str, bool, bytes], Step] = Pool(64)
+        self._steps: LRUCache[tuple[str, bool, bytes], RuleStep] = LRUCache(128)
         self._start_over("")
 
-    def _start_over(self, feed: str) -> None:
-        self._feed, self._sequence = feed, 0
+    def _start_over(self, sender: str) -> None:
+        self._sender, self._sequence = sender, 0
         self._shards: frozenset[int] = frozenset()
         self._table = NodeTable()
         self._layout = Layout(self._table)
@@ -40,25 +44,24 @@ class ShardReplica:
         steps = [self._step(spec) for spec in message.steps]
         if any(index >= len(steps) for index, _ in message.queries):
             raise wire.WireError("a query refers to no step")
-        if message.feed != self._feed:
-            self._start_over(message.feed)
+        guards = (guard for alternatives in message.guards.values() for guard in alternatives)
+        if any(position >= len(message.queries) for guard in guards for position in guard):
+            raise wire.WireError("a guard refers to no query")
+        if message.sender != self._sender:
+            self._start_over(message.sender)
         # An overtaken request must not turn the state back.
         synced = self._sequence <= message.sequence and (
             not message.kept or (message.kept <= self._shards and message.base <= self._sequence)
         )
-        reply = wire.Reply(message.feed, message.sequence, synced, [])
+        reply = wire.Reply(message.sender, message.sequence, synced, [])
         seconds: dict[bool, dict[str, float]] = {True: {}, False: {}}
         if synced:
             self._update(message)
-            for index, raw in message.queries:
-                step, started = steps[index], self._clock()
-                reply.results.append(self._evaluate(step, bytes(raw)))
-                spent = seconds[step.is_filter]
-                spent[step.name] = spent.get(step.name, 0) + self._clock() - started
+            self._answer(message, [steps[index] for index, _ in message.queries], reply, seconds)
         nodes = self._table.count if synced else 0
         return Handled(wire.encode(reply), nodes, message.classes, seconds[True], seconds[False])
 
-    def _step(self, spec: wire.StepSpec) -> Step:
+    def _step(self, spec: wire.StepSpec) -> RuleStep:
         key = (spec.plugin, spec.is_filter, spec.args)
         if step := self._steps.get(key):
             return step
@@ -66,12 +69,13 @@ class ShardReplica:
             raise wire.WireError(f"plugin {spec.plugin[:80]!r} is not installed on this worker")
         try:
             args = msgspec.json.decode(spec.args, type=registry()[spec.plugin].args)
-            step = Step(spec.plugin, spec.is_filter, args)
+            step = RuleStep(spec.plugin, args, is_filter=spec.is_filter)
         except (ValueError, RecursionError, PluginError) as error:
             raise wire.WireError(f"plugin {spec.plugin}: {error}") from None
         if not step.local:
             raise wire.WireError(f"plugin {spec.plugin} runs only on the leader")
-        return self._steps.put(key, step)
+        self._steps[key] = step
+        return step
 
     def _update(self, message: wire.Request) -> None:
         table, shards = self._table, message.kept | message.fresh
@@ -104,13 +108,52 @@ class ShardReplica:
             table.changes.touch(row)
         self._shards, self._sequence = shards, message.sequence
 
-    def _evaluate(self, step: Step, raw: bytes) -> bytes | int | list[str]:
-        try:
-            input = msgspec.msgpack.decode(raw, type=step.rule.input_type)
-        except (ValueError, TypeError, RecursionError) as error:
-            return [str(step.blame(error))]
-        try:
-            query = Query(step, input, (step, raw))
-            return wire.pack_values(self._evaluator.in_name_order(query, self._shards))
-        except PluginError as error:
-            return [str(error)]
+    def _answer(
+        self,
+        message: wire.Request,
+        steps: list[RuleStep],
+        reply: wire.Reply,
+        seconds: dict[bool, dict[str, float]],
+    ) -> None:
+        rows = self._layout.rows(self._shards)
+        passing: dict[int, Mask] = {}
+        reply.results = [0] * len(steps)
+        # Guards come before what they guard: built-in rules, other filters, other scores.
+        order = sorted(
+            range(len(steps)), key=lambda i: (steps[i].on_demand, not steps[i].is_filter)
+        )
+        for position in order:
+            step, started = steps[position], self._clock()
+            values: np.ndarray[Any, Any]
+            try:
+                query = _query(step, bytes(message.queries[position][1]))
+                if step.on_demand:
+                    wanted = _passing_any(message.guards.get(position, [[]]), passing, len(rows))
+                    values = np.zeros(len(rows), np.int64)
+                    values[wanted] = self._evaluator.on_demand(query).at(rows[wanted])
+                    reply.evaluated[position] = wire.pack_mask(wanted)
+                else:
+                    values = self._evaluator.in_name_order(query, self._shards)
+                reply.results[position] = wire.pack_values(values)
+                if message.guards and step.is_filter:
+                    passing[position] = values == 0
+            except PluginError as error:
+                reply.results[position] = [str(error)]
+            spent = seconds[step.is_filter]
+            spent[step.name] = spent.get(step.name, 0) + self._clock() - started
+
+
+def _query(step: RuleStep, raw: bytes) -> Query:
+    input = step.call(msgspec.msgpack.decode, raw, type=step.rule.input_type)
+    return Query(step, input, (step, raw))
+
+
+def _passing_any(guards: list[list[int]], passing: dict[int, Mask], count: int) -> Mask:
+    """A filter that failed passes no node."""
+    found = np.zeros(count, np.bool_)
+    for guard in guards:
+        if all(position in passing for position in guard):
+            found |= np.logical_and.reduce([passing[position] for position in guard])
+            if found.all():
+                break
+    return found

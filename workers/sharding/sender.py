@@ -12,13 +12,12 @@ import msgspec
 import numpy as np
 from msgspec import Raw
 
-from workers.engine.classes import Batch
-from workers.engine.core import Engine
-from workers.engine.queries import Query, Step
-from workers.engine.round import Answer, Values
+from workers.engine import Answer, Batch, Engine
+from workers.engine.batch_state import Values
+from workers.framework.queries import Query, RuleStep
 from workers.sharding import wire
 from workers.state.shards import SHARDS
-from workers.state.table import Journal, NodeInfo
+from workers.state.table import Journal, Mask, NodeInfo
 
 NODES_PER_REQUEST = 1000
 """Bounds the work of one request, though a request always has room for one shard."""
@@ -38,7 +37,7 @@ class _Sent:
 
 class ShardSender:
     def __init__(self, engine: Engine) -> None:
-        self._world = engine.world
+        self._state = engine.state
         self._id = secrets.token_hex(8)
         self._sent = self._confirmed = _Sent()
         self.synced: frozenset[int] = frozenset()
@@ -46,7 +45,7 @@ class ShardSender:
 
     def request(self, batch: Batch | None, shards: frozenset[int]) -> bytes:
         """Changes since the last confirmed request, some unsynced shards, and the queries."""
-        table, layout, since = self._world.table, self._world.layout, self._confirmed
+        table, layout, since = self._state.table, self._state.layout, self._confirmed
         # A shard that lost a node is sent anew, which saves keeping a log of removals.
         kept = frozenset(s for s in self.synced & shards if layout.last_removal[s] <= since.clock)
         nodes = self._changed(table.node_changes, since.node_clock, kept)
@@ -59,7 +58,7 @@ class ShardSender:
             nodes += snapshot
             usage += snapshot
 
-        steps: dict[Step, int] = {}
+        steps: dict[RuleStep, int] = {}
         inputs = _encode_inputs(batch.queries) if batch else {}
         queries = [(steps.setdefault(q.step, len(steps)), raw) for q, raw in inputs.items()]
         self.synced = kept
@@ -84,19 +83,20 @@ class ShardSender:
                 len(batch.classes) if batch else 0,
                 [wire.StepSpec(step.name, step.is_filter, step.args) for step in steps],
                 queries,
+                _guards(batch, list(inputs)) if batch else {},
             )
         )
 
     def _changed(self, journal: Journal, clock: int, shards: frozenset[int]) -> list[NodeInfo]:
         if not shards:
             return []
-        infos, scope = self._world.table.infos, self._world.evaluator.scope(shards)
+        infos, scope = self._state.table.infos, self._state.evaluator.scope(shards)
         return [infos[row] for row in journal.since(clock) if scope[row]]
 
     def _affordable(self, shards: frozenset[int], budget: int) -> frozenset[int]:
         if not shards:
             return shards
-        layout = self._world.layout
+        layout = self._state.layout
         sizes = np.bincount(layout.shards().take(layout.rows()), minlength=SHARDS)
         chosen: list[int] = []
         for shard in sorted(shards):
@@ -109,24 +109,48 @@ class ShardSender:
     def accept(self, reply: bytes) -> Answer:
         """Read the reply to the latest request."""
         message, sent = wire.decode(reply, wire.Reply), self._sent
-        if (message.feed, message.sequence) != (self._id, sent.sequence):
+        if (message.sender, message.sequence) != (self._id, sent.sequence):
             raise wire.WireError("the reply is to another request")
         shards = sent.shards if message.synced else frozenset()
-        rows = self._world.layout.rows(shards)
+        rows = self._state.layout.rows(shards)
         results: dict[Query, Values] = {}
-        usable = message.synced and sent.batch and sent.membership == self._world.table.membership
+        evaluated: dict[Query, Mask] = {}
+        errors = []
+        usable = message.synced and sent.batch and sent.membership == self._state.table.membership
         if usable:
             if len(message.results) != len(sent.queries):
                 raise wire.WireError("the reply does not have one result for each query")
-            for query, result in zip(sent.queries, message.results, strict=True):
-                if isinstance(result, bytes):
-                    results[query] = wire.unpack_values(result, len(rows))
-                else:
-                    results[query] = result if isinstance(result, int) else " ".join(result)[:1000]
+            for i, (query, result) in enumerate(zip(sent.queries, message.results, strict=True)):
+                if isinstance(result, list):
+                    errors.append(" ".join(result)[:1000])
+                    continue
+                results[query] = (
+                    result if isinstance(result, int) else wire.unpack_values(result, len(rows))
+                )
+                if query.step.on_demand:
+                    evaluated[query] = wire.unpack_mask(message.evaluated.get(i, b""), len(rows))
         self.synced = shards
         self._sent = self._confirmed = replace(sent, batch=None, queries=())
-        evaluated = shards if usable else frozenset()
-        return Answer(evaluated, sent.batch, rows, results, sent.clock, sent.node_clock)
+        return Answer(
+            shards if usable else frozenset(),
+            sent.batch,
+            rows,
+            results,
+            sent.clock,
+            sent.node_clock,
+            evaluated,
+            tuple(errors),
+        )
+
+
+def _guards(batch: Batch, queries: Sequence[Query]) -> dict[int, list[list[int]]]:
+    guards = batch.guards()
+    position = {query: i for i, query in enumerate(queries)} if guards else {}
+    return {
+        position[query]: [[position[q] for q in guard if q in position] for guard in alternatives]
+        for query, alternatives in guards.items()
+        if query in position
+    }
 
 
 def _encode_inputs(queries: Sequence[Query]) -> dict[Query, Raw]:

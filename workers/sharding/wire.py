@@ -8,11 +8,11 @@ from typing import Annotated, Any, TypeVar
 
 import msgspec
 import numpy as np
-from msgspec import Meta, Raw, Struct
+from msgspec import Meta, Raw, Struct, field
 
 from workers.model import HUGE, HostPort, Node
 from workers.state.shards import SHARDS
-from workers.state.table import NodeInfo, extremes
+from workers.state.table import Mask, NodeInfo, extremes
 
 FORMAT = 1
 MAX_BYTES = 256 * 2**20
@@ -57,8 +57,8 @@ class StepSpec(Message):
     args: bytes
 
 
-class Request(Message):
-    feed: str
+class Request(Message, omit_defaults=True):
+    sender: str
     sequence: Count
     base: Count
     """The request up to which the worker is known to hold the `kept` shards."""
@@ -71,15 +71,19 @@ class Request(Message):
     steps: list[StepSpec]
     queries: list[tuple[Count, Raw]]
     """A position in `steps`, and that plugin's input."""
+    guards: dict[Count, list[list[Count]]] = field(default_factory=dict)
+    """By position in `queries`: evaluate it only on nodes that pass one of these lists of them."""
 
 
-class Reply(Message):
-    feed: str
+class Reply(Message, omit_defaults=True):
+    sender: str
     sequence: Count
     synced: bool
     """False if the worker lacks what the request builds on. It then has no results."""
     results: list[bytes | Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | list[str]]
     """For each query: a value per node in the order of names, one for all, or an error."""
+    evaluated: dict[Count, bytes] = field(default_factory=dict)
+    """For each guarded query, a bit for each node that has a value."""
 
 
 _encoder = msgspec.msgpack.Encoder()
@@ -122,3 +126,13 @@ def unpack_values(data: bytes, count: int) -> np.ndarray[Any, Any]:
     if rest or width not in _DTYPES:
         raise WireError(f"{len(data)} bytes are not the values of {count} nodes")
     return np.frombuffer(data, _DTYPES[width])
+
+
+def pack_mask(mask: Mask) -> bytes:
+    return np.packbits(mask).tobytes()
+
+
+def unpack_mask(data: bytes, count: int) -> Mask:
+    if len(data) != (count + 7) // 8:
+        raise WireError(f"{len(data)} bytes are not a bit for each of {count} nodes")
+    return np.unpackbits(np.frombuffer(data, np.uint8), count=count).astype(np.bool_)

@@ -5,18 +5,24 @@ from collections.abc import Mapping
 
 from workers.model import CSINode, Pod
 from workers.model.volumes import MIGRATED_DRIVERS, Attachable
-from workers.state.pod_index import Groups
+from workers.state.changes import Index
+from workers.state.cluster import Cluster
+from workers.state.containers import SetsByKey
 from workers.state.storage import Storage
-from workers.state.table import Ints, NodeInfo, NodeTable
+from workers.state.table import Ints, NodeInfo
 
 _UNLIMITED = 2**40
 
 
-class Attachments:
-    def __init__(self, storage: Storage, table: NodeTable, nodes: Mapping[str, CSINode]) -> None:
-        self._storage, self._table, self._csi_nodes = storage, table, nodes
+class Attachments(Index):
+    """A plugin lists it after `Storage`, whose journal it follows."""
+
+    def __init__(self, cluster: Cluster) -> None:
+        super().__init__(cluster)
+        self._storage, self._table = cluster.index(Storage), cluster.table
+        self._csi_nodes: Mapping[str, CSINode] = cluster.objects[CSINode.kind]
         self._in_use: dict[int, Counter[Attachable]] = {}
-        self._holders: Groups[Attachable, int] = Groups()
+        self._holders: SetsByKey[Attachable, int] = SetsByKey()
         self._as_of = 0
 
     def of_claim(self, key: str) -> Attachable | None:

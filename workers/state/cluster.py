@@ -1,13 +1,13 @@
 """All that the leader knows of the cluster, as the plugins read it."""
 
-from collections.abc import Iterable, Mapping
-from typing import Any, TypeVar
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, TypeVar, cast
 
 from msgspec import structs
 
 from workers.model import (
-    KINDS,
-    CSINode,
     Labels,
     Namespace,
     Node,
@@ -18,32 +18,69 @@ from workers.model import (
     Service,
 )
 from workers.model.groups import NAMESPACE_NAME
-from workers.state.attachments import Attachments
-from workers.state.pod_index import Placement, PodIndex, SelectorIndex, bump
-from workers.state.storage import Storage
-from workers.state.table import ABSENT, NodeTable
+from workers.state.changes import Index, Listener, log_failure
+from workers.state.containers import add_count
+from workers.state.overrun import PLUGIN_FAULTS, Unlimited
+from workers.state.pod_index import Placement, PodIndex
+from workers.state.selector_index import SelectorIndex
+from workers.state.shards import Layout, shard_of
+from workers.state.table import ABSENT, Change, Ints, NodeInfo, NodeTable
 
 R = TypeVar("R", bound=Record)
+IndexT = TypeVar("IndexT", bound=Index)
 
 
 class Cluster:
-    def __init__(self) -> None:
-        self.objects: dict[str, dict[str, Any]] = {kind: {} for kind in KINDS}
+    def __init__(self, indexes: Iterable[type[Index]] = (), limit: Unlimited | None = None) -> None:
+        self._limit = limit or Unlimited()
+        self.objects: defaultdict[str, dict[str, Any]] = defaultdict(dict)
         self.table = NodeTable()
+        self.layout = Layout(self.table)
         self.pods = PodIndex(self.table, self.namespace_labels)
-        self.storage = Storage(self.objects, self.table)
-        self.attachments = Attachments(self.storage, self.table, self.objects[CSINode.kind])
         self.image_counts: dict[str, int] = {}
         self.term_keys: dict[str, int] = {}
         """The label keys that some pod's affinity terms read, be it placed or pending."""
+        self.term_keys_added = 0
         self.version = 0
-        """Moves with every change that a plugin could notice."""
-        self.policy_version = 0
-        """Moves when a disruption budget or a namespace changes."""
+        """Moves with every change that a filter's or a score's state could notice."""
+        self.listener = Listener()
+        self._versions: defaultdict[str, int] = defaultdict(int)
+        self._quiet = False
         self._selecting: dict[str, SelectorIndex[str]] = {
             Service.kind: SelectorIndex(),
             PodDisruptionBudget.kind: SelectorIndex(),
         }
+        self._indexes: dict[type[Index], Any] = {}
+        for index in indexes:
+            self._indexes[index] = index(self)
+        self._pod_indexes = [
+            index for kind, index in self._indexes.items() if kind.pod_moved is not Index.pod_moved
+        ]
+
+    def index(self, kind: type[IndexT]) -> IndexT:
+        if kind not in self._indexes:
+            raise LookupError(f"no enabled plugin lists {kind.__name__} among its indexes")
+        index: IndexT = self._indexes[kind]
+        return index
+
+    def version_of(self, kinds: Iterable[str] | None) -> int:
+        """Moves with each lasting change to an object of these kinds, or with None of any kind."""
+        versions = self._versions
+        return sum(versions.values() if kinds is None else map(versions.__getitem__, kinds))
+
+    def count_change(self, kind: str) -> None:
+        if not self._quiet:
+            self._versions[kind] += 1
+
+    @contextmanager
+    def quietly(self) -> Iterator[None]:
+        """For changes that are about to be undone: only the indexes hear of them."""
+        before = self.listener, self._quiet
+        self.listener, self._quiet = Listener(), True
+        try:
+            yield
+        finally:
+            self.listener, self._quiet = before
 
     @property
     def node_version(self) -> int:
@@ -68,56 +105,87 @@ class Cluster:
         keys = self._selecting[kind.kind].candidates(pod.namespace, pod.labels)
         return [records[key] for key in keys if records[key].selector.matches(pod.labels)]
 
-    def store(self, kind: str, key: str, new: Record | None) -> bool:
-        """Keep or drop an object other than a pod. False if nothing but its version changed."""
+    def lowest_priorities(self) -> Ints:
+        """By row, the lowest priority among its pods. An empty row's is above every priority."""
+
+        def lowest(info: NodeInfo) -> int:
+            return min([placed.pod.priority for placed in self.pods.on(info.row)], default=2**40)
+
+        return self.table.column("lowest priority", lowest, self.table.changes)
+
+    def store(self, kind: str, key: str, new: Record | None) -> None:
+        """Keep or drop an object other than a pod. A new resourceVersion alone is no change."""
         records = self.objects[kind]
         old = records.pop(key, None) if new is None else records.get(key)
         if new is not None:
             records[key] = new
             if old and structs.replace(old, resource_version=new.resource_version) == new:
-                return False
+                return
         elif old is None:
-            return False
+            return
 
         self.version += 1
-        self.policy_version += kind in (PodDisruptionBudget.kind, Namespace.kind)
         if kind == Node.kind:
             self._store_node(key, old or ABSENT, new if isinstance(new, Node) else ABSENT)
         elif kind == Namespace.kind:
             self.pods.namespace_relabelled()
-        elif (index := self._selecting.get(kind)) is not None:
-            index.remove(key)
+        elif (selectors := self._selecting.get(kind)) is not None:
+            selectors.remove(key)
             if isinstance(new, Service | PodDisruptionBudget):
-                index.add(key, PodSelector(new.selector, (new.namespace,)))
-        else:
-            self.storage.changed(old, new)
-        return True
+                selectors.add(key, PodSelector(new.selector, (new.namespace,)))
+        for index in self._indexes.values():
+            try:
+                with self._limit:
+                    index.object_changed(old, new)
+            except PLUGIN_FAULTS:
+                log_failure(index, records.get(key) or cast(Record, old))
+        self.announce(old, new)
+
+    def announce(self, old: Record | None, new: Record | None) -> None:
+        for record in filter(None, (old, new)):
+            self.count_change(record.kind)
+        self.listener.object_changed(old, new)
 
     def _store_node(self, name: str, old: Node, new: Node) -> None:
         for image in old.images.keys() ^ new.images.keys():
-            bump(self.image_counts, image, 1 if image in new.images else -1)
-        self.storage.node_changed(self.table.row_for(name))
+            add_count(
+                self.image_counts, image, Change.ADD if image in new.images else Change.REMOVE
+            )
         self.table.set_node(name, new)
+        if new is ABSENT:
+            self.layout.last_removal[shard_of(name)] = self.table.changes.clock
 
-    def count_term_keys(self, pod: Pod, sign: int) -> None:
+    def count_term_keys(self, pod: Pod, change: Change) -> None:
+        known = len(self.term_keys)
         for term in pod.spec.affinity_terms:
             for requirement in term.pods.labels.requirements:
-                bump(self.term_keys, requirement.key, sign)
+                add_count(self.term_keys, requirement.key, change)
+        if len(self.term_keys) > known and not self._quiet:
+            self.term_keys_added += 1
 
     def place(self, pod: Pod, node: str) -> Placement:
         placement = Placement(pod, node, self.table.row_for(node))
         self.pods.add(placement)
-        self._count(placement, 1)
+        self._count(placement, Change.ADD)
         return placement
 
     def unplace(self, placement: Placement) -> None:
         self.pods.remove(placement)
-        self._count(placement, -1)
+        self._count(placement, Change.REMOVE)
         self.table.vacate(placement.node)
 
-    def _count(self, placement: Placement, sign: int) -> None:
+    def _count(self, placement: Placement, change: Change) -> None:
         self.version += 1
-        self.table.infos[placement.row].add(placement.pod, sign)
+        self.table.infos[placement.row].add(placement.pod, change)
         self.table.changes.touch(placement.row)
-        if placement.pod.spec.volumes:
-            self.storage.count(placement, sign)
+        for index in self._pod_indexes:
+            try:
+                with self._limit:
+                    index.pod_moved(placement, change)
+            except PLUGIN_FAULTS:
+                log_failure(index, placement.pod)
+        self.announce_move(placement, change)
+
+    def announce_move(self, placement: Placement, change: Change) -> None:
+        self.count_change(Pod.kind)
+        self.listener.pod_moved(placement, change)

@@ -265,8 +265,3 @@ class PodIndex:
         """The placed pods' terms that select a pod with this namespace and these labels."""
         candidates = self._term_index.candidates(namespace, labels)
         return [p for p in candidates if self.selects(p.term.pods, namespace, labels)]
-
-
-Groups = SetsByKey
-bump = add_count
-__all__ = ["Groups", "PlacedTerm", "Placement", "PodIndex", "PodSelection", "SelectorIndex", "bump"]

@@ -1,13 +1,15 @@
 """Storage as the volume plugins see it: the API's objects, under the choices not yet written."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 from msgspec import Struct, structs
 
 from workers.model import (
+    SELECTED_NODE,
     CSINode,
     CSIStorageCapacity,
+    Node,
     PersistentVolume,
     PersistentVolumeClaim,
     Record,
@@ -15,54 +17,83 @@ from workers.model import (
     VolumeAttachment,
 )
 from workers.model.storage import ClaimRef
-from workers.state.pod_index import Groups, Placement
-from workers.state.table import Journal, NodeTable
+from workers.state.changes import Index
+from workers.state.cluster import Cluster
+from workers.state.containers import SetsByKey
+from workers.state.pod_index import Placement
+from workers.state.table import Change, Journal
 
 
 class BindVolume(Struct, frozen=True):
-    """Write the claim into the volume's claimRef."""
+    """A write that asks the volume controller to bind the volume to the claim."""
 
+    subresource: ClassVar[str] = ""
+    same_version: ClassVar[bool] = True
     volume: PersistentVolume
     claim: PersistentVolumeClaim
 
+    @property
+    def target(self) -> Record:
+        return self.volume
+
+    @property
+    def patch(self) -> dict[str, Any]:
+        reference = {
+            "apiVersion": "v1",
+            "kind": "PersistentVolumeClaim",
+            "namespace": self.claim.namespace,
+            "name": self.claim.name,
+            "uid": self.claim.uid,
+        }
+        patch: dict[str, Any] = {"spec": {"claimRef": reference}}
+        if self.volume.claim_ref is None:
+            patch["metadata"] = {"annotations": {"pv.kubernetes.io/bound-by-controller": "yes"}}
+        return patch
+
 
 class SelectNode(Struct, frozen=True):
-    """Annotate the claim with the node, so that its provisioner makes a volume there."""
+    """A write that asks the claim's provisioner to make a volume for the node."""
 
+    subresource: ClassVar[str] = ""
+    same_version: ClassVar[bool] = True
     claim: PersistentVolumeClaim
     node: str
+
+    @property
+    def target(self) -> Record:
+        return self.claim
+
+    @property
+    def patch(self) -> dict[str, Any]:
+        return {"metadata": {"annotations": {SELECTED_NODE: self.node}}}
 
 
 VolumeWrite = BindVolume | SelectNode
 
 
-class VolumeProgress(Struct, frozen=True):
-    bound: bool = False
-    error: str = ""
-
-
-class Storage:
-    def __init__(self, objects: dict[str, dict[str, Any]], table: NodeTable) -> None:
-        self._table = table
+class Storage(Index):
+    def __init__(self, cluster: Cluster) -> None:
+        super().__init__(cluster)
+        self._table, objects = cluster.table, cluster.objects
         self._volumes: dict[str, PersistentVolume] = objects[PersistentVolume.kind]
         self._claims: dict[str, PersistentVolumeClaim] = objects[PersistentVolumeClaim.kind]
         self._attachments: dict[str, VolumeAttachment] = objects[VolumeAttachment.kind]
         self._capacities: dict[str, CSIStorageCapacity] = objects[CSIStorageCapacity.kind]
         self.classes: dict[str, StorageClass] = objects[StorageClass.kind]
 
-        self.claim_users: Groups[str, Placement] = Groups()
-        self.disk_users: Groups[tuple[str, str], Placement] = Groups()
-        self._index: Groups[tuple[str, str], str] = Groups()
+        self.claim_users: SetsByKey[str, Placement] = SetsByKey()
+        self.disk_users: SetsByKey[tuple[str, str], Placement] = SetsByKey()
+        self._index: SetsByKey[tuple[str, str], str] = SetsByKey()
         """Keys of objects, under the headings that `_headings` gives them."""
 
         self._choices: dict[str, tuple[VolumeWrite, ...]] = {}
         """By the UID of the reserved pod that they were made for."""
-        self._choosers: Groups[str, str] = Groups()
+        self._choosers: SetsByKey[str, str] = SetsByKey()
         """Those UIDs by the key of the claim, and by the name of the volume."""
         self._writers: dict[str, str] = {}
         """By claim, the one of its pods that writes the choice. A second write would conflict."""
         self._selection_seen: set[str] = set()
-        self.users_by_row: Groups[int, Placement] = Groups()
+        self.users_by_row: SetsByKey[int, Placement] = SetsByKey()
         self.stale = Journal()
         """The rows whose attached volumes or limits may have changed."""
 
@@ -98,13 +129,15 @@ class Storage:
     def attachments(self, node: str) -> list[VolumeAttachment]:
         return [self._attachments[key] for key in self._index.get(("attached to", node), ())]
 
-    def changed(self, old: Record | None, new: Record | None) -> None:
+    def object_changed(self, old: Record | None, new: Record | None) -> None:
         for record, file in ((old, self._index.remove), (new, self._index.add)):
             if record is not None:
                 for heading in _headings(record):
                     file(heading, record.key)
                 for row in self.rows_concerned(record):
                     self.stale.touch(row)
+        if isinstance(new, Node):
+            self.stale.touch(self._table.row_of[new.name])
         selected = isinstance(new, PersistentVolumeClaim) and new.selected_node
         if new and selected and new.key in self._choosers:
             self._selection_seen.add(new.key)
@@ -128,16 +161,15 @@ class Storage:
         rows = [row_of[node] for node in nodes if node in row_of]
         return rows + [user.row for key in claims for user in self.claim_users.get(key, ())]
 
-    def node_changed(self, row: int) -> None:
-        self.stale.touch(row)
-
-    def count(self, placement: Placement, sign: int) -> None:
+    def pod_moved(self, placement: Placement, change: Change) -> None:
         pod = placement.pod
-        file = Groups.add if sign > 0 else Groups.remove
+        if not pod.spec.volumes:
+            return
+        file = SetsByKey.add if change is Change.ADD else SetsByKey.remove
         file(self.users_by_row, placement.row, placement)
         for name in pod.claim_names():
             file(self.claim_users, f"{pod.namespace}/{name}", placement)
-        for disk in pod.spec.volumes.disks if pod.spec.volumes else ():
+        for disk in pod.spec.volumes.disks:
             file(self.disk_users, (disk.kind, disk.name), placement)
         self.stale.touch(placement.row)
 
@@ -189,21 +221,19 @@ class Storage:
                 if key in (choice.claim.key, volume):
                     yield choice
 
-    def progress(self, uid: str) -> VolumeProgress:
-        bound = True
-        for choice in self._choices.get(uid, ()):
-            claim = self._claims.get(choice.claim.key)
-            if claim is None or claim.uid != choice.claim.uid:
-                return VolumeProgress(
-                    error=f'persistentvolumeclaim "{choice.claim.name}" was deleted'
-                )
-            if claim.bound:
-                bound &= claim.volume_name in self._volumes
-            elif error := self._undone(choice, claim):
-                return VolumeProgress(error=error)
-            else:
-                bound = False
-        return VolumeProgress(bound)
+    def choices_for(self, uid: str) -> tuple[VolumeWrite, ...]:
+        return self._choices.get(uid, ())
+
+    def is_bound(self, choice: VolumeWrite) -> bool:
+        claim = self._claims.get(choice.claim.key)
+        return bool(claim and claim.bound and claim.volume_name in self._volumes)
+
+    def undone(self, choice: VolumeWrite) -> str:
+        """Why the choice can no longer come true, if it cannot."""
+        claim = self._claims.get(choice.claim.key)
+        if claim is None or claim.uid != choice.claim.uid:
+            return f'persistentvolumeclaim "{choice.claim.name}" was deleted'
+        return "" if claim.bound else self._undone(choice, claim)
 
     def _undone(self, choice: VolumeWrite, claim: PersistentVolumeClaim) -> str:
         if not self._is_written(choice) and claim.key not in self._writers:

@@ -110,9 +110,11 @@ def test_plugins_merge_with_the_defaults(kube_scheduler, text, filters, scores):
 
 
 def test_preemption_and_optional_plugins():
-    assert profile("").preemption
-    assert not profile(plugins("{postFilter: {disabled: [{name: '*'}]}}")).preemption
-    assert not profile(plugins("{multiPoint: {disabled: [{name: DefaultPreemption}]}}")).preemption
+    assert profile("").post_filters
+    assert not profile(plugins("{postFilter: {disabled: [{name: '*'}]}}")).post_filters
+    assert not profile(
+        plugins("{multiPoint: {disabled: [{name: DefaultPreemption}]}}")
+    ).post_filters
     avoid = profile(plugins("{score: {enabled: [{name: NodePreferAvoidPods, weight: 10000}]}}"))
     assert avoid.scores["NodePreferAvoidPods"] == 10000
 

@@ -8,7 +8,8 @@ from workers.config import ConfigError, loads
 from workers.engine import registry
 
 PLUGIN = """
-from workers.framework.api import Plugin, Score
+from workers.framework.plugin import Plugin
+from workers.framework.api import Score
 from workers.framework.args import Args
 
 class PoolArgs(Args, frozen=True):

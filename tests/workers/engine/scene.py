@@ -45,8 +45,9 @@ def profile(args=None, **fields):
 
 
 class Scene:
-    def __init__(self, *objects, profile=None, **config):
-        self.engine = Engine(SchedulerConfig(profiles={"berth": profile or Profile()}, **config))
+    def __init__(self, *objects, profile=None, limit=None, **config):
+        profiles = {"berth": profile or Profile()}
+        self.engine = Engine(SchedulerConfig(profiles=profiles, **config), limit)
         self.add(*objects)
 
     def add(self, *objects):
@@ -64,8 +65,8 @@ class Scene:
         return list(self.engine.place(self.plan(*pods)))
 
     def place_by_worker(self, *pods):
-        batch, feed = self.plan(*pods), ShardSender(self.engine)
-        answer = feed.accept(ShardReplica().handle(feed.request(batch, ALL_SHARDS)).reply)
+        batch, sender = self.plan(*pods), ShardSender(self.engine)
+        answer = sender.accept(ShardReplica().handle(sender.request(batch, ALL_SHARDS)).reply)
         assert answer.shards == ALL_SHARDS
         return list(self.engine.place(batch, [answer]))
 

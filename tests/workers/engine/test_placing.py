@@ -29,7 +29,6 @@ def test_the_message_is_kube_schedulers():
     ("fields", "message"),
     [
         ({"resourceClaims": [{"name": "gpu"}]}, "resourceClaims"),
-        ({"schedulingGates": [{"name": "wait"}]}, "scheduling gates"),
         ({"scheduler": "other"}, "no profile is named 'other'"),
         ({"nodeName": "n"}, "already holds room on n"),
     ],
@@ -133,7 +132,7 @@ def test_the_fingerprint_follows_what_decides():
 
 def test_churn_with_ever_new_names_leaves_nothing_behind():
     scene, dice = Scene(*fleet(4)), random.Random(0)
-    feed, mirror = ShardSender(scene.engine), ShardReplica()
+    sender, replica = ShardSender(scene.engine), ShardReplica()
 
     def churn(generation):
         own = {f"key-{generation}": "v"}
@@ -145,15 +144,15 @@ def test_churn_with_ever_new_names_leaves_nothing_behind():
         ]
         scene.add(extra)
         batch = scene.plan(*pods)
-        answer = feed.accept(mirror.handle(feed.request(batch, ALL_SHARDS)).reply)
+        answer = sender.accept(replica.handle(sender.request(batch, ALL_SHARDS)).reply)
         assert len(list(scene.engine.place(batch, [answer]))) == 2
         for obj in (extra, *pods):
             scene.delete(obj)
         scene.woken()
 
     def largest_container():
-        """Of all that the engine and the mirror can reach."""
-        seen, queue, largest = set(), [scene.engine, mirror], 0
+        """Of all that the engine and the replica can reach."""
+        seen, queue, largest = set(), [scene.engine, replica], 0
         while queue:
             obj = queue.pop()
             if id(obj) not in seen and not callable(obj) and not isinstance(obj, type(sys)):
@@ -165,12 +164,12 @@ def test_churn_with_ever_new_names_leaves_nothing_behind():
     for generation in range(1200):
         churn(generation)
     assert largest_container() <= 1024  # the largest cache's bound
-    assert len(scene.engine.world.table.infos) == 5
+    assert len(scene.engine.state.table.infos) == 5
 
 
 def test_a_bug_in_the_engine_fails_one_pod(monkeypatch, caplog):
     monkeypatch.setattr(SpreadFilter, "start", lambda *_: 1 / 0)
     odd = pod("odd", topologySpreadConstraints=[spread({"a": "b"})])
     failed, placed = Scene(node("n")).place(odd, pod("q"))
-    assert failed.message.startswith("internal error: ZeroDivisionError")
-    assert (placed.node, "default/odd" in caplog.text) == ("n", True)
+    assert failed.message.startswith('running Filter plugin "PodTopologySpread": ZeroDivisionError')
+    assert (placed.node, "Traceback" in caplog.text) == ("n", True)

@@ -77,7 +77,7 @@ def test_no_preemption_when_the_pod_or_the_profile_forbids_it():
     objects = node("n"), running("n", "x", 4)
     never = Scene(*objects).one(edit(URGENT, spec={"preemptionPolicy": "Never"}))
     assert never.message.endswith("preemption: not eligible due to preemptionPolicy=Never.")
-    off = Scene(*objects, profile=profile(preemption=False)).one(URGENT)
+    off = Scene(*objects, profile=profile(post_filters=())).one(URGENT)
     assert (never.victims, off.victims, off.preemption_tried) == ((), (), False)
 
 

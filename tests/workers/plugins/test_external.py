@@ -16,13 +16,11 @@ from workers.engine import (
     Failed,
     Placed,
     PluginLoadError,
-    ShardReplica,
-    ShardSender,
-    WireError,
     installed_plugins,
     registry,
 )
 from workers.plugins import Filter, Plugin, Score
+from workers.sharding import ShardReplica, ShardSender, WireError
 
 EXAMPLE = Path(__file__).parents[3] / "examples" / "new-pool"
 

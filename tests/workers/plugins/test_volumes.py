@@ -13,13 +13,23 @@ from tests.workers.engine.scene import (
     thing,
     volume,
 )
-from workers.engine import BindVolume, SelectNode, VolumeProgress
 from workers.model import SELECTED_NODE
+from workers.plugins import Failure, Ready, Waiting
+from workers.state.storage import BindVolume, SelectNode
 
 USER = pod("p", volumes=mounting("c"))
 NO_VOLUME = "node(s) didn't find available persistent volumes to bind"
 STATIC = storage_class(provisioner="kubernetes.io/no-provisioner")
 TRACKED = thing("CSIDriver", "csi.example", spec={"storageCapacity": True})
+WAITING = Waiting(
+    'provisioner "csi.example" to make a volume for persistentvolumeclaim "c"',
+    span="bind volumes",
+    plugin="VolumeBinding",
+)
+
+
+def failure(problem):
+    return Failure(f'running PreBind plugin "VolumeBinding": binding volumes: {problem}')
 
 
 def capacity(size):
@@ -103,9 +113,9 @@ def test_the_smallest_volume_is_held_for_one_claim_until_its_pod_is_released():
     volumes = volume("big", "9Gi"), volume("small", "2Gi")
     scene = Scene(node("n"), STATIC, *volumes, *map(claim, "xyz"))
     first, second, third = scene.place(*(pod(name, volumes=mounting(name)) for name in "xyz"))
-    [write] = first.volume_writes
+    [write] = first.writes
     assert isinstance(write, BindVolume)
-    assert (write.volume.name, second.volume_writes[0].volume.name) == ("small", "big")
+    assert (write.volume.name, second.writes[0].volume.name) == ("small", "big")
     assert NO_VOLUME in third.message
     scene.engine.release(first.pod.uid)
     assert scene.woken() == ["z"]
@@ -114,26 +124,24 @@ def test_the_smallest_volume_is_held_for_one_claim_until_its_pod_is_released():
 @pytest.mark.parametrize(
     ("events", "progress"),
     [
-        ([], VolumeProgress()),
-        ([claim("c")], VolumeProgress()),  # the write has not come back through the watch yet
-        ([selected("c", "n")], VolumeProgress()),
-        ([claim("c", volume="v")], VolumeProgress()),
-        ([claim("c", volume="v"), volume("v")], VolumeProgress(bound=True)),
-        ([selected("c", "n"), claim("c")], VolumeProgress(error='provisioning failed for PVC "c"')),
+        ([], WAITING),
+        ([claim("c")], WAITING),  # the write has not come back through the watch yet
+        ([selected("c", "n")], WAITING),
+        ([claim("c", volume="v")], WAITING),
+        ([claim("c", volume="v"), volume("v")], Ready()),
+        ([selected("c", "n"), claim("c")], failure('provisioning failed for PVC "c"')),
         (
             [edit(claim("c"), metadata={"uid": "another"})],
-            VolumeProgress(error='persistentvolumeclaim "c" was deleted'),
+            failure('persistentvolumeclaim "c" was deleted'),
         ),
     ],
 )
 def test_provisioning(events, progress):
     scene = Scene(node("n"), storage_class(), claim("c"))
     placed = scene.one(USER)
-    assert placed.volume_writes == (
-        SelectNode(scene.engine.get(claim("c")["kind"], "default/c"), "n"),
-    )
+    assert placed.writes == (SelectNode(scene.engine.get(claim("c")["kind"], "default/c"), "n"),)
     scene.add(*events)
-    assert scene.engine.volume_progress(placed.pod.uid) == progress
+    assert scene.engine.pre_bind(placed.pod.uid) == progress
 
 
 def test_a_volume_provisioned_out_of_reach_fails_the_recheck():
@@ -147,10 +155,10 @@ def test_a_volume_provisioned_out_of_reach_fails_the_recheck():
 def test_one_of_two_pods_that_share_a_claim_writes_and_the_other_does_not_wait_in_vain():
     scene = scene_with(storage_class(), claim("c"))
     first, second = scene.place(USER, pod("q", volumes=mounting("c")))
-    assert (second.node, second.waits_for_volumes, second.volume_writes) == (first.node, True, ())
-    assert scene.engine.volume_progress(second.pod.uid) == VolumeProgress()
+    assert (second.node, second.waits, second.writes) == (first.node, True, ())
+    assert scene.engine.pre_bind(second.pod.uid) == WAITING
     scene.engine.release(first.pod.uid)
-    assert "gave up" in scene.engine.volume_progress(second.pod.uid).error
+    assert "gave up" in scene.engine.pre_bind(second.pod.uid).message
 
 
 def test_a_pod_whose_node_is_gone_no_longer_holds_an_exclusive_claim():

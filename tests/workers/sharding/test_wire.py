@@ -11,16 +11,16 @@ from cluster.lab.sandbox.objects import fleet, node, node_affinity, pod, taint
 from tests.workers.engine.scene import Scene, edit, on
 from workers.engine import ALL_SHARDS
 from workers.sharding import ShardReplica, ShardSender, WireError, wire
-from workers.sharding import sender as feed
+from workers.sharding import sender as sender
 
 
 class Link:
     def __init__(self, *objects):
         self.scene = Scene(*objects)
-        self.feed, self.mirror = ShardSender(self.scene.engine), ShardReplica()
+        self.sender, self.replica = ShardSender(self.scene.engine), ShardReplica()
 
     def ask(self, batch=None, shards=ALL_SHARDS):
-        return self.feed.accept(self.mirror.handle(self.feed.request(batch, shards)).reply)
+        return self.sender.accept(self.replica.handle(self.sender.request(batch, shards)).reply)
 
     def place(self, *pods):
         batch = self.scene.plan(*pods)
@@ -30,24 +30,24 @@ class Link:
 
 
 def test_a_large_cluster_syncs_in_bounded_steps_and_then_only_changes_travel(monkeypatch):
-    monkeypatch.setattr(feed, "NODES_PER_REQUEST", 50)
+    monkeypatch.setattr(sender, "NODES_PER_REQUEST", 50)
     nodes = fleet(200)
     link, sizes = Link(*nodes), []
-    while link.feed.synced != ALL_SHARDS:
-        request = link.feed.request(None, ALL_SHARDS)
+    while link.sender.synced != ALL_SHARDS:
+        request = link.sender.request(None, ALL_SHARDS)
         sizes.append(len(wire.decode(request, wire.Request).nodes))
-        link.feed.accept(link.mirror.handle(request).reply)
+        link.sender.accept(link.replica.handle(request).reply)
     assert (sum(sizes), max(sizes) <= 50) == (200, True)
     link.scene.add(on("node-0007", "e"), edit(nodes[0], metadata={"resourceVersion": "2"}))
-    request = wire.decode(link.feed.request(None, ALL_SHARDS), wire.Request)
+    request = wire.decode(link.sender.request(None, ALL_SHARDS), wire.Request)
     assert (request.nodes, [usage.node for usage in request.usage]) == ([], ["node-0007"])
 
 
 def test_the_workers_results_are_what_the_leader_uses():
     link = Link(node("a", 64), node("b"))
     link.ask()
-    link.mirror.handle(link.feed.request(None, ALL_SHARDS))
-    table = link.mirror._table
+    link.replica.handle(link.sender.request(None, ALL_SHARDS))
+    table = link.replica._table
     table.infos[table.row_of["a"]].pods = 110
     [placed] = link.place(pod("p"))
     assert (placed.node, placed.feasible) == ("b", 1)
@@ -57,39 +57,41 @@ def test_the_workers_results_are_what_the_leader_uses():
 def test_a_false_reply_changes_no_decision(claimed, rejected):
     link = Link(node("tainted", 64, taints=[taint("t")]), node("right"))
     batch = link.scene.plan(pod("p"))
-    reply = wire.decode(link.mirror.handle(link.feed.request(batch, ALL_SHARDS)).reply, wire.Reply)
+    reply = wire.decode(
+        link.replica.handle(link.sender.request(batch, ALL_SHARDS)).reply, wire.Reply
+    )
     for i, query in enumerate(batch.queries):
         if query.step.is_filter:
             reply.results[i] = claimed
-    [placed] = link.scene.engine.place(batch, [link.feed.accept(wire.encode(reply))])
+    [placed] = link.scene.engine.place(batch, [link.sender.accept(wire.encode(reply))])
     assert (placed.node, batch.rejected_winners) == ("right", rejected)
 
 
 def test_removed_nodes_lost_replies_and_late_requests():
     link = Link(node("a", 64), node("b", 8), node("c"))
     link.ask()
-    late = link.feed.request(None, ALL_SHARDS)
+    late = link.sender.request(None, ALL_SHARDS)
     link.scene.delete(node("a"))
     link.scene.add(node("d", 1))
-    link.mirror.handle(link.feed.request(None, ALL_SHARDS))
+    link.replica.handle(link.sender.request(None, ALL_SHARDS))
     link.scene.add(on("b", "e", 8))
     assert link.place(pod("p"))[0].node == "c"
     with pytest.raises(WireError, match="another request"):
-        link.feed.accept(link.mirror.handle(late).reply)
+        link.sender.accept(link.replica.handle(late).reply)
     assert link.ask(link.scene.plan(pod("q"))).shards == ALL_SHARDS
 
 
 def test_a_worker_that_served_another_leader_is_synced_again():
     link, other = Link(node("a")), Link(node("z"))
     link.ask()
-    link.mirror.handle(other.feed.request(None, ALL_SHARDS))
-    assert link.ask(link.scene.plan(pod("p"))).shards == link.feed.synced == frozenset()
+    link.replica.handle(other.sender.request(None, ALL_SHARDS))
+    assert link.ask(link.scene.plan(pod("p"))).shards == link.sender.synced == frozenset()
     assert link.ask(link.scene.plan(pod("p"))).shards == ALL_SHARDS
 
 
 def test_time_is_reported_by_plugin():
     link, ticks = Link(node("a")), iter(range(1000))
-    request = link.feed.request(link.scene.plan(pod("p"), pod("q", 2)), ALL_SHARDS)
+    request = link.sender.request(link.scene.plan(pod("p"), pod("q", 2)), ALL_SHARDS)
     handled = ShardReplica(lambda: next(ticks)).handle(request)
     assert (handled.nodes, handled.classes) == (1, 2)
     assert handled.filter_seconds == {
@@ -139,7 +141,7 @@ def fuzzed_scene():
 
 def test_a_damaged_request_gives_a_reply_or_a_wire_error():
     link, batch = fuzzed_scene()
-    request, dice, outcomes = link.feed.request(batch, ALL_SHARDS), random.Random(1), Counter()
+    request, dice, outcomes = link.sender.request(batch, ALL_SHARDS), random.Random(1), Counter()
     for _ in range(3000):
         try:
             outcomes[
@@ -154,9 +156,9 @@ def test_a_damaged_reply_never_puts_a_pod_on_the_wrong_node():
     link, batch = fuzzed_scene()
     dice, outcomes = random.Random(2), set()
     for _ in range(1000):
-        reply = link.mirror.handle(link.feed.request(batch, ALL_SHARDS)).reply
+        reply = link.replica.handle(link.sender.request(batch, ALL_SHARDS)).reply
         try:
-            [placed] = link.scene.engine.place(batch, [link.feed.accept(mutated(reply, dice))])
+            [placed] = link.scene.engine.place(batch, [link.sender.accept(mutated(reply, dice))])
         except WireError:
             outcomes.add("refused")
         else:

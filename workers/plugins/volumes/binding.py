@@ -4,14 +4,24 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from workers.framework.api import Plugin, Rejected
 from workers.framework.args import VolumeBindingArgs
 from workers.framework.cluster_rules import FilterState
-from workers.model import CSIDriver, NodeSelector, PersistentVolume, PersistentVolumeClaim
-from workers.plugins.volume_rule import ClaimUse, FixedState, VolumeRule, Volumes
+from workers.framework.extension import Rejected
+from workers.framework.plugin import Plugin
+from workers.framework.points import READY, Failure, PreBind, Progress, Reserve, Waiting, Write
+from workers.model import (
+    CSIDriver,
+    NodeSelector,
+    PersistentVolume,
+    PersistentVolumeClaim,
+    Pod,
+    Record,
+    kinds_named,
+)
+from workers.plugins.volumes.rule import VOLUME_KINDS, ClaimUse, FixedState, VolumeRule, Volumes
 from workers.state.cluster import Cluster
 from workers.state.matching import match_any, rows_matching
-from workers.state.storage import BindVolume, SelectNode, VolumeWrite
+from workers.state.storage import BindVolume, SelectNode, Storage, VolumeWrite
 from workers.state.table import Ints
 
 _OUT_OF_REACH, _NO_VOLUME, _NO_SPACE, _VOLUME_GONE = 1, 2, 4, 8
@@ -29,12 +39,12 @@ Reach = NodeSelector | None
 
 class Bindings(FixedState):
     def __init__(self, volumes: Volumes, cluster: Cluster) -> None:
-        self._cluster = cluster
+        self._cluster, self._storage = cluster, cluster.index(Storage)
         self._size = len(cluster.table.infos)
         claims = [_usable(use, cluster) for use in volumes.claims]
         waiting = [claim for claim in claims if not claim.bound]
         for claim in waiting:
-            storage_class = cluster.storage.classes.get(claim.storage_class)
+            storage_class = self._storage.classes.get(claim.storage_class)
             if claim.volume_name or not (storage_class and storage_class.waits_for_consumer):
                 raise Rejected("pod has unbound immediate PersistentVolumeClaims")
         self._pinned = [claim for claim in waiting if claim.selected_node]
@@ -55,7 +65,7 @@ class Bindings(FixedState):
     def _bound_codes(self, claims: list[Claim]) -> Ints:
         codes = np.zeros(self._size, np.int64)
         for claim in reversed(claims):  # the first claim that fails names the reason
-            volume = self._cluster.storage.volume(claim.volume_name)
+            volume = self._storage.volume(claim.volume_name)
             if volume is None:
                 codes[:] = _VOLUME_GONE
             elif volume.node_affinity:
@@ -100,11 +110,11 @@ class Bindings(FixedState):
         claims = self._pinned + [c for c, left in zip(self._open, unmatched, strict=True) if left]
         codes = np.zeros(self._size, np.int64)
         for claim in reversed(claims):
-            storage_class = cluster.storage.classes[claim.storage_class]
+            storage_class = self._storage.classes[claim.storage_class]
             driver = cluster.get(CSIDriver.kind, storage_class.provisioner)
             if claim.request and isinstance(driver, CSIDriver) and driver.tracks_capacity:
                 cramped = np.ones(self._size, np.bool_)
-                for capacity in cluster.storage.capacities(claim.storage_class):
+                for capacity in self._storage.capacities(claim.storage_class):
                     if (capacity.largest_volume or 0) >= claim.request:
                         cramped[rows_matching(cluster.table, capacity.topology)] = False
                 codes[cramped] = _NO_SPACE
@@ -114,9 +124,9 @@ class Bindings(FixedState):
                 codes[~match_any(cluster.table, storage_class.allowed_topologies)] = _NO_VOLUME
         return codes
 
-    def choices(self, row: int) -> tuple[VolumeWrite, ...]:
-        """How the waiting claims get their volumes if the pod goes to this row."""
-        node = self._cluster.table.infos[row].node.name
+    def choices(self, node: str) -> tuple[VolumeWrite, ...]:
+        """How the waiting claims get their volumes if the pod goes to this node."""
+        row = self._cluster.table.row_of[node]
         matches = zip(self._open, self._match(self._reaches.get(row, ())), strict=True)
         return (
             *(SelectNode(claim, node) for claim in self._pinned),
@@ -145,7 +155,7 @@ def _by_size(volume: PersistentVolume) -> tuple[int, str]:
 def _offers(claim: Claim, cluster: Cluster) -> dict[Reach, list[PersistentVolume]]:
     """The volumes that suit the claim, by node affinity and smallest first."""
     offers: dict[Reach, list[PersistentVolume]] = {}
-    for volume in sorted(cluster.storage.volumes_for(claim), key=_by_size):
+    for volume in sorted(cluster.index(Storage).volumes_for(claim), key=_by_size):
         if (
             volume.terminating
             or volume.capacity < claim.request
@@ -180,4 +190,50 @@ class VolumeBinding(VolumeRule):
         return False
 
 
-PLUGIN = Plugin("VolumeBinding", filter=VolumeBinding, args=VolumeBindingArgs)
+class VolumeBinder(Reserve, PreBind):
+    args: VolumeBindingArgs
+
+    def reserve(
+        self, pod: Pod, node: str, state: FilterState | None, cluster: Cluster
+    ) -> Sequence[Write]:
+        if isinstance(state, Bindings) and (choices := state.choices(node)):
+            return cluster.index(Storage).assume(pod.uid, choices)
+        return ()
+
+    def unreserve(self, pod: Pod, cluster: Cluster) -> Sequence[Record]:
+        return cluster.index(Storage).forget(pod.uid) if pod.spec.volumes else ()
+
+    def pre_bind(self, pod: Pod, node: str, cluster: Cluster) -> Progress:
+        if not pod.spec.volumes:
+            return READY
+        storage = cluster.index(Storage)
+        choices = storage.choices_for(pod.uid)
+        for choice in choices:
+            if problem := storage.undone(choice):
+                return Failure(f"binding volumes: {problem}")
+        unbound = [choice for choice in choices if not storage.is_bound(choice)]
+        if not unbound:
+            return READY
+        more = f", and {len(unbound) - 1} more of its claims" if len(unbound) > 1 else ""
+        what = _awaited(unbound[0], storage) + more
+        return Waiting(what, self.args.bind_timeout_seconds, span="bind volumes")
+
+
+def _awaited(choice: VolumeWrite, storage: Storage) -> str:
+    claim = f'persistentvolumeclaim "{choice.claim.name}"'
+    if isinstance(choice, BindVolume):
+        return f'the volume controller to bind {claim} to "{choice.volume.name}"'
+    storage_class = storage.classes.get(choice.claim.storage_class)
+    provisioner = f'provisioner "{storage_class.provisioner}"' if storage_class else "a provisioner"
+    return f"{provisioner} to make a volume for {claim}"
+
+
+PLUGIN = Plugin(
+    "VolumeBinding",
+    filter=VolumeBinding,
+    args=VolumeBindingArgs,
+    reserve=VolumeBinder,
+    pre_bind=VolumeBinder,
+    kinds=VOLUME_KINDS + kinds_named("CSIDriver", "CSIStorageCapacity"),
+    indexes=(Storage,),
+)

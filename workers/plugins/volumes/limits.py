@@ -5,26 +5,29 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from workers.framework.api import Obstacle, Plugin
+from workers.framework.api import Obstacle
 from workers.framework.cluster_rules import Checks, FilterState
-from workers.model import CSINode, Pod, Record, VolumeAttachment
+from workers.framework.plugin import Plugin
+from workers.model import CSINode, Pod, Record, VolumeAttachment, kinds_named
 from workers.model.volumes import Attachable
-from workers.plugins.volume_rule import VolumeRule, Volumes
+from workers.plugins.volumes.rule import VOLUME_KINDS, VolumeRule, Volumes, VolumeState
+from workers.state.attachments import Attachments
 from workers.state.cluster import Cluster
-from workers.state.table import Ints, Mask
+from workers.state.storage import Storage
+from workers.state.table import Change, Ints, Mask
+
+_OVER_LIMIT = 1
 
 
-class _Slots(FilterState):
-    reads_storage = True
-
+class _Slots(VolumeState):
     def __init__(self, volumes: Volumes, cluster: Cluster) -> None:
-        self._table, self._attachments = cluster.table, cluster.attachments
-        claimed = (cluster.attachments.of_claim(use.key) for use in volumes.claims)
+        self._table, self._attachments = cluster.table, cluster.index(Attachments)
+        claimed = (self._attachments.of_claim(use.key) for use in volumes.claims)
         self._wanted: dict[str, set[Attachable]] = {}
         for volume in (*filter(None, claimed), *volumes.attachables):
             self._wanted.setdefault(volume.driver, set()).add(volume)
-        self._trials: dict[int, Counter[Attachable]] = {}
-        self._checks = [(1, self._fits(driver)) for driver in self._wanted]
+        self._dry_runs: dict[int, Counter[Attachable]] = {}
+        self._checks = [(_OVER_LIMIT, self._fits(driver)) for driver in self._wanted]
 
     def _fits(self, driver: str) -> Mask:
         new: Ints = np.full(len(self._table.infos), len(self._wanted[driver]))
@@ -35,15 +38,15 @@ class _Slots(FilterState):
     def checks(self) -> Checks:
         return self._checks
 
-    def add(self, pod: Pod, row: int, sign: int) -> None:
+    def add(self, pod: Pod, row: int, change: Change) -> None:
         if pod.spec.volumes:
-            trial = self._trials.setdefault(row, Counter())
+            dry_run = self._dry_runs.setdefault(row, Counter())
             for volume in self._attachments.of_pod(pod):
-                trial[volume] += sign
+                dry_run[volume] += change
 
     def _excess(self, row: int) -> Iterator[tuple[str, int, int]]:
         """For each driver that would be over its limit: its name, the count and the limit."""
-        in_use = self._attachments.in_use(row) + self._trials.get(row, Counter())
+        in_use = self._attachments.in_use(row) + self._dry_runs.get(row, Counter())
         attached = in_use.keys() | self._attachments.reported(row)
         for driver, wanted in self._wanted.items():
             # As in kube-scheduler, a volume that is attached but unused counts a second time.
@@ -76,9 +79,14 @@ class NodeVolumeLimits(VolumeRule):
         if isinstance(record, CSINode | VolumeAttachment):
             return True
         # Other pods' claims and volumes decide what those pods attach.
-        return bool(cluster.storage.rows_concerned(record)) or super().may_be_helped_by(
+        return bool(cluster.index(Storage).rows_concerned(record)) or super().may_be_helped_by(
             input, cluster, record
         )
 
 
-PLUGIN = Plugin("NodeVolumeLimits", filter=NodeVolumeLimits)
+PLUGIN = Plugin(
+    "NodeVolumeLimits",
+    filter=NodeVolumeLimits,
+    kinds=VOLUME_KINDS + kinds_named("CSINode", "VolumeAttachment"),
+    indexes=(Storage, Attachments),
+)

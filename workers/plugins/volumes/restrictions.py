@@ -4,13 +4,16 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from workers.framework.api import Obstacle, Plugin
+from workers.framework.api import Obstacle
 from workers.framework.cluster_rules import Checks, FilterState
+from workers.framework.plugin import Plugin
 from workers.model import Pod
-from workers.plugins.volume_rule import VolumeRule, Volumes
+from workers.model.volumes import Disk
+from workers.plugins.volumes.rule import VOLUME_KINDS, VolumeRule, Volumes, VolumeState
 from workers.state.cluster import Cluster
-from workers.state.pod_index import bump
-from workers.state.table import ABSENT
+from workers.state.containers import add_count
+from workers.state.storage import Storage
+from workers.state.table import ABSENT, Change
 
 _DISK, _IN_USE = 1, 2
 _REASONS = {
@@ -20,13 +23,13 @@ _REASONS = {
 }
 
 
-class _Conflicts(FilterState):
-    reads_storage = True
-
+class _Conflicts(VolumeState):
     def __init__(self, volumes: Volumes, cluster: Cluster) -> None:
-        storage = cluster.storage
+        storage = cluster.index(Storage)
         self._size = len(cluster.table.infos)
-        self._disks = volumes.disks
+        self._disks: dict[tuple[str, str], list[Disk]] = {}
+        for disk in volumes.disks:
+            self._disks.setdefault((disk.kind, disk.name), []).append(disk)
         self._exclusive = {
             use.key
             for use in volumes.claims
@@ -35,18 +38,21 @@ class _Conflicts(FilterState):
         self._rivals: dict[str, int] = {}
         self._clashes: dict[int, int] = {}
         users = {user for key in self._exclusive for user in storage.claim_users.get(key, ())}
-        for disk in self._disks:
-            users.update(storage.disk_users.get((disk.kind, disk.name), ()))
+        for key in self._disks:
+            users.update(storage.disk_users.get(key, ()))
         for user in users:
             if cluster.table.infos[user.row].node is not ABSENT:
-                self.add(user.pod, user.row, 1)
+                self.add(user.pod, user.row, Change.ADD)
 
-    def add(self, pod: Pod, row: int, sign: int) -> None:
+    def add(self, pod: Pod, row: int, change: Change) -> None:
         if volumes := pod.spec.volumes:
-            if any(ours.clashes(theirs) for ours in self._disks for theirs in volumes.disks):
-                bump(self._clashes, row, sign)
+            if any(map(self._clashes_with, volumes.disks)):
+                add_count(self._clashes, row, change)
             if any(f"{pod.namespace}/{name}" in self._exclusive for name in pod.claim_names()):
-                bump(self._rivals, pod.key, sign)
+                add_count(self._rivals, pod.key, change)
+
+    def _clashes_with(self, theirs: Disk) -> bool:
+        return any(ours.clashes(theirs) for ours in self._disks.get((theirs.kind, theirs.name), ()))
 
     def checks(self) -> Checks:
         checks = []
@@ -79,11 +85,15 @@ class VolumeRestrictions(VolumeRule):
     def reasons(self, input: Volumes, code: int) -> Sequence[str]:
         return (_REASONS[code],)
 
-    def may_be_helped_by_pod(self, input: Volumes, cluster: Cluster, pod: Pod, sign: int) -> bool:
-        if sign > 0 or not pod.spec.volumes:
+    def may_be_helped_by_pod(
+        self, input: Volumes, cluster: Cluster, pod: Pod, change: Change
+    ) -> bool:
+        if change is Change.ADD or not pod.spec.volumes:
             return False
         keys = {f"{pod.namespace}/{name}" for name in pod.claim_names()}
         return any(use.key in keys for use in input.claims)
 
 
-PLUGIN = Plugin("VolumeRestrictions", filter=VolumeRestrictions)
+PLUGIN = Plugin(
+    "VolumeRestrictions", filter=VolumeRestrictions, kinds=VOLUME_KINDS, indexes=(Storage,)
+)

@@ -5,6 +5,10 @@ class Overrun(BaseException):
     """Raised from a signal handler. It is no Exception, so that no plugin swallows it by habit."""
 
 
+PLUGIN_FAULTS = (Exception, SystemExit, GeneratorExit, Overrun)
+"""All that a plugin can raise, short of the user's Ctrl-C."""
+
+
 class Unlimited:
     """A limit to enter around each piece of work. This one never runs out."""
 

@@ -1,6 +1,6 @@
 """Room that preemptors were promised, and the victims that are making way for them."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 
 from workers.model import Pod
@@ -65,14 +65,14 @@ class Nominations:
         table = self._cluster.table
         return table.column("top nominee", highest, table.changes) >= priority
 
-    def rows_with_entangled(self) -> Mask:
-        """The rows with a nominee that brings affinity terms or volumes."""
+    def rows_with(self, key: Hashable, test: Callable[[Pod], bool]) -> Mask:
+        """The rows with a nominee that passes the test. The key names the test."""
 
-        def entangled(info: NodeInfo) -> bool:
-            return any(p.spec.affinity_terms or p.spec.volumes for p in self.on(info.node.name))
+        def found(info: NodeInfo) -> bool:
+            return any(map(test, self.on(info.node.name)))
 
         table = self._cluster.table
-        return table.column("entangled nominee", entangled, table.changes).astype(bool)
+        return table.column(("nominee", key), found, table.changes).astype(bool)
 
     def evict(self, preemptor: Pod, victims: Iterable[Pod]) -> None:
         self.victims[preemptor.uid] = frozenset(victim.uid for victim in victims)

@@ -1,7 +1,7 @@
 """What the four volume plugins share: their input, and the changes that can undo a rejection."""
 
-from workers.framework.api import Rejected
 from workers.framework.cluster_rules import Checks, ClusterFilter, FilterState
+from workers.framework.extension import Rejected
 from workers.model import (
     CSIDriver,
     CSIStorageCapacity,
@@ -10,10 +10,14 @@ from workers.model import (
     Pod,
     Record,
     StorageClass,
+    kinds_named,
 )
 from workers.model.base import Value
 from workers.model.volumes import Attachable, Disk
 from workers.state.cluster import Cluster
+from workers.state.storage import Storage
+
+VOLUME_KINDS = kinds_named("PersistentVolume", "PersistentVolumeClaim", "StorageClass")
 
 
 class ClaimUse(Value, frozen=True):
@@ -23,7 +27,7 @@ class ClaimUse(Value, frozen=True):
     """For an ephemeral volume, the key and UID of the pod that must own the claim."""
 
     def find(self, cluster: Cluster) -> PersistentVolumeClaim:
-        claim = cluster.storage.claim(self.key)
+        claim = cluster.index(Storage).claim(self.key)
         if claim is not None:
             return claim
         if self.owner:
@@ -42,10 +46,14 @@ class Volumes(Value, frozen=True):
     attachables: tuple[Attachable, ...]
 
 
-class FixedState(FilterState):
-    """Checks that no other pod's coming or going affects."""
+class VolumeState(FilterState):
+    def outdated_by(self, pod: Pod) -> bool:
+        """Its volume choices change what the claims and volumes look like."""
+        return pod.spec.volumes is not None
 
-    reads_storage = True
+
+class FixedState(VolumeState):
+    """Checks that no other pod's coming or going affects."""
 
     def __init__(self, checks: Checks) -> None:
         self._checks = checks
@@ -55,6 +63,11 @@ class FixedState(FilterState):
 
 
 class VolumeRule(ClusterFilter[Volumes]):
+    woken_by = ()
+
+    def reacts_to(self, pod: Pod) -> bool:
+        return pod.spec.volumes is not None
+
     def prepare(self, pod: Pod, cluster: Cluster) -> Volumes | None:
         volumes = pod.spec.volumes
         if volumes is None:
@@ -71,7 +84,7 @@ class VolumeRule(ClusterFilter[Volumes]):
         if isinstance(record, PersistentVolumeClaim):
             return any(use.key == record.key for use in input.claims)
         if isinstance(record, PersistentVolume):
-            claims = filter(None, (cluster.storage.claim(use.key) for use in input.claims))
+            claims = filter(None, (cluster.index(Storage).claim(use.key) for use in input.claims))
             return any(
                 claim.volume_name == record.name
                 if claim.volume_name

@@ -2,32 +2,33 @@
 
 from dataclasses import dataclass
 
-from workers.engine.nominations import Nominations
-from workers.model.base import Pool
-from workers.state.cluster import Cluster
-from workers.state.table import NodeInfo, NodeTable, Rows
+from cachetools import LRUCache
 
-WORTH_A_SHADOW = 32
-"""Fewer rows than this are quicker to judge one by one."""
+from workers.state.cluster import Cluster
+from workers.state.nominations import Nominations
+from workers.state.table import Change, NodeInfo, NodeTable, Rows
+
+WORTH_A_TABLE = 32
+"""Fewer rows than this are quicker to filter one by one."""
 
 
 @dataclass
-class _Shadow:
+class _WhatIf:
     table: NodeTable
     as_of: int
     stale: set[int]
 
 
-class Shadows:
+class WhatIfTables:
     def __init__(self, cluster: Cluster, nominations: Nominations) -> None:
         self._cluster, self._nominations = cluster, nominations
-        self._shadows: Pool[tuple[int, bool], _Shadow] = Pool(6)
+        self._tables: LRUCache[tuple[int, bool], _WhatIf] = LRUCache(12)
 
     def without_lower(self, row: int, priority: int) -> NodeInfo:
         info = self._cluster.table.infos[row].copy()
         for placement in self._cluster.pods.on(row):
             if placement.pod.priority < priority:
-                info.add(placement.pod, -1)
+                info.add(placement.pod, Change.REMOVE)
         return info
 
     def table(self, rows: Rows, priority: int, *, evicted: bool) -> NodeTable:
@@ -36,18 +37,19 @@ class Shadows:
         It is right for these rows. The others may be out of date.
         """
         real, key = self._cluster.table, (priority, evicted)
-        shadow = self._shadows.get(key) or self._shadows.put(
-            key, _Shadow(NodeTable(), real.changes.clock, set(range(len(real.infos))))
-        )
-        shadow.stale.update(real.changes.since(shadow.as_of))
-        shadow.as_of = real.changes.clock
-        table = shadow.table
+        if key not in self._tables:
+            everything = set(range(len(real.infos)))
+            self._tables[key] = _WhatIf(NodeTable(), real.changes.clock, everything)
+        what_if = self._tables[key]
+        what_if.stale.update(real.changes.since(what_if.as_of))
+        what_if.as_of = real.changes.clock
+        table = what_if.table
         table.infos += real.infos[len(table.infos) :]
         table.row_of, table.count = real.row_of, real.count
-        for row in shadow.stale.intersection(rows.tolist()) if shadow.stale else ():
+        for row in what_if.stale.intersection(rows.tolist()) if what_if.stale else ():
             info = self.without_lower(row, priority) if evicted else real.infos[row].copy()
             for nominee in self._nominations.ahead_of(priority, info.node.name):
                 info.add(nominee)
             table.replace(info)
-            shadow.stale.remove(row)
+            what_if.stale.remove(row)
         return table

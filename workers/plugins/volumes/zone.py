@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator
 
-from workers.framework.api import Plugin, Rejected
 from workers.framework.cluster_rules import FilterState
+from workers.framework.extension import Rejected
+from workers.framework.plugin import Plugin
 from workers.model import PersistentVolume, Requirement, Selector
-from workers.plugins.volume_rule import FixedState, VolumeRule, Volumes
+from workers.plugins.volumes.rule import VOLUME_KINDS, FixedState, VolumeRule, Volumes
 from workers.state.cluster import Cluster
 from workers.state.matching import match_labels
+from workers.state.storage import Storage
 
 _CURRENT_KEY = {
     "failure-domain.beta.kubernetes.io/zone": "topology.kubernetes.io/zone",
@@ -15,6 +17,7 @@ _CURRENT_KEY = {
     "topology.kubernetes.io/zone": "topology.kubernetes.io/zone",
     "topology.kubernetes.io/region": "topology.kubernetes.io/region",
 }
+_ELSEWHERE = 1
 _NO_TOPOLOGY = Selector(tuple(Requirement(key, "DoesNotExist") for key in _CURRENT_KEY))
 
 
@@ -33,7 +36,7 @@ class VolumeZone(VolumeRule):
                     (Requirement(key, "DoesNotExist"), Requirement(current, "In", places))
                 )
                 passes = match_labels(table, by_key) | match_labels(table, by_current)
-                checks.append((1, passes | match_labels(table, _NO_TOPOLOGY)))
+                checks.append((_ELSEWHERE, passes | match_labels(table, _NO_TOPOLOGY)))
         return FixedState(checks)
 
     def resolvable(self, input: Volumes, code: int) -> bool:
@@ -41,18 +44,19 @@ class VolumeZone(VolumeRule):
 
 
 def _volumes(input: Volumes, cluster: Cluster) -> Iterator[PersistentVolume]:
+    storage = cluster.index(Storage)
     for claim in (use.find(cluster) for use in input.claims if not use.owner):
         if claim.volume_name:
-            volume = cluster.storage.volume(claim.volume_name)
+            volume = storage.volume(claim.volume_name)
             if volume is None:
                 raise Rejected(f'persistentvolume "{claim.volume_name}" not found')
             yield volume
         elif not claim.storage_class:
             raise Rejected("PersistentVolumeClaim had no pv name and storageClass name")
-        elif (storage_class := cluster.storage.classes.get(claim.storage_class)) is None:
+        elif (storage_class := storage.classes.get(claim.storage_class)) is None:
             raise Rejected(f'storageclass.storage.k8s.io "{claim.storage_class}" not found')
         elif not storage_class.waits_for_consumer:
             raise Rejected("PersistentVolume had no name")
 
 
-PLUGIN = Plugin("VolumeZone", filter=VolumeZone)
+PLUGIN = Plugin("VolumeZone", filter=VolumeZone, kinds=VOLUME_KINDS, indexes=(Storage,))

@@ -1,0 +1,149 @@
+"""Pods that hold room on a node and may not be bound yet.
+
+Their Reserve plugins' writes are being made, a PreBind plugin says to wait, or their group is
+larger than the window. The room is held in memory only, outside the commit log: no bind is on its
+way, so a successor can safely decide afresh. Each pod is checked again before it is committed.
+"""
+
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+
+from msgspec.structs import replace
+
+from cluster.coordination.queues import Queues, RecordedDecision
+from cluster.kube.client import ApiError, retried
+from cluster.kube.writes import plugin_patch
+from cluster.leader.attempt import Attempt
+from cluster.leader.scope import Scope
+from cluster.leader.services import Services
+from cluster.leader.write_queue import WriteQueue
+from workers.engine import Placed
+from workers.framework.points import Failure, Waiting
+from workers.outage import describe
+
+_CHECK_EVERY = 0.1
+_CHECK_FOR_AT_MOST = 0.02
+_FIRST_EVENT_AFTER = 5.0  # most volumes are made sooner, and need no event
+_EVENT_EVERY = 60.0
+_SLOTS = 16
+_PER_NAMESPACE = 64
+
+
+@dataclass(slots=True)
+class Wait:
+    attempt: Attempt
+    placed: Placed
+    record: RecordedDecision
+    writing: bool
+    next_event: float
+    span: str = Waiting("").span
+    error: str = ""
+
+
+class Waits:
+    """Times are the wall clock's, since a wait's age is kept in Redis for the next leader."""
+
+    def __init__(self, services: Services, queues: Queues, scope: Scope) -> None:
+        self.by_uid: dict[str, Wait] = {}  # the one checked longest ago comes first
+        self._services = services
+        self._engine = services.cache.engine
+        self._kinds = services.settings.config.kinds
+        self._queues = queues
+        self._writes = WriteQueue(scope, slots=_SLOTS, per_namespace=_PER_NAMESPACE)
+        self._checked_at = 0.0
+
+    def oldest(self) -> float:
+        """Seconds for which any of the pods has been waiting, earlier attempts included."""
+        now = time.time()
+        since = (wait.attempt.history.waiting_since for wait in self.by_uid.values())
+        return now - min(since, default=now)
+
+    def check_in(self) -> float:
+        """Seconds until `finished` looks again."""
+        return self._checked_at + _CHECK_EVERY - time.monotonic() if self.by_uid else float("inf")
+
+    def begin(self, attempt: Attempt, placed: Placed, record: RecordedDecision) -> None:
+        now, history, pod = time.time(), attempt.history, attempt.pod
+        attempt.history = history = replace(
+            history,
+            waiting_since=history.waiting_since or now,
+            timed_from=history.timed_from or now,
+        )
+        self._queues.wait(pod.uid, history)
+        first_event = history.waiting_since + _FIRST_EVENT_AFTER
+        wait = self.by_uid[pod.uid] = Wait(
+            attempt, placed, record, bool(placed.writes), first_event
+        )
+        if placed.writes:
+            self._writes.submit(pod.namespace, partial(self._write, wait))
+
+    def finished(self, may_bind_in: Callable[[str], bool]) -> Iterator[Wait]:
+        """Waits that are over, with an error or with the pod, as it is now, still fitting."""
+        if self.check_in() > 0:
+            return
+        self._checked_at = time.monotonic()
+        for uid in list(self.by_uid):
+            wait = self.by_uid[uid] = self.by_uid.pop(uid)
+            if self._is_over(wait, may_bind_in):
+                del self.by_uid[uid]
+                self._finish(wait)
+                yield wait
+            if time.monotonic() - self._checked_at > _CHECK_FOR_AT_MOST:
+                break
+
+    def _is_over(self, wait: Wait, may_bind_in: Callable[[str], bool]) -> bool:
+        pod = wait.attempt.pod
+        progress = Failure(wait.error) if wait.error else self._engine.pre_bind(pod.uid)
+        if isinstance(progress, Failure):
+            wait.error = progress.message
+        elif isinstance(progress, Waiting):
+            self._keep_waiting(wait, progress)
+        elif not wait.writing and may_bind_in(pod.namespace):
+            if problem := self._engine.recheck(pod.uid):
+                wait.error = f"after waiting, the pod no longer fits {wait.placed.node}: {problem}"
+            return True
+        return bool(wait.error)
+
+    def _keep_waiting(self, wait: Wait, waiting: Waiting) -> None:
+        pod, history, now = wait.attempt.pod, wait.attempt.history, time.time()
+        wait.span = waiting.span
+        if now - history.timed_from >= waiting.timeout:
+            wait.error = (
+                f'running PreBind plugin "{waiting.plugin}": timed out after'
+                f" {waiting.timeout:g} s waiting for {waiting.what}"
+            )
+        elif now >= wait.next_event:
+            wait.next_event = now + _EVENT_EVERY
+            waited = now - history.waiting_since
+            note = f"Has waited {waited:.0f} s on node {wait.placed.node} for {waiting.what}"
+            self._services.events.waiting(pod, note)
+        if waiting.what != wait.record.waiting_for:
+            since = history.waiting_since
+            wait.record = replace(wait.record, waiting_for=waiting.what, waiting_since=since)
+            self._queues.record(pod.uid, wait.record)
+
+    def _finish(self, wait: Wait) -> None:
+        attempt, uid = wait.attempt, wait.attempt.pod.uid
+        attempt.pod, _ = self._services.cache.pending[uid]
+        attempt.history = replace(attempt.history, timed_from=0.0)
+        began, attempt.decided = attempt.decided, time.time()
+        attempt.trace.span(wait.span, began, attempt.decided, error=wait.error)
+        if wait.record.waiting_for:
+            self._queues.record(uid, replace(wait.record, waiting_for="", waiting_since=0.0))
+
+    async def _write(self, wait: Wait) -> None:
+        for write in wait.placed.writes:
+            if self.by_uid.get(wait.attempt.pod.uid) is not wait:  # its turn came too late
+                return
+            try:
+                patch = plugin_patch(write, self._kinds)
+                await retried(self._services.writer.patch, patch)
+            except ApiError as error:
+                wait.error = f"writing {write.target.kind} {write.target.key}: {error}"
+                return
+            except Exception as error:
+                wait.error = f"a Reserve plugin asked for a faulty write: {describe(error)}"
+                return
+        wait.writing = False

@@ -1,0 +1,104 @@
+"""Planning a batch: its pods in order, their classes and groups, and the queries for workers."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from workers.engine.classes import Classifier, PodClass
+from workers.engine.state import EngineState
+from workers.framework.calls import PluginError, Step
+from workers.framework.points import MAX_GROUP_SIZE, Group, PodGroup
+from workers.framework.queries import Query
+from workers.model import Pod
+
+
+class PlannedGroup(NamedTuple):
+    step: Step[Group]
+    name: str
+    size: int
+    minimum: int
+
+
+@dataclass(eq=False)
+class Batch:
+    pods: list[Pod] = field(default_factory=list)
+    """A group's members follow each other, whether or not they were asked for."""
+    class_of: list[PodClass] = field(default_factory=list)
+    """For each pod, in order."""
+    groups: dict[int, PlannedGroup] = field(default_factory=dict)
+    """By the position of the first member."""
+    classes: list[PodClass] = field(default_factory=list)
+    queries: list[Query] = field(default_factory=list)
+    """The distinct node-local queries, which workers can answer."""
+    rejected_winners: int = 0
+    """How often a worker's answer led to a node that the leader's own table refused."""
+
+    def guards(self) -> dict[Query, set[tuple[Query, ...]]]:
+        """An on-demand query is needed only on nodes that pass one of its sets of filters."""
+        guards: dict[Query, set[tuple[Query, ...]]] = {}
+        for cls in self.classes:
+            if cls.pipeline.has_external:
+                local = tuple(query for query in cls.filters if query.step.local)
+                built_in = tuple(query for query in local if not query.step.on_demand)
+                for query in cls.filters + cls.scores:
+                    if query.step.on_demand:
+                        guard = built_in if query.step.is_filter else local
+                        guards.setdefault(query, set()).add(guard)
+        return guards
+
+
+def plan(state: EngineState, pods: Iterable[Pod], keep_going: Callable[[], bool]) -> Batch:
+    batch, classifier = Batch(), state.classifier()
+    grouped: set[str] = set()
+    for pod in pods:
+        if batch.pods and not keep_going():
+            break
+        if pod.uid in grouped:
+            continue
+        cls = classifier.class_of(pod)
+        if cls.pipeline.groups and not cls.error:
+            try:
+                if _add_group(state, batch, classifier, pod, grouped):
+                    continue
+            except PluginError as error:
+                cls = replace(cls)
+                cls.fail(error)
+        batch.pods.append(pod)
+        batch.class_of.append(cls)
+    batch.classes = list(classifier.classes.values())
+    batch.queries = [query for query in classifier.queries.values() if query.step.local]
+    return batch
+
+
+def _add_group(
+    state: EngineState, batch: Batch, classifier: Classifier, pod: Pod, grouped: set[str]
+) -> bool:
+    for step in state.pipelines[pod.scheduler_name].groups:
+        with state.limit:
+            group = step.call(step.extension.group_of, pod, state.cluster)
+            if group is None:
+                continue
+            name, listed, minimum = step.returning(PodGroup, group)
+            step.returning(int, minimum)
+            uids = step.call(_uids, listed, pod)
+            if len(uids) > MAX_GROUP_SIZE:
+                problem = f"{name} has {len(uids)} pods, over Berth's limit of {MAX_GROUP_SIZE}"
+                raise PluginError(step.says(problem))
+            members = [
+                state.pods.pending[uid]
+                for uid in uids
+                if uid not in grouped and state.awaits_a_node(uid)
+            ]
+            classes = [classifier.class_of(member) for member in members]
+        if pod.uid not in (member.uid for member in members):
+            return False  # its own turn will say what is wrong with it
+        batch.groups[len(batch.pods)] = PlannedGroup(step, name, len(members), minimum)
+        batch.pods += members
+        batch.class_of += classes
+        grouped.update(member.uid for member in members)
+        return True
+    return False
+
+
+def _uids(members: Iterable[Pod], pod: Pod) -> list[str]:
+    return list(dict.fromkeys(member.uid for member in (*members, pod)))

@@ -1,0 +1,49 @@
+"""A profile with its plugins made."""
+
+from collections.abc import Hashable
+from typing import Any
+
+from msgspec import json
+
+from workers.framework.calls import PluginError, Step
+from workers.framework.points import Group, PostFilter, PreBind, PreEnqueue, Reserve
+from workers.framework.profile import Profile
+from workers.framework.queries import RuleStep
+
+
+class Pipeline:
+    def __init__(self, profile: Profile, made: dict[Hashable, Any]) -> None:
+        """Profiles that give a plugin the same arguments share its steps, through `made`."""
+        self.profile = profile
+        self._made = made
+        self.pre_enqueue: list[Step[PreEnqueue]] = []
+        self.groups: list[Step[Group]] = []
+        self.filters: list[RuleStep] = []
+        self.weights: dict[RuleStep, int] = {}
+        self.post_filters: list[Step[PostFilter]] = []
+        self.reserve: list[Step[Reserve]] = []
+        self.pre_bind: list[Step[PreBind]] = []
+        self.error = ""
+        """Why a plugin could not be made. It fails every pod of the profile."""
+        try:
+            self.pre_enqueue = [self._step(name, "pre_enqueue") for name in profile.pre_enqueue]
+            self.groups = [self._step(name, "group") for name in profile.groups]
+            self.filters = [self._step(name, "filter") for name in profile.filters]
+            self.weights = {self._step(name, "score"): w for name, w in profile.scores.items()}
+            self.post_filters = [self._step(name, "post_filter") for name in profile.post_filters]
+            self.reserve = [self._step(name, "reserve") for name in profile.reserve]
+            self.pre_bind = [self._step(name, "pre_bind") for name in profile.pre_bind]
+        except PluginError as error:
+            self.error = str(error)
+        self.total_weight = sum(self.weights.values()) or 1
+        self.has_external = any(step.external for step in (*self.filters, *self.weights))
+
+    def _step(self, name: str, point: str) -> Any:
+        args = self.profile.args_of(name)
+        key = (name, point, json.encode(args))
+        if key not in self._made:
+            if point in ("filter", "score"):
+                self._made[key] = RuleStep(name, args, is_filter=point == "filter")
+            else:
+                self._made[key] = Step(name, point, args)
+        return self._made[key]

@@ -1,0 +1,114 @@
+"""Asks the PostFilter plugins what would help a pod that no node fits."""
+
+from collections import Counter
+from collections.abc import Hashable, Mapping
+from contextlib import AbstractContextManager
+
+import numpy as np
+from msgspec import structs
+
+from workers.engine.classes import PodClass
+from workers.engine.decisions import Unschedulable
+from workers.engine.diagnosis import Diagnosis
+from workers.engine.filter_runner import DryRun, FilterRunner
+from workers.engine.state import EngineState
+from workers.framework.points import PostFilterResult, Verdict
+from workers.model import Pod
+from workers.state.table import Mask, Rows
+
+
+class FailedAttempt:
+    """The engine's side of `points.FailedAttempt`, which documents the methods."""
+
+    def __init__(
+        self,
+        engine: EngineState,
+        pod: Pod,
+        nominated_node: str,
+        runner: FilterRunner | None,
+        diagnosis: Diagnosis,
+    ) -> None:
+        """There is no `runner` for a pod that was rejected before any node was looked at."""
+        self.pod = pod
+        self.cluster = engine.cluster
+        self.resolvable = diagnosis.resolvable
+        self.engine = engine
+        self._nominated_node = nominated_node
+        self._maybe_runner = runner
+        self._diagnosis = diagnosis
+
+    def refusal(self) -> Unschedulable:
+        """The decision if no plugin helps."""
+        runner, diagnosis = self._maybe_runner, self._diagnosis
+        cluster_wide = bool(runner and runner.has_cluster_wide_say())
+        return Unschedulable(
+            self.pod, diagnosis.message, diagnosis.plugins, cluster_wide=cluster_wide
+        )
+
+    @property
+    def awaits_victims(self) -> bool:
+        node = self._nominated_node
+        if not (node and self.engine.nominations.awaits_victims(self.pod, node)):
+            return False
+        return self.engine.table.row_of[node] in self.resolvable
+
+    @property
+    def running_out_of_time(self) -> bool:
+        return self.engine.limit.running_out
+
+    def dry_run(self, row: int) -> AbstractContextManager[DryRun]:
+        return self._runner.dry_run(row)
+
+    def screen(self, rows: Rows) -> tuple[Rows, Mapping[Verdict, int]]:
+        rows, failures = self._runner.screen(rows, evicted=True)
+        return rows, Counter({verdict: len(failed) for verdict, failed in failures})
+
+    def shuffled(self, rows: Rows) -> Rows:
+        return rows.take(self.engine.ties.random_ranks(self.pod, rows).argsort()[::-1])
+
+    def repeatable(self) -> tuple[Hashable, Mask]:
+        runner = self._runner
+        if runner.checks:  # a change elsewhere in the cluster could alter any row's result
+            return None, np.zeros(len(self.engine.table.infos), np.bool_)
+        return runner.cls.filter_key(), ~runner.rows_with_reactions()
+
+    @property
+    def _runner(self) -> FilterRunner:
+        if self._maybe_runner is None:
+            raise ValueError("the pod was rejected as a whole, so no node can be tried")
+        return self._maybe_runner
+
+
+def run_post_filters(attempt: FailedAttempt, cls: PodClass) -> Unschedulable:
+    steps, decision = cls.pipeline.post_filters, attempt.refusal()
+    result = PostFilterResult(node=None if steps else "")
+    messages = [decision.message]
+    for step in steps:
+        said = step.returning(PostFilterResult, step.call(step.extension.post_filter, attempt))
+        step.call(_check, said, attempt.engine)
+        if said.node:
+            result, messages = said, [decision.message, said.message]
+            break
+        node = result.node if said.node is None else said.node
+        result = PostFilterResult(node, unfinished=result.unfinished or said.unfinished)
+        messages.append(said.message)
+    rivals = attempt.engine.nominations.on(result.node) if result.node else ()
+    return structs.replace(
+        decision,
+        message=" ".join(str(message) for message in messages if message),
+        nominated_node=result.node,
+        victims=tuple(result.victims),
+        displaced=tuple(rival for rival in rivals if rival.priority < attempt.pod.priority),
+        preemption_tried=bool(steps),
+        unfinished=result.unfinished,
+    )
+
+
+def _check(result: PostFilterResult, engine: EngineState) -> None:
+    if result.node and engine.cluster.get("Node", result.node) is None:
+        raise ValueError(f"it nominated {result.node!r}, which is no node")
+    if result.victims and not result.node:
+        raise ValueError("it named victims but no node")
+    for victim in result.victims:
+        if victim.uid not in engine.cluster.pods.by_uid:
+            raise ValueError(f"its victim {victim.key} is on no node")

@@ -1,0 +1,45 @@
+"""How the state announces its changes."""
+
+import logging
+from typing import TYPE_CHECKING
+
+from workers.model import Pod, Record
+from workers.state.pod_index import Placement
+from workers.state.table import Change
+
+if TYPE_CHECKING:
+    from workers.state.cluster import Cluster
+
+_log = logging.getLogger("berth")
+
+
+class Observer:
+    def object_changed(self, old: Record | None, new: Record | None) -> None:
+        """An object other than a pod was added, changed or deleted."""
+
+    def pod_moved(self, placement: Placement, change: Change) -> None:
+        """A pod began or ceased to take up room on a node."""
+
+
+class Index(Observer):
+    """What a plugin derives from the cluster. It sees every change, trial placements included."""
+
+    def __init__(self, cluster: "Cluster") -> None:
+        self.cluster = cluster
+
+
+class Listener(Observer):
+    """Hears of the changes that last."""
+
+    def pending_pod_changed(self, old: Pod, new: Pod | None) -> None:
+        """With None, the pod no longer waits: it holds room, is bound, or is gone."""
+
+    def room_freed(self, node: str) -> None:
+        """A nominated pod no longer holds room on the node."""
+
+
+def log_failure(index: Index, subject: Record) -> None:
+    name = type(index).__name__
+    _log.exception(
+        "The index %s failed on %s %s, and goes on without it.", name, subject.kind, subject.key
+    )
