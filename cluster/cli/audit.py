@@ -9,8 +9,12 @@ from typing import Annotated
 import typer
 
 from cluster.cli.options import Kubeconfig, SchedulerName, fail, option
-from cluster.lab.audit import Audit, AuditError, Check
+from cluster.lab.audit import Audit, AuditError, Check, read_profiles
+from cluster.lab.audit.profiles import Profiles
 from cluster.lab.audit.session import DEFAULT_LAG
+from workers.config import documents
+from workers.config.errors import InputError, printable
+from workers.config.loading import MAX_BYTES
 
 _WEEK = 7 * 24 * 3600
 
@@ -18,6 +22,9 @@ _WEEK = 7 * 24 * 3600
 def command(
     kubeconfig: Kubeconfig = None,
     scheduler_name: SchedulerName = "berth",
+    config: Annotated[
+        Path | None, option("--config", "The scheduler's configuration, or the chart's values.")
+    ] = None,
     profile: Annotated[
         list[str] | None, option("--profile", "A further schedulerName of this installation.")
     ] = None,
@@ -51,6 +58,7 @@ def command(
     for path in (json_file, html_file):
         if path and (path.is_dir() or not os.access(path.parent / ".", os.W_OK)):
             fail(f"cannot write {path}")
+    configured = _profiles(config, scheduler_name) if config else None
     try:
         with Audit(
             kubeconfig,
@@ -58,6 +66,7 @@ def command(
             lease_namespace,
             redis,
             profiles=profile or (),
+            configured=configured,
             skip=skip or (),
             lag=lag,
         ) as audit:
@@ -75,6 +84,20 @@ def command(
     except OSError as error:
         fail(f"cannot write {error.filename}: {error.strerror}")
     raise typer.Exit(0 if result.ok else 1)
+
+
+def _profiles(path: Path, scheduler_name: str) -> Profiles:
+    """Only the YAML parser is the scheduler's. What the fields mean, the audit decides."""
+    try:
+        found = documents.parse(documents.read_file(path, MAX_BYTES), str(path))
+    except InputError as error:
+        fail(str(error))
+    if len(found) != 1:
+        fail(f"{path}: expected one KubeSchedulerConfiguration, found {len(found)} documents")
+    try:
+        return read_profiles(found[0].value, scheduler_name)
+    except AuditError as error:
+        fail(printable(f"{path}: {error}"))
 
 
 def _record(audit: Audit, duration: float | None) -> None:

@@ -3,6 +3,7 @@
 No module here imports the scheduler, so a mistake in one of its rules cannot hide itself.
 """
 
+from cluster.lab.audit.profiles import read_profiles
 from cluster.lab.audit.result import Bind, Check, Fault, Progress, Result, Term, Violation
 from cluster.lab.audit.session import Audit
 from cluster.lab.audit.source import AuditError
@@ -17,4 +18,5 @@ __all__ = [
     "Result",
     "Term",
     "Violation",
+    "read_profiles",
 ]

@@ -1,22 +1,39 @@
 """Runs every check of a bind over a history, and says how far they reached."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 
 from cluster.lab.audit import on_node
 from cluster.lab.audit.between_pods import BetweenPods
 from cluster.lab.audit.history import NEVER, History
+from cluster.lab.audit.profiles import DEFAULT, Profiles
 from cluster.lab.audit.result import Check, Violation, counted
 from cluster.lab.audit.stays import Decision, Placements
+
+_APPLIES: dict[Check, Callable[[Decision], object]] = {
+    Check.CAPACITY: lambda decision: True,
+    Check.HOST_PORTS: lambda decision: decision.stay.pod.ports,
+    Check.VOLUME_LIMITS: lambda decision: decision.stay.pod.claims,
+    Check.NODE_RULES: lambda decision: decision.watched,
+    Check.ANTI_AFFINITY: lambda decision: True,
+    Check.SKEW: lambda decision: decision.ordered and decision.stay.pod.rules.spread,
+    Check.AFFINITY: lambda decision: decision.ordered and decision.stay.pod.rules.affinity,
+}
 
 
 class BindChecks:
     """Judges the binds up to resourceVersion `horizon`, as far as every watch is known to reach."""
 
     def __init__(
-        self, history: History, schedulers: Collection[str], lag: float, horizon: int = NEVER
+        self,
+        history: History,
+        schedulers: Collection[str],
+        lag: float,
+        horizon: int = NEVER,
+        configured: Profiles | None = None,
     ) -> None:
         self._history = history
-        placements = Placements(history, schedulers, lag)
+        profiles = dict.fromkeys(schedulers, DEFAULT) | dict(configured or {})
+        placements = Placements(history, profiles, lag)
         placements.decisions = decisions = [
             decision for decision in placements.decisions if decision.stay.start <= horizon
         ]
@@ -30,18 +47,14 @@ class BindChecks:
         once = {(each.check, each.subject, each.at): each for each in reversed(found)}
         self.violations = sorted(once.values(), key=lambda each: (each.at, each.check))
 
-        pods = [decision.stay.pod for decision in decisions]
-        ordered = [decision.stay.pod.rules for decision in decisions if decision.ordered]
         self.judged = {
-            Check.CAPACITY: len(pods),
-            Check.HOST_PORTS: sum(bool(pod.ports) for pod in pods),
-            Check.VOLUME_LIMITS: sum(bool(pod.claims) for pod in pods),
-            Check.NODE_RULES: sum(decision.watched for decision in decisions),
-            Check.ANTI_AFFINITY: len(pods),
-            Check.SKEW: sum(bool(rules.spread) for rules in ordered),
-            Check.AFFINITY: sum(bool(rules.affinity) for rules in ordered),
-            Check.COMMIT_LOG: len(logged),
+            check: sum(
+                bool(applies(decision)) and check not in decision.profile.unchecked
+                for decision in decisions
+            )
+            for check, applies in _APPLIES.items()
         }
+        self.judged[Check.COMMIT_LOG] = len(logged)
         self.notes = []
         if unordered := sum(
             bool(decision.stay.pod.rules.spread or decision.stay.pod.rules.affinity)
@@ -52,7 +65,7 @@ class BindChecks:
                 f"Skew and affinity were not checked for {counted(unordered, 'bind')}: "
                 "the recorded commit log does not show what was decided before them."
             )
-        if not history.lease.versions and any(pod.epoch is not None for pod in pods):
+        if not history.lease.versions and any(d.stay.pod.epoch is not None for d in decisions):
             self.notes.append("No Lease was found. Check --scheduler-name and --lease-namespace.")
 
     def _must_be_logged(self, decision: Decision) -> bool:

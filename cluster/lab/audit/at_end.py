@@ -1,11 +1,13 @@
 """The checks of a cluster at rest: nothing is overcommitted, forgotten or left over."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections import Counter
+from collections.abc import Iterator, Mapping
 
 from cluster.lab.audit import resources
 from cluster.lab.audit.fit import Cluster
 from cluster.lab.audit.history import NEVER, History
 from cluster.lab.audit.objects import Pod
+from cluster.lab.audit.profiles import Profiles
 from cluster.lab.audit.result import Check, Violation
 
 
@@ -17,19 +19,22 @@ class EndState:
     """`queued` maps the UIDs found in Redis to their keys; None if Redis was not read."""
 
     def __init__(
-        self, history: History, schedulers: Collection[str], queued: Mapping[str, str] | None
+        self, history: History, profiles: Profiles, queued: Mapping[str, str] | None
     ) -> None:
         self._history = history
+        self._profiles = profiles
         self._cluster = Cluster(history)
         self._queued = queued
         self._unbound = {
             uid: pod
             for uid, pod in history.pods.current.items()
-            if pod.scheduler in schedulers and not pod.node and not pod.finished
+            if pod.scheduler in profiles and not pod.node and not pod.finished
         }
-        self.unjudged = sum(
-            awaits_a_node(pod) and not self._cluster.can_judge(pod)
-            for pod in self._unbound.values()
+        pending = [pod for pod in self._unbound.values() if awaits_a_node(pod)]
+        # How many pods were not tested for a fit, by cause.
+        self.unjudged = Counter(filter(None, map(self._why_unjudged, pending)))
+        self.tested = sum(
+            pod.reason == "Unschedulable" and not self._why_unjudged(pod) for pod in pending
         )
 
     def overcommitted(self) -> Iterator[Violation]:
@@ -41,6 +46,7 @@ class EndState:
                 resources.excess(name, amount, limits[name])
                 for name, amount in used.items()
                 if amount > limits[name]
+                and not any(profile.ignores(name) for profile in self._profiles.values())
             ]
             if over:
                 message = f"its pods ask for {', '.join(over)}"
@@ -64,6 +70,9 @@ class EndState:
                 yield (uid, key), Violation(Check.QUEUE_LEFT, subject, message)
 
     def _pending(self, uid: str, pod: Pod) -> Violation | None:
+        profile = self._profiles[pod.scheduler]
+        if profile.may_hold and pod.reason not in ("Unschedulable", "SchedulerError"):
+            return None
         if self._queued is not None and uid not in self._queued:
             return Violation(Check.LOST_POD, pod.key, "it is pending, but in no queue")
         if pod.needs_devices and pod.reason:
@@ -73,9 +82,16 @@ class EndState:
                 f"it stays at {pod.reason}" if pod.reason else "it has no PodScheduled condition"
             )
             return Violation(Check.LOST_POD, pod.key, f"neither bound nor Unschedulable: {state}")
-        if self._cluster.can_judge(pod) and (node := self._cluster.node_for(pod)):
+        if not self._why_unjudged(pod) and (node := self._cluster.node_for(pod, profile)):
             return Violation(Check.WOULD_FIT, pod.key, f"it is Unschedulable, but fits on {node}")
         return None
+
+    def _why_unjudged(self, pod: Pod) -> str | None:
+        if pod.needs_devices:
+            return "they have resourceClaims"
+        if not self._cluster.can_judge(pod):
+            return "their volumes are unbound, or not CSI volumes"
+        return self._profiles[pod.scheduler].unknown_rule(pod)
 
     def _waits_for_volumes(self, pod: Pod) -> bool:
         claims = self._history.claims.current

@@ -93,9 +93,10 @@ class BetweenPods:
         for decision in self._decisions:
             rules, view = decision.stay.pod.rules, decision.view
             if decision.ordered and not self._blind(view.rest, view.taken):
-                for spread in rules.spread:
-                    spreads[spread].append(decision)
-                if rules.affinity:
+                if Check.SKEW not in decision.profile.unchecked:
+                    for spread in rules.spread:
+                        spreads[spread].append(decision)
+                if rules.affinity and Check.AFFINITY not in decision.profile.unchecked:
                     affinities[rules.affinity].append(decision)
         for spread, decisions in spreads.items():
             yield from self._skew(spread, decisions)
@@ -110,7 +111,12 @@ class BetweenPods:
         self, term: AffinityTerm, arrivals: list[int], residents: list[int], wording: str
     ) -> Iterator[Violation]:
         layout = self._layout(term.topology)
-        decisions = [decision for index in arrivals if (decision := self._decision_of[index])]
+        decisions = [
+            decision
+            for index in arrivals
+            if (decision := self._decision_of[index])
+            and Check.ANTI_AFFINITY not in decision.profile.unchecked
+        ]
         decisions.sort(key=lambda decision: decision.stay.start)
         for decision, stays in self._stays.only(residents).near(decisions):
             domain = self._domain(layout, decision, decision.stay.start)
@@ -172,7 +178,8 @@ class BetweenPods:
             first_of_group = not any(
                 (layout.of_node[sure] >= 0).any() for layout in layouts
             ) and all(
-                self._matcher.picks(selector, decision.stay.pod, False) for selector in selectors
+                self._matcher.picks(selector, decision.stay.pod, surely=False)
+                for selector in selectors
             )
             if not first_of_group:
                 yield violation(

@@ -12,6 +12,7 @@ from cluster.lab.audit.domains import Matcher
 from cluster.lab.audit.history import History
 from cluster.lab.audit.objects import Pod, Volume
 from cluster.lab.audit.on_node import port_clash
+from cluster.lab.audit.profiles import DEFAULT, Profile
 from cluster.lab.audit.rules import AffinityTerm, Node, PodSelector, Spread, Topology
 
 _Test = Callable[[Node], bool]
@@ -35,6 +36,13 @@ class Cluster:
             resources.total(pod.requests for pod in self.pods_on[node.name]) for node in self.nodes
         ]
         self._nominees = [pod for pod in live if pod.nominated and not pod.node]
+        # A pod holds its room while its volumes are provisioned, and only its claims show where.
+        self._provisioning = {
+            history.claims.current[name].selected_node
+            for pod in live
+            for name in pod.claims
+            if not pod.node and name in history.claims.current
+        }
         self._claims_in_use = {claim for pod in live if pod.node for claim in pod.claims}
         self._matcher = Matcher(history, self._placed)
         self._free = cache(self._free_amounts)
@@ -47,22 +55,34 @@ class Cluster:
             volume and not volume.legacy for volume in map(self._volume, pod.claims)
         )
 
-    def node_for(self, pod: Pod) -> str | None:
+    def node_for(self, pod: Pod, profile: Profile = DEFAULT) -> str | None:
         shape = (
-            *(pod.namespace, frozenset(pod.labels.items()), frozenset(pod.requests.items())),
-            *(pod.rules, pod.ports, pod.claims, pod.priority, pod.nominated and pod.key),
+            profile,
+            pod.namespace,
+            frozenset(pod.labels.items()),
+            frozenset(pod.requests.items()),
+            pod.rules,
+            pod.ports,
+            pod.claims,
+            pod.priority,
+            pod.nominated and pod.key,
         )
         if shape not in self._answers:
-            self._answers[shape] = self._search(pod)
+            self._answers[shape] = self._search(pod, profile)
         return self._answers[shape]
 
-    def _search(self, pod: Pod) -> str | None:
+    def _search(self, pod: Pod, profile: Profile) -> str | None:
         roomy = np.ones(len(self.nodes), np.bool_)
         for name, amount in pod.requests.items():
             roomy &= self._free(name) >= amount
         if not roomy.any():
             return None
-        tests = [*self._node_tests(pod), *self._volume_tests(pod), *self._topology_tests(pod)]
+        tests: list[_Test] = [
+            profile.admits,
+            *self._node_tests(pod),
+            *self._volume_tests(pod),
+            *self._topology_tests(pod),
+        ]
         candidates = (self.nodes[number] for number in np.flatnonzero(roomy))
         return next((node.name for node in candidates if all(test(node) for test in tests)), None)
 
@@ -80,8 +100,8 @@ class Cluster:
             for other in self._nominees
             if other.priority >= pod.priority and other.key != pod.key
         }
-        yield lambda node: node.name not in promised
-        yield lambda node: not rules.objection(node) and rules.tolerates(node.ailments)
+        yield lambda node: node.name not in promised and node.name not in self._provisioning
+        yield lambda node: not rules.objection(node) and rules.tolerates(node.conditions)
         yield lambda node: not port_clash(pod, self.pods_on[node.name])
 
     def _volume(self, claim_name: str) -> Volume | None:

@@ -98,15 +98,18 @@ def read_lease(lease: Json) -> CommitLog:
 
 class Claim(NamedTuple):
     volume: str  # empty until bound
+    selected_node: str  # where its volume is to be provisioned
     exclusive: bool
     terminating: bool
 
 
 def read_claim(claim: Json) -> Claim:
     meta, spec = claim["metadata"], claim["spec"]
-    bound = "pv.kubernetes.io/bind-completed" in (meta.get("annotations") or {})
+    annotations = meta.get("annotations") or {}
+    bound = "pv.kubernetes.io/bind-completed" in annotations
     return Claim(
         volume=spec.get("volumeName", "") if bound else "",
+        selected_node="" if bound else annotations.get("volume.kubernetes.io/selected-node", ""),
         exclusive="ReadWriteOncePod" in (spec.get("accessModes") or ()),
         terminating="deletionTimestamp" in meta,
     )

@@ -23,6 +23,8 @@ def check_binds(history: History, placements: Placements) -> Iterator[Violation]
         # Someone else's pod counts only if it arrived in time to be seen.
         others = [s.pod for s in present[node] if s.own or s.start <= decision.view.pods]
         for check, find in _CHECKS.items():
+            if check in decision.profile.unchecked:
+                continue
             if problem := find(history, decision, others):
                 yield violation(check, decision, problem)
 
@@ -48,7 +50,7 @@ def _capacity(history: History, decision: Decision, others: list[Pod]) -> str | 
     for name, amount in stay.pod.requests.items() if nodes else ():
         used = amount + sum(other.requests.get(name, 0) for other in others)
         limit = max(node.allocatable.get(name, 0) for node in nodes)
-        if used > limit:
+        if used > limit and not decision.profile.ignores(name):
             over.append(resources.excess(name, used, limit))
     return f"its pods then asked for {', '.join(over)}" if over else None
 
@@ -86,7 +88,12 @@ def _node_rules(history: History, decision: Decision, others: list[Pod]) -> str 
     if not decision.watched or history.nodes.is_blind(view.rest, view.taken):
         return None
     nodes = history.nodes.during(stay.node, view.rest, view.taken)
-    objections = [stay.pod.rules.node.objection(node) for node in nodes]
+    objections = [
+        stay.pod.rules.node.objection(node, decision.profile.disabled)
+        if decision.profile.admits(node)
+        else "does not match the profile's addedAffinity"
+        for node in nodes
+    ]
     if not objections:
         return "there is no such node"
     return f"the node {objections[-1]}" if all(objections) else None

@@ -1,6 +1,6 @@
 """A pod's hard placement rules, and the facts about a node that they read."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -40,12 +40,12 @@ class Node(NamedTuple):
     allocatable: Amounts
     taints: tuple[Taint, ...]  # those that forbid
     cordon: tuple[Taint, ...]
-    ailments: tuple[Taint, ...]  # conditions, which Berth reads as taints
+    conditions: tuple[Taint, ...]  # the bad ones, which Berth reads as taints
 
 
 def read_node(node: Json) -> Node:
     spec, status = node.get("spec") or {}, node.get("status") or {}
-    ailments = (
+    conditions = (
         _CONDITION_TAINTS.get((condition["type"], condition["status"]))
         for condition in status.get("conditions") or ()
     )
@@ -59,7 +59,7 @@ def read_node(node: Json) -> Node:
             if taint["effect"] != "PreferNoSchedule"
         ),
         cordon=(Taint("node.kubernetes.io/unschedulable"),) if spec.get("unschedulable") else (),
-        ailments=tuple(Taint(f"node.kubernetes.io/{name}") for name in ailments if name),
+        conditions=tuple(Taint(f"node.kubernetes.io/{name}") for name in conditions if name),
     )
 
 
@@ -89,12 +89,15 @@ class NodeRules(NamedTuple):
     def tolerates(self, taints: Iterable[Taint]) -> bool:
         return all(any(mine.covers(taint) for mine in self.tolerations) for taint in taints)
 
-    def objection(self, node: Node) -> str | None:
-        if not self.selects(node):
+    def objection(self, node: Node, disabled: Container[str] = ()) -> str | None:
+        """`disabled` are the names of filters that do not run."""
+        if "NodeAffinity" not in disabled and not self.selects(node):
             return "does not match the pod's node selector or affinity"
-        if not self.tolerates(node.taints):
+        if "TaintToleration" not in disabled and not self.tolerates(node.taints):
             return "has a taint that the pod does not tolerate"
-        return None if self.tolerates(node.cordon) else "is cordoned"
+        if "NodeUnschedulable" not in disabled and not self.tolerates(node.cordon):
+            return "is cordoned"
+        return None
 
 
 class PodSelector(NamedTuple):

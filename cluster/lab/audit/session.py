@@ -10,6 +10,7 @@ from typing import Self
 from cluster.lab.audit import timeline
 from cluster.lab.audit.at_bind import BindChecks
 from cluster.lab.audit.at_end import EndState, awaits_a_node
+from cluster.lab.audit.profiles import DEFAULT, Profiles
 from cluster.lab.audit.queues import Queues
 from cluster.lab.audit.recorder import Recorder
 from cluster.lab.audit.result import Bind, Check, Fault, Gap, Progress, Result, Violation, counted
@@ -21,7 +22,11 @@ _NAME = re.compile(r"[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?")
 
 
 class Audit:
-    """Audits the pods of `scheduler_name`, and of its further `profiles`. It only ever reads."""
+    """Audits the pods of `scheduler_name`, and of its further `profiles`. It only ever reads.
+
+    With `configured`, which `read_profiles` gives, it audits the configuration's profiles instead
+    of `scheduler_name`'s.
+    """
 
     def __init__(
         self,
@@ -31,6 +36,7 @@ class Audit:
         redis_url: str | None = None,
         *,
         profiles: Collection[str] = (),
+        configured: Profiles | None = None,
         skip: Collection[Check] = (),
         lag: float = DEFAULT_LAG,
     ) -> None:
@@ -38,8 +44,13 @@ class Audit:
             if not _NAME.fullmatch(name):
                 raise AuditError(f"{name!r} is not a valid Kubernetes name")
         self._name = scheduler_name
-        self._schedulers = {scheduler_name, *profiles}
+        self._configured = configured is not None
+        self._profiles = dict.fromkeys(profiles, DEFAULT)
+        self._profiles.update(configured or {scheduler_name: DEFAULT})
         self._skip = set(skip)
+        # Any pod of a node may have been placed by the profile that does not check.
+        if any(Check.OVERCOMMIT in profile.unchecked for profile in self._profiles.values()):
+            self._skip.add(Check.OVERCOMMIT)
         self._lag = lag
         self._source = Source(kubeconfig)
         self._queues = Queues(redis_url, scheduler_name) if redis_url else None
@@ -77,7 +88,7 @@ class Audit:
         bound = unschedulable = waiting = 0
         with self._recorder.lock:
             for pod in self._recorder.read("Pod").pods.current.values():
-                if pod.scheduler not in self._schedulers or pod.finished:
+                if pod.scheduler not in self._profiles or pod.finished:
                     continue
                 if pod.node:
                     bound += 1
@@ -88,7 +99,7 @@ class Audit:
 
     def binds(self) -> list[Bind]:
         with self._recorder.lock:
-            return timeline.binds(self._recorder.read("Pod"), self._schedulers)
+            return timeline.binds(self._recorder.read("Pod"), self._profiles)
 
     def finish(self, settle: float = 30, at_rest: bool = True) -> Result:
         """Judge the recording. Unfinished work gets `settle` seconds before it is a violation.
@@ -98,10 +109,12 @@ class Audit:
         with self._recorder.lock:
             horizon = self._recorder.catch_up(_CATCH_UP_SECONDS)
             unfinished: list[Violation] = []
-            end = EndState(self._recorder.history, self._schedulers, None)
+            end = EndState(self._recorder.history, self._profiles, None)
             if at_rest:
                 end, unfinished, horizon = self._settle(time.monotonic() + settle, horizon)
-            checks = BindChecks(self._recorder.history, self._schedulers, self._lag, horizon)
+            checks = BindChecks(
+                self._recorder.history, self._profiles, self._lag, horizon, self._profiles
+            )
             return self._result(checks, end, unfinished, at_rest)
 
     def _settle(self, deadline: float, horizon: int) -> tuple[EndState, list[Violation], int]:
@@ -120,7 +133,7 @@ class Audit:
         self, earlier: dict[object, Violation] | None, deadline: float
     ) -> tuple[EndState, dict[object, Violation]]:
         queued = self._read_queues(deadline)
-        end = EndState(self._recorder.read(), self._schedulers, queued)
+        end = EndState(self._recorder.read(), self._profiles, queued)
         return end, {
             identity: found
             for identity, found in end.unfinished()
@@ -148,7 +161,7 @@ class Audit:
         judged = checks.judged | {Check.OVERCOMMIT: len(history.nodes.current)}
         if at_rest:
             judged[Check.LOST_POD] = pods.bound + pods.unschedulable + pods.waiting
-            judged[Check.WOULD_FIT] = max(0, pods.unschedulable - end.unjudged)
+            judged[Check.WOULD_FIT] = end.tested
             judged[Check.INTENT_LEFT] = len(history.lease.current)
             if self._queues:
                 judged[Check.QUEUE_LEFT] = len(history.pods.versions)
@@ -162,7 +175,11 @@ class Audit:
             pods=pods,
             judged={check: count for check, count in judged.items() if check not in self._skip},
             violations=violations,
-            notes=[*checks.notes, *self._notes(end, gaps, at_rest)],
+            notes=[
+                *checks.notes,
+                *self._notes(end, gaps, at_rest),
+                *self._profile_notes(violations),
+            ],
             gaps=gaps,
             faults=timeline.faults(self._marks, binds, leaders, ended),
             leaders=leaders,
@@ -171,8 +188,9 @@ class Audit:
 
     def _notes(self, end: EndState, gaps: list[Gap], at_rest: bool) -> Iterator[str]:
         pods = self._recorder.history.pods.versions.values()
-        if not any(versions[0].value.scheduler in self._schedulers for versions in pods):
-            yield f"No pod asks for the scheduler {self._name}. Check --scheduler-name."
+        if not any(versions[0].value.scheduler in self._profiles for versions in pods):
+            names = " or ".join(self._profiles)
+            yield f"No pod asks for the scheduler {names}. Check --scheduler-name."
         if gaps:
             relists = max(Counter(gap.kind for gap in gaps).values())
             yield (
@@ -184,8 +202,22 @@ class Audit:
             yield f"Not allowed to read {', '.join(kinds)}, so checks that need them did not run."
         if not at_rest:
             yield "The scheduler was not at rest, so pending pods were not judged."
-        elif end.unjudged:
+            return
+        for cause, pending in end.unjudged.items():
+            yield f"{counted(pending, 'pending pod')} not tested for a fit: {cause}."
+
+    def _profile_notes(self, violations: list[Violation]) -> Iterator[str]:
+        for name, profile in self._profiles.items():
+            if profile.disabled:
+                filters = ", ".join(sorted(profile.disabled))
+                yield f"Rules that the profile {name} disables were not checked: {filters}."
+            if profile.may_hold:
+                yield (
+                    f"Pods of the profile {name} that wait unmarked were not counted as lost, "
+                    f"since {', '.join(profile.may_hold)} may be holding them."
+                )
+        if not self._configured and any(each.check == Check.WOULD_FIT for each in violations):
             yield (
-                f"{counted(end.unjudged, 'pending pod')} not tested for a fit: "
-                "their volumes are unbound, or not CSI volumes."
+                "would-fit assumed the default profile. If the scheduler has a configuration, "
+                "such as a node pool or a plugin, give it with --config."
             )

@@ -5,12 +5,13 @@ bound it. A check then counts against a decision only what was in every possible
 favour whatever was in any. That is why a report is never an artefact of timing.
 """
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from cluster.lab.audit.history import NEVER, Clock, History, Version
 from cluster.lab.audit.objects import Intent, Pod
+from cluster.lab.audit.profiles import Profile, Profiles
 
 ANYWHERE = ""
 
@@ -45,6 +46,7 @@ class Decision(NamedTuple):
     at: float
     watched: bool
     ordered: bool  # everything decided and changed before it is known
+    profile: Profile
 
 
 class _Commit(NamedTuple):
@@ -56,17 +58,18 @@ class _Commit(NamedTuple):
 class Placements:
     """The stays and decisions of a history. `lag` bounds how stale, in seconds, a watch may be."""
 
-    def __init__(self, history: History, schedulers: Collection[str], lag: float) -> None:
+    def __init__(self, history: History, profiles: Profiles, lag: float) -> None:
         self.stays: list[Stay] = []
         self.decisions: list[Decision] = []
         self._history = history
+        self._profiles = profiles
         self._lag = lag
         self._clock = Clock(history)
         commits: dict[str, dict[Intent, _Commit]] = {}
         for intent, commit in self._commits():
             commits.setdefault(intent.uid, {})[intent] = commit
         for uid, versions in history.pods.versions.items():
-            if versions[0].value.scheduler in schedulers:
+            if versions[0].value.scheduler in profiles:
                 self._add_own(versions, commits.get(uid, {}))
             else:
                 self._add_bound(versions)
@@ -135,7 +138,8 @@ class Placements:
         else:
             rest = min(self._clock.version_at(bound.at - self._lag), stay.start)
             view, ordered = View(before.start, rest, stay.start), False
-        self.decisions.append(Decision(stay, view, bound.at, bound.watched, ordered))
+        profile = self._profiles[stay.pod.scheduler]
+        self.decisions.append(Decision(stay, view, bound.at, bound.watched, ordered, profile))
 
     def _add_bound(self, versions: list[Version[Pod]]) -> Stay | None:
         """Add the stays of a pod from its bind on, and return the first."""

@@ -6,6 +6,7 @@ import json
 from cluster.lab.audit.at_bind import BindChecks
 from cluster.lab.audit.at_end import EndState
 from cluster.lab.audit.history import History
+from cluster.lab.audit.profiles import DEFAULT
 from cluster.lab.sandbox import objects
 
 LAG = 15
@@ -16,6 +17,7 @@ class Story:
 
     def __init__(self, *given):
         self.history = History()
+        self.profiles = {"berth": DEFAULT}
         self.version = 0
         self.now = 0.0
         self.objects = {}
@@ -87,10 +89,10 @@ class Story:
         return [(v.check, v.subject.removeprefix("default/")) for v in self.checks().violations]
 
     def checks(self):
-        return BindChecks(self.history, {"berth"}, LAG)
+        return BindChecks(self.history, self.profiles, LAG, configured=self.profiles)
 
     def at_end(self, queued=None):
-        end = EndState(self.history, {"berth"}, queued)
+        end = EndState(self.history, self.profiles, queued)
         found = [*end.overcommitted(), *(violation for _, violation in end.unfinished())]
         return [(v.check, v.subject.removeprefix("default/")) for v in found]
 

@@ -43,7 +43,7 @@ def test_binds():
         found = story.at_bind()
         if node.name in verdict.feasible:
             assert found == [], pod
-        elif not pod["spec"].get("volumes") and not node.ailments:
+        elif not pod["spec"].get("volumes") and not node.conditions:
             assert found, (verdict.rejected_by[node.name], pod)
         checks.update(check for check, _ in found or [("none", "")])
     assert checks.keys() >= {"none", "capacity", "node-rules", "anti-affinity", "skew", "affinity"}

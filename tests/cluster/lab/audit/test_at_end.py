@@ -19,6 +19,8 @@ SICK = node("a") | {"status": A["status"] | {"conditions": [{"type": "Ready", "s
 IN_B = {"required": {"nodeSelectorTerms": [{"matchExpressions": [
     {"key": ZONE, "operator": "In", "values": ["b"]}
 ]}]}}  # fmt: skip
+PROVISIONING = disk("x")[1]
+PROVISIONING["metadata"]["annotations"] = {"volume.kubernetes.io/selected-node": "a"}
 
 
 def web_on(where, **spec):
@@ -53,6 +55,8 @@ FITS = {
         pod("p", priority=1),
         True,
     ),
+    "held while a volume is provisioned": ([PROVISIONING, using("old", "x")], pod("p"), False),
+    "a claim that no pod waits for": ([PROVISIONING], pod("p"), True),
     "bound volume": (disk("x"), using("p", "x"), True),
     "missing claim": ([], using("p", "x"), False),
     "volume in b": (disk("x", nodeAffinity=IN_B), using("p", "x"), False),
