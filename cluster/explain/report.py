@@ -87,14 +87,17 @@ def pending(
 ) -> list[Section]:
     """For the status page, which shows the leader and the queues by itself.
 
-    `held` has, by key, the other pods that hold room on the node that this one would go to.
+    `held` has, by key, the pods that hold room on this one's best node.
     """
     lines = [f"{_GATED}."] if pod.gated else []
     if (condition := pod.scheduled_condition) and not pod.gated:
         lines.append(f"Last attempt: {condition.message}")
     if pod.nominated_node:
         lines.append(_nominated(pod.nominated_node))
-    if held and not wait:
+    if held and not wait and not explanation.feasible:
+        lines += held_room(held)
+    elif held and not wait:
+        # A standby's engine lacks the leader's reservations, so it may see room where none is.
         caveat = "A standby does not count that room. berth explain does, and says what would help."
         return [Section(lines=lines), Section("Room is held", [*held_room(held), caveat])]
     return [Section(lines=lines), *_judgement(explanation, wait)]

@@ -154,9 +154,8 @@ class _Api:
         if pod is None:
             raise web.HTTPNotFound(text="This pod is not pending any more.")
         explanation = self._source.explain(pod)
-        # A standby's engine lacks the leader's reservations, so it may see room where none is.
-        best = explanation.ranking[0].node if explanation.ranking else ""
-        held = self._waits.holding_room_on(best, pending) if best else {}
+        best = explanation.ranking or explanation.nearest
+        held = self._waits.holding_room_on(best[0].node, pending) if best else {}
         return {
             "sections": report.pending(pod, explanation, self._waits.of(pod), held),
             "trace_url": trace_url(jaeger_url, self._source.trace_id(pod.uid)),
