@@ -138,9 +138,8 @@ def _check(settings: Settings, parts: list[Part]) -> None:
         raise InputError("the openb workload needs --openb NODES.csv PODS.csv")
     if not math.isfinite(settings.rate + (settings.cap or 0)):
         raise InputError("--rate and --cap must be finite numbers")
-    if {Part.NO_API, Part.FAN_OUT, Part.SCALE} & {*parts} and (
-        settings.workloads and not workloads.BASIC.keys() & settings.workloads
-    ):
+    without_api = any(part in (Part.NO_API, Part.FAN_OUT, Part.SCALE) for part in parts)
+    if without_api and settings.workloads and workloads.BASIC.keys().isdisjoint(settings.workloads):
         raise InputError(f"without an API server the workloads are {', '.join(workloads.BASIC)}")
     if Part.LATENCY in parts and settings.replicas < 2:
         raise InputError("latency kills the leader, so it needs --replicas 2 or more")

@@ -39,7 +39,13 @@ def command(
             objects.pod("web", "250m", "512Mi", topologySpreadConstraints=by_zone), pods
         )
         with terminal.progress_bar("Pods bound") as advance:
-            outcome = submit(sandbox, lambda: sandbox.api.create(web), pods, True, advance)
+            outcome = submit(
+                sandbox,
+                lambda: sandbox.api.create(web),
+                pods,
+                kill_leader=True,
+                on_progress=advance,
+            )
         _show_placement(outcome, nodes)
         _show_explanation(sandbox)
         if stay:

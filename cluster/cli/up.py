@@ -23,9 +23,8 @@ def command(
     ] = None,
 ) -> None:
     """Run a local cluster with Berth until Ctrl-C. Only the kubelets are simulated."""
-    shared.configuration(
-        config, Sandbox.scheduler_name
-    )  # refuse a bad file before any server starts
+    # Refuse a bad file before any server starts.
+    shared.configuration(config, Sandbox.scheduler_name)
     args = [f"--config={config.absolute()}"] if config else []
     with terminal.command_errors():
         terminal.say("Starting etcd, the API server, the controller manager and Redis...")

@@ -13,7 +13,6 @@ from pathlib import Path
 import aiohttp
 import msgspec
 import uvloop
-import yaml
 
 from cluster.lab.sandbox.api import Api, Object
 
@@ -38,7 +37,7 @@ class _Writer:
             batch = intents[first : first + _BATCH]
             await self._commit([*self._open, *batch])
             self._open |= {intent: asyncio.create_task(self._bind(intent)) for intent in batch}
-        await self._drain(0)
+        await self._drain(left=0)
         await self._commit([])
 
     async def watch(self, version: str) -> None:
@@ -82,12 +81,12 @@ class _Writer:
             return await response.read()
 
 
-async def _write(api: Api, token: str, intents: list[_Intent], version: str, replicas: int) -> None:
+async def _write(api: Api, intents: list[_Intent], version: str, replicas: int) -> None:
     lease = api.get("Lease", "berth", "kube-system")
     async with aiohttp.ClientSession(
         api.server,
         connector=aiohttp.TCPConnector(ssl=api.tls or True, limit=0),
-        headers={"Authorization": f"Bearer {token}", "Content-Type": "application/json"},
+        headers={"Authorization": f"Bearer {api.token}", "Content-Type": "application/json"},
         timeout=aiohttp.ClientTimeout(),
         raise_for_status=True,
     ) as session:
@@ -99,14 +98,13 @@ async def _write(api: Api, token: str, intents: list[_Intent], version: str, rep
 
 def main(kubeconfig: Path, replicas: int) -> None:
     api = Api.from_kubeconfig(kubeconfig)
-    token = yaml.safe_load(kubeconfig.read_text())["users"][0]["user"]["token"]
     nodes = cycle(node["metadata"]["name"] for node in api.list("Node"))
     pods, version = api.snapshot("Pod")
     intents = [
         (meta["namespace"], meta["name"], meta["uid"], int(meta["resourceVersion"]), next(nodes))
         for meta in (pod["metadata"] for pod in pods)
     ]
-    uvloop.run(_write(api, token, intents, version, replicas))
+    uvloop.run(_write(api, intents, version, replicas))
 
 
 if __name__ == "__main__":

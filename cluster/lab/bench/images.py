@@ -10,6 +10,7 @@ from pathlib import Path
 
 import msgspec
 
+from cluster.lab.audit import Audit
 from cluster.lab.bench.workloads import Workload
 from cluster.lab.sandbox import Sandbox, binaries, terminal
 from cluster.lab.sandbox.objects import Object
@@ -60,6 +61,13 @@ def fresh_sandbox(image: Path) -> Iterator[Sandbox]:
                 yield sandbox
             finally:
                 sandbox.control_plane.etcd.kill()  # this copy needs no clean stop
+
+
+@contextmanager
+def audited_sandbox(image: Path) -> Iterator[tuple[Sandbox, Audit]]:
+    with fresh_sandbox(image) as sandbox, Audit(sandbox.kubeconfig) as audit:
+        audit.progress()  # parse the first list now, before anything is timed
+        yield sandbox, audit
 
 
 def _begin_commit_log(sandbox: Sandbox) -> None:

@@ -9,11 +9,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 from cluster.lab.audit import Audit
 from cluster.lab.bench import meters, workloads
-from cluster.lab.bench.images import Images, fresh_sandbox
+from cluster.lab.bench.images import Images, audited_sandbox
 from cluster.lab.bench.meters import Row
-from cluster.lab.bench.race import start_idle, start_on_backlog
 from cluster.lab.bench.settings import Settings
+from cluster.lab.bench.timed_run import start_idle, start_on_backlog
 from cluster.lab.bench.workloads import Workload
+from cluster.lab.chaos.replay import ShardCounts
 from cluster.lab.sandbox import Sandbox, objects
 from cluster.lab.sandbox.members import Member
 from cluster.lab.sandbox.objects import Object
@@ -31,7 +32,6 @@ class Stopwatch:
         self._sandbox = sandbox
         self._audit = audit
         self._sent: dict[str, float] = {}
-        audit.progress()  # parse the first list before anything is timed
 
     def create(self, pod: Object) -> None:
         self._sent[f"default/{pod['metadata']['name']}"] = time.time()
@@ -60,7 +60,7 @@ class Stopwatch:
             waits = [1000 * (bind.at - self._sent[bind.pod]) for bind in binds]
             return waits if len(waits) == len(self._sent) else None
 
-        waits = wait_until(all_bound, "the pods to be bound", 120, interval=0.25)
+        waits = wait_until(all_bound, "the pods to be bound", timeout=120, interval=0.25)
         self._sent.clear()
         return {
             "timed_pods": len(waits),
@@ -73,32 +73,32 @@ class Stopwatch:
 def steady(settings: Settings, images: Images) -> Iterator[Row]:
     nodes, pods = settings.nodes or workloads.NODES, settings.pods or 1500
     image = images.prepare(Workload(workloads.fleet(nodes)))
-    for run in range(1, (settings.runs or 1) + 1):
-        with fresh_sandbox(image) as sandbox, Audit(sandbox.kubeconfig) as audit:
+    for run in settings.run_numbers(default=1):
+        with audited_sandbox(image) as (sandbox, audit):
             leader = start_idle(sandbox, settings)
             watch, shards = Stopwatch(sandbox, audit), meters.shard_counts([leader])
-            rate = watch.at_rate([*map(workloads.plain, range(pods))], settings.rate)
+            rate = watch.at_rate(workloads.plain_pods(range(pods)), settings.rate)
             calm = {"case": "steady", "pods_per_second": rate, **watch.waits()}
-            fallback = settings.workers and meters.fallback(shards, meters.shard_counts([leader]))
-            more = [*map(workloads.plain, range(pods, 2 * pods))]
+            fallback = _fallback_since(shards, leader, settings)
+            more = workloads.plain_pods(range(pods, 2 * pods))
             rate = watch.at_rate(more, settings.rate, half_way=leader.kill)
             killed = {"case": "leader killed", "pods_per_second": rate, **watch.waits()}
             result = audit.finish()
-        yield {"run": run, "nodes": nodes, **calm, **meters.verdict(result, fallback or "")}
+        yield {"run": run, "nodes": nodes, **calm, **meters.verdict(result, fallback)}
         # A new leader evaluates shards itself until it has synced the workers: that is the cost.
         yield {"run": run, "nodes": nodes, **killed, **meters.verdict(result)}
 
 
 def overtake(settings: Settings, images: Images) -> Iterator[Row]:
     nodes, pods = settings.nodes or workloads.NODES, settings.pods or 10_000
-    backlog = [*map(workloads.plain, range(pods))]
+    backlog = workloads.plain_pods(range(pods))
     image = images.prepare(Workload(workloads.fleet(nodes), backlog, [workloads.URGENT]))
     urgent = [objects.pod(f"urgent-{n}", priorityClassName="urgent") for n in range(_URGENT_PODS)]
-    for run in range(1, (settings.runs or 1) + 1):
-        with fresh_sandbox(image) as sandbox, Audit(sandbox.kubeconfig) as audit:
+    for run in settings.run_numbers(default=1):
+        with audited_sandbox(image) as (sandbox, audit):
             watch = Stopwatch(sandbox, audit)
             start_on_backlog(sandbox, settings)
-            wait_until(lambda: audit.progress().bound, "the first bind", 120, interval=0.1)
+            wait_until(lambda: audit.progress().bound, "the first bind", timeout=120, interval=0.1)
             watch.at_rate(urgent, rate=2)
             row = {"run": run, "nodes": nodes, "backlog": pods, **watch.waits()}
             left = audit.progress().waiting
@@ -111,15 +111,19 @@ def overtake(settings: Settings, images: Images) -> Iterator[Row]:
 def lone_pod(settings: Settings, images: Images) -> Iterator[Row]:
     nodes, pods = settings.nodes or 1000, settings.pods or 50
     image = images.prepare(Workload(workloads.fleet(nodes)))
-    for run in range(1, (settings.runs or 1) + 1):
-        with fresh_sandbox(image) as sandbox, Audit(sandbox.kubeconfig) as audit:
+    for run in settings.run_numbers(default=1):
+        with audited_sandbox(image) as (sandbox, audit):
             leader = start_idle(sandbox, settings)
             watch, shards = Stopwatch(sandbox, audit), meters.shard_counts([leader])
             stages = one_at_a_time(sandbox, leader, watch.create, range(pods))
             row = {"run": run, "nodes": nodes, **watch.waits(), **stages}
-            fallback = settings.workers and meters.fallback(shards, meters.shard_counts([leader]))
+            fallback = _fallback_since(shards, leader, settings)
             result = audit.finish()
-        yield row | meters.verdict(result, fallback or "")
+        yield row | meters.verdict(result, fallback)
+
+
+def _fallback_since(before: ShardCounts, leader: Member, settings: Settings) -> str:
+    return meters.fallback(before, meters.shard_counts([leader])) if settings.workers else ""
 
 
 def one_at_a_time(
@@ -133,11 +137,12 @@ def one_at_a_time(
         sandbox.wait_bound(pod["metadata"]["name"])
     after = leader.metrics()
 
+    def increase(series: str, stage: str) -> float:
+        name = f"{_STAGE_METRIC}_{series}"
+        return after.value(name, stage=stage) - before.value(name, stage=stage)
+
     def mean(stage: str) -> float | None:
-        total, count = (
-            after.value(name, stage=stage) - before.value(name, stage=stage)
-            for name in (f"{_STAGE_METRIC}_sum", f"{_STAGE_METRIC}_count")
-        )
+        total, count = increase("sum", stage), increase("count", stage)
         return 1000 * total / count if count else None
 
     return {f"{stage}_ms": mean(stage) for stage in STAGES}

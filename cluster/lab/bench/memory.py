@@ -1,12 +1,9 @@
 """Kubernetes' own limit, 5,000 nodes with 150,000 pods: memory, a relist, and a cycle's cost."""
 
 import base64
-import threading
 import time
 import uuid
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from importlib.resources import files
 
 import msgspec
@@ -17,13 +14,13 @@ from cluster.lab.bench import meters, workloads
 from cluster.lab.bench.images import Images, fresh_sandbox
 from cluster.lab.bench.latency import one_at_a_time
 from cluster.lab.bench.meters import Row
-from cluster.lab.bench.race import start_on_backlog
 from cluster.lab.bench.settings import Settings
+from cluster.lab.bench.timed_run import start_on_backlog
 from cluster.lab.bench.workloads import Workload
 from cluster.lab.sandbox import Sandbox, objects, terminal
 from cluster.lab.sandbox.errors import LabError
 from cluster.lab.sandbox.objects import Object
-from cluster.lab.sandbox.waiting import wait_until
+from cluster.lab.sandbox.waiting import repeating, wait_until
 
 _APP_SIZE = 50
 _TRANSACTION = 128  # etcd's limit
@@ -35,7 +32,7 @@ _UID = "u" * 36
 def measure(settings: Settings, images: Images) -> Iterator[Row]:
     nodes, pods = workloads.fleet(settings.nodes or workloads.NODES), settings.pods or 150_000
     image = images.prepare(Workload(nodes))
-    for run in range(1, (settings.runs or 1) + 1):
+    for run in settings.run_numbers(default=1):
         with fresh_sandbox(image) as sandbox:
             common = {"run": run, "nodes": len(nodes)}
             yield common | {"pods": 0} | _observe(sandbox, settings, range(_LONE_PODS))
@@ -46,7 +43,8 @@ def measure(settings: Settings, images: Images) -> Iterator[Row]:
 
 def _observe(sandbox: Sandbox, settings: Settings, numbers: range) -> Row:
     began = time.monotonic()
-    with _peak_memory(sandbox) as peaks:
+    peaks: Row = {}
+    with repeating(lambda: _record_peaks(sandbox, peaks), period=0.1):
         start_on_backlog(sandbox, settings)
         leader = sandbox.wait_leader(timeout=_PATIENCE)
         row: Row = {"start_s": time.monotonic() - began}
@@ -74,28 +72,12 @@ def _relist(sandbox: Sandbox, probe: str) -> Row:
     return {"relist_s": time.monotonic() - began, "terms_lost_to_relist": terms() - before - 1}
 
 
-@contextmanager
-def _peak_memory(sandbox: Sandbox) -> Iterator[Row]:
-    """The largest resident size of any replica and of any worker, sampled ten times a second."""
-    peaks: Row = {}
-    stop = threading.Event()
-
-    def sample() -> None:
-        while not stop.wait(0.1):
-            for role, members in (("replica", sandbox.replicas), ("worker", sandbox.workers)):
-                sizes = [
-                    meters.mebibytes(each.pid) for each in list(members.values()) if each.alive
-                ]
-                column = f"{role}_peak_mib"
-                peaks[column] = max([peaks.get(column, 0), *sizes])
-
-    with ThreadPoolExecutor(1) as thread:
-        sampling = thread.submit(sample)
-        try:
-            yield peaks
-        finally:
-            stop.set()
-        sampling.result()
+def _record_peaks(sandbox: Sandbox, peaks: Row) -> None:
+    """The largest resident size so far of any replica, and of any worker."""
+    for role, members in (("replica", sandbox.replicas), ("worker", sandbox.workers)):
+        sizes = [meters.mebibytes(each.pid) for each in list(members.values()) if each.alive]
+        column = f"{role}_peak_mib"
+        peaks[column] = max([peaks.get(column, 0), *sizes])
 
 
 def _populate(sandbox: Sandbox, nodes: list[Object], count: int) -> int:

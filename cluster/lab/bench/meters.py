@@ -18,7 +18,8 @@ VIOLATION = "the audit found a violation"
 
 
 def cpu_seconds(processes: Iterable[Process]) -> float:
-    return sum(sum(psutil.Process(process.pid).cpu_times()[:2]) for process in processes)
+    times = [psutil.Process(process.pid).cpu_times() for process in processes]
+    return sum(each.user + each.system for each in times)
 
 
 def mebibytes(pid: int) -> float:
@@ -39,10 +40,11 @@ def shard_counts(replicas: Iterable[Member]) -> ShardCounts:
 
 def fallback(before: ShardCounts, after: ShardCounts) -> str:
     """Why a run does not count, if the leader did its workers' job between the two readings."""
-    causes = ", ".join(
-        f"{n:,} {cause}" for cause, n in (after.fallbacks - before.fallbacks).items()
-    )
-    return causes and f"the leader evaluated shards itself ({causes})"
+    causes = after.fallbacks - before.fallbacks
+    if not causes:
+        return ""
+    listed = ", ".join(f"{count:,} {cause}" for cause, count in causes.items())
+    return f"the leader evaluated shards itself ({listed})"
 
 
 def verdict(audit: Result, *objections: str) -> Row:
@@ -53,7 +55,7 @@ def verdict(audit: Result, *objections: str) -> Row:
 
 
 @contextmanager
-def voided_by_failure(*rows: Row) -> Iterator[None]:
+def void_on_failure(*rows: Row) -> Iterator[None]:
     """A run that fails does not count, and the benchmark goes on."""
     try:
         yield

@@ -40,3 +40,6 @@ class Settings:
     berth_flags: tuple[str, ...] = ()
     berth_env: Mapping[str, str] = field(default_factory=dict)
     openb: tuple[Path, Path] | None = None
+
+    def run_numbers(self, default: int) -> range:
+        return range(1, (self.runs or default) + 1)

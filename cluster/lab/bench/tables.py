@@ -5,6 +5,7 @@ from statistics import median
 
 from cluster.lab.bench.meters import Row
 from cluster.lab.bench.settings import Contender, Part
+from cluster.lab.sandbox.terminal import padded
 
 # What tells one case of a part from another. Its other numbers are measurements.
 _CASE = ("workload", "contender", "case", "nodes", "pods", "backlog", "workers")
@@ -92,10 +93,10 @@ def markdown(rows: Sequence[Row]) -> str:
     columns = list(dict.fromkeys(column for row in rows for column in row))
     if not columns:
         return ""
-    lines = [[*map(_heading, columns)], *([_cell(row.get(c)) for c in columns] for row in rows)]
-    widths = [max(map(len, cells)) for cells in zip(*lines, strict=True)]
-    lines.insert(1, ["-" * width for width in widths])
-    return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)
+    headings = [_heading(column) for column in columns]
+    lines = padded([headings] + [[_cell(row.get(column)) for column in columns] for row in rows])
+    lines.insert(1, ["-" * len(cell) for cell in lines[0]])
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
 def _heading(column: str) -> str:

@@ -8,28 +8,28 @@ from pathlib import Path
 from cluster.lab.bench import meters, turns, workloads
 from cluster.lab.bench.images import Images
 from cluster.lab.bench.meters import Row
-from cluster.lab.bench.race import Race, fresh_race
 from cluster.lab.bench.settings import Contender, Settings
+from cluster.lab.bench.timed_run import TimedRun, fresh_run
 from cluster.lab.bench.workloads import Workload
 from cluster.lab.sandbox import terminal
 from cluster.lab.sandbox.collector import Collector
 
 # Waiting for its turn must not cost a leader its lock, or make its workers late.
-_PATIENT = ("--lock-ttl=20", "--worker-timeout=10")
+_LONG_TIMEOUTS = ("--lock-ttl=20", "--worker-timeout=10")
 _OFF = {"OTEL_TRACES_EXPORTER": "none"}
 
 
 def measure(settings: Settings, images: Images) -> Iterator[Row]:
-    settings = replace(settings, berth_flags=(*_PATIENT, *settings.berth_flags))
-    for run in range(1, (settings.runs or 3) + 1):
+    settings = replace(settings, berth_flags=(*_LONG_TIMEOUTS, *settings.berth_flags))
+    for number in settings.run_numbers(default=3):
         for name in settings.workloads or ("identical",):
             workload = workloads.build(name, settings)
-            untraced: Row = {"workload": name, "case": "untraced", "run": run}
+            untraced: Row = {"workload": name, "case": "untraced", "run": number}
             traced: Row = untraced | {"case": "traced"}
             # Neither always goes first.
-            pair = (untraced, traced) if run % 2 else (traced, untraced)
-            with meters.voided_by_failure(*pair):
-                _run(pair, workload, images.prepare(workload), settings)
+            pair = (untraced, traced) if number % 2 else (traced, untraced)
+            with meters.void_on_failure(*pair):
+                _run_pair(pair, workload, images.prepare(workload), settings)
             if not (untraced["void"] or traced["void"]):
                 traced |= costs(untraced, traced)
             yield from pair
@@ -48,30 +48,30 @@ def costs(untraced: Row, traced: Row) -> Row:
     }
 
 
-def _run(pair: Sequence[Row], workload: Workload, image: Path, settings: Settings) -> None:
+def _run_pair(pair: Sequence[Row], workload: Workload, image: Path, settings: Settings) -> None:
     with ExitStack() as stack:
         collectors = [stack.enter_context(Collector()) for _ in pair]
-        races = []
+        runs = []
         for row, collector in zip(pair, collectors, strict=True):
             tracing = collector.variables if row["case"] == "traced" else _OFF
             own = replace(settings, berth_env={**settings.berth_env, **tracing})
-            races.append(stack.enter_context(fresh_race(Contender.BERTH, workload, image, own)))
-        _start_together(races, workload)
+            runs.append(stack.enter_context(fresh_run(Contender.BERTH, workload, image, own)))
+        _start_together(runs, workload)
         with terminal.progress_bar(Contender.BERTH) as advance:
-            timed = turns.in_turn([race.player(advance) for race in races])
-        for row, race, figures, collector in zip(pair, races, timed, collectors, strict=True):
-            row |= race.audited(figures)
+            timed = turns.in_turn([run.measurement(advance) for run in runs])
+        for row, run, figures, collector in zip(pair, runs, timed, collectors, strict=True):
+            row |= run.audited(figures)
             row["pods_traced"] = sum(span.name == "schedule" for span in collector.spans())
             if row["case"] == "traced" and row["pods_traced"] < row["binds"]:
                 row["void"] = row["void"] or "spans were dropped"
 
 
-def _start_together(races: Sequence[Race], workload: Workload) -> None:
+def _start_together(runs: Sequence[TimedRun], workload: Workload) -> None:
     """A leader starts on a backlog at once, so the locks are held until all are ready."""
-    held = [race.sandbox for race in races] if workload.backlog else []
+    held = [run.sandbox for run in runs] if workload.backlog else []
     for sandbox in held:
         sandbox.redis_servers.client().set(sandbox.key("lock"), "bench")
-    for race in races:
-        race.start()
+    for run in runs:
+        run.start()
     for sandbox in held:
         sandbox.redis_servers.client().delete(sandbox.key("lock"))

@@ -39,7 +39,7 @@ class Clock:
         return self.at(time.time())
 
 
-class Player(NamedTuple):
+class Measurement(NamedTuple):
     steps: Steps
     clock: Clock
     processes: Sequence[Process]
@@ -66,25 +66,25 @@ def alone(steps: Steps) -> Row:
         steps.close()
 
 
-def in_turn(players: Sequence[Player]) -> list[Row]:
+def in_turn(measurements: Sequence[Measurement]) -> list[Row]:
     """One that has finished keeps its turns, so that the others' timers keep their pace."""
     rows: dict[int, Row] = {}
-    due = [0.0] * len(players)
+    due = [0.0] * len(measurements)
     try:
-        for player in players:
-            player.freeze()
-        while len(rows) < len(players):
-            for number, player in enumerate(players):
-                player.thaw()
+        for measurement in measurements:
+            measurement.freeze()
+        while len(rows) < len(measurements):
+            for number, measurement in enumerate(measurements):
+                measurement.thaw()
                 time.sleep(_TURN)
-                if number not in rows and player.clock.now() >= due[number]:
+                if number not in rows and measurement.clock.now() >= due[number]:
                     try:
-                        due[number] = next(player.steps) + player.clock.now()
+                        due[number] = next(measurement.steps) + measurement.clock.now()
                     except StopIteration as end:
                         rows[number] = end.value
-                player.freeze()
+                measurement.freeze()
     finally:
-        for player in players:
-            player.thaw()
-            player.steps.close()
-    return [rows[number] for number in range(len(players))]
+        for measurement in measurements:
+            measurement.thaw()
+            measurement.steps.close()
+    return [rows[number] for number in range(len(measurements))]

@@ -11,7 +11,7 @@ from cluster.lab.sandbox.objects import Labels, Object
 NODES, PODS = 5000, 4000
 NODE_CPU = 32
 URGENT = objects.priority_class("urgent", 1000)
-_PATIENT = objects.priority_class("patient", 1000, preemptionPolicy="Never")
+_NEVER_PREEMPTS = objects.priority_class("patient", 1000, preemptionPolicy="Never")
 _DEPLOYMENT_SIZE = 100
 
 
@@ -37,6 +37,10 @@ def plain(number: int, labels: Labels | None = None, **spec: object) -> Object:
     pod = objects.pod(f"pod-{number:06}", "100m", "256Mi", labels=labels)
     pod["spec"] |= spec
     return pod
+
+
+def plain_pods(numbers: range) -> list[Object]:
+    return [plain(number) for number in numbers]
 
 
 def distinct(number: int) -> Object:
@@ -92,13 +96,13 @@ def _churn(nodes: int, pods: int) -> Workload:
         objects.pod(f"stuck-{number}", NODE_CPU + 1, priorityClassName="patient")
         for number in range(pods // 4)
     ]
-    return Workload(fleet(nodes), [*map(plain, range(pods))], [_PATIENT, *stuck], churn=True)
+    return Workload(fleet(nodes), plain_pods(range(pods)), [_NEVER_PREEMPTS, *stuck], churn=True)
 
 
 # Each takes the numbers of nodes and pods.
 BASIC: dict[str, Callable[[int, int], Workload]] = {
-    "identical": lambda nodes, pods: Workload(fleet(nodes), [*map(plain, range(pods))]),
-    "distinct": lambda nodes, pods: Workload(fleet(nodes), [*map(distinct, range(pods))]),
+    "identical": lambda nodes, pods: Workload(fleet(nodes), plain_pods(range(pods))),
+    "distinct": lambda nodes, pods: Workload(fleet(nodes), list(map(distinct, range(pods)))),
     "zone-spread": _grouped(lambda app: {"topologySpreadConstraints": [objects.spread(app)]}),
     "host-anti-affinity": _grouped(lambda app: {"affinity": objects.pod_anti_affinity(app)}),
     "zone-affinity": _grouped(lambda app: {"affinity": objects.pod_affinity(app)}),

@@ -20,7 +20,7 @@ import msgspec
 import urllib3
 import yaml
 
-from cluster.lab.sandbox.decoding import decode
+from cluster.lab.audit.decoding import decode
 from cluster.lab.sandbox.errors import InputError, LabError
 
 Object = dict[str, Any]
@@ -54,6 +54,7 @@ class _Resource(NamedTuple):
 class Api:
     def __init__(self, server: str, token: str | None, tls: ssl.SSLContext | None) -> None:
         self.server = server
+        self.token = token
         self.tls = tls
         self._headers = {"User-Agent": "berth-lab"}
         if token:
@@ -126,7 +127,7 @@ class Api:
         items: builtins.list[Object] = []
         query = {"limit": 5000} | query
         while True:
-            page = self.request("GET", self.path(kind, "", namespace), None, None, **query)
+            page = self.request("GET", self.path(kind, namespace=namespace), None, None, **query)
             items += page["items"]
             if not page["metadata"].get("continue"):
                 return items, page["metadata"]["resourceVersion"]
@@ -140,15 +141,13 @@ class Api:
 
     def create(self, obj: Object, **query: object) -> Object:
         kind, _, namespace = _address(obj)
-        path = self.path(kind, "", namespace)
+        path = self.path(kind, namespace=namespace)
         created: Object = self.request("POST", path, obj, None, **query)
         return created
 
-    def create_many(
-        self, objects: Iterable[Object], parallel: int = _PARALLEL
-    ) -> builtins.list[Object]:
+    def create_many(self, objects: Iterable[Object]) -> builtins.list[Object]:
         """Create concurrently, so in no fixed order. The results keep the order given."""
-        return in_parallel(self.create, objects, parallel)
+        return in_parallel(self.create, objects)
 
     def create_missing(self, objects: Iterable[Object]) -> None:
         """Like `create_many`, but an object that exists is left as it is."""
@@ -200,10 +199,6 @@ class Api:
             raise
         return True
 
-    def delete_all(self, kind: str, namespace: str = "default", **query: object) -> None:
-        path = self.path(kind, "", namespace)
-        self.request("DELETE", path, {"gracePeriodSeconds": 0}, None, **query)
-
     def bind(self, name: str, node: str, namespace: str = "default") -> None:
         """Bind a pod as another scheduler would."""
         binding = {"metadata": {"name": name}, "target": {"kind": "Node", "name": node}}
@@ -222,7 +217,7 @@ class Api:
         The watch is open when this returns, so nothing that happens afterwards is missed.
         """
         query |= {"watch": "true", "resourceVersion": resource_version, "timeoutSeconds": timeout}
-        path = self.path(kind, "", namespace)
+        path = self.path(kind, namespace=namespace)
         return _events(self._send("GET", path, None, None, query, stream_for=timeout))
 
     def _send(
@@ -273,8 +268,8 @@ class Api:
                         self._resources[f"{prefix}/{kind}"] = resource
 
 
-def in_parallel(call: Callable[[T], R], items: Iterable[T], parallel: int = _PARALLEL) -> list[R]:
-    threads = ThreadPoolExecutor(parallel)
+def in_parallel(call: Callable[[T], R], items: Iterable[T]) -> list[R]:
+    threads = ThreadPoolExecutor(_PARALLEL)
     try:
         return list(threads.map(call, items))
     finally:

@@ -86,7 +86,7 @@ class ControlPlane:
 
     def wait_ready(self) -> None:
         def serving() -> object:
-            self.etcd.wait_for(lambda: True)
+            self.etcd.check_alive()
             return self.api.request("GET", "/readyz") and self.api.get("Namespace", "default")
 
         self.apiserver.wait_for(serving, timeout=300, ignore=(OSError, ApiError))

@@ -11,7 +11,10 @@ log = logging.getLogger(__name__)
 
 
 class Follower:
-    """Calls `changed(object)` and `gone(uid)`, in the order of the server's history."""
+    """Calls `changed(object)` and `gone(uid)`, in the order of the server's history.
+
+    If `changed` fails on a request of its own, it is called again with the same object.
+    """
 
     def __init__(
         self,
@@ -56,9 +59,10 @@ class Follower:
         present = {item["metadata"]["uid"] for item in items}
         for uid in self._uids - present:
             self._gone(uid)
-        self._uids, self._version = present, version
+        self._uids = present
         for item in items:
             self._changed(item)
+        self._version = version
         self.listed.set()
 
     def _watch(self) -> None:
@@ -67,10 +71,10 @@ class Follower:
         ):
             if self._stopped.is_set():
                 return
-            self._version = obj["metadata"]["resourceVersion"]
             if change == "DELETED":
                 self._uids.discard(obj["metadata"]["uid"])
                 self._gone(obj["metadata"]["uid"])
             elif change != "BOOKMARK":
                 self._uids.add(obj["metadata"]["uid"])
                 self._changed(obj)
+            self._version = obj["metadata"]["resourceVersion"]

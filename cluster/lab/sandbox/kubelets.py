@@ -129,7 +129,9 @@ class Kubelets:
     def _report_ready(self, name: str) -> None:
         ready = {"type": "Ready", "status": "True", "reason": "KubeletReady", "message": ""}
         status = {"conditions": [ready | {"lastHeartbeatTime": _now()}]}
-        self._api.patch("Node", name, {"status": status}, "", "status", "strategic")
+        self._api.patch(
+            "Node", name, {"status": status}, subresource="status", strategy="strategic"
+        )
 
     def _renew_leases(self, period: float) -> None:
         """One round, spread over the period so that a large cluster makes no bursts."""
@@ -247,7 +249,13 @@ def main(
     try:
         api = Api.from_kubeconfig(kubeconfig)
         ready = partial(api.request, "GET", "/readyz")
-        wait_until(ready, f"the API server at {api.server}", 300, 1, (ApiError, ConnectionError))
+        wait_until(
+            ready,
+            f"the API server at {api.server}",
+            timeout=300,
+            interval=1,
+            ignore=(ApiError, ConnectionError),
+        )
         api.create_missing(objects.fleet(nodes))
         Kubelets(api).run(heartbeat)
     except (LabError, ConnectionError) as error:

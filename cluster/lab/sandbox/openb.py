@@ -1,8 +1,8 @@
 """Reads the node and pod lists of Alibaba's `cluster-trace-gpu-v2023` as Kubernetes objects."""
 
-import codecs
 import csv
 import io
+import json
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -127,7 +127,7 @@ def _find_header(
     """The header's line number, the delimiter, and the column names."""
     required = [column for column in columns if column != "gpu_spec"]
     missing = required
-    for number, line in enumerate(lines[:_HEADER_WITHIN], 1):
+    for number, line in enumerate(lines[:_HEADER_WITHIN], start=1):
         for delimiter in ",;\t|":
             cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
             header = _as_header(cells)
@@ -154,6 +154,5 @@ def _text(path: Path) -> str:
         raise InputError(f"cannot read {path}: {error.strerror}") from error
     if len(data) > MAX_BYTES:
         raise InputError(f"{path} is larger than {MAX_BYTES >> 20} MiB")
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     # Every cell that is used must be ASCII, so other bytes matter only where they are refused.
-    return data.decode("utf-16" if is_utf16 else "utf-8-sig", errors="replace")
+    return data.decode(json.detect_encoding(data), errors="replace")

@@ -120,7 +120,16 @@ class Process:
         ignore: tuple[type[Exception], ...] = (OSError,),
     ) -> None:
         """Wait until `ready` is true, but fail at once, with the log, if the process exits."""
-        wait_until(lambda: not self.alive or ready(), f"{self.name} to start", timeout, 0.1, ignore)
+        wait_until(
+            lambda: not self.alive or ready(),
+            f"{self.name} to start",
+            timeout,
+            interval=0.1,
+            ignore=ignore,
+        )
+        self.check_alive()
+
+    def check_alive(self) -> None:
         if not self.alive:
             raise LabError(f"{self.name} exited with status {self.returncode}:\n{self.log(15)}")
 

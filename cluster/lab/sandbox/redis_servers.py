@@ -140,6 +140,24 @@ class RedisServers:
         self.servers[port].restart()
         self._wait_answers(port)
 
+    def hand_over(self, master: int, replica: int) -> None:
+        """Swap their roles with FAILOVER, which loses no write and closes no idle connection."""
+
+        def role(port: int) -> tuple[str, str]:
+            info: Any = self.client(port).info("replication")
+            return info["role"], info["master_failover_state"]
+
+        def accepted() -> object:  # it is refused until the replica is in step
+            return self.client(master).execute_command("FAILOVER", "TO", HOST, replica)  # type: ignore[no-untyped-call]
+
+        wait_until(accepted, "Redis to begin a FAILOVER", ignore=UNAVAILABLE)
+        wait_until(
+            lambda: role(master) == ("slave", "no-failover"),
+            "Redis to finish a FAILOVER",
+            interval=0.01,
+            ignore=UNAVAILABLE,
+        )
+
     def rejoin(self, port: int) -> None:
         """Bring back a master that Sentinel replaced, without its slow discovery of the fact."""
         master = self.master_port()

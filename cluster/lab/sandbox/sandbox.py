@@ -107,7 +107,7 @@ class Sandbox:
                 part.wait_ready()
         if self.kubelets:
             heartbeat = 120 if self.controller_manager else 0  # only it reads them
-            self._schedulers.remove(self.start_kubelets(heartbeat))  # these stay with the servers
+            self.supervisor.spawn("kubelets", self._kubelets_command(heartbeat))
         if self.controller_manager:
             manager = self.control_plane.start_controller_manager(self.kubelets)
             manager.wait_for(lambda: self.api.find("ServiceAccount", "default"))
@@ -171,9 +171,11 @@ class Sandbox:
 
     def start_kubelets(self, heartbeat: float = 0) -> Process:
         """Simulate a kubelet for every node, present or future."""
+        return self.spawn("kubelets", self._kubelets_command(heartbeat))
+
+    def _kubelets_command(self, heartbeat: float) -> Command:
         module = [sys.executable, "-P", "-m", "cluster.lab.sandbox.kubelets"]
-        flags = [f"--kubeconfig={self.kubeconfig}", f"--heartbeat={heartbeat}"]
-        return self.spawn("kubelets", [*module, *flags])
+        return [*module, f"--kubeconfig={self.kubeconfig}", f"--heartbeat={heartbeat}"]
 
     def start_replica(
         self,
@@ -296,8 +298,10 @@ class Sandbox:
     def commit_log(self) -> Object | None:
         """The Lease's commit log, with the Lease's holder under "holder"."""
         lease = self.api.find("Lease", self.scheduler_name, "kube-system")
-        text = lease and lease["metadata"].get("annotations", {}).get("berth/commit-log")
-        if not lease or not text:
+        if lease is None:
+            return None
+        text = lease["metadata"].get("annotations", {}).get("berth/commit-log")
+        if not text:
             return None
         return dict(json.loads(text), holder=lease["spec"].get("holderIdentity"))
 
@@ -329,7 +333,7 @@ class Sandbox:
                 worker["shards"] and worker["synced"] == worker["shards"] for worker in usable
             )
 
-        wait_until(synced, f"{count} synced workers", timeout, 0.1, UNAVAILABLE)
+        wait_until(synced, f"{count} synced workers", timeout, interval=0.1, ignore=UNAVAILABLE)
 
     def wait_bound(self, name: str, namespace: str = "default", timeout: float = 60) -> str:
         """The node of a pod, once it has one."""
@@ -346,8 +350,10 @@ class Sandbox:
 
         def refusal() -> Object | None:
             conditions = self.api.get("Pod", name, namespace)["status"].get("conditions", ())
-            refusals = (c for c in conditions if (c["type"], c["status"]) == _NOT_SCHEDULED)
-            return next(refusals, None)
+            for condition in conditions:
+                if condition["type"] == "PodScheduled" and condition["status"] == "False":
+                    return dict(condition)
+            return None
 
         return wait_until(refusal, f"pod {name} to be marked unschedulable", timeout)
 
@@ -355,9 +361,6 @@ class Sandbox:
         """The end of every process's log."""
         latest = {process.name: process for process in self.supervisor.processes}
         return "\n".join(f"--- {name}\n{process.log(lines)}" for name, process in latest.items())
-
-
-_NOT_SCHEDULED = ("PodScheduled", "False")
 
 
 def _present(part: T | None, name: str) -> T:

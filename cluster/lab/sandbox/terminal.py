@@ -8,7 +8,6 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NoReturn
 
 import typer
 from rich.console import Console
@@ -62,9 +61,16 @@ def progress_bar(title: str) -> Iterator[Callable[[int, int], None]]:
 
 def table(rows: Sequence[Mapping[str, object]]) -> str:
     """Rows with the same keys, as plain aligned text under a header."""
-    lines = [*(list(row) for row in rows[:1]), *([str(v) for v in row.values()] for row in rows)]
+    if not rows:
+        return ""
+    lines = [list(rows[0])] + [[str(value) for value in row.values()] for row in rows]
+    return "\n".join("  ".join(line).rstrip() for line in padded(lines))
+
+
+def padded(lines: list[list[str]]) -> list[list[str]]:
+    """Each cell as wide as its column."""
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+    return [list(map(str.ljust, line, widths)) for line in lines]
 
 
 def prepare_report(directory: Path | None) -> None:
@@ -103,18 +109,14 @@ def _own_command() -> list[str]:
 def stay_up(sandbox: Sandbox) -> None:
     """Until Ctrl-C, restart replicas and workers that exit, as their Deployments would."""
     typer.echo("Kill a replica or a worker and it comes back in 5 s. Ctrl-C stops everything.")
+    members = [*sandbox.replicas.values(), *sandbox.workers.values()]
     try:
-        _keep_running(sandbox)
+        while True:
+            time.sleep(0.5)
+            if exited := [member for member in members if not member.alive]:
+                time.sleep(5)
+                for member in exited:
+                    member.restart()
+                    typer.echo(f"{member.id} exited; restarted as pid {member.pid}.")
     except KeyboardInterrupt:
         say("Stopping.")
-
-
-def _keep_running(sandbox: Sandbox) -> NoReturn:
-    members = [*sandbox.replicas.values(), *sandbox.workers.values()]
-    while True:
-        time.sleep(0.5)
-        if exited := [member for member in members if not member.alive]:
-            time.sleep(5)
-            for member in exited:
-                member.restart()
-                typer.echo(f"{member.id} exited; restarted as pid {member.pid}.")

@@ -1,7 +1,10 @@
-"""Waiting for a condition instead of for a time."""
+"""Waiting for a condition instead of for a time, and doing something meanwhile."""
 
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import TypeVar
 
 from cluster.lab.sandbox.errors import LabError
@@ -32,3 +35,23 @@ def wait_until(
         if time.monotonic() >= deadline:
             raise WaitTimeoutError(f"waited {timeout:g} s for {what}{last_error}")
         time.sleep(interval)
+
+
+@contextmanager
+def repeating(action: Callable[[], object], period: float) -> Iterator[None]:
+    """Begin `action` every `period` seconds on a thread. If it fails, leaving raises its error."""
+    stop = threading.Event()
+
+    def repeat() -> None:
+        while not stop.is_set():
+            began = time.monotonic()
+            action()
+            stop.wait(began + period - time.monotonic())
+
+    with ThreadPoolExecutor(1) as thread:
+        running = thread.submit(repeat)
+        try:
+            yield
+        finally:
+            stop.set()
+        running.result()

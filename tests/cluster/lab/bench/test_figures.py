@@ -7,9 +7,9 @@ from xml.etree import ElementTree
 import pytest
 
 from cluster.lab.bench import meters, tables, tracing, workloads
-from cluster.lab.bench.race import window
 from cluster.lab.bench.report import Report
 from cluster.lab.bench.settings import Part
+from cluster.lab.bench.timed_run import window
 from cluster.lab.chaos.replay import ShardCounts
 from cluster.lab.sandbox.errors import LabError
 
@@ -66,7 +66,7 @@ def test_a_cost_needs_both_rates():
 
 def test_a_failure_voids_its_runs_but_hides_no_violation():
     rows = [{}, {"void": meters.VIOLATION}]
-    with meters.voided_by_failure(*rows):
+    with meters.void_on_failure(*rows):
         raise LabError("etcd exited")
     assert [row["void"] for row in rows] == ["it failed: etcd exited", meters.VIOLATION]
 

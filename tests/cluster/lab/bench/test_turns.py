@@ -5,7 +5,7 @@ from contextlib import closing
 import psutil
 import pytest
 
-from cluster.lab.bench.turns import Clock, Player, in_turn
+from cluster.lab.bench.turns import Clock, Measurement, in_turn
 from cluster.lab.sandbox.errors import LabError
 from cluster.lab.sandbox.processes import Supervisor
 from cluster.lab.sandbox.waiting import wait_until
@@ -47,7 +47,7 @@ def test_only_the_one_whose_turn_it_is_runs(processes):
         return {"name": process.name}
 
     a, b = processes
-    rows = in_turn([Player(steps(a, 3), Clock(), [a]), Player(steps(b, 1), Clock(), [b])])
+    rows = in_turn([Measurement(steps(a, 3), Clock(), [a]), Measurement(steps(b, 1), Clock(), [b])])
     assert rows == [{"name": "a"}, {"name": "b"}]
     assert order == ["a", "b", "a", "a"]
 
@@ -58,5 +58,5 @@ def test_a_failure_leaves_nothing_frozen(processes):
         raise LabError("etcd exited")
 
     with pytest.raises(LabError, match="etcd exited"):
-        in_turn([Player(failing(), Clock(), [process]) for process in processes])
+        in_turn([Measurement(failing(), Clock(), [process]) for process in processes])
     wait_running(processes, "a", "b")

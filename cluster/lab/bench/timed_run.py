@@ -6,30 +6,31 @@ binds until then are left out. It closes at the last bind, or at the cap.
 """
 
 import sys
-import threading
 from collections.abc import Callable, Generator, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext
-from itertools import count
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 
 from cluster.lab.audit import Audit
 from cluster.lab.bench import ceiling, meters, workloads
-from cluster.lab.bench.images import fresh_sandbox
+from cluster.lab.bench.images import audited_sandbox
 from cluster.lab.bench.meters import Row
 from cluster.lab.bench.settings import Contender, Settings
-from cluster.lab.bench.turns import Clock, Player, Steps
+from cluster.lab.bench.turns import Clock, Measurement, Steps
 from cluster.lab.bench.workloads import Workload
 from cluster.lab.chaos.replay import ShardCounts
 from cluster.lab.sandbox import Sandbox, objects
 from cluster.lab.sandbox.errors import LabError
 from cluster.lab.sandbox.members import Member
 from cluster.lab.sandbox.processes import Process
+from cluster.lab.sandbox.waiting import repeating
 
 CHURN_PER_SECOND = 20
-_POLL, _EXPORT, _STALL = 0.25, 1, 120
+# In seconds.
+_POLL = 0.25
+_EXPORT = 1  # for the last spans to be sent
+_STALL = 120  # without progress, after which a run fails
 
-Advance = Callable[[int, int], None]  # a progress bar's
+OnProgress = Callable[[int, int], None]  # takes the number done and the total
 
 
 def window(times: Sequence[float], opens: float, cap: float | None) -> tuple[int, float]:
@@ -44,15 +45,14 @@ def window(times: Sequence[float], opens: float, cap: float | None) -> tuple[int
 
 
 @contextmanager
-def fresh_race(
+def fresh_run(
     contender: Contender, workload: Workload, image: Path, settings: Settings
-) -> Iterator["Race"]:
-    with fresh_sandbox(image) as sandbox, Audit(sandbox.kubeconfig) as audit:
-        audit.progress()  # parse the first list now, not within the window
-        yield Race(sandbox, audit, contender, workload, settings)
+) -> Iterator["TimedRun"]:
+    with audited_sandbox(image) as (sandbox, audit):
+        yield TimedRun(sandbox, audit, contender, workload, settings)
 
 
-class Race:
+class TimedRun:
     def __init__(
         self,
         sandbox: Sandbox,
@@ -89,7 +89,7 @@ class Race:
                 sandbox.wait_bound("probe")
                 sandbox.api.delete("Pod", "probe")
 
-    def follow(self, advance: Advance) -> Steps:
+    def follow(self, advance: OnProgress) -> Steps:
         synced_at, shards = yield from self._wait_for_workers()
         workload = self._workload
         with _churning(self.sandbox, workload, self._clock) if workload.churn else nullcontext():
@@ -99,8 +99,8 @@ class Race:
             self.sandbox.stop_schedulers()
         return row
 
-    def player(self, advance: Advance) -> Player:
-        return Player(self.follow(advance), self._clock, self.sandbox.supervisor.processes)
+    def measurement(self, advance: OnProgress) -> Measurement:
+        return Measurement(self.follow(advance), self._clock, self.sandbox.supervisor.processes)
 
     def audited(self, row: Row) -> Row:
         result = self._audit.finish(at_rest=not row["capped"])
@@ -137,10 +137,11 @@ class Race:
                 return since, before
         return 0, ShardCounts()
 
-    def _time(self, synced_at: float, shards: ShardCounts, advance: Advance) -> Steps:
+    def _time(self, synced_at: float, shards: ShardCounts, advance: OnProgress) -> Steps:
         audit, workload = self._audit, self._workload
         if workload.arrivals:
-            opens, spent, bound = self._clock.now(), self._cpu(), 0
+            spent, bound = self._cpu(), 0
+            opens = self._clock.now()
             self.sandbox.api.create_many(workload.arrivals)
         else:
             yield from self._wait_for_a_bind()
@@ -154,12 +155,16 @@ class Race:
         decided = pods.bound + pods.unschedulable
         caught_up = (yield from self._last_event(events)) if done else 0
         replicas = self.sandbox.replicas.values()
-        fallback = meters.fallback(shards, meters.shard_counts(replicas))
-
-        times_seen = self._bind_times()
-        binds, seconds = window(
-            times_seen if done else [*times_seen, self._clock.now()], opens, self._cap
+        void = (
+            meters.fallback(shards, meters.shard_counts(replicas)) if self._settings.workers else ""
         )
+
+        times = self._bind_times()
+        if not done:
+            times.append(self._clock.now())  # more binds were to come
+        binds, seconds = window(times, opens, self._cap)
+        if not binds:
+            void = void or "nothing to time"
         row: Row = {
             "nodes": len(workload.nodes),
             "pods": workload.pending,
@@ -172,13 +177,13 @@ class Race:
             "with_events_per_second": (
                 binds / max(seconds, caught_up - opens) if done and binds else None
             ),
-            "void": (self._settings.workers and fallback) or ("" if binds else "nothing to time"),
+            "void": void,
         }
         for name, used in cpu.items():
             row[f"{name}_cpu_ms_per_pod"] = 1000 * used / (total - bound) if total > bound else None
         return row
 
-    def _until_done(self, opens: float, advance: Advance) -> Generator[float, None, bool]:
+    def _until_done(self, opens: float, advance: OnProgress) -> Generator[float, None, bool]:
         """False if the cap came first."""
         total = self._workload.pending
 
@@ -215,8 +220,7 @@ class Race:
     def _check_alive(self) -> None:
         for processes in self._processes.values():
             for process in processes:
-                if not process.alive:
-                    raise LabError(f"{process.name} exited: {process.log(3)}")
+                process.check_alive()
 
     def _cpu(self) -> dict[str, float]:
         return {name: meters.cpu_seconds(group) for name, group in self._processes.items()}
@@ -254,24 +258,16 @@ def start_on_backlog(sandbox: Sandbox, settings: Settings) -> None:
         replica.wait_ready(timeout=1800)
 
 
-@contextmanager
-def _churning(sandbox: Sandbox, workload: Workload, clock: Clock) -> Iterator[None]:
+def _churning(sandbox: Sandbox, workload: Workload, clock: Clock) -> AbstractContextManager[None]:
     """Pods come to nodes and leave them, at a pace that does not depend on the scheduler."""
-    stop = threading.Event()
+    began, done = clock.now(), 0
 
-    def churn() -> None:
-        began = clock.now()
-        for number in count():
-            if stop.wait(began + number / CHURN_PER_SECOND - clock.now()):
-                return
-            node = workload.nodes[number % len(workload.nodes)]
-            sandbox.api.create(workloads.resident(f"churn-{number}", node))
-            sandbox.api.delete("Pod", f"churn-{number}")
+    def churn_if_due() -> None:
+        nonlocal done
+        if done <= (clock.now() - began) * CHURN_PER_SECOND:
+            node = workload.nodes[done % len(workload.nodes)]
+            sandbox.api.create(workloads.resident(f"churn-{done}", node))
+            sandbox.api.delete("Pod", f"churn-{done}")
+            done += 1
 
-    with ThreadPoolExecutor(1) as thread:
-        running = thread.submit(churn)
-        try:
-            yield
-        finally:
-            stop.set()
-        running.result()
+    return repeating(churn_if_due, period=0.01)
