@@ -57,6 +57,10 @@ def command(
     duration: Annotated[
         int, option("--duration", "Seconds of saturation.", min=1, max=86_400)
     ] = 600,
+    ordinary_wait: Annotated[
+        int,
+        option("--ordinary-wait", "Seconds that a pod may wait beside odd ones.", min=1, max=600),
+    ] = 5,
     report: Annotated[
         Path, option("--report", "The directory for the JSON, the HTML and the logs.")
     ] = Path("chaos-report"),
@@ -70,7 +74,17 @@ def command(
         return
     name, scenario = _choose(names or [])
     seed = secrets.randbelow(10_000) if seed is None else seed
-    settings = Settings(seed, nodes, faults, rate, backlog, pods, duration, report / f"{name}-logs")
+    settings = Settings(
+        seed=seed,
+        nodes=nodes,
+        faults=faults,
+        rate=rate,
+        backlog=backlog,
+        pods=pods,
+        duration=duration,
+        ordinary_wait=ordinary_wait,
+        logs=report / f"{name}-logs",
+    )
     with terminal.command_errors():
         terminal.prepare_report(report)
         terminal.say(f"Starting a sandbox for {name}, with seed {seed}...")
@@ -100,4 +114,5 @@ def _choose(names: list[str]) -> tuple[str, Scenario]:
         return name, SCENARIOS[name]
     if name not in ("mix", "failover"):
         fail(f"{name} takes no faults")
-    return name, partial(mix if name == "mix" else failover, kinds=kinds)
+    scenario = mix if name == "mix" else failover
+    return name, partial(scenario, kinds=kinds)

@@ -7,98 +7,104 @@ checks.
 import contextlib
 import itertools
 import random
-import threading
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
-from cluster.lab.chaos.tally import Tally
+from cluster.lab.chaos import provisioner
+from cluster.lab.chaos.pod_states import PodStates
 from cluster.lab.sandbox import objects
 from cluster.lab.sandbox.api import Api, ApiError, Object
+from cluster.lab.sandbox.waiting import repeating
 
 _TICK = 0.1
 _MOST_PER_TICK = 64
-_DUEL = "duel"
+_ASSUME_LOST_AFTER = 2  # seconds in which a pod that was sent has not appeared
+_CONTESTED = "contested"
+
+_Request = Callable[[], object]
 
 
-class _Shape(NamedTuple):
+class _Workload(NamedTuple):
     per_node: float  # how many of these exist, bound or not, for each node
     cpu: str
     fields: dict[str, Any]
+    has_volume: bool = False
 
 
-# Together they ask for 4.5 CPUs of each node's 4.
-_SHAPES = {
-    "small": _Shape(2, "250m", {}),
-    "large": _Shape(1, "1", {"memory": "6Gi"}),
-    "apart": _Shape(1.1, "250m", {"affinity": objects.pod_anti_affinity({"app": "apart"})}),
-    "port": _Shape(1.1, "250m", {"host_port": 8080}),
-    "spread": _Shape(
+# Together they ask for 4.6 CPUs of each node's 4, and for more ports and disks than there are.
+_WORKLOADS = {
+    "small": _Workload(2, "250m", {}),
+    "large": _Workload(1, "1", {"memory": "6Gi"}),
+    "apart": _Workload(1.1, "250m", {"affinity": objects.pod_anti_affinity({"app": "apart"})}),
+    "port": _Workload(1.1, "250m", {"host_port": 8080}),
+    "spread": _Workload(
         1.5, "500m", {"topologySpreadConstraints": [objects.spread({"app": "spread"})]}
     ),
-    "near": _Shape(0.5, "400m", {"affinity": objects.pod_affinity({"app": "urgent"})}),
-    "spare": _Shape(1, "750m", {"priorityClassName": "spare"}),
-    "urgent": _Shape(0.375, "2", {"priorityClassName": "urgent"}),
+    "disk": _Workload(1.2, "100m", {}, has_volume=True),
+    "near": _Workload(0.5, "400m", {"affinity": objects.pod_affinity({"app": "urgent"})}),
+    "spare": _Workload(1, "750m", {"priorityClassName": "spare"}),
+    "urgent": _Workload(0.375, "2", {"priorityClassName": "urgent"}),
 }
 
 
 def tight_cluster(nodes: int) -> list[Object]:
-    """The nodes and priorities for `Churn`, and one reserved node for `duellist`."""
+    """What `Churn` needs, and one reserved node for `contested_pod`."""
+    fleet = objects.fleet(nodes, cpu=4, memory="16Gi")
     return [
-        *objects.fleet(nodes, cpu=4, memory="16Gi"),
-        objects.node(_DUEL, cpu=1, taints=[objects.taint(_DUEL)]),
+        *fleet,
+        *provisioner.installation(fleet),
+        objects.node(_CONTESTED, cpu=1, taints=[objects.taint(_CONTESTED)]),
         objects.priority_class("spare", -10),
         objects.priority_class("urgent", 1000),
         objects.priority_class("first", 2000, preemptionPolicy="Never"),
     ]
 
 
-def duellist(name: str, goes_first: bool) -> Object:
+def contested_pod(name: str, priority_class: str | None = None) -> Object:
     """A pod that needs the whole of the reserved node."""
     return objects.pod(
-        f"{_DUEL}-{name}",
+        f"{_CONTESTED}-{name}",
         cpu=1,
-        nodeSelector={objects.HOSTNAME: _DUEL},
-        tolerations=[{"key": _DUEL, "operator": "Exists"}],
-        priorityClassName="first" if goes_first else None,
+        nodeSelector={objects.HOSTNAME: _CONTESTED},
+        tolerations=[{"key": _CONTESTED, "operator": "Exists"}],
+        priorityClassName=priority_class,
     )
 
 
 class Churn:
     """Deletes `rate` bound pods a second, and replaces whatever is deleted or preempted."""
 
-    def __init__(self, api: Api, tally: Tally, nodes: int, rate: float, seed: int) -> None:
+    def __init__(self, api: Api, pods: PodStates, nodes: int, rate: float, seed: int) -> None:
         self._api = api
-        self._tally = tally
-        self._wanted = Counter({name: round(s.per_node * nodes) for name, s in _SHAPES.items()})
+        self._pods = pods
+        self._wanted = Counter(
+            {name: round(workload.per_node * nodes) for name, workload in _WORKLOADS.items()}
+        )
         self._rate = rate
         self._random = random.Random(seed)
         self._numbers = itertools.count()
         self._unseen: dict[str, float] = {}  # created, and not yet shown by the watch
-        self._stopped = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="churn", daemon=True)
+        self._with_volumes: set[str] = set()
 
-    def __enter__(self) -> Self:
-        self._thread.start()
-        return self
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        with ThreadPoolExecutor(8) as threads, repeating(partial(self._tick, threads), _TICK):
+            yield
 
-    def __exit__(self, *exception: object) -> None:
-        self._stopped.set()
-        self._thread.join()
+    def _tick(self, threads: ThreadPoolExecutor) -> None:
+        all_bound, all_pending = self._pods.snapshot()
+        bound = [name for name in all_bound if _workload_of(name) in _WORKLOADS]
+        pending = [name for name in all_pending if _workload_of(name) in _WORKLOADS]
+        requests = self._deletions(bound, pending)
+        requests += self._claim_deletions(bound + pending)
+        requests += self._creations(bound + pending)
+        list(threads.map(_attempt, requests))
 
-    def _run(self) -> None:
-        with ThreadPoolExecutor(8) as threads:
-            while not self._stopped.is_set():
-                started = time.monotonic()
-                bound, pending = (list(filter(_is_churned, s)) for s in self._tally.snapshot())
-                requests = [*self._deletions(bound, pending), *self._creations(bound + pending)]
-                list(threads.map(_attempt, requests))
-                self._stopped.wait(started + _TICK - time.monotonic())
-
-    def _deletions(self, bound: list[str], pending: list[str]) -> list[Callable[[], object]]:
+    def _deletions(self, bound: list[str], pending: list[str]) -> list[_Request]:
         # While nobody schedules, stop at half: the successor should find the nodes still in use.
         if len(bound) < len(pending):
             return []
@@ -109,36 +115,47 @@ class Churn:
             names.append(self._random.choice(pending))
         return [partial(self._api.delete, "Pod", name, grace=None) for name in names]
 
-    def _creations(self, live: list[str]) -> list[Callable[[], object]]:
+    def _claim_deletions(self, live: list[str]) -> list[_Request]:
+        """A claim has its pod's name, and goes after it."""
+        gone = self._with_volumes.difference(live)
+        self._with_volumes = {name for name in live if _WORKLOADS[_workload_of(name)].has_volume}
+        return [partial(provisioner.delete_claim, self._api, name) for name in gone]
+
+    def _creations(self, live: list[str]) -> list[_Request]:
         now, seen = time.monotonic(), set(live)
-        self._unseen = {n: at for n, at in self._unseen.items() if n not in seen and now - at < 2}
-        missing = self._wanted - Counter(map(_shape_of, [*live, *self._unseen]))
-        shapes = list(missing.elements())
-        self._random.shuffle(shapes)
-        pods = [self._pod(shape) for shape in shapes[:_MOST_PER_TICK]]
+        self._unseen = {
+            name: sent
+            for name, sent in self._unseen.items()
+            if name not in seen and now - sent < _ASSUME_LOST_AFTER
+        }
+        existing = Counter(_workload_of(name) for name in [*live, *self._unseen])
+        missing = list((self._wanted - existing).elements())
+        self._random.shuffle(missing)
+        pods = [self._pod(workload) for workload in missing[:_MOST_PER_TICK]]
         self._unseen |= {pod["metadata"]["name"]: now for pod in pods}
-        return [partial(self._api.create, pod) for pod in pods]
+        return [partial(self._create, pod) for pod in pods]
 
-    def _pod(self, name: str) -> Object:
-        shape = _SHAPES[name]
-        return objects.pod(
-            f"{name}-{next(self._numbers)}",
-            shape.cpu,
-            labels={"app": name},
-            # With a grace period, a pod holds its room until its kubelet lets it go.
-            terminationGracePeriodSeconds=self._random.choice((0, 0, 1)),
-            **shape.fields,
-        )
+    def _pod(self, app: str) -> Object:
+        workload, name = _WORKLOADS[app], f"{app}-{next(self._numbers)}"
+        pod = objects.pod(name, workload.cpu, labels={"app": app}, **workload.fields)
+        # With a grace period, a pod holds its room until its kubelet lets it go.
+        pod["spec"]["terminationGracePeriodSeconds"] = self._random.choice((0, 0, 1))
+        if workload.has_volume:
+            pod["spec"]["volumes"] = [
+                {"name": "data", "persistentVolumeClaim": {"claimName": name}}
+            ]
+        return pod
+
+    def _create(self, pod: Object) -> None:
+        if "volumes" in pod["spec"]:
+            self._api.create(provisioner.claim(pod["metadata"]["name"]))
+        self._api.create(pod)
 
 
-def _shape_of(name: str) -> str:
+def _workload_of(name: str) -> str:
     return name.partition("-")[0]
 
 
-def _is_churned(name: str) -> bool:
-    return _shape_of(name) in _SHAPES
-
-
-def _attempt(request: Callable[[], object]) -> None:
+def _attempt(request: _Request) -> None:
     with contextlib.suppress(ApiError, ConnectionError):  # the API server is one of the victims
         request()

@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from cluster.lab.chaos import faults
-from cluster.lab.chaos.mix import deal
-from cluster.lab.chaos.rig import WORKERS, Report, Rig, Row, Settings, Strike
-from cluster.lab.chaos.tally import Seen
+from cluster.lab.chaos.mix import fault_order
+from cluster.lab.chaos.pod_states import SeenBind
+from cluster.lab.chaos.rig import WORKERS, Injection, Report, Rig, Row, Settings
 from cluster.lab.sandbox import Sandbox, objects
 from cluster.lab.sandbox.errors import LabError
 
@@ -18,30 +18,30 @@ REPEATS = 5
 
 # Berth binds about as fast as pods can be created. So between faults the proxies slow binds down,
 # and the backlog grows; for a fault, and for the time measured, they do not.
-_BRAKE = 0.4
+_BIND_DELAY = 0.4
 _RUN_UP = 0.25
 _POD_SLOTS = 200_000
 
 
-def _to_new_leader(strike: Strike, binds: list[Seen]) -> float:
-    first = next(bind.at for bind in binds if bind.epoch > strike.epoch)
-    return first - (strike.redis_back or strike.at)
+def _to_new_leader(injection: Injection, binds: list[SeenBind]) -> float:
+    first = next(bind.at for bind in binds if bind.epoch > injection.epoch)
+    return first - (injection.redis_back or injection.at)
 
 
-def _after_promotion(strike: Strike, binds: list[Seen]) -> float:
+def _after_promotion(injection: Injection, binds: list[SeenBind]) -> float:
     """The lock can survive a promotion, so the leader need not be a new one."""
-    promoted = strike.redis_back or strike.at
+    promoted = injection.redis_back or injection.at
     return next(bind.at for bind in binds if bind.at > promoted) - promoted
 
 
-def _longest_pause(strike: Strike, binds: list[Seen]) -> float:
-    times = [strike.at, *(bind.at for bind in binds if bind.at <= strike.ended)]
+def _longest_pause(injection: Injection, binds: list[SeenBind]) -> float:
+    times = [injection.at, *(bind.at for bind in binds if bind.at <= injection.ended)]
     return max(later - earlier for earlier, later in itertools.pairwise(times))
 
 
 class _Measure(NamedTuple):
     what: str
-    seconds: Callable[[Strike, list[Seen]], float]
+    seconds: Callable[[Injection, list[SeenBind]], float]
 
 
 _TAKEOVER = _Measure("fault to a new leader's first bind", _to_new_leader)
@@ -70,7 +70,7 @@ class _Backlog:
         self._rig = rig
         self._numbers = itertools.count()
 
-    def brake(self, seconds: float = _BRAKE) -> None:
+    def delay_binds(self, seconds: float) -> None:
         for routes in self._rig.routes.values():
             routes.api.bind_delay = seconds
 
@@ -81,40 +81,42 @@ class _Backlog:
             member.wait_ready()
         rig.sandbox.wait_workers(WORKERS)
         # One round, with a margin for what is bound meanwhile; the report gives the real size.
-        missing = max(0, size - len(rig.tally.waiting))
+        missing = max(0, size - len(rig.pods.waiting))
         numbers = list(itertools.islice(self._numbers, missing * 3 // 2))
         rig.api.create_many(objects.pod(f"pod-{number}", "10m") for number in numbers)
-        self.brake(0)
-        time.sleep(_BRAKE + _RUN_UP)
-        if not rig.tally.waiting:
+        self.delay_binds(seconds=0)
+        time.sleep(_BIND_DELAY + _RUN_UP)
+        if not rig.pods.waiting:
             raise LabError("the backlog ran out before the fault: raise --backlog")
 
 
 def failover(settings: Settings, kinds: Sequence[str] = tuple(TARGETS)) -> Report:
     """Time the recovery from each fault that has a target, at 5,000 nodes with a backlog."""
-    order = deal(kinds, settings.faults or REPEATS * len(kinds), settings.seed)
+    order = fault_order(kinds, settings.faults or REPEATS * len(kinds), settings.seed)
     nodes = settings.nodes or NODES
     cluster = objects.fleet(nodes, cpu=2000, pods=max(110, _POD_SLOTS // nodes))
     with Rig(settings, cluster, Sandbox(sentinel="fail-over-redis" in order)) as rig:
         backlog = _Backlog(rig)
-        rig.before_strike = backlog.refill
+        rig.before_injection = backlog.refill
         with rig.recording_failure():
-            for done, kind in enumerate(order, 1):
-                backlog.brake()
+            for done, kind in enumerate(order, start=1):
+                backlog.delay_binds(_BIND_DELAY)
                 faults.run(rig, kind)
                 settings.on_progress(done, len(order))
-        by_kind = {k: [s for s in rig.strikes if s.kind == k and s.ended] for k in kinds}
-        rows = [_row(rig, kind, strikes) for kind, strikes in by_kind.items() if strikes]
+        by_kind = {k: [s for s in rig.injections if s.kind == k and s.ended] for k in kinds}
+        rows = [_row(rig, kind, injections) for kind, injections in by_kind.items() if injections]
         rig.tables[f"Seconds to recover, at {nodes:,} nodes"] = rows
         return rig.report()
 
 
-def _row(rig: Rig, kind: str, strikes: list[Strike]) -> Row:
+def _row(rig: Rig, kind: str, injections: list[Injection]) -> Row:
     target, measure = TARGETS[kind]
-    times = [measure.seconds(strike, rig.tally.binds_since(strike.at)) for strike in strikes]
+    times = [
+        measure.seconds(injection, rig.pods.binds_since(injection.at)) for injection in injections
+    ]
     what = measure.what
     if measure is _PROMOTION:
-        own = statistics.median((s.redis_back or s.at) - s.at for s in strikes)
+        own = statistics.median((s.redis_back or s.at) - s.at for s in injections)
         what += f" (Sentinel itself: {own:.1f})"
     return {
         "fault": kind,
@@ -122,6 +124,6 @@ def _row(rig: Rig, kind: str, strikes: list[Strike]) -> Row:
         "p50": round(statistics.median(times), 2),
         "worst": round(max(times), 2),
         "target": target,
-        "least backlog": min(strike.backlog for strike in strikes),
+        "least backlog": min(injection.backlog for injection in injections),
         "measured": what,
     }

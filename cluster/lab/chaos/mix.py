@@ -1,18 +1,21 @@
 """Faults one after another, on a tight cluster whose pods come and go."""
 
 import random
+import statistics
 from collections import Counter
 from collections.abc import Sequence
 
+from cluster.lab.audit import Check
 from cluster.lab.chaos import faults
-from cluster.lab.chaos.churn import Churn, tight_cluster
-from cluster.lab.chaos.rig import Report, Rig, Row, Settings, Strike
+from cluster.lab.chaos.churn import tight_cluster
+from cluster.lab.chaos.rig import Injection, Report, Rig, Row, Settings
 from cluster.lab.sandbox import Sandbox
 
 NODES = 30
+_FULL = 6  # pods on a node; about eight fit
 
 
-def deal(kinds: Sequence[str], count: int, seed: int) -> list[str]:
+def fault_order(kinds: Sequence[str], count: int, seed: int) -> list[str]:
     """Shuffled rounds of all the kinds, so that each comes up equally often."""
     shuffler = random.Random(seed)
     order: list[str] = []
@@ -23,37 +26,43 @@ def deal(kinds: Sequence[str], count: int, seed: int) -> list[str]:
 
 def mix(settings: Settings, kinds: Sequence[str] = tuple(faults.FAULTS)) -> Report:
     """Every fault, in a seeded random order, on a tight cluster whose pods come and go."""
-    order = deal(kinds, settings.faults or len(kinds), settings.seed)
+    order = fault_order(kinds, settings.faults or len(kinds), settings.seed)
     nodes = settings.nodes or NODES
-    sandbox = Sandbox(kubelets=True, sentinel="fail-over-redis" in order)
-    with Rig(settings, tight_cluster(nodes), sandbox) as rig:
-        with (
-            rig.recording_failure(),
-            Churn(rig.api, rig.tally, nodes, settings.rate, settings.seed),
-        ):
-            rig.wait(lambda: rig.tally.unschedulable, "the cluster to fill")
-            for done, kind in enumerate(order, 1):
+    switches = "switch-redis" in order
+    sandbox = Sandbox(kubelets=True, sentinel=switches or "fail-over-redis" in order)
+    with Rig(settings, tight_cluster(nodes), sandbox, use_service=switches) as rig:
+        with rig.recording_failure(), rig.churn(nodes):
+            rig.wait(lambda: len(rig.pods.bound) >= _FULL * nodes, "the cluster to fill")
+            for done, kind in enumerate(order, start=1):
                 faults.run(rig, kind)
                 settings.on_progress(done, len(order))
-        by_kind = {kind: [s for s in rig.strikes if s.kind == kind] for kind in kinds}
-        rig.tables["Faults by kind"] = [_row(kind, s) for kind, s in by_kind.items() if s]
-        rig.tables["Run"] = [
-            {
-                "seed": settings.seed,
-                "faults": len(rig.strikes),
-                "binds": len(rig.tally.binds),
-                "pods preempted": len(rig.tally.preempted),
-                "pods rejected by a kubelet": len(rig.tally.rejected),
-            }
-        ]
-        return rig.report()
+        report = rig.report()
+    by_kind = {kind: [each for each in rig.injections if each.kind == kind] for kind in kinds}
+    report.tables["Faults by kind"] = [_row(kind, each) for kind, each in by_kind.items() if each]
+    report.tables["Run"] = [
+        {
+            "seed": settings.seed,
+            "faults": len(rig.injections),
+            "binds": len(report.audit.binds),
+            "binds with volumes": report.audit.judged[Check.VOLUME_LIMITS],
+            "pods preempted": len(rig.pods.preempted),
+            "pods rejected by a kubelet": len(rig.pods.rejected),
+        }
+    ]
+    return report
 
 
-def _row(kind: str, strikes: list[Strike]) -> Row:
-    evidence = sum((Counter(strike.evidence) for strike in strikes), Counter[str]())
+def _row(kind: str, injections: list[Injection]) -> Row:
+    evidence = Counter[str]()
+    for each in injections:
+        evidence.update(each.evidence)
+    seen = [f"{count} {what}" for what, count in evidence.items()]
+    if waits := [each.ordinary_wait for each in injections if each.ordinary_wait is not None]:
+        seen.append(f"ordinary pods bound within {max(waits):.2f} s")
     return {
         "fault": kind,
-        "times": len(strikes),
-        "with binds in flight": sum(strike.binds_in_flight > 0 for strike in strikes),
-        "seen": ", ".join(f"{count} {what}" for what, count in evidence.items()),
+        "times": len(injections),
+        "with binds in flight": sum(each.binds_in_flight > 0 for each in injections),
+        "mean seconds": round(statistics.mean(each.seconds for each in injections), 1),
+        "seen": ", ".join(seen),
     }

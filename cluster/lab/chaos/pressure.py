@@ -6,9 +6,9 @@ import time
 
 import psutil
 
-from cluster.lab.chaos.churn import Churn, tight_cluster
+from cluster.lab.chaos.churn import tight_cluster
 from cluster.lab.chaos.mix import NODES
-from cluster.lab.chaos.rig import Report, Rig, Settings
+from cluster.lab.chaos.rig import Report, Rig, Row, Settings
 from cluster.lab.sandbox import Sandbox, objects
 from cluster.lab.sandbox.api import ApiError, Object
 from cluster.lab.sandbox.errors import LabError
@@ -30,12 +30,12 @@ def deny_binds(settings: Settings) -> Report:
     denied = [objects.pod(f"denied-{i}", "10m", priorityClassName="urgent") for i in range(count)]
     with Rig(settings, cluster, Sandbox()) as rig:
         with rig.recording_failure():
-            rig.wait(lambda: _denies(rig), "the policy to take effect", 0.1)
+            rig.wait(lambda: _denies(rig), "the policy to take effect", interval=0.1)
             rig.audit.mark("deny-binds", f"{count} pods")
             rig.api.create_many(denied)
             started = time.monotonic()
             rig.api.create_many(objects.pod(f"other-{i}", "10m") for i in range(_OTHERS))
-            rig.wait(lambda: len(rig.tally.bound) >= _OTHERS, "the other pods to be bound")
+            rig.wait(lambda: len(rig.pods.bound) >= _OTHERS, "the other pods to be bound")
             settings.on_progress(_OTHERS, _OTHERS + count)
             rig.tables["Denied binds"] = [
                 {
@@ -45,7 +45,7 @@ def deny_binds(settings: Settings) -> Report:
                     "seconds to create and bind them": round(time.monotonic() - started, 2),
                 }
             ]
-            if any(name.startswith("denied-") for name in rig.tally.snapshot()[0]):
+            if any(name.startswith("denied-") for name in rig.pods.snapshot()[0]):
                 raise LabError("the policy let a denied pod through")
         rig.audit.mark("allow-binds")
         rig.api.delete("ValidatingAdmissionPolicyBinding", _POLICY)
@@ -83,10 +83,7 @@ def saturation(settings: Settings) -> Report:
     """Keep every core busy for ten minutes while pods come and go. The leader must stay."""
     nodes, burners = settings.nodes or NODES, 2 * (os.cpu_count() or 1)
     with Rig(settings, tight_cluster(nodes), Sandbox(kubelets=True)) as rig:
-        with (
-            rig.recording_failure(),
-            Churn(rig.api, rig.tally, nodes, settings.rate, settings.seed),
-        ):
+        with rig.recording_failure(), rig.churn(nodes):
             first = rig.epoch()
             rig.audit.mark("saturate", f"{burners} busy loops")
             for number in range(burners):
@@ -99,15 +96,16 @@ def saturation(settings: Settings) -> Report:
                 time.sleep(min(1, settings.duration - elapsed))
             busy, changes = psutil.cpu_percent(), rig.epoch() - first
             settings.on_progress(int(settings.duration), int(settings.duration))
-            rig.tables["Saturation"] = [
-                {
-                    "seconds": settings.duration,
-                    "busy loops": burners,
-                    "CPU busy, %": busy,
-                    "binds": len(rig.tally.binds),
-                    "changes of leader": changes,
-                }
-            ]
+            row: Row = {
+                "seconds": settings.duration,
+                "busy loops": burners,
+                "CPU busy, %": busy,
+                "changes of leader": changes,
+            }
+            rig.tables["Saturation"] = [row]
             if changes:
                 rig.failures.append(f"the leader changed {changes} times with no fault")
-        return rig.report()
+        report = rig.report()
+    for each in report.tables.get("Saturation", ()):
+        each["binds"] = len(report.audit.binds)
+    return report

@@ -106,6 +106,25 @@ async def _until_one_ends(*directions: Coroutine[Any, Any, None]) -> None:
         await asyncio.gather(*tasks, return_exceptions=True)
 
 
+class Service:
+    """One port for a server that moves. As in Kubernetes, open connections stay where they are."""
+
+    def __init__(self, network: Network, target: int) -> None:
+        self.target = target
+        self.port = network.listen(self._serve)
+
+    async def _serve(self, from_client: Reader, to_client: Writer) -> None:
+        from_server, to_server = await asyncio.open_connection(HOST, self.target)
+        with contextlib.closing(to_server):
+            await _until_one_ends(_copy(from_client, to_server), _copy(from_server, to_client))
+
+
+async def _copy(source: Reader, sink: Writer) -> None:
+    while data := await source.read(_CHUNK):
+        sink.write(data)
+        await sink.drain()
+
+
 class RedisRoute:
     """A listener for each Redis and each Sentinel. `ports` maps theirs to its own."""
 
@@ -113,7 +132,7 @@ class RedisRoute:
         self.link = Gate(network)  # closed: a partition, in which not even a close gets through
         self._loop = network.loop
         self._servers = set(servers)
-        self._detour: int | None = None
+        self._diverted_to: int | None = None
         self._clients: set[Writer] = set()
         self.ports = {
             port: network.listen(partial(self._serve, port))
@@ -121,10 +140,10 @@ class RedisRoute:
         }
 
     def divert(self, port: int | None) -> None:
-        """Break every connection, and send new ones to another Redis; None ends the detour."""
+        """Break every connection, and send new ones to another Redis; None ends that."""
 
         def switch() -> None:
-            self._detour = port
+            self._diverted_to = port
             for client in self._clients:
                 client.close()
 
@@ -135,12 +154,13 @@ class RedisRoute:
         is_sentinel = port not in self._servers
         self._clients.add(to_client)
         try:
-            target = port if is_sentinel else self._detour or port
+            target = port if is_sentinel else self._diverted_to or port
+            edit = self._rewrite_ports if is_sentinel else bytes
             from_server, to_server = await asyncio.open_connection(HOST, target)
             with contextlib.closing(to_server):
                 await _until_one_ends(
                     self._relay(from_client, to_server, bytes),
-                    self._relay(from_server, to_client, self._disguise if is_sentinel else bytes),
+                    self._relay(from_server, to_client, edit),
                 )
         finally:
             self._clients.discard(to_client)
@@ -153,7 +173,7 @@ class RedisRoute:
                 await sink.drain()
         await self.link.passed()
 
-    def _disguise(self, answer: bytes) -> bytes:
+    def _rewrite_ports(self, answer: bytes) -> bytes:
         """Make a Sentinel name this route's ports. All have five digits, so lengths still hold."""
         for port in self._servers:
             answer = answer.replace(b"\r\n%d\r\n" % port, b"\r\n%d\r\n" % self.ports[port])
@@ -185,7 +205,7 @@ class ApiRoute:
         self.refused = 0
         self._port = port
         self._tls = tls
-        self._coin = random.Random(0)
+        self._random = random.Random(0)
         self.url = f"http://{HOST}:{network.listen(self._serve)}"
 
     async def _serve(self, from_client: Reader, to_client: Writer) -> None:
@@ -207,7 +227,7 @@ class ApiRoute:
                 request += await from_client.readexactly(int(length[1]))
             await self.link.passed()
             exchange.is_pod_watch = bool(_POD_WATCH.match(request))
-            if self.refusal and self._coin.random() < 0.5:
+            if self.refusal and self._random.random() < 0.5:
                 self.refused += 1
                 to_client.write(_refusal(self.refusal))
             elif bind := _BIND.match(request):

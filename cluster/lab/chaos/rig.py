@@ -1,10 +1,11 @@
 """What a scenario works with: Berth in a sandbox, each replica behind proxies, under audit."""
 
+import itertools
 import random
 import shutil
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple, Self, TypeVar
@@ -12,14 +13,16 @@ from typing import NamedTuple, Self, TypeVar
 from msgspec.structs import replace
 
 from cluster.lab.audit import Audit, Result
-from cluster.lab.chaos.proxy import ApiRoute, Network, RedisRoute
-from cluster.lab.chaos.tally import Tally
-from cluster.lab.sandbox import Sandbox
+from cluster.lab.chaos import provisioner
+from cluster.lab.chaos.churn import Churn
+from cluster.lab.chaos.pod_states import PodStates
+from cluster.lab.chaos.proxy import ApiRoute, Network, RedisRoute, Service
+from cluster.lab.sandbox import Sandbox, objects
 from cluster.lab.sandbox.api import ApiError, Object
 from cluster.lab.sandbox.errors import LabError
 from cluster.lab.sandbox.follower import Follower
 from cluster.lab.sandbox.members import BERTH, Member
-from cluster.lab.sandbox.processes import Command
+from cluster.lab.sandbox.processes import HOST, Command
 from cluster.lab.sandbox.redis_servers import UNAVAILABLE, RedisServers
 from cluster.lab.sandbox.waiting import wait_until
 
@@ -28,6 +31,7 @@ Row = dict[str, object]
 
 REPLICAS, WORKERS = 3, 2
 PATIENCE = 90  # seconds; far beyond any recovery, so that a busy machine fails no run
+DURATION = 1.0  # seconds, for a fault that has no effect to wait for
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,8 @@ class Settings:
     backlog: int = 3000
     pods: int | None = None
     duration: float = 600
+    # Seconds for an ordinary pod beside a fault. Berth promises 1, but here all share one machine.
+    ordinary_wait: float = 5
     logs: Path | None = None  # where to keep the processes' logs
     replica_command: Command = BERTH
     on_progress: Callable[[int, int], None] = lambda done, total: None
@@ -69,7 +75,7 @@ class Routes(NamedTuple):
 
 
 @dataclass
-class Strike:
+class Injection:
     """One fault. Times are `time.time()`, as in the audit."""
 
     kind: str
@@ -78,23 +84,31 @@ class Strike:
     binds_in_flight: int
     backlog: int
     ended: float = 0
+    seconds: float = 0  # in all, with the wait for the fault before it to heal
+    ordinary_wait: float | None = None  # the longest of `check_an_ordinary_pod`
     redis_back: float | None = None
-    evidence: dict[str, int] = field(default_factory=dict)  # counts that show the fault bit
+    evidence: dict[str, int] = field(default_factory=dict)  # counts that show its effect
 
 
 class Rig:
-    def __init__(self, settings: Settings, cluster: list[Object], sandbox: Sandbox) -> None:
+    """With `use_service`, the first replica and the first worker know Redis by one address only."""
+
+    def __init__(
+        self, settings: Settings, cluster: list[Object], sandbox: Sandbox, use_service: bool = False
+    ) -> None:
         self.settings = settings
         self.sandbox = sandbox
         self.random = random.Random(settings.seed)
-        self.tally = Tally()
+        self.pods = PodStates()
         self.routes: dict[Member, Routes] = {}
-        self.strikes: list[Strike] = []
+        self.injections: list[Injection] = []
         self.tables: dict[str, list[Row]] = {}
         self.failures: list[str] = []
         self.fault = ""  # the kind that is being run
-        self.before_strike: Callable[[], None] = lambda: None
+        self.before_injection: Callable[[], None] = lambda: None
         self._cluster = cluster
+        self._use_service = use_service
+        self._numbers = itertools.count()
         self._spare_redis: RedisServers | None = None
 
     def __enter__(self) -> Self:
@@ -104,34 +118,44 @@ class Rig:
             stack.callback(self._keep_logs)
             self.api = sandbox.api
             self.api.create_many(self._cluster)
+            self.redis_service = Service(network, sandbox.redis_servers.master_port())
             for number in range(REPLICAS):
-                self._start_replica(f"replica-{number}", network)
-            self.workers = [sandbox.start_worker(f"worker-{i}") for i in range(WORKERS)]
+                self._start_replica(number, network)
+            self.workers = [self._start_worker(number) for number in range(WORKERS)]
             for member in self.members:
                 member.wait_ready()
             self.leader()
             sandbox.wait_workers(WORKERS)
             self.audit = stack.enter_context(Audit(sandbox.kubeconfig, redis_url=sandbox.redis_url))
-            stack.enter_context(Follower(self.api, "Pod", self.tally.changed, self.tally.gone))
+            stack.enter_context(Follower(self.api, "Pod", self.pods.changed, self.pods.gone))
+            stack.enter_context(provisioner.follow_claims(self.api))
             self._stack = stack.pop_all()
         return self
 
     def __exit__(self, *exception: object) -> None:
         self._stack.close()
 
-    def _start_replica(self, id: str, network: Network) -> None:
-        sandbox, redis = self.sandbox, self.sandbox.redis_servers
-        routes = Routes(
-            ApiRoute(network, sandbox.control_plane.port, self.api.tls),
-            RedisRoute(network, redis.servers, redis.sentinels),
-        )
+    def _start_replica(self, number: int, network: Network) -> None:
+        sandbox, redis, id = self.sandbox, self.sandbox.redis_servers, f"replica-{number}"
+        to_api = ApiRoute(network, sandbox.control_plane.port, self.api.tls)
+        if self._use_service and number == 0:
+            to_redis = RedisRoute(network, [self.redis_service.port], sentinels=())
+            redis_url = f"redis://{HOST}:{to_redis.ports[self.redis_service.port]}"
+        else:
+            to_redis = RedisRoute(network, redis.servers, redis.sentinels)
+            redis_url = redis.url_through(to_redis.ports)
         replica = sandbox.start_replica(
             id,
-            kubeconfig=sandbox.write_kubeconfig(id, server=routes.api.url),
-            redis_url=redis.url_through(routes.redis.ports),
+            kubeconfig=sandbox.write_kubeconfig(id, server=to_api.url),
+            redis_url=redis_url,
             command=self.settings.replica_command,
         )
-        self.routes[replica] = routes
+        self.routes[replica] = Routes(to_api, to_redis)
+
+    def _start_worker(self, number: int) -> Member:
+        use_service = self._use_service and number == 0
+        url = f"redis://{HOST}:{self.redis_service.port}" if use_service else None
+        return self.sandbox.start_worker(f"worker-{number}", redis_url=url)
 
     def _keep_logs(self) -> None:
         if logs := self.settings.logs:
@@ -142,10 +166,16 @@ class Rig:
         return [*self.routes, *self.workers]
 
     @property
+    def behind_service(self) -> Member:
+        return self.sandbox.replicas["replica-0"]
+
+    @property
     def spare_redis(self) -> RedisServers:
         """A Redis that nobody uses until a replica is diverted to it."""
         if self._spare_redis is None:
-            self._spare_redis = RedisServers(self.sandbox.supervisor, self.sandbox.path, False)
+            self._spare_redis = RedisServers(
+                self.sandbox.supervisor, self.sandbox.path, sentinel=False
+            )
             self._stack.callback(self._spare_redis.close)
             self._spare_redis.wait_ready()
         return self._spare_redis
@@ -154,31 +184,53 @@ class Rig:
         return wait_until(condition, what, PATIENCE, interval, (*UNAVAILABLE, ApiError))
 
     def leader(self) -> Member:
-        return self.wait(self.sandbox.leader, "a leader", 0.05)
+        return self.wait(self.sandbox.leader, "a leader", interval=0.05)
 
     def epoch(self) -> int:
         return int(self.wait(self.sandbox.commit_log, "the Lease")["epoch"])
 
-    def ready_standby(self) -> Member:
-        def ready() -> Member | None:
-            leader = self.leader()
-            standbys = [r for r in self.routes if r is not leader and r.is_ready()]
-            return self.random.choice(standbys) if standbys else None
+    def other_than(self, leader: Member) -> Member:
+        return self.random.choice([replica for replica in self.routes if replica is not leader])
 
-        return self.wait(ready, "a standby to be ready", 0.1)
+    def unique(self, name: str) -> str:
+        return f"{name}-{next(self._numbers)}"
+
+    def wait_standby(self) -> None:
+        def ready() -> bool:
+            leader = self.leader()
+            return any(replica.is_ready() for replica in self.routes if replica is not leader)
+
+        self.wait(ready, "a standby to be ready", interval=0.1)
+
+    def make_leader(self, chosen: Member) -> None:
+        """Free the lock while the others cannot take it."""
+        chosen.wait_ready()
+        others = [replica for replica in self.routes if replica is not chosen]
+        for replica in others:
+            replica.freeze()
+        if self.sandbox.lock_holder() != chosen.id:
+            self.sandbox.redis_servers.client().delete(self.sandbox.key("lock"))
+        self.wait(lambda: self.sandbox.leader() is chosen, f"{chosen.id} to lead")
+        for replica in others:
+            replica.thaw()
+
+    def delete_lease(self) -> None:
+        self.api.delete("Lease", self.sandbox.scheduler_name, "kube-system")
 
     @contextmanager
-    def strike(self, pod: Object | None = None, hold: bool = False) -> Iterator[Member]:
+    def inject(self, pod: Object | None = None, hold: bool = False) -> Iterator[Member]:
         """Yields the leader while binds of its own wait in its proxy; the body is the fault.
 
         `pod` is created, and its bind is one of those. They go on after the body, unless `hold`.
         """
-        self.before_strike()
+        self.before_injection()
         leader, epoch = self._catch_binds(pod)
         route = self.routes[leader].api
-        backlog = len(self.tally.waiting)
+        backlog = len(self.pods.waiting)
         self.audit.mark(self.fault, f"{leader.id} led")
-        self.strikes.append(Strike(self.fault, time.time(), epoch, len(route.in_flight), backlog))
+        self.injections.append(
+            Injection(self.fault, time.time(), epoch, len(route.in_flight), backlog)
+        )
         try:
             yield leader
         finally:
@@ -187,41 +239,57 @@ class Rig:
 
     def _catch_binds(self, pod: Object | None) -> tuple[Member, int]:
         """Every replica's binds are stopped, since the leader may change while we wait."""
-        name = pod["metadata"]["name"] if pod else None
 
         def sender() -> Member | None:
             caught = [
                 replica
-                for replica, (route, _) in self.routes.items()
-                if (name in route.held if name else route.held)
+                for replica, routes in self.routes.items()
+                if routes.api.held and (pod is None or pod["metadata"]["name"] in routes.api.held)
             ]
-            return leader if caught and (leader := self.sandbox.leader()) in caught else None
+            if not caught:
+                return None
+            leader = self.sandbox.leader()
+            return leader if leader in caught else None
 
         for routes in self.routes.values():
             routes.api.binds.close()
         if pod:
             self.api.create(pod)
-        leader = self.wait(sender, "a bind to be in flight", 0.01)
+        leader = self.wait(sender, "a bind to be in flight", interval=0.01)
         for replica, routes in self.routes.items():
             if replica is not leader:
                 routes.api.binds.open()
         return leader, self.epoch()
 
     @property
-    def last(self) -> Strike:
-        return self.strikes[-1]
+    def last(self) -> Injection:
+        return self.injections[-1]
 
     def wait_takeover(self) -> None:
-        strike = self.last
+        injection = self.last
 
         def bound() -> bool:
-            return any(bind.epoch > strike.epoch for bind in self.tally.binds_since(strike.at))
+            return any(bind.epoch > injection.epoch for bind in self.pods.binds_since(injection.at))
 
         self.wait(bound, "a new leader to bind a pod")
 
     def wait_binding(self) -> None:
         now = time.time()
-        self.wait(lambda: self.tally.binds_since(now), "a pod to be bound")
+        self.wait(lambda: self.pods.binds_since(now), "a pod to be bound")
+
+    def wait_bound(self, pod: Object) -> None:
+        name = pod["metadata"]["name"]
+        self.wait(lambda: name in self.pods.bound, f"pod {name} to be bound")
+
+    def check_an_ordinary_pod(self) -> None:
+        """A new pod that fits anywhere must be bound promptly."""
+        name = self.unique("ordinary")
+        self.api.create(objects.pod(name, cpu=None))
+        created = time.monotonic()
+        what, timeout = "an ordinary pod to be bound", self.settings.ordinary_wait
+        wait_until(lambda: name in self.pods.bound, what, timeout, interval=0.01)
+        self.last.ordinary_wait = max(self.last.ordinary_wait or 0, time.monotonic() - created)
+        self.api.delete("Pod", name)
 
     @contextmanager
     def recording_failure(self) -> Iterator[None]:
@@ -238,16 +306,21 @@ class Rig:
     def _heal(self) -> None:
         """Undo a fault that was cut short, so that the audit does not blame Berth for it."""
         for api, redis in self.routes.values():
-            api.refusal, api.loses_replies, api.bind_delay = None, False, 0
+            api.refusal = None
+            api.loses_replies = False
+            api.bind_delay = 0
             for gate in (api.link, api.binds, api.pod_watch, redis.link):
                 gate.open()
         for member in self.members:
             member.thaw()
 
+    def churn(self, nodes: int) -> AbstractContextManager[None]:
+        settings = self.settings
+        return Churn(self.api, self.pods, nodes, settings.rate, settings.seed).running()
+
     def check_members(self) -> None:
         for member in self.members:
-            if not member.alive:
-                raise LabError(f"{member.id} exited with {member.returncode}:\n{member.log(10)}")
+            member.check_alive()
 
     def report(self, settle: float = 150) -> Report:
         """`settle` outlasts the longest backoff."""
@@ -255,6 +328,6 @@ class Rig:
         if not self.failures:
             with self.recording_failure():
                 self.check_members()
-        for name, reason in list(self.tally.rejected.items())[:10]:
+        for name, reason in list(self.pods.rejected.items())[:10]:
             self.failures.append(f"a kubelet rejected pod {name}: {reason}")
         return Report(result, self.tables, self.failures)

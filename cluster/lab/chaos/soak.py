@@ -54,11 +54,12 @@ def _pod(number: int) -> Object:
 
 
 def _pass_through(rig: Rig, pods: list[Object]) -> None:
-    tally = rig.tally
     rig.api.create_many(pods)
-    rig.wait(lambda: len(tally.bound) + len(tally.unschedulable) == len(pods), "a wave of pods")
+    rig.wait(
+        lambda: len(rig.pods.bound) + len(rig.pods.unschedulable) == len(pods), "a wave of pods"
+    )
     in_parallel(partial(rig.api.delete, "Pod"), [pod["metadata"]["name"] for pod in pods])
-    rig.wait(lambda: tally.snapshot() == ([], []), "the wave to be deleted")
+    rig.wait(lambda: rig.pods.snapshot() == ([], []), "the wave to be deleted")
 
 
 def _sample(rig: Rig, pods: int) -> Sample:

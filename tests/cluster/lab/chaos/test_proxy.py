@@ -8,8 +8,8 @@ from urllib.parse import urlsplit
 import pytest
 import redis
 
-from cluster.lab.chaos.proxy import ApiRoute, Network, RedisRoute
-from cluster.lab.sandbox import objects
+from cluster.lab.chaos.proxy import ApiRoute, Network, RedisRoute, Service
+from cluster.lab.sandbox import Sandbox, objects
 from cluster.lab.sandbox.api import Api, ApiError
 from cluster.lab.sandbox.processes import HOST
 from cluster.lab.sandbox.waiting import wait_until
@@ -94,3 +94,17 @@ def test_what_is_sent_during_a_cut_arrives_when_it_heals(network, sandbox):
             before = servers.client().get("key")
             route.link.open()
         assert (before, servers.client().get("key")) == (None, b"late")
+
+
+def test_after_a_switch_open_connections_stay_on_the_demoted_redis(network):
+    with Sandbox(kubernetes=False) as one, Sandbox(kubernetes=False) as other:
+        old, new = one.redis_servers.master_port(), other.redis_servers.master_port()
+        other.redis_servers.client().replicaof(HOST, old)
+        service = Service(network, old)
+        with redis.Redis(HOST, service.port) as before, redis.Redis(HOST, service.port) as after:
+            before.set("key", "kept")
+            one.redis_servers.hand_over(old, new)
+            service.target = new
+            with pytest.raises(redis.ReadOnlyError):
+                before.set("key", "refused")
+            assert after.set("key", "new", get=True) == b"kept"

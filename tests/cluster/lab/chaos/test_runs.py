@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 
 from cluster.cli import app
 from cluster.lab.chaos.faults import FAULTS
-from cluster.lab.chaos.mix import deal, mix
+from cluster.lab.chaos.mix import fault_order, mix
 from cluster.lab.chaos.rig import Settings
 from cluster.lab.chaos.soak import growth
 from cluster.lab.sandbox.members import BERTH
@@ -28,13 +28,20 @@ SHORT_RUN = [
     "lose-replies",
     "answer-500",
     "freeze-all-workers",
+    "switch-redis",
+    "deep-objects",
+    "full-annotations",
+    "huge-running-pod",
+    "huge-pending-pods",
+    "many-odd-pods",
+    "slow-webhook",
 ]
 
 
 def test_a_short_run_breaks_no_promise(tmp_path):
     supervisor = Supervisor(tmp_path)
     try:
-        flags = ["--seed=1", "--nodes=12", f"--report={tmp_path}"]
+        flags = ["--seed=1", "--nodes=12", "--ordinary-wait=30", f"--report={tmp_path}"]
         chaos = supervisor.spawn("chaos", [*BERTH, "chaos", *SHORT_RUN, *flags])
         assert chaos.wait(280) == 0, chaos.log()
     finally:
@@ -43,8 +50,11 @@ def test_a_short_run_breaks_no_promise(tmp_path):
     rows = {row["fault"]: row for row in report["extra"]["Faults by kind"]}
     assert {kind: row["with binds in flight"] for kind, row in rows.items()} == Counter(SHORT_RUN)
     assert "late binds answered 409" in rows["hold-binds"]["seen"]
-    for check in ("capacity", "host-ports", "anti-affinity", "skew", "commit-log"):
+    for kind in "switch-redis", "deep-objects", "slow-webhook":
+        assert "ordinary pods bound within" in rows[kind]["seen"]
+    for check in ("capacity", "host-ports", "volume-limits", "anti-affinity", "skew", "commit-log"):
         assert report["judged"][check] > 0, check
+    assert report["extra"]["Run"][0]["binds"] == len(report["binds"])
     assert "hold-binds" in (tmp_path / "mix.html").read_text()
 
 
@@ -53,14 +63,14 @@ def test_without_the_commit_log_the_checker_reports_overcommit():
     report = mix(settings, ["hold-binds"])
     assert not report.ok
     overcommits = [found for found in report.audit.violations if found.check == "capacity"]
-    assert any("duel-late" in found.subject for found in overcommits), report.audit.summary()
+    assert any("contested-late" in found.subject for found in overcommits), report.audit.summary()
     assert "cpu 2000m of 1000m" in " ".join(found.message for found in overcommits)
 
 
-def test_three_hundred_faults_have_ten_of_each_kind_in_an_order_that_the_seed_fixes():
-    order = deal(list(FAULTS), 300, seed=7)
+def test_five_hundred_faults_have_ten_of_each_kind_in_an_order_that_the_seed_fixes():
+    order = fault_order(list(FAULTS), 500, seed=7)
     assert all(order.count(kind) >= 10 for kind in FAULTS)
-    assert order == deal(list(FAULTS), 300, seed=7) != deal(list(FAULTS), 300, seed=8)
+    assert order == fault_order(list(FAULTS), 500, seed=7) != fault_order(list(FAULTS), 500, seed=8)
 
 
 def test_the_soak_tells_growth_from_noise():

@@ -7,18 +7,18 @@ from typing import NamedTuple
 from cluster.lab.sandbox.api import Object
 
 
-class Seen(NamedTuple):
+class SeenBind(NamedTuple):
     """A bind, as the watch showed it."""
 
     at: float
     epoch: int
 
 
-class Tally:
+class PodStates:
     """Fed by a `Follower` of pods. Holds names, which a run never uses twice."""
 
     def __init__(self) -> None:
-        self.binds: list[Seen] = []
+        self.binds: list[SeenBind] = []
         self.preempted: set[str] = set()
         self.rejected: dict[str, str] = {}  # by a kubelet, with its reason
         self.waiting: set[str] = set()
@@ -48,7 +48,7 @@ class Tally:
                 self._forget(name, but=state)
                 if state is self.bound:
                     epoch = metadata.get("annotations", {}).get("berth/epoch", 0)
-                    self.binds.append(Seen(time.time(), int(epoch)))
+                    self.binds.append(SeenBind(time.time(), int(epoch)))
 
     def gone(self, uid: str) -> None:
         with self._lock:
@@ -64,7 +64,7 @@ class Tally:
         with self._lock:
             return sorted(self.bound), sorted(self.waiting | self.unschedulable)
 
-    def binds_since(self, moment: float) -> list[Seen]:
+    def binds_since(self, moment: float) -> list[SeenBind]:
         start = len(self.binds)
         while start and self.binds[start - 1].at > moment:
             start -= 1
