@@ -199,6 +199,10 @@ class Api:
             raise
         return True
 
+    def delete_all(self, kind: str, namespace: str = "default", **query: object) -> None:
+        path = self.path(kind, namespace=namespace)
+        self.request("DELETE", path, {"gracePeriodSeconds": 0}, None, **query)
+
     def bind(self, name: str, node: str, namespace: str = "default") -> None:
         """Bind a pod as another scheduler would."""
         binding = {"metadata": {"name": name}, "target": {"kind": "Node", "name": node}}
