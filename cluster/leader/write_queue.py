@@ -13,6 +13,9 @@ from cluster.leader.scope import Scope
 
 T = TypeVar("T")
 SLOW_AFTER = 0.25
+# A slow write keeps its connection, so the next needs a new one. Many TLS handshakes at once would
+# hold the event loop up, and with it the Lease, so slow writes leave their slots one by one.
+_LEAVE_EVERY = 0.008
 
 
 class _Job(NamedTuple):
@@ -29,6 +32,7 @@ class WriteQueue:
         self._waiting: dict[str, deque[_Job]] = {}  # by namespace, in the order of their turns
         self._running: Counter[str] = Counter()  # by namespace, slow ones included
         self._in_slots: set[_Job] = set()
+        self._leaving: deque[_Job] = deque()  # slow, and yet to give their slots up
 
     @property
     def busy(self) -> bool:
@@ -77,7 +81,14 @@ class WriteQueue:
         self._start_next()
 
     def _proved_slow(self, job: _Job) -> None:
-        self._in_slots.discard(job)
         if job.on_slow:
             job.on_slow()
+        self._leaving.append(job)
+        if len(self._leaving) == 1:
+            asyncio.get_running_loop().call_later(_LEAVE_EVERY, self._free_a_slot)
+
+    def _free_a_slot(self) -> None:
+        self._in_slots.discard(self._leaving.popleft())
+        if self._leaving:
+            asyncio.get_running_loop().call_later(_LEAVE_EVERY, self._free_a_slot)
         self._start_next()
