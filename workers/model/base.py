@@ -1,18 +1,16 @@
 """What all records share: identity, and the reading of object metadata."""
 
 import re
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from datetime import UTC, datetime
 from functools import lru_cache
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar
 
 from msgspec import Struct, field
 
 from workers.model.sharing import NO_LABELS, share
 
 Labels = Mapping[str, str]
-K = TypeVar("K", bound=Hashable)
-V = TypeVar("V")
 
 
 class ModelError(ValueError):
@@ -88,29 +86,6 @@ class Metadata(Shape):
 
 
 _LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
-
-
-class Pool(Generic[K, V]):
-    """Remembers recently used values, in two generations so that a hit costs one look-up."""
-
-    def __init__(self, size: int) -> None:
-        self._size = size
-        self._young: dict[K, V] = {}
-        self._old: dict[K, V] = {}
-
-    def get(self, key: K) -> V | None:
-        value = self._young.get(key)
-        if value is None and (value := self._old.get(key)) is not None:
-            self.put(key, value)
-        return value
-
-    def put(self, key: K, value: V) -> V:
-        if len(self._young) >= self._size:
-            self._old, self._young = self._young, {}
-        self._young[key] = value
-        return value
-
-
 _BEFORE_YEAR_1 = re.compile(r"(0000|-[0-9]{4,})-[0-9]{2}-[0-9]{2}T[0-9:]{8}Z")
 _AFTER_YEAR_9999 = re.compile(r"[0-9]{5,}-[0-9]{2}-[0-9]{2}T[0-9:]{8}Z")
 

@@ -1,6 +1,7 @@
 """Pods. The replicas of one template share a single `PodSpec`, which is read only once."""
 
 from typing import Annotated, ClassVar
+from weakref import WeakValueDictionary
 
 from msgspec import Meta, field, structs
 
@@ -34,7 +35,7 @@ class HostPort(Value, frozen=True):
         return self.ip == other.ip or ANY_IP in (self.ip, other.ip)
 
 
-class PodSpec(Value, frozen=True, kw_only=True):
+class PodSpec(Value, frozen=True, kw_only=True, gc=True, weakref=True):
     requests: Requests
     container_requests: Requests
     """`requests` as they would be without pod-level requests."""
@@ -185,6 +186,8 @@ class _Status(Shape):
 
 
 _specs: ByContent[PodSpec] = ByContent(2 * 2**20)
+_large_specs: WeakValueDictionary[bytes, PodSpec] = WeakValueDictionary()
+"""Those too large for `_specs`, for as long as a pod has them."""
 _resized: ByContent[Requests] = ByContent(2 * 2**20)
 
 
@@ -213,7 +216,7 @@ class PodShape(Shape):
         node_name, raw.node_name = raw.node_name, ""
         raw.volumes = [volume for volume in raw.volumes if volume.matters()]
         template = encode((identity["namespace"], raw))
-        spec = _specs.get(template) or _specs.put(template, raw.read(identity["namespace"]))
+        spec = _specs.get(template) or self._read_spec(template, identity["namespace"])
         return Pod(
             **identity,
             created=timestamp(meta.creation_timestamp, "metadata.creationTimestamp"),
@@ -234,6 +237,13 @@ class PodShape(Shape):
             nominated_node=status.nominated_node_name,
             scheduled_condition=scheduled,
         )
+
+    def _read_spec(self, template: bytes, namespace: str) -> PodSpec:
+        if _specs.admits(template):
+            return _specs.put(template, self.spec.read(namespace))
+        if (spec := _large_specs.get(template)) is None:
+            spec = _large_specs[template] = self.spec.read(namespace)
+        return spec
 
     def _resized(self, template: bytes, infeasible: bool) -> Requests | None:
         statuses = self.status.container_statuses + self.status.init_container_statuses

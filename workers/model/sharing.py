@@ -46,13 +46,16 @@ class ByContent(Generic[V]):
 
     def __init__(self, max_bytes: int) -> None:
         self._entries = FIFOCache[bytes, tuple[V, int]](max_bytes, lambda entry: entry[1])
-        self._largest = max_bytes // 8  # so that one object cannot push out all the others
+        self._largest = max_bytes // 32  # so that one object cannot push out all the others
 
     def get(self, content: bytes) -> V | None:
         return self._entries[content][0] if content in self._entries else None
 
+    def admits(self, content: bytes) -> bool:
+        return len(content) <= self._largest
+
     def put(self, content: bytes, value: V) -> V:
-        if len(content) <= self._largest:
+        if self.admits(content):
             self._entries[content] = (value, len(content))
         return value
 

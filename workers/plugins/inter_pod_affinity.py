@@ -19,8 +19,9 @@ from workers.framework.plugin import Plugin
 from workers.model import AffinityTerm, Namespace, Pod, Record, kinds_named
 from workers.model.base import Value
 from workers.state.cluster import Cluster
-from workers.state.pod_index import PlacedTerm, Placement, PodSelection
+from workers.state.pod_index import Placement, PodSelection
 from workers.state.table import Change, Ints, NodeTable, Rows, extremes
+from workers.state.term_index import Effect, PlacedTerms
 
 _AFFINITY, _ANTI_AFFINITY, _EXISTING = 1, 2, 3
 _REASONS = {
@@ -59,8 +60,8 @@ class _ByTopology(dict[str, DomainCounts]):
         if key in self._table.infos[row].node.labels:
             self[key].add(row, amount)
 
-    def add_term(self, placed: PlacedTerm, factor: int) -> None:
-        key = placed.term.topology_key
+    def add_terms(self, placed: PlacedTerms, factor: int) -> None:
+        key = placed.effect.topology_key
         if (by_row := placed.as_array(len(self._table.infos))) is None:
             for row, count in placed.by_row.items():
                 self.add(key, row, count * factor)
@@ -68,7 +69,7 @@ class _ByTopology(dict[str, DomainCounts]):
             self[key].add_rows(by_row * factor)
 
 
-def _repels(term: AffinityTerm) -> bool:
+def _repels(term: AffinityTerm | Effect) -> bool:
     return term.anti and not term.weight
 
 
@@ -92,9 +93,9 @@ class _RequiredState(FilterState):
             self._near[key].add_rows(pods.count(self._wanted))
         for term in self._anti:
             self._avoided[term.topology_key].add_rows(pods.count(PodSelection((term.pods,))))
-        for placed in pods.terms_selecting(self._namespace, self._labels):
-            if _repels(placed.term):
-                self._avoiding.add_term(placed, factor=1)
+        for placed in pods.terms.selecting(self._namespace, self._labels):
+            if _repels(placed.effect):
+                self._avoiding.add_terms(placed, factor=1)
 
     def _selects_subject(self, term: AffinityTerm) -> bool:
         return self._pods.selects(term.pods, self._namespace, self._labels)
@@ -234,11 +235,11 @@ class _PreferredState(ScoreState):
         for term in subject.terms:
             matching = pods.count(PodSelection((term.pods,)))
             self._sums[term.topology_key].add_rows(matching * self._weight(term))
-        for placed in pods.terms_selecting(subject.namespace, self._labels):
-            if weight := self._weight(placed.term):
-                self._sums.add_term(placed, factor=weight)
+        for placed in pods.terms.selecting(subject.namespace, self._labels):
+            if weight := self._weight(placed.effect):
+                self._sums.add_terms(placed, factor=weight)
 
-    def _weight(self, term: AffinityTerm) -> int:
+    def _weight(self, term: AffinityTerm | Effect) -> int:
         return -term.weight if term.anti else term.weight or self._hard_weight
 
     def add(self, pod: Pod, row: int, change: Change) -> None:

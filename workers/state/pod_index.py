@@ -1,25 +1,24 @@
 """Pods on nodes, indexed so that the cost of a question depends only on the pods it concerns."""
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from operator import attrgetter
 
 import numpy as np
 from cachetools import LRUCache
 from msgspec import Struct
 
-from workers.model import AffinityTerm, Labels, Pod, PodSelector, Requirement
+from workers.model import Labels, Pod, PodSelector, Requirement
 from workers.model.base import Value
 from workers.model.selectors import is_among
 from workers.state.containers import SetsByKey, add_count
 from workers.state.selector_index import SelectorIndex
 from workers.state.table import Change, Ints, NodeTable
+from workers.state.term_index import TermIndex
 
 _MAX_KEPT_COUNTS = 256
 _ORDINARY_SIZE = 64
 """A selection takes one more place among the kept counts for each this much of its size."""
-_DENSE_FROM = 64
-"""A term on one in this many nodes is worth an array."""
 
 
 class Placement(Struct, eq=False, gc=False):
@@ -82,32 +81,6 @@ class _KeptCounts(LRUCache[PodSelection, _KeptCount]):
         return selection, kept
 
 
-@dataclass(eq=False, slots=True)
-class PlacedTerm:
-    """An affinity term, and how often the pods on each row have it."""
-
-    term: AffinityTerm
-    by_row: dict[int, int] = field(default_factory=dict)
-    _array: Ints | None = None
-
-    def add(self, row: int, amount: int) -> None:
-        add_count(self.by_row, row, amount)
-        if self._array is not None:
-            if row < len(self._array) <= 2 * _DENSE_FROM * len(self.by_row):
-                self._array[row] += amount
-            else:
-                self._array = None
-
-    def as_array(self, rows: int) -> Ints | None:
-        """`by_row` for a table of that many rows, or None if the term is on too few of them."""
-        if len(self.by_row) * _DENSE_FROM < max(rows, 8 * _DENSE_FROM):
-            return None
-        if self._array is None or len(self._array) < rows:
-            self._array = np.zeros(rows, np.int64)
-            self._array[list(self.by_row)] = list(self.by_row.values())
-        return self._array
-
-
 Alternatives = list[set[Placement]]
 """The pods that are in any of these sets."""
 
@@ -124,8 +97,7 @@ class PodIndex:
         """By key, then by value."""
         self._terminating: set[Placement] = set()
         self._kept = _KeptCounts(namespace_labels)
-        self._terms: dict[AffinityTerm, PlacedTerm] = {}
-        self._term_index: SelectorIndex[PlacedTerm] = SelectorIndex(namespace_labels)
+        self.terms = TermIndex(self.selects, namespace_labels)
 
     def add(self, placement: Placement) -> None:
         pod = placement.pod
@@ -162,14 +134,8 @@ class PodIndex:
                 self._kept.drop(kept)
             elif self.includes(kept.selection, pod):
                 kept.by_row[row] += amount
-        for term in pod.spec.affinity_terms:
-            if (placed := self._terms.get(term)) is None:
-                placed = self._terms[term] = PlacedTerm(term)
-                self._term_index.add(placed, term.pods)
-            placed.add(row, amount)
-            if not placed.by_row:
-                del self._terms[term]
-                self._term_index.remove(placed)
+        if pod.spec.affinity_terms:
+            self.terms.add(pod.spec.affinity_terms, row, amount)
 
     def on(self, row: int) -> Collection[Placement]:
         return self.by_row.get(row, ())
@@ -257,11 +223,7 @@ class PodIndex:
         return [pods[name] for name in pods if self._covers(selector, name)]
 
     def namespace_relabelled(self) -> None:
+        self.terms.namespace_relabelled()
         for selection in list(self._kept):
             if any(selector.namespace_selector for selector in selection.selectors):
                 self._kept.drop(self._kept[selection])
-
-    def terms_selecting(self, namespace: str, labels: Labels) -> list[PlacedTerm]:
-        """The placed pods' terms that select a pod with this namespace and these labels."""
-        candidates = self._term_index.candidates(namespace, labels)
-        return [p for p in candidates if self.selects(p.term.pods, namespace, labels)]

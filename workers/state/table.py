@@ -140,12 +140,13 @@ _NO_VALUES: Ints = np.zeros(0, np.int64)
 class _Column:
     """A value for each row, read again only for the rows that a journal lists."""
 
-    __slots__ = ("as_of", "code_of", "numbers", "values")
+    __slots__ = ("as_of", "code_of", "most_codes", "numbers", "values")
 
     def __init__(self, key: Hashable) -> None:
         self.values = _NO_VALUES
         self.as_of = 0
         self.code_of: dict[Any, int] = {None: 0}
+        self.most_codes = 0
         self.numbers: tuple[Mask, Ints] | None = None
 
     def current(
@@ -164,13 +165,16 @@ class _Column:
     def domains(
         self, infos: list[NodeInfo], read: Callable[[Node], Hashable], journal: Journal
     ) -> Domains:
-        if len(self.code_of) > 2 * len(infos) + 64:
-            # Values that no node has any more would otherwise pile up.
-            self.code_of, self.numbers, self.values = {None: 0}, None, _NO_VALUES
-        code_of = self.code_of
+        code_of, is_new = self.code_of, not len(self.values)
         codes = self.current(
             infos, lambda info: code_of.setdefault(read(info.node), len(code_of)), journal
         )
+        if is_new:
+            self.most_codes = len(code_of) + 64
+        elif len(code_of) > self.most_codes:
+            # Values that no node has any more would otherwise pile up.
+            self.code_of, self.numbers, self.values = {None: 0}, None, _NO_VALUES
+            return self.domains(infos, read, journal)
         return Domains(codes, len(code_of), code_of)
 
 
@@ -216,7 +220,7 @@ class NodeTable:
 
     @cached_property
     def _grouping_for(self) -> Callable[[Hashable], _Column]:
-        return lru_cache(maxsize=192)(_Column)
+        return lru_cache(maxsize=512)(_Column)
 
     @cached_property
     def _image_column_for(self) -> Callable[[Hashable], _Column]:

@@ -1,6 +1,7 @@
 import copy
 import gc
 import random
+import weakref
 
 import pytest
 
@@ -60,6 +61,15 @@ def test_replicas_share_their_parts_and_escape_the_collector():
     assert a.spec is b.spec
     assert a.labels is b.labels
     assert not gc.is_tracked(a)
+
+
+def test_a_large_spec_is_shared_only_while_a_pod_has_it():
+    obj = pod("p", tolerations=[{"key": f"key-{i}"} for i in range(5000)])
+    first = record(obj)
+    assert record(obj).spec is first.spec
+    spec = weakref.ref(first.spec)
+    del first
+    assert spec() is None
 
 
 @pytest.mark.parametrize(
