@@ -11,6 +11,7 @@ from typing import Any
 from msgspec import structs
 
 from workers.model.base import ModelError, Record
+from workers.model.kinds import Kind
 from workers.model.parsing import parse
 from workers.model.pod import Pod
 
@@ -23,11 +24,12 @@ _SELECT_NOTHING = {
 """Leaving a requirement out would widen its selector. In Kubernetes a faulty one selects none."""
 
 
-def parse_stored(kind: str, obj: Mapping[str, Any]) -> Record:
+def parse_stored(kind: str | Kind, obj: Mapping[str, Any]) -> Record:
     """Like `parse`, but reads the object without the fields that it cannot understand.
 
     A pod that lost part of its spec still holds its room, and is not scheduled:
-    `limits.exceeded` names the field. Only an object without a name raises `ModelError`.
+    `limits.exceeded` names the field. Raises `ModelError` only for an object without a name,
+    or one of a plugin's kind that requires more than a name.
     """
     try:
         return parse(kind, obj)
@@ -45,8 +47,11 @@ def parse_stored(kind: str, obj: Mapping[str, Any]) -> Record:
             return error
         return None
 
-    record = parse(kind, _readable_part(dict(obj), lambda part: fault_in(part) is None))
-    _log.warning("Reading only part of %s %s: %s", kind, record.key, fault)
+    readable = _readable_part(dict(obj), lambda part: fault_in(part) is None)
+    if readable is _UNREADABLE:
+        raise fault
+    record = parse(kind, readable)
+    _log.warning("Reading only part of %s %s: %s", record.kind, record.key, fault)
     if isinstance(record, Pod) and (problem := fault_in({"spec": obj.get("spec")})):
         spec = structs.replace(record.spec, problem=f"the pod's rules cannot be read: {problem}")
         return structs.replace(record, spec=spec)
