@@ -26,7 +26,7 @@ from tests.workers.sizes import (
     spec,
     spreading,
 )
-from workers.engine import Placed
+from workers.engine import Failed, Placed
 from workers.model.limits import exceeded
 
 CHEAP_PARTS = {"labels", "tolerations", "host ports", "node values", "namespaces and values"}
@@ -172,6 +172,19 @@ def test_deleted_pods_leave_a_bounded_amount_behind():
     assert left < 6 * 2**20  # of 25 MB
 
 
+def test_scheduled_pods_leave_a_bounded_amount_behind():
+    scene = Scene(*fleet(3))
+
+    def come_and_go():
+        for i in range(100):
+            obj = pod("p", tolerations=[{"key": f"{i}-{j}-" + "x" * 50_000} for j in range(10)])
+            assert scene.nodes(obj) != [None]
+            scene.delete(obj)
+
+    left, _ = bytes_used(come_and_go)
+    assert left < 16 * 2**20  # of 50 MB
+
+
 @pytest.mark.parametrize(
     ("part", "most", "message"),
     [
@@ -183,7 +196,7 @@ def test_deleted_pods_leave_a_bounded_amount_behind():
         ("spread constraints", 32, "spec.topologySpreadConstraints: 33 constraints"),
         ("node terms", 128, "spec.affinity.nodeAffinity: 258 terms"),
         ("pod terms", 32, "podAntiAffinity: 66 terms"),
-        ("nodeSelector", 64, "65 different keys of node labels"),
+        ("nodeSelector", 100, "101 different keys of node labels"),
         ("pod requirements", 256, "514 requirements"),
         ("matchLabelKeys", 511, "513 requirements"),
         ("namespaces and values", 5000, "20004 values and namespaces"),
@@ -192,3 +205,12 @@ def test_deleted_pods_leave_a_bounded_amount_behind():
 def test_a_pod_past_a_limit_is_told_the_field_and_the_limit(part, most, message):
     assert exceeded(record(merged(pod("p"), POD_PARTS[part](most)))) == ""
     assert message in exceeded(record(merged(pod("p"), POD_PARTS[part](most + 1))))
+
+
+def test_a_pod_past_a_limit_fails_alone_and_a_running_one_keeps_its_room():
+    sizes = {"spread constraints": 160, "node terms": 80}
+    scene = Scene(*fleet(2), grown(pod("running", 8, nodeName="node-0000"), POD_PARTS, sizes))
+    large, ordinary = scene.place(grown(pod("large"), POD_PARTS, sizes), pod("ordinary"))
+    assert isinstance(large, Failed)
+    assert large.message.endswith("160 constraints, over Berth's limit of 32")
+    assert (ordinary.node, ordinary.feasible) == ("node-0001", 1)

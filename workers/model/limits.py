@@ -28,7 +28,7 @@ VOLUMES = Limit("spec.volumes", "claims and disks", 256)
 SPREAD_CONSTRAINTS = Limit("spec.topologySpreadConstraints", "constraints", 32)
 NODE_TERMS = Limit("spec.affinity.nodeAffinity", "terms", 256)
 POD_TERMS = Limit("spec.affinity.podAffinity and podAntiAffinity", "terms", 64)
-NODE_LABEL_KEYS = Limit(_SELECTORS, "different keys of node labels", 64)
+NODE_LABEL_KEYS = Limit(_SELECTORS, "different keys of node labels", 100)
 REQUIREMENTS = Limit(_SELECTORS, "requirements", 512)
 VALUES = Limit(_SELECTORS, "values and namespaces", 20_000)
 
