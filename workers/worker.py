@@ -22,6 +22,7 @@ from workers.keys import Keys
 from workers.outage import Outage, describe
 from workers.redis_address import RedisAddress
 from workers.sharding import Handled, ShardReplica, WireError
+from workers.time_limit import time_limit
 
 _log = logging.getLogger("berth")
 _tracer = trace.get_tracer("berth", __version__)
@@ -43,6 +44,7 @@ class Worker:
         worker_id: str,
         configuration: str,
         metrics: CollectorRegistry,
+        task_timeout: float,
     ) -> None:
         self._address = address
         self._keys = keys
@@ -58,6 +60,7 @@ class Worker:
             plugins=dict(installed_plugins()),
             configuration=configuration,
         )
+        self._time_limit = time_limit(task_timeout)
         self._busy_since: float | None = None
         self._stopping = threading.Event()
         self._tasks = Counter("berth_worker_tasks", "Tasks answered.", registry=metrics)
@@ -125,11 +128,12 @@ class Worker:
             if task.format != tasks.TASK_FORMAT:
                 raise WireError(f"task format {task.format}, not {tasks.TASK_FORMAT}")
             started = time.time_ns()
-            handled = self._shards.handle(task.request)
+            with self._time_limit:
+                handled = self._shards.handle(task.request)
         except WireError as error:
             self._drop(error)
             return tasks.Reply(task.number, error=describe(error))
-        except Exception as error:
+        except BaseException as error:  # a plugin's sys.exit(), or the time limit
             _log.exception("A task failed; starting over with empty shards.")
             self._shards = ShardReplica(time.perf_counter)
             return tasks.Reply(task.number, error=describe(error))

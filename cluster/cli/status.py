@@ -92,7 +92,7 @@ def _print(status: dict[str, Any]) -> None:
     console.print("Queues  " + ", ".join(f"{n} {name}" for name, n in status["queues"].items()))
     if stall := status["stall"]:
         duration = "" if stall["seconds"] is None else f"for {stall['seconds']:.0f} s: "
-        console.print(_plain(f"Stalled {duration}{stall['cause']}"), soft_wrap=True)
+        console.print(_plain(f"Stall   {duration}{stall['cause']}"), soft_wrap=True)
     for warning in status["warnings"]:
         console.print(_plain(f"Warning {warning}"), soft_wrap=True)
     replicas = [

@@ -20,6 +20,9 @@ def command(
     listen: Annotated[
         str, option("--listen", "HOST:PORT of /healthz and /metrics. Default: none.")
     ] = "",
+    task_timeout: Annotated[
+        float, option("--task-timeout", "Seconds until a task is interrupted.")
+    ] = 20,
     log_format: shared.LogFormatOption = LogFormat.TEXT,
     log_level: shared.LogLevelOption = LogLevel.INFO,
 ) -> None:
@@ -28,6 +31,8 @@ def command(
     It follows the leader's configuration. With --config, it serves only a leader that has the same.
     """
     logs.configure(log_format, log_level)
+    if not 0.1 <= task_timeout <= 50:
+        fail("--task-timeout must be 0.1 to 50 seconds")
     address = shared.redis_address(redis)
     keys = shared.keys(scheduler_name)
     name = shared.identity(id)
@@ -37,7 +42,7 @@ def command(
         tracing = Tracing("berth-worker", name, metrics.dropped_spans(registry))
     except TracingError as error:
         fail(str(error))
-    worker = Worker(address, keys, name, fingerprint, registry)
+    worker = Worker(address, keys, name, fingerprint, registry, task_timeout)
     if listen:
         listener = shared.listener("--listen", listen)
         probes.serve(listener, registry, worker.wedged, worker.wedged)

@@ -240,6 +240,8 @@ class Replica:
         found = [*self._presence.warnings, self._elector.warning]
         if self._term:
             found += self._term.fanout.warnings()
+            if unfenced := self._term.fencer.count_unfenced():
+                found.append(f"Pods that the leader cannot fence: {unfenced}; its log names them")
         return [warning for warning in found if warning]
 
     def _entry(self) -> ReplicaEntry:

@@ -74,6 +74,8 @@ class StallDetector:
     def _pods_wait_for(self, term: Term) -> bool:
         if self._api.stale_watches.get("Pod") or term.writing_since:
             return True  # it sees no new pods meanwhile, so it has to assume so
+        if term.outcomes.window.deferred:
+            return True
         pending, depths = self._services.cache.pending, term.queues.depths
         not_resting = len(pending) - depths.backoff - depths.unschedulable
         return not_resting > 0 and not_resting > sum(uid in term.outcomes for uid in pending)
@@ -90,9 +92,8 @@ class StallDetector:
             return "watch", _with_detail(failing, services.api_outage.cause)
         if not term.waiting_on:
             return "unknown", "the leader knows of no cause; try berth step-down"
-        if term.log.full or len(term.log.open) >= services.settings.max_intents:
-            return "window", waiting
-        return "takeover", waiting
+        # A term has no open intents until it has caught up.
+        return "window" if term.log.open else "takeover", waiting
 
     def _as_standby(self, now: float) -> Stall | None:
         leader = self._presence.leader

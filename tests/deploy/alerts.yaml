@@ -23,6 +23,30 @@ tests:
     alert_rule_test:
       - {alertname: BerthNoLeader, eval_time: 2m, exp_alerts: *no-leader}
 
+  - name: a standby is cut off, then the leader stalls, then nobody leads
+    interval: 1m
+    input_series:
+      - {series: 'leader_election_master_status{job="berth",instance="a"}', values: 1x7 0x3}
+      - {series: 'leader_election_master_status{job="berth",instance="b"}', values: 0x11}
+      - {series: 'berth_stall_seconds{job="berth",instance="a",cause="lease"}', values: 0x4 30 90 150 0x3}
+      - {series: 'berth_stall_seconds{job="berth",instance="a",cause="redis"}', values: 0x7 210+60x3}
+      - {series: 'berth_stall_seconds{job="berth",instance="b",cause="redis"}', values: 0 70+60x2 0x7}
+    alert_rule_test:
+      - {alertname: BerthStalled, eval_time: 3m}
+      - {alertname: BerthStalled, eval_time: 5m}
+      - alertname: BerthStalled
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {severity: critical, cause: lease}
+            exp_annotations:
+              summary: "Pods wait and Berth decides nothing (cause: lease)."
+      - alertname: BerthStalled
+        eval_time: 8m
+        exp_alerts:
+          - exp_labels: {severity: critical, cause: redis}
+            exp_annotations:
+              summary: "Pods wait and Berth decides nothing (cause: redis)."
+
   - name: an idle cluster with parked pods, a backlog that moves, and one that does not
     interval: 1m
     input_series:
@@ -80,6 +104,32 @@ tests:
           - exp_labels: {severity: warning}
             exp_annotations:
               summary: Berth holds room for a bind whose outcome it has not seen.
+
+  - name: a fence fails once, then for good
+    interval: 1m
+    input_series:
+      - {series: 'berth_unfenced_pods{job="berth"}', values: 0 3 0 1x5}
+    alert_rule_test:
+      - {alertname: BerthUnfencedPods, eval_time: 1m}
+      - alertname: BerthUnfencedPods
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: Berth cannot change some pending pods, so an old bind of theirs could still land.
+
+  - name: a slow provisioner, then one that is gone
+    interval: 1m
+    input_series:
+      - {series: 'berth_oldest_waiting_pod_age_seconds{job="berth"}', values: 0+60x4 0+60x8}
+    alert_rule_test:
+      - {alertname: BerthPodWaitsBeforeBind, eval_time: 4m}
+      - alertname: BerthPodWaitsBeforeBind
+        eval_time: 11m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: A pod has held a node for five minutes and cannot be bound yet.
 
   - name: one shard in a hundred falls back, then half
     interval: 1m

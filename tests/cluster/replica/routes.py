@@ -40,7 +40,7 @@ class SlowApi:
     def heal(self):
         self.reads = self.writes = 0
         self.binds_unseen = False  # the pod watch stops at the first pod that has a node
-        self.throttles_leases = False
+        self.holds_binds = self.throttles_leases = False
         self.throttled = []  # when each request got its 429
 
     async def _serve(self, from_client, to_client):
@@ -72,6 +72,8 @@ class SlowApi:
             await _either(requests(), _relay(from_server, to_client, is_held))
 
     def _delay(self, request):
+        if self.holds_binds and b"/binding" in request:
+            return float("inf")
         return self.reads if request.startswith(b"GET") else self.writes
 
 

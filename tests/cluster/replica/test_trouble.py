@@ -6,7 +6,9 @@ Each reaches the API server by a path of its own, and Redis through one address.
 import itertools
 import json
 import re
+import shutil
 import time
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -22,18 +24,40 @@ TTL = 1
 _names = (f"p{n}" for n in itertools.count())
 
 
+def install_plugin(directory):
+    """Returns a configuration that enables it."""
+    shutil.copy(Path(__file__).with_name("two_faced_plugin.py"), directory)
+    info = directory / "two_faced_plugin-1.0.dist-info"
+    info.mkdir()
+    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: two-faced-plugin\nVersion: 1.0\n")
+    (info / "entry_points.txt").write_text("[berth.plugins]\nTwoFaced = two_faced_plugin:PLUGIN\n")
+    profile = {"schedulerName": "berth", "plugins": {"filter": {"enabled": [{"name": "TwoFaced"}]}}}
+    config = {
+        "apiVersion": "kubescheduler.config.k8s.io/v1",
+        "kind": "KubeSchedulerConfiguration",
+        "profiles": [profile],
+    }
+    (directory / "config.json").write_text(json.dumps(config))
+    return directory / "config.json"
+
+
 @pytest.fixture(scope="module")
-def started(module_sandbox):
+def started(module_sandbox, tmp_path_factory):
     sandbox = module_sandbox
+    site = tmp_path_factory.mktemp("site")
+    env = {"PYTHONPATH": str(site), "BERTH_CONFIG": str(install_plugin(site))}
     with Network() as network:
         address = OneAddress(network, sandbox.redis_servers.master_port())
         routes = {}
         for name, flags in {"a": [], "b": ["--tie-break=round-robin"]}.items():
             routes[name] = SlowApi(network, sandbox)
             kubeconfig = sandbox.write_kubeconfig(name, server=routes[name].url)
-            flags = [*flags, f"--lock-ttl={TTL}", "--stall-after=1", "--max-intents=2"]
-            sandbox.start_replica(name, *flags, kubeconfig=kubeconfig, redis_url=address.url)
-        sandbox.start_worker("w", redis_url=address.url)
+            flags = [*flags, f"--lock-ttl={TTL}", "--stall-after=1", "--max-intents=4"]
+            sandbox.start_replica(
+                name, *flags, env=env, kubeconfig=kubeconfig, redis_url=address.url
+            )
+        env |= {"ON_WORKER": "1"}
+        sandbox.start_worker("w", "--task-timeout=1", env=env, redis_url=address.url)
         sandbox.api.create_many([objects.node("n"), objects.pod("too-big", cpu=1000)])
         sandbox.wait_unschedulable("too-big")
         yield SimpleNamespace(sandbox=sandbox, address=address, routes=routes)
@@ -75,6 +99,33 @@ def resignations(rig):
     return re.findall(r"No longer leading: (.*)\.", logs)
 
 
+def total(rig, metric, **labels):
+    return sum(each.metrics().value(metric, **labels) for each in rig.sandbox.replicas.values())
+
+
+def wait_worker_helps(rig):
+    before = total(rig, "berth_shard_evaluations_total", by="worker")
+
+    def helped():
+        rig.sandbox.wait_bound(add_pod(rig))
+        return total(rig, "berth_shard_evaluations_total", by="worker") > before
+
+    wait_until(helped, "a task through Celery", interval=0.3)
+
+
+def provoke_worker(rig, fault, seen):
+    """Again and again, since on a busy machine the leader may not be using the worker just now."""
+
+    def provoked():
+        if seen():
+            return True
+        name = next(_names)
+        rig.sandbox.api.create(objects.pod(name, cpu=None, labels={"fault": f"{fault}.{name}"}))
+        return False
+
+    wait_until(provoked, f"the worker to {fault}", interval=0.5)
+
+
 def wait_stall(rig, label, words):
     def reported():
         stall = status(rig)["stall"]
@@ -102,7 +153,7 @@ def test_replicas_that_differ_are_reported_and_a_parked_pod_is_no_stall(rig):
     ],
     ids=["writes", "throttled", "watch"],
 )
-def test_a_leader_stays_and_reports_the_stall_when_the_server_is_slow_for_all(
+def test_a_leader_stays_while_the_server_is_slow_for_all_and_goes_once_a_standby_does_better(
     rig, trouble, label, words
 ):
     for route in rig.routes.values():
@@ -112,16 +163,35 @@ def test_a_leader_stays_and_reports_the_stall_when_the_server_is_slow_for_all(
     wait_stall(rig, label, words)
     time.sleep(max(0, began + 4 * TTL - time.monotonic()))  # it would resign after 2.5
     assert not [why for why in resignations(rig) if re.search("API server|Lease|watch", why)]
-    # Retry-After is 1 s. Unheeded, the standby's probe would ask six times as often.
-    probes = min(len(route.throttled) for route in rig.routes.values())
-    assert probes <= 1 + time.monotonic() - began
+    # Retry-After is 1 s. A standby has its probe; a leader also writes, and reads after a write.
+    standby, leader = sorted(len(route.throttled) for route in rig.routes.values())
+    turns = 1 + time.monotonic() - began
+    assert standby <= turns and leader <= 3 * turns
+
+    holder = rig.sandbox.wait_leader()
+    (better,) = rig.routes.keys() - {holder.id}
+    rig.routes[better].heal()
+    rig.sandbox.wait_leader(other_than=holder)
 
 
-def test_a_leader_that_alone_cannot_write_hands_over(rig):
-    leader = rig.sandbox.wait_leader()
-    rig.routes[leader.id].writes = 60
-    rig.sandbox.wait_bound(add_pod(rig))
-    assert resignations(rig)
+def test_a_full_window_is_named(rig):
+    for route in rig.routes.values():
+        route.holds_binds = True
+    for _ in range(12):
+        add_pod(rig)
+    wait_stall(rig, "window", "binds")
+
+
+@pytest.mark.parametrize(("fault", "logged"), [("exit", "SystemExit"), ("hang", "longer than 1 s")])
+def test_a_worker_outlives_a_plugin_that_exits_or_hangs(rig, fault, logged):
+    worker = rig.sandbox.workers["w"]
+    provoke_worker(rig, fault, lambda: logged in worker.log())
+    wait_worker_helps(rig)
+
+
+def test_a_worker_whose_winners_are_rejected_is_reported(rig):
+    provoke_worker(rig, "lie", lambda: "Worker w helped" in " ".join(status(rig)["warnings"]))
+    assert total(rig, "berth_rejected_winners_total") > 0
 
 
 def test_queues_that_cannot_be_used_cost_the_lock_and_are_reported(rig):
@@ -145,7 +215,7 @@ def test_at_maxmemory_status_lists_the_replicas_and_says_why_none_leads(rig):
         printed = rig.sandbox.berth("status").stdout
     finally:
         redis.config_set("maxmemory", 0)
-    assert re.search(r"Stalled for \d+ s: no leader can be elected: .*maxmemory", printed)
+    assert re.search(r"Stall +for \d+ s: no leader can be elected: .*maxmemory", printed)
     assert "Warning Writes to Redis fail: Redis has reached its maxmemory" in printed
     assert printed.count("standby") == 2
 
@@ -160,10 +230,14 @@ def test_a_replica_of_a_second_cluster_is_refused_and_running_ones_wait_for_the_
         redis.set(key, "other", px=1500)
         return not newcomer.alive
 
+    def barred():
+        return rig.sandbox.replicas["a"].metrics().value("berth_stall_seconds", cause="barred")
+
     try:
-        redis.set(key, "other", px=1500)
+        wait_until(lambda: refused() or not rig.sandbox.lock_holder(), "the leader to resign")
         add_pod(rig)
         wait_until(refused, "the refusal")
+        wait_until(lambda: refused() and barred(), "the stall")
     finally:
         del rig.sandbox.replicas["newcomer"]
     assert newcomer.returncode == 2
@@ -176,10 +250,6 @@ def test_every_client_follows_a_failover_behind_one_address(rig):
     old = rig.sandbox.redis_servers.client()
     old_port = rig.address.port
 
-    def helped():
-        scrapes = (replica.metrics() for replica in rig.sandbox.replicas.values())
-        return sum(each.value("berth_shard_evaluations_total", by="worker") for each in scrapes)
-
     with Sandbox(kubernetes=False) as spare:
         new = spare.redis_servers.client()
         new.replicaof(HOST, old_port)
@@ -188,13 +258,7 @@ def test_every_client_follows_a_failover_behind_one_address(rig):
             old.execute_command("FAILOVER")
             wait_until(lambda: old.info("replication")["role"] == "slave", "the demotion")
             rig.address.port = spare.redis_servers.master_port()
-            before = helped()
-
-            def worker_helps():
-                rig.sandbox.wait_bound(add_pod(rig))
-                return helped() > before
-
-            wait_until(worker_helps, "a task through Celery", interval=0.3)
+            wait_worker_helps(rig)
             alive = rig.sandbox.key("alive:*")
             wait_until(lambda: len(new.pubsub_channels(alive)) == 2, "both electors to move")
             wait_until(lambda: len(status(rig)["replicas"]) == 2, "the announcements")

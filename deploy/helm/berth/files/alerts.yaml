@@ -9,6 +9,18 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: No Berth replica leads, so none of its pods is being scheduled.
+      # A standby that is cut off cannot see the leader work, so a leader's word comes first. There
+      # is no `for`: the metric is a duration already, and its cause may change during one stall.
+      - alert: BerthStalled
+        expr: |
+          max by (cause) (berth_stall_seconds{job="berth"}) > 60
+          unless on () (
+            max by (instance) (berth_stall_seconds{job="berth"}) == 0
+            and on (instance) leader_election_master_status{job="berth"} == 1
+          )
+        labels: {severity: critical}
+        annotations:
+          summary: "Pods wait and Berth decides nothing (cause: {{ $labels.cause }})."
       - alert: BerthBacklogWithoutBinds
         expr: |
           max(scheduler_pending_pods{job="berth",queue="active"}) > 0
@@ -38,6 +50,18 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Berth holds room for a bind whose outcome it has not seen.
+      - alert: BerthUnfencedPods
+        expr: max(berth_unfenced_pods{job="berth"}) > 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: Berth cannot change some pending pods, so an old bind of theirs could still land.
+      # Half of the ten minutes after which, by default, a wait for volumes is given up.
+      - alert: BerthPodWaitsBeforeBind
+        expr: max(berth_oldest_waiting_pod_age_seconds{job="berth"}) > 300
+        labels: {severity: warning}
+        annotations:
+          summary: A pod has held a node for five minutes and cannot be bound yet.
       - alert: BerthWorkerFallback
         expr: |
           sum(rate(berth_shard_fallbacks_total{job="berth"}[5m]))
