@@ -15,7 +15,7 @@ from opentelemetry.context import Context
 from opentelemetry.sdk.resources import OTELResourceDetector, Resource
 from opentelemetry.sdk.trace import ReadableSpan, TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter, SpanExportResult
-from opentelemetry.sdk.trace.sampling import Decision
+from opentelemetry.sdk.trace.sampling import DEFAULT_ON, Decision
 from prometheus_client import Counter
 
 from cluster.observe.pod_spans import Export, ExportRefused, PodSpan
@@ -69,6 +69,8 @@ class Tracing:
         """Whether a pod's trace is recorded. Every replica gives the same answer."""
         if self._provider is None or not self.processors:
             return False
+        if self._provider.sampler is DEFAULT_ON:
+            return True  # asking it costs as much as a span does
         result = self._provider.sampler.should_sample(_NO_PARENT, trace_id, "schedule")
         return result.decision is Decision.RECORD_AND_SAMPLE
 

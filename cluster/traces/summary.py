@@ -17,6 +17,7 @@ _POD_STAGES = (
     "activeQ",
     "attempt",
     "bind volumes",
+    "pre-bind",
     "commit",
     "bind wait",
     "bind",

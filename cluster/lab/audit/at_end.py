@@ -71,7 +71,7 @@ class EndState:
 
     def _pending(self, uid: str, pod: Pod) -> Violation | None:
         profile = self._profiles[pod.scheduler]
-        if profile.may_hold and pod.reason not in ("Unschedulable", "SchedulerError"):
+        if profile.may_hold and pod.reason != "SchedulerError":
             return None
         if self._queued is not None and uid not in self._queued:
             return Violation(Check.LOST_POD, pod.key, "it is pending, but in no queue")

@@ -213,7 +213,7 @@ class Audit:
                 yield f"Rules that the profile {name} disables were not checked: {filters}."
             if profile.may_hold:
                 yield (
-                    f"Pods of the profile {name} that wait unmarked were not counted as lost, "
+                    f"Pending pods of the profile {name} count as lost only on an error, "
                     f"since {', '.join(profile.may_hold)} may be holding them."
                 )
         if not self._configured and any(each.check == Check.WOULD_FIT for each in violations):

@@ -92,8 +92,8 @@ def checked_stages(collector, pod):
     reached = root.start_time_unix_nano
     for span in spans:
         if span.name in ("backoffQ", "unschedulableQ"):
-            # The queues read the clock for themselves, a moment after the attempt did.
-            assert reached <= span.start_time_unix_nano, span.name
+            # The queues read the clock for themselves, in the step that ends the attempt.
+            assert abs(span.start_time_unix_nano - reached) < 0.5e9, span.name
         else:
             assert reached == span.start_time_unix_nano, span.name
         reached = span.end_time_unix_nano
