@@ -74,7 +74,8 @@ function showAlerts({ stall, warnings }) {
   const alerts = (warnings ?? []).map((warning) => html("p", { class: "alert warn" }, warning));
   if (stall) {
     const time = stall.seconds < 120 ? `${count(stall.seconds)} s` : age(stall.seconds);
-    const lead = html("strong", {}, `Scheduling has stalled for ${time}: `);
+    const lasted = stall.seconds == null ? "" : ` for ${time}`;
+    const lead = html("strong", {}, `Scheduling has stalled${lasted}: `);
     alerts.unshift(html("p", { class: "alert" }, lead, stall.cause));
   }
   byId("alerts").hidden = !alerts.length;
