@@ -188,7 +188,8 @@ def test_a_namespace_named_like_a_kind_is_still_a_namespace(cluster, explain):
 def test_a_dead_provisioner_and_the_room_that_waits_for_it(dead_provisioner, explain, redis):
     text = explain("trainer", *redis)
     assert re.search(r"For \d+ s, it has been waiting for: .*disk.example.com", text)
-    assert "default/data" in text and "has chosen gpu-0, and holds room" in text
+    assert "describe pvc -n default data" in text
+    assert "has chosen gpu-0, and holds room" in text
     assert "fits now" not in text + json.dumps(explain("trainer", "--json", *redis))
 
     text = explain("notebook", *redis)
