@@ -4,11 +4,11 @@ These caches outlive the objects that filled them, so each is bounded in bytes: 
 only small values, or it weighs what it holds. A miss costs memory or time, never correctness.
 """
 
+from collections import OrderedDict
 from collections.abc import Hashable, Mapping
 from functools import lru_cache
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 
-from cachetools import FIFOCache
 from msgspec import msgpack
 
 K = TypeVar("K", bound=Hashable)
@@ -41,22 +41,26 @@ def share(value: K) -> K:
     return value
 
 
-class ByContent(Generic[V]):
-    """What was read from some content, under that content's encoding."""
+class ByContent(OrderedDict[bytes, V]):
+    """What was read from some content, under that content's encoding. The oldest goes first.
+
+    Every pod event looks here, so a hit is a plain `get`. With cachetools it took three calls.
+    """
 
     def __init__(self, max_bytes: int) -> None:
-        self._entries = FIFOCache[bytes, tuple[V, int]](max_bytes, lambda entry: entry[1])
+        super().__init__()
+        self._room = max_bytes
         self._largest = max_bytes // 32  # so that one object cannot push out all the others
-
-    def get(self, content: bytes) -> V | None:
-        return self._entries[content][0] if content in self._entries else None
 
     def admits(self, content: bytes) -> bool:
         return len(content) <= self._largest
 
     def put(self, content: bytes, value: V) -> V:
-        if self.admits(content):
-            self._entries[content] = (value, len(content))
+        if self.admits(content) and content not in self:
+            self[content] = value
+            self._room -= len(content)
+            while self._room < 0:
+                self._room += len(self.popitem(last=False)[0])
         return value
 
 

@@ -16,6 +16,7 @@ Wanted = tuple[tuple[str, int, int], ...]
 """For each resource that is scored: its name, its weight and the pod's request."""
 
 _ALWAYS_SCORED = ("cpu", "memory", "ephemeral-storage")
+_ON_EVERY_NODE = frozenset({"cpu", "memory", "pods"})
 _EXACT_IN_FLOAT = 2**46
 """Below this, a percentage taken in float64 and rounded down equals the integer one."""
 
@@ -50,7 +51,7 @@ def free(info: NodeInfo, resource: str, nonzero: bool = False) -> int:
 
 def free_in(table: NodeTable, rows: Rows, resource: str, nonzero: bool = False) -> Ints:
     """`free` for each of the rows. Do not write to the result."""
-    if not table.may_have(resource):
+    if resource not in _ON_EVERY_NODE and not table.may_have(resource):
         return np.zeros(len(rows), np.int64)
     key = ("free", resource, nonzero)
     return table.remember(

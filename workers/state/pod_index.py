@@ -126,16 +126,15 @@ class PodIndex:
         self._count(pod, placement.row, Change.REMOVE)
 
     def _count(self, pod: Pod, row: int, change: Change) -> None:
-        amount = int(change)
-        add_count(self.priorities, pod.priority, amount)
+        add_count(self.priorities, pod.priority, change)
         for kept in self._kept.index.candidates(pod.namespace, pod.labels):
             kept.cost_since_read += kept.cost_per_update
             if kept.cost_since_read > kept.cost_to_count or row >= len(kept.by_row):
                 self._kept.drop(kept)
             elif self.includes(kept.selection, pod):
-                kept.by_row[row] += amount
+                kept.by_row[row] += int(change)
         if pod.spec.affinity_terms:
-            self.terms.add(pod.spec.affinity_terms, row, amount)
+            self.terms.add(pod.spec.affinity_terms, row, int(change))
 
     def on(self, row: int) -> Collection[Placement]:
         return self.by_row.get(row, ())

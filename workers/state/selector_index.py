@@ -104,6 +104,8 @@ class SelectorIndex(Generic[T]):
 
     def candidates(self, namespace: str, labels: Labels) -> set[T]:
         found: set[T] = set()
+        if not self._items:
+            return found
         scopes: list[Scope] = [namespace]
         if self._wide_scopes:
             scopes += map(_NamespacesWith, _labels_of(self._namespace_labels(namespace)))

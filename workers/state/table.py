@@ -271,8 +271,9 @@ class NodeTable:
 
     def may_have(self, name: str) -> bool:
         """False if no node has a label key or an allocatable resource of this name."""
-        if name not in self._names:
-            self._collect_names()
+        if name in self._names:
+            return True
+        self._collect_names()
         return name in self._names
 
     def _collect_names(self) -> None:
