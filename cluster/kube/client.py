@@ -6,8 +6,8 @@ bind, so they are not used.
 
 import asyncio
 import contextlib
-import logging
 import math
+import ssl
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from typing import Any, Self, TypeVar
@@ -16,19 +16,14 @@ from urllib.parse import urlencode
 import aiohttp
 import msgspec
 import tenacity
-from kubernetes.aio.client.rest import RESTClientObject
 
-from cluster.kube import decoding
+from cluster.kube import decoding, transport
 from cluster.kube.credentials import Credentials, CredentialsError
-from workers import __version__
-from workers.outage import describe
+from cluster.kube.session import Session
 
 Object = dict[str, Any]
 T = TypeVar("T")
 
-_log = logging.getLogger("berth")
-_RENEW_TOKEN_EVERY = 30.0
-_RELOAD_AT_MOST_EVERY = 2.0
 _CONNECT_TIMEOUT = 5.0
 _FIRST_PAUSE = 0.05
 _PAGE_OBJECTS = 500
@@ -44,6 +39,7 @@ class _Details(msgspec.Struct, frozen=True):
 
 
 class _Status(msgspec.Struct):
+    code: int = 500
     message: str = ""
     reason: str = ""
     details: _Details = _Details()
@@ -75,15 +71,23 @@ class ApiError(Exception):
     def from_body(cls, status: int, body: bytes, retry_after: float = 0) -> Self:
         """A proxy, or the server's own flow control, may answer with plain text."""
         try:
-            return cls.from_status(status, decoding.decode(body), retry_after)
+            read = msgspec.convert(decoding.decode(body), _Status)
+            return cls._from_status(status, read, retry_after)
         except ValueError:
             text = " ".join(body[:200].decode(errors="replace").split())
             return cls(status, text or f"HTTP {status}", retry_after)
 
     @classmethod
-    def from_status(cls, status: int, obj: Object, retry_after: float = 0) -> Self:
-        """ValueError if the object is not a Status."""
-        read = msgspec.convert(obj, _Status)
+    def from_event(cls, obj: Object) -> Self:
+        """From the object of a watch's ERROR event."""
+        try:
+            read = msgspec.convert(obj, _Status)
+        except ValueError:
+            read = _Status(message="the watch failed")
+        return cls._from_status(read.code, read)
+
+    @classmethod
+    def _from_status(cls, status: int, read: _Status, retry_after: float = 0) -> Self:
         fields = tuple(cause.field for cause in read.details.causes if cause.field)
         message = read.message or f"HTTP {status}"
         return cls(status, message, retry_after, reason=read.reason, fields=fields)
@@ -129,7 +133,10 @@ async def retried(call: Callable[..., Awaitable[T]], *args: Any, attempts: int =
 
 
 class RateLimit:
-    """A token bucket that hands out turns in order of arrival."""
+    """A token bucket that hands out turns in order of arrival.
+
+    aiolimiter does not: it lets a new request overtake those that wait.
+    """
 
     def __init__(self, qps: float, burst: int) -> None:
         self._interval = 1 / qps
@@ -152,11 +159,10 @@ class ApiClient:
         self.host = credentials.host
         self._heard_at = time.monotonic()
         self._paused_watches = 0
+        self.answered = asyncio.Event()  # the server has served at least one request
         self._credentials = credentials
         self._rate_limit = rate_limit
         self._observe = observe
-        self._refused = asyncio.Event()
-        self._headers = {"User-Agent": f"berth/{__version__}", "Accept": "application/json"}
 
     @property
     def heard_at(self) -> float:
@@ -174,17 +180,11 @@ class ApiClient:
             self._heard_at = time.monotonic()
 
     async def __aenter__(self) -> Self:
-        self._rest = self._transport()
-        self._retired: RESTClientObject | None = None
-        await self._sign_in()
-        self._renewal = asyncio.create_task(self._keep_signed_in())
+        self._session = Session(self._credentials)
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        self._renewal.cancel()
-        await self._rest.close()
-        if self._retired:
-            await self._retired.close()
+        await self._session.close()
 
     async def request(
         self,
@@ -219,7 +219,7 @@ class ApiClient:
         try:
             response = await self._open(method, path, body, limits, traceparent)
             return await response.read()
-        except (aiohttp.ClientError, OSError) as error:
+        except transport.FAILURES as error:
             raise self._unanswered(method, error) from None
 
     async def pages(self, path: str, query: dict[str, str]) -> AsyncIterator[Object]:
@@ -237,6 +237,8 @@ class ApiClient:
                 limit = max(1, limit // 8)
                 continue
             page = _decode(raw)
+            if not _is_list(page):
+                raise ApiError(0, "the answer is not a list; is this an API server?")
             yield page
             if not (token := page["metadata"].get("continue")):
                 return
@@ -253,7 +255,7 @@ class ApiClient:
                     body += chunk
                     if len(body) > at_most:
                         return None
-        except (aiohttp.ClientError, OSError) as error:
+        except transport.FAILURES as error:
             raise self._unanswered("GET", error) from None
         return bytes(body)
 
@@ -267,7 +269,7 @@ class ApiClient:
         try:
             async with await self._open("GET", f"{path}?{urlencode(query)}", None, limits) as body:
                 yield self._events(body.content)
-        except (aiohttp.ClientError, OSError) as error:
+        except transport.FAILURES as error:
             raise self._unanswered("GET", error) from None
 
     async def _events(self, stream: aiohttp.StreamReader) -> AsyncIterator[list[Object]]:
@@ -283,22 +285,23 @@ class ApiClient:
         limits: aiohttp.ClientTimeout,
         traceparent: str = "",
     ) -> aiohttp.ClientResponse:
-        headers = self._headers.copy()
+        headers = {}
         if method == "PATCH":
             headers["Content-Type"] = "application/strategic-merge-patch+json"
         if traceparent:
             headers["traceparent"] = traceparent
-        answer = await self._rest.request(
-            method, self.host + path, headers=headers, body=body, _request_timeout=limits
-        )
-        response: aiohttp.ClientResponse = answer.response
+        try:
+            response = await self._session.open(method, path, headers, body, limits)
+        except CredentialsError as error:
+            raise ApiError(401, f"not signed in: {error}") from None
         self._observe(method, response.status)
         if response.status < 300 or response.status in (404, 409):
             self._heard_at = time.monotonic()
+            self.answered.set()
         if response.status < 300:
             return response
         if response.status == 401:
-            self._refused.set()
+            self._session.refused()
         wait = response.headers.get("Retry-After", "")
         retry_after = min(int(wait), 60) if wait.isdecimal() else 0
         raise ApiError.from_body(response.status, await response.read(), retry_after)
@@ -307,48 +310,9 @@ class ApiClient:
         if (task := asyncio.current_task()) and task.cancelling():
             raise asyncio.CancelledError  # aiohttp reports one that meets a timeout as the timeout
         self._observe(method, 0)
-        if isinstance(error, aiohttp.ClientSSLError):
-            self._refused.set()
-        return ApiError(
-            0, "no answer in time" if isinstance(error, TimeoutError) else describe(error)
-        )
-
-    def _transport(self) -> RESTClientObject:
-        configuration = self._credentials.transport()
-        # Callers bound their own concurrency, so a Lease write never waits for a connection.
-        configuration.connection_pool_maxsize = 0
-        configuration.client_session_kwargs = {
-            "trust_env": False,  # or aiohttp looks for a .netrc on every request
-            "cookie_jar": aiohttp.DummyCookieJar(),
-            "skip_auto_headers": ("Accept-Encoding",),
-        }
-        return RESTClientObject(configuration)
-
-    async def _sign_in(self) -> None:
-        if authorization := await asyncio.to_thread(self._credentials.authorization):
-            self._headers["Authorization"] = authorization
-
-    async def _keep_signed_in(self) -> None:
-        while True:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(_RENEW_TOKEN_EVERY):
-                    await self._refused.wait()
-            try:
-                if self._refused.is_set():
-                    await asyncio.to_thread(self._credentials.reload)
-                    # Requests on the old connections get until the next reload to finish.
-                    retired, self._retired, self._rest = (
-                        self._retired,
-                        self._rest,
-                        self._transport(),
-                    )
-                    if retired:
-                        await retired.close()
-                await self._sign_in()
-            except (CredentialsError, OSError) as error:
-                _log.warning("Keeping the current credentials: %s", error)
-            self._refused.clear()
-            await asyncio.sleep(_RELOAD_AT_MOST_EVERY)
+        if isinstance(error, aiohttp.ClientSSLError | ssl.SSLError):
+            self._session.refused()
+        return ApiError(0, transport.explain(error))
 
 
 def _decode(raw: bytes) -> Object:
@@ -356,3 +320,13 @@ def _decode(raw: bytes) -> Object:
         return decoding.decode(raw)
     except ValueError:
         raise ApiError(0, "the answer is not JSON; is this an API server?") from None
+
+
+def _is_list(page: Object) -> bool:
+    """An aggregated API is any program at all, and may answer anything."""
+    items = page.get("items", False)
+    return (
+        isinstance(page.get("metadata"), dict)
+        and isinstance(items, list | None)
+        and all(decoding.is_named(item) for item in items or ())
+    )

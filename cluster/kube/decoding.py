@@ -34,6 +34,12 @@ def decode(raw: bytes) -> Object:
     return value
 
 
+def is_named(obj: object) -> bool:
+    """Whether it has `metadata.name`, as every Kubernetes object has."""
+    metadata = obj.get("metadata") if isinstance(obj, dict) else None
+    return isinstance(metadata, dict) and "name" in metadata
+
+
 async def lines(chunks: AsyncIterable[bytes]) -> AsyncIterator[list[bytes]]:
     """For each chunk of a stream, the lines that it completes."""
     unfinished: list[bytes] = []

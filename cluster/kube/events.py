@@ -4,9 +4,10 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
+
+from cachetools import LRUCache
 
 from cluster.kube.client import ApiError, Object, retried
 from cluster.kube.writes import Writer, micro_timestamp
@@ -41,7 +42,8 @@ class EventRecorder:
         self._instance = instance
         self._on_drop = on_drop
         self._queue: asyncio.Queue[_Event] = asyncio.Queue(_QUEUE_SIZE)
-        self._series: OrderedDict[str, _Event] = OrderedDict()  # the last failure, by pod UID
+        # The last failure, by pod UID.
+        self._series: LRUCache[str, _Event] = LRUCache(_SERIES_KEPT)
 
     async def run(self) -> None:
         await asyncio.gather(*(self._write_queued() for _ in range(_WRITERS)))
@@ -66,14 +68,12 @@ class EventRecorder:
     def failed(self, pod: Pod, message: str) -> None:
         """A repeat of the pod's last failure is counted on that event, as client-go does."""
         note = truncate(message)
-        event = self._series.pop(pod.uid, None)
+        event = self._series.get(pod.uid)
         if event is None or event.note != note:
             event = _new(pod, pod.scheduler_name, "Warning", "FailedScheduling", "Scheduling", note)
+            self._series[pod.uid] = event
         else:
             event.count += 1
-        self._series[pod.uid] = event
-        if len(self._series) > _SERIES_KEPT:
-            self._series.popitem(last=False)
         if event.count <= 2 or time.monotonic() - event.queued_at > _SERIES_WRITE_EVERY:
             self._enqueue(event)
 

@@ -1,16 +1,22 @@
 """Lists one kind, then follows its watch for as long as the process lives."""
 
 import asyncio
+import logging
 import random
 import time
 from collections.abc import Awaitable, Callable
 from typing import Protocol
 
+from cluster.kube import decoding, resources
 from cluster.kube.client import ApiClient, ApiError, Object
-from cluster.kube.resources import PODS, Resource, key_of, record_of
+from cluster.kube.resources import PODS, Resource, key_of
 from workers.model import Record
-from workers.outage import Outage
+from workers.outage import Outage, describe
 
+_log = logging.getLogger("berth")
+LOOK_AGAIN_EVERY = 10.0  # for an optional kind that is absent or broken
+_FIRST_PAUSE = 0.05
+_LONGEST_PAUSE = 1.0
 _GONE = 410
 _TIMEOUT = 504  # how the server refuses a resourceVersion from the future
 _TURN = 0.02  # how long a list is parsed before other tasks get a turn
@@ -27,6 +33,11 @@ class Sink(Protocol):
 
 
 class Reflector:
+    """An optional kind is never `failing_since` any time, and is no part of an outage.
+
+    While it is absent or forbidden, it is empty. While it is broken, it stays as last seen.
+    """
+
     def __init__(self, client: ApiClient, resource: Resource, sink: Sink, outage: Outage) -> None:
         self.resource = resource
         self.failing_since: float | None = None
@@ -39,6 +50,9 @@ class Reflector:
         self._outage = outage
         self._version: int | None = None
         self._doubted = False
+        self._listed = False
+        self._absent = False
+        self._trouble_logged = False
         self._attempt: asyncio.Task[None] | None = None
 
     @property
@@ -47,25 +61,10 @@ class Reflector:
         return time.monotonic() if self._paused else self._heard_at
 
     async def run(self) -> None:
-        pause = 0.05
-        while True:
-            self._attempt = asyncio.create_task(self._follow())
-            try:
-                await asyncio.wait([self._attempt])
-            finally:
-                self._attempt.cancel()
-            try:
-                if not self._attempt.cancelled():
-                    self._attempt.result()
-                pause = 0.05
-            except ApiError as error:
-                if error.status in (_GONE, _TIMEOUT):
-                    self._version = None
-                if error.status != _GONE:
-                    self.failing_since = self.failing_since or time.monotonic()
-                    self._outage.failed(error)
-                await asyncio.sleep(max(error.retry_after, pause * random.uniform(0.5, 1)))
-                pause = min(pause * 2, 1.0)
+        if self.resource.optional:
+            await asyncio.gather(self._keep_following(), self._stop_holding_up_the_start())
+        else:
+            await self._keep_following()
 
     def reconnect(self) -> None:
         """Abandon a watch that may be half-open. A list has its own timeout, and is left alone."""
@@ -79,12 +78,68 @@ class Reflector:
         if self._attempt:
             self._attempt.cancel()
 
+    async def _keep_following(self) -> None:
+        pause = _FIRST_PAUSE
+        while True:
+            self._attempt = asyncio.create_task(self._follow())
+            try:
+                await asyncio.wait([self._attempt])
+            finally:
+                self._attempt.cancel()
+            try:
+                if not self._attempt.cancelled():
+                    self._attempt.result()
+                pause = _FIRST_PAUSE
+            except ApiError as error:
+                self._failed(error)
+                patient = self.resource.optional and error.status not in (0, _GONE)
+                pause = min(pause, LOOK_AGAIN_EVERY if patient else _LONGEST_PAUSE)
+                await asyncio.sleep(max(error.retry_after, pause * random.uniform(0.5, 1)))
+                pause *= 2
+
+    def _failed(self, error: ApiError) -> None:
+        if error.status in (_GONE, _TIMEOUT) or self.resource.absent(error):
+            self._version = None  # only a list decides that a kind is absent
+        if error.status == _GONE:
+            return
+        self._doubted = True
+        if not self.resource.optional:
+            self.failing_since = self.failing_since or time.monotonic()
+            self._outage.failed(error)
+        elif not self._absent:
+            self._log_trouble(describe(error))
+
+    def _log_trouble(self, cause: str) -> None:
+        if not self._trouble_logged:
+            self._trouble_logged = True
+            _log.warning(
+                "Cannot follow the optional kind %s, retrying: %s", self.resource.kind, cause
+            )
+
+    async def _stop_holding_up_the_start(self) -> None:
+        """The wait begins once the server answers, as until then no kind can be listed."""
+        await self._client.answered.wait()
+        await asyncio.sleep(resources.OPTIONAL_WAIT)
+        if not self._listed:
+            self._log_trouble("no list in time, so it counts as empty for now")
+            self._sink.listed(self.resource.kind, [], 0)
+
+    def _found_absent(self, error: ApiError) -> None:
+        if not self._absent:
+            self._absent = self._listed = True
+            self._sink.listed(self.resource.kind, [], 0)
+            _log.info("Going on without any %s: %s", self.resource.kind, describe(error))
+
     async def _follow(self) -> None:
-        doubted = self._doubted or self.failing_since
-        if self._version is not None and doubted and await self._server_went_back():
+        if self._version is not None and self._doubted and await self._server_went_back():
             self._version = None
         if self._version is None:
-            self._version = await self._list()
+            try:
+                self._version = await self._list()
+            except ApiError as error:
+                if self.resource.absent(error):
+                    self._found_absent(error)
+                raise
         self._fell_behind = False
         try:
             await self._watch()
@@ -100,11 +155,14 @@ class Reflector:
         opened = time.monotonic()
         async with self._client.watch(self.resource.path, query, seconds) as stream:
             self.failing_since, self._doubted = None, False
+            if self._trouble_logged:
+                self._trouble_logged = False
+                _log.info("Following %s again.", self.resource.kind)
             await self._wait_for_room()
             async for events in stream:
                 self._heard_at = time.monotonic()
                 for event in events:
-                    self._version = self._deliver(event["type"], event["object"])
+                    self._version = self._deliver(event)
                 await self._wait_for_room()
         if time.monotonic() - opened < 1:
             await asyncio.sleep(0.1)  # a server that is shutting down ends every watch at once
@@ -123,14 +181,16 @@ class Reflector:
             self._heard_at += waited
             self._fell_behind |= waited > _NOTICEABLE_PAUSE
 
-    def _deliver(self, change: str, obj: Object) -> int:
-        kind = self.resource.kind
+    def _deliver(self, event: Object) -> int:
+        kind, change, obj = self.resource.kind, event.get("type"), event.get("object", {})
         if change == "ERROR":
-            raise ApiError.from_status(obj.get("code", 500), obj)
+            raise ApiError.from_event(obj)
         version = _version_of(obj)
+        if change != "BOOKMARK" and not decoding.is_named(obj):
+            raise ApiError(0, "an event names no object; is this an API server?")
         if change == "DELETED":
             self._sink.watched(kind, key_of(obj), None, version)
-        elif change != "BOOKMARK" and (record := record_of(kind, obj)):
+        elif change != "BOOKMARK" and (record := self.resource.record_of(obj)):
             self._sink.watched(kind, record.key, record, version)
         else:
             self._sink.bookmarked(kind, version)
@@ -149,10 +209,13 @@ class Reflector:
                 record = self._sink.get(kind, key_of(obj))
                 current = (obj["metadata"].get("uid"), _version_of(obj))
                 if record is None or (record.uid, record.resource_version) != current:
-                    record = record_of(kind, obj)
+                    record = self.resource.record_of(obj)
                 if record:
                     records.append(record)
         self._sink.listed(kind, records, version)
+        if self._absent:
+            _log.info("%s is available now.", kind)
+        self._listed, self._absent = True, False
         return version
 
     async def _server_went_back(self) -> bool:

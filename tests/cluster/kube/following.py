@@ -25,15 +25,18 @@ class Store:
         if record:
             self.records[key] = record
         else:
-            del self.records[key]
+            self.records.pop(key, None)
 
     def bookmarked(self, kind, version):
         pass
 
 
 @contextlib.asynccontextmanager
-async def following(kubeconfig, resource, store):
-    async with ApiClient(Credentials(kubeconfig)) as client:
+async def following(kubeconfig, resource, store, answers=None):
+    """The status of each answer is appended to `answers`."""
+    answers = [] if answers is None else answers
+    credentials = Credentials(kubeconfig)
+    async with ApiClient(credentials, observe=lambda _, status: answers.append(status)) as client:
         reflector = Reflector(client, resource, store, Outage("the API server"))
         running = asyncio.create_task(reflector.run())
         try:

@@ -7,9 +7,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from cluster.coordination.commit_log import Log
 from cluster.kube import decoding
 from cluster.kube.client import ApiClient, ApiError
 from cluster.kube.credentials import Credentials
+from cluster.kube.lease import LeaseStore
 from cluster.kube.resources import PODS, RESOURCES
 from cluster.lab.sandbox import objects
 from tests.cluster.kube.following import Store, following, until
@@ -131,6 +133,8 @@ def test_odd_templates_are_listed_and_watched(sandbox, api):
 
     try:
         asyncio.run(follow())
+        simulated = sandbox.berth("simulate", f"--kubeconfig={sandbox.kubeconfig}")
+        assert simulated.returncode == 0, simulated.stderr
     finally:
         delete_unread(api, path)
 
@@ -172,3 +176,22 @@ def test_large_objects_come_in_small_pages(sandbox, api, monkeypatch):
     assert names == [pod["metadata"]["name"] for pod in pods]
     assert all(len(page) == 1 or len(json.dumps(page)) < 110_000 for page in pages)
     assert len(pages) < 25, "pages grow again after the large objects"
+
+
+def test_a_deep_lease_is_read_and_written(sandbox, api):
+    path = api.path("Lease", namespace="default")
+    lease = {"metadata": {"name": "berth", "managedFields": managed_fields()}}
+    lease["metadata"]["managedFields"][0]["apiVersion"] = "coordination.k8s.io/v1"
+
+    async def take():
+        async with ApiClient(Credentials(sandbox.kubeconfig)) as client:
+            assert b'"f:a":{' * 1000 in await client.send("GET", f"{path}/berth")
+            store = LeaseStore(client, "default", "berth", "me", timeout=30)
+            await store.swap(await store.read(), Log(epoch=7))
+            return (await store.read()).log.epoch
+
+    try:
+        write_odd(api, "POST", path, lease, nested(1200))
+        assert asyncio.run(take()) == 7
+    finally:
+        delete_unread(api, path)

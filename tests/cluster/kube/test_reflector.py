@@ -2,9 +2,15 @@
 
 import asyncio
 import time
+from types import SimpleNamespace
 
-from cluster.kube.resources import PODS
+import pytest
+
+from cluster.kube.client import ApiError
+from cluster.kube.resources import PODS, Resource, key_of, list_all
 from cluster.lab.sandbox import objects
+from cluster.lab.sandbox.api import ApiError as Refusal
+from cluster.lab.sandbox.waiting import wait_until
 from tests.cluster.kube.following import Store, following, until
 
 
@@ -35,5 +41,140 @@ def test_a_full_sink_stops_the_watch_which_loses_nothing_and_is_not_failing(sand
             store.open.set()
             await until(lambda: len(store.records) == 51)
             assert (store.lists, reflector.failing_since) == (1, None)
+
+    asyncio.run(follow())
+
+
+GROUP = "example.test"
+WIDGETS = f"/apis/{GROUP}/v1/widgets"
+DEFINITIONS = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions"
+
+
+def parse_widget(obj):
+    return SimpleNamespace(key=key_of(obj), uid="", resource_version=0, size=obj["spec"]["size"])
+
+
+OPTIONAL = Resource("Widget", WIDGETS, optional=True, parse=parse_widget)
+
+
+@pytest.fixture(autouse=True)
+def impatient(monkeypatch, caplog):
+    monkeypatch.setattr("cluster.kube.reflector.LOOK_AGAIN_EVERY", 0.1)
+    monkeypatch.setattr("cluster.kube.resources.OPTIONAL_WAIT", 0.5)
+    caplog.set_level("INFO", "berth")
+
+
+def install_widgets(api):
+    schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
+    spec = {
+        "group": GROUP,
+        "scope": "Cluster",
+        "names": {"kind": "Widget", "plural": "widgets"},
+        "versions": [{"name": "v1", "served": True, "storage": True, "schema": schema}],
+    }
+    api.request("POST", DEFINITIONS, {"metadata": {"name": f"widgets.{GROUP}"}, "spec": spec})
+    wait_until(lambda: api.request("GET", WIDGETS), "the new kind", ignore=(Refusal,))
+
+
+def create_widget(api, name, spec):
+    widget = {"apiVersion": f"{GROUP}/v1", "kind": "Widget", "metadata": {"name": name}}
+    api.request("POST", WIDGETS, widget | {"spec": spec})
+
+
+async def kinds_listed(client, *resources):
+    return [kind async for kind, _ in list_all(client, resources)]
+
+
+def test_an_optional_kind_is_followed_from_when_it_is_installed_until_it_is_removed(
+    sandbox, api, caplog
+):
+    async def follow():
+        store = Store()
+        async with following(sandbox.kubeconfig, OPTIONAL, store) as (client, reflector):
+            await until(lambda: store.lists)
+            assert await kinds_listed(client, OPTIONAL) == []
+            caplog.clear()
+            await asyncio.to_thread(install_widgets, api)
+            try:
+                await asyncio.to_thread(create_widget, api, "unreadable", {})
+                await asyncio.to_thread(create_widget, api, "w", {"size": 3})
+                await until(lambda: list(store.records) == ["w"])
+                assert store.records["w"].size == 3
+                assert "Ignoring Widget unreadable" in caplog.text
+                assert await kinds_listed(client, OPTIONAL) == ["Widget", "Widget"]
+            finally:
+                api.request("DELETE", f"{DEFINITIONS}/widgets.{GROUP}")
+            await until(lambda: "Going on without any Widget" in caplog.text)
+            assert (store.records, reflector.failing_since) == ({}, None)
+        assert "Cannot use" not in caplog.text
+
+    asyncio.run(follow())
+
+
+def test_a_forbidden_kind_is_empty_and_logged_once_only_if_it_is_optional(sandbox, api, caplog):
+    api.create(objects.pod("p"))
+    account = f"nobody-{time.time_ns()}"
+    api.create({"apiVersion": "v1", "kind": "ServiceAccount", "metadata": {"name": account}})
+    kubeconfig = sandbox.write_kubeconfig("nobody", sandbox.service_account_token(account))
+
+    async def follow():
+        store, answers = Store(), []
+        optional = PODS._replace(optional=True)
+        async with following(kubeconfig, optional, store, answers) as (_, reflector):
+            await until(lambda: len(answers) > 4)
+            assert (store.lists, store.records, reflector.failing_since) == (1, {}, None)
+            assert len(caplog.records) == 1 and "forbidden" in caplog.text
+        async with following(kubeconfig, PODS, store) as (client, reflector):
+            await until(lambda: reflector.failing_since)
+            assert store.lists == 1
+            with pytest.raises(ApiError, match="forbidden"):
+                await kinds_listed(client, PODS)
+
+    asyncio.run(follow())
+
+
+def test_an_aggregated_api_without_a_backend_holds_up_nothing(sandbox, api, caplog):
+    services = "/apis/apiregistration.k8s.io/v1/apiservices"
+    spec = {"group": "broken.test", "version": "v1", "insecureSkipTLSVerify": True}
+    spec |= {"groupPriorityMinimum": 1, "versionPriority": 1}
+    spec["service"] = {"namespace": "default", "name": "none"}
+    broken = Resource("Gadget", "/apis/broken.test/v1/gadgets", optional=True)
+    api.create(objects.pod("p"))
+    api.request("POST", services, {"metadata": {"name": "v1.broken.test"}, "spec": spec})
+
+    def unavailable():
+        with pytest.raises(Refusal) as refused:
+            api.request("GET", broken.path)
+        return refused.value.status == 503
+
+    async def follow():
+        store = Store()
+        async with following(sandbox.kubeconfig, broken, store) as (client, reflector):
+            assert await kinds_listed(client, broken, PODS) == ["Pod"]
+            await until(lambda: store.lists)
+            assert reflector.failing_since is None
+        assert caplog.text.count("Cannot follow the optional kind Gadget") == 1
+
+    try:
+        wait_until(unavailable, "the aggregator")
+        asyncio.run(follow())
+    finally:
+        api.request("DELETE", f"{services}/v1.broken.test")
+
+
+def test_an_optional_kind_that_never_answers_holds_up_nothing(sandbox, api):
+    # The real server keeps this list waiting: it is a watch on which nothing happens.
+    class Silent(Resource):
+        query = {"watch": "1", "fieldSelector": "metadata.name=none"}  # noqa: RUF012
+
+    silent = Silent("Node", "/api/v1/nodes", optional=True)
+    api.create(objects.pod("p"))
+
+    async def follow():
+        store = Store()
+        async with following(sandbox.kubeconfig, silent, store) as (client, reflector):
+            assert await kinds_listed(client, silent, PODS) == ["Pod"]
+            await until(lambda: store.lists)
+            assert reflector.failing_since is None
 
     asyncio.run(follow())

@@ -12,6 +12,7 @@ from cluster.lab.sandbox import Sandbox, objects
 from cluster.lab.sandbox.credentials import Credentials
 from cluster.lab.sandbox.processes import free_port
 from cluster.lab.sandbox.waiting import wait_until
+from tests.cluster.kube.proxy import Proxy
 from workers import tasks
 from workers.keys import Keys
 
@@ -82,7 +83,7 @@ def test_a_refused_token_is_read_again(sandbox, api):
     assert sandbox.wait_bound("p") == "n"
 
 
-def test_an_exec_plugin_signs_in(sandbox, api, tmp_path):
+def test_a_replica_behind_a_socks_proxy_outlasts_a_plugin_that_fails(sandbox, api, tmp_path):
     config = json.loads(sandbox.kubectl("config", "view", "--raw", "-o", "json"))
     version = "client.authentication.k8s.io/v1"
     status = {"token": config["users"][0]["user"]["token"]}
@@ -90,13 +91,21 @@ def test_an_exec_plugin_signs_in(sandbox, api, tmp_path):
     plugin = {
         "apiVersion": version,
         "command": sys.executable,
-        "args": ["-c", f"print({answer!r})"],
+        "args": ["-c", f"open({str(tmp_path / 'online')!r}); print({answer!r})"],
     }
     config["users"][0]["user"] = {"exec": plugin}
-    (tmp_path / "k").write_text(json.dumps(config))
-    sandbox.start_replica("r", kubeconfig=tmp_path / "k")
-    api.create_many([objects.node("n"), objects.pod("p")])
-    assert sandbox.wait_bound("p") == "n"
+    api.create(objects.node("n"))
+    with Proxy("socks5", sandbox.control_plane.port, tls=None) as proxy:
+        config["clusters"][0]["cluster"]["proxy-url"] = proxy.url
+        (tmp_path / "k").write_text(json.dumps(config))
+        replica = sandbox.start_replica("r", kubeconfig=tmp_path / "k")
+        wait_until(lambda: "not signed in: the credential plugin" in replica.log(), "the cause")
+        assert (replica.get("/healthz").status, proxy.tunnels) == (200, 0)
+        (tmp_path / "online").touch()
+        replica.wait_ready()
+        api.create(objects.pod("p"))
+        assert sandbox.wait_bound("p") == "n"
+        assert proxy.tunnels and "s3cret" not in replica.log()
 
 
 def celery_message(task, body, content_type="application/x-berth"):
