@@ -6,6 +6,7 @@ that a strict decoder refuses.
 """
 
 import json
+import re
 from collections.abc import AsyncIterable, AsyncIterator
 from typing import Any
 
@@ -16,6 +17,11 @@ Object = dict[str, Any]
 
 KEPT_DEPTH = 100  # the fields of the built-in kinds end within 20 levels
 _LONGEST_INTEGER = len(str(-(2**63)))
+_HALF_A_CHARACTER = re.compile(
+    r"""\\u(?: d[89ab][0-9a-f]{2} (?!\\ud[c-f])        # a high surrogate with no low one after it
+          | (?<!\\ud[89ab]..\\u) d[c-f][0-9a-f]{2} )  # a low one with no high one before it""",
+    re.VERBOSE | re.IGNORECASE,
+)
 
 _strict = msgspec.json.Decoder(Object)
 
@@ -23,12 +29,13 @@ _strict = msgspec.json.Decoder(Object)
 def decode(raw: bytes) -> Object:
     """One JSON object, or ValueError.
 
-    If the strict decoder cannot read it, what lies deeper than `KEPT_DEPTH` is left out.
+    If the strict decoder cannot read it, what lies deeper than `KEPT_DEPTH` is left out, and
+    what is not Unicode becomes U+FFFD, as in Go.
     """
     try:
         return _strict.decode(raw)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-        value = json.loads(_shallow(raw).decode(errors="replace"), parse_int=_integer)
+        value = json.loads(_well_formed(_shallow(raw)), parse_int=_integer)
     if not isinstance(value, dict):
         raise ValueError("not a JSON object")
     return value
@@ -62,6 +69,12 @@ def _shallow(raw: bytes) -> bytes:
     depth = np.cumsum(opens.view(np.int8) - closes.view(np.int8), dtype=np.int32)
     depth -= opens  # both brackets belong to the level around them
     return np.frombuffer(raw, np.uint8)[depth < KEPT_DEPTH].tobytes()
+
+
+def _well_formed(raw: bytes) -> str:
+    # With escaped backslashes spelt another way, every backslash begins an escape.
+    text = raw.decode(errors="replace").replace("\\\\", "\\u005c")
+    return _HALF_A_CHARACTER.sub("\N{REPLACEMENT CHARACTER}", text)
 
 
 def _integer(digits: str) -> int | float:

@@ -46,6 +46,11 @@ def test_what_surrounds_an_odd_value_is_read_exactly(value, odd):
     assert read["before"] == read["after"] == value
 
 
+def test_only_what_is_not_unicode_is_replaced():
+    raw = rb'{"a":["\ud800","\uDC00x","\ud83d\ude00","\ud800\ud83d\ude00\ude00","\\ud800"]}'
+    assert decoding.decode(raw)["a"] == ["\ufffd", "\ufffdx", "😀", "\ufffd😀\ufffd", r"\ud800"]
+
+
 def test_too_deep_an_object_ends_at_the_kept_depth():
     assert decoding.decode(nested(10**6)) == json.loads(nested(decoding.KEPT_DEPTH - 1))
 
