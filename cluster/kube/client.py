@@ -27,7 +27,7 @@ T = TypeVar("T")
 _CONNECT_TIMEOUT = 5.0
 _FIRST_PAUSE = 0.05
 _PAGE_OBJECTS = 500
-_PAGE_BYTES = 8 * 2**20  # a page is decoded in one step of the event loop
+_PAGE_BYTES = 4 * 2**20  # a page is decoded in one step of the event loop
 
 
 class _Cause(msgspec.Struct):
