@@ -1,6 +1,7 @@
 """`berth simulate`: would these pods fit, and where?"""
 
 import asyncio
+import time
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -16,6 +17,8 @@ from cluster.simulate.scenario import Changes
 from workers import config as configuration
 from workers.config.errors import InputError, printable, quote
 from workers.engine import SchedulerConfig, default_config
+
+_QUIET_SECONDS = 3  # a search that takes longer reports each step
 
 
 class TieBreak(StrEnum):
@@ -68,6 +71,12 @@ def command(
     if not files and not live:
         fail("name a file or a folder, - for standard input, or --live")
 
+    started = time.monotonic()
+
+    def progress(step: str) -> None:
+        if time.monotonic() - started > _QUIET_SECONDS:
+            terminal.remark(step)
+
     inventory = Inventory()
     try:
         copies, auto = _copies(add_nodes or [])
@@ -76,7 +85,7 @@ def command(
             _read_cluster(kubeconfig, inventory)
         sources.read(files or [], inventory, namespace, allow_empty=not check)
         changes = Changes(copies, remove_nodes or (), fail_nodes or ())
-        answer = planning.answer(inventory, settings, scheduler_name, changes, auto)
+        answer = planning.answer(inventory, settings, scheduler_name, changes, auto, progress)
     except InputError as error:
         fail(str(error))
 

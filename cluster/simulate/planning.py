@@ -1,5 +1,6 @@
 """Answers a question about a cluster, with as many simulations as it takes."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from cluster.explain.section import counted, some
@@ -7,7 +8,7 @@ from cluster.simulate import nodes, scenario
 from cluster.simulate.objects import Inventory
 from cluster.simulate.scenario import Changes
 from cluster.simulate.simulation import Simulation
-from cluster.simulate.sizing import Sizing, fewest_copies
+from cluster.simulate.sizing import Copies, Sizing, fewest_copies
 from workers.engine import SchedulerConfig
 
 
@@ -23,7 +24,8 @@ def answer(
     config: SchedulerConfig,
     scheduler_name: str,
     changes: Changes,
-    auto: str | None = None,
+    auto: str | None,
+    progress: Callable[[str], None],
 ) -> Answer:
     """`auto` names the nodes to add as few copies of as will do. `inventory` is left as it is."""
 
@@ -34,6 +36,10 @@ def answer(
         simulation.run()
         return simulation
 
+    def attempt(copies: Copies) -> Simulation:
+        progress(f"trying {counted(sum(copies.values()), 'more node')}")
+        return simulate(changes.adding(copies))
+
     sizing = None
     if auto is None:
         simulation = simulate(changes)
@@ -42,7 +48,7 @@ def answer(
         nodes.register(registered)
         sizing, simulation = fewest_copies(
             nodes.models(registered, auto),
-            lambda copies: simulate(changes.adding(copies)),
+            attempt,
             room=nodes.MAX_NODES - len(inventory["Node"]) - sum(changes.add.values()),
         )
         changes = changes.adding(sizing.copies)

@@ -11,6 +11,7 @@ from cluster.simulate.admission import Admission
 from cluster.simulate.objects import Inventory, Json, Manifest, dig
 from workers.model import Pod, parse_quantity
 
+_REVISION = "deployment.kubernetes.io/revision"
 # What the API server fills in, wherever in a template the field is.
 _DEFAULTS = {
     "dnsPolicy": "ClusterFirst",
@@ -82,7 +83,11 @@ class Rollouts:
             for name, replica_set in siblings.items()
             if workload.kind == "Deployment"
         }
-        if workload.stored and any(is_current.values()):
+        revision = workload.annotations.get(_REVISION)
+        if workload.stored and any(
+            current and siblings[name].annotations.get(_REVISION) == revision
+            for name, current in is_current.items()
+        ):
             return []  # not edited; if a rollout is under way, its old pods still hold their room
         before = workload.applied_over
         is_unchanged = before is not None and normalized(before.spec["template"]) == wanted
@@ -141,7 +146,7 @@ def _bare(value: Any) -> Any:
     for field, item in value.items():
         if field in _NOT_COMPARED or item == _DEFAULTS.get(field):
             continue
-        if field in _TEXT_MAPS:
+        if field in _TEXT_MAPS and isinstance(item, dict):  # DNS options are a list
             bare: Any = {key: text for key, text in item.items() if key not in _NOT_COMPARED}
         elif field in _QUANTITY_MAPS:
             bare = {name: parse_quantity(amount) for name, amount in item.items()}

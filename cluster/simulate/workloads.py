@@ -43,6 +43,7 @@ class Controllers:
         self._inventory = inventory
         self._admission = admission
         self._rollouts = Rollouts(inventory, admission)
+        self._rolled_out: set[tuple[str, str]] = set()
         self._new_pods = 0
         self._new_bytes = 0
 
@@ -77,7 +78,7 @@ class Controllers:
                         pod = pod.updated(metadata={"name": f"{pod.name}-x"})
                     self._inventory.put(self._admission.admit(pod))
             except InputError as error:
-                if not workload.stored:
+                if not workload.stored or (workload.kind, workload.key) in self._rolled_out:
                     raise
                 self._inventory.note(f"{error} (its missing pods are left out)")
 
@@ -104,6 +105,7 @@ class Controllers:
         if not workload.stored:
             _check_selector(workload)
         if outdated := self._rollouts.outdated(workload, pods):
+            self._rolled_out.add((workload.kind, workload.key))
             self._inventory.note(
                 f"{workload.origin}: a changed template replaces {len(outdated)} of its pods"
             )

@@ -36,6 +36,7 @@ SPEC = {
     "containers": [MAIN, {"name": "side", "image": "side"}],
     "tolerations": [{"key": "gpu", "operator": "Exists"}],
     "nodeSelector": {o.HOSTNAME: "n1"},
+    "dnsConfig": {"options": [{"name": "ndots", "value": "2"}]},
     "volumes": [
         {"name": "settings", "configMap": {"name": "settings"}},
         {"name": "scratch", "emptyDir": {"sizeLimit": "0.5Gi"}},

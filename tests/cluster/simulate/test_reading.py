@@ -267,7 +267,8 @@ FLAGS = [
 def assert_answered_or_refused(text, flags=()):
     result = run("-", *flags, input=text)
     located = r"berth: (standard input:\d+: |no node matches).*\n"
-    assert result.exit_code == 0 or (result.exit_code == 2 and re.fullmatch(located, result.stderr))
+    refused = re.sub(r"berth: trying .*\n", "", result.stderr)
+    assert result.exit_code == 0 or (result.exit_code == 2 and re.fullmatch(located, refused))
 
 
 def test_the_world_that_is_fuzzed_is_valid():

@@ -8,6 +8,7 @@ from cluster.lab.sandbox import objects as o
 from tests.support.simulate import (
     cron_job,
     placements,
+    refusal,
     run,
     running,
     simulate,
@@ -268,6 +269,27 @@ def test_a_webhooks_sidecar_is_no_change_of_template():
 def test_even_an_empty_affinity_is_a_change_of_template():
     dump = [o.node("n1"), *WEB, stored(o.deployment(o.pod("web", 1), 3))]
     assert len(placements(*dump, o.deployment(o.pod("web", 1, affinity={}), 3))) == 3
+
+
+def test_a_dump_that_is_edited_back_to_an_old_revision_rolls_out():
+    def at_revision(revision, obj, **metadata):
+        annotations = {"deployment.kubernetes.io/revision": revision}
+        return stored(obj | {"metadata": obj["metadata"] | metadata | {"annotations": annotations}})
+
+    def dump(cpu, **fields):
+        owners = [{"kind": "Deployment", "name": "web", "controller": True}]
+        old, new = (workload("ReplicaSet", o.pod("web", cpu)) for cpu in (9, 1))
+        return [
+            o.node("n1"),
+            *WEB,
+            at_revision("1", old, name="web-old", ownerReferences=owners),
+            at_revision("2", new, name="web-abc", ownerReferences=owners),
+            at_revision("2", o.deployment(o.pod("web", cpu, **fields), 3)),
+        ]
+
+    assert placements(*dump(1)) == {}
+    assert list(placements(*dump(9)).values()) == [None] * 3
+    assert 'no PriorityClass "absent"' in refusal(*dump(1, priorityClassName="absent"))
 
 
 def quota(hard, **status):
