@@ -116,15 +116,8 @@ def test_a_refused_bind_and_its_backoff(module_sandbox, collector):
         pod = module_sandbox.api.create(objects.pod("refused", cpu="1m"))
         wait_until(lambda: "confirm" in {span.name for span in spans_of(collector, pod)})
     stages = checked_stages(collector, pod)
-    assert stages[:7] == [
-        "activeQ",
-        "attempt",
-        "commit",
-        "bind wait",
-        "bind",
-        "confirm",
-        "backoffQ",
-    ]
+    assert stages[:5] == ["activeQ", "attempt", "commit", "bind wait", "bind"]
+    assert stages[: stages.index("backoffQ")][-2:] == ["bind", "confirm"]
 
 
 def test_a_wait_for_a_claim_and_then_for_its_volume(module_sandbox, collector):

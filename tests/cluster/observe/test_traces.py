@@ -13,6 +13,7 @@ from cluster.lab.sandbox.collector import Collector
 from cluster.lab.sandbox.jaeger import Jaeger
 from cluster.lab.sandbox.waiting import wait_until
 from cluster.observe.pod_trace import trace_id
+from cluster.observe.tracing import Tracing
 
 
 @pytest.fixture
@@ -135,12 +136,21 @@ class BindsOverheard(ApiRoute):
 
 
 @pytest.mark.parametrize(
-    ("propagators", "carried"), [("", 31), ("tracecontext, baggage", 32), ("none", 0)]
+    ("propagators", "when_idle", "when_busy"),
+    [("", True, False), ("tracecontext, baggage", True, True), ("none", False, False)],
 )
-def test_binds_carry_their_trace_until_all_32_are_in_flight(
-    sandbox, api, collector, propagators, carried
+def test_binds_carry_their_trace_unless_every_slot_is_busy(
+    monkeypatch, propagators, when_idle, when_busy
 ):
-    api.create_many([objects.node("n"), *(objects.pod(f"p{n}", cpu="1m") for n in range(32))])
+    monkeypatch.setenv("OTEL_TRACES_EXPORTER", "none")
+    monkeypatch.setenv("OTEL_PROPAGATORS", propagators)
+    tracing = Tracing("service", "instance", dropped=None)
+    assert (tracing.propagates(busy=False), tracing.propagates(busy=True)) == (when_idle, when_busy)
+
+
+@pytest.mark.parametrize(("propagators", "carried"), [("", 4), ("none", 0)])
+def test_the_header_is_on_the_wire(sandbox, api, collector, propagators, carried):
+    api.create_many([objects.node("n"), *(objects.pod(f"p{n}", cpu="1m") for n in range(4))])
     with Network() as network:
         route = BindsOverheard(network, sandbox)
         route.binds.close()
@@ -149,8 +159,8 @@ def test_binds_carry_their_trace_until_all_32_are_in_flight(
             env=collector.variables | {"OTEL_PROPAGATORS": propagators},
             kubeconfig=sandbox.write_kubeconfig("overheard", server=route.url),
         )
-        wait_until(lambda: len(route.heads) >= 32, "the binds")
-        assert sum(b"traceparent: " in head for head in route.heads[:32]) == carried
+        wait_until(lambda: len(route.heads) >= 4, "the binds")
+        assert sum(b"traceparent: " in head for head in route.heads[:4]) == carried
 
 
 def test_the_ratio_sampler_picks_whole_pod_traces(sandbox, api, collector):
