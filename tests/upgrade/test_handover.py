@@ -41,7 +41,7 @@ class Rollout:
         return replica
 
     def start_worker(self, id, version):
-        worker = self.sandbox.start_worker(id, self.config, command=version.berth, env=version.env)
+        worker = self.sandbox.start_worker(id, command=version.berth, env=version.env)
         self.versions[worker] = version
 
     def fill_a_pool(self, pool):
