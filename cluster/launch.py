@@ -74,7 +74,9 @@ async def _serve(
         probes.serve(
             listener, metrics.registry, health.wedged, health.unready, replica.refresh_gauges
         )
-        runner = web.AppRunner(page.application(replica), access_log=None, shutdown_timeout=0.1)
+        waits = page.Waits(services.cache.engine.get, services.redis, services.keys)
+        application = page.application(replica, waits)
+        runner = web.AppRunner(application, access_log=None, shutdown_timeout=0.1)
         await runner.setup()
         await web.SockSite(runner, ui).start()
         try:

@@ -28,7 +28,7 @@ from cluster.observe.pod_trace import trace_id
 from workers import config as configuration
 from workers.engine import SchedulerConfig, default_config
 from workers.keys import Keys
-from workers.model import Namespace, Pod, parse
+from workers.model import Namespace, Pod, parse_stored
 from workers.outage import describe
 from workers.redis_address import RedisAddress
 
@@ -103,7 +103,7 @@ class Inquiry:
         raise NotFound(f"there is no {', and no '.join(map(str, reversed(readings)))}")
 
     async def _about_pod(self, obj: Object) -> Answer:
-        pod, berth = parse("Pod", obj), self._berth
+        pod, berth = parse_stored("Pod", obj), self._berth
         assert isinstance(pod, Pod)
         answer = _from_pod(pod, obj)
         decision = await self._ask_redis_about(pod, answer)

@@ -26,10 +26,10 @@ class Snapshot:
         self._selected_at: dict[str, float] = {}
 
     async def read(self, client: ApiClient) -> None:
-        async for kind, obj in list_all(client):
+        async for kind, obj in list_all(client, self.engine.config.kinds.values()):
             if record := record_of(kind, obj):
                 self.engine.apply(record)
-                if kind == PersistentVolumeClaim.kind and (at := _selection_time(obj)):
+                if isinstance(record, PersistentVolumeClaim) and (at := _selection_time(obj)):
                     self._selected_at[record.key] = at
 
     @property

@@ -23,6 +23,12 @@ from cluster.kube.session import Session
 
 Object = dict[str, Any]
 T = TypeVar("T")
+MERGE_PATCH = "MERGE-PATCH"
+"""A method: PATCH with a plain JSON merge patch, which custom resources need."""
+_PATCH_TYPES = {
+    "PATCH": "application/strategic-merge-patch+json",
+    MERGE_PATCH: "application/merge-patch+json",
+}
 
 _CONNECT_TIMEOUT = 5.0
 _FIRST_PAUSE = 0.05
@@ -286,8 +292,8 @@ class ApiClient:
         traceparent: str = "",
     ) -> aiohttp.ClientResponse:
         headers = {}
-        if method == "PATCH":
-            headers["Content-Type"] = "application/strategic-merge-patch+json"
+        if method in _PATCH_TYPES:
+            method, headers["Content-Type"] = "PATCH", _PATCH_TYPES[method]
         if traceparent:
             headers["traceparent"] = traceparent
         try:

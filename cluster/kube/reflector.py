@@ -9,8 +9,8 @@ from typing import Protocol
 
 from cluster.kube import decoding, resources
 from cluster.kube.client import ApiClient, ApiError, Object
-from cluster.kube.resources import PODS, Resource, key_of
-from workers.model import Record
+from cluster.kube.resources import is_absent, key_of, record_of
+from workers.model import Kind, Pod, Record
 from workers.outage import Outage, describe
 
 _log = logging.getLogger("berth")
@@ -38,8 +38,8 @@ class Reflector:
     While it is absent or forbidden, it is empty. While it is broken, it stays as last seen.
     """
 
-    def __init__(self, client: ApiClient, resource: Resource, sink: Sink, outage: Outage) -> None:
-        self.resource = resource
+    def __init__(self, client: ApiClient, kind: Kind, sink: Sink, outage: Outage) -> None:
+        self.kind = kind
         self.failing_since: float | None = None
         self._heard_at = time.monotonic()
         self._room: Callable[[], Awaitable[None]] | None = getattr(sink, "room", None)
@@ -61,7 +61,7 @@ class Reflector:
         return time.monotonic() if self._paused else self._heard_at
 
     async def run(self) -> None:
-        if self.resource.optional:
+        if self.kind.optional:
             await asyncio.gather(self._keep_following(), self._stop_holding_up_the_start())
         else:
             await self._keep_following()
@@ -92,18 +92,18 @@ class Reflector:
                 pause = _FIRST_PAUSE
             except ApiError as error:
                 self._failed(error)
-                patient = self.resource.optional and error.status not in (0, _GONE)
+                patient = self.kind.optional and error.status not in (0, _GONE)
                 pause = min(pause, LOOK_AGAIN_EVERY if patient else _LONGEST_PAUSE)
                 await asyncio.sleep(max(error.retry_after, pause * random.uniform(0.5, 1)))
                 pause *= 2
 
     def _failed(self, error: ApiError) -> None:
-        if error.status in (_GONE, _TIMEOUT) or self.resource.absent(error):
+        if error.status in (_GONE, _TIMEOUT) or is_absent(self.kind, error):
             self._version = None  # only a list decides that a kind is absent
         if error.status == _GONE:
             return
         self._doubted = True
-        if not self.resource.optional:
+        if not self.kind.optional:
             self.failing_since = self.failing_since or time.monotonic()
             self._outage.failed(error)
         elif not self._absent:
@@ -112,9 +112,7 @@ class Reflector:
     def _log_trouble(self, cause: str) -> None:
         if not self._trouble_logged:
             self._trouble_logged = True
-            _log.warning(
-                "Cannot follow the optional kind %s, retrying: %s", self.resource.kind, cause
-            )
+            _log.warning("Cannot follow the optional kind %s, retrying: %s", self.kind.name, cause)
 
     async def _stop_holding_up_the_start(self) -> None:
         """The wait begins once the server answers, as until then no kind can be listed."""
@@ -122,13 +120,13 @@ class Reflector:
         await asyncio.sleep(resources.OPTIONAL_WAIT)
         if not self._listed:
             self._log_trouble("no list in time, so it counts as empty for now")
-            self._sink.listed(self.resource.kind, [], 0)
+            self._sink.listed(self.kind.name, [], 0)
 
     def _found_absent(self, error: ApiError) -> None:
         if not self._absent:
             self._absent = self._listed = True
-            self._sink.listed(self.resource.kind, [], 0)
-            _log.info("Going on without any %s: %s", self.resource.kind, describe(error))
+            self._sink.listed(self.kind.name, [], 0)
+            _log.info("Going on without any %s: %s", self.kind.name, describe(error))
 
     async def _follow(self) -> None:
         if self._version is not None and self._doubted and await self._server_went_back():
@@ -137,7 +135,7 @@ class Reflector:
             try:
                 self._version = await self._list()
             except ApiError as error:
-                if self.resource.absent(error):
+                if is_absent(self.kind, error):
                     self._found_absent(error)
                 raise
         self._fell_behind = False
@@ -149,15 +147,15 @@ class Reflector:
                 raise
 
     async def _watch(self) -> None:
-        query = self.resource.query | {"resourceVersion": str(self._version)}
+        query = self.kind.query | {"resourceVersion": str(self._version)}
         # A dead connection shows only when the watch should have ended, so the pods' is short.
-        seconds = 8 if self.resource is PODS else random.randint(20, 40)
+        seconds = 8 if self.kind.name == Pod.kind else random.randint(20, 40)
         opened = time.monotonic()
-        async with self._client.watch(self.resource.path, query, seconds) as stream:
+        async with self._client.watch(self.kind.path, query, seconds) as stream:
             self.failing_since, self._doubted = None, False
             if self._trouble_logged:
                 self._trouble_logged = False
-                _log.info("Following %s again.", self.resource.kind)
+                _log.info("Following %s again.", self.kind.name)
             await self._wait_for_room()
             async for events in stream:
                 self._heard_at = time.monotonic()
@@ -182,7 +180,7 @@ class Reflector:
             self._fell_behind |= waited > _NOTICEABLE_PAUSE
 
     def _deliver(self, event: Object) -> int:
-        kind, change, obj = self.resource.kind, event.get("type"), event.get("object", {})
+        kind, change, obj = self.kind.name, event.get("type"), event.get("object", {})
         if change == "ERROR":
             raise ApiError.from_event(obj)
         version = _version_of(obj)
@@ -190,16 +188,16 @@ class Reflector:
             raise ApiError(0, "an event names no object; is this an API server?")
         if change == "DELETED":
             self._sink.watched(kind, key_of(obj), None, version)
-        elif change != "BOOKMARK" and (record := self.resource.record_of(obj)):
+        elif change != "BOOKMARK" and (record := record_of(self.kind, obj)):
             self._sink.watched(kind, record.key, record, version)
         else:
             self._sink.bookmarked(kind, version)
         return version
 
     async def _list(self) -> int:
-        kind = self.resource.kind
+        kind = self.kind.name
         records: list[Record] = []
-        async for page in self._client.pages(self.resource.path, self.resource.query):
+        async for page in self._client.pages(self.kind.path, self.kind.query):
             version = _version_of(page)
             turn_ends = time.monotonic() + _TURN
             for obj in page["items"] or ():
@@ -209,7 +207,7 @@ class Reflector:
                 record = self._sink.get(kind, key_of(obj))
                 current = (obj["metadata"].get("uid"), _version_of(obj))
                 if record is None or (record.uid, record.resource_version) != current:
-                    record = self.resource.record_of(obj)
+                    record = record_of(self.kind, obj)
                 if record:
                     records.append(record)
         self._sink.listed(kind, records, version)
@@ -220,7 +218,7 @@ class Reflector:
 
     async def _server_went_back(self) -> bool:
         """After etcd is restored, a watch from our version would wait in silence."""
-        page = await self._client.request("GET", f"{self.resource.path}?limit=1", throttled=False)
+        page = await self._client.request("GET", f"{self.kind.path}?limit=1", throttled=False)
         return _version_of(page) < (self._version or 0)
 
 

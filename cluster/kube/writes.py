@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from typing import NamedTuple
 
 from cluster.coordination.commit_log import Intent
-from cluster.kube.client import ApiClient, Object
+from cluster.kube.client import MERGE_PATCH, ApiClient, Object
 from workers.framework.points import Write
 from workers.model import Kind, Pod
 
@@ -49,7 +49,7 @@ class Writer:
         self._client = client
 
     async def patch(self, patch: Patch) -> None:
-        await self._send("PATCH", patch.path, patch.body())
+        await self._send("PATCH" if patch.strategic else MERGE_PATCH, patch.path, patch.body())
 
     async def bind(self, intent: Intent, annotations: dict[str, str], traceparent: str) -> None:
         metadata = _exactly(intent).metadata() | {"name": intent.name, "annotations": annotations}
@@ -112,6 +112,10 @@ class Writer:
     async def write_lease(self, method: str, path: str, lease: Object, timeout: float) -> Object:
         """Returns the Lease as stored. Every batch waits for this, so no rate limit applies."""
         return await self._request(method, path, lease, timeout=timeout, throttled=False)
+
+    async def try_lease(self, method: str, path: str, lease: Object) -> None:
+        """A dry run, which meets the same throttling, roles and webhooks as a write."""
+        await self._request(method, f"{path}?dryRun=All", lease, timeout=10, throttled=False)
 
     # The only two ways out.
 

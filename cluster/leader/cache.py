@@ -16,7 +16,6 @@ from typing import NamedTuple, cast
 from cluster.coordination.commit_log import Intent
 from cluster.kube.client import ApiClient
 from cluster.kube.reflector import Reflector
-from cluster.kube.resources import RESOURCES
 from workers.engine import Engine, SchedulerConfig
 from workers.model import Pod, Record
 from workers.outage import Outage
@@ -58,7 +57,9 @@ class Cache:
         self.position = 0
         self.watermark = 0
         self.on_pod: Callable[[Pod, bool], None] | None = None  # the pod, and whether it is gone
-        self.reflectors = {r.kind: Reflector(client, r, self, outage) for r in RESOURCES}
+        self.reflectors = {
+            name: Reflector(client, kind, self, outage) for name, kind in config.kinds.items()
+        }
         self._news = asyncio.Event()
         self._applied = asyncio.Event()
         self._profiles = config.profiles

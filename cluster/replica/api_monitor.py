@@ -101,7 +101,6 @@ class ApiMonitor:
             await asyncio.sleep(pause)
 
     async def _try_write(self, stored: Stored | None) -> None:
-        """A dry run meets the same throttling, roles and webhooks as the leader's writes."""
         client, settings = self._services.client, self._services.settings
         method, path = "POST", leases_path(settings.lease_namespace)
         lease: Object = {"metadata": {"name": settings.scheduler_name}}
@@ -109,7 +108,7 @@ class ApiMonitor:
             if stored:
                 method, path = "PUT", f"{path}/{settings.scheduler_name}"
                 lease = await client.request("GET", path, throttled=False)
-            await client.request(method, f"{path}?dryRun=All", lease, throttled=False)
+            await self._services.writer.try_lease(method, path, lease)
         except ApiError as error:
             if error.status != _CONFLICT:  # which only shows that the leader has written since
                 raise

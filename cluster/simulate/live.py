@@ -1,15 +1,15 @@
 """Reads a running cluster's objects. It only ever lists."""
 
 from cluster.kube.client import ApiClient, ApiError
-from cluster.kube.resources import RESOURCES
 from cluster.simulate.objects import KINDS, Inventory, Manifest, Origin, subject
+from workers import model
 
 _FORBIDDEN = 403
 
 
 async def read(client: ApiClient, inventory: Inventory) -> None:
     """What a scheduler watches must be readable. Without the rest, the answer is only coarser."""
-    watched = {resource.kind: resource.query for resource in RESOURCES}
+    watched = {name: kind.query for name, kind in model.KINDS.items()}
     for name, kind in KINDS.items():
         path = f"/{'apis' if '/' in kind.api_version else 'api'}/{kind.api_version}/{kind.plural}"
         try:

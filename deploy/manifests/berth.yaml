@@ -621,7 +621,7 @@ spec:
             - --listen=$(POD_IP):10261
             - --log-format=json
             - --log-level=info
-          image: "registry.example.com/berth:0.1.0"
+          image: "registry.example.com/berth:0.2.0"
           imagePullPolicy: IfNotPresent
           env:
             - name: POD_NAME
@@ -740,7 +740,7 @@ spec:
             - --listen=$(POD_IP):10263
             - --log-format=json
             - --log-level=info
-          image: "registry.example.com/berth:0.1.0"
+          image: "registry.example.com/berth:0.2.0"
           imagePullPolicy: IfNotPresent
           env:
             - name: POD_NAME

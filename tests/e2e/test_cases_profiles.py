@@ -8,6 +8,7 @@ import pytest
 
 from cluster.lab.sandbox.objects import node, node_affinity, pod
 from tests.reference.objects import name
+from tests.support.plugins import write_metadata
 
 PACKING = {"scoringStrategy": {"type": "MostAllocated"}}
 AVOID_PODS = {"name": "NodePreferAvoidPods", "weight": 100}
@@ -38,10 +39,7 @@ CONFIG = {
 
 def install_plugin(directory):
     shutil.copy(Path(__file__).with_name("faulty_plugin.py"), directory)
-    info = directory / "faulty_plugin-1.0.dist-info"
-    info.mkdir()
-    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: faulty-plugin\nVersion: 1.0\n")
-    (info / "entry_points.txt").write_text("[berth.plugins]\nFaulty = faulty_plugin:PLUGIN\n")
+    write_metadata(directory, "faulty-plugin", {"Faulty": "faulty_plugin:PLUGIN"})
 
 
 @pytest.fixture(scope="module")
@@ -109,7 +107,7 @@ def test_round_robin_takes_tied_nodes_in_turn(scene):
     assert chosen[5:] == chosen[:5]
 
 
-@pytest.mark.parametrize("step", ["prepare", "reject_node"])
+@pytest.mark.parametrize("step", ["prepare", "reject_node", "exit"])
 def test_a_plugin_that_raises_fails_its_pod_and_no_other(scene, step):
     scene.given(node("n1"))
     labels = [{}, {"fault": step}, {}]

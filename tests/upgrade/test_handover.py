@@ -53,9 +53,6 @@ class Rollout:
         self.api.create_many(pods)
         return [pod["metadata"]["name"] for pod in pods]
 
-    def queued(self, queue):
-        return self.sandbox.redis_servers.client().zcard(self.sandbox.key(queue))
-
     def hand_over(self, stage, leader, successor, stop):
         """Stop the leader while it has a pod parked, pods queued and binds in flight."""
         sandbox, route = self.sandbox, self.routes[leader]
@@ -66,7 +63,10 @@ class Rollout:
         sandbox.wait_unschedulable(parked)
         route.binds.close()
         pods = self.fill_a_pool(stage)
-        wait_until(lambda: route.held and self.queued("active"), "binds in flight, and a backlog")
+        wait_until(
+            lambda: route.held and leader.metrics().value("scheduler_pending_pods", queue="active"),
+            "binds in flight, and a backlog",
+        )
         log = sandbox.commit_log()
         assert log["intents"]
 

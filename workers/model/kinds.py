@@ -27,6 +27,10 @@ class Kind(NamedTuple):
     def plural(self) -> str:
         return self.path.rpartition("/")[2]
 
+    @property
+    def query(self) -> dict[str, str]:
+        return {"fieldSelector": self.field_selector} if self.field_selector else {}
+
     def path_of(self, record: Record) -> str:
         scope = f"/namespaces/{record.namespace}" if record.namespace else ""
         return f"{self.path.rpartition('/')[0]}{scope}/{self.plural}/{record.name}"

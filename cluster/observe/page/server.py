@@ -59,9 +59,8 @@ class Source(Protocol):
     def trace_id(self, uid: str) -> str: ...
 
 
-def application(source: Source, waits: Waits | None = None) -> web.Application:
-    """Without `waits`, the page knows nothing of claims or of room that the leader holds."""
-    api = _Api(source, waits or Waits.unknown())
+def application(source: Source, waits: Waits) -> web.Application:
+    api = _Api(source, waits)
     app = web.Application(middlewares=[_guard])
     app.on_response_prepare.append(_add_headers)
     app.router.add_get("/api/status", api.status)

@@ -3,9 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable, Iterable, Mapping
-from functools import partial
-from typing import Self
+from collections.abc import Iterable, Mapping
 
 import redis.asyncio
 
@@ -20,31 +18,18 @@ _LIFETIME = 2.0
 
 
 class Waits:
-    def __init__(
-        self, find: Lookup, read_held: Callable[[], Awaitable[Mapping[str, RecordedDecision]]]
-    ) -> None:
-        self._find, self._read_held = find, read_held
+    def __init__(self, find: Lookup, client: redis.asyncio.Redis, keys: Keys) -> None:
+        self._find, self._redis, self._keys = find, client, keys
         self._held: Mapping[str, RecordedDecision] = {}
         self._reading = asyncio.Lock()
         self._read_at = -_LIFETIME
-
-    @classmethod
-    def of_replica(cls, find: Lookup, client: redis.asyncio.Redis, keys: Keys) -> Self:
-        return cls(find, partial(held_pods, client, keys))
-
-    @classmethod
-    def unknown(cls) -> Self:
-        async def none_held() -> Mapping[str, RecordedDecision]:
-            return {}
-
-        return cls(lambda kind, key: None, none_held)
 
     async def refresh(self) -> None:
         """However many viewers there are, Redis is asked once in a while."""
         async with self._reading:
             if time.monotonic() - self._read_at > _LIFETIME:
                 try:
-                    self._held = await self._read_held()
+                    self._held = await held_pods(self._redis, self._keys)
                 except redis.RedisError as error:
                     # The page's banner reports the outage, and the claims still tell of waits.
                     _log.debug("The status page cannot read the leader's decisions: %s", error)

@@ -12,11 +12,11 @@ from cluster.kube import decoding
 from cluster.kube.client import ApiClient, ApiError
 from cluster.kube.credentials import Credentials
 from cluster.kube.lease import LeaseStore
-from cluster.kube.resources import PODS, RESOURCES
 from cluster.lab.sandbox import objects
 from tests.cluster.kube.following import Store, following, until
+from workers.model import KINDS
 
-REPLICA_SETS = next(resource for resource in RESOURCES if resource.kind == "ReplicaSet")
+PODS, REPLICA_SETS = KINDS["Pod"], KINDS["ReplicaSet"]
 
 
 def nested(depth):

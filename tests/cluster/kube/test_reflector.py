@@ -7,11 +7,15 @@ from types import SimpleNamespace
 import pytest
 
 from cluster.kube.client import ApiError
-from cluster.kube.resources import PODS, Resource, key_of, list_all
+from cluster.kube.resources import list_all
 from cluster.lab.sandbox import objects
 from cluster.lab.sandbox.api import ApiError as Refusal
 from cluster.lab.sandbox.waiting import wait_until
 from tests.cluster.kube.following import Store, following, until
+from workers.model import KINDS
+from workers.plugins import Kind, Metadata, Shape
+
+PODS = KINDS["Pod"]
 
 
 class StoreWithLimit(Store):
@@ -50,11 +54,19 @@ WIDGETS = f"/apis/{GROUP}/v1/widgets"
 DEFINITIONS = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions"
 
 
-def parse_widget(obj):
-    return SimpleNamespace(key=key_of(obj), uid="", resource_version=0, size=obj["spec"]["size"])
+class WidgetSpec(Shape):
+    size: int
 
 
-OPTIONAL = Resource("Widget", WIDGETS, optional=True, parse=parse_widget)
+class WidgetShape(Shape):
+    metadata: Metadata
+    spec: WidgetSpec
+
+    def read(self):
+        return SimpleNamespace(**self.metadata.identity(namespaced=False), size=self.spec.size)
+
+
+OPTIONAL = Kind("Widget", WIDGETS, WidgetShape, optional=True)
 
 
 @pytest.fixture(autouse=True)
@@ -82,7 +94,7 @@ def create_widget(api, name, spec):
 
 
 async def kinds_listed(client, *resources):
-    return [kind async for kind, _ in list_all(client, resources)]
+    return [kind.name async for kind, _ in list_all(client, resources)]
 
 
 def test_an_optional_kind_is_followed_from_when_it_is_installed_until_it_is_removed(
@@ -138,7 +150,7 @@ def test_an_aggregated_api_without_a_backend_holds_up_nothing(sandbox, api, capl
     spec = {"group": "broken.test", "version": "v1", "insecureSkipTLSVerify": True}
     spec |= {"groupPriorityMinimum": 1, "versionPriority": 1}
     spec["service"] = {"namespace": "default", "name": "none"}
-    broken = Resource("Gadget", "/apis/broken.test/v1/gadgets", optional=True)
+    broken = Kind("Gadget", "/apis/broken.test/v1/gadgets", WidgetShape, optional=True)
     api.create(objects.pod("p"))
     api.request("POST", services, {"metadata": {"name": "v1.broken.test"}, "spec": spec})
 
@@ -164,10 +176,10 @@ def test_an_aggregated_api_without_a_backend_holds_up_nothing(sandbox, api, capl
 
 def test_an_optional_kind_that_never_answers_holds_up_nothing(sandbox, api):
     # The real server keeps this list waiting: it is a watch on which nothing happens.
-    class Silent(Resource):
+    class Silent(Kind):
         query = {"watch": "1", "fieldSelector": "metadata.name=none"}  # noqa: RUF012
 
-    silent = Silent("Node", "/api/v1/nodes", optional=True)
+    silent = Silent("Node", "/api/v1/nodes", WidgetShape, optional=True)
     api.create(objects.pod("p"))
 
     async def follow():

@@ -11,6 +11,7 @@ from cluster.lab.sandbox import objects as o
 from cluster.lab.sandbox.waiting import wait_until
 from cluster.observe.page.budget import Budget, Busy
 from cluster.observe.pod_trace import trace_id
+from tests.e2e import storage
 from tests.support.browser import browser
 from tests.workers.engine.scene import edit
 
@@ -109,6 +110,25 @@ def test_a_workloads_pods_share_a_row(module_sandbox, standby):
     [row] = cause["workloads"]
     assert (cause["state"], row["workload"], row["count"]) == ("Gated", "statefulset/db", 120)
     assert len(found["pods"]) == 100
+
+
+def test_a_standby_tells_of_a_dead_provisioner_and_of_the_room_held(module_sandbox, standby):
+    api, gpu = module_sandbox.api, {"example.com/gpu": 1}
+
+    def says(name, fact):
+        def text():
+            answer = get(standby, f"/api/explain?pod=default/{name}").data.decode()
+            return answer if fact in answer else None
+
+        assert "fits now" not in wait_until(text, f"the page to say: {fact}")
+
+    gpu_node = o.node("gpu-0", "50m", resources=gpu)
+    api.create_many([gpu_node, storage.storage_class(), storage.claim("data")])
+    api.create(o.pod("trainer", None, resources=gpu, volumes=storage.mounts("data")))
+    says("trainer", "has chosen gpu-0")
+    says("trainer", storage.DRIVER)
+    api.create(o.pod("notebook", None, resources=gpu))
+    says("notebook", "holds room on gpu-0 for default/trainer")
 
 
 def get(standby, path="/", method="GET", **headers):

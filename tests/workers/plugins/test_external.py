@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from cluster.lab.sandbox.objects import node, pod
+from tests.support.plugins import write_metadata
 from tests.workers.engine.scene import Scene, edit, on, profile, record
 from workers.engine import (
     ALL_SHARDS,
@@ -60,11 +61,7 @@ def installed(tmp_path, monkeypatch):
         "Misnamed": "plugins_under_test:MOODY",
         "Broken": "no_such_module:PLUGIN",
     }
-    info = tmp_path / "berth_new_pool-1.0.0.dist-info"
-    info.mkdir()
-    (info / "METADATA").write_text(f"Name: {project['name']}\nVersion: {project['version']}\n")
-    lines = [f"{name} = {target}" for name, target in points.items()]
-    (info / "entry_points.txt").write_text("\n".join(["[berth.plugins]", *lines]))
+    write_metadata(tmp_path, project["name"], points, project["version"])
     monkeypatch.setitem(sys.modules, "plugins_under_test", sys.modules[__name__])
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.syspath_prepend(EXAMPLE)

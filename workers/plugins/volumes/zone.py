@@ -28,7 +28,7 @@ class VolumeZone(VolumeRule):
         table, checks = cluster.table, []
         for volume in _volumes(input, cluster):
             for key, current in _CURRENT_KEY.items():
-                places = tuple(place.strip() for place in volume.labels.get(key, "").split("__"))
+                places = tuple(sorted(map(str.strip, volume.labels.get(key, "").split("__"))))
                 if not all(places):
                     continue
                 by_key = Selector((Requirement(key, "In", places),))
