@@ -6,7 +6,7 @@ import re
 import pytest
 import yaml
 
-from cluster.lab.sandbox import binaries
+from cluster.lab.sandbox import binaries, gangs
 from tests.deploy.chart import (
     CHART,
     DEPLOY,
@@ -150,3 +150,20 @@ def test_the_longest_release_name_gives_valid_names():
         # A StatefulSet's pods are labelled with its name and a hash of eleven characters.
         limit = 52 if obj["kind"] == "StatefulSet" else 63
         assert re.fullmatch(f"[-a-z0-9]{{1,{limit}}}", obj["metadata"]["name"])
+
+
+def test_the_sandboxs_custom_resources_are_installed_only_on_request(rendered):
+    assert not of_kind(rendered, "CustomResourceDefinition")
+    installed = of_kind(render({"installCRDs": True}), "CustomResourceDefinition")
+    assert installed == list(yaml.safe_load_all(gangs.CRDS.read_text()))
+
+
+def test_volcanos_groups_may_be_patched_only_in_volcanos_place(rendered):
+    def may_patch(objects):
+        (role,) = of_kind(objects, "ClusterRole")
+        rules = [rule for rule in role["rules"] if "scheduling.volcano.sh" in rule["apiGroups"]]
+        return any("patch" in rule["verbs"] for rule in rules)
+
+    profiles = [{"schedulerName": "berth"}, {"schedulerName": "volcano"}]
+    assert not may_patch(rendered)
+    assert may_patch(render({"config": {"profiles": profiles}}))

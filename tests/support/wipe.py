@@ -1,6 +1,7 @@
 """Returns a shared sandbox to its empty state, in a small fraction of the time of a restart."""
 
 from cluster.lab.sandbox.api import in_parallel
+from cluster.lab.sandbox.gangs import ELASTIC_QUOTA, POD_GROUP
 
 NAMESPACED = (
     "Deployment",
@@ -8,6 +9,8 @@ NAMESPACED = (
     "StatefulSet",
     "ReplicationController",
     "Pod",
+    POD_GROUP,
+    ELASTIC_QUOTA,
     "Service",
     "PodDisruptionBudget",
     "PersistentVolumeClaim",

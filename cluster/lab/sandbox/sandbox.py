@@ -17,7 +17,7 @@ from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import Self, TypeVar
 
-from cluster.lab.sandbox import binaries
+from cluster.lab.sandbox import binaries, gangs
 from cluster.lab.sandbox.api import Api, Object
 from cluster.lab.sandbox.control_plane import ControlPlane
 from cluster.lab.sandbox.errors import LabError
@@ -105,6 +105,8 @@ class Sandbox:
         for part in (self._control_plane, self._redis, self._jaeger):
             if part:
                 part.wait_ready()
+        if self.kubernetes:
+            gangs.install_crds(self.api)
         if self.kubelets:
             heartbeat = 120 if self.controller_manager else 0  # only it reads them
             self.supervisor.spawn("kubelets", self._kubelets_command(heartbeat))

@@ -17,6 +17,8 @@ leaseNamespace: kube-system
 force: false
 # A KubeSchedulerConfiguration (v1). Its apiVersion and kind may be left out.
 config: {}
+# Define PodGroup and ElasticQuota (scheduling.x-k8s.io). Leave it off if the cluster has them.
+installCRDs: false
 
 log:
   format: json
