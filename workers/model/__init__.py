@@ -29,6 +29,7 @@ from workers.model.storage import (
     VolumeAttachment,
 )
 from workers.model.stored import parse_stored
+from workers.model.version import ServerVersion, kubernetes_minor
 
 __all__ = [
     "HUGE",
@@ -62,6 +63,7 @@ __all__ = [
     "Requirement",
     "Selecting",
     "Selector",
+    "ServerVersion",
     "Service",
     "SpreadConstraint",
     "StatefulSet",
@@ -71,6 +73,7 @@ __all__ = [
     "VolumeAttachment",
     "format_quantity",
     "kinds_named",
+    "kubernetes_minor",
     "parse",
     "parse_quantity",
     "parse_selector",

@@ -1,0 +1,49 @@
+"""The cluster's Kubernetes version, which decides whose scheduling rules apply.
+
+It is kept like any other object, so a rule that reads it names `ServerVersion.kind` in `woken_by`.
+Workers never see it: `prepare` puts what they need into the rule's input.
+"""
+
+import re
+from collections.abc import Mapping
+from typing import Any, ClassVar, Protocol
+
+from workers.model.base import ModelError, Record
+
+DEFAULT_MINOR = 34
+"""Whose rules apply when there is no server to ask."""
+_KEY = "version"
+_VERSION = re.compile(r"v?1\.([0-9]{1,3})(?:[.+-].*)?")
+
+
+class ServerVersion(Record, frozen=True, kw_only=True):
+    kind: ClassVar[str] = "ServerVersion"
+    minor: int
+
+    @classmethod
+    def of(cls, minor: int) -> "ServerVersion":
+        return cls(uid=_KEY, namespace="", name=_KEY, key=_KEY, resource_version=0, minor=minor)
+
+    @classmethod
+    def parse(cls, text: str) -> "ServerVersion":
+        """From "1.36", or a full version such as "v1.36.2-eks-4f2d"."""
+        if not (found := _VERSION.fullmatch(text)):
+            raise ModelError(f"{text[:40]!r} is not a Kubernetes version such as 1.36")
+        return cls.of(int(found[1]))
+
+    @classmethod
+    def read(cls, info: Mapping[str, Any]) -> "ServerVersion":
+        """From the answer to /version. A server that emulates an older version counts as that."""
+        if emulated := info.get("emulationMinor"):
+            return cls.parse(f"{info.get('emulationMajor')}.{emulated}")
+        return cls.parse(str(info.get("gitVersion")))
+
+
+class _Objects(Protocol):
+    def get(self, kind: str, key: str) -> Record | None: ...
+
+
+def kubernetes_minor(cluster: _Objects) -> int:
+    """36 for Kubernetes 1.36. It changes when the control plane is upgraded."""
+    version = cluster.get(ServerVersion.kind, _KEY)
+    return version.minor if isinstance(version, ServerVersion) else DEFAULT_MINOR
