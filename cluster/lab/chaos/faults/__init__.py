@@ -55,6 +55,8 @@ def run(rig: Rig, kind: str) -> None:
     rig.fault = kind
     began = time.time()
     rig.check_members()
+    # The Sentinels may have moved the master during an earlier fault, as after a slow restart.
+    rig.redis_service.target = rig.sandbox.redis_servers.master_port()
     rig.wait_standby()
     FAULTS[kind](rig)
     rig.wait_binding()
