@@ -282,14 +282,16 @@ class Rig:
         self.wait(lambda: name in self.pods.bound, f"pod {name} to be bound")
 
     def check_an_ordinary_pod(self) -> None:
-        """A new pod that fits anywhere must be bound promptly."""
-        name = self.unique("ordinary")
-        self.api.create(objects.pod(name, cpu=None))
+        """A new pod that fits anywhere must be bound promptly. If it is late, the run goes on."""
+        pod = objects.pod(self.unique("ordinary"), cpu=None)
+        self.api.create(pod)
         created = time.monotonic()
-        what, timeout = "an ordinary pod to be bound", self.settings.ordinary_wait
-        wait_until(lambda: name in self.pods.bound, what, timeout, interval=0.01)
-        self.last.ordinary_wait = max(self.last.ordinary_wait or 0, time.monotonic() - created)
-        self.api.delete("Pod", name)
+        self.wait_bound(pod)
+        waited = time.monotonic() - created
+        if waited > self.settings.ordinary_wait:
+            self.failures.append(f"{self.fault}: an ordinary pod waited {waited:.1f} s")
+        self.last.ordinary_wait = max(self.last.ordinary_wait or 0, waited)
+        self.api.delete("Pod", pod["metadata"]["name"])
 
     @contextmanager
     def recording_failure(self) -> Iterator[None]:
