@@ -13,7 +13,6 @@ from cluster.cli.options import ConfigFile, Kubeconfig, RedisUrl, SchedulerName,
 from cluster.kube.credentials import Credentials, CredentialsError
 from cluster.observe import logs
 from cluster.observe.logs import LogFormat, LogLevel
-from cluster.observe.tracing import TracingError
 from cluster.preflight import Refused
 from cluster.settings import Settings, SettingsError
 
@@ -113,5 +112,5 @@ def command(
         for warning in loaded.warnings:
             logging.getLogger("berth").warning("%s", warning)
         launch.run(settings, credentials, probes, page)
-    except (SettingsError, CredentialsError, TracingError, Refused) as error:
+    except (SettingsError, CredentialsError, Refused) as error:
         fail(str(error))

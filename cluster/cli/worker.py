@@ -7,7 +7,7 @@ from cluster.cli import shared
 from cluster.cli.options import ConfigFile, RedisUrl, SchedulerName, fail, option
 from cluster.observe import logs, metrics, probes
 from cluster.observe.logs import LogFormat, LogLevel
-from cluster.observe.tracing import Tracing, TracingError
+from cluster.observe.tracing import Tracing
 from workers.redis_server import UnsupportedRedis
 from workers.worker import Worker
 
@@ -38,10 +38,7 @@ def command(
     name = shared.identity(id)
     fingerprint = shared.configuration(config, scheduler_name).config.fingerprint if config else ""
     registry = metrics.new_registry()
-    try:
-        tracing = Tracing("berth-worker", name, metrics.dropped_spans(registry))
-    except TracingError as error:
-        fail(str(error))
+    tracing = Tracing("berth-worker", name, metrics.dropped_spans(registry))
     worker = Worker(address, keys, name, fingerprint, registry, task_timeout)
     if listen:
         listener = shared.listener("--listen", listen)

@@ -22,7 +22,8 @@ from typing import NamedTuple, Protocol
 import msgspec
 from msgspec.structs import replace
 
-FORMAT = 1
+FORMAT = 2
+"""The newest that this code reads. It writes format 1 whenever that can hold the log."""
 
 # An object's annotations may total 256 KiB; the rest is slack for one more batch entry.
 _MAX_BYTES = 240_000
@@ -48,8 +49,22 @@ class Intent(NamedTuple):
         return len(self.namespace) + len(self.name) + len(self.uid) + len(self.node) + 40
 
 
+class OpenGroup(NamedTuple):
+    """A group of pods that is being bound, and that a successor must finish."""
+
+    plugin: str
+    name: str
+    since: float  # wall-clock times. Safety does not rest on them.
+    deadline: float
+    roll_back: bool
+
+    @property
+    def size(self) -> int:
+        return len(self.plugin) + len(self.name) + 60
+
+
 class Log(msgspec.Struct, frozen=True):
-    format: int = FORMAT
+    format: int = 1
     epoch: int = 0
     token: str = ""
     watermark: int = 0
@@ -57,6 +72,8 @@ class Log(msgspec.Struct, frozen=True):
     intents: tuple[Intent, ...] = ()
     # The UID of the Lease that this was written to. A copy restored from a backup is out of date.
     lease: str = ""
+    # Format 2
+    groups: tuple[OpenGroup, ...] = ()
 
 
 class Stored(NamedTuple):
@@ -138,6 +155,7 @@ class CommitLog:
         on_trouble: Callable[[Unconfirmed], None] = lambda error: None,
     ) -> None:
         self.open: dict[str, Intent] = {}  # by pod UID, in order of decision
+        self.groups: dict[str, OpenGroup] = {}  # by name
         self._store = store
         self._pods = pods
         self._fences = fences
@@ -166,8 +184,9 @@ class CommitLog:
 
     @property
     def outdated(self) -> bool:
-        """The Lease lists intents that have all been closed since."""
-        return not self.open and bool(self._stored.log.intents)
+        """The Lease lists intents that have all been closed since, or groups that have been."""
+        stored = self._stored.log
+        return (not self.open and bool(stored.intents)) or len(stored.groups) > len(self.groups)
 
     async def claim(self, last_epoch: int = 0) -> None:
         """Swap in this term's token. From here on, no earlier leader can commit."""
@@ -191,6 +210,8 @@ class CommitLog:
 
     async def catch_up(self) -> list[Intent]:
         """See all that earlier leaders did. Returns their intents that may still be bound."""
+        for group in self._stored.log.groups:
+            self.open_group(group)
         if self.recovering:
             await self._recover()
             return []
@@ -209,6 +230,13 @@ class CommitLog:
         self.open[intent.uid] = intent
         self._bytes += intent.size
 
+    def open_group(self, group: OpenGroup) -> None:
+        self.groups[group.name] = group
+        self._bytes += group.size
+
+    def close_group(self, name: str) -> None:
+        self._bytes -= self.groups.pop(name).size
+
     def settle(self, uid: str) -> Intent | None:
         """Close the pod's intent if the watch has shown it changed or gone."""
         intent = self.open.get(uid)
@@ -225,6 +253,8 @@ class CommitLog:
         """Write the open intents. Their binds may be sent once this returns."""
         log = replace(
             self._stored.log,
+            format=2 if self.groups else 1,
+            groups=tuple(self.groups.values()),
             intents=tuple(self.open.values()),
             watermark=self._pods.watermark,
             recovering=False,

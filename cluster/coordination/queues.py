@@ -6,7 +6,7 @@ never the truth: when they may have lost something, they are reconciled with the
 
 import itertools
 import time
-from collections.abc import Container, Mapping
+from collections.abc import Callable, Container, Mapping
 from importlib.resources import files
 from typing import Any, Literal, NamedTuple
 
@@ -16,6 +16,7 @@ from msgspec.structs import replace
 
 from cluster.coordination.commit_log import CannotLead
 from workers.engine import RankedNode
+from workers.framework.groups import Rank
 from workers.keys import Keys
 from workers.model import Pod
 
@@ -67,10 +68,17 @@ class _Move(NamedTuple):
     history: str = ""
 
 
-def ticket_for(pod: Pod) -> str:
-    """Sorts by priority, then creation time, then arrival, since creation times are in seconds."""
-    rank = 2**31 - 1 - pod.priority
-    return f"{rank:08x}:{max(0, int(pod.created)):09x}:{pod.resource_version:016x}:{pod.uid}"
+def ticket_for(pod: Pod, group: Rank | None = None) -> str:
+    """Sorts by priority, then creation time, then arrival, since creation times are in seconds.
+
+    The members of a group have its priority and creation time, and its name for their arrival.
+    """
+    priority, created, arrival = pod.priority, pod.created, f"{pod.resource_version:016x}"
+    if group:
+        priority, created = group.priority, 0 if group.urgent else max(1, group.created)
+        arrival = "0" + group.name.encode().hex()
+    rank = min(max(2**31 - 1 - priority, 0), 2**32 - 1)
+    return f"{rank:08x}:{max(0, int(created)):09x}:{arrival}:{pod.uid}"
 
 
 def uid_of(ticket: str) -> str:
@@ -102,6 +110,7 @@ class Queues:
         initial_backoff: float = 1.0,
         max_backoff: float = 120.0,
         early_retry: bool = True,
+        rank: Callable[[Pod], Rank | None] = lambda pod: None,
     ) -> None:
         self.depths = Depths()
         self.suspect = True  # Redis may differ from what was sent to it
@@ -111,6 +120,7 @@ class Queues:
         self._token = token
         self._backoff = (initial_backoff, max_backoff)
         self._early_retry = early_retry
+        self._rank = rank
         self._script = client.register_script(_SCRIPT)
         self._tickets: dict[str, str] = {}
         self._moves: dict[str, _Move] = {}  # the latest for each ticket
@@ -130,7 +140,8 @@ class Queues:
         return max(0.0, self._ready_at - time.monotonic())
 
     def add(self, pod: Pod, seen_at: float, *, held: bool = False) -> None:
-        ticket = self._tickets.setdefault(pod.uid, ticket_for(pod))
+        if (ticket := self._tickets.get(pod.uid)) is None:
+            ticket = self._tickets[pod.uid] = ticket_for(pod, self._rank(pod))
         history = _text(History(enqueued=seen_at, since=seen_at))
         self._move(_Move("hold" if held else "add", ticket, 0, history))
 
@@ -143,12 +154,12 @@ class Queues:
         if ticket := self._tickets.pop(uid, None):
             self._moves[ticket] = _Move("drop", ticket)
 
-    def park(self, uid: str, history: History) -> None:
+    def park(self, uid: str, history: History, *, urgent: bool = False) -> None:
         """No node fits. The pod waits for `wake`, and then for the rest of its backoff."""
         history = replace(
             history, rejections=history.rejections + 1, errors=0, waiting_since=0.0, timed_from=0.0
         )
-        self._requeue("park", uid, history, history.rejections)
+        self._requeue("park", uid, history, 0 if urgent else history.rejections)
 
     def fail(self, uid: str, history: History) -> None:
         """The attempt ended in an error. The pod sits out its whole backoff."""
@@ -157,7 +168,7 @@ class Queues:
 
     def retry(self, uid: str, history: History) -> None:
         """The pod changed under its bind, which is nobody's fault. An idle leader retries early."""
-        self._requeue("retry", uid, replace(history, errors=0), history.attempts)
+        self._requeue("retry", uid, replace(history, errors=0), max(history.attempts, 1))
 
     def wake(self, uid: str) -> None:
         if (ticket := self._tickets.get(uid)) is None:
@@ -226,7 +237,7 @@ class Queues:
         self, verb: Literal["retry", "fail", "park"], uid: str, history: History, failures: int
     ) -> None:
         if ticket := self._tickets.get(uid):
-            backoff = backoff_seconds(max(failures, 1), *self._backoff)
+            backoff = backoff_seconds(failures, *self._backoff) if failures else 0.0
             history = replace(history, since=time.time(), backoff=backoff, parked=verb == "park")
             self._move(_Move(verb, ticket, int(backoff * 1000), _text(history)))
 

@@ -8,7 +8,7 @@ import msgspec
 import redis.asyncio
 
 from cluster.coordination.election import replica_of
-from cluster.coordination.queues import History, RecordedDecision, read_history, ticket_for, uid_of
+from cluster.coordination.queues import History, RecordedDecision, read_history, uid_of
 from workers import redis_server, registry
 from workers.keys import Keys
 from workers.model import Pod
@@ -163,7 +163,7 @@ class View:
         history = read_history(raw)
         for queue in ("unschedulable", "backoff", "active"):
             key = getattr(keys, queue)
-            pattern = f"{ticket_for(pod).rsplit(':', 2)[0]}:*"
+            pattern = f"*:{pod.uid}"
             async for ticket, due_ms in self._redis.zscan_iter(key, pattern, count=10_000):
                 if uid_of(ticket.decode(errors="replace")) != pod.uid:
                     continue

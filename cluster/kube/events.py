@@ -61,6 +61,14 @@ class EventRecorder:
         event = _new(victim, preemptor.scheduler_name, "Normal", "Preempted", "Preempting", note)
         self._enqueue(event)
 
+    def rolled_back(self, pod: Pod, why: str) -> None:
+        event = _new(pod, pod.scheduler_name, "Warning", "RolledBack", "Preempting", truncate(why))
+        self._enqueue(event)
+
+    def warn(self, pod: Pod, note: str) -> None:
+        event = _new(pod, pod.scheduler_name, "Warning", "Ignored", "Scheduling", truncate(note))
+        self._enqueue(event)
+
     def waiting(self, pod: Pod, note: str) -> None:
         event = _new(pod, pod.scheduler_name, "Warning", "WaitingToBind", "Binding", truncate(note))
         self._enqueue(event)

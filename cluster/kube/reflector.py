@@ -1,6 +1,7 @@
 """Lists one kind, then follows its watch for as long as the process lives."""
 
 import asyncio
+import contextlib
 import logging
 import random
 import time
@@ -15,6 +16,7 @@ from workers.outage import Outage, describe
 
 _log = logging.getLogger("berth")
 LOOK_AGAIN_EVERY = 10.0  # for an optional kind that is absent or broken
+ABSENT, UNKNOWN = 0, -1  # in place of a list's version
 _FIRST_PAUSE = 0.05
 _LONGEST_PAUSE = 1.0
 _GONE = 410
@@ -53,6 +55,7 @@ class Reflector:
         self._listed = False
         self._absent = False
         self._trouble_logged = False
+        self._wanted = asyncio.Event()
         self._attempt: asyncio.Task[None] | None = None
 
     @property
@@ -71,6 +74,10 @@ class Reflector:
         if self._attempt and self._version is not None:
             self._doubted = True
             self._attempt.cancel()
+
+    def look_again(self) -> None:
+        """For a kind that was absent: do not sit out the pause."""
+        self._wanted.set()
 
     def relist(self) -> None:
         """Abandon whatever is on its way, and start again from a consistent list."""
@@ -94,7 +101,10 @@ class Reflector:
                 self._failed(error)
                 patient = self.kind.optional and error.status not in (0, _GONE)
                 pause = min(pause, LOOK_AGAIN_EVERY if patient else _LONGEST_PAUSE)
-                await asyncio.sleep(max(error.retry_after, pause * random.uniform(0.5, 1)))
+                await asyncio.sleep(error.retry_after)
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(self._wanted.wait(), pause * random.uniform(0.5, 1))
+                self._wanted.clear()
                 pause *= 2
 
     def _failed(self, error: ApiError) -> None:
@@ -120,12 +130,12 @@ class Reflector:
         await asyncio.sleep(resources.OPTIONAL_WAIT)
         if not self._listed:
             self._log_trouble("no list in time, so it counts as empty for now")
-            self._sink.listed(self.kind.name, [], 0)
+            self._sink.listed(self.kind.name, [], UNKNOWN)
 
     def _found_absent(self, error: ApiError) -> None:
+        self._sink.listed(self.kind.name, [], ABSENT)
         if not self._absent:
             self._absent = self._listed = True
-            self._sink.listed(self.kind.name, [], 0)
             _log.info("Going on without any %s: %s", self.kind.name, describe(error))
 
     async def _follow(self) -> None:

@@ -86,12 +86,17 @@ class Writer:
     async def patch_status(self, pod: Pod, status: Object) -> None:
         await self.patch(Patch(f"{_path(pod)}/status", {"status": status}, _exactly(pod)))
 
-    async def mark_preempted(self, victim: Pod, scheduler_name: str) -> None:
+    async def mark_preempted(
+        self,
+        victim: Pod,
+        scheduler_name: str,
+        why: str = "preempting to accommodate a higher priority pod",
+    ) -> None:
         condition = {
             "type": "DisruptionTarget",
             "status": "True",
             "reason": "PreemptionByScheduler",
-            "message": f"{scheduler_name}: preempting to accommodate a higher priority pod",
+            "message": f"{scheduler_name}: {why}",
             "observedGeneration": victim.generation,
             "lastTransitionTime": timestamp(),
         }

@@ -15,7 +15,7 @@ from typing import NamedTuple, cast
 
 from cluster.coordination.commit_log import Intent
 from cluster.kube.client import ApiClient
-from cluster.kube.reflector import Reflector
+from cluster.kube.reflector import ABSENT, Reflector
 from workers.engine import Engine, SchedulerConfig
 from workers.model import Pod, Record
 from workers.outage import Outage
@@ -24,6 +24,7 @@ from workers.state.overrun import PLUGIN_FAULTS, Unlimited
 _log = logging.getLogger("berth")
 _EVENTS_PER_TURN = 256
 _SECONDS_PER_TURN = 0.01
+_ABSENT_FOR = 0.25  # how long a look at an absent kind counts as fresh
 INBOX_LIMIT = 10_000  # events, past which the watches are not read; a list arrives whole
 
 
@@ -64,8 +65,13 @@ class Cache:
         self._applied = asyncio.Event()
         self._profiles = config.profiles
         self._inbox: deque[_Event | _Mark] = deque()
-        self._unlisted = set(self.reflectors)
+        kinds = config.kinds.values()
+        self._needed = {kind.name: asyncio.Event() for kind in kinds if kind.only_with}
+        self._unlisted = self.reflectors.keys() - self._needed.keys()
+        self._absent_at: dict[str, float] = {}  # when an optional kind was last found absent
+        self._unsure: dict[str, set[str]] = {}  # by such a kind, the UIDs of pods that name it
         self._not_rehearsed = ""
+        self._ever_synced = False
         self._pod_lists_received = 0
         self._pod_lists_applied = 0
 
@@ -76,8 +82,17 @@ class Cache:
     def pod(self, key: str) -> Pod | None:
         return cast("Pod | None", self.engine.get("Pod", key))
 
+    def unplaced(self, uid: str) -> Pod | None:
+        """A pod of ours that has no node, be it pending or gated."""
+        return self.pending[uid][0] if uid in self.pending else self.gated.get(uid)
+
     async def run(self) -> None:
-        await asyncio.gather(*(reflector.run() for reflector in self.reflectors.values()))
+        await asyncio.gather(*(self._follow(reflector) for reflector in self.reflectors.values()))
+
+    async def _follow(self, reflector: Reflector) -> None:
+        if reflector.kind.only_with:
+            await self._needed[reflector.kind.name].wait()
+        await reflector.run()
 
     async def apply(self) -> None:
         """Apply what has arrived so far. That never ends inside a list, which arrives whole."""
@@ -181,12 +196,38 @@ class Cache:
             for key in self.engine.records(mark.kind).keys() - mark.keys:
                 self._change(mark.kind, key, None, 0)
             self._unlisted.discard(mark.kind)
+            self._note_served(mark.kind, served=mark.version != ABSENT)
         if mark.kind == "Pod":
             if mark.keys is not None:
                 self._pod_lists_applied += 1
                 # Lower than before only if etcd was restored.
                 self.watermark = min(max(self.watermark, mark.newest), mark.version)
             self.position = mark.version
+
+    def _note_served(self, kind: str, *, served: bool) -> None:
+        self.engine.set_served(kind, served=served)
+        if served:
+            self._absent_at.pop(kind, None)
+            for name, needed in self._needed.items():
+                if kind in self.reflectors[name].kind.only_with and not needed.is_set():
+                    needed.set()
+                    if not self._ever_synced:
+                        self._unlisted.add(name)
+        else:
+            self._absent_at[kind] = time.monotonic()
+        self._ever_synced = self.synced
+        for uid in self._unsure.pop(kind, ()):
+            if pod := self.gated.get(uid):
+                self.track(pod)
+
+    def _names_a_kind_that_may_be_new(self, pod: Pod) -> bool:
+        """A CRD and its first pods are often applied together, so such a pod waits for a look."""
+        kind = pod.membership.kind if pod.membership else ""
+        if kind not in self._absent_at or time.monotonic() - self._absent_at[kind] < _ABSENT_FOR:
+            return False
+        self._unsure.setdefault(kind, set()).add(pod.uid)
+        self.reflectors[kind].look_again()
+        return True
 
     def _change(self, kind: str, key: str, record: Record | None, version: int) -> None:
         old = self.engine.get(kind, key)
@@ -212,7 +253,9 @@ class Cache:
         known = self.pending.pop(pod.uid, None)
         if self.gated.pop(pod.uid, None):
             self.engine.forget_gate(pod.uid)
-        if waits and self.engine.gate(pod):
+        if waits and (
+            self.engine.gate(pod) or (not known and self._names_a_kind_that_may_be_new(pod))
+        ):
             self.gated[pod.uid] = pod
         elif waits:
             # Creation times are whole seconds, so they serve only for pods older than the watch.

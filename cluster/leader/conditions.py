@@ -81,8 +81,7 @@ class Conditions:
     def check(self, uid: str) -> None:
         if uid not in self._wanted or uid in self._queued:
             return
-        if pending := self._cache.pending.get(uid):
-            pod, _ = pending
+        if pod := self._cache.unplaced(uid):
             self._queued.add(uid)
             self._queue.submit(pod.namespace, partial(self._write, uid, pod.key))
 
@@ -103,10 +102,8 @@ class Conditions:
             self._pauses.pop(uid, None)
 
     async def _patch(self, uid: str) -> None:
-        if pending := self._cache.pending.get(uid):
-            pod, _ = pending
-            if status := self.due(pod):
-                await self._writer.patch_status(pod, status)
+        if (pod := self._cache.unplaced(uid)) and (status := self.due(pod)):
+            await self._writer.patch_status(pod, status)
 
     def _pause(self, uid: str) -> None:
         def check_again() -> None:

@@ -68,6 +68,7 @@ class Cycle:
     async def once(self) -> trace.SpanContext | None:
         """One cycle. Returns its span's context, or None if there was nothing to do."""
         intake = self.intake
+        self._cache.engine.set_time(time.time())
         await self._cache.apply()
         self._outcomes.wake()
         started = time.time()
@@ -94,7 +95,7 @@ class Cycle:
         intake = self.intake
         timeout = min(intake.exchange_in(), WINDOW_PATIENCE)
         if intake.room():
-            timeout = 0 if self._outcomes.slow_lane.pods else timeout
+            timeout = 0 if self._outcomes.slow_lane.pods or self._outcomes.go_first else timeout
             timeout = min(timeout, self._outcomes.waits.check_in())
         if self._log.outdated and time.monotonic() - intake.scheduled_at > _TIDY_LOG_AFTER:
             await self._commit()
@@ -117,9 +118,13 @@ class Cycle:
             if wait.error:
                 self._outcomes.failed(wait.attempt, wait.error)
             else:
-                self._window.open(intent_for(wait.attempt.pod, wait.placed.node))
+                self._open(wait.attempt, wait.placed)
                 placed.append(wait.attempt)
         return placed
+
+    def _open(self, attempt: Attempt, placed: Placed) -> None:
+        self._outcomes.groups.opening(attempt.pod, placed.group)
+        self._window.open(intent_for(attempt.pod, placed.node))
 
     def _may_bind_in(self, namespace: str) -> bool:
         return not self._log.full and self._window.free_for(namespace) > 0
@@ -136,7 +141,11 @@ class Cycle:
                 batch = engine.plan(pods, for_seconds(_PLAN_FOR_AT_MOST))
                 planned_in = time.monotonic() - started
                 span.set_attribute("berth.classes", len(batch.classes))
-                answers = await self._fanout.evaluate(batch)
+                if batch.groups:
+                    confirmed = self._outcomes.groups.confirm(batch)
+                    answers, _ = await asyncio.gather(self._fanout.evaluate(batch), confirmed)
+                else:
+                    answers = await self._fanout.evaluate(batch)
         except (Exception, Overrun) as error:
             if len(attempts) == 1:
                 self._fail_unexpectedly(attempts[0], error)
@@ -188,15 +197,19 @@ class Cycle:
         self, decisions: list[Decision], undecided: dict[str, Attempt], placed: list[Attempt]
     ) -> bool:
         """False if that met a bug."""
-        sound = True
+        sound, refused = True, []
+        together = self._outcomes.waits.holds_back(decisions)
         for decision in decisions:
             attempt = undecided.pop(decision.pod.uid, None) or self._draw_in(decision.pod)
             try:
-                if self._act_on(attempt, decision, grouped=len(decisions) > 1):
+                if self._act_on(attempt, decision, wait=together):
                     placed.append(attempt)
+                elif isinstance(decision, Unschedulable):
+                    refused.append((attempt, decision))
             except Exception as error:
                 self._fail_unexpectedly(attempt, error)
                 sound = False
+        self._outcomes.decided(decisions, refused)
         return sound
 
     def _draw_in(self, pod: Pod) -> Attempt:
@@ -217,15 +230,15 @@ class Cycle:
         except Exception:  # the room is released and the pod queued before anything is reported
             _log.exception("Reporting that failed too.")
 
-    def _act_on(self, attempt: Attempt, decision: Decision, *, grouped: bool) -> bool:
+    def _act_on(self, attempt: Attempt, decision: Decision, *, wait: bool) -> bool:
         """True if the pod now has an intent."""
         self._metrics.algorithm_seconds.observe(time.time() - attempt.started)
         if isinstance(decision, Placed):
             record = self._outcomes.placed(attempt, decision)
-            if decision.waits or (grouped and not self._may_bind_in(attempt.pod.namespace)):
+            if wait or (decision.group and not self._may_bind_in(attempt.pod.namespace)):
                 self._outcomes.waits.begin(attempt, decision, record)
                 return False
-            self._window.open(intent_for(attempt.pod, decision.node))
+            self._open(attempt, decision)
             return True
         if isinstance(decision, Unschedulable):
             self._outcomes.unschedulable(attempt, decision)

@@ -5,6 +5,7 @@ import time
 from cluster.coordination.queues import Depths
 from cluster.leader.services import Services
 from cluster.leader.term import Term
+from workers.model import KINDS
 
 
 def refresh(services: Services, term: Term | None, stale: dict[str, float]) -> None:
@@ -31,12 +32,15 @@ def refresh(services: Services, term: Term | None, stale: dict[str, float]) -> N
     bindings = term.outcomes.binder.bindings if term else {}
     metrics.open_intents.set(len(bindings))
     metrics.oldest_intent.set(next((now - binding.opened for binding in bindings.values()), 0))
+    metrics.open_groups.set(len(term.log.groups) if term else 0)
     metrics.slow_binds.set(term.outcomes.window.overdue if term else 0)
     metrics.unfenced.set(term.fencer.count_unfenced() if term else 0)
     assumed = len(bindings) + waiting
     unplaced = len(cache.pending) + len(cache.gated) - assumed
     for name, watched in services.settings.config.kinds.items():
-        metrics.cache_size.labels(watched.plural).set(len(cache.engine.records(name)))
+        metrics.cache_size.labels(watched.plural if name in KINDS else name).set(
+            len(cache.engine.records(name))
+        )
     metrics.cache_size.labels("pods").set(len(cache.engine.records("Pod")) - unplaced)
     metrics.cache_size.labels("assumed_pods").set(assumed)
 

@@ -81,6 +81,8 @@ class Intake:
 
     async def next_pods(self) -> list[tuple[str, History]]:
         """The queue's next pods, and deferred ones whose turn has come. Neither starves."""
+        if self._outcomes.go_first:
+            return await self._unfinished_groups()
         if self._slow_lane.pods and self._is_slow_lanes_turn():
             return self._slow_lane.take(self.room())
         resumed: list[tuple[str, History]] = []
@@ -90,9 +92,27 @@ class Intake:
         popped = await self._pop(leaving_room_for=len(resumed))
         return [entry for entry in popped if not self._defer(*entry)] + resumed
 
+    async def _unfinished_groups(self) -> list[tuple[str, History]]:
+        """Their members held room in the last leader's memory, so nobody may go before them."""
+        if self._queues.suspect:
+            await self.reconcile()
+        if self._queues.suspect or not self.room():
+            return []
+        first = self._outcomes.go_first
+        taken: list[tuple[str, History]] = []
+        while first and not taken:  # one member brings the rest of its group along
+            uid = first.pop()
+            if (pending := self._cache.pending.get(uid)) and uid not in self._outcomes:
+                pod, since = pending
+                self._queues.add(pod, since, held=True)
+                taken.append((uid, History(enqueued=since, since=since)))
+        return taken
+
     def put_back(self, attempts: Iterable[Attempt]) -> None:
         """These were taken for a batch, and not decided."""
         for attempt in attempts:
+            if attempt.woken:
+                self._outcomes.woken_at[attempt.pod.uid] = attempt.woken
             history = replace(attempt.history, attempts=attempt.history.attempts - 1)
             if not self._slow_lane.admit(attempt.pod, history):
                 self._queues.add(attempt.pod, history.enqueued)

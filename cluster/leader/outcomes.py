@@ -1,5 +1,6 @@
 """What becomes of a pod after a decision, a failure or a change: its queue, status and events."""
 
+import heapq
 import logging
 import time
 from collections import Counter, deque
@@ -14,18 +15,20 @@ from cluster.leader.binder import Binder, Binding
 from cluster.leader.cache import for_seconds
 from cluster.leader.conditions import Conditions, Wanted
 from cluster.leader.fencer import Fencer
-from cluster.leader.preemption import EvictionFailed, Evictor
+from cluster.leader.groups import Groups
+from cluster.leader.preemption import EvictionFailed, Evictor, Nominee
 from cluster.leader.scope import Scope
 from cluster.leader.services import Services
 from cluster.leader.slow_lane import SlowLane
 from cluster.leader.waits import Waits
 from cluster.leader.window import Window
 from cluster.observe.pod_trace import PodTrace
-from workers.engine import Placed, Unschedulable
+from workers.engine import Decision, Placed, Unschedulable
 from workers.model import Pod
 
 _log = logging.getLogger("berth")
 _WAKE_FOR_AT_MOST = 0.02  # in one cycle; the engine goes on from there in the next
+_REPORT_GATES_AFTER = 1.0  # a gang's first pods wait a moment for its last, which is no news
 _PARKED_AT_MOST = 300.0  # in case a change that helped was not recognised
 
 
@@ -53,7 +56,11 @@ class Outcomes:
         self._queues = queues
         self._scope = scope
         self._evictor = Evictor(services, self.conditions, scope)
+        self.groups = Groups(services, log, self._evictor, scope)
+        self.go_first: list[str] = []  # UIDs
         self._fencer = fencer
+        self._timers: list[tuple[float, str]] = []  # a heap of when to wake which pod
+        self._gates_to_report: dict[str, float] = {}  # when, by UID, soonest first
         self._parked: dict[str, _Parked] = {}  # oldest first
         self._preempting: dict[str, Attempt] = {}  # each pod's latest attempt that chose victims
         self._stopped_evictions: deque[tuple[Attempt, str]] = deque()
@@ -101,25 +108,45 @@ class Outcomes:
         _log.debug(
             "%s is unschedulable: %s", pod.key, message, extra={"trace_id": attempt.trace.id}
         )
-        self._queues.park(pod.uid, attempt.history)
+        rank = self._engine.rank(pod) if decision.group else None
+        self._queues.park(pod.uid, attempt.history, urgent=bool(rank and rank.urgent))
         self._metrics.incoming.labels("unschedulable", "ScheduleAttemptFailure").inc()
         self._parked[pod.uid] = _Parked(time.monotonic(), pod.scheduler_name, decision.plugins)
         self._events.failed(pod, message)
-        self.conditions.want(pod.uid, Wanted("Unschedulable", message, decision.nominated_node))
+        self.conditions.want(pod.uid, Wanted(decision.reason, message, decision.nominated_node))
         for displaced in decision.displaced:
             self.conditions.want(displaced.uid, Wanted(nominated_node=""))
         if decision.preemption_tried:
             self._metrics.preemptions.inc()
-        if decision.victims and decision.nominated_node:
-            self._metrics.victims.observe(len(decision.victims))
-            self._preempting[pod.uid] = attempt
-            self._scope.create_task(self._evict(attempt, decision.nominated_node, decision.victims))
+        if decision.retry_after:
+            heapq.heappush(self._timers, (time.monotonic() + decision.retry_after, pod.uid))
+
+    def decided(
+        self, transaction: list[Decision], refused: list[tuple[Attempt, Unschedulable]]
+    ) -> None:
+        """After each of its pods has been dealt with: what concerns them all."""
+        first = transaction[0]
+        if isinstance(first, Placed | Unschedulable) and first.group:
+            placed = len(refused) < len(transaction)
+            self._metrics.group_attempts.labels("placed" if placed else "refused").inc()
+        evicting = [(attempt, each) for attempt, each in refused if each.victims]
+        if evicting:
+            nominees = [(attempt, each.nominated_node or "") for attempt, each in evicting]
+            victims = evicting[0][1].victims
+            self._metrics.victims.observe(len(victims))
+            self._preempting.update({attempt.pod.uid: attempt for attempt, _ in nominees})
+            self._scope.create_task(self._evict(nominees, victims))
+
+    def take_over(self) -> None:
+        self.go_first = [pod.uid for pod in self.groups.inherit()]
+        for pod in self._services.cache.gated.values():
+            self._report_gate(pod.uid)
 
     def failed(self, attempt: Attempt, message: str) -> None:
         """Never `Unschedulable`, on which autoscalers buy nodes."""
         pod = attempt.pod
         self.popped(pod.uid)
-        self.waits.by_uid.pop(pod.uid, None)
+        self.waits.drop(pod.uid)
         self._engine.release(pod.uid)
         self._engine.clear_nomination(pod.uid)
         self._queues.fail(pod.uid, attempt.history)
@@ -149,7 +176,16 @@ class Outcomes:
             self._abandon(self.binder.abandoned.popleft())
         for pod in self._engine.woken(for_seconds(_WAKE_FOR_AT_MOST)):
             self._wake(pod.uid, "ClusterEvent")
-        overdue = time.monotonic() - _PARKED_AT_MOST
+        self.groups.check()
+        now = time.monotonic()
+        while self._gates_to_report and next(iter(self._gates_to_report.values())) < now:
+            del self._gates_to_report[uid := next(iter(self._gates_to_report))]
+            self._report_gate(uid)
+        while self._timers and self._timers[0][0] < now:
+            _, uid = heapq.heappop(self._timers)
+            self._engine.unpark(uid)
+            self._wake(uid, "UnschedulableTimeout")
+        overdue = now - _PARKED_AT_MOST
         while self._parked and self._parked[uid := next(iter(self._parked))].since < overdue:
             self._engine.unpark(uid)
             self._wake(uid, "UnschedulableTimeout")
@@ -166,27 +202,43 @@ class Outcomes:
         elif not pending:
             if uid in self._queues or binding:
                 self._leave(pod, binding, gone)
+            else:  # it may have been gated
+                self.conditions.forget(uid)
+                self._events.forget(uid)
             if gone and pod.scheduler_name in self._services.settings.config.profiles:
                 self._queues.record(uid, None)
         elif binding and binding.attempt:
             if binding.error:
                 self.failed(binding.attempt, binding.error)
             else:
+                binding.attempt.trace.confirmed(time.time())
                 self._queues.retry(uid, binding.attempt.history)
         elif binding or uid not in self._queues:
             self._queues.add(*pending)
             self._metrics.incoming.labels("active", "UnscheduledPodAdd").inc()
+            for warning in self._engine.warnings(pod):
+                self._events.warn(pod, warning)
         else:
             self.conditions.check(uid)
+        if binding and pending:
+            self.groups.released(uid, binding.intent.node)
 
     def _hold_back(self, pod: Pod) -> None:
         if pod.uid not in self._log.open:
             self._dequeue(pod.uid)
-        if not pod.gated:  # the API server reports its own gates
-            self._events.failed(pod, self._engine.gate_of(pod.uid))
+        self._gates_to_report.setdefault(pod.uid, time.monotonic() + _REPORT_GATES_AFTER)
+
+    def _report_gate(self, uid: str) -> None:
+        pod, gate = self._services.cache.gated.get(uid), self._engine.gate_of(uid)
+        if pod and gate and not pod.gated:  # the API server reports its own gates
+            shown = pod.scheduled_condition
+            if not (shown and shown.message == gate.reason):
+                self._events.failed(pod, gate.reason)
+            if gate.condition:
+                self.conditions.want(uid, Wanted(gate.condition, gate.reason, ""))
 
     def _dequeue(self, uid: str) -> None:
-        if self.waits.by_uid.pop(uid, None):
+        if self.waits.drop(uid):
             self._engine.release(uid)
         self._queues.drop(uid)
         self.undefer(uid)
@@ -220,14 +272,15 @@ class Outcomes:
             self._queues.wake(uid)
             self._metrics.incoming.labels("active", event).inc()
 
-    async def _evict(self, attempt: Attempt, node: str, victims: tuple[Pod, ...]) -> None:
+    async def _evict(self, nominees: list[Nominee], victims: tuple[Pod, ...]) -> None:
         problem = ""
         try:
-            if await self._evictor.evict(attempt, node, victims):
+            if await self._evictor.evict(nominees, victims):
                 return
         except EvictionFailed as failure:
             problem = str(failure)
-        self._stopped_evictions.append((attempt, problem))  # a cycle may be under way
+        # A cycle may be under way.
+        self._stopped_evictions.extend((attempt, problem) for attempt, _ in nominees)
         self._services.cache.interrupt_wait()
 
     def _eviction_stopped(self, attempt: Attempt, problem: str) -> None:

@@ -3,7 +3,9 @@
 import asyncio
 import logging
 import time
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from functools import partial
+from typing import TypeVar, cast
 
 from cluster.kube.client import ApiError, retried
 from cluster.leader.attempt import Attempt
@@ -19,6 +21,11 @@ _PER_NAMESPACE = 64
 _CONFLICTS_AT_MOST = 10
 _WAIT_FOR_THE_WATCH = 2.0
 _LOOK_EVERY = 0.01
+_VICTIMS_NAMED = 64
+
+T = TypeVar("T")
+Nominee = tuple[Attempt, str]
+"""A preemptor's attempt, and the node that it is nominated to."""
 
 
 class EvictionFailed(Exception):
@@ -33,32 +40,51 @@ class Evictor:
         self._conditions = conditions
         self._queue = WriteQueue(scope, slots=_SLOTS, per_namespace=_PER_NAMESPACE)
 
-    async def evict(self, attempt: Attempt, node: str, victims: tuple[Pod, ...]) -> bool:
-        """False if the preemptor stopped waiting for the node first. Raises EvictionFailed."""
-        preemptor, started, problem = attempt.pod, time.time(), ""
-        names = ", ".join(victim.key for victim in victims)
+    async def evict(self, nominees: Sequence[Nominee], victims: Sequence[Pod]) -> bool:
+        """False if a nominee stopped waiting for its node first. Raises EvictionFailed."""
+        (attempt, node), started, problem = nominees[0], time.time(), ""
+        names = ", ".join(victim.key for victim in victims[:_VICTIMS_NAMED])
+
+        def wanted() -> bool:
+            return all(self._waiting(each.pod, its_node) for each, its_node in nominees)
+
         try:
-            # The nomination goes first, so that a successor keeps the room that is being made.
-            if not await self._nominate(preemptor, node):
+            # The nominations go first, so that a successor keeps the room that is being made.
+            nominating = (self._nominate(each.pod, its_node) for each, its_node in nominees)
+            if not all(await _all_of(nominating)):
                 return False
             _log.info(
                 "Preempting %s on %s for %s.",
                 names,
                 node,
-                preemptor.key,
+                attempt.pod.key,
                 extra={"trace_id": attempt.trace.id},
             )
-            for victim in victims:
-                evict_one = partial(self._evict_one, victim, preemptor, node)
-                if error := await self._queue.submit(victim.namespace, evict_one):
-                    raise EvictionFailed(f"preempting {victim.key}: {error}")
-            return self._waiting(preemptor, node) is not None
+            evicting = (self._preempt(victim, attempt.pod, node, wanted) for victim in victims)
+            await _all_of(evicting)
+            return wanted()
         except EvictionFailed as failure:
             problem = str(failure)
             raise
         finally:
             attributes = {"k8s.node.name": node, "berth.victims": names}
             attempt.trace.span("preempt", started, time.time(), {**attributes}, error=problem)
+
+    async def roll_back(self, members: Sequence[Pod], why: str) -> None:
+        """Delete the bound members of a group. The caller tries again for any that remain."""
+
+        async def delete(member: Pod) -> None:
+            try:
+                await retried(self._writer.mark_preempted, member, member.scheduler_name, why)
+                await retried(self._writer.delete, member)
+            except ApiError as error:
+                if not _gone(error):
+                    _log.warning("Cannot delete %s: %s", member.key, error)
+            else:
+                self._events.rolled_back(member, why)
+
+        await _all_of(self._queue.submit(pod.namespace, partial(delete, pod)) for pod in members)
+        await asyncio.sleep(_WAIT_FOR_THE_WATCH)
 
     def _waiting(self, preemptor: Pod, node: str) -> Pod | None:
         """The preemptor as it is now, if it still waits for room on the node."""
@@ -96,20 +122,36 @@ class Evictor:
         while self._cache.pod(pod.key) is pod and time.monotonic() < deadline:  # noqa: ASYNC110
             await asyncio.sleep(_LOOK_EVERY)
 
-    async def _evict_one(self, victim: Pod, preemptor: Pod, node: str) -> ApiError | None:
+    async def _preempt(
+        self, victim: Pod, preemptor: Pod, node: str, wanted: Callable[[], bool]
+    ) -> None:
         async def mark_and_delete() -> None:
-            # A webhook can make either write take long, so the need is checked before each.
-            if self._waiting(preemptor, node):
+            # A webhook can make either write take long, so the need is checked before each. Once
+            # a gang has lost a member, though, the rest of it is of no use to anyone.
+            if victim.membership or wanted():
                 await self._writer.mark_preempted(victim, preemptor.scheduler_name)
-            if self._waiting(preemptor, node):
+            if victim.membership or wanted():
                 await self._writer.delete(victim)
-                self._events.preempted(victim, preemptor, node)
+                self._events.preempted(victim, preemptor, victim.node_name or node)
 
-        try:
-            await retried(mark_and_delete)
-        except ApiError as error:
-            return None if _gone(error) else error
-        return None
+        async def write() -> ApiError | None:
+            try:
+                await retried(mark_and_delete)
+            except ApiError as error:
+                return None if _gone(error) else error
+            return None
+
+        if error := await self._queue.submit(victim.namespace, write):
+            raise EvictionFailed(f"preempting {victim.key}: {error}")
+
+
+async def _all_of(jobs: Iterable[Awaitable[T]]) -> list[T]:
+    """Lets every job end before it raises the first one's failure."""
+    results = await asyncio.gather(*jobs, return_exceptions=True)
+    for result in results:
+        if isinstance(result, BaseException):
+            raise result
+    return cast("list[T]", results)
 
 
 def _gone(error: ApiError) -> bool:

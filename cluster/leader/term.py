@@ -18,6 +18,7 @@ from cluster.leader.fencer import Fencer
 from cluster.leader.outcomes import Outcomes
 from cluster.leader.scope import Scope
 from cluster.leader.services import Services
+from cluster.leader.statuses import Statuses
 from workers import __version__
 
 _log = logging.getLogger("berth")
@@ -48,6 +49,7 @@ class Term:
             initial_backoff=config.initial_backoff,
             max_backoff=config.max_backoff,
             early_retry=settings.early_retry,
+            rank=services.cache.engine.rank,
         )
         self.fanout = FanOut(
             services.redis,
@@ -98,6 +100,7 @@ class Term:
         await asyncio.sleep(0)  # the first binds get the connections that are already open
         self.outcomes.binder.give_up_inherited()
         self._scope.create_task(self.fanout.run())
+        self._scope.create_task(Statuses(self._services, self._scope).run())
         await self._cycle.run()
 
     async def _take_over(self) -> None:
@@ -119,6 +122,7 @@ class Term:
                     services.cache.engine.reserve(pod, intent.node)
                 self.outcomes.binder.inherit(intent)
             services.cache.on_pod = self.outcomes.pod_changed
+            self.outcomes.take_over()
             with _tracer.start_as_current_span("reconcile"):
                 await self._cycle.intake.reconcile()
             _log.info(

@@ -19,9 +19,10 @@ from cluster.leader.attempt import Attempt
 from cluster.leader.scope import Scope
 from cluster.leader.services import Services
 from cluster.leader.write_queue import WriteQueue
-from workers.engine import Placed
+from workers.engine import Decision, Placed
 from workers.framework.points import Failure, Waiting
 from workers.outage import describe
+from workers.state.containers import SetsByKey
 
 _CHECK_EVERY = 0.1
 _CHECK_FOR_AT_MOST = 0.02
@@ -41,6 +42,10 @@ class Wait:
     span: str = Waiting("").span
     error: str = ""
 
+    @property
+    def group(self) -> str:
+        return self.placed.group.name if self.placed.group else ""
+
 
 class Waits:
     """Times are the wall clock's, since a wait's age is kept in Redis for the next leader."""
@@ -53,6 +58,8 @@ class Waits:
         self._queues = queues
         self._writes = WriteQueue(scope, slots=_SLOTS, per_namespace=_PER_NAMESPACE)
         self._checked_at = 0.0
+        # By group, the members that hold the others back. None is bound until all are ready.
+        self._unready: SetsByKey[str, str] = SetsByKey()
 
     def oldest(self) -> float:
         """Seconds for which any of the pods has been waiting, earlier attempts included."""
@@ -63,6 +70,28 @@ class Waits:
     def check_in(self) -> float:
         """Seconds until `finished` looks again."""
         return self._checked_at + _CHECK_EVERY - time.monotonic() if self.by_uid else float("inf")
+
+    def holds_back(self, transaction: list[Decision]) -> bool:
+        """Whether its pods must wait, as they all do if one of their group must."""
+        for decision in transaction:
+            if isinstance(decision, Placed) and (
+                decision.waits or (decision.group and decision.group.name in self._unready)
+            ):
+                return True
+        return False
+
+    def drop(self, uid: str) -> bool:
+        """The pod gives its room up. If that is before its group's binds, so do the others."""
+        if (wait := self.by_uid.pop(uid, None)) is None:
+            return False
+        if wait.group in self._unready:
+            self._unready.remove(wait.group, uid)
+            error = f"{wait.attempt.pod.name}, of the same group: {wait.error or 'it has left'}"
+            for other in self.by_uid.values():
+                if other.group == wait.group:
+                    other.error = other.error or error
+                    self._unready.remove(wait.group, other.attempt.pod.uid)
+        return True
 
     def begin(self, attempt: Attempt, placed: Placed, record: RecordedDecision) -> None:
         now, history, pod = time.time(), attempt.history, attempt.pod
@@ -76,6 +105,8 @@ class Waits:
         wait = self.by_uid[pod.uid] = Wait(
             attempt, placed, record, bool(placed.writes), first_event
         )
+        if placed.waits and wait.group:
+            self._unready.add(wait.group, pod.uid)
         if placed.writes:
             self._writes.submit(pod.namespace, partial(self._write, wait))
 
@@ -87,7 +118,10 @@ class Waits:
         for uid in list(self.by_uid):
             wait = self.by_uid[uid] = self.by_uid.pop(uid)
             if self._is_over(wait, may_bind_in):
-                del self.by_uid[uid]
+                if wait.error:
+                    self.drop(uid)
+                else:
+                    del self.by_uid[uid]
                 self._finish(wait)
                 yield wait
             if time.monotonic() - self._checked_at > _CHECK_FOR_AT_MOST:
@@ -100,7 +134,10 @@ class Waits:
             wait.error = progress.message
         elif isinstance(progress, Waiting):
             self._keep_waiting(wait, progress)
-        elif not wait.writing and may_bind_in(pod.namespace):
+        elif not wait.writing:
+            self._unready.remove(wait.group, pod.uid)
+            if wait.group in self._unready or not may_bind_in(pod.namespace):
+                return False
             if problem := self._engine.recheck(pod.uid):
                 wait.error = f"after waiting, the pod no longer fits {wait.placed.node}: {problem}"
             return True

@@ -98,6 +98,9 @@ class Metrics:
         self.binds = counter("berth_binds", "Bind requests, by result.", "result")
         self.open_intents = gauge("berth_open_intents", "Committed binds not yet seen settled.")
         self.oldest_intent = gauge("berth_oldest_intent_age_seconds", "Age of the oldest of them.")
+        self.open_groups = gauge("berth_open_groups", "Gangs that are partly bound.")
+        self.group_attempts = counter("berth_group_attempts", "Decisions on gangs.", "result")
+        self.group_results = counter("berth_groups", "Gangs whose binding is over.", "result")
         self.slow_binds = gauge("berth_slow_binds", "Binds that the API server is slow to answer.")
         self.unfenced = gauge("berth_unfenced_pods", "Pods that the leader has failed to fence.")
         self.oldest_waiting = gauge(
@@ -134,6 +137,8 @@ class Metrics:
         # A series that first appears at 1 is invisible to rate().
         for cause in FALLBACK_CAUSES:
             self.fallbacks.labels(cause)
+        for result in ("whole", "rolled_back", "short", "deleted"):
+            self.group_results.labels(result)
         for result in BIND_RESULTS:
             self.binds.labels(result)
         for by in ("worker", "leader"):

@@ -29,6 +29,12 @@ def trace_id(uid: str) -> str:
     return _digest(uid)[:16].hex()
 
 
+def root_of(uid: str) -> SpanContext:
+    """For a link to the pod's trace."""
+    digest = _digest(uid)
+    return SpanContext(int.from_bytes(digest[:16]), int.from_bytes(digest[16:]), is_remote=False)
+
+
 class PodTrace:
     """The part of a pod's trace that one attempt writes."""
 

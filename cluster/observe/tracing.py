@@ -33,10 +33,6 @@ _CREDENTIAL_PROVIDERS = (
 )
 
 
-class TracingError(Exception):
-    pass
-
-
 class Tracing:
     """Off unless an exporter or an OTLP endpoint is named.
 

@@ -1,4 +1,4 @@
-"""The fault proxy, with two more faults that only the end-to-end cases need."""
+"""The fault proxy, with more faults that only the end-to-end cases need."""
 
 import json
 from types import SimpleNamespace
@@ -17,14 +17,16 @@ _EXPIRED = json.dumps({"type": "ERROR", "object": _STATUS}).encode() + b"\n"
 class Route(ApiRoute):
     def __init__(self, network, sandbox):
         self.node_reads = Gate(network)
+        self.group_watch = Gate(network)
+        self.hides_group_changes = False
         # The next pod events are replaced by the error that makes a client list again.
         self.expires_pod_watch = False
         super().__init__(network, sandbox.control_plane.port, sandbox.api.tls)
 
     def heal(self):
-        self.loses_replies = self.expires_pod_watch = False
+        self.loses_replies = self.expires_pod_watch = self.hides_group_changes = False
         self.bind_statuses.clear()
-        for gate in (self.binds, self.pod_watch, self.node_reads):
+        for gate in (self.binds, self.pod_watch, self.node_reads, self.group_watch):
             gate.open()
 
     async def _requests(self, from_client, *rest):
@@ -32,6 +34,8 @@ class Route(ApiRoute):
             head = await from_client.readuntil(separator)
             if head.startswith(b"GET /api/v1/nodes"):
                 await self.node_reads.passed()
+            if b"/podgroups?" in head.partition(b"\r")[0]:
+                await self.group_watch.passed()
             return head
 
         reader = SimpleNamespace(readuntil=read_head, readexactly=from_client.readexactly)
@@ -39,6 +43,8 @@ class Route(ApiRoute):
 
     async def _answers(self, from_server, to_client, exchange):
         def write(data):
+            if self.hides_group_changes and b'"type":"MODIFIED"' in data and b"minMember" in data:
+                raise ConnectionAbortedError
             if exchange.is_pod_watch and self.expires_pod_watch:
                 self.expires_pod_watch = False
                 to_client.write(b"%x\r\n%s\r\n0\r\n\r\n" % (len(_EXPIRED), _EXPIRED))

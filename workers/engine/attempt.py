@@ -1,5 +1,8 @@
 """One pod's scheduling attempt. It decides, and leaves acting on the decision to its caller."""
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
 from msgspec import structs
 
 from workers.engine.batch_state import BatchState
@@ -14,8 +17,21 @@ from workers.framework.calls import PluginError
 from workers.framework.messages import NO_NODES
 from workers.framework.queries import Query
 from workers.model import Pod
+from workers.state.table import Mask
 
 RANKED = 3
+
+
+class Terms(NamedTuple):
+    """How a pod is to be tried."""
+
+    post_filter: bool = True
+    within: Mask | None = None
+    rest: Sequence[Pod] | None = None
+    """See `FailedAttempt`."""
+
+
+ALONE = Terms()
 
 
 class Attempts:
@@ -23,7 +39,7 @@ class Attempts:
 
     def __init__(self, batch: BatchState) -> None:
         self.batch = batch
-        self.rejected_winners = 0
+        self.rejected_winners: list[str] = []
         self._engine = batch.engine
         self._feasibility: dict[PodClass, Feasibility] = {}
         self._scoring: dict[PodClass, Scoring] = {}
@@ -42,30 +58,30 @@ class Attempts:
         if self._unaided:
             self._unaided.forget(cls, queries)
 
-    def decide(
-        self, pod: Pod, cls: PodClass, *, post_filter: bool = True
-    ) -> Placed | Unschedulable:
+    def decide(self, pod: Pod, cls: PodClass, terms: Terms = ALONE) -> Placed | Unschedulable:
         if cls.error:
             raise PluginError(cls.error, overran=cls.overran)
         nominations = self._engine.nominations
         if not self._engine.table.count:
             return Unschedulable(pod, NO_NODES, frozenset(), nominated_node="")
         if pod.uid not in nominations.node_of:
-            return self._decide(pod, cls, "", post_filter)
+            return self._decide(pod, cls, "", terms)
         with nominations.lifted(pod) as node:
-            return self._decide(pod, cls, node, post_filter)
+            return self._decide(pod, cls, node, terms)
 
     def _decide(
-        self, pod: Pod, cls: PodClass, nominated_node: str, post_filter: bool
+        self, pod: Pod, cls: PodClass, nominated_node: str, terms: Terms
     ) -> Placed | Unschedulable:
         table = self._engine.table
         try:
             runner = FilterRunner(cls, self.batch)
         except PodRejected as rejected:
             diagnosis = Diagnosis.of_all(self._engine.layout.rows(), rejected.rejection)
-            attempt = FailedAttempt(self._engine, pod, nominated_node, None, diagnosis)
-            decision = run_post_filters(attempt, cls) if post_filter else attempt.refusal()
-            return structs.replace(decision, rejection=rejected.rejection, cluster_wide=True)
+            decision = self._refuse(pod, cls, nominated_node, None, diagnosis, terms)
+            rejection = rejected.rejection
+            return structs.replace(
+                decision, rejection=rejection, reason=rejection.reason, cluster_wide=True
+            )
 
         row = table.row_of.get(nominated_node)
         if row is not None and self.batch.live[row] and not runner.verdict(row):
@@ -73,6 +89,8 @@ class Attempts:
 
         feasibility = self.feasibility(cls)
         rows = feasibility.rows(runner)
+        if terms.within is not None:
+            rows = rows[terms.within.take(rows)]
         if len(rows):
             if (scoring := self._scoring.get(cls)) is None:
                 scoring = self._scoring[cls] = Scoring(cls, self.batch)
@@ -82,13 +100,29 @@ class Attempts:
                 return Placed(pod, winner, ranking, len(rows))
             if not self.batch.answers:
                 raise PluginError(f"a filter plugin both passed and failed {winner}")
-            self.rejected_winners += 1
+            self.rejected_winners.append(winner)
         if self.batch.answers:
             # Replies crossed Redis. Neither a refused winner nor an eviction may rest on them.
-            return self._without_answers()._decide(pod, cls, nominated_node, post_filter)
+            return self._without_answers()._decide(pod, cls, nominated_node, terms)
         diagnosis = feasibility.diagnose(runner, nominated_node)
-        attempt = FailedAttempt(self._engine, pod, nominated_node, runner, diagnosis)
-        return run_post_filters(attempt, cls) if post_filter else attempt.refusal()
+        return self._refuse(pod, cls, nominated_node, runner, diagnosis, terms)
+
+    def _refuse(
+        self,
+        pod: Pod,
+        cls: PodClass,
+        nominated_node: str,
+        runner: FilterRunner | None,
+        diagnosis: Diagnosis,
+        terms: Terms,
+    ) -> Unschedulable:
+        attempt = FailedAttempt(self._engine, pod, cls, nominated_node, runner, diagnosis)
+        if not terms.post_filter:
+            return attempt.refusal()
+        attempt.rest = terms.rest
+        if terms.within is not None:
+            attempt.resolvable = attempt.resolvable[terms.within.take(attempt.resolvable)]
+        return run_post_filters(attempt, cls)
 
     def _without_answers(self) -> "Attempts":
         if self._unaided is None:

@@ -2,21 +2,24 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+
+from msgspec import structs
 
 from workers.engine.classes import Classifier, PodClass
 from workers.engine.state import EngineState
 from workers.framework.calls import PluginError, Step
-from workers.framework.points import MAX_GROUP_SIZE, Group, PodGroup
+from workers.framework.groups import MAX_GROUP_SIZE, Group, PodGroup
 from workers.framework.queries import Query
 from workers.model import Pod
 
 
-class PlannedGroup(NamedTuple):
+@dataclass(eq=False)
+class PlannedGroup:
     step: Step[Group]
-    name: str
-    size: int
-    minimum: int
+    group: PodGroup
+    """With only the members that are ours to place now."""
+    error: str = ""
+    """Set by the caller, to fail the members untried."""
 
 
 @dataclass(eq=False)
@@ -32,6 +35,7 @@ class Batch:
     """The distinct node-local queries, which workers can answer."""
     rejected_winners: int = 0
     """How often a worker's answer led to a node that the leader's own table refused."""
+    rejected_nodes: list[str] = field(default_factory=list)
 
     def guards(self) -> dict[Query, set[tuple[Query, ...]]]:
         """An on-demand query is needed only on nodes that pass one of its sets of filters."""
@@ -55,14 +59,13 @@ def plan(state: EngineState, pods: Iterable[Pod], keep_going: Callable[[], bool]
             break
         if pod.uid in grouped:
             continue
-        cls = classifier.class_of(pod)
-        if cls.pipeline.groups and not cls.error:
-            try:
-                if _add_group(state, batch, classifier, pod, grouped):
-                    continue
-            except PluginError as error:
-                cls = replace(cls)
-                cls.fail(error)
+        try:
+            if _add_group(state, batch, classifier, pod, grouped):
+                continue
+            cls = classifier.class_of(pod)
+        except PluginError as error:
+            cls = replace(classifier.class_of(pod))
+            cls.fail(error)
         batch.pods.append(pod)
         batch.class_of.append(cls)
     batch.classes = list(classifier.classes.values())
@@ -78,8 +81,8 @@ def _add_group(
             group = step.call(step.extension.group_of, pod, state.cluster)
             if group is None:
                 continue
-            name, listed, minimum = step.returning(PodGroup, group)
-            step.returning(int, minimum)
+            name, listed = step.returning(PodGroup, group).name, group.members
+            step.returning(int, group.minimum)
             uids = step.call(_uids, listed, pod)
             if len(uids) > MAX_GROUP_SIZE:
                 problem = f"{name} has {len(uids)} pods, over Berth's limit of {MAX_GROUP_SIZE}"
@@ -89,10 +92,12 @@ def _add_group(
                 for uid in uids
                 if uid not in grouped and state.awaits_a_node(uid)
             ]
+            if (priority := group.priority) is not None:
+                members = [_at_priority(member, priority) for member in members]
             classes = [classifier.class_of(member) for member in members]
         if pod.uid not in (member.uid for member in members):
             return False  # its own turn will say what is wrong with it
-        batch.groups[len(batch.pods)] = PlannedGroup(step, name, len(members), minimum)
+        batch.groups[len(batch.pods)] = PlannedGroup(step, group._replace(members=members))
         batch.pods += members
         batch.class_of += classes
         grouped.update(member.uid for member in members)
@@ -102,3 +107,7 @@ def _add_group(
 
 def _uids(members: Iterable[Pod], pod: Pod) -> list[str]:
     return list(dict.fromkeys(member.uid for member in (*members, pod)))
+
+
+def _at_priority(pod: Pod, priority: int) -> Pod:
+    return pod if pod.priority == priority else structs.replace(pod, priority=priority)

@@ -85,8 +85,7 @@ class Classifier:
 
     def tokens(self, pipeline: Pipeline) -> Tokens:
         if pipeline not in self._tokens:
-            steps: tuple[Step[Any], ...]
-            steps = (*pipeline.groups, *pipeline.filters, *pipeline.weights, *pipeline.post_filters)
+            steps = [step for step in pipeline.steps() if step not in pipeline.pre_enqueue]
             with self._limit:
                 self._tokens[pipeline] = {
                     step: step.wake_token(self._cluster) for step in steps if step.may_wake
@@ -109,7 +108,7 @@ class Classifier:
                         if (input := step.rule.prepare(pod, self._cluster)) is not None:
                             found.append(self._query(step, input))
                     except Rejected as rejected:
-                        cls.rejection = PodRejection(step.name, str(rejected))
+                        cls.rejection = PodRejection.of(step.name, rejected)
                         return cls
                     except PLUGIN_FAULTS as error:
                         cls.fail(step.blame(error))

@@ -1,25 +1,33 @@
 """The engine's face: it follows the cluster, places batches, wakes pods and answers questions."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from typing import Any, TypeVar
 
 from msgspec import structs
 
-from workers.engine.attempt import Attempts
+from workers.engine.attempt import Attempts, Terms
 from workers.engine.batch import Batch, plan
 from workers.engine.batch_state import Answer, BatchState
+from workers.engine.decider import Decider, pre_bind
 from workers.engine.decisions import Decision, Evaluation
 from workers.engine.explain import Explanation, evaluate, explain
 from workers.engine.filter_runner import FilterRunner, PodRejected
-from workers.engine.placing import Placer, pre_bind
+from workers.engine.gates import Gate
+from workers.engine.group_trial import Trial
+from workers.engine.placing import Placer
 from workers.engine.state import EngineState
 from workers.engine.unschedulable import UnschedulablePods
-from workers.framework.calls import PluginError
-from workers.framework.points import Failure, Progress
+from workers.framework.calls import PluginError, Step
+from workers.framework.groups import GroupProgress, Rank
+from workers.framework.points import Failure, Progress, Write
 from workers.framework.profile import SchedulerConfig
 from workers.model import Pod, Record
+from workers.state.cluster import Cluster
 from workers.state.overrun import Overrun, Unlimited
 from workers.state.table import ABSENT, Change
+
+T = TypeVar("T")
 
 
 def _always() -> bool:
@@ -55,6 +63,12 @@ class Engine:
         else:
             self._cluster.store(kind, key, None)
 
+    def set_served(self, kind: str, *, served: bool) -> None:
+        self._cluster.set_served(kind, served=served)
+
+    def set_time(self, now: float) -> None:
+        self._cluster.now = now
+
     # Before the queue
 
     def gate(self, pod: Pod) -> str:
@@ -64,10 +78,21 @@ class Engine:
     def forget_gate(self, uid: str) -> None:
         self.state.gates.held.pop(uid, None)
 
-    def gate_of(self, uid: str) -> str:
+    def gate_of(self, uid: str) -> Gate | None:
         """What `gate` last said."""
-        gate = self.state.gates.held.get(uid)
-        return gate.reason if gate else ""
+        return self.state.gates.held.get(uid)
+
+    def warnings(self, pod: Pod) -> list[str]:
+        steps = self.state.pipelines[pod.scheduler_name].pre_enqueue
+        said = [self._ask(step, step.extension.warning, pod) for step in steps]
+        return [str(warning) for warning in said if warning]
+
+    def rank(self, pod: Pod) -> Rank | None:
+        """For a member of a group, the group's place in the queue."""
+        for step in self.state.pipelines[pod.scheduler_name].groups:
+            if isinstance(rank := self._ask(step, step.extension.rank, pod), Rank):
+                return rank
+        return None
 
     def regated(self, keep_going: Callable[[], bool] = _always) -> list[Pod]:
         """The pods whose gate has changed or gone, because other objects have changed."""
@@ -110,6 +135,36 @@ class Engine:
 
     def release(self, uid: str) -> None:
         self._pods.release(uid)
+
+    def keep_room(self, uid: str, node: str) -> None:
+        """Hold the node for a pending pod as a nomination would, without its status saying so."""
+        self._pods.nominate(uid, node)
+
+    def group_progress(self, plugin: str, name: str) -> GroupProgress | None:
+        for pipeline in self.state.pipelines.values():
+            for step in pipeline.groups:
+                if step.name == plugin:
+                    progress = self._ask(step, step.extension.progress, name)
+                    return progress if isinstance(progress, GroupProgress) else None
+        return None
+
+    def status_writes(self) -> list[Write]:
+        """What plugins want written to objects' status."""
+        pipelines = self.state.pipelines.values()
+        steps = {step.name: step for each in pipelines for step in each.status_writers}
+        writes: list[Write] = []
+        for step in steps.values():
+            with suppress(PluginError), self.state.limit:
+                step.call(writes.extend, step.call(step.extension.writes, self._cluster))
+        return writes
+
+    def _ask(self, step: Step[Any], method: Callable[[T, Cluster], object], subject: T) -> object:
+        """For answers that scheduling can do without. A failure is logged, and gives None."""
+        try:
+            with self.state.limit:
+                return step.call(method, subject, self._cluster)
+        except PluginError:
+            return None
 
     def clear_nomination(self, uid: str) -> None:
         self._pods.nominate(uid, "")
@@ -164,26 +219,31 @@ class Engine:
         with self._lifted(pod):
             cls = self.state.classifier().class_of(pod)
             with self.state.limit:
-                Attempts(BatchState(self.state)).decide(pod, cls, post_filter=False)
+                Attempts(BatchState(self.state)).decide(pod, cls, Terms(post_filter=False))
 
     def explain(self, pod: Pod) -> Explanation:
+        state = self.state
         with self._lifted(pod):
-            found = explain(self.state, pod)
-        if found.feasible and (refusal := self._group_refusal(pod)):
+            found = explain(state, pod)
+        if pod.node_name:
+            return found
+        if state.awaits_a_node(pod.uid) and (refusal := self._group_refusal(pod)):
             found = structs.replace(found, message=refusal, feasible=0, ranking=())
-        return structs.replace(found, gate="" if pod.node_name else self.state.gates.reason(pod))
+        details: list[str] = []
+        for step in state.pipelines[pod.scheduler_name].steps():
+            with suppress(PluginError), state.limit:
+                step.call(details.extend, step.call(step.extension.explain_pod, pod, self._cluster))
+        unique = tuple(dict.fromkeys(map(str, details)))
+        return structs.replace(found, gate=state.gates.reason(pod), details=unique)
 
     def _group_refusal(self, pod: Pod) -> str:
-        if not (
-            self.state.pipelines[pod.scheduler_name].groups and self.state.awaits_a_node(pod.uid)
-        ):
-            return ""
         batch = plan(self.state, [pod], _always)
         if not batch.groups:
-            return batch.class_of[0].error
-        members = list(zip(batch.pods, batch.class_of, strict=True))
-        placer = Placer(self.state, self._parked, batch, ())
-        return placer.try_group(batch.groups[0], members, keep=False)[1]
+            return ""
+        with self._cluster.quietly():
+            trial = Trial(self.state, Decider(self.state), batch, 0, only_asking=True)
+            outcome = trial.run()
+        return outcome.message if outcome else ""
 
     @contextmanager
     def _lifted(self, pod: Pod) -> Iterator[None]:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from msgspec import Struct
 
+from workers.framework.extension import UNSCHEDULABLE, Rejected
 from workers.framework.points import Write
 from workers.model import Pod
 
@@ -12,7 +13,21 @@ class PodRejection(Struct, frozen=True):
     """A plugin's reason to reject a pod before any node is looked at."""
 
     plugin: str
-    reason: str
+    message: str
+    reason: str = UNSCHEDULABLE
+
+    @classmethod
+    def of(cls, plugin: str, rejected: Rejected) -> "PodRejection":
+        return cls(plugin, str(rejected), rejected.reason)
+
+
+class GroupTerms(Struct, frozen=True):
+    """What the leader must know of the group that a pod was decided with. See `PodGroup`."""
+
+    plugin: str
+    name: str
+    timeout: float = 0
+    roll_back: bool = False
 
 
 class RankedNode(Struct, frozen=True, gc=False):
@@ -34,6 +49,7 @@ class Placed(Struct, frozen=True):
     """What its Reserve plugins ask to have written before the bind."""
     waits: bool = False
     """It must not be bound until its writes are made and `Engine.pre_bind` finds it ready."""
+    group: GroupTerms | None = None
 
 
 class Unschedulable(Struct, frozen=True):
@@ -54,6 +70,11 @@ class Unschedulable(Struct, frozen=True):
     rejection: PodRejection | None = None
     cluster_wide: bool = False
     """A cluster-wide filter had a say, so a change in one place may open a node elsewhere."""
+    reason: str = UNSCHEDULABLE
+    """For the pod's PodScheduled condition."""
+    retry_after: float = 0
+    """Seconds after which to wake it even if nothing changes."""
+    group: GroupTerms | None = None
 
 
 class Failed(Struct, frozen=True):

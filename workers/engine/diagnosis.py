@@ -36,7 +36,7 @@ class Diagnosis:
 
     @classmethod
     def of_all(cls, rows: Rows, rejection: PodRejection) -> "Diagnosis":
-        plugin, reason = rejection.plugin, rejection.reason
+        plugin, reason = rejection.plugin, rejection.message
         message = f"0/{len(rows)} nodes are available: {reason}."
         return cls(len(rows), [NodeRejection(plugin, (reason,), False, rows)], message)
 

@@ -58,6 +58,8 @@ class Explanation(Struct, frozen=True, kw_only=True):
     """The FailedScheduling message that an attempt would give now, or where the pod would go."""
     error: bool = False
     """The attempt would end in a SchedulerError."""
+    details: tuple[str, ...] = ()
+    """What plugins have to add, such as who holds a quota."""
     gate: str = ""
     """Why the pod is not being tried. The rest says what would happen if it were."""
     feasible: int = 0
@@ -121,8 +123,8 @@ def _rejected(state: EngineState, decision: Unschedulable, rejection: PodRejecti
         pod=decision.pod.key,
         nodes=state.table.count,
         message=decision.message,
-        rules=(_failed_rule(state, rejection.plugin, rejection.reason, state.table.live()),),
-        smallest_change=f"no node can help until this is resolved: {rejection.reason}",
+        rules=(_failed_rule(state, rejection.plugin, rejection.message, state.table.live()),),
+        smallest_change=f"no node can help until this is resolved: {rejection.message}",
         preemption=PreemptionOutlook(False, "evicting pods would not change that"),
     )
 
@@ -189,7 +191,7 @@ def _outlook(decision: Unschedulable, cls: PodClass, nominated_node: str) -> Pre
         victims = tuple(victim.key for victim in decision.victims)
         detail = f"evicting {', '.join(victims)} would make room on {node}"
         return PreemptionOutlook(True, detail, node, victims)
-    if not cls.pipeline.post_filters:
+    if not decision.preemption_tried:
         return PreemptionOutlook(False, "preemption is off in this profile")
     if not cls.may_preempt:
         return PreemptionOutlook(False, "the pod's preemptionPolicy is Never")
@@ -238,7 +240,7 @@ class _Survey:
         if self._held:
             held = np.zeros(len(self.state.table.infos), np.bool_)
             held[list(self._held)] = True
-            nominator = next(iter(self._runner.cls.pipeline.profile.post_filters), "PostFilter")
+            nominator = next(reversed(self._runner.cls.pipeline.profile.post_filters), "PostFilter")
             failing[nominator, "node(s) hold their room for a nominated pod"] = held
         rules = (_failed_rule(self.state, *key, mask) for key, mask in failing.items())
         return tuple(sorted(rules, key=lambda rule: (-rule.count, rule.reason)))

@@ -42,7 +42,7 @@ class PodRejected(Exception):
     """A plugin rejected the pod before any node was looked at."""
 
     def __init__(self, rejection: PodRejection) -> None:
-        super().__init__(rejection.reason)
+        super().__init__(rejection.message)
         self.rejection = rejection
 
 
@@ -62,7 +62,7 @@ class FilterRunner:
                 try:
                     state = batch.state(query)
                 except Rejected as rejected:
-                    raise PodRejected(PodRejection(query.step.name, str(rejected))) from None
+                    raise PodRejected(PodRejection.of(query.step.name, rejected)) from None
                 assert isinstance(state, FilterState)
                 self.states[query] = state
                 if checks := state.checks():

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from workers.engine.classes import Pipelines
 from workers.framework.calls import PluginError, Step
-from workers.framework.points import PreEnqueue
+from workers.framework.extension import SCHEDULER_ERROR
+from workers.framework.points import Held, PreEnqueue
 from workers.model import Pod
 from workers.state.cluster import Cluster
 from workers.state.overrun import Unlimited
@@ -16,6 +17,8 @@ class Gate(NamedTuple):
     pod: Pod
     step: Step[PreEnqueue]
     reason: str
+    condition: str = ""
+    """The reason for the pod's PodScheduled condition, if it is to have one."""
     overran: bool = False
 
 
@@ -35,7 +38,9 @@ class Gates:
                 with self._limit:
                     reason = step.call(step.extension.pre_enqueue, pod, self._cluster)
             except PluginError as error:
-                return Gate(pod, step, str(error), error.overran)
+                return Gate(pod, step, str(error), SCHEDULER_ERROR, error.overran)
+            if isinstance(reason, Held):
+                return Gate(pod, step, str(reason.message), str(reason.reason))
             if reason:
                 return Gate(pod, step, str(reason))
         return None

@@ -193,6 +193,8 @@ class Hints:
 
     def _victims_below(self, parked: ParkedClass) -> int | None:
         pod, cluster = next(iter(parked.pods.values())), self._state.cluster
+        if pod.priority != parked.cls.priority:  # it has its group's
+            pod = structs.replace(pod, priority=parked.cls.priority)
         steps = parked.cls.pipeline.post_filters
         said = (step.call(step.extension.victims_below, pod, cluster) for step in steps)
         return max((priority for priority in said if priority is not None), default=None)

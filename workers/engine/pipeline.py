@@ -6,9 +6,18 @@ from typing import Any
 from msgspec import json
 
 from workers.framework.calls import PluginError, Step
-from workers.framework.points import Group, PostFilter, PreBind, PreEnqueue, Reserve
+from workers.framework.groups import Group
+from workers.framework.points import (
+    PostFilter,
+    PreBind,
+    PreEnqueue,
+    Reserve,
+    StatusWriter,
+    VictimRule,
+)
 from workers.framework.profile import Profile
 from workers.framework.queries import RuleStep
+from workers.framework.registry import registry
 
 
 class Pipeline:
@@ -23,6 +32,8 @@ class Pipeline:
         self.post_filters: list[Step[PostFilter]] = []
         self.reserve: list[Step[Reserve]] = []
         self.pre_bind: list[Step[PreBind]] = []
+        self.victim_rules: list[Step[VictimRule]] = []
+        self.status_writers: list[Step[StatusWriter]] = []
         self.error = ""
         """Why a plugin could not be made. It fails every pod of the profile."""
         try:
@@ -33,10 +44,20 @@ class Pipeline:
             self.post_filters = [self._step(name, "post_filter") for name in profile.post_filters]
             self.reserve = [self._step(name, "reserve") for name in profile.reserve]
             self.pre_bind = [self._step(name, "pre_bind") for name in profile.pre_bind]
+            self.victim_rules = self._wherever_enabled("victims")
+            self.status_writers = self._wherever_enabled("status")
         except PluginError as error:
             self.error = str(error)
         self.total_weight = sum(self.weights.values()) or 1
         self.has_external = any(step.external for step in (*self.filters, *self.weights))
+
+    def steps(self) -> list[Step[Any]]:
+        """Those that can refuse a pod or hold it back."""
+        return [*self.pre_enqueue, *self.groups, *self.filters, *self.weights, *self.post_filters]
+
+    def _wherever_enabled(self, point: str) -> list[Any]:
+        names = sorted(self.profile.plugins)
+        return [self._step(name, point) for name in names if getattr(registry()[name], point)]
 
     def _step(self, name: str, point: str) -> Any:
         args = self.profile.args_of(name)

@@ -1,26 +1,21 @@
 """Places a batch: turns each decision into held room, a parked pod or a failure."""
 
-import logging
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 
 from msgspec import structs
 
-from workers.engine.attempt import Attempts
+from workers.engine.attempt import ALONE
 from workers.engine.batch import Batch, PlannedGroup
-from workers.engine.batch_state import Answer, BatchState
+from workers.engine.batch_state import Answer
 from workers.engine.classes import PodClass
-from workers.engine.decisions import Decision, Failed, Gated, Placed, Unschedulable
+from workers.engine.decider import Decider
+from workers.engine.decisions import Decision, Failed, Gated, GroupTerms, Placed, Unschedulable
+from workers.engine.group_trial import Trial
 from workers.engine.state import EngineState
 from workers.engine.unschedulable import UnschedulablePods
-from workers.framework.calls import CheckedState, PluginError
-from workers.framework.cluster_rules import FilterState
-from workers.framework.points import READY, Failure, Progress, Ready, Waiting, Write
+from workers.framework.groups import GroupRefusal
 from workers.model import Pod
-from workers.state.overrun import Overrun
 from workers.state.table import Change
-
-_log = logging.getLogger("berth")
-Members = Sequence[tuple[Pod, PodClass]]
 
 
 class Placer:
@@ -31,14 +26,10 @@ class Placer:
     ) -> None:
         self._state, self._parked, self._batch = state, parked, batch
         self._cluster = state.cluster
-        self._answers = [answer for answer in answers if answer.batch is batch]
-        self._attempts: Attempts
-        self._as_of: int
-        self._start_afresh()
+        self._decider = Decider(state, (answer for answer in answers if answer.batch is batch))
 
     def transactions(self) -> Iterator[list[Decision]]:
         batch = self._batch
-        pods = list(zip(batch.pods, batch.class_of, strict=True))
         last_turn = {cls: turn for turn, cls in enumerate(batch.class_of)}
         last_user = {
             query: cls
@@ -46,31 +37,17 @@ class Placer:
             for query in cls.filters + cls.scores
         }
         turn = 0
-        while turn < len(pods):
-            if self._as_of != self._cluster.version:  # the caller has changed something
-                self._start_afresh()
-            pod, cls = pods[turn]
-            if batch.groups and (group := batch.groups.get(turn)):
-                decisions = self._place_group(group, pods[turn : turn + group.size])
-            else:
-                decisions = [self._place(pod, cls)]
+        while turn < len(batch.pods):
+            pod, cls = batch.pods[turn], batch.class_of[turn]
+            decisions = self._place_group(turn) if turn in batch.groups else [self._place(pod, cls)]
             if turn == last_turn[cls]:
                 done = [query for query in cls.filters + cls.scores if last_user[query] is cls]
-                self._attempts.forget(cls, done)
-            self._count_rejected_winners()
-            self._as_of = self._cluster.version
+                self._decider.attempts.forget(cls, done)
+            if nodes := self._decider.take_rejected_winners():
+                batch.rejected_winners += len(nodes)
+                batch.rejected_nodes += nodes
             turn += len(decisions)
             yield decisions
-
-    def _start_afresh(self) -> None:
-        self._attempts = Attempts(BatchState(self._state, self._answers))
-        self._as_of = self._cluster.version
-
-    def _count_rejected_winners(self) -> None:
-        self._batch.rejected_winners += self._attempts.rejected_winners
-        self._attempts.rejected_winners = 0
-
-    # One pod
 
     def _place(self, pod: Pod, cls: PodClass) -> Decision:
         if placement := self._cluster.pods.by_uid.get(pod.uid):
@@ -80,156 +57,96 @@ class Placer:
         if reason := self._state.gates.check(pod):
             self._parked.unpark(pod.uid)
             return Gated(pod, reason)
-        decision = self._try(pod, cls, post_filter=True)
+        decision = self._decider.decide(pod, cls, ALONE)
         if isinstance(decision, Unschedulable):
-            self._park(decision, cls)
+            self._nominate(decision, decision.nominated_node, decision.victims)
+            self._parked.park(decision, cls)
         return self._fail(decision) if isinstance(decision, Failed) else decision
-
-    def _try(
-        self, pod: Pod, cls: PodClass, *, post_filter: bool
-    ) -> Placed | Unschedulable | Failed:
-        try:
-            with self._state.limit:
-                decision = self._attempts.decide(pod, cls, post_filter=post_filter)
-                return self._hold(decision, cls) if isinstance(decision, Placed) else decision
-        except PluginError as error:
-            failure = Failed(pod, str(error), error.overran)
-        except Overrun as overrun:
-            failure = Failed(pod, f"deciding for the pod: {overrun}", overran=True)
-        except Exception as error:
-            _log.exception("Scheduling %s failed.", pod.key)
-            failure = Failed(pod, f"internal error: {error!r}"[:500])
-        if not cls.error:  # the work was cut off at some unknown point
-            self._undo(pod)
-            self._count_rejected_winners()
-            self._start_afresh()
-        if failure.overran:  # so would the other pods of its class
-            cls.error, cls.overran = failure.message, True
-        return failure
-
-    def _hold(self, decision: Placed, cls: PodClass) -> Placed:
-        pod, node, state = decision.pod, decision.node, self._state
-        writes: list[Write] = []
-        for step in cls.pipeline.reserve:
-            own_state = self._filter_state(cls, step.name)
-            asked = step.call(step.extension.reserve, pod, node, own_state, self._cluster)
-            step.call(writes.extend, asked or ())
-        state.pods.reserve(pod, node)
-        self._attempts.batch.placed.append(self._cluster.pods.by_uid[pod.uid])
-        progress = pre_bind(state, pod, node)
-        state.ties.last_chosen = node
-        if writes or not isinstance(progress, Ready):
-            return structs.replace(decision, writes=tuple(writes), waits=True)
-        return decision
-
-    def _filter_state(self, cls: PodClass, plugin: str) -> FilterState | None:
-        for query in cls.filters:
-            if query.step.name == plugin and not query.step.local:
-                state = self._attempts.batch.state(query)
-                state = state.state if isinstance(state, CheckedState) else state
-                return state if isinstance(state, FilterState) else None
-        return None
-
-    def _undo(self, pod: Pod) -> None:
-        if pod.uid in self._state.pods.reserved:
-            self._state.pods.release(pod.uid)
-        else:
-            self._state.unreserve(pod)
 
     def _fail(self, failure: Failed) -> Failed:
         self._parked.unpark(failure.pod.uid)
         self._state.pods.nominate(failure.pod.uid, "")
         return failure
 
-    def _park(self, decision: Unschedulable, cls: PodClass) -> None:
-        pods, pod = self._state.pods, decision.pod
-        if decision.nominated_node is not None:
-            pods.nominate(pod.uid, decision.nominated_node)
-        if decision.victims:
-            pods.nominations.evict(pod, decision.victims)
+    def _nominate(self, decision: Unschedulable, node: str | None, victims: Iterable[Pod]) -> None:
+        pods = self._state.pods
+        if node is not None:
+            pods.nominate(decision.pod.uid, node)
+        if node and victims:
+            pods.nominations.evict(decision.pod, victims)
         for rival in decision.displaced:
             pods.nominate(rival.uid, "")
             self._parked.wake(rival.uid)
-        self._parked.park(decision, cls)
 
     # A group
 
-    def _place_group(self, group: PlannedGroup, members: Members) -> list[Decision]:
-        decisions, refusal = self.try_group(group, members, keep=True)
-        if refusal:
-            plugins = frozenset([group.step.name])
-            decisions = [
-                decision
-                if isinstance(decision, Failed)
-                else Unschedulable(decision.pod, refusal, plugins, cluster_wide=True)
-                for decision in decisions
-            ]
-        for decision, (_, cls) in zip(decisions, members, strict=True):
+    def _place_group(self, turn: int) -> list[Decision]:
+        planned = self._batch.groups[turn]
+        group, members = planned.group, planned.group.members
+        if planned.error:
+            return [self._fail(Failed(pod, planned.error)) for pod in members]
+        with self._cluster.quietly():
+            trial = Trial(self._state, self._decider, self._batch, turn, only_asking=False)
+            outcome = trial.run()
+        if isinstance(outcome, Failed):
+            return [self._fail(structs.replace(outcome, pod=pod)) for pod in members]
+        terms = GroupTerms(planned.step.name, group.name, group.timeout, group.roll_back)
+        decisions: list[Decision] = []
+        victims = tuple(outcome.victims) if outcome else ()
+        for pod, cls in zip(members, self._batch.class_of[turn:], strict=False):
+            decision: Decision | None = trial.decisions.get(pod.uid) or trial.refusals.get(pod.uid)
             if isinstance(decision, Placed):
-                self._parked.unpark(decision.pod.uid)
-                placement = self._cluster.pods.by_uid[decision.pod.uid]
-                self._cluster.announce_move(placement, Change.ADD)
-                if left := decision.pod.nominated_node:
-                    self._cluster.listener.room_freed(left)
-            elif isinstance(decision, Unschedulable):
-                self._parked.park(decision, cls, grouped=True)
-            elif isinstance(decision, Failed):
+                decision = structs.replace(decision, group=terms)
+                self._announce(decision, trial.nominated_node(pod))
+            elif isinstance(decision, Failed) and not (outcome and outcome.nominations):
                 self._fail(decision)
+            else:
+                decision = self._refusal(pod, planned, trial, outcome, terms)
+                self._nominate(decision, _node_for(pod, outcome), victims)
+                self._parked.park(decision, cls, planned.step)
+            decisions.append(decision)
         return decisions
 
-    def try_group(
-        self, group: PlannedGroup, members: Members, *, keep: bool
-    ) -> tuple[list[Decision], str]:
-        """Each member's result, and why the group is refused, if it is.
+    def _announce(self, placed: Placed, nominated_node: str) -> None:
+        self._parked.unpark(placed.pod.uid)
+        self._cluster.announce_move(self._cluster.pods.by_uid[placed.pod.uid], Change.ADD)
+        if nominated_node not in ("", placed.node):
+            self._cluster.listener.room_freed(nominated_node)
 
-        Only an accepted group that is to be kept leaves any trace. The members share one limit.
-        """
-        state, last_chosen = self._state, self._state.ties.last_chosen
-        decisions: list[Decision] = []
-        overrun: Failed | None = None
-        with self._cluster.quietly():
-            try:
-                with state.limit:
-                    for pod, cls in members:
-                        decisions.append(decision := self._try(pod, cls, post_filter=False))
-                        if isinstance(decision, Failed) and decision.overran:
-                            overrun = decision
-                            break
-            except Overrun as error:
-                overrun = Failed(members[0][0], f"deciding for {group.name}: {error}", overran=True)
-            refusal = overrun.message if overrun else _refusal(group, decisions)
-            if refusal or not keep:
-                for pod, _ in reversed(members):
-                    state.pods.release(pod.uid)
-                state.ties.last_chosen = last_chosen
-                self._count_rejected_winners()
-                self._start_afresh()
-        if overrun:
-            decisions = [structs.replace(overrun, pod=pod) for pod, _ in members]
-        return decisions, refusal
-
-
-def _refusal(group: PlannedGroup, decisions: list[Decision]) -> str:
-    fitting = sum(isinstance(decision, Placed) for decision in decisions)
-    if fitting >= group.minimum:
-        return ""
-    needs = f"{group.name} needs {group.minimum} pods placed together"
-    refused = next((d for d in decisions if not isinstance(d, Placed)), None)
-    if refused is None or group.size < group.minimum:
-        return f"{needs}, and only {group.size} are pending."
-    return f"{needs}, and only {fitting} would fit. For {refused.pod.name}: {refused.message}"
+    def _refusal(
+        self,
+        pod: Pod,
+        planned: PlannedGroup,
+        trial: Trial,
+        refusal: GroupRefusal | None,
+        terms: GroupTerms,
+    ) -> Unschedulable:
+        plugins = frozenset([planned.step.name])
+        if refusal is None:
+            # The group stands without this pod, which gets an attempt of its own next.
+            own = trial.refusals.get(pod.uid)
+            if not isinstance(own, Unschedulable):
+                own = Unschedulable(pod, f"{terms.name} was placed without this pod.", plugins)
+            return structs.replace(own, unfinished=bool(trial.decisions), group=terms)
+        node = _node_for(pod, refusal)
+        rivals = self._state.nominations.on(node) if node and refusal.victims else ()
+        return Unschedulable(
+            pod,
+            str(refusal.message),
+            plugins,
+            nominated_node="" if refusal.unannounced else node,
+            victims=tuple(refusal.victims) if node else (),
+            displaced=tuple(rival for rival in rivals if rival.priority < pod.priority),
+            preemption_tried=bool(refusal.victims) and pod is planned.group.members[0],
+            rejection=trial.rejection,
+            cluster_wide=True,
+            reason=refusal.reason,
+            retry_after=refusal.retry_after,
+            group=terms,
+        )
 
 
-def pre_bind(state: EngineState, pod: Pod, node: str) -> Ready | Waiting:
-    """The first plugin's wait, if any waits. The failure of any raises `PluginError`."""
-    progress: Ready | Waiting = READY
-    for step in state.pipelines[pod.scheduler_name].pre_bind:
-        said = step.call(step.extension.pre_bind, pod, node, state.cluster)
-        if isinstance(said, Failure):
-            raise PluginError(step.says(said.message))
-        if said is not READY:
-            step.returning(Progress, said)
-            if isinstance(said, Waiting) and isinstance(progress, Ready):
-                step.returning(int | float, said.timeout)
-                progress = structs.replace(said, what=str(said.what), plugin=step.name)
-    return progress
+def _node_for(pod: Pod, refusal: GroupRefusal | None) -> str | None:
+    if refusal is None or refusal.nominations is None:
+        return None
+    return refusal.nominations.get(pod.uid, "")

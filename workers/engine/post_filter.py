@@ -1,7 +1,7 @@
 """Asks the PostFilter plugins what would help a pod that no node fits."""
 
 from collections import Counter
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 
 import numpy as np
@@ -12,9 +12,40 @@ from workers.engine.decisions import Unschedulable
 from workers.engine.diagnosis import Diagnosis
 from workers.engine.filter_runner import DryRun, FilterRunner
 from workers.engine.state import EngineState
+from workers.framework import points
 from workers.framework.points import PostFilterResult, Verdict
 from workers.model import Pod
+from workers.state.cluster import Cluster
 from workers.state.table import Mask, Rows
+
+
+class VictimRules:
+    """The engine's side of `points.VictimRules`."""
+
+    def __init__(self, preemptor: Pod, cls: PodClass, cluster: Cluster) -> None:
+        self._preemptor, self._cluster = preemptor, cluster
+        steps = cls.pipeline.victim_rules
+        self._rules = [s.extension for s in steps if s.call(s.extension.is_active, cluster)]
+        self.active = bool(self._rules)
+
+    def concern(self, victims: Iterable[Pod]) -> bool:
+        return any(rule.concerns(pod, self._cluster) for pod in victims for rule in self._rules)
+
+    def priority_of(self, victim: Pod) -> int:
+        said = (rule.priority_of(victim, self._cluster) for rule in self._rules)
+        return max((priority for priority in said if priority is not None), default=victim.priority)
+
+    def protect(self, victim: Pod) -> bool:
+        return any(rule.protects(victim, self._preemptor, self._cluster) for rule in self._rules)
+
+    def is_spare(self, victim: Pod) -> bool:
+        return any(rule.is_spare(victim, self._cluster) for rule in self._rules)
+
+    def entailed(self, victims: Sequence[Pod]) -> list[Pod]:
+        more = {p.uid: p for rule in self._rules for p in rule.entailed(victims, self._cluster)}
+        for victim in victims:
+            more.pop(victim.uid, None)
+        return list(more.values())
 
 
 class FailedAttempt:
@@ -24,6 +55,7 @@ class FailedAttempt:
         self,
         engine: EngineState,
         pod: Pod,
+        cls: PodClass,
         nominated_node: str,
         runner: FilterRunner | None,
         diagnosis: Diagnosis,
@@ -32,6 +64,8 @@ class FailedAttempt:
         self.pod = pod
         self.cluster = engine.cluster
         self.resolvable = diagnosis.resolvable
+        self.rest: Sequence[Pod] | None = None
+        self.victim_rules: points.VictimRules = VictimRules(pod, cls, engine.cluster)
         self.engine = engine
         self._nominated_node = nominated_node
         self._maybe_runner = runner
@@ -70,7 +104,15 @@ class FailedAttempt:
         runner = self._runner
         if runner.checks:  # a change elsewhere in the cluster could alter any row's result
             return None, np.zeros(len(self.engine.table.infos), np.bool_)
-        return runner.cls.filter_key(), ~runner.rows_with_reactions()
+        return (
+            runner.cls.filter_key(),
+            self.pod.namespace,
+            self._rules_token(),
+        ), ~runner.rows_with_reactions()
+
+    def _rules_token(self) -> Hashable:
+        steps = self._runner.cls.pipeline.victim_rules
+        return tuple(step.wake_token(self.cluster) for step in steps)
 
     @property
     def _runner(self) -> FilterRunner:
@@ -81,7 +123,7 @@ class FailedAttempt:
 
 def run_post_filters(attempt: FailedAttempt, cls: PodClass) -> Unschedulable:
     steps, decision = cls.pipeline.post_filters, attempt.refusal()
-    result = PostFilterResult(node=None if steps else "")
+    result = PostFilterResult(node="")
     messages = [decision.message]
     for step in steps:
         said = step.returning(PostFilterResult, step.call(step.extension.post_filter, attempt))
@@ -89,7 +131,7 @@ def run_post_filters(attempt: FailedAttempt, cls: PodClass) -> Unschedulable:
         if said.node:
             result, messages = said, [decision.message, said.message]
             break
-        node = result.node if said.node is None else said.node
+        node = None if said.node is None else result.node  # one plugin's wish to keep it suffices
         result = PostFilterResult(node, unfinished=result.unfinished or said.unfinished)
         messages.append(said.message)
     rivals = attempt.engine.nominations.on(result.node) if result.node else ()
@@ -99,7 +141,7 @@ def run_post_filters(attempt: FailedAttempt, cls: PodClass) -> Unschedulable:
         nominated_node=result.node,
         victims=tuple(result.victims),
         displaced=tuple(rival for rival in rivals if rival.priority < attempt.pod.priority),
-        preemption_tried=bool(steps),
+        preemption_tried=bool(result.node) or any(messages[1:]),
         unfinished=result.unfinished,
     )
 

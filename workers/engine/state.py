@@ -19,7 +19,7 @@ class EngineState:
     def __init__(self, config: SchedulerConfig, limit: Unlimited) -> None:
         self.limit = limit
         self.pipelines = Pipelines(config)
-        self.cluster = cluster = Cluster(config.indexes, limit)
+        self.cluster = cluster = Cluster(config.indexes, limit, config.profiles)
         self.table, self.layout = cluster.table, cluster.layout
         self.pods = PodTracker(cluster, self.is_ours, self.unreserve)
         self.nominations = self.pods.nominations

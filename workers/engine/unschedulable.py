@@ -11,10 +11,14 @@ from dataclasses import dataclass, field
 from functools import reduce
 from operator import or_
 
+from msgspec import structs
+
 from workers.engine.classes import PodClass
 from workers.engine.decisions import Unschedulable
 from workers.engine.hints import Changes, Hints, ParkedClass, QueueingHint, nomination_settled
 from workers.engine.state import EngineState
+from workers.framework.calls import PluginError, Step
+from workers.framework.groups import Group
 from workers.framework.queries import RuleStep
 from workers.model import Pod, Record
 from workers.state.changes import Listener
@@ -40,7 +44,8 @@ class UnschedulablePods(Listener):
         self._state = state
         self._namespaces: dict[str, _Namespace] = {}
         self._class_of: dict[str, ParkedClass] = {}
-        self._grouped: set[str] = set()
+        self._grouped: dict[str, tuple[Step[Group], Hashable]] = {}
+        """For members of groups: their plugin, and its token for their group."""
         self._due: dict[str, None] = {}
         """UIDs to wake."""
         self._nominees_due: dict[str, None] = {}
@@ -50,15 +55,17 @@ class UnschedulablePods(Listener):
         self._sweeps: deque[Steps] = deque()
         self._classifier = state.classifier()
 
-    def park(self, decision: Unschedulable, cls: PodClass, *, grouped: bool = False) -> None:
+    def park(
+        self, decision: Unschedulable, cls: PodClass, group: Step[Group] | None = None
+    ) -> None:
         pod, parked = decision.pod, self._join(decision.pod, cls)
         static = {query.step.name for query in parked.local if not query.step.dynamic}
         parked.rejection = decision.rejection
         parked.had_no_nodes = not decision.plugins
         parked.needs_another_node = bool(decision.plugins) and decision.plugins <= static
         parked.cluster_wide |= decision.cluster_wide
-        if grouped:
-            self._grouped.add(pod.uid)
+        if group:
+            self._grouped[pod.uid] = (group, self._group_token(group, pod))
         if decision.unfinished:
             self.wake(pod.uid)
 
@@ -76,7 +83,7 @@ class UnschedulablePods(Listener):
     def unpark(self, uid: str) -> None:
         if parked := self._class_of.pop(uid, None):
             self._due.pop(uid, None)
-            self._grouped.discard(uid)
+            self._grouped.pop(uid, None)
             namespace = parked.pods.pop(uid).namespace
             if not parked.pods:
                 del self._namespaces[namespace].classes[parked.key]
@@ -174,8 +181,7 @@ class UnschedulablePods(Listener):
             if step in parked.cls.pipeline.post_filters:
                 self._wake_all(parked)
             elif step in parked.cls.pipeline.groups:
-                for uid in self._grouped.intersection(parked.pods):
-                    self.wake(uid)
+                self._wake_changed_groups(parked)
         # Only a step that has had a part in the refusal can undo it.
         rejecting = parked.cls.rejection.plugin if parked.cls.rejection else ""
         involved = {query.step for query in parked.cls.filters}
@@ -195,7 +201,7 @@ class UnschedulablePods(Listener):
             if uid not in parked.pods or uid in self._due:
                 continue
             pod, grouped = parked.pods[uid], uid in self._grouped
-            cls = self._classifier.class_of(pod)
+            cls = self._classifier.class_of(structs.replace(pod, priority=parked.cls.priority))
             if (
                 cls.error
                 or cls.rejection != parked.cls.rejection
@@ -232,6 +238,20 @@ class UnschedulablePods(Listener):
         elif everywhere:
             # The filters counted every nominee, so none of these pods has seen its own room.
             self._nominees_due.update(dict.fromkeys(nominations.node_of.keys() & parked.pods))
+
+    def _wake_changed_groups(self, parked: ParkedClass) -> None:
+        for uid, pod in parked.pods.items():
+            if uid in self._grouped:
+                step, token = self._grouped[uid]
+                if token != self._group_token(step, pod):
+                    self.wake(uid)
+
+    def _group_token(self, step: Step[Group], pod: Pod) -> Hashable:
+        try:
+            with self._state.limit:
+                return step.call(step.extension.wake_token_of, pod, self._state.cluster)
+        except PluginError:  # logged, and doubt wakes
+            return self._state.cluster.version_of(None)
 
     def _wake_all(self, parked: ParkedClass) -> None:
         self._due.update(dict.fromkeys(parked.pods))

@@ -31,6 +31,8 @@ _POINT_NAMES = {
     "post_filter": "PostFilter",
     "reserve": "Reserve",
     "pre_bind": "PreBind",
+    "victims": "VictimRule",
+    "status": "StatusWriter",
 }
 _log = logging.getLogger("berth")
 _logged: LRUCache[object, bool] = LRUCache(256)

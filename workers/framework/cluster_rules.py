@@ -5,7 +5,7 @@ nominated or, in a dry run, taken away.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -50,6 +50,9 @@ class ClusterFilter(BaseFilter[Input], ABC):
     @abstractmethod
     def start(self, input: Input, cluster: Cluster) -> FilterState:
         """May raise `Rejected`."""
+
+    def admit(self, pods: Sequence[Pod], at_least: Mapping[str, int], cluster: Cluster) -> None:
+        """Raise `Rejected` if no nodes could ever make it pass all these pods of one group."""
 
     def reacts_to(self, pod: Pod) -> bool:
         """Whether adding that pod could give a state that has no checks something to say."""

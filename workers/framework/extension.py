@@ -1,10 +1,13 @@
 """What every extension point shares."""
 
 from collections.abc import Hashable, Iterable, Mapping
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, Protocol, Self
 
-from workers.model import Node, Record
+from workers.model import Node, Pod, Record
 from workers.state.cluster import Cluster
+
+UNSCHEDULABLE = "Unschedulable"
+SCHEDULER_ERROR = "SchedulerError"
 
 
 class Objects(Protocol):
@@ -21,6 +24,13 @@ class Objects(Protocol):
 
 class Rejected(Exception):
     """No node can take the pod, and evicting others would not help. The message says why."""
+
+    reason = UNSCHEDULABLE
+    """For the pod's condition. Autoscalers add nodes only for the default."""
+
+    def because(self, reason: str) -> Self:
+        self.reason = reason
+        return self
 
 
 class Extension:
@@ -39,3 +49,7 @@ class Extension:
     def wake_token(self, cluster: Cluster) -> Hashable:
         """Changes whenever the pods that it holds back are worth another look."""
         return cluster.version_of(self.woken_by)
+
+    def explain_pod(self, pod: Pod, cluster: Cluster) -> Iterable[str]:
+        """Sentences of background on a pending pod, for `berth explain`."""
+        return ()

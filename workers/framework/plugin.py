@@ -6,7 +6,15 @@ from typing import Any
 from workers.framework.api import BaseFilter, Filter, Rule, Score
 from workers.framework.args import Args
 from workers.framework.cluster_rules import ClusterFilter, ClusterScore
-from workers.framework.points import Group, PostFilter, PreBind, PreEnqueue, Reserve
+from workers.framework.groups import Group
+from workers.framework.points import (
+    PostFilter,
+    PreBind,
+    PreEnqueue,
+    Reserve,
+    StatusWriter,
+    VictimRule,
+)
 from workers.model import KINDS, Kind
 from workers.state.changes import Index
 
@@ -18,6 +26,8 @@ POINTS: dict[str, tuple[type, ...]] = {
     "post_filter": (PostFilter,),
     "reserve": (Reserve,),
     "pre_bind": (PreBind,),
+    "victims": (VictimRule,),
+    "status": (StatusWriter,),
 }
 """Each is a field of `Plugin`, here with the classes that it takes."""
 
@@ -36,6 +46,9 @@ class Plugin:
     post_filter: type[PostFilter] | None = None
     reserve: type[Reserve] | None = None
     pre_bind: type[PreBind] | None = None
+    victims: type[VictimRule] | None = None
+    status: type[StatusWriter] | None = None
+    """These two run wherever the plugin is enabled at some other point."""
     kinds: tuple[Kind, ...] = ()
     """What it needs watched, besides pods and nodes. An external plugin also gets all of KINDS."""
     indexes: tuple[type[Index], ...] = ()

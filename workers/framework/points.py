@@ -5,7 +5,7 @@ either Reserve and PreBind, or PostFilter. None does I/O: writes are returned as
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
@@ -17,29 +17,25 @@ from workers.model import Pod, Record
 from workers.state.cluster import Cluster
 from workers.state.table import Mask, Rows
 
-MAX_GROUP_SIZE = 1000
 ANY_PRIORITY = 2**31
 """Above the priority of every pod."""
 
 
+class Held(NamedTuple):
+    """A gate whose `reason` goes into the pod's PodScheduled condition."""
+
+    reason: str
+    message: str
+
+
 class PreEnqueue(Extension, ABC):
     @abstractmethod
-    def pre_enqueue(self, pod: Pod, cluster: Cluster) -> str | None:
+    def pre_enqueue(self, pod: Pod, cluster: Cluster) -> str | Held | None:
         """Why the pod is not yet worth trying. Every replica asks, whenever the pod changes."""
 
-
-class PodGroup(NamedTuple):
-    name: str
-    members: Sequence[Pod]
-    """Pending pods, in the order in which to try them."""
-    minimum: int
-    """Unless this many of them fit, none is placed."""
-
-
-class Group(Extension, ABC):
-    @abstractmethod
-    def group_of(self, pod: Pod, cluster: Cluster) -> PodGroup | None:
-        """The pods, this one among them, to place in one transaction."""
+    def warning(self, pod: Pod, cluster: Cluster) -> str:
+        """Something that the pod asks for and will not get. It becomes an event."""
+        return ""
 
 
 class Write(Protocol):
@@ -132,6 +128,47 @@ class DryRun(Protocol):
         """None if the incoming pod would fit now."""
 
 
+class VictimRule(Extension):
+    """Has a say in every PostFilter's choice of victims."""
+
+    def is_active(self, cluster: Cluster) -> bool:
+        return True
+
+    def concerns(self, victim: Pod, cluster: Cluster) -> bool:
+        """Whether `priority_of`, `is_spare` and `entailed` have anything to say about the pod."""
+        return False
+
+    def priority_of(self, victim: Pod, cluster: Cluster) -> int | None:
+        """The priority that a preemptor must be above, if it is not the victim's own."""
+        return None
+
+    def protects(self, victim: Pod, preemptor: Pod, cluster: Cluster) -> bool:
+        """Whether priority alone must not make this pod a victim of that one."""
+        return False
+
+    def is_spare(self, victim: Pod, cluster: Cluster) -> bool:
+        """Such a pod goes before the others of its priority."""
+        return False
+
+    def entailed(self, victims: Sequence[Pod], cluster: Cluster) -> Iterable[Pod]:
+        """The pods, on any node, that must go if these do."""
+        return ()
+
+
+class VictimRules(Protocol):
+    """All the profile's rules at once, for one preemptor."""
+
+    def concern(self, victims: Iterable[Pod]) -> bool: ...
+    def priority_of(self, victim: Pod) -> int: ...
+    def protect(self, victim: Pod) -> bool: ...
+    def is_spare(self, victim: Pod) -> bool: ...
+    def entailed(self, victims: Sequence[Pod]) -> list[Pod]: ...
+
+    @property
+    def active(self) -> bool:
+        """False if no rule has anything to say about any pod."""
+
+
 class FailedAttempt(Protocol):
     """A pod that no node fits, with the means to find out what would help."""
 
@@ -139,6 +176,9 @@ class FailedAttempt(Protocol):
     cluster: Cluster
     resolvable: Rows
     """The nodes on which removing pods might help."""
+    rest: Sequence[Pod] | None
+    """For a member of a group, the members that must fit after it. None for any other pod."""
+    victim_rules: "VictimRules"
 
     @property
     def awaits_victims(self) -> bool:
@@ -180,3 +220,9 @@ class PostFilter(Extension, ABC):
         A parked pod is woken when a node changes so that it would fit there without such pods.
         """
         return ANY_PRIORITY
+
+
+class StatusWriter(Extension, ABC):
+    @abstractmethod
+    def writes(self, cluster: Cluster) -> Iterable[Write]:
+        """What would bring objects' status up to date. Asked again until nothing is left."""

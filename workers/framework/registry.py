@@ -33,6 +33,8 @@ BUILT_IN: Mapping[str, BuiltIn] = {
     "VolumeZone": BuiltIn("volumes.zone"),
     "PodTopologySpread": BuiltIn("pod_topology_spread", weight=2),
     "InterPodAffinity": BuiltIn("inter_pod_affinity", weight=2),
+    "Coscheduling": BuiltIn("coscheduling"),
+    "CapacityScheduling": BuiltIn("capacity_scheduling"),
     "DefaultPreemption": BuiltIn("default_preemption"),
     "NodeResourcesBalancedAllocation": BuiltIn("balanced_allocation"),
     "ImageLocality": BuiltIn("image_locality"),

@@ -22,6 +22,8 @@ class Kind(NamedTuple):
     optional: bool = False
     """If the server does not serve it, or forbids it, there are simply no such objects."""
     field_selector: str = ""
+    only_with: tuple[str, ...] = ()
+    """It is not watched until one of these kinds is served."""
 
     @property
     def plural(self) -> str:

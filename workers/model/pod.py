@@ -8,6 +8,7 @@ from msgspec import Meta, field, structs
 from workers.model.base import Labels, Metadata, Owner, Record, Shape, Value, timestamp
 from workers.model.constraints import AffinityShape, AffinityTerm, SpreadConstraint, SpreadShape
 from workers.model.limits import first_exceeded
+from workers.model.membership import Membership, read_membership
 from workers.model.node import Node, Toleration
 from workers.model.quantity import Quantity
 from workers.model.requests import (
@@ -79,6 +80,7 @@ class Pod(Record, frozen=True, kw_only=True):
     annotation_bytes: int = 0
     """The size of all its annotations as the API server counts it, while it has no node."""
     controller: Owner | None
+    membership: Membership | None = None
     spec: PodSpec
     held: Requests
     """What it occupies on a node: its requests, or more during an in-place resize."""
@@ -104,7 +106,12 @@ class _Named(Shape):
     name: str = ""
 
 
+class _GroupName(Shape):
+    pod_group_name: str = ""
+
+
 class _Spec(Shape):
+    scheduling_group: _GroupName | None = None
     node_name: str = ""
     scheduler_name: str = ""
     priority: Annotated[int, Meta(ge=-(2**31), le=2**31 - 1)] = 0
@@ -212,8 +219,9 @@ class PodShape(Shape):
             elif c.type == "PodResizePending":
                 infeasible = c.reason == "Infeasible"
 
-        # What remains after these two differences is the same for all replicas of a template.
+        # What remains after these differences is the same for all replicas of a template.
         node_name, raw.node_name = raw.node_name, ""
+        group, raw.scheduling_group = raw.scheduling_group, None
         raw.volumes = [volume for volume in raw.volumes if volume.matters()]
         template = encode((identity["namespace"], raw))
         spec = _specs.get(template) or self._read_spec(template, identity["namespace"])
@@ -225,6 +233,7 @@ class PodShape(Shape):
             annotations=NO_LABELS if node_name else meta.short_annotations(),
             annotation_bytes=0 if node_name else _size_of(meta.annotations),
             controller=meta.controller(),
+            membership=read_membership(meta, group.pod_group_name if group else ""),
             spec=spec,
             held=self._resized(template, infeasible) or spec.requests,
             node_name=share(node_name),

@@ -13,13 +13,13 @@ from workers.framework.cluster_rules import (
     ScoreState,
 )
 from workers.framework.extension import Objects, Rejected
+from workers.framework.groups import Group, GroupProgress, GroupRefusal, GroupTrial, PodGroup, Rank
 from workers.framework.plugin import Plugin
 from workers.framework.points import (
     FailedAttempt,
     Failure,
-    Group,
+    Held,
     Patch,
-    PodGroup,
     PostFilter,
     PostFilterResult,
     PreBind,
@@ -27,6 +27,8 @@ from workers.framework.points import (
     Progress,
     Ready,
     Reserve,
+    StatusWriter,
+    VictimRule,
     Waiting,
     Write,
 )
@@ -51,6 +53,10 @@ __all__ = [
     "Filter",
     "FilterState",
     "Group",
+    "GroupProgress",
+    "GroupRefusal",
+    "GroupTrial",
+    "Held",
     "Index",
     "Ints",
     "Kind",
@@ -71,6 +77,7 @@ __all__ = [
     "PreBind",
     "PreEnqueue",
     "Progress",
+    "Rank",
     "Ready",
     "Record",
     "Rejected",
@@ -79,6 +86,8 @@ __all__ = [
     "Score",
     "ScoreState",
     "Shape",
+    "StatusWriter",
+    "VictimRule",
     "Waiting",
     "Write",
     "scale_to_max",

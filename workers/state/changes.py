@@ -1,6 +1,5 @@
 """How the state announces its changes."""
 
-import logging
 from typing import TYPE_CHECKING
 
 from workers.model import Pod, Record
@@ -9,8 +8,6 @@ from workers.state.table import Change
 
 if TYPE_CHECKING:
     from workers.state.cluster import Cluster
-
-_log = logging.getLogger("berth")
 
 
 class Observer:
@@ -27,6 +24,12 @@ class Index(Observer):
     def __init__(self, cluster: "Cluster") -> None:
         self.cluster = cluster
 
+    def pod_changed(self, old: Pod | None, new: Pod | None) -> None:
+        """The watch has shown a pod added, changed or gone, whether or not it has a node."""
+
+    def nomination_changed(self, pod: Pod, change: Change) -> None:
+        """A pod began or ceased to hold room by a nomination."""
+
 
 class Listener(Observer):
     """Hears of the changes that last."""
@@ -36,10 +39,3 @@ class Listener(Observer):
 
     def room_freed(self, node: str) -> None:
         """A nominated pod no longer holds room on the node."""
-
-
-def log_failure(index: Index, subject: Record) -> None:
-    name = type(index).__name__
-    _log.exception(
-        "The index %s failed on %s %s, and goes on without it.", name, subject.kind, subject.key
-    )

@@ -1,9 +1,10 @@
 """All that the leader knows of the cluster, as the plugins read it."""
 
+import logging
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 from msgspec import structs
 
@@ -18,7 +19,7 @@ from workers.model import (
     Service,
 )
 from workers.model.groups import NAMESPACE_NAME
-from workers.state.changes import Index, Listener, log_failure
+from workers.state.changes import Index, Listener
 from workers.state.containers import add_count
 from workers.state.overrun import PLUGIN_FAULTS, Unlimited
 from workers.state.pod_index import Placement, PodIndex
@@ -28,12 +29,28 @@ from workers.state.table import ABSENT, Change, Ints, NodeInfo, NodeTable
 
 R = TypeVar("R", bound=Record)
 IndexT = TypeVar("IndexT", bound=Index)
+NOMINATIONS = "Nomination"
+"""Counts as a kind for `version_of`, and changes when a nomination is withdrawn."""
+_HOOKS = ("object_changed", "pod_moved", "pod_changed", "nomination_changed")
+_log = logging.getLogger("berth")
 
 
 class Cluster:
-    def __init__(self, indexes: Iterable[type[Index]] = (), limit: Unlimited | None = None) -> None:
+    def __init__(
+        self,
+        indexes: Iterable[type[Index]] = (),
+        limit: Unlimited | None = None,
+        scheduler_names: Collection[str] = (),
+    ) -> None:
         self._limit = limit or Unlimited()
         self.objects: defaultdict[str, dict[str, Any]] = defaultdict(dict)
+        self.scheduler_names = frozenset(scheduler_names)
+        self.served: set[str] = set()
+        """The kinds that the API server lets the scheduler read."""
+        self.now = 0.0
+        """The wall clock, as the leader last gave it."""
+        self.nominees: dict[str, Pod] = {}
+        """By UID, the pods that hold room by a nomination."""
         self.table = NodeTable()
         self.layout = Layout(self.table)
         self.pods = PodIndex(self.table, self.namespace_labels)
@@ -53,9 +70,28 @@ class Cluster:
         self._indexes: dict[type[Index], Any] = {}
         for index in indexes:
             self._indexes[index] = index(self)
-        self._pod_indexes = [
-            index for kind, index in self._indexes.items() if kind.pod_moved is not Index.pod_moved
+        self._calls = {hook: self._overriding(hook) for hook in _HOOKS}
+
+    def _overriding(self, hook: str) -> list[Callable[..., None]]:
+        inherited = getattr(Index, hook)
+        indexes = self._indexes.items()
+        return [
+            getattr(index, hook) for kind, index in indexes if getattr(kind, hook) is not inherited
         ]
+
+    def tell_indexes(self, hook: str, subject: Record | None, *arguments: object) -> None:
+        for call in self._calls[hook]:
+            try:
+                with self._limit:
+                    call(*arguments)
+            except PLUGIN_FAULTS:
+                about = f"{subject.kind} {subject.key}" if subject else "nothing"
+                _log.exception("%s failed on %s, and goes on without it.", call.__qualname__, about)
+
+    def set_served(self, kind: str, *, served: bool) -> None:
+        if served != (kind in self.served):
+            (self.served.add if served else self.served.remove)(kind)
+            self.count_change(kind)
 
     def index(self, kind: type[IndexT]) -> IndexT:
         if kind not in self._indexes:
@@ -125,6 +161,8 @@ class Cluster:
             return
 
         self.version += 1
+        if new is not None:
+            self.served.add(kind)
         if kind == Node.kind:
             self._store_node(key, old or ABSENT, new if isinstance(new, Node) else ABSENT)
         elif kind == Namespace.kind:
@@ -133,12 +171,7 @@ class Cluster:
             selectors.remove(key)
             if isinstance(new, Service | PodDisruptionBudget):
                 selectors.add(key, PodSelector(new.selector, (new.namespace,)))
-        for index in self._indexes.values():
-            try:
-                with self._limit:
-                    index.object_changed(old, new)
-            except PLUGIN_FAULTS:
-                log_failure(index, records.get(key) or cast(Record, old))
+        self.tell_indexes("object_changed", new or old, old, new)
         self.announce(old, new)
 
     def announce(self, old: Record | None, new: Record | None) -> None:
@@ -178,12 +211,7 @@ class Cluster:
         self.version += 1
         self.table.infos[placement.row].add(placement.pod, change)
         self.table.changes.touch(placement.row)
-        for index in self._pod_indexes:
-            try:
-                with self._limit:
-                    index.pod_moved(placement, change)
-            except PLUGIN_FAULTS:
-                log_failure(index, placement.pod)
+        self.tell_indexes("pod_moved", placement.pod, placement, change)
         self.announce_move(placement, change)
 
     def announce_move(self, placement: Placement, change: Change) -> None:

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from workers.model import Pod
 from workers.state.cluster import Cluster
-from workers.state.table import Mask, NodeInfo
+from workers.state.table import Change, Mask, NodeInfo
 
 _NOBODY = -(2**40)
 
@@ -22,15 +22,18 @@ class Nominations:
 
     def set(self, pod: Pod, node: str) -> str:
         """Nominate the pod, or with "" withdraw it. Returns the node that it leaves, if any."""
-        old = self.node_of.pop(pod.uid, "")
+        cluster, old = self._cluster, self.node_of.pop(pod.uid, "")
         if old:
-            del self._by_node[old][pod.uid]
+            held = self._by_node[old].pop(pod.uid)
+            del cluster.nominees[pod.uid]
+            cluster.tell_indexes("nomination_changed", held, held, Change.REMOVE)
             if not self._by_node[old]:
                 del self._by_node[old]
         if node:
             self.node_of[pod.uid] = node
-            self._by_node.setdefault(node, {})[pod.uid] = pod
-        table = self._cluster.table
+            self._by_node.setdefault(node, {})[pod.uid] = cluster.nominees[pod.uid] = pod
+            cluster.tell_indexes("nomination_changed", pod, pod, Change.ADD)
+        table = cluster.table
         for name in {old, node}:
             if name in table.row_of:
                 table.changes.touch(table.row_of[name])
@@ -78,11 +81,11 @@ class Nominations:
         self.victims[preemptor.uid] = frozenset(victim.uid for victim in victims)
 
     def awaits_victims(self, pod: Pod, node: str) -> bool:
-        """Whether a lower-priority pod is on its way out of that node because of a preemption."""
+        """Whether a pod is on its way out of that node to make room for this one."""
         row = self._cluster.table.row_of.get(node, -1)
         chosen = self.victims.get(pod.uid, ())
         return any(
-            other.priority < pod.priority
-            and (other.uid in chosen or (other.terminating and other.preempted))
+            other.uid in chosen
+            or (other.terminating and other.preempted and other.priority < pod.priority)
             for other in (placement.pod for placement in self._cluster.pods.on(row))
         )

@@ -139,6 +139,9 @@ class PodIndex:
     def on(self, row: int) -> Collection[Placement]:
         return self.by_row.get(row, ())
 
+    def in_namespace(self, namespace: str) -> Collection[Placement]:
+        return self._by_namespace.get(namespace, ())
+
     def selects(self, selector: PodSelector, namespace: str, labels: Labels) -> bool:
         return selector.labels.matches(labels) and self._covers(selector, namespace)
 

@@ -1,9 +1,10 @@
 """Follows each pod from pending, through nominated or reserved, to bound and gone."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 
 from workers.model import Pod
-from workers.state.cluster import Cluster
+from workers.state.cluster import NOMINATIONS, Cluster
 from workers.state.nominations import Nominations
 from workers.state.pod_index import Placement
 from workers.state.table import Change
@@ -36,6 +37,7 @@ class PodTracker:
             old = None
         self._pods[pod.key] = pod
         self._cluster.count_change(Pod.kind)
+        self._cluster.tell_indexes("pod_changed", pod, old, pod)
         if pod.spec.affinity_terms:
             self._cluster.count_term_keys(pod, Change.ADD)
         if old and old.spec.affinity_terms:
@@ -62,6 +64,7 @@ class PodTracker:
     def delete(self, key: str) -> None:
         if pod := self._pods.pop(key, None):
             self._cluster.count_change(Pod.kind)
+            self._cluster.tell_indexes("pod_changed", pod, pod, None)
             self._cluster.count_term_keys(pod, Change.REMOVE)
             self._leave_pending(pod)
             if placement := self._placements.get(pod.uid):
@@ -115,6 +118,21 @@ class PodTracker:
             self.nominations.victims.pop(uid, None)
             self._sync_nomination(pod)
 
+    @contextmanager
+    def without_nominations(self, uids: Iterable[str]) -> Iterator[None]:
+        unwritten = self.nominations.unwritten
+        pods = [self.pending[uid] for uid in uids if uid in self.nominations.node_of]
+        before = {pod.uid: self.nominations.node_of[pod.uid] for pod in pods}
+        for pod in pods:
+            unwritten[pod.uid] = ""
+            self._sync_nomination(pod)
+        try:
+            yield
+        finally:
+            for pod in pods:
+                unwritten[pod.uid] = before[pod.uid]
+                self._sync_nomination(pod)
+
     def forget_decisions(self) -> None:
         """Keep only what the API server shows."""
         self.nominations.victims.clear()
@@ -139,6 +157,7 @@ class PodTracker:
         if node and not self._may_be_nominated(pod):
             node = ""
         if (node or uid in nominations.node_of) and (left := nominations.set(pod, node)):
+            self._cluster.count_change(NOMINATIONS)
             self._cluster.listener.room_freed(left)
 
     def _may_be_nominated(self, pod: Pod) -> bool:
@@ -148,4 +167,4 @@ class PodTracker:
 
 def _footprint(pod: Pod) -> tuple[object, ...]:
     """All that the node table and the indexes hold of a placed pod."""
-    return pod.spec, pod.held, pod.labels, pod.terminating, pod.priority
+    return pod.spec, pod.held, pod.labels, pod.terminating, pod.priority, pod.membership

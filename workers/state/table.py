@@ -291,6 +291,11 @@ class NodeTable:
             self._most_names = 2 * len(self._names) + len(self.infos)
         self._names_as_of = (self.node_changes.clock, len(self.infos))
 
+    def only(self, node: str) -> Mask:
+        """The row of that name, if there is one."""
+        mask: Mask = np.arange(len(self.infos)) == self.row_of.get(node, -1)
+        return mask
+
     def zeros(self) -> Ints:
         return np.zeros(len(self.infos), np.int64)
 

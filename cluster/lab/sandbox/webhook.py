@@ -33,6 +33,7 @@ class Webhook:
     labels: dict[str, str] | None = None  # of the objects that it reviews; a Binding has none
     delay: float = 0.0
     refusal: str = ""  # the message to refuse with; none admits
+    names: Sequence[str] = ()  # of the objects to refuse; none means all
     timeout: int = 30  # how long the API server waits, and 30 s is the most that it allows
     fail_open: bool = False
 
@@ -142,7 +143,8 @@ class Webhook:
                 await asyncio.wait_for(self._released.wait(), self.delay)
         finally:
             self.holding -= 1
-        return _answer(asked, self.refusal)
+        is_meant = not self.names or asked.get("name") in self.names
+        return _answer(asked, self.refusal if is_meant else "")
 
     async def _probe(self, request: web.Request) -> web.Response:
         self._probes += 1

@@ -9,14 +9,17 @@ from workers.engine import (
     Placed,
     Profile,
     SchedulerConfig,
+    default_config,
     parse_args,
 )
 from workers.model import parse
 from workers.sharding import ShardReplica, ShardSender
 
+ALL_KINDS = default_config().kinds
+
 
 def record(obj):
-    return parse(obj["kind"], obj)
+    return parse(ALL_KINDS[obj["kind"]], obj)
 
 
 def edit(obj, **sections):

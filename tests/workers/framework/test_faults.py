@@ -128,7 +128,7 @@ def test_a_pod_on_which_an_index_fails_is_still_counted(with_plugin, fault, capl
     parts = {"filter": InPrepare, "indexes": (BrokenIndex,)}
     scene = with_plugin(node("n"), on("n", fault, 3), limit=TimeLimit(0.2), **parts)
     assert scene.nodes(pod("big", 2), pod("small", 1)) == [None, "n"]
-    assert f"BrokenIndex failed on Pod default/{fault}" in caplog.text
+    assert f"BrokenIndex.pod_moved failed on Pod default/{fault}" in caplog.text
 
 
 class GpuShare(Score[int]):

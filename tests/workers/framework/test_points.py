@@ -4,6 +4,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
 from cluster.lab.sandbox.objects import fleet, node, pod, spread
 from tests.workers.engine.scene import Scene, edit, on, profile, record, thing
@@ -38,8 +39,9 @@ def switched_on(cluster):
 
 
 def test_only_the_kinds_that_plugins_need_are_watched():
-    assert default_config().kinds == KINDS
+    assert default_config().kinds.keys() >= KINDS.keys()
     bare = profile(filters=("NodePorts",), scores={}, post_filters=(), reserve=(), pre_bind=())
+    bare = replace(bare, pre_enqueue=(), groups=())
     assert list(Scene(profile=bare).engine.config.kinds) == ["Node", "Pod"]
 
 
@@ -261,10 +263,10 @@ def test_a_refused_group_leaves_no_trace(with_plugin, tickets, tie_break):
 
 
 def test_a_group_past_the_limit_is_refused_by_name(with_plugin):
-    members = gang(1001, 1, cpu=0)
+    members = gang(2001, 1, cpu=0)
     decision = with_plugin(node("n"), *members, group=Gang).one(members[0])
     assert isinstance(decision, Failed)
-    assert decision.message.endswith("gang g has 1001 pods, over Berth's limit of 1000")
+    assert decision.message.endswith("gang g has 2001 pods, over Berth's limit of 2000")
 
 
 def test_a_member_of_another_scheduler_or_with_gates_is_not_placed(with_plugin):

@@ -1,0 +1,138 @@
+"""Sees a group through from its first bind until enough of it is bound.
+
+Binds are neither atomic nor reversible. So a group is written to the commit log with its first
+intent, and stays there until the watch shows it whole. Until then its members keep their nodes,
+under this leader and the next. One that is still short after its timeout is rolled back.
+"""
+
+import asyncio
+import logging
+import time
+from collections.abc import Iterator
+
+from cluster.coordination.commit_log import CommitLog, OpenGroup
+from cluster.kube.client import ApiError
+from cluster.kube.resources import record_of
+from cluster.leader.preemption import Evictor
+from cluster.leader.scope import Scope
+from cluster.leader.services import Services
+from cluster.observe import group_trace
+from workers.engine import Batch, GroupTerms
+from workers.engine.batch import PlannedGroup
+from workers.framework.calls import PluginError
+from workers.framework.groups import GroupProgress
+from workers.model import Pod
+
+_log = logging.getLogger("berth")
+_READ_WITHIN = 0.5
+_CHECK_EVERY = 0.05
+
+
+class Groups:
+    def __init__(self, services: Services, log: CommitLog, evictor: Evictor, scope: Scope) -> None:
+        self._services = services
+        self._engine = services.cache.engine
+        self._kinds = services.settings.config.kinds
+        self._log = log
+        self._evictor = evictor
+        self._scope = scope
+        self._group_of: dict[str, str] = {}  # by pod UID, for members that have had an intent
+        self._members: dict[str, dict[str, Pod]] = {}  # the same, by group
+        self._rolling_back: dict[str, asyncio.Task[None]] = {}
+        self._checked_at = 0.0
+
+    async def confirm(self, batch: Batch) -> None:
+        """Read each group's object again: its pods may have overtaken a change to it."""
+        await asyncio.gather(*(self._confirm(planned) for planned in batch.groups.values()))
+
+    async def _confirm(self, planned: PlannedGroup) -> None:
+        step, group = planned.step, planned.group
+        if group.name in self._rolling_back:
+            planned.error = f"{group.name} is being rolled back"
+        if planned.error or (source := group.source) is None:
+            return
+        kind, client = self._kinds[source.kind], self._services.client
+        try:
+            found = await client.request("GET", kind.path_of(source), timeout=_READ_WITHIN)
+            read = record_of(kind, found)
+            current = read is not None and step.call(step.extension.is_current, source, read)
+        except PluginError as error:
+            planned.error = str(error)
+            return
+        except ApiError as error:
+            if error.status != 404:
+                _log.warning("Deciding for %s as the watch shows it: %s", group.name, error)
+                return
+            current = False
+        if not current:
+            planned.error = f"{group.name} has just changed, and the watch has yet to show how"
+
+    def opening(self, pod: Pod, terms: GroupTerms | None) -> None:
+        """The pod is about to get an intent."""
+        if terms is None:
+            return
+        if terms.timeout and terms.name not in self._log.groups:
+            now = time.time()
+            record = OpenGroup(terms.plugin, terms.name, now, now + terms.timeout, terms.roll_back)
+            self._log.open_group(record)
+        if terms.name in self._log.groups:
+            self._follow(pod, terms.name)
+
+    def inherit(self) -> Iterator[Pod]:
+        """The pending members of the groups that an earlier leader had begun to bind."""
+        for record in self._log.groups.values():
+            if progress := self._engine.group_progress(record.plugin, record.name):
+                for pod in progress.pending:
+                    self._follow(pod, record.name)
+                    yield pod
+
+    def released(self, uid: str, node: str) -> None:
+        """A pod's intent has ended without a bind. A member keeps its node for its next attempt."""
+        if uid in self._group_of:
+            self._engine.keep_room(uid, node)
+
+    def check(self) -> None:
+        """Between cycles."""
+        if not self._log.groups or time.monotonic() - self._checked_at < _CHECK_EVERY:
+            return
+        self._checked_at, now = time.monotonic(), time.time()
+        for record in list(self._log.groups.values()):
+            progress = self._engine.group_progress(record.plugin, record.name)
+            if progress is None:
+                self._close(record, "deleted")
+            elif progress.missing <= 0 and record.name not in self._rolling_back:
+                self._close(record, "whole")
+            elif now > record.deadline:
+                self._time_out(record, progress)
+
+    def _time_out(self, record: OpenGroup, progress: GroupProgress) -> None:
+        name, deleting = record.name, self._rolling_back.get(record.name)
+        if not (record.roll_back and progress.bound):
+            if not self._has_binds_under_way(progress):
+                self._close(record, "rolled_back" if deleting else "short")
+        elif not self._has_binds_under_way(progress) and (deleting is None or deleting.done()):
+            why = (
+                f"{name} was still short of {progress.missing} members"
+                f" {record.deadline - record.since:.0f} s after its first bind"
+            )
+            _log.warning("%s. Deleting its %d bound members.", why, len(progress.bound))
+            rolling_back = self._evictor.roll_back(progress.bound, why)
+            self._rolling_back[name] = self._scope.create_task(rolling_back)
+
+    def _has_binds_under_way(self, progress: GroupProgress) -> bool:
+        return any(pod.uid in self._log.open for pod in progress.pending)
+
+    def _follow(self, pod: Pod, name: str) -> None:
+        self._group_of[pod.uid] = name
+        self._members.setdefault(name, {})[pod.uid] = pod
+
+    def _close(self, record: OpenGroup, result: str) -> None:
+        self._log.close_group(record.name)
+        self._rolling_back.pop(record.name, None)
+        members = self._members.pop(record.name, {})
+        for uid in members:
+            self._group_of.pop(uid, None)
+            if uid not in self._log.open:
+                self._engine.keep_room(uid, "")
+        self._services.metrics.group_results.labels(result).inc()
+        group_trace.emit(record.name, record.since, result, members.values())

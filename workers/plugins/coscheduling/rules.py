@@ -1,0 +1,147 @@
+"""What a gang means outside its own placement: at the queue's door, as a victim, and in status."""
+
+from collections.abc import Hashable, Iterator, Sequence
+from datetime import UTC, datetime
+
+from workers.framework.extension import SCHEDULER_ERROR
+from workers.framework.points import Held, Patch, PreEnqueue, StatusWriter, VictimRule, Write
+from workers.model import Pod
+from workers.model.membership import KUBERNETES, SCHEDULER_PLUGINS, VOLCANO
+from workers.plugins.coscheduling.gang import Gang, title
+from workers.state.cluster import Cluster
+from workers.state.gang_members import GangMembers
+
+WAITING_FOR_GANG = "WaitingForGang"
+_FORMATS = (SCHEDULER_PLUGINS, VOLCANO, KUBERNETES)
+_INITIALLY_SCHEDULED = "PodGroupInitiallyScheduled"
+
+
+class EnoughMembers(PreEnqueue):
+    def wake_token(self, cluster: Cluster) -> Hashable:
+        return cluster.index(GangMembers).version, frozenset(cluster.served.intersection(_FORMATS))
+
+    def pre_enqueue(self, pod: Pod, cluster: Cluster) -> Held | None:
+        """The messages give no count, or each new member would rewrite every other's status."""
+        if pod.membership is None or pod.membership.kind not in cluster.served:
+            return None
+        if (gang := Gang.of(pod, cluster)) is None:
+            return Held(WAITING_FOR_GANG, f"waiting for {title(pod.membership)} to exist")
+        spec, members = gang.group.spec, gang.members
+        if spec.problem:
+            return Held(SCHEDULER_ERROR, f"{gang.title}: {spec.problem}")
+        if members.started + len(members.pending) < spec.min_member:
+            message = f"waiting for {gang.title} to have {spec.min_member} members"
+            return Held(WAITING_FOR_GANG, message)
+        if spec.min_by_task:
+            short = gang.short_by_task([*members.bound.values(), *members.pending.values()])
+            if task := next(iter(short), None):
+                return Held(
+                    WAITING_FOR_GANG, f"waiting for {gang.title} to have all of task {task}"
+                )
+        return None
+
+    def warning(self, pod: Pod, cluster: Cluster) -> str:
+        if pod.membership is None or pod.membership.kind in cluster.served:
+            return ""
+        return (
+            f"The pod is scheduled alone, and not with {title(pod.membership)}: that API is not"
+            " served, or Berth may not read it"
+        )
+
+    def explain_pod(self, pod: Pod, cluster: Cluster) -> Iterator[str]:
+        if warning := self.warning(pod, cluster):
+            yield f"{warning}."
+        if (gang := Gang.of(pod, cluster)) is None:
+            return
+        members, minimum = gang.members, gang.group.spec.min_member
+        succeeded = members.started - len(members.bound)
+        yield (
+            f"{gang.title} needs {minimum} members: {len(members.bound)} are bound,"
+            f" {succeeded} have succeeded and {len(members.pending)} are pending."
+        )
+        if (absent := minimum - members.started - len(members.pending)) > 0:
+            yield f"It is short of {absent} pods that do not exist, or have scheduling gates."
+
+
+class WholeGangs(VictimRule):
+    """Members above the minimum go singly, and first. Below it, the gang goes whole."""
+
+    woken_by = ()
+
+    def is_active(self, cluster: Cluster) -> bool:
+        return any(cluster.records(kind) for kind in _FORMATS)
+
+    def concerns(self, victim: Pod, cluster: Cluster) -> bool:
+        return victim.membership is not None
+
+    def priority_of(self, victim: Pod, cluster: Cluster) -> int | None:
+        gang = Gang.of(victim, cluster)
+        return gang.priority(cluster) if gang and not victim.terminating else None
+
+    def protects(self, victim: Pod, preemptor: Pod, cluster: Cluster) -> bool:
+        ours, theirs = preemptor.membership, victim.membership
+        return bool(ours and theirs and (ours.kind, ours.key) == (theirs.kind, theirs.key))
+
+    def is_spare(self, victim: Pod, cluster: Cluster) -> bool:
+        gang = Gang.of(victim, cluster)
+        return bool(gang and gang.have > gang.group.spec.min_member and not _breaks(gang, [victim]))
+
+    def entailed(self, victims: Sequence[Pod], cluster: Cluster) -> Iterator[Pod]:
+        by_gang: dict[tuple[str, str], list[Pod]] = {}
+        for victim in victims:
+            if victim.membership and not victim.terminating:
+                by_gang.setdefault((victim.membership.kind, victim.membership.key), []).append(
+                    victim
+                )
+        for key, lost in by_gang.items():
+            if (gang := Gang.find(key, cluster)) and _breaks(gang, lost):
+                yield from (placement.pod for placement in gang.members.placed.values())
+
+
+def _breaks(gang: Gang, lost: Sequence[Pod]) -> bool:
+    spec = gang.group.spec
+    if spec.evicted_singly or spec.evicted_whole:
+        return spec.evicted_whole
+    if gang.have - len(lost) < spec.min_member:
+        return True
+    gone = {pod.uid for pod in lost}
+    left = (each.pod for uid, each in gang.members.placed.items() if uid not in gone)
+    return bool(spec.min_by_task and gang.short_by_task(left))
+
+
+class ReportPhase(StatusWriter):
+    def writes(self, cluster: Cluster) -> Iterator[Write]:
+        # Volcano's jobs make no pods until their group is past Pending. Without a profile of that
+        # name, the groups are the real Volcano's to admit.
+        for key in cluster.records(VOLCANO) if "volcano" in cluster.scheduler_names else ():
+            gang = Gang.find((VOLCANO, key), cluster)
+            if gang and gang.group.phase in ("", "Pending", "Inqueue"):
+                phase = "Running" if _is_whole(gang) else "Inqueue"
+                if phase != gang.group.phase:
+                    yield Patch(gang.group, {"status": {"phase": phase}})
+        for key in cluster.records(KUBERNETES):
+            gang = Gang.find((KUBERNETES, key), cluster)
+            if gang and _is_whole(gang) and _is_ours(gang, cluster):
+                yield from _mark_scheduled(gang, cluster.now)
+
+
+def _is_whole(gang: Gang) -> bool:
+    return gang.members.started >= max(gang.group.spec.min_member, 1)
+
+
+def _is_ours(gang: Gang, cluster: Cluster) -> bool:
+    return any(pod.scheduler_name in cluster.scheduler_names for pod in gang.members.bound.values())
+
+
+def _mark_scheduled(gang: Gang, now: float) -> Iterator[Write]:
+    conditions = {condition.get("type"): condition for condition in gang.group.conditions}
+    if conditions.get(_INITIALLY_SCHEDULED, {}).get("status") != "True":
+        conditions[_INITIALLY_SCHEDULED] = {
+            "type": _INITIALLY_SCHEDULED,
+            "status": "True",
+            "reason": "Scheduled",
+            "message": "",
+            "lastTransitionTime": datetime.fromtimestamp(now, UTC).strftime("%Y-%m-%dT%H:%M:%SZ"),
+        }
+        patch = {"status": {"conditions": list(conditions.values())}}
+        yield Patch(gang.group, patch, subresource="status")
