@@ -1,5 +1,6 @@
 """Plugins from other packages, found through their entry points."""
 
+import re
 import sys
 import tomllib
 from pathlib import Path
@@ -9,6 +10,7 @@ import pytest
 
 from cluster.lab.sandbox.objects import node, pod
 from tests.support.plugins import write_metadata
+from tests.support.simulate import placements
 from tests.workers.engine.scene import Scene, edit, on, profile, record
 from workers.engine import (
     ALL_SHARDS,
@@ -24,6 +26,7 @@ from workers.plugins import Filter, Plugin, Score
 from workers.sharding import ShardReplica, ShardSender, WireError
 
 EXAMPLE = Path(__file__).parents[3] / "examples" / "new-pool"
+DOCS = Path(__file__).parents[3] / "docs" / "plugins.md"
 
 
 class AtMost(Filter[int]):
@@ -89,6 +92,31 @@ def test_the_example_prefers_a_new_pool_for_a_while():
     assert (soon.node, soon.ranking[0].scores["PreferNewPool"]) == ("new-1", 100)
     assert late.node.startswith("old")
     assert scene.engine.config.external_plugins == {"PreferNewPool": "1.0.0"}
+
+
+def docs_blocks(language):
+    return re.findall(f"```{language}\n(.*?)```", DOCS.read_text(), re.DOTALL)
+
+
+def test_the_docs_configuration_turns_the_example_on(tmp_path):
+    config = tmp_path / "config.yaml"
+    config.write_text(docs_blocks("yaml")[0])
+    objects = (
+        created(node("old", 64, labels={"pool": "old"}), 1),
+        created(node("new", 2, labels={"pool": "new"}), 10),
+        created(pod("p", 1), 10),
+    )
+    assert placements(*objects) == {"p": "old"}
+    assert placements(*objects, args=("--config", config)) == {"p": "new"}
+
+
+def test_the_docs_filter_keeps_a_pod_off_busy_nodes(monkeypatch):
+    names = {}
+    exec(docs_blocks("python")[0], names)
+    monkeypatch.setattr(sys.modules[__name__], "AT_MOST", names["PLUGIN"])
+    scene = Scene(node("n"), profile=profile(filters=(*DEFAULT_FILTERS, "AtMost")))
+    limit = {"annotations": {"example.com/at-most": "1"}}
+    assert scene.nodes(*(edit(pod(name), metadata=limit) for name in "ab")) == ["n", None]
 
 
 @pytest.mark.parametrize("name", ["Broken", "Misnamed"])
