@@ -5,12 +5,28 @@ import math
 import numpy as np
 
 from workers.framework.api import MAX_SCORE, Score
-from workers.framework.args import NodeResourcesBalancedAllocationArgs
+from workers.framework.args import Args
 from workers.framework.extension import Objects
 from workers.framework.plugin import Plugin
 from workers.model import Pod
-from workers.plugins.resource_usage import Floats, Wanted, left_after, supply, wanted
+from workers.plugins.resource_usage import (
+    CPU_AND_MEMORY,
+    Floats,
+    ResourceWeight,
+    Wanted,
+    left_after,
+    supply,
+    wanted,
+)
 from workers.state.table import Ints, Mask, NodeInfo, NodeTable, Rows
+
+
+class NodeResourcesBalancedAllocationArgs(Args, frozen=True):
+    resources: tuple[ResourceWeight, ...] = CPU_AND_MEMORY
+
+    def __post_init__(self) -> None:
+        if len({resource.name for resource in self.resources}) < len(self.resources):
+            raise ValueError("resources: a resource is listed twice")
 
 
 class BalancedAllocation(Score[Wanted]):

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 import numpy as np
 
 from workers.framework.api import MAX_SCORE, Obstacle
-from workers.framework.args import InterPodAffinityArgs
+from workers.framework.args import Args, Percent
 from workers.framework.cluster_rules import (
     Checks,
     ClusterFilter,
@@ -29,6 +29,11 @@ _REASONS = {
     _ANTI_AFFINITY: "node(s) didn't match pod anti-affinity rules",
     _EXISTING: "node(s) didn't satisfy existing pods anti-affinity rules",
 }
+
+
+class InterPodAffinityArgs(Args, frozen=True):
+    hard_pod_affinity_weight: Percent = 1
+    ignore_preferred_terms_of_existing_pods: bool = False
 
 
 class Subject(Value, frozen=True):

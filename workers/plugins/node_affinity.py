@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from workers.framework.api import Advice, Filter, Score, scale_to_max
-from workers.framework.args import NodeAffinityArgs
+from workers.framework.args import Args
 from workers.framework.extension import Objects, Rejected
 from workers.framework.plugin import Plugin
 from workers.model import NodeAffinity, NodeSelector, Pod, Selector
 from workers.model.base import Value
-from workers.model.selectors import PreferredNodeTerm
+from workers.model.selectors import NodeAffinityShape, PreferredNodeTerm
 from workers.plugins.advice.selectors import SelectorAdvice
 from workers.state.cluster import Cluster
 from workers.state.matching import match_any, match_labels, match_term
@@ -18,6 +18,14 @@ from workers.state.table import Ints, NodeInfo, NodeTable, Rows
 
 _ENFORCED, _OWN = 1, 2
 Preferences = tuple[PreferredNodeTerm, ...]
+
+
+class NodeAffinityArgs(Args, frozen=True):
+    added_affinity: NodeAffinityShape | None = None
+
+    def __post_init__(self) -> None:
+        if self.added_affinity:
+            self.added_affinity.read("addedAffinity")
 
 
 class Required(Value, frozen=True):

@@ -2,24 +2,70 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Annotated, Literal
 
 import numpy as np
+from msgspec import Meta, field
 
 from workers.framework.api import MAX_SCORE, Advice, Filter, Score
-from workers.framework.args import NodeResourcesFitArgs, ScoringStrategy, ShapePoint
+from workers.framework.args import Args, Percent
 from workers.framework.extension import Objects
 from workers.framework.plugin import Plugin
 from workers.model import Pod
 from workers.model.quantity import is_extended
 from workers.model.requests import Resources
 from workers.plugins.advice.resources import ResourceAdvice
-from workers.plugins.resource_usage import Floats, Wanted, free, free_in, left_after, supply, wanted
+from workers.plugins.resource_usage import (
+    CPU_AND_MEMORY,
+    Floats,
+    ResourceWeight,
+    Wanted,
+    free,
+    free_in,
+    left_after,
+    supply,
+    wanted,
+)
 from workers.state.cluster import Cluster
 from workers.state.table import Ints, NodeInfo, NodeTable, Rows
 
 # A code has these two bits, then one for each requested resource. The last bit is shared.
 _NEVER_FITS, _TOO_MANY_PODS = 1, 2
 _LAST_BIT = 2**62
+
+
+class UtilizationPoint(Args, frozen=True):
+    utilization: Percent = 0
+    score: Annotated[int, Meta(ge=0, le=10)] = 0
+
+
+class RequestedToCapacityRatio(Args, frozen=True):
+    shape: tuple[UtilizationPoint, ...] = ()
+
+    def __post_init__(self) -> None:
+        points = [point.utilization for point in self.shape]
+        if not points or points != sorted(set(points)):
+            raise ValueError("shape needs at least one point, in increasing order of utilization")
+
+
+class ScoringStrategy(Args, frozen=True):
+    type: Literal["LeastAllocated", "MostAllocated", "RequestedToCapacityRatio"] = "LeastAllocated"
+    resources: tuple[ResourceWeight, ...] = CPU_AND_MEMORY
+    requested_to_capacity_ratio: RequestedToCapacityRatio | None = None
+
+    def __post_init__(self) -> None:
+        if self.type == "RequestedToCapacityRatio" and not self.requested_to_capacity_ratio:
+            raise ValueError("type RequestedToCapacityRatio needs requestedToCapacityRatio.shape")
+
+
+class NodeResourcesFitArgs(Args, frozen=True):
+    ignored_resources: tuple[str, ...] = ()
+    ignored_resource_groups: tuple[str, ...] = ()
+    scoring_strategy: ScoringStrategy = field(default_factory=ScoringStrategy)
+
+    def __post_init__(self) -> None:
+        if any("/" in group for group in self.ignored_resource_groups):
+            raise ValueError("ignoredResourceGroups: a group's name cannot contain '/'")
 
 
 class Fit(Filter[Resources]):
@@ -132,15 +178,15 @@ class Allocated(Score[Wanted]):
         return result
 
 
-def _on_curve(shape: Sequence[ShapePoint], used: int) -> int:
-    if used <= shape[0].utilization:
-        return shape[0].score * 10
-    for left, right in pairwise(shape):
+def _on_curve(points: Sequence[UtilizationPoint], used: int) -> int:
+    if used <= points[0].utilization:
+        return points[0].score * 10
+    for left, right in pairwise(points):
         if used <= right.utilization:
             rise = (right.score - left.score) * 10 * (used - left.utilization)
             # Truncated toward zero, as Go divides.
             return left.score * 10 + int(rise / (right.utilization - left.utilization))
-    return shape[-1].score * 10
+    return points[-1].score * 10
 
 
 PLUGIN = Plugin("NodeResourcesFit", Fit, Allocated, NodeResourcesFitArgs)

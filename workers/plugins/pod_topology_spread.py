@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Hashable, Iterable, Sequence
+from typing import Literal
 
 import numpy as np
 
 from workers.framework.api import MAX_SCORE, Obstacle, Rule
-from workers.framework.args import PodTopologySpreadArgs
+from workers.framework.args import Args
 from workers.framework.cluster_rules import (
     Checks,
     ClusterFilter,
@@ -29,6 +30,7 @@ from workers.model import (
     kinds_named,
 )
 from workers.model.base import Value
+from workers.model.constraints import SpreadShape
 from workers.model.selectors import NOTHING
 from workers.state.cluster import Cluster
 from workers.state.matching import HARD_EFFECTS, count_untolerated, match_any, match_labels
@@ -47,6 +49,20 @@ _CONTROLLERS = {
 }
 _SELECTING = ("Service", "ReplicationController", "ReplicaSet", "StatefulSet")
 _MISSING_LABEL, _SKEWED = 1, 2
+
+
+class PodTopologySpreadArgs(Args, frozen=True):
+    default_constraints: tuple[SpreadShape, ...] = ()
+    defaulting_type: Literal["System", "List"] = "System"
+
+    def __post_init__(self) -> None:
+        constraints = self.default_constraints
+        if constraints and self.defaulting_type == "System":
+            raise ValueError("defaultConstraints need defaultingType: List")
+        if any(constraint.label_selector for constraint in constraints):
+            raise ValueError("defaultConstraints take no labelSelector: it is deduced for each pod")
+        if len({(c.topology_key, c.when_unsatisfiable) for c in constraints}) < len(constraints):
+            raise ValueError("defaultConstraints repeat a topologyKey and whenUnsatisfiable")
 
 
 class Constraint(Value, frozen=True):

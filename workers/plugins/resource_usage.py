@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from workers.framework.args import ResourceWeight
+from workers.framework.args import Args, Percent
 from workers.model import Requests
 from workers.model.quantity import is_scalar
 from workers.state.table import Ints, Mask, NodeInfo, NodeTable, Rows
@@ -19,6 +19,15 @@ _ALWAYS_SCORED = ("cpu", "memory", "ephemeral-storage")
 _ON_EVERY_NODE = frozenset({"cpu", "memory", "pods"})
 _EXACT_IN_FLOAT = 2**46
 """Below this, a percentage taken in float64 and rounded down equals the integer one."""
+
+
+class ResourceWeight(Args, frozen=True):
+    name: str
+    weight: Percent = 1
+    """0 means 1, as an absent weight does."""
+
+
+CPU_AND_MEMORY = (ResourceWeight("cpu"), ResourceWeight("memory"))
 
 
 def wanted(resources: Iterable[ResourceWeight], requests: Requests, *, nonzero: bool) -> Wanted:

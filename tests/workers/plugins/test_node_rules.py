@@ -8,7 +8,7 @@ import pytest
 
 from cluster.lab.sandbox.objects import IMAGE, node, node_affinity, pod, taint
 from tests.workers.engine.scene import Scene, edit, on, profile, record
-from workers.framework.args import NodeResourcesFitArgs
+from workers.plugins.node_resources_fit import NodeResourcesFitArgs
 
 TAINTED = "node(s) had untolerated taint(s)"
 UNSELECTED = "node(s) didn't match Pod's node affinity/selector"

@@ -1,10 +1,12 @@
 """VolumeBinding: bound claims must be reachable, and waiting ones matched or provisioned."""
 
 from collections.abc import Sequence
+from typing import Annotated
 
 import numpy as np
+from msgspec import Meta
 
-from workers.framework.args import VolumeBindingArgs
+from workers.framework.args import Args
 from workers.framework.cluster_rules import FilterState
 from workers.framework.extension import Rejected
 from workers.framework.plugin import Plugin
@@ -35,6 +37,10 @@ _NO_PROVISIONER = ("", "kubernetes.io/no-provisioner")
 
 Claim = PersistentVolumeClaim
 Reach = NodeSelector | None
+
+
+class VolumeBindingArgs(Args, frozen=True):
+    bind_timeout_seconds: Annotated[int, Meta(ge=0)] = 600
 
 
 class Bindings(FixedState):
