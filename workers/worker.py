@@ -15,7 +15,7 @@ from opentelemetry import trace
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 from prometheus_client import CollectorRegistry, Counter
 
-from workers import __version__, redis_server, registry, tasks
+from workers import __version__, members, redis_server, tasks
 from workers.consumer import consumer_class
 from workers.engine import installed_plugins
 from workers.keys import Keys
@@ -52,7 +52,7 @@ class Worker:
         self._reply = self._redis.register_script(_REPLY)
         self._outage = Outage(f"Redis at {address}")
         self._shards = ShardReplica(time.perf_counter)
-        self._entry = registry.WorkerEntry(
+        self._entry = members.WorkerEntry(
             id=worker_id,
             version=__version__,
             incarnation=secrets.token_hex(8),
@@ -174,14 +174,14 @@ class Worker:
         _log.warning("Dropped a malformed task: %.200s", describe(cause))
 
     def _announce(self) -> None:
-        announce = self._redis.register_script(registry.ANNOUNCE)
-        args = (self._entry.id, msgspec.json.encode(self._entry), registry.LAPSE_MS)
+        announce = self._redis.register_script(members.ANNOUNCE)
+        args = (self._entry.id, msgspec.json.encode(self._entry), members.LAPSE_MS)
         while not self._stopping.is_set():
             try:
                 announce([self._keys.workers], args)
                 self._outage.recovered()
             except redis.RedisError as error:
                 self._outage.failed(error)
-            self._stopping.wait(registry.ANNOUNCE_EVERY)
+            self._stopping.wait(members.ANNOUNCE_EVERY)
         with contextlib.suppress(redis.RedisError):
             self._redis.hdel(self._keys.workers, self._entry.id)

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from cluster.cli.options import option
-from cluster.lab.chaos.replay import Outcome, submit
+from cluster.lab.chaos.replay import ReplayResult, submit
 from cluster.lab.sandbox import Sandbox, objects, terminal
 
 _PODS_PER_NODE = 20
@@ -60,7 +60,7 @@ def command(
     raise typer.Exit(0 if outcome.audit.ok else 1)
 
 
-def _show_placement(outcome: Outcome, nodes: list[objects.Object]) -> None:
+def _show_placement(outcome: ReplayResult, nodes: list[objects.Object]) -> None:
     audit = outcome.audit
     holders = {term.epoch: term.holder for term in audit.leaders}
     typer.echo()

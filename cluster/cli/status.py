@@ -14,7 +14,7 @@ from rich.text import Text
 from cluster.cli import shared
 from cluster.cli.options import Json, Kubeconfig, RedisUrl, SchedulerName, fail, option
 from cluster.coordination.commit_log import CannotLead, Stored, Unconfirmed
-from cluster.coordination.view import QUEUES, View
+from cluster.coordination.view import QUEUES, RedisView
 from workers.config.errors import printable
 from workers.keys import Keys
 from workers.outage import describe
@@ -47,7 +47,7 @@ def command(
 
 async def _from_redis(address: RedisAddress, keys: Keys) -> dict[str, Any]:
     async with address.async_client(2) as client:
-        return await View(client, keys).status()
+        return await RedisView(client, keys).status()
 
 
 async def _lease(kubeconfig: Path | None, namespace: str, name: str) -> Stored | None:

@@ -9,7 +9,7 @@ from cluster.cli import shared
 from cluster.cli.options import RedisUrl, SchedulerName, fail
 from cluster.coordination.election import replica_of
 from cluster.coordination.lock import STEP_DOWN
-from cluster.coordination.view import View
+from cluster.coordination.view import RedisView
 from workers.keys import Keys
 from workers.outage import describe
 from workers.redis_address import RedisAddress
@@ -30,7 +30,7 @@ def command(url: RedisUrl, scheduler_name: SchedulerName = "berth") -> None:
 
 async def _step_down(address: RedisAddress, keys: Keys) -> str:
     async with address.async_client(2) as client, asyncio.timeout(_PATIENCE):
-        view = View(client, keys)
+        view = RedisView(client, keys)
         if (token := await view.token()) is None:
             fail("there is no leader", 1)
         leader = replica_of(token)

@@ -9,7 +9,7 @@ import redis.asyncio
 
 from cluster.coordination.election import replica_of
 from cluster.coordination.queues import History, RecordedDecision, read_history, uid_of
-from workers import redis_server, registry
+from workers import members, redis_server
 from workers.keys import Keys
 from workers.model import Pod
 from workers.outage import describe
@@ -37,7 +37,7 @@ class Stall(msgspec.Struct, frozen=True):
         return {"cause": self.cause, "seconds": round(self.seconds, 1)}
 
 
-class ReplicaEntry(registry.Member, frozen=True, kw_only=True):
+class ReplicaEntry(members.Member, frozen=True, kw_only=True):
     ready: bool = False
     reason: str = ""  # why it would not lead just now
     epoch: int = 0
@@ -80,13 +80,13 @@ class QueuePosition(msgspec.Struct, frozen=True):
     backoff_left: float = 0.0
 
 
-class View:
+class RedisView:
     """Every method raises redis.RedisError when Redis does not answer."""
 
     def __init__(self, client: redis.asyncio.Redis, keys: Keys) -> None:
         self._redis = client
         self._keys = keys
-        self._list = client.register_script(registry.LIST)
+        self._list = client.register_script(members.LIST)
         self._try_write = client.register_script(redis_server.TRY_WRITE)
 
     async def token(self) -> str | None:
@@ -94,10 +94,10 @@ class View:
         return token.decode(errors="replace") if isinstance(token, bytes) else None
 
     async def replicas(self) -> list[ReplicaEntry]:
-        return registry.decode(await self._list([self._keys.replicas]), ReplicaEntry)
+        return members.decode(await self._list([self._keys.replicas]), ReplicaEntry)
 
-    async def workers(self) -> list[registry.WorkerEntry]:
-        return registry.decode(await self._list([self._keys.workers]), registry.WorkerEntry)
+    async def workers(self) -> list[members.WorkerEntry]:
+        return members.decode(await self._list([self._keys.workers]), members.WorkerEntry)
 
     async def leader(self) -> ReplicaEntry | None:
         token = await self.token()

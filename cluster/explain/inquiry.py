@@ -14,7 +14,7 @@ import redis.asyncio
 
 from cluster.coordination.commit_log import CannotLead, Intent, Unconfirmed
 from cluster.coordination.queues import RecordedDecision
-from cluster.coordination.view import View
+from cluster.coordination.view import RedisView
 from cluster.explain import report
 from cluster.explain.answer import Answer, Overview, Queue, State, trace_url
 from cluster.explain.groups import Grouping
@@ -201,7 +201,7 @@ class Inquiry:
             berth.redis_error = "no --redis was given"
         else:
             async with self._connected(self._redis) as client:
-                view = View(client, self._keys)
+                view = RedisView(client, self._keys)
                 leader = await view.leader()
                 if replica := leader or next(iter(await view.replicas()), None):
                     config_text = replica.configuration
@@ -232,7 +232,7 @@ class Inquiry:
         """Fills in the pod's queue, and returns its last decision."""
         if self._redis and not self._berth.redis_error:
             async with self._connected(self._redis) as client:
-                view = View(client, self._keys)
+                view = RedisView(client, self._keys)
                 if not pod.node_name and (position := await view.position(pod)):
                     attempts = position.history.attempts
                     answer.queue = Queue(

@@ -18,7 +18,7 @@ import msgspec
 import redis.asyncio
 from opentelemetry import trace
 
-from cluster.coordination.view import View, WorkerReport
+from cluster.coordination.view import RedisView, WorkerReport
 from cluster.leader.publisher import Publisher, PublishError
 from cluster.leader.scope import Scope
 from cluster.observe.metrics import Metrics
@@ -26,7 +26,7 @@ from cluster.observe.tracing import traceparent
 from workers import __version__, tasks
 from workers.engine import SHARDS, Answer, Batch, Engine, SchedulerConfig
 from workers.keys import Keys
-from workers.registry import WorkerEntry
+from workers.members import WorkerEntry
 from workers.sharding import ShardSender, WireError
 
 _log = logging.getLogger("berth")
@@ -268,7 +268,7 @@ class FanOut:
                     waiter.set_result(reply)
 
     async def _follow_workers(self) -> None:
-        view = View(self._redis, self._keys)
+        view = RedisView(self._redis, self._keys)
         while True:
             with contextlib.suppress(redis.RedisError):  # the cycle reports the outage
                 await self._update_links(await view.workers())

@@ -11,10 +11,10 @@ import redis
 
 from cluster import preflight
 from cluster.coordination.election import replica_of
-from cluster.coordination.view import ReplicaEntry, View, differences
+from cluster.coordination.view import RedisView, ReplicaEntry, differences
 from cluster.health import Health
 from cluster.leader.services import Services
-from workers import redis_server, registry
+from workers import members, redis_server
 
 _log = logging.getLogger("berth")
 
@@ -46,8 +46,8 @@ class Presence:
         self._health = health
         self._entry = entry
         self._others_failing = others_failing
-        self._view = View(services.redis, services.keys)
-        self._announce = services.redis.register_script(registry.ANNOUNCE)
+        self._view = RedisView(services.redis, services.keys)
+        self._announce = services.redis.register_script(members.ANNOUNCE)
         self._claim = services.redis.register_script(_CLAIM)
         self._news = asyncio.Event()
         self._checked = self._has_claimed = False
@@ -77,7 +77,7 @@ class Presence:
                 self.failing_since = None
             on_update()
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(registry.ANNOUNCE_EVERY / 2):
+                async with asyncio.timeout(members.ANNOUNCE_EVERY / 2):
                     await self._news.wait()
 
     async def withdraw(self) -> None:
@@ -97,7 +97,7 @@ class Presence:
             return
         entry = self._entry()
         await self._announce(
-            [services.keys.replicas], [entry.id, msgspec.json.encode(entry), registry.LAPSE_MS]
+            [services.keys.replicas], [entry.id, msgspec.json.encode(entry), members.LAPSE_MS]
         )
         others = [other for other in await self._view.replicas() if other.id != entry.id]
         token = await self._view.token()

@@ -14,7 +14,7 @@ from cluster import preflight
 from cluster.coordination.commit_log import CannotLead
 from cluster.coordination.election import Change
 from cluster.coordination.elector import Elector
-from cluster.coordination.view import QUEUES, ReplicaEntry, View
+from cluster.coordination.view import QUEUES, RedisView, ReplicaEntry
 from cluster.health import TICK_EVERY, Health
 from cluster.leader import gauges
 from cluster.leader.scope import Scope
@@ -42,7 +42,7 @@ class Replica:
         self._health = health
         self._listen = listen
         self._ui = ui
-        self._view = View(services.redis, services.keys)
+        self._view = RedisView(services.redis, services.keys)
         self._scope = Scope()
         self._term: Term | None = None
         self._role: asyncio.Task[None] | None = None

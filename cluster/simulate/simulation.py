@@ -23,7 +23,7 @@ _DEFAULT_SCHEDULER = "default-scheduler"
 
 
 @dataclass(slots=True)
-class Outcome:
+class SimulatedPod:
     """What became of a pod that needed a node."""
 
     pod: Pod
@@ -51,7 +51,7 @@ class Usage:
 class Simulation:
     def __init__(self, inventory: Inventory, config: SchedulerConfig, scheduler_name: str) -> None:
         self._engine = Engine(config)
-        self.outcomes: dict[str, Outcome] = {}
+        self.outcomes: dict[str, SimulatedPod] = {}
         self.evictions: list[Eviction] = []
         self.inventory = inventory
         self._profiles = config.profiles
@@ -73,7 +73,7 @@ class Simulation:
             self._submit(manifest.record(Pod), manifest.moved_from or None)
         for manifest, reason in inventory.refused:
             pod = manifest.record(Pod)
-            self.outcomes[pod.key] = Outcome(pod, message=f"not created: {reason}")
+            self.outcomes[pod.key] = SimulatedPod(pod, message=f"not created: {reason}")
 
     def run(self) -> None:
         while self._queue:
@@ -114,7 +114,7 @@ class Simulation:
                 )
             pod = replace(pod, scheduler_name=self._fallback)
         self._arrival.setdefault(pod.key, len(self._arrival))
-        self.outcomes[pod.key] = Outcome(pod, moved_from=moved_from)
+        self.outcomes[pod.key] = SimulatedPod(pod, moved_from=moved_from)
         self._engine.apply(pod)
         self._admit(pod)
 

@@ -8,7 +8,7 @@ from typing import Any
 from cluster.explain.obstacles import obstacles
 from cluster.explain.section import Section, counted, some
 from cluster.simulate.planning import Answer
-from cluster.simulate.simulation import Outcome, Simulation, Usage
+from cluster.simulate.simulation import SimulatedPod, Simulation, Usage
 from cluster.simulate.sizing import Sizing
 from workers.engine import Explanation
 from workers.model import format_quantity
@@ -103,7 +103,7 @@ def _advice(sizing: Sizing) -> list[str]:
     return lines or ["No more nodes are needed."]
 
 
-def _left_pending(simulation: Simulation) -> list[list[Outcome]]:
+def _left_pending(simulation: Simulation) -> list[list[SimulatedPod]]:
     """Pods that are alike and fail alike, together."""
     groups = defaultdict(list)
     for outcome in simulation.outcomes.values():

@@ -56,7 +56,7 @@ class Cluster:
         )
 
     def node_for(self, pod: Pod, profile: Profile = DEFAULT) -> str | None:
-        shape = (
+        key = (
             profile,
             pod.namespace,
             frozenset(pod.labels.items()),
@@ -67,9 +67,9 @@ class Cluster:
             pod.priority,
             pod.nominated and pod.key,
         )
-        if shape not in self._answers:
-            self._answers[shape] = self._search(pod, profile)
-        return self._answers[shape]
+        if key not in self._answers:
+            self._answers[key] = self._search(pod, profile)
+        return self._answers[key]
 
     def _search(self, pod: Pod, profile: Profile) -> str | None:
         roomy = np.ones(len(self.nodes), np.bool_)

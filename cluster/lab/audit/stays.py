@@ -1,8 +1,8 @@
 """Who held room where, and what the scheduler can have known when it decided.
 
-A scheduler decides on a view that trails the API server. The audit cannot see that view, but it can
-bound it. A check then counts against a decision only what was in every possible view, and in its
-favour whatever was in any. That is why a report is never an artefact of timing.
+A scheduler's cache trails the API server. The audit cannot see by how much, but it can bound the
+versions that the cache had reached. It blames a decision only for what the scheduler must have
+seen, and excuses it by anything that it may have seen. So timing alone never causes a report.
 """
 
 from collections.abc import Iterator

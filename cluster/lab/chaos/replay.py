@@ -39,7 +39,7 @@ class ShardCounts:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class ReplayResult:
     audit: Result
     shards: ShardCounts
     seconds: float
@@ -51,7 +51,7 @@ def submit(
     pods: int,
     kill_leader: bool,
     on_progress: Callable[[int, int], None],
-) -> Outcome:
+) -> ReplayResult:
     """Call `create`, and follow the pods that it leads to until each is bound or refused."""
     shards = ShardCounts()
     with (
@@ -84,7 +84,7 @@ def submit(
     for replica in sandbox.replicas.values():
         if replica.alive:
             shards.add(replica)
-    return Outcome(result, shards, seconds)
+    return ReplayResult(result, shards, seconds)
 
 
 def replay(
@@ -93,7 +93,7 @@ def replay(
     pods: list[Object],
     kill_leader: bool,
     on_progress: Callable[[int, int], None],
-) -> Outcome:
+) -> ReplayResult:
     sandbox.api.create_many(nodes)
     sandbox.start_berth(replicas=3, workers=2)
     return submit(

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from cluster.coordination import queues as queues_module
 from cluster.coordination.commit_log import CannotLead
 from cluster.coordination.queues import Depths, Queues, RecordedDecision, backoff_seconds
-from cluster.coordination.view import View
+from cluster.coordination.view import RedisView
 from cluster.lab.sandbox import objects
 from workers.keys import Keys
 from workers.model import parse
@@ -185,7 +185,7 @@ def test_only_the_latest_decisions_are_kept(lead, redis, monkeypatch):
     for uid in "abc":
         leader.queues.record(uid, RecordedDecision(f"node-{uid}", 0, 1, 1, 1, ()))
         leader.pop()
-    view = View(leader.client, KEYS)
+    view = RedisView(leader.client, KEYS)
     assert leader.run(view.decision("a")) is None
     assert leader.run(view.decision("c")).node == "node-c"
     assert redis.hlen(KEYS.decisions) == 2
@@ -198,7 +198,7 @@ def test_a_pods_position_can_be_looked_up(lead):
     leader.pop(1)
     leader.requeue("park", "parked")
     leader.pop(0)
-    parked, _, second = (leader.run(View(leader.client, KEYS).position(each)) for each in pods)
+    parked, _, second = (leader.run(RedisView(leader.client, KEYS).position(each)) for each in pods)
     assert (parked.queue, parked.history.attempts) == ("unschedulable", 1)
     assert HOUR / 2 < parked.backoff_left <= HOUR
     assert (second.queue, second.ahead) == ("active", 1)

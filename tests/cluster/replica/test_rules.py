@@ -17,8 +17,8 @@ from cluster.leader.fanout import assign_shards, mismatch
 from cluster.observe.pod_trace import trace_id
 from workers import __version__, tasks
 from workers.engine import SHARDS, default_config
+from workers.members import WorkerEntry
 from workers.model import parse
-from workers.registry import WorkerEntry
 
 
 def test_a_note_is_cut_by_bytes_between_characters():
