@@ -1,8 +1,11 @@
 """DefaultPreemption: a pod that fits nowhere may evict pods of lower priority."""
 
 from collections import Counter
+from typing import Annotated
 
-from workers.framework.args import DefaultPreemptionArgs
+from msgspec import Meta
+
+from workers.framework.args import Args, Percent
 from workers.framework.messages import unavailable
 from workers.framework.plugin import Plugin
 from workers.framework.points import FailedAttempt, PostFilter, PostFilterResult
@@ -10,6 +13,17 @@ from workers.model import Pod, PodDisruptionBudget, kinds_named
 from workers.plugins.victim_search import NO_VICTIMS, NOT_HELPFUL, VictimSearch, count_reasons
 from workers.state.cluster import Cluster
 from workers.state.pod_index import Placement
+
+
+class DefaultPreemptionArgs(Args, frozen=True):
+    min_candidate_nodes_percentage: Percent = 10
+    min_candidate_nodes_absolute: Annotated[int, Meta(ge=0)] = 100
+
+    def __post_init__(self) -> None:
+        if not self.min_candidate_nodes_percentage and not self.min_candidate_nodes_absolute:
+            raise ValueError(
+                "minCandidateNodesPercentage and minCandidateNodesAbsolute cannot both be 0"
+            )
 
 
 class DefaultPreemption(PostFilter):
