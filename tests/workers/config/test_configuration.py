@@ -112,9 +112,8 @@ def test_plugins_merge_with_the_defaults(kube_scheduler, text, filters, scores):
 def test_preemption_and_optional_plugins():
     assert profile("").post_filters
     assert not profile(plugins("{postFilter: {disabled: [{name: '*'}]}}")).post_filters
-    assert not profile(
-        plugins("{multiPoint: {disabled: [{name: DefaultPreemption}]}}")
-    ).post_filters
+    without = profile(plugins("{multiPoint: {disabled: [{name: DefaultPreemption}]}}"))
+    assert without.post_filters == ("CapacityScheduling",)
     avoid = profile(plugins("{score: {enabled: [{name: NodePreferAvoidPods, weight: 10000}]}}"))
     assert avoid.scores["NodePreferAvoidPods"] == 10000
 
