@@ -7,6 +7,7 @@ from typing import Literal
 from msgspec import Struct, field, json, structs
 
 from workers.framework.args import Args
+from workers.framework.extenders import Extender
 from workers.framework.registry import BUILT_IN, defaults_at, installed_plugins, registry
 from workers.model import KINDS, Kind, ModelError, Node, Pod
 from workers.model.parsing import convert
@@ -44,6 +45,8 @@ class Profile(Struct, frozen=True, kw_only=True):
 class SchedulerConfig(Struct, frozen=True, kw_only=True):
     profiles: Mapping[str, Profile]
     """By scheduler name."""
+    extenders: tuple[Extender, ...] = ()
+    """For all profiles, in the order in which they are asked. Only the leader asks them."""
     tie_break: Literal["random", "round-robin"] = "random"
     seed: int = 0
     initial_backoff: float = 1
