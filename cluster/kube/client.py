@@ -19,9 +19,11 @@ import tenacity
 
 from cluster.kube import decoding, transport
 from cluster.kube.credentials import Credentials, CredentialsError
-from cluster.kube.session import Session
+from cluster.kube.session import Session, read_answer
+from cluster.kube.write_pool import CONNECT_TIMEOUT, Answer
 
 Object = dict[str, Any]
+Decoder = Callable[[bytes], Object]
 T = TypeVar("T")
 MERGE_PATCH = "MERGE-PATCH"
 """A method: PATCH with a plain JSON merge patch, which custom resources need."""
@@ -30,7 +32,9 @@ _PATCH_TYPES = {
     MERGE_PATCH: "application/merge-patch+json",
 }
 
-_CONNECT_TIMEOUT = 5.0
+ANY_VERSION = {"resourceVersion": "1", "resourceVersionMatch": "NotOlderThan"}
+"""A list's query that lets the server's cache answer. With version 0 it would ignore `limit`."""
+
 _FIRST_PAUSE = 0.05
 _PAGE_OBJECTS = 500
 _PAGE_BYTES = 4 * 2**20  # a page is decoded in one step of the event loop
@@ -203,10 +207,14 @@ class ApiClient:
         traceparent: str = "",
     ) -> Object:
         """One attempt. A PATCH is a strategic merge patch."""
-        raw = await self.send(
-            method, path, body, timeout=timeout, throttled=throttled, traceparent=traceparent
-        )
-        return _decode(raw)
+        if throttled and self._rate_limit:
+            await asyncio.sleep(self._rate_limit.delay(time.monotonic()))
+        limits = aiohttp.ClientTimeout(total=timeout, sock_connect=CONNECT_TIMEOUT)
+        try:
+            response = await self._open(method, path, body, limits, traceparent)
+            return _decode(await response.read())
+        except transport.FAILURES as error:
+            raise self._unanswered(method, error) from None
 
     async def send(
         self,
@@ -215,21 +223,27 @@ class ApiClient:
         body: Object | None = None,
         *,
         timeout: float = 10.0,
-        throttled: bool = True,
         traceparent: str = "",
     ) -> bytes:
-        """As `request`, for callers that have no use for the answer."""
-        if throttled and self._rate_limit:
+        """As `request`, but far cheaper, for a write whose answer need not be decoded."""
+        if self._rate_limit:
             await asyncio.sleep(self._rate_limit.delay(time.monotonic()))
-        limits = aiohttp.ClientTimeout(total=timeout, sock_connect=_CONNECT_TIMEOUT)
+        method, headers = _method_and_headers(method, traceparent)
         try:
-            response = await self._open(method, path, body, limits, traceparent)
-            return await response.read()
+            answer = await self._session.write(method, path, headers, body, timeout)
+        except CredentialsError as error:
+            raise _not_signed_in(error) from None
         except transport.FAILURES as error:
             raise self._unanswered(method, error) from None
+        self._note_status(method, answer.status)
+        if answer.status >= 300:
+            raise _refusal(answer)
+        return answer.body
 
-    async def pages(self, path: str, query: dict[str, str]) -> AsyncIterator[Object]:
-        """A consistent list, page by page. After a 410 the caller starts from page one.
+    async def pages(
+        self, path: str, query: dict[str, str], decode: Decoder = decoding.decode
+    ) -> AsyncIterator[Object]:
+        """A list, page by page, and by default consistent. After a 410 the caller starts again.
 
         The server limits a page by count alone, and 500 objects can come to a gigabyte. So a page
         that proves too large is asked for again in parts, and each page sizes the next.
@@ -242,18 +256,20 @@ class ApiClient:
             if raw is None:
                 limit = max(1, limit // 8)
                 continue
-            page = _decode(raw)
+            page = _decode(raw, decode)
             if not _is_list(page):
                 raise ApiError(0, "the answer is not a list; is this an API server?")
             yield page
             if not (token := page["metadata"].get("continue")):
                 return
-            query = query | {"continue": token}
+            # The token names the version, and the server refuses to be told twice.
+            query = {name: value for name, value in query.items() if name not in ANY_VERSION}
+            query["continue"] = token
             would_half_fill = limit * (_PAGE_BYTES // 2) // len(raw)
             limit = max(1, min(would_half_fill, _PAGE_OBJECTS))
 
     async def _get_unless_larger(self, path: str, at_most: float) -> bytes | None:
-        limits = aiohttp.ClientTimeout(total=60, sock_connect=_CONNECT_TIMEOUT)
+        limits = aiohttp.ClientTimeout(total=60, sock_connect=CONNECT_TIMEOUT)
         body = bytearray()
         try:
             async with await self._open("GET", path, None, limits) as response:
@@ -267,21 +283,23 @@ class ApiClient:
 
     @contextlib.asynccontextmanager
     async def watch(
-        self, path: str, query: dict[str, str], seconds: int
+        self, path: str, query: dict[str, str], seconds: int, decode: Decoder = decoding.decode
     ) -> AsyncIterator[AsyncIterator[list[Object]]]:
         """A watch that the server ends after `seconds`. Silence past that is a dead connection."""
         query = query | {"watch": "1", "allowWatchBookmarks": "1", "timeoutSeconds": str(seconds)}
-        limits = aiohttp.ClientTimeout(sock_connect=_CONNECT_TIMEOUT, sock_read=seconds + 2)
+        limits = aiohttp.ClientTimeout(sock_connect=CONNECT_TIMEOUT, sock_read=seconds + 2)
         try:
             async with await self._open("GET", f"{path}?{urlencode(query)}", None, limits) as body:
-                yield self._events(body.content)
+                yield self._events(body.content, decode)
         except transport.FAILURES as error:
             raise self._unanswered("GET", error) from None
 
-    async def _events(self, stream: aiohttp.StreamReader) -> AsyncIterator[list[Object]]:
+    async def _events(
+        self, stream: aiohttp.StreamReader, decode: Decoder
+    ) -> AsyncIterator[list[Object]]:
         async for lines in decoding.lines(stream.iter_any()):
             self._heard_at = time.monotonic()
-            yield [_decode(line) for line in lines]
+            yield [_decode(line, decode) for line in lines]
 
     async def _open(
         self,
@@ -291,26 +309,23 @@ class ApiClient:
         limits: aiohttp.ClientTimeout,
         traceparent: str = "",
     ) -> aiohttp.ClientResponse:
-        headers = {}
-        if method in _PATCH_TYPES:
-            method, headers["Content-Type"] = "PATCH", _PATCH_TYPES[method]
-        if traceparent:
-            headers["traceparent"] = traceparent
+        method, headers = _method_and_headers(method, traceparent)
         try:
             response = await self._session.open(method, path, headers, body, limits)
         except CredentialsError as error:
-            raise ApiError(401, f"not signed in: {error}") from None
-        self._observe(method, response.status)
-        if response.status < 300 or response.status in (404, 409):
+            raise _not_signed_in(error) from None
+        self._note_status(method, response.status)
+        if response.status >= 300:
+            raise _refusal(await read_answer(response))
+        return response
+
+    def _note_status(self, method: str, status: int) -> None:
+        self._observe(method, status)
+        if status < 300 or status in (404, 409):
             self._heard_at = time.monotonic()
             self.answered.set()
-        if response.status < 300:
-            return response
-        if response.status == 401:
+        elif status == 401:
             self._session.refused()
-        wait = response.headers.get("Retry-After", "")
-        retry_after = min(int(wait), 60) if wait.isdecimal() else 0
-        raise ApiError.from_body(response.status, await response.read(), retry_after)
 
     def _unanswered(self, method: str, error: Exception) -> ApiError:
         if (task := asyncio.current_task()) and task.cancelling():
@@ -321,9 +336,25 @@ class ApiClient:
         return ApiError(0, transport.explain(error))
 
 
-def _decode(raw: bytes) -> Object:
+def _method_and_headers(method: str, traceparent: str) -> tuple[str, dict[str, str]]:
+    headers = {"Content-Type": _PATCH_TYPES.get(method, "application/json")}
+    if traceparent:
+        headers["traceparent"] = traceparent
+    return "PATCH" if method in _PATCH_TYPES else method, headers
+
+
+def _not_signed_in(error: CredentialsError) -> ApiError:
+    return ApiError(401, f"not signed in: {error}")
+
+
+def _refusal(answer: Answer) -> ApiError:
+    retry_after = min(int(answer.retry_after), 60) if answer.retry_after.isdecimal() else 0
+    return ApiError.from_body(answer.status, answer.body, retry_after)
+
+
+def _decode(raw: bytes, decode: Decoder = decoding.decode) -> Object:
     try:
-        return decoding.decode(raw)
+        return decode(raw)
     except ValueError:
         raise ApiError(0, "the answer is not JSON; is this an API server?") from None
 
@@ -334,5 +365,5 @@ def _is_list(page: Object) -> bool:
     return (
         isinstance(page.get("metadata"), dict)
         and isinstance(items, list | None)
-        and all(decoding.is_named(item) for item in items or ())
+        and all(isinstance(item, msgspec.Raw) or decoding.is_named(item) for item in items or ())
     )

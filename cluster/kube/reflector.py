@@ -8,8 +8,10 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import Protocol
 
-from cluster.kube import decoding, resources
-from cluster.kube.client import ApiClient, ApiError, Object
+import msgspec
+
+from cluster.kube import decoding, pod_decoding, resources
+from cluster.kube.client import ANY_VERSION, ApiClient, ApiError, Object
 from cluster.kube.resources import is_absent, key_of, record_of
 from workers.model import Kind, Pod, Record
 from workers.outage import Outage, describe
@@ -51,6 +53,9 @@ class Reflector:
         self._sink = sink
         self._outage = outage
         self._version: int | None = None
+        self._of_pods = kind.name == Pod.kind
+        # A stale first list of pods is safe, since a takeover waits for the commit log's watermark.
+        self._may_list_from_cache = self._of_pods
         self._doubted = False
         self._listed = False
         self._absent = False
@@ -81,9 +86,14 @@ class Reflector:
 
     def relist(self) -> None:
         """Abandon whatever is on its way, and start again from a consistent list."""
-        self._version = None
+        self._version, self._may_list_from_cache = None, False
         if self._attempt:
             self._attempt.cancel()
+
+    async def latest_version(self) -> int:
+        """The version that a consistent list would have, if it began now."""
+        page = await self._client.request("GET", f"{self.kind.path}?limit=1", throttled=False)
+        return _version_of(page)
 
     async def _keep_following(self) -> None:
         pause = _FIRST_PAUSE
@@ -159,9 +169,10 @@ class Reflector:
     async def _watch(self) -> None:
         query = self.kind.query | {"resourceVersion": str(self._version)}
         # A dead connection shows only when the watch should have ended, so the pods' is short.
-        seconds = 8 if self.kind.name == Pod.kind else random.randint(20, 40)
+        seconds = 8 if self._of_pods else random.randint(20, 40)
+        decode = pod_decoding.decode_event if self._of_pods else decoding.decode
         opened = time.monotonic()
-        async with self._client.watch(self.kind.path, query, seconds) as stream:
+        async with self._client.watch(self.kind.path, query, seconds, decode) as stream:
             self.failing_since, self._doubted = None, False
             if self._trouble_logged:
                 self._trouble_logged = False
@@ -191,6 +202,9 @@ class Reflector:
 
     def _deliver(self, event: Object) -> int:
         kind, change, obj = self.kind.name, event.get("type"), event.get("object", {})
+        if isinstance(obj, Pod):
+            self._sink.watched(kind, obj.key, obj, obj.resource_version)
+            return obj.resource_version
         if change == "ERROR":
             raise ApiError.from_event(obj)
         version = _version_of(obj)
@@ -207,18 +221,17 @@ class Reflector:
     async def _list(self) -> int:
         kind = self.kind.name
         records: list[Record] = []
-        async for page in self._client.pages(self.kind.path, self.kind.query):
+        query = self.kind.query | (ANY_VERSION if self._may_list_from_cache else {})
+        decode = pod_decoding.decode_page if self._of_pods else decoding.decode
+        async for page in self._client.pages(self.kind.path, query, decode):
+            self._may_list_from_cache = False
             version = _version_of(page)
             turn_ends = time.monotonic() + _TURN
-            for obj in page["items"] or ():
+            for item in page["items"] or ():
                 if time.monotonic() > turn_ends:
                     await asyncio.sleep(0)
                     turn_ends = time.monotonic() + _TURN
-                record = self._sink.get(kind, key_of(obj))
-                current = (obj["metadata"].get("uid"), _version_of(obj))
-                if record is None or (record.uid, record.resource_version) != current:
-                    record = record_of(self.kind, obj)
-                if record:
+                if record := self._read_item(item):
                     records.append(record)
         self._sink.listed(kind, records, version)
         if self._absent:
@@ -226,10 +239,21 @@ class Reflector:
         self._listed, self._absent = True, False
         return version
 
+    def _read_item(self, item: Object | msgspec.Raw) -> Record | None:
+        """The sink's own record, if the object has not changed."""
+        obj = pod_decoding.decode_item(item) if isinstance(item, msgspec.Raw) else item
+        if isinstance(obj, Pod):
+            key, current = obj.key, (obj.uid, obj.resource_version)
+        else:
+            key, current = key_of(obj), (obj["metadata"].get("uid"), _version_of(obj))
+        known = self._sink.get(self.kind.name, key)
+        if known and (known.uid, known.resource_version) == current:
+            return known
+        return obj if isinstance(obj, Pod) else record_of(self.kind, obj)
+
     async def _server_went_back(self) -> bool:
         """After etcd is restored, a watch from our version would wait in silence."""
-        page = await self._client.request("GET", f"{self.kind.path}?limit=1", throttled=False)
-        return _version_of(page) < (self._version or 0)
+        return await self.latest_version() < (self._version or 0)
 
 
 def _version_of(obj: Object) -> int:

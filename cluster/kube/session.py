@@ -6,11 +6,13 @@ import logging
 import time
 
 import aiohttp
+import msgspec
 from multidict import CIMultiDict
 
 from cluster.kube.credentials import Credentials, CredentialsError, Identity
 from cluster.kube.decoding import Object
 from cluster.kube.transport import Transport
+from cluster.kube.write_pool import CONNECT_TIMEOUT, Answer, header_lines
 from workers import __version__
 
 _log = logging.getLogger("berth")
@@ -19,10 +21,15 @@ _RENEW_AT_MOST_EVERY = 2.0
 _HEADERS = [("User-Agent", f"berth/{__version__}"), ("Accept", "application/json")]
 
 
+async def read_answer(response: aiohttp.ClientResponse) -> Answer:
+    return Answer(response.status, response.headers.get("Retry-After", ""), await response.read())
+
+
 class Session:
     def __init__(self, credentials: Credentials) -> None:
         self._credentials = credentials
         self._headers: CIMultiDict[str] = CIMultiDict()
+        self._header_lines = ""
         self._transport: Transport | None = None
         self._retired: Transport | None = None
         self._problem = ""  # why the last attempt to sign in failed
@@ -50,17 +57,33 @@ class Session:
         limits: aiohttp.ClientTimeout,
     ) -> aiohttp.ClientResponse:
         """CredentialsError if no attempt to sign in has succeeded yet."""
-        await self._attempted.wait()
-        if self._transport is None:
-            raise CredentialsError(self._problem)
+        transport = self._transport or await self._first_transport()
         all_headers = self._headers.copy()
         all_headers.update(headers)
         url = self._credentials.host + path
-        answer = await self._transport.request(
+        answer = await transport.request(
             method, url, headers=all_headers, body=body, _request_timeout=limits
         )
         response: aiohttp.ClientResponse = answer.response
         return response
+
+    async def write(
+        self, method: str, path: str, headers: dict[str, str], body: Object | None, timeout: float
+    ) -> Answer:
+        """As `open` and a read of its answer, for a fraction of the CPU."""
+        transport = self._transport or await self._first_transport()
+        if transport.writes:
+            lines = self._header_lines + header_lines(headers.items())
+            raw = b"" if body is None else msgspec.json.encode(body)
+            return await transport.writes.send(method, path, lines, raw, timeout)
+        limits = aiohttp.ClientTimeout(total=timeout, sock_connect=CONNECT_TIMEOUT)
+        return await read_answer(await self.open(method, path, headers, body, limits))
+
+    async def _first_transport(self) -> Transport:
+        await self._attempted.wait()
+        if self._transport is None:
+            raise CredentialsError(self._problem)
+        return self._transport
 
     async def _keep_signed_in(self) -> None:
         pause = _RENEW_AT_MOST_EVERY
@@ -81,6 +104,7 @@ class Session:
 
     async def _adopt(self, identity: Identity) -> None:
         self._headers = CIMultiDict([*_HEADERS, *identity.headers])
+        self._header_lines = header_lines(self._headers.items())
         self._refused.clear()
         if self._problem:
             _log.info("Signed in to the API server.")
@@ -88,7 +112,7 @@ class Session:
         if self._transport is None or self._transport.route != identity.route:
             # Requests on the old connections get until the next change to finish.
             oldest, self._retired = self._retired, self._transport
-            self._transport = Transport(identity.route)
+            self._transport = Transport(self._credentials.host, identity.route)
             if oldest:
                 await oldest.close()
         self._attempted.set()

@@ -11,6 +11,7 @@ from kubernetes.aio.client import Configuration
 from kubernetes.aio.client.rest import RESTClientObject
 from yarl import URL
 
+from cluster.kube.write_pool import WritePool
 from workers.outage import describe
 
 FAILURES = (
@@ -37,8 +38,13 @@ class Route:
 
 
 class Transport(RESTClientObject):  # type: ignore[misc]
-    def __init__(self, route: Route) -> None:
+    def __init__(self, host: str, route: Route) -> None:
         self.route = route
+        self._tls = tls_context(route)
+        server = URL(host)
+        # Proxies, and passwords within the URL, are left to aiohttp.
+        plain = route.proxy is None and server.user is None
+        self.writes = WritePool(server, self._tls, route.server_name) if plain else None
         configuration = Configuration()
         configuration.client_session_kwargs = {
             "trust_env": False,  # or aiohttp looks for a .netrc on every request
@@ -52,10 +58,15 @@ class Transport(RESTClientObject):  # type: ignore[misc]
         super().__init__(configuration)
         self.proxy = None if _is_socks(route.proxy) else route.proxy
 
+    async def close(self) -> None:
+        if self.writes:
+            self.writes.close()
+        await super().close()
+
     def _create_connector(self) -> aiohttp.TCPConnector:
         # Callers bound their own concurrency, so a Lease write never waits for a connection.
         unlimited = 0
-        tls, proxy = tls_context(self.route), self.route.proxy
+        tls, proxy = self._tls, self.route.proxy
         if proxy is None or not _is_socks(proxy):
             return aiohttp.TCPConnector(limit=unlimited, ssl=tls)
         tls.server_name = self.route.server_name

@@ -2,9 +2,11 @@
 
 Run as a program, it binds every pending pod to the next node in turn. It writes an intent for each
 to the Lease and an event, and holds a pod watch for each replica, whose events it does not parse.
+It writes with Berth's own client, so that a slower one does not lower the ceiling.
 """
 
 import asyncio
+import ssl
 import sys
 from datetime import UTC, datetime
 from itertools import cycle
@@ -13,8 +15,11 @@ from pathlib import Path
 import aiohttp
 import msgspec
 import uvloop
+from yarl import URL
 
+from cluster.kube.write_pool import WritePool, header_lines
 from cluster.lab.sandbox.api import Api, Object
+from cluster.lab.sandbox.errors import LabError
 
 _BATCH, _WINDOW = 128, 256
 _CONNECTIONS = 40  # as many as a leader uses for binds and events
@@ -25,8 +30,10 @@ _Intent = tuple[str, str, str, int, str]
 
 
 class _Writer:
-    def __init__(self, session: aiohttp.ClientSession, lease: Object) -> None:
+    def __init__(self, api: Api, session: aiohttp.ClientSession, lease: Object) -> None:
         self._session = session
+        self._pool = WritePool(URL(api.server), api.tls or ssl.create_default_context(), "")
+        self._headers = header_lines(session.headers.items())
         self._lease = lease
         self._slots = asyncio.Semaphore(_CONNECTIONS)
         self._open: dict[_Intent, asyncio.Task[None]] = {}
@@ -77,8 +84,11 @@ class _Writer:
             await self._send("POST", f"/apis/events.k8s.io/v1/namespaces/{namespace}/events", event)
 
     async def _send(self, method: str, path: str, body: Object) -> bytes:
-        async with self._session.request(method, path, data=msgspec.json.encode(body)) as response:
-            return await response.read()
+        raw = msgspec.json.encode(body)
+        answer = await self._pool.send(method, path, self._headers, raw, timeout=60)
+        if answer.status >= 300:
+            raise LabError(f"{method} {path} was refused: {answer.body[:200]!r}")
+        return answer.body
 
 
 async def _write(api: Api, intents: list[_Intent], version: str, replicas: int) -> None:
@@ -90,7 +100,7 @@ async def _write(api: Api, intents: list[_Intent], version: str, replicas: int) 
         timeout=aiohttp.ClientTimeout(),
         raise_for_status=True,
     ) as session:
-        writer = _Writer(session, lease)
+        writer = _Writer(api, session, lease)
         watches = [asyncio.create_task(writer.watch(version)) for _ in range(replicas)]
         await writer.run(intents)
         await asyncio.gather(*watches)
