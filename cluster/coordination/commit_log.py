@@ -125,6 +125,9 @@ class Pods(Protocol):
     async def advance(self, timeout: float) -> bool:
         """Apply what the watch brings; False if nothing came in time."""
 
+    async def latest_version(self) -> int:
+        """The API server's version at some moment after this call began."""
+
     async def relist(self) -> None:
         """Apply a consistent list that begins after this call."""
 
@@ -284,18 +287,38 @@ class CommitLog:
         return current
 
     async def _recover(self) -> None:
-        """The log was lost, so any pending pod may have a bind on its way: outdate them all."""
-        await self._pods.relist()
-        suspects = list(self._pods.unbound())
+        """The log was lost, so any pending pod may have a bind on its way: outdate them all.
+
+        Intents name no version after the claim. So it is enough to see every change up to then,
+        and to fence the pods that have not changed since. A fence also moves an idle watch on.
+        """
+        claimed_by = await self._pods.latest_version()
+        fenced: set[Intent] = set()
+        while True:
+            old = [pod for pod in self._pods.unbound() if pod.resource_version <= claimed_by]
+            if suspects := [pod for pod in old if pod not in fenced]:
+                fenced.update(suspects)
+                if not await self._fence(suspects):
+                    await self._pods.relist()  # so that every bind which has landed is counted
+                    claimed_by = min(claimed_by, self._pods.position)  # etcd may have been restored
+            elif self._has_seen(claimed_by):
+                break
+            else:
+                await self._pods.advance(_CHECK_FENCES_EVERY)  # no pod is waiting meanwhile
+        self._fences.go_on_without([pod for pod in old if self._pods.unchanged(pod)])
+        await self.commit()
+
+    def _has_seen(self, version: int) -> bool:
+        return self._pods.position >= version
+
+    async def _fence(self, suspects: list[Intent]) -> bool:
+        """False if some have not been seen to change, and can be waited for no longer."""
         self._fences.fence_all(tuple(suspects), first_start=self.epoch == 1)
         while suspects and not self._fences.waited_enough():
             await self._pods.advance(_CHECK_FENCES_EVERY)
             while suspects and not self._pods.unchanged(suspects[-1]):
                 suspects.pop()
-        if suspects:
-            await self._pods.relist()  # so that every bind which has landed by now is counted
-        self._fences.go_on_without([pod for pod in suspects if self._pods.unchanged(pod)])
-        await self.commit()
+        return not suspects
 
     async def _back_off(self, error: Unconfirmed) -> None:
         if isinstance(error, Outraced):

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple, cast
 
 from cluster.coordination.commit_log import Intent
-from cluster.kube.client import ApiClient
+from cluster.kube.client import ApiClient, ApiError, retried
 from cluster.kube.reflector import ABSENT, Reflector
 from workers.engine import Engine, SchedulerConfig
 from workers.model import Pod, Record
@@ -25,6 +25,7 @@ _log = logging.getLogger("berth")
 _EVENTS_PER_TURN = 256
 _SECONDS_PER_TURN = 0.01
 _ABSENT_FOR = 0.25  # how long a look at an absent kind counts as fresh
+QUICK_TO_LIST = 2_000  # pods
 INBOX_LIMIT = 10_000  # events, past which the watches are not read; a list arrives whole
 
 
@@ -57,6 +58,8 @@ class Cache:
         self.gated: dict[str, Pod] = {}  # ours, but held back by a PreEnqueue plugin
         self.position = 0
         self.watermark = 0
+        self.listed_at = 0  # every change to a pod after this version came through the watch
+        self.on_bound: Callable[[Pod], None] | None = None  # one of ours, with Berth's annotations
         self.on_pod: Callable[[Pod, bool], None] | None = None  # the pod, and whether it is gone
         self.reflectors = {
             name: Reflector(client, kind, self, outage) for name, kind in config.kinds.items()
@@ -184,6 +187,19 @@ class Cache:
             await self.apply()
         return self.position != before
 
+    async def latest_version(self) -> int:
+        """Lists the pods if they are few, since an idle watch may take long to get that far."""
+        if len(self.engine.records("Pod")) > QUICK_TO_LIST:
+            try:
+                version = await retried(self.reflectors["Pod"].latest_version)
+            except ApiError as error:
+                _log.warning("Listing every pod, for want of their latest version: %s", error)
+            else:
+                if version >= self.position:  # unless etcd was restored
+                    return version
+        await self.relist()
+        return self.position
+
     async def relist(self) -> None:
         self.reflectors["Pod"].relist()
         wanted = self._pod_lists_received + 1
@@ -200,6 +216,7 @@ class Cache:
         if mark.kind == "Pod":
             if mark.keys is not None:
                 self._pod_lists_applied += 1
+                self.listed_at = mark.version
                 # Lower than before only if etcd was restored.
                 self.watermark = min(max(self.watermark, mark.newest), mark.version)
             self.position = mark.version
@@ -251,8 +268,10 @@ class Cache:
             gone or pod.node_name or pod.terminating
         )
         known = self.pending.pop(pod.uid, None)
-        if self.gated.pop(pod.uid, None):
+        if gated := self.gated.pop(pod.uid, None):
             self.engine.forget_gate(pod.uid)
+        if (known or gated) and pod.bound_by_berth and self.on_bound:
+            self.on_bound(pod)
         if waits and (
             self.engine.gate(pod) or (not known and self._names_a_kind_that_may_be_new(pod))
         ):

@@ -85,6 +85,8 @@ class Pod(Record, frozen=True, kw_only=True):
     held: Requests
     """What it occupies on a node: its requests, or more during an in-place resize."""
     node_name: str
+    bound_by_berth: bool = False
+    """It has a node, and the annotation that Berth's binds carry where they can."""
     scheduler_name: str
     priority: int
     gated: bool
@@ -237,6 +239,7 @@ class PodShape(Shape):
             spec=spec,
             held=self._resized(template, infeasible) or spec.requests,
             node_name=share(node_name),
+            bound_by_berth=bool(node_name) and "berth/epoch" in meta.annotations,
             scheduler_name=share(raw.scheduler_name or "default-scheduler"),
             priority=raw.priority,
             gated=bool(raw.scheduling_gates),

@@ -32,7 +32,9 @@ def suspend(arrange):
 
 
 class World:
-    def __init__(self, seed, log_class=CommitLog, preconditions=True, frozen=(), wait=math.inf):
+    def __init__(
+        self, seed, log_class=CommitLog, preconditions=True, frozen=(), wait=math.inf, burst=False
+    ):
         self.random = random.Random(seed)
         self.log_class, self.preconditions = log_class, preconditions
         self.now, self._agenda, self._ids = 0.0, [], itertools.count(1)
@@ -42,8 +44,13 @@ class World:
         self.frozen, self.wait = frozen, wait  # pods that cannot be fenced, and the wait for them
         self.takeovers = self.unfenced = 0
         self.replicas = [Replica(self, f"r{n}/x") for n in range(3)]
+        if burst:  # of pods, which two lagging watches have yet to show when the Lease is lost
+            self.after(self.random.uniform(1.2, 2), setattr, self, "lease", None)
+            for replica in self.replicas[1:]:
+                replica.lag = self.random.uniform(1, 3)
         for n in range(7):
-            self.after(self.random.uniform(0, FAULTS_END), self.write_pod, f"p{n}", "")
+            at = self.random.uniform(1, 1.2) if burst else self.random.uniform(0, FAULTS_END)
+            self.after(at, self.write_pod, f"p{n}", "")
         for _ in range(6):
             self.after(self.random.uniform(0.3, FAULTS_END), self.fault)
 
@@ -292,6 +299,15 @@ class Replica:
     async def advance(self, timeout):
         await self.sleep(timeout / 8)
         return self.apply()
+
+    async def latest_version(self):
+        if self.world.random.random() < 0.25:  # as in a small cluster
+            await self.relist()
+            return self.position
+        while True:
+            with contextlib.suppress(Unconfirmed):
+                # Other kinds use up versions too, so only a later change takes the watch that far.
+                return await self.call(lambda: len(self.world.history) + 0.5)
 
     async def relist(self):
         world = self.world

@@ -18,6 +18,11 @@ def test_no_schedule_overcommits_or_stalls():
     assert takeovers > 2 * len(SEEDS)
 
 
+def test_nor_does_a_burst_of_pods_that_a_lagging_watch_has_yet_to_show():
+    for seed in SEEDS[:500]:
+        assert World(seed, burst=True).run(), f"seed {seed} stalled"
+
+
 FROZEN = ("p0", "p1", "p2")
 
 
@@ -46,12 +51,20 @@ class IgnoresTheToken(CommitLog):
         return await self._store.read() or await super().verify()
 
 
+class TrustsItsWatch(CommitLog):
+    def _has_seen(self, version):
+        return True
+
+
 @pytest.mark.parametrize(
     "weakened",
     [
         pytest.param({"log_class": forgetting(watermark=0)}, id="watermark"),
         pytest.param({"log_class": forgetting(intents=())}, id="intents"),
         pytest.param({"log_class": forgetting(recovering=False)}, id="recovering mark"),
+        pytest.param(
+            {"log_class": TrustsItsWatch, "burst": True}, id="wait for the watch after a lost log"
+        ),
         pytest.param({"log_class": IgnoresTheToken}, id="token"),
         pytest.param({"preconditions": False}, id="bind precondition"),
         pytest.param({"frozen": FROZEN, "wait": 0}, id="wait for pods that cannot be fenced"),
