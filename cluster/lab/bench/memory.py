@@ -1,9 +1,9 @@
-"""Kubernetes' own limit, 5,000 nodes with 150,000 pods: memory, a relist, and a cycle's cost."""
+"""Kubernetes' own limit, 5,000 nodes with 150,000 pods: start, memory, and a lost Lease."""
 
 import base64
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from importlib.resources import files
 
 import msgspec
@@ -14,12 +14,12 @@ from cluster.lab.bench import meters, workloads
 from cluster.lab.bench.images import Images, fresh_sandbox
 from cluster.lab.bench.latency import one_at_a_time
 from cluster.lab.bench.meters import Row
-from cluster.lab.bench.settings import Settings
-from cluster.lab.bench.timed_run import start_on_backlog
+from cluster.lab.bench.settings import Contender, Settings
 from cluster.lab.bench.workloads import Workload
 from cluster.lab.sandbox import Sandbox, objects, terminal
 from cluster.lab.sandbox.errors import LabError
 from cluster.lab.sandbox.objects import Object
+from cluster.lab.sandbox.processes import Process
 from cluster.lab.sandbox.waiting import repeating, wait_until
 
 _APP_SIZE = 50
@@ -34,31 +34,74 @@ def measure(settings: Settings, images: Images) -> Iterator[Row]:
     image = images.prepare(Workload(nodes))
     for run in settings.run_numbers(default=1):
         with fresh_sandbox(image) as sandbox:
-            common = {"run": run, "nodes": len(nodes)}
-            yield common | {"pods": 0} | _observe(sandbox, settings, range(_LONE_PODS))
-            size = _populate(sandbox, nodes, pods)
-            row = _observe(sandbox, settings, range(_LONE_PODS, 2 * _LONE_PODS))
-            yield common | {"pods": pods} | row | {"pod_bytes": size}
+            empty = {"run": run, "nodes": len(nodes), "pods": 0}
+            if Contender.BERTH in settings.contenders:
+                yield empty | _observe_berth(sandbox, settings, range(_LONE_PODS))
+            full = empty | {"pods": pods, "pod_bytes": _populate(sandbox, nodes, pods)}
+            if Contender.BERTH in settings.contenders:
+                yield full | _observe_berth(sandbox, settings, range(_LONE_PODS, 2 * _LONE_PODS))
+            if Contender.KUBE_SCHEDULER in settings.contenders:
+                yield full | _observe_kube_scheduler(sandbox, settings)
 
 
-def _observe(sandbox: Sandbox, settings: Settings, numbers: range) -> Row:
-    began = time.monotonic()
-    peaks: Row = {}
-    with repeating(lambda: _record_peaks(sandbox, peaks), period=0.1):
-        start_on_backlog(sandbox, settings)
+def _observe_berth(sandbox: Sandbox, settings: Settings, numbers: range) -> Row:
+    row: Row = {"contender": Contender.BERTH}
+    flags, env = settings.berth_flags, settings.berth_env
+
+    def start() -> None:
+        for n in range(settings.replicas):
+            sandbox.start_replica(f"replica-{n}", *flags, env=env)
+        for n in range(settings.workers):
+            sandbox.start_worker(f"worker-{n}", env=env)
+
+    def record_peaks() -> None:
+        _record_peak(row, "replica_peak_mib", sandbox.replicas.values())
+        _record_peak(row, "worker_peak_mib", sandbox.workers.values())
+
+    with repeating(record_peaks, period=0.1):
+        began = time.monotonic()
+        row["first_bind_s"] = _first_bind(sandbox, f"first-{numbers.stop}", start)
+        for replica in sandbox.replicas.values():
+            replica.wait_ready(timeout=_PATIENCE)
         leader = sandbox.wait_leader(timeout=_PATIENCE)
-        row: Row = {"start_s": time.monotonic() - began}
+        row["start_s"] = time.monotonic() - began
         if settings.workers:
             sandbox.wait_workers(settings.workers, _PATIENCE)
         row |= one_at_a_time(sandbox, leader, sandbox.api.create, numbers)
         row["replica_mib"] = meters.mebibytes(leader.pid)
-        row |= _relist(sandbox, f"after-relist-{numbers.stop}")
+        row |= _lose_the_lease(sandbox, f"after-loss-{numbers.stop}")
     sandbox.stop_schedulers()
-    return row | peaks
+    return row
 
 
-def _relist(sandbox: Sandbox, probe: str) -> Row:
-    """Without its Lease, the next term must list every pod again while it holds the lock."""
+def _observe_kube_scheduler(sandbox: Sandbox, settings: Settings) -> Row:
+    """As many replicas as Berth has, since its standbys list the cluster too."""
+    row: Row = {"contender": Contender.KUBE_SCHEDULER}
+    config = {"profiles": [{"schedulerName": sandbox.scheduler_name}]}
+    replicas: list[Process] = []
+
+    def start() -> None:
+        for n in range(settings.replicas):
+            replicas.append(sandbox.start_kube_scheduler(config, name=f"kube-scheduler-{n}"))
+
+    with repeating(lambda: _record_peak(row, "replica_peak_mib", replicas), period=0.1):
+        row["first_bind_s"] = _first_bind(sandbox, "first-of-kube-scheduler", start)
+        _record_peak(row, "replica_peak_mib", replicas)
+    sandbox.stop_schedulers()
+    return row
+
+
+def _first_bind(sandbox: Sandbox, probe: str, start: Callable[[], None]) -> float:
+    """The seconds from a scheduler's start until it has bound a pod that was waiting."""
+    sandbox.api.create(objects.pod(probe))
+    began = time.monotonic()
+    start()
+    sandbox.wait_bound(probe, timeout=_PATIENCE)
+    return time.monotonic() - began
+
+
+def _lose_the_lease(sandbox: Sandbox, probe: str) -> Row:
+    """`relist_s` is the time for which nothing is bound, whether or not the next term lists."""
 
     def terms() -> float:
         replicas = sandbox.replicas.values()
@@ -72,12 +115,10 @@ def _relist(sandbox: Sandbox, probe: str) -> Row:
     return {"relist_s": time.monotonic() - began, "terms_lost_to_relist": terms() - before - 1}
 
 
-def _record_peaks(sandbox: Sandbox, peaks: Row) -> None:
-    """The largest resident size so far of any replica, and of any worker."""
-    for role, members in (("replica", sandbox.replicas), ("worker", sandbox.workers)):
-        sizes = [meters.mebibytes(each.pid) for each in list(members.values()) if each.alive]
-        column = f"{role}_peak_mib"
-        peaks[column] = max([peaks.get(column, 0), *sizes])
+def _record_peak(row: Row, column: str, processes: Iterable[Process]) -> None:
+    """The largest resident size so far of any one of them."""
+    sizes = [meters.mebibytes(each.pid) for each in list(processes) if each.alive]
+    row[column] = max([row.get(column, 0), *sizes])
 
 
 def _populate(sandbox: Sandbox, nodes: list[Object], count: int) -> int:
@@ -102,9 +143,10 @@ def _populate(sandbox: Sandbox, nodes: list[Object], count: int) -> int:
             puts = [_put(template, number, names[number % len(names)]) for number in numbers]
             _call(etcd, "txn", {"success": puts})
             advance(numbers.stop, count)
-    # A consistent list is answered only once the API server's cache has taken them all in.
+    last = _name(count - 1)
+    # With this version, the API server answers from its cache, which takes the pods in order.
     wait_until(
-        lambda: api.request("GET", api.path("Pod"), limit=1),
+        lambda: api.request("GET", f"/api/v1/namespaces/default/pods/{last}", resourceVersion="0"),
         "the API server to read the pods",
         _PATIENCE,
         interval=1,
@@ -119,6 +161,10 @@ def _call(etcd: urllib3.HTTPConnectionPool, verb: str, body: Object) -> Object:
     if answer.status != 200:
         raise LabError(f"etcd refused a {verb}: {answer.data[:200]!r}")
     return msgspec.json.decode(answer.data, type=Object)
+
+
+def _name(number: int) -> str:
+    return f"app-{number // _APP_SIZE:04}-7d9c5b6f4-{number:06}"
 
 
 def _key(pod_name: str) -> bytes:
@@ -137,4 +183,4 @@ def _put(template: bytes, number: int, node: str) -> Object:
     }
     for placeholder, value in values.items():
         template = template.replace(placeholder.encode(), value.encode())
-    return {"requestPut": {"key": _key(f"app-{app:04}-7d9c5b6f4-{number:06}"), "value": template}}
+    return {"requestPut": {"key": _key(_name(number)), "value": template}}

@@ -53,7 +53,9 @@ def side_by_side(runs: Sequence[Row]) -> list[Row]:
                 "ratio": ours / theirs if ours and theirs else None,
                 "ceiling": ceiling,
                 "berth_with_events": complete,
+                "ratio_with_events": complete / theirs if complete and theirs else None,
                 "of_ceiling": complete / ceiling if complete and ceiling else None,
+                "leader_cpu_share": berth.get("leader_cpu_share"),
                 "runs": f"{kube.get('runs', 0)} + {berth.get('runs', 0)}",
             }
         )

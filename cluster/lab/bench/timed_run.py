@@ -31,6 +31,7 @@ _EXPORT = 1  # for the last spans to be sent
 _STALL = 120  # without progress, after which a run fails
 
 OnProgress = Callable[[int, int], None]  # takes the number done and the total
+Cpu = dict[str, float]  # seconds so far, by group of processes
 
 
 def window(times: Sequence[float], opens: float, cap: float | None) -> tuple[int, float]:
@@ -114,6 +115,7 @@ class TimedRun:
         else:
             start_idle(sandbox, settings)
         self._processes["scheduler"] = [*sandbox.replicas.values()]
+        self._processes["leader"] = [sandbox.wait_leader()]
         self._processes["workers"] = [*sandbox.workers.values()]
 
     def _wait_for_workers(self) -> Generator[float, None, tuple[float, ShardCounts]]:
@@ -148,12 +150,14 @@ class TimedRun:
             spent, bound = self._cpu(), audit.progress().bound
             opens = max(synced_at, min(self._bind_times(), default=self._clock.now()))
         done = yield from self._until_done(opens, advance)
-        cpu = {name: seconds - spent[name] for name, seconds in self._cpu().items()}
+        at_last_bind = self._cpu()
         total = audit.progress().bound
         events = self._count_events()
         pods = audit.progress()
         decided = pods.bound + pods.unschedulable
-        caught_up = (yield from self._last_event(events)) if done else 0
+        caught_up, at_last_event = 0.0, at_last_bind
+        if done:
+            caught_up, at_last_event = yield from self._last_event(events, at_last_bind)
         replicas = self.sandbox.replicas.values()
         void = (
             meters.fallback(shards, meters.shard_counts(replicas)) if self._settings.workers else ""
@@ -179,8 +183,11 @@ class TimedRun:
             ),
             "void": void,
         }
-        for name, used in cpu.items():
+        for name, reading in at_last_bind.items():
+            used = reading - spent[name]
             row[f"{name}_cpu_ms_per_pod"] = 1000 * used / (total - bound) if total > bound else None
+        if done and "leader" in spent and (server := at_last_event["server"] - spent["server"]):
+            row["leader_cpu_share"] = (at_last_event["leader"] - spent["leader"]) / server
         return row
 
     def _until_done(self, opens: float, advance: OnProgress) -> Generator[float, None, bool]:
@@ -222,17 +229,20 @@ class TimedRun:
             for process in processes:
                 process.check_alive()
 
-    def _cpu(self) -> dict[str, float]:
+    def _cpu(self) -> Cpu:
         return {name: meters.cpu_seconds(group) for name, group in self._processes.items()}
 
-    def _last_event(self, written: int) -> Generator[float, None, float]:
-        """When events stopped coming, or 0 if they already have. A scheduler may drop some."""
+    def _last_event(self, written: int, cpu: Cpu) -> Generator[float, None, tuple[float, Cpu]]:
+        """When events stopped coming, or 0 if they already have, and the CPU used by then.
+
+        A scheduler may drop some, so their number is not known.
+        """
         began, latest = self._clock.now(), 0.0
         while self._clock.now() < min(max(began, latest) + 1, began + _STALL):
             yield 0.1
             if (now := self._count_events()) > written:
-                written, latest = now, self._clock.now()
-        return latest
+                written, latest, cpu = now, self._clock.now(), self._cpu()
+        return latest, cpu
 
     def _count_events(self) -> int:
         page = self.sandbox.api.request("GET", "/api/v1/namespaces/default/events", limit=1)

@@ -55,7 +55,7 @@ RUNS = [
 def test_ratios_are_of_the_medians_of_the_runs_that_count():
     (row,) = tables.side_by_side(RUNS)
     assert (row["kube-scheduler"], row["berth"], row["runs"]) == (200, 600, "3 + 2")
-    assert (row["ratio"], row["of_ceiling"]) == (3, 0.5)
+    assert (row["ratio"], row["ratio_with_events"], row["of_ceiling"]) == (3, 2, 0.5)
 
 
 def test_a_cost_needs_both_rates():
