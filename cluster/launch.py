@@ -13,10 +13,10 @@ from aiohttp import web
 from cluster.health import Health
 from cluster.kube.client import ApiClient, RateLimit
 from cluster.kube.credentials import Credentials
-from cluster.kube.events import EventRecorder
 from cluster.kube.lease import LeaseStore
 from cluster.kube.writes import Writer
 from cluster.leader.cache import Cache
+from cluster.leader.events import EventRecorder
 from cluster.leader.publisher import Publisher
 from cluster.leader.services import Services
 from cluster.observe import page, probes

@@ -37,6 +37,14 @@ class Stall(msgspec.Struct, frozen=True):
         return {"cause": self.cause, "seconds": round(self.seconds, 1)}
 
 
+class EventProgress(msgspec.Struct, frozen=True):
+    """The Scheduled events are done with for the binds between two versions of the pods."""
+
+    after: int
+    through: int
+    finished: int  # how many this replica has written or given up
+
+
 class ReplicaEntry(members.Member, frozen=True, kw_only=True):
     ready: bool = False
     reason: str = ""  # why it would not lead just now
@@ -54,6 +62,7 @@ class ReplicaEntry(members.Member, frozen=True, kw_only=True):
     wait: Stall | None = None
     stalled: bool = False  # the wait has outlasted its --stall-after
     warnings: list[str] = msgspec.field(default_factory=list)
+    events: EventProgress | None = None
 
     def has_seen_beyond(self, watermark: int) -> bool:
         return self.watermark is None or self.watermark > watermark

@@ -254,7 +254,8 @@ class Outcomes:
         bound = bool(pod.node_name) and not gone
         if binding and bound and pod.node_name == binding.intent.node:
             self._services.binds += 1
-            self._events.scheduled(pod, pod.node_name)
+            if not pod.bound_by_berth:  # so no standby can tell that the bind was ours
+                self._events.scheduled(pod)
             if attempt:
                 attempt.measure(self._metrics, "scheduled")
         trace = attempt.trace if attempt else PodTrace(self._services.tracing, pod)

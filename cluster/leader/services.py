@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import redis.asyncio
 
 from cluster.kube.client import ApiClient
-from cluster.kube.events import EventRecorder
 from cluster.kube.lease import LeaseStore
 from cluster.kube.writes import Writer
 from cluster.leader.cache import Cache
+from cluster.leader.events import EventRecorder
 from cluster.leader.publisher import Publisher
 from cluster.observe.metrics import Metrics
 from cluster.observe.tracing import Tracing

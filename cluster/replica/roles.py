@@ -24,6 +24,7 @@ from cluster.observe.metrics import STALL_CAUSES
 from cluster.observe.pod_trace import trace_id
 from cluster.replica.api_monitor import ApiMonitor
 from cluster.replica.presence import Presence
+from cluster.replica.scheduled_events import ScheduledEvents
 from cluster.replica.stall import StallDetector
 from workers import __version__
 from workers.engine import Explanation
@@ -68,6 +69,8 @@ class Replica:
         self._stalls = StallDetector(
             services, health, self._presence, self._api, lambda: self._term
         )
+        self._scheduled = ScheduledEvents(settings.id, services.events.scheduled)
+        services.cache.on_bound = self._scheduled.bound
 
     async def run(self, stop: asyncio.Event) -> None:
         """Raises preflight.Refused if this replica must not start."""
@@ -78,7 +81,7 @@ class Replica:
             self._play_roles(),
             self._tick(),
             self._api.run(),
-            self._presence.run(self._compare_with_others),
+            self._presence.run(self._heard_from_others),
             self._stalls.run(),
             self._prepare(),
         ]
@@ -97,6 +100,7 @@ class Replica:
         await stop.wait()
         self._elector.stop()  # first, so that a standby leads while we tidy up
         await asyncio.to_thread(self._elector.join, timeout=1)
+        self._scheduled.write_all()
         await self._services.events.drain(1)
 
     def refresh_gauges(self) -> None:
@@ -224,6 +228,10 @@ class Replica:
     def _lock_or_queues_failing(self) -> bool:
         return bool(self._elector.failure or (self._term and self._term.queues.failing_since))
 
+    def _heard_from_others(self) -> None:
+        self._compare_with_others()
+        self._scheduled.update(self._presence.others, self._presence.lock_holder)
+
     def _compare_with_others(self) -> None:
         """A standby counts as a better leader only if it does better at what troubles this one."""
         services, others, leader = self._services, self._presence.others, self._presence.leader
@@ -245,7 +253,7 @@ class Replica:
         return [warning for warning in found if warning]
 
     def _entry(self) -> ReplicaEntry:
-        settings = self._settings
+        settings, cache = self._settings, self._services.cache
         return ReplicaEntry(
             id=settings.id,
             version=__version__,
@@ -259,9 +267,10 @@ class Replica:
             configuration=settings.config_text,
             workers=self._term.fanout.reports() if self._term else {},
             settings=settings.shared,
-            watermark=self._services.cache.watermark,
+            watermark=cache.watermark,
             lease_writable=self._api.lease_writable,
             wait=self._stalls.wait,
             stalled=self._stalls.stall() is not None,
             warnings=self._warnings(),
+            events=self._scheduled.progress(cache.listed_at, cache.position),
         )

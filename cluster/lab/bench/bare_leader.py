@@ -19,7 +19,6 @@ import uvloop
 from cluster.coordination.commit_log import Intent, Log, Stored
 from cluster.coordination.election import Change
 from cluster.kube.client import ApiClient
-from cluster.kube.events import EventRecorder
 from cluster.kube.lease import LeaseStore
 from cluster.kube.writes import NullWriter
 from cluster.lab.audit.at_bind import BindChecks
@@ -28,6 +27,7 @@ from cluster.lab.bench import meters, workloads
 from cluster.lab.bench.meters import Row
 from cluster.lab.sandbox.objects import Object
 from cluster.leader.cache import Cache
+from cluster.leader.events import EventRecorder
 from cluster.leader.publisher import Publisher
 from cluster.leader.services import Services
 from cluster.leader.term import Term

@@ -10,9 +10,9 @@ from msgspec.structs import replace
 from cluster import preflight
 from cluster.health import Health
 from cluster.kube.client import RateLimit
-from cluster.kube.events import truncate
 from cluster.lab.sandbox import objects
 from cluster.leader.conditions import Wanted, status_patch
+from cluster.leader.events import truncate
 from cluster.leader.fanout import assign_shards, mismatch
 from cluster.observe.pod_trace import trace_id
 from workers import __version__, tasks

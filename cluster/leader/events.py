@@ -1,21 +1,33 @@
-"""Kubernetes events, written from a bounded queue so that they never hold up a bind."""
+"""Kubernetes events, written from a bounded queue so that they never hold up a bind.
+
+A replica has one recorder for its whole life, so the end of a term loses no event.
+"""
 
 import asyncio
 import contextlib
 import logging
 import time
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from hashlib import blake2b
 
 from cachetools import LRUCache
 
 from cluster.kube.client import ApiError, Object, retried
 from cluster.kube.writes import Writer, micro_timestamp
+from cluster.leader.scope import Scope
+from cluster.leader.write_queue import WriteQueue
 from workers.model import Pod
 
 _log = logging.getLogger("berth")
 _QUEUE_SIZE = 50_000
-_WRITERS = 8
+# A namespace with fewer queued than this may use a reserve, so one backlog costs no other's events.
+_FEW_QUEUED = 100
+_RESERVE = 10_000
+_SLOTS = 8
+_PER_NAMESPACE = 16
 _NOTE_BYTES = 1024
 _SERIES_KEPT = 10_000
 _SERIES_WRITE_EVERY = 60.0
@@ -41,20 +53,29 @@ class EventRecorder:
         self._writer = writer
         self._instance = instance
         self._on_drop = on_drop
-        self._queue: asyncio.Queue[_Event] = asyncio.Queue(_QUEUE_SIZE)
+        self._scope = Scope()
+        self._queue = WriteQueue(self._scope, slots=_SLOTS, per_namespace=_PER_NAMESPACE)
+        self._queued = 0
+        self._queued_in: Counter[str] = Counter()  # by namespace
+        self._drained = asyncio.Event()
         # The last failure, by pod UID.
         self._series: LRUCache[str, _Event] = LRUCache(_SERIES_KEPT)
 
     async def run(self) -> None:
-        await asyncio.gather(*(self._write_queued() for _ in range(_WRITERS)))
+        """Until it is cancelled, which ends the writes."""
+        await self._scope.run(_forever())
 
     async def drain(self, timeout: float) -> None:
-        with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._queue.join(), timeout)
+        if self._queued:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._drained.wait(), timeout)
 
-    def scheduled(self, pod: Pod, node: str) -> None:
-        note = f"Successfully assigned {pod.key} to {node}"
-        self._enqueue(_new(pod, pod.scheduler_name, "Normal", "Scheduled", "Binding", note))
+    def scheduled(self, pod: Pod, on_finish: Callable[[], None] | None = None) -> None:
+        """A pod is bound only once. So all replicas name its event alike, and one write lands."""
+        note = f"Successfully assigned {pod.key} to {pod.node_name}"
+        event = _new(pod, pod.scheduler_name, "Normal", "Scheduled", "Binding", note)
+        event.name = _name(pod, blake2b(pod.uid.encode(), digest_size=8).hexdigest())
+        self._enqueue(event, on_finish)
 
     def preempted(self, victim: Pod, preemptor: Pod, node: str) -> None:
         note = f"Preempted by pod {preemptor.uid} on node {node}"
@@ -88,23 +109,35 @@ class EventRecorder:
     def forget(self, uid: str) -> None:
         self._series.pop(uid, None)
 
-    def _enqueue(self, event: _Event) -> None:
-        event.queued_at = time.monotonic()
-        try:
-            self._queue.put_nowait(event)
-        except asyncio.QueueFull:
+    def _enqueue(self, event: _Event, on_finish: Callable[[], None] | None = None) -> None:
+        event.queued_at, namespace = time.monotonic(), event.pod.namespace
+        reserve = _RESERVE if self._queued_in[namespace] < _FEW_QUEUED else 0
+        if self._queued >= _QUEUE_SIZE + reserve:
             self._on_drop()
+            if on_finish:
+                on_finish()
+            return
+        self._queued += 1
+        self._queued_in[namespace] += 1
+        self._drained.clear()
+        self._queue.submit(namespace, partial(self._write_or_drop, event, on_finish))
 
-    async def _write_queued(self) -> None:
-        while True:
-            event = await self._queue.get()
-            try:
-                await retried(self._write, event, attempts=3)
-            except ApiError as error:
-                if error.status != 409:  # an earlier attempt created it
-                    self._on_drop()
-                    _log.debug("Dropped an event about %s: %s", event.pod.key, error)
-            self._queue.task_done()
+    async def _write_or_drop(self, event: _Event, on_finish: Callable[[], None] | None) -> None:
+        try:
+            await retried(self._write, event, attempts=3)
+        except ApiError as error:
+            if error.status != 409:  # an earlier attempt, or another replica, created it
+                self._on_drop()
+                _log.debug("Dropped an event about %s: %s", event.pod.key, error)
+        if on_finish:
+            on_finish()
+        namespace = event.pod.namespace
+        self._queued -= 1
+        self._queued_in[namespace] -= 1
+        if not self._queued_in[namespace]:
+            del self._queued_in[namespace]
+        if not self._queued:
+            self._drained.set()
 
     async def _write(self, event: _Event) -> None:
         pod = event.pod
@@ -141,9 +174,17 @@ class EventRecorder:
         event.created = True
 
 
+async def _forever() -> None:
+    await asyncio.Event().wait()
+
+
 def _new(pod: Pod, controller: str, type: str, reason: str, action: str, note: str) -> _Event:
-    name = f"{pod.name[:230].rstrip('.-')}.{time.time_ns():x}"
+    name = _name(pod, f"{time.time_ns():x}")
     return _Event(pod, controller, type, reason, action, note, micro_timestamp(), name)
+
+
+def _name(pod: Pod, suffix: str) -> str:
+    return f"{pod.name[:230].rstrip('.-')}.{suffix}"
 
 
 def truncate(note: str) -> str:
