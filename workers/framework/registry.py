@@ -39,6 +39,7 @@ BUILT_IN: Mapping[str, BuiltIn] = {
     "NodeResourcesBalancedAllocation": BuiltIn("balanced_allocation"),
     "ImageLocality": BuiltIn("image_locality"),
     "NodePreferAvoidPods": BuiltIn("node_prefer_avoid_pods", default=False),
+    "GPUFragmentation": BuiltIn("gpu_fragmentation", default=False),
 }
 
 
