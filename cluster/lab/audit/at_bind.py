@@ -6,6 +6,7 @@ from cluster.lab.audit import on_node
 from cluster.lab.audit.between_pods import BetweenPods
 from cluster.lab.audit.history import NEVER, History
 from cluster.lab.audit.profiles import DEFAULT, Profiles
+from cluster.lab.audit.quotas import QuotaBinds
 from cluster.lab.audit.result import Check, Violation, counted
 from cluster.lab.audit.stays import Decision, Placements
 
@@ -38,9 +39,11 @@ class BindChecks:
             decision for decision in placements.decisions if decision.stay.start <= horizon
         ]
         logged = [decision for decision in decisions if self._must_be_logged(decision)]
+        quotas = QuotaBinds(history, placements)
         found = [
             *on_node.check_binds(history, placements),
             *BetweenPods(history, placements).check_binds(),
+            *quotas.check_binds(),
             *self._unlogged(logged),
         ]
         # Two pods that avoid each other are one mistake, not one for each direction.
@@ -52,7 +55,7 @@ class BindChecks:
                 bool(applies(decision)) and check not in decision.profile.unchecked
                 for decision in decisions
             )
-            for check, applies in _APPLIES.items()
+            for check, applies in (_APPLIES | {Check.QUOTA: quotas.applies}).items()
         }
         self.judged[Check.COMMIT_LOG] = len(logged)
         self.notes = []

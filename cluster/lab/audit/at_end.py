@@ -1,13 +1,16 @@
 """The checks of a cluster at rest: nothing is overcommitted, forgotten or left over."""
 
+import time
 from collections import Counter
 from collections.abc import Iterator, Mapping
 
 from cluster.lab.audit import resources
 from cluster.lab.audit.fit import Cluster
+from cluster.lab.audit.gangs import Gangs
 from cluster.lab.audit.history import NEVER, History
-from cluster.lab.audit.objects import Pod
+from cluster.lab.audit.objects import REFUSALS, Pod
 from cluster.lab.audit.profiles import Profiles
+from cluster.lab.audit.quotas import QuotaRoom
 from cluster.lab.audit.result import Check, Violation
 
 
@@ -19,12 +22,18 @@ class EndState:
     """`queued` maps the UIDs found in Redis to their keys; None if Redis was not read."""
 
     def __init__(
-        self, history: History, profiles: Profiles, queued: Mapping[str, str] | None
+        self,
+        history: History,
+        profiles: Profiles,
+        queued: Mapping[str, str] | None,
+        now: float | None = None,
     ) -> None:
         self._history = history
         self._profiles = profiles
         self._cluster = Cluster(history)
         self._queued = queued
+        self._quotas = QuotaRoom(history)
+        self.gangs = Gangs(history, profiles, time.time() if now is None else now)
         self._unbound = {
             uid: pod
             for uid, pod in history.pods.current.items()
@@ -57,6 +66,8 @@ class EndState:
         for uid, pod in self._unbound.items():
             if awaits_a_node(pod) and (found := self._pending(uid, pod)):
                 yield uid, found
+        for found in self.gangs.violations:
+            yield found.subject, found
         for log in self._history.lease.current.values():
             for intent in log.intents:
                 message = f"the Lease still holds its intent for {intent.node}"
@@ -73,20 +84,38 @@ class EndState:
         profile = self._profiles[pod.scheduler]
         if profile.may_hold and pod.reason != "SchedulerError":
             return None
+        if pod.reason == "WaitingForGang":  # such a pod is in no queue
+            if self.gangs.may_lack_members(pod):
+                return None
+            return Violation(Check.LOST_POD, pod.key, "it waits for a gang that has its members")
         if self._queued is not None and uid not in self._queued:
             return Violation(Check.LOST_POD, pod.key, "it is pending, but in no queue")
         if pod.needs_devices and pod.reason:
             return None
-        if pod.reason != "Unschedulable" and not self._waits_for_volumes(pod):
+        if pod.reason not in REFUSALS and not self._waits_for_volumes(pod):
             state = (
                 f"it stays at {pod.reason}" if pod.reason else "it has no PodScheduled condition"
             )
             return Violation(Check.LOST_POD, pod.key, f"neither bound nor Unschedulable: {state}")
+        if self._quota_may_refuse(pod):
+            return None
+        if pod.reason == "QuotaExceeded" and not self.gangs.may_keep_room:
+            return Violation(Check.LOST_POD, pod.key, "it waits for a quota that has room")
         if not self._why_unjudged(pod) and (node := self._cluster.node_for(pod, profile)):
             return Violation(Check.WOULD_FIT, pod.key, f"it is Unschedulable, but fits on {node}")
         return None
 
+    def _quota_may_refuse(self, pod: Pod) -> bool:
+        if Check.QUOTA in self._profiles[pod.scheduler].unchecked:
+            return False
+        together = self.gangs.decided_with(pod)
+        return together is None or self._quotas.may_refuse(together)
+
     def _why_unjudged(self, pod: Pod) -> str | None:
+        if self.gangs.is_member(pod):
+            return "they are members of gangs"
+        if self.gangs.may_keep_room:
+            return "room may be kept for a gang that has waited long"
         if pod.needs_devices:
             return "they have resourceClaims"
         if not self._cluster.can_judge(pod):

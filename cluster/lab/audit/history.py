@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from cluster.lab.audit.labels import Json, Labels
-from cluster.lab.audit.objects import READERS, Attachment, Claim, CommitLog, Pod, Volume
+from cluster.lab.audit.objects import READERS, Attachment, Claim, CommitLog, Pod, Quota, Volume
 from cluster.lab.audit.resources import Amounts
 from cluster.lab.audit.rules import Node
 
@@ -130,6 +130,8 @@ class History:
         self.claims: Log[Claim] = self.logs["PersistentVolumeClaim"]
         self.volume_limits: Log[Amounts] = self.logs["CSINode"]
         self.attachments: Log[Attachment] = self.logs["VolumeAttachment"]
+        self.quotas: Log[Quota] = self.logs["ElasticQuota"]
+        self.unserved: set[str] = set()  # the kinds that the API server does not have
 
 
 class Clock:

@@ -1,15 +1,27 @@
 """The few facts that the checks read from each kind of object."""
 
 from collections.abc import Callable
+from datetime import datetime
 from typing import Any, NamedTuple
 
 import msgspec
 
 from cluster.lab.audit.labels import Json, Labels, NodeSelector, node_selector
-from cluster.lab.audit.resources import Amounts, HostPort, host_ports, requests
+from cluster.lab.audit.resources import Amounts, HostPort, amounts, host_ports, requests
 from cluster.lab.audit.rules import Rules, read_node, read_rules
 
 _INLINE_DISKS = {"awsElasticBlockStore", "azureDisk", "cinder", "gcePersistentDisk", "iscsi", "rbd"}
+
+# Reasons of the condition PodScheduled=False that a pod may rest at.
+REFUSALS = ("Unschedulable", "WaitingForGang", "QuotaExceeded")
+
+
+class GroupName(NamedTuple):
+    kind: str
+    key: str
+
+    def __str__(self) -> str:
+        return f"{self.kind} {self.key}"
 
 
 class Pod(NamedTuple):
@@ -28,6 +40,8 @@ class Pod(NamedTuple):
     gated: bool
     terminating: bool
     finished: bool
+    succeeded: bool
+    group: GroupName | None
     nominated: str
     reason: str  # of the condition PodScheduled=False
     epoch: int | None
@@ -65,10 +79,81 @@ def read_pod(pod: Json) -> Pod:
         gated=bool(spec.get("schedulingGates")),
         terminating="deletionTimestamp" in meta,
         finished=status.get("phase") in ("Succeeded", "Failed"),
+        succeeded=status.get("phase") == "Succeeded",
+        group=_group_name(meta, spec),
         nominated=status.get("nominatedNodeName", ""),
         reason=reasons[0] if reasons else "",
         epoch=int(epoch) if epoch.isdecimal() and len(epoch) < 19 else None,
     )
+
+
+def _group_name(meta: Json, spec: Json) -> GroupName | None:
+    names = {
+        "Kubernetes PodGroup": (spec.get("schedulingGroup") or {}).get("podGroupName"),
+        "PodGroup": (meta.get("labels") or {}).get("scheduling.x-k8s.io/pod-group"),
+        "Volcano PodGroup": (meta.get("annotations") or {}).get("scheduling.k8s.io/group-name"),
+    }
+    for kind, name in names.items():
+        if name:
+            return GroupName(kind, f"{meta['namespace']}/{name}")
+    return None
+
+
+class Group(NamedTuple):
+    created: float
+    minimum: int
+    timeout: int  # 0 for the scheduler's default
+    asks_for_more: bool  # than a number of members
+
+
+class _GangPolicy(msgspec.Struct, rename="camel"):
+    min_count: int = 0
+
+
+class _GroupSpec(msgspec.Struct, rename="camel"):
+    """Of any of the three formats."""
+
+    min_member: int = 0
+    scheduling_policy: dict[str, _GangPolicy] = {}
+    schedule_timeout_seconds: int = 0
+    min_resources: Any = None
+    min_task_member: Any = None
+
+
+def read_group(group: Json) -> Group:
+    try:
+        spec = msgspec.convert(group.get("spec") or {}, _GroupSpec)
+    except msgspec.ValidationError:  # a loose definition let it in, and it binds nobody
+        spec = _GroupSpec()
+    gang = spec.scheduling_policy.get("gang")
+    return Group(
+        created=_created(group),
+        minimum=gang.min_count if gang else spec.min_member,
+        timeout=spec.schedule_timeout_seconds,
+        asks_for_more=bool(spec.min_resources or spec.min_task_member),
+    )
+
+
+class Quota(NamedTuple):
+    namespace: str
+    name: str
+    created: float
+    min: Amounts
+    max: Amounts
+
+
+def read_quota(quota: Json) -> Quota:
+    meta, spec = quota["metadata"], quota.get("spec") or {}
+    try:
+        least, most = amounts(spec.get("min")), amounts(spec.get("max"))
+    except (ValueError, TypeError, AttributeError, ArithmeticError):  # as for a group
+        least = most = {}
+    return Quota(meta["namespace"], meta["name"], _created(quota), least, most)
+
+
+def _created(obj: Json) -> float:
+    text = obj["metadata"].get("creationTimestamp")
+    return datetime.fromisoformat(text).timestamp() if text else 0
 
 
 class Intent(NamedTuple):
@@ -79,10 +164,17 @@ class Intent(NamedTuple):
     node: str
 
 
+class OpenGroup(msgspec.Struct, array_like=True):
+    plugin: str
+    name: str
+
+
 class CommitLog(msgspec.Struct):
     epoch: int = 0
     watermark: int = 0
     intents: tuple[Intent, ...] = ()
+    groups: tuple[OpenGroup, ...] = ()
+    recovering: bool = False
     holder: str = ""
 
 
@@ -161,4 +253,8 @@ READERS: dict[str, Callable[[Json], Any]] = {
     "PersistentVolumeClaim": read_claim,
     "CSINode": read_volume_limits,
     "VolumeAttachment": read_attachment,
+    "PodGroup": read_group,
+    "Volcano PodGroup": read_group,
+    "Kubernetes PodGroup": read_group,
+    "ElasticQuota": read_quota,
 }

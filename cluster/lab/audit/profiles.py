@@ -17,12 +17,15 @@ _CHECKS_OF_FILTER = {
     "NodeVolumeLimits": (Check.VOLUME_LIMITS,),
     "InterPodAffinity": (Check.AFFINITY, Check.ANTI_AFFINITY),
     "PodTopologySpread": (Check.SKEW,),
+    "CapacityScheduling": (Check.QUOTA,),
+    "Coscheduling": (Check.PARTIAL_GANG,),
 }
 _FILTERS = _CHECKS_OF_FILTER.keys() | {"NodeAffinity", "NodeUnschedulable", "TaintToleration"}
 _KNOWN_PLUGINS = _FILTERS | {
     "DefaultBinder",
     "DefaultPreemption",
     "DynamicResources",
+    "GPUFragmentation",
     "ImageLocality",
     "NodeName",
     "NodePreferAvoidPods",
@@ -49,6 +52,9 @@ class Profile(NamedTuple):
     spreads_by_default: bool = False  # with DoNotSchedule, by selectors that the audit cannot see
     may_reject: tuple[str, ...] = ()  # plugins whose rules the audit does not know
     may_hold: tuple[str, ...] = ()
+    gang_timeout: float = 60
+    rolls_back: bool = True
+    keeps_room_after: float = 300
 
     def admits(self, node: Node) -> bool:
         return self.added_affinity is None or self.added_affinity.admits(node.name, node.labels)
@@ -132,6 +138,9 @@ class _Args(_Shape):
     ignored_resources: frozenset[str] = frozenset()
     ignored_resource_groups: frozenset[str] = frozenset()
     default_constraints: list[_Constraint] = []
+    permit_waiting_time_seconds: float = DEFAULT.gang_timeout
+    roll_back_partial_gangs: bool = DEFAULT.rolls_back
+    keep_room_after_seconds: float = DEFAULT.keeps_room_after
 
 
 def read_profiles(document: Any, scheduler_name: str) -> Profiles:
@@ -164,11 +173,12 @@ def _profile(written: _Profile, extenders: tuple[str, ...]) -> Profile:
         return written.plugins.get(name, _Point())
 
     def filters(name: str) -> bool:
-        return point("filter").runs(name, inherited=point("multiPoint").runs(name, inherited=True))
+        everywhere = point("multiPoint").runs(name, inherited=True)
+        return point("group" if name == "Coscheduling" else "filter").runs(name, everywhere)
 
     def args(name: str) -> _Args:
         given = {plugin.name: plugin.args for plugin in written.plugin_config if filters(name)}
-        return msgspec.convert(given.get(name, {}), _Args)
+        return msgspec.convert(given.get(name, {}), _Args, strict=False)
 
     def unknown(points: tuple[str, ...]) -> tuple[str, ...]:
         enabled = {plugin.name for name in points for plugin in point(name).enabled}
@@ -177,6 +187,7 @@ def _profile(written: _Profile, extenders: tuple[str, ...]) -> Profile:
     disabled = frozenset(name for name in _FILTERS if not filters(name))
     added = args("NodeAffinity").added_affinity.required_during_scheduling_ignored_during_execution
     fit, constraints = args("NodeResourcesFit"), args("PodTopologySpread").default_constraints
+    gangs = args("Coscheduling")
     return Profile(
         disabled=disabled,
         unchecked=frozenset(c for name in disabled for c in _CHECKS_OF_FILTER.get(name, ())),
@@ -186,4 +197,7 @@ def _profile(written: _Profile, extenders: tuple[str, ...]) -> Profile:
         spreads_by_default=any(each.when_unsatisfiable == "DoNotSchedule" for each in constraints),
         may_reject=unknown(_CAN_REJECT) + extenders,
         may_hold=unknown(_CAN_HOLD),
+        gang_timeout=gangs.permit_waiting_time_seconds,
+        rolls_back=gangs.roll_back_partial_gangs,
+        keeps_room_after=gangs.keep_room_after_seconds,
     )

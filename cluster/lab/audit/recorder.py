@@ -28,7 +28,10 @@ class Recorder:
             except RefusedError as error:
                 if stream.resource.required or error.status not in (403, 404):
                     raise
-                self.unreadable.append(stream.resource.kind)
+                if error.status == 404:
+                    self.history.unserved.add(stream.resource.kind)
+                else:
+                    self.unreadable.append(stream.resource.kind)
                 self._streams.remove(stream)
                 stream.close()
 

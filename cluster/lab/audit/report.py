@@ -21,10 +21,12 @@ _MEANING = {
     Check.ANTI_AFFINITY: ("Required anti-affinity holds, both ways", "binds"),
     Check.SKEW: ("DoNotSchedule spread holds, in the order of decisions", "binds"),
     Check.AFFINITY: ("Required affinity holds, in the order of decisions", "binds"),
+    Check.QUOTA: ("The namespace stays within its ElasticQuota's max", "binds"),
     Check.COMMIT_LOG: ("An intent in the Lease announced the bind", "binds"),
     Check.OVERCOMMIT: ("At the end, no node is over its allocatable", "nodes"),
     Check.LOST_POD: ("At the end, every pod is bound or marked Unschedulable", "pods"),
     Check.WOULD_FIT: ("At the end, no Unschedulable pod would fit", "pods"),
+    Check.PARTIAL_GANG: ("At the end, no gang is left partly bound", "gangs"),
     Check.INTENT_LEFT: ("At the end, the Lease holds no intent", "Lease"),
     Check.QUEUE_LEFT: ("At the end, Redis holds only pending pods", "pods"),
 }

@@ -21,6 +21,12 @@ def allocatable(status: Json) -> Amounts:
     return _rounded(_exact(status.get("allocatable")))
 
 
+def amounts(quantities: Json | None) -> Amounts:
+    """With the zeros, which are limits too."""
+    exact = _exact(quantities)
+    return {**dict.fromkeys(exact, 0), **_rounded(exact)}
+
+
 def requests(spec: Json, status: Json) -> Amounts:
     """The pod's effective requests, and one of `pods`."""
     granted = _granted(status)

@@ -20,10 +20,12 @@ class Check(StrEnum):
     ANTI_AFFINITY = "anti-affinity"
     SKEW = "skew"
     AFFINITY = "affinity"
+    QUOTA = "quota"
     COMMIT_LOG = "commit-log"
     OVERCOMMIT = "overcommit"
     LOST_POD = "lost-pod"
     WOULD_FIT = "would-fit"
+    PARTIAL_GANG = "partial-gang"
     INTENT_LEFT = "intent-left"
     QUEUE_LEFT = "queue-left"
 

@@ -10,6 +10,7 @@ from typing import Self
 from cluster.lab.audit import timeline
 from cluster.lab.audit.at_bind import BindChecks
 from cluster.lab.audit.at_end import EndState, awaits_a_node
+from cluster.lab.audit.objects import REFUSALS
 from cluster.lab.audit.profiles import DEFAULT, Profiles
 from cluster.lab.audit.queues import Queues
 from cluster.lab.audit.recorder import Recorder
@@ -93,8 +94,8 @@ class Audit:
                 if pod.node:
                     bound += 1
                 elif awaits_a_node(pod):
-                    unschedulable += pod.reason == "Unschedulable"
-                    waiting += pod.reason != "Unschedulable"
+                    unschedulable += pod.reason in REFUSALS
+                    waiting += pod.reason not in REFUSALS
         return Progress(bound, unschedulable, waiting)
 
     def binds(self) -> list[Bind]:
@@ -162,6 +163,7 @@ class Audit:
         if at_rest:
             judged[Check.LOST_POD] = pods.bound + pods.unschedulable + pods.waiting
             judged[Check.WOULD_FIT] = end.tested
+            judged[Check.PARTIAL_GANG] = end.gangs.judged
             judged[Check.INTENT_LEFT] = len(history.lease.current)
             if self._queues:
                 judged[Check.QUEUE_LEFT] = len(history.pods.versions)
@@ -205,6 +207,8 @@ class Audit:
             return
         for cause, pending in end.unjudged.items():
             yield f"{counted(pending, 'pending pod')} not tested for a fit: {cause}."
+        for cause, gangs in end.gangs.unjudged.items():
+            yield f"{counted(gangs, 'partly bound gang')} not blamed: {cause}."
 
     def _profile_notes(self, violations: list[Violation]) -> Iterator[str]:
         for name, profile in self._profiles.items():

@@ -49,6 +49,10 @@ def resources(lease_namespace: str, lease_name: str) -> list[Resource]:
         Resource("PersistentVolumeClaim", "/api/v1/persistentvolumeclaims"),
         Resource("CSINode", "/apis/storage.k8s.io/v1/csinodes"),
         Resource("VolumeAttachment", "/apis/storage.k8s.io/v1/volumeattachments"),
+        Resource("PodGroup", "/apis/scheduling.x-k8s.io/v1alpha1/podgroups"),
+        Resource("Volcano PodGroup", "/apis/scheduling.volcano.sh/v1beta1/podgroups"),
+        Resource("Kubernetes PodGroup", "/apis/scheduling.k8s.io/v1beta1/podgroups"),
+        Resource("ElasticQuota", "/apis/scheduling.x-k8s.io/v1alpha1/elasticquotas"),
     ]
 
 

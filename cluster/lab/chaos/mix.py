@@ -9,6 +9,7 @@ from cluster.lab.audit import Check
 from cluster.lab.chaos import faults
 from cluster.lab.chaos.churn import tight_cluster
 from cluster.lab.chaos.rig import Injection, Report, Rig, Row, Settings
+from cluster.lab.chaos.teams import Teams
 from cluster.lab.sandbox import Sandbox
 
 NODES = 30
@@ -31,7 +32,8 @@ def mix(settings: Settings, kinds: Sequence[str] = tuple(faults.FAULTS)) -> Repo
     switches = "switch-redis" in order
     sandbox = Sandbox(kubelets=True, sentinel=switches or "fail-over-redis" in order)
     with Rig(settings, tight_cluster(nodes), sandbox, use_service=switches) as rig:
-        with rig.recording_failure(), rig.churn(nodes):
+        teams = Teams(rig.api, rig.pods)
+        with rig.recording_failure(), rig.churn(nodes), teams.running():
             rig.wait(lambda: len(rig.pods.bound) >= _FULL * nodes, "the cluster to fill")
             for done, kind in enumerate(order, start=1):
                 faults.run(rig, kind)
@@ -45,6 +47,8 @@ def mix(settings: Settings, kinds: Sequence[str] = tuple(faults.FAULTS)) -> Repo
             "faults": len(rig.injections),
             "binds": len(report.audit.binds),
             "binds with volumes": report.audit.judged[Check.VOLUME_LIMITS],
+            "binds under a quota": report.audit.judged[Check.QUOTA],
+            "gangs bound whole": teams.whole,
             "pods preempted": len(rig.pods.preempted),
             "pods rejected by a kubelet": len(rig.pods.rejected),
         }

@@ -4,6 +4,7 @@ import threading
 import time
 from typing import NamedTuple
 
+from cluster.lab.audit.objects import REFUSALS
 from cluster.lab.sandbox.api import Object
 
 
@@ -37,7 +38,7 @@ class PodStates:
             self.rejected[name] = status.get("reason", "")
         if "nodeName" in pod["spec"]:
             state = self.bound
-        elif reasons.get("PodScheduled") == "Unschedulable":
+        elif reasons.get("PodScheduled") in REFUSALS:
             state = self.unschedulable
         else:
             state = self.waiting

@@ -1,0 +1,160 @@
+import json
+
+import pytest
+
+from cluster.lab.audit.at_end import EndState
+from cluster.lab.audit.profiles import read_profiles
+from cluster.lab.sandbox.gangs import elastic_quota, member, pod_group
+from cluster.lab.sandbox.objects import node, pod
+from tests.cluster.lab.audit.story import Story, lease, refused
+
+PARTIAL = [("partial-gang", "PodGroup default/g")]
+
+
+def at_end(story):
+    end = EndState(story.history, story.profiles, None, story.now)
+    return [(v.check, v.subject.removeprefix("default/")) for _, v in end.unfinished()]
+
+
+def excuses(story):
+    return " ".join(EndState(story.history, story.profiles, None, story.now).gangs.unjudged)
+
+
+def write_log(story, **fields):
+    written = lease()
+    written["metadata"]["annotations"]["berth/commit-log"] = json.dumps(fields)
+    story.add(written)
+
+
+def gang_with(*bound):
+    story = Story(node("n"), pod_group("g", 3), lease())
+    for name in bound:
+        story.place(member(name, "g"), "n")
+    story.commit()
+    return story
+
+
+def test_a_gang_that_was_never_whole_is_reported():
+    assert at_end(gang_with("a", "b")) == PARTIAL
+    assert at_end(gang_with("a", "b", "c")) == at_end(gang_with()) == []
+
+
+@pytest.mark.parametrize(
+    ("kind", "spec", "metadata", "pod_spec"),
+    [
+        ("Volcano", {"minMember": 2}, {"annotations": {"scheduling.k8s.io/group-name": "g"}}, {}),
+        (
+            "Kubernetes",
+            {"schedulingPolicy": {"gang": {"minCount": 2}}},
+            {},
+            {"schedulingGroup": {"podGroupName": "g"}},
+        ),
+    ],
+)
+def test_the_other_formats_are_read(kind, spec, metadata, pod_spec):
+    story = Story(node("n"), pod_group("g", 0) | {"kind": f"{kind} PodGroup", "spec": spec})
+    alone = pod("a", **pod_spec)
+    alone["metadata"] |= metadata
+    story.add(alone, lease())
+    story.change("a", spec={"nodeName": "n"})
+    assert at_end(story) == [("partial-gang", f"{kind} PodGroup default/g")]
+
+
+def test_a_gang_that_was_whole_may_lose_members_or_grow():
+    story = gang_with("a", "b", "c")
+    story.delete("a")
+    story.add(pod_group("g", 5))
+    assert at_end(story) == [] and "were whole" in excuses(story)
+
+
+def test_a_gang_that_starts_again_is_judged_afresh():
+    story = gang_with("a", "b", "c")
+    for name in "abc":
+        story.delete(name)
+    story.place(member("d", "g"), "n")
+    story.commit()
+    assert at_end(story) == PARTIAL
+
+
+def test_a_recorded_gang_has_until_its_timeout():
+    story = gang_with("a")
+    write_log(story, groups=[["Coscheduling", "PodGroup default/g", 0, 60, True]])
+    story.now = 60
+    assert at_end(story) == [] and "timeout" in excuses(story)
+    story.now = 90
+    assert at_end(story) == PARTIAL
+
+
+def test_what_the_audit_cannot_know_is_not_blamed():
+    before = Story(node("n"), pod_group("g", 3), member("a", "g", nodeName="n"), lease())
+    assert at_end(before) == [] and "recording" in excuses(before)
+
+    lost = gang_with("a")
+    write_log(lost, recovering=True)
+    assert at_end(lost) == [] and "commit log" in excuses(lost)
+
+    kept = gang_with("a")
+    config = {"pluginConfig": [{"name": "Coscheduling", "args": {"rollBackPartialGangs": False}}]}
+    kept.profiles = read_profiles({"config": {"profiles": [config]}}, "berth")
+    assert at_end(kept) == [] and "roll" in excuses(kept)
+
+
+def test_a_member_waits_only_while_its_gang_lacks_pods():
+    story = Story(node("n"), refused(member("a", "g"), "WaitingForGang"))
+    assert at_end(story) == []
+    story.add(pod_group("g", 2))
+    assert at_end(story) == []
+    story.add(refused(member("b", "g")))
+    assert at_end(story) == [("lost-pod", "a")]
+
+
+def test_a_member_is_tested_alone_only_where_its_api_is_not_served():
+    story = Story(node("n"), pod_group("g", 2), refused(member("a", "g")))
+    assert at_end(story) == []
+    story.history.unserved.add("PodGroup")
+    assert at_end(story) == [("would-fit", "a")]
+
+
+def test_room_may_be_kept_for_a_gang_that_has_waited_long():
+    members = [refused(member(name, "g", 3)) for name in "ab"]
+    story = Story(node("n"), pod_group("g", 2), *members, refused(pod("small")))
+    assert at_end(story) == [("would-fit", "small")]
+    story.now = 300
+    assert at_end(story) == []
+
+
+def test_a_bind_past_the_max_is_reported():
+    story = Story(node("n", 8), elastic_quota("default", max={"cpu": 2}), lease())
+    for name in "ab":
+        story.place(pod(name, 1, "1Gi"), "n")
+    story.delete("a")
+    story.place(pod("c", 1), "n")
+    story.place(pod("no-cpu", None), "n")
+    assert story.at_bind() == []
+    story.place(pod("d", 1), "n")
+    assert story.at_bind() == [("quota", "d")]
+
+
+@pytest.mark.parametrize("before", [[], [elastic_quota("default", max={"cpu": 8})]])
+def test_a_new_max_counts_once_the_scheduler_must_have_seen_it(before):
+    story = Story(node("n", 8), lease(), *before)
+    story.add(elastic_quota("default", max={"cpu": 0}))
+    story.place(pod("early", 1), "n")
+    story.wait()
+    story.place(pod("late", 1), "n")
+    assert story.at_bind() == [("quota", "late")]
+
+
+@pytest.mark.parametrize(
+    ("reason", "cpu", "lent", "expected"),
+    [
+        ("QuotaExceeded", 4, 9, []),  # past the max
+        ("QuotaExceeded", 2, 0, []),  # nothing to borrow
+        ("QuotaExceeded", 2, 1, [("lost-pod", "p")]),
+        ("Unschedulable", 4, 9, []),
+        ("Unschedulable", 2, 1, [("would-fit", "p")]),
+    ],
+)
+def test_a_pod_waits_for_a_quota_only_while_it_has_no_room(reason, cpu, lent, expected):
+    quotas = [elastic_quota("default", {"cpu": 1}, {"cpu": 3}), elastic_quota("b", {"cpu": lent})]
+    assert at_end(Story(node("n", 8), *quotas, refused(pod("p", cpu), reason))) == expected
