@@ -12,7 +12,17 @@ import typer
 
 from cluster.cli.options import fail, option
 from cluster.lab.audit import AuditError
-from cluster.lab.bench import latency, memory, no_api, tables, throughput, tracing, workloads
+from cluster.lab.bench import (
+    decisions,
+    gangs,
+    latency,
+    memory,
+    no_api,
+    tables,
+    throughput,
+    tracing,
+    workloads,
+)
 from cluster.lab.bench.images import Images
 from cluster.lab.bench.meters import VIOLATION, Row
 from cluster.lab.bench.report import Report
@@ -30,6 +40,9 @@ _PARTS: dict[Part, Callable[[Settings, Images], Iterator[Row]]] = {
     Part.FAN_OUT: no_api.fan_out,
     Part.SCALE: no_api.scale,
     Part.MEMORY: memory.measure,
+    Part.GANGS: gangs.measure,
+    Part.LARGE_GANG: decisions.large_gang,
+    Part.PACKING: decisions.packing,
 }
 _PARTS_HELP = f"Any of {', '.join(Part)}. Default: throughput."
 
@@ -134,7 +147,7 @@ def _check(settings: Settings, parts: list[Part]) -> None:
     if settings.openb:
         openb.read_nodes(settings.openb[0])
         openb.read_pods(settings.openb[1])
-    elif "openb" in settings.workloads:
+    elif "openb" in settings.workloads or Part.PACKING in parts:
         raise InputError("the openb workload needs --openb NODES.csv PODS.csv")
     if not math.isfinite(settings.rate + (settings.cap or 0)):
         raise InputError("--rate and --cap must be finite numbers")

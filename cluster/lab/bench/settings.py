@@ -16,6 +16,9 @@ class Part(StrEnum):
     FAN_OUT = "fan-out"
     SCALE = "scale"
     MEMORY = "memory"
+    GANGS = "gangs"
+    LARGE_GANG = "large-gang"
+    PACKING = "packing"
 
 
 class Contender(StrEnum):

@@ -25,6 +25,8 @@ from cluster.lab.sandbox.processes import Process
 from cluster.lab.sandbox.waiting import repeating
 
 CHURN_PER_SECOND = 20
+# Waiting for its turn must not cost a leader its lock, or make its workers late.
+LONG_TIMEOUTS = ("--lock-ttl=20", "--worker-timeout=10")
 # In seconds.
 _POLL = 0.25
 _EXPORT = 1  # for the last spans to be sent
@@ -266,6 +268,17 @@ def start_on_backlog(sandbox: Sandbox, settings: Settings) -> None:
     ]
     for replica in replicas:
         replica.wait_ready(timeout=1800)
+
+
+def start_together(runs: Sequence[TimedRun], workload: Workload) -> None:
+    """A leader starts on a backlog at once, so the locks are held until all are ready."""
+    held = [run.sandbox for run in runs] if workload.backlog else []
+    for sandbox in held:
+        sandbox.redis_servers.client().set(sandbox.key("lock"), "bench")
+    for run in runs:
+        run.start()
+    for sandbox in held:
+        sandbox.redis_servers.client().delete(sandbox.key("lock"))
 
 
 def _churning(sandbox: Sandbox, workload: Workload, clock: Clock) -> AbstractContextManager[None]:

@@ -9,18 +9,16 @@ from cluster.lab.bench import meters, turns, workloads
 from cluster.lab.bench.images import Images
 from cluster.lab.bench.meters import Row
 from cluster.lab.bench.settings import Contender, Settings
-from cluster.lab.bench.timed_run import TimedRun, fresh_run
+from cluster.lab.bench.timed_run import LONG_TIMEOUTS, fresh_run, start_together
 from cluster.lab.bench.workloads import Workload
 from cluster.lab.sandbox import terminal
 from cluster.lab.sandbox.collector import Collector
 
-# Waiting for its turn must not cost a leader its lock, or make its workers late.
-_LONG_TIMEOUTS = ("--lock-ttl=20", "--worker-timeout=10")
 _OFF = {"OTEL_TRACES_EXPORTER": "none"}
 
 
 def measure(settings: Settings, images: Images) -> Iterator[Row]:
-    settings = replace(settings, berth_flags=(*_LONG_TIMEOUTS, *settings.berth_flags))
+    settings = replace(settings, berth_flags=(*LONG_TIMEOUTS, *settings.berth_flags))
     for number in settings.run_numbers(default=3):
         for name in settings.workloads or ("identical",):
             workload = workloads.build(name, settings)
@@ -56,7 +54,7 @@ def _run_pair(pair: Sequence[Row], workload: Workload, image: Path, settings: Se
             tracing = collector.variables if row["case"] == "traced" else _OFF
             own = replace(settings, berth_env={**settings.berth_env, **tracing})
             runs.append(stack.enter_context(fresh_run(Contender.BERTH, workload, image, own)))
-        _start_together(runs, workload)
+        start_together(runs, workload)
         with terminal.progress_bar(Contender.BERTH) as advance:
             timed = turns.in_turn([run.measurement(advance) for run in runs])
         for row, run, figures, collector in zip(pair, runs, timed, collectors, strict=True):
@@ -64,14 +62,3 @@ def _run_pair(pair: Sequence[Row], workload: Workload, image: Path, settings: Se
             row["pods_traced"] = sum(span.name == "schedule" for span in collector.spans())
             if row["case"] == "traced" and row["pods_traced"] < row["binds"]:
                 row["void"] = row["void"] or "spans were dropped"
-
-
-def _start_together(runs: Sequence[TimedRun], workload: Workload) -> None:
-    """A leader starts on a backlog at once, so the locks are held until all are ready."""
-    held = [run.sandbox for run in runs] if workload.backlog else []
-    for sandbox in held:
-        sandbox.redis_servers.client().set(sandbox.key("lock"), "bench")
-    for run in runs:
-        run.start()
-    for sandbox in held:
-        sandbox.redis_servers.client().delete(sandbox.key("lock"))

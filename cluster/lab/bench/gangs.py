@@ -1,0 +1,78 @@
+"""What gangs cost: two clusters take turns, with the same pods, and one of them has gangs."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import replace
+
+from cluster.lab.bench import meters, turns, workloads
+from cluster.lab.bench.images import Images
+from cluster.lab.bench.meters import Row
+from cluster.lab.bench.settings import Contender, Settings
+from cluster.lab.bench.timed_run import LONG_TIMEOUTS, fresh_run, start_together
+from cluster.lab.bench.workloads import Workload
+from cluster.lab.sandbox import gangs, terminal
+
+_SIZE = 8
+_PODS_PER_STUCK_GANG = 40
+
+
+def measure(settings: Settings, images: Images) -> Iterator[Row]:
+    settings = replace(settings, berth_flags=(*LONG_TIMEOUTS, *settings.berth_flags))
+    plain = workloads.build("identical", settings)
+    churning = replace(plain, churn=True)
+    pairs = {
+        "gangs of 8": (plain, _in_gangs(plain)),
+        "beside gangs that cannot fit": (churning, _beside_stuck_gangs(churning)),
+    }
+    for number in settings.run_numbers(default=3):
+        for name, (plain, with_gangs) in pairs.items():
+            before: Row = {"workload": name, "case": "without gangs", "run": number}
+            after: Row = before | {"case": "with gangs"}
+            pair = [(before, plain), (after, with_gangs)]
+            if number % 2 == 0:
+                pair.reverse()  # neither always goes first
+            with meters.void_on_failure(before, after):
+                _run_pair(pair, images, settings)
+            if not (before["void"] or after["void"]):
+                after["percent_of_rate"] = (
+                    100 * after["pods_per_second"] / before["pods_per_second"]
+                )
+            yield from (before, after)
+
+
+def _in_gangs(plain: Workload) -> Workload:
+    count = len(plain.backlog)
+    groups = [
+        gangs.pod_group(f"gang-{first // _SIZE:05}", min(_SIZE, count - first))
+        for first in range(0, count, _SIZE)
+    ]
+    members = [
+        workloads.plain(number, {gangs.GROUP_LABEL: f"gang-{number // _SIZE:05}"})
+        for number in range(count)
+    ]
+    return replace(plain, backlog=members, setup=groups)
+
+
+def _beside_stuck_gangs(plain: Workload) -> Workload:
+    """They come first. All their members but one fit, so each attempt has placements to undo."""
+    setup = []
+    for number in range(max(1, len(plain.backlog) // _PODS_PER_STUCK_GANG)):
+        name = f"stuck-{number}"
+        setup += [gangs.pod_group(name, _SIZE)]
+        setup += [gangs.member(f"{name}-large", name, workloads.NODE_CPU + 1)]
+        setup += [gangs.member(f"{name}-{member}", name) for member in range(_SIZE - 1)]
+    return replace(plain, setup=setup)
+
+
+def _run_pair(pair: list[tuple[Row, Workload]], images: Images, settings: Settings) -> None:
+    prepared = [(workload, images.prepare(workload)) for _, workload in pair]
+    with ExitStack() as stack:
+        runs = [
+            stack.enter_context(fresh_run(Contender.BERTH, workload, image, settings))
+            for workload, image in prepared
+        ]
+        start_together(runs, pair[0][1])
+        with terminal.progress_bar(Contender.BERTH) as advance:
+            timed = turns.in_turn([run.measurement(advance) for run in runs])
+        for (row, _), run, figures in zip(pair, runs, timed, strict=True):
+            row |= run.audited(figures)
