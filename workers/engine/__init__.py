@@ -2,8 +2,17 @@
 
 from workers.engine.batch import Batch
 from workers.engine.batch_state import Answer
+from workers.engine.consultation import (
+    ErrorReply,
+    NodesReply,
+    Question,
+    Refusal,
+    Reply,
+    VictimsReply,
+)
 from workers.engine.core import Engine
 from workers.engine.decisions import (
+    Asking,
     Decision,
     Evaluation,
     Failed,
@@ -33,9 +42,11 @@ __all__ = [
     "DEFAULT_SCORES",
     "SHARDS",
     "Answer",
+    "Asking",
     "Batch",
     "Decision",
     "Engine",
+    "ErrorReply",
     "Evaluation",
     "Explanation",
     "Failed",
@@ -43,14 +54,19 @@ __all__ = [
     "Gated",
     "GroupTerms",
     "NearMiss",
+    "NodesReply",
     "Placed",
     "PluginError",
     "PluginLoadError",
     "PreemptionOutlook",
     "Profile",
+    "Question",
     "RankedNode",
+    "Refusal",
+    "Reply",
     "SchedulerConfig",
     "Unschedulable",
+    "VictimsReply",
     "default_config",
     "installed_plugins",
     "parse_args",

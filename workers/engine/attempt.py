@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 from msgspec import structs
 
 from workers.engine.batch_state import BatchState
 from workers.engine.classes import PodClass
+from workers.engine.consultation import Consultation
 from workers.engine.decisions import Placed, Unschedulable
 from workers.engine.diagnosis import Diagnosis
 from workers.engine.feasibility import Feasibility
@@ -17,7 +19,7 @@ from workers.framework.calls import PluginError
 from workers.framework.messages import NO_NODES
 from workers.framework.queries import Query
 from workers.model import Pod
-from workers.state.table import Mask
+from workers.state.table import Mask, Rows
 
 RANKED = 3
 
@@ -29,9 +31,17 @@ class Terms(NamedTuple):
     within: Mask | None = None
     rest: Sequence[Pod] | None = None
     """See `FailedAttempt`."""
+    tentative: bool = False
+    """For a member of a group: it holds room even if extenders have yet to be asked."""
+    consultation: Consultation | None = None
 
 
 ALONE = Terms()
+
+
+def _narrow(pod: Pod, rows: Rows, terms: Terms) -> Rows:
+    """Of the rows that the plugins allow, those that extenders do."""
+    return terms.consultation.narrow(pod, rows) if terms.consultation and len(rows) else rows
 
 
 class Attempts:
@@ -72,7 +82,7 @@ class Attempts:
     def _decide(
         self, pod: Pod, cls: PodClass, nominated_node: str, terms: Terms
     ) -> Placed | Unschedulable:
-        table = self._engine.table
+        table, consultation = self._engine.table, terms.consultation
         try:
             runner = FilterRunner(cls, self.batch)
         except PodRejected as rejected:
@@ -84,17 +94,26 @@ class Attempts:
             )
 
         row = table.row_of.get(nominated_node)
-        if row is not None and self.batch.live[row] and not runner.verdict(row):
+        if (
+            row is not None
+            and self.batch.live[row]
+            and not runner.verdict(row)
+            and len(_narrow(pod, np.array([row]), terms))
+        ):
             return Placed(pod, nominated_node, (), feasible=1)
 
         feasibility = self.feasibility(cls)
         rows = feasibility.rows(runner)
         if terms.within is not None:
             rows = rows[terms.within.take(rows)]
+        feasible, rows = rows, _narrow(pod, rows, terms)
         if len(rows):
             if (scoring := self._scoring.get(cls)) is None:
                 scoring = self._scoring[cls] = Scoring(cls, self.batch)
-            ranking = scoring.rate(rows).ranking(pod, RANKED)
+            rating = scoring.rate(rows)
+            for extender, scores in consultation.scores(rows) if consultation else ():
+                rating.add(extender.url_prefix, scores, extender.weight)
+            ranking = rating.ranking(pod, RANKED)
             winner = ranking[0].node
             if runner.passes_locally(table.row_of[winner]):
                 return Placed(pod, winner, ranking, len(rows))
@@ -105,6 +124,9 @@ class Attempts:
             # Replies crossed Redis. Neither a refused winner nor an eviction may rest on them.
             return self._without_answers()._decide(pod, cls, nominated_node, terms)
         diagnosis = feasibility.diagnose(runner, nominated_node)
+        if consultation and len(feasible):
+            rejections = diagnosis.rejections + consultation.rejections(feasible)
+            diagnosis = Diagnosis(table.count, rejections)
         return self._refuse(pod, cls, nominated_node, runner, diagnosis, terms)
 
     def _refuse(
@@ -119,7 +141,7 @@ class Attempts:
         attempt = FailedAttempt(self._engine, pod, cls, nominated_node, runner, diagnosis)
         if not terms.post_filter:
             return attempt.refusal()
-        attempt.rest = terms.rest
+        attempt.rest, attempt.consultation = terms.rest, terms.consultation
         if terms.within is not None:
             attempt.resolvable = attempt.resolvable[terms.within.take(attempt.resolvable)]
         return run_post_filters(attempt, cls)

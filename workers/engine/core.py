@@ -9,8 +9,17 @@ from msgspec import structs
 from workers.engine.attempt import Attempts, Terms
 from workers.engine.batch import Batch, plan
 from workers.engine.batch_state import Answer, BatchState
+from workers.engine.consultation import Consultations, Question, Reply
 from workers.engine.decider import Decider, pre_bind
-from workers.engine.decisions import Decision, Evaluation
+from workers.engine.decisions import (
+    Asking,
+    Decision,
+    Evaluation,
+    Failed,
+    Gated,
+    Placed,
+    Unschedulable,
+)
 from workers.engine.explain import Explanation, evaluate, explain
 from workers.engine.filter_runner import FilterRunner, PodRejected
 from workers.engine.gates import Gate
@@ -19,6 +28,7 @@ from workers.engine.placing import Placer
 from workers.engine.state import EngineState
 from workers.engine.unschedulable import UnschedulablePods
 from workers.framework.calls import PluginError, Step
+from workers.framework.extenders import deciding_for
 from workers.framework.groups import GroupProgress, Rank
 from workers.framework.points import Failure, Progress, Write
 from workers.framework.profile import SchedulerConfig
@@ -42,6 +52,9 @@ class Engine:
         self.state = EngineState(config, limit or Unlimited())
         self._cluster, self._pods = self.state.cluster, self.state.pods
         self._parked = self._cluster.listener = UnschedulablePods(self.state)
+        self._consultations = Consultations(
+            config.extenders, self._cluster, lambda: self._parked.events
+        )
 
     # Following the watches
 
@@ -108,14 +121,29 @@ class Engine:
         return plan(self.state, pods, keep_going)
 
     def transactions(
-        self, batch: Batch, answers: Iterable[Answer] = ()
+        self, batch: Batch, answers: Iterable[Answer] = (), *, ask_extenders: bool = False
     ) -> Iterator[list[Decision]]:
-        """Decide for each pod, or each group of pods, in turn. A caller may stop between two."""
-        return Placer(self.state, self._parked, batch, answers).transactions()
+        """Decide for each pod, or each group of pods, in turn. A caller may stop between two.
 
-    def place(self, batch: Batch, answers: Iterable[Answer] = ()) -> Iterator[Decision]:
+        Extenders keep state, so only the leader may ask them. For others, they do not exist.
+        """
+        consultations = self._consultations if ask_extenders and self.config.extenders else None
+        return Placer(self.state, self._parked, batch, answers, consultations).transactions()
+
+    def place(
+        self, batch: Batch, answers: Iterable[Answer] = ()
+    ) -> Iterator[Placed | Unschedulable | Failed | Gated]:
         for decisions in self.transactions(batch, answers):
-            yield from decisions
+            for decision in decisions:
+                assert not isinstance(decision, Asking)
+                yield decision
+
+    def reply(self, question: Question, reply: Reply) -> None:
+        question.consultation.record(question, reply)
+
+    def forget_replies(self, uid: str) -> None:
+        """The pod's attempt has ended without a decision."""
+        self._consultations.end(uid)
 
     # After a decision
 
@@ -189,6 +217,7 @@ class Engine:
         """Forget all that this leader decided and the API server does not show."""
         self._parked = self._cluster.listener = UnschedulablePods(self.state)
         self._pods.forget_decisions()
+        self._consultations.clear()
 
     # Questions. A pod that holds room is judged as if it did not.
 
@@ -233,6 +262,10 @@ class Engine:
         for step in state.pipelines[pod.scheduler_name].steps():
             with suppress(PluginError), state.limit:
                 step.call(details.extend, step.call(step.extension.explain_pod, pod, self._cluster))
+        details += [
+            f"The extender {extender.url_prefix} has a say in this pod, and was not asked here."
+            for extender in deciding_for(pod, self.config.extenders)
+        ]
         unique = tuple(dict.fromkeys(map(str, details)))
         return structs.replace(found, gate=state.gates.reason(pod), details=unique)
 

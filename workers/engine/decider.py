@@ -8,7 +8,8 @@ from msgspec import structs
 from workers.engine.attempt import Attempts, Terms
 from workers.engine.batch_state import Answer, BatchState
 from workers.engine.classes import PodClass
-from workers.engine.decisions import Failed, Placed, Unschedulable
+from workers.engine.consultation import Consultation, Consultations, Question
+from workers.engine.decisions import Asking, Failed, Placed, Unschedulable
 from workers.engine.state import EngineState
 from workers.framework.calls import CheckedState, PluginError
 from workers.framework.cluster_rules import FilterState
@@ -20,7 +21,16 @@ _log = logging.getLogger("berth")
 
 
 class Decider:
-    def __init__(self, state: EngineState, answers: Iterable[Answer] = ()) -> None:
+    def __init__(
+        self,
+        state: EngineState,
+        answers: Iterable[Answer] = (),
+        consultations: Consultations | None = None,
+    ) -> None:
+        """Without `consultations`, it decides as if there were no extenders."""
+        self.questions: dict[str, Question | None] = {}
+        """By UID, what the latest tentative decision for a pod still depends on."""
+        self._consultations = consultations
         self._state, self._cluster = state, state.cluster
         self._answers = list(answers)
         self._attempts = Attempts(BatchState(state, self._answers))
@@ -41,10 +51,15 @@ class Decider:
         self._rejected_winners, self._attempts.rejected_winners = [], []
         return nodes
 
-    def decide(self, pod: Pod, cls: PodClass, terms: Terms) -> Placed | Unschedulable | Failed:
+    def decide(
+        self, pod: Pod, cls: PodClass, terms: Terms
+    ) -> Placed | Unschedulable | Failed | Asking:
         try:
             with self._state.limit:
-                decision = self.attempts.decide(pod, cls, terms)
+                if self._consultations:
+                    decision = self._consult(pod, cls, terms, self._consultations.of(pod))
+                else:
+                    decision = self.attempts.decide(pod, cls, terms)
                 return self._hold(decision, cls) if isinstance(decision, Placed) else decision
         except PluginError as error:
             failure = Failed(pod, str(error), error.overran)
@@ -59,6 +74,19 @@ class Decider:
         if failure.overran:  # so would the other pods of its class
             cls.error, cls.overran = failure.message, True
         return failure
+
+    def _consult(
+        self, pod: Pod, cls: PodClass, terms: Terms, consultation: Consultation | None
+    ) -> Placed | Unschedulable | Asking:
+        if consultation is None:
+            return self.attempts.decide(pod, cls, terms)
+        consultation.begin_try(tentative=terms.tentative)
+        decision = self.attempts.decide(pod, cls, terms._replace(consultation=consultation))
+        if terms.tentative:
+            self.questions[pod.uid] = consultation.question
+        elif consultation.question:
+            return Asking(pod, consultation.question)
+        return decision
 
     def _hold(self, decision: Placed, cls: PodClass) -> Placed:
         pod, node, state = decision.pod, decision.node, self._state

@@ -1,12 +1,16 @@
 """What the engine says about a pod."""
 
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
 from workers.framework.extension import UNSCHEDULABLE, Rejected
 from workers.framework.points import Write
 from workers.model import Pod
+
+if TYPE_CHECKING:
+    from workers.engine.consultation import Question
 
 
 class PodRejection(Struct, frozen=True):
@@ -93,7 +97,15 @@ class Gated(Struct, frozen=True):
     message: str
 
 
-Decision = Placed | Unschedulable | Failed | Gated
+class Asking(Struct, frozen=True):
+    """Extenders must be asked first. Give `Engine.reply` their reply, and place the pod again."""
+
+    pod: Pod
+    question: "Question"
+    """All the members of a group wait for the same one."""
+
+
+Decision = Placed | Unschedulable | Failed | Gated | Asking
 
 
 class Evaluation(Struct, frozen=True):

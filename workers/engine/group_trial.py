@@ -8,8 +8,9 @@ from msgspec import structs
 
 from workers.engine.attempt import Terms
 from workers.engine.batch import Batch
+from workers.engine.consultation import EXTENDER, Question
 from workers.engine.decider import Decider
-from workers.engine.decisions import Failed, Placed, PodRejection, Unschedulable
+from workers.engine.decisions import Asking, Failed, Placed, PodRejection, Unschedulable
 from workers.engine.filter_runner import FilterRunner, PodRejected
 from workers.engine.state import EngineState
 from workers.framework.calls import PluginError
@@ -52,6 +53,8 @@ class Trial:
         self.refusals: dict[str, Unschedulable | Failed] = {}
         """The latest for each member that has not fitted."""
         self.rejection: PodRejection | None = None
+        self.question: Question | None = None
+        """The group would fit, if extenders agree. This is about the first member in doubt."""
         self._state, self._decider = state, decider
         self._planned = batch.groups[turn]
         members = self._planned.group.members
@@ -70,7 +73,7 @@ class Trial:
         self._last_refused: _Refused | None = None
 
     def run(self) -> GroupRefusal | Failed | None:
-        """None if the placements stand. Otherwise the cluster is as it was."""
+        """With None and no `question`, the placements stand. Otherwise nothing has changed."""
         step, group = self._planned.step, self._planned.group
         outcome: GroupRefusal | Failed | None
         with self._state.pods.without_nominations(self._class_of):
@@ -86,7 +89,10 @@ class Trial:
                 outcome = Failed(
                     group.members[0], f"deciding for {group.name}: {error}", overran=True
                 )
-            if outcome or self.only_asking:
+            if outcome is None:
+                questions = (self._decider.questions.get(uid) for uid in self.decisions)
+                self.question = next(filter(None, questions), None)
+            if outcome or self.question or self.only_asking:
                 self.roll_back()
         return outcome
 
@@ -132,7 +138,7 @@ class Trial:
             self.refusals[pod.uid] = structs.replace(last.refusal, pod=pod)
             return False
         decision = self._decide(pod, Terms(post_filter=False, within=within))
-        if isinstance(decision, Unschedulable):
+        if isinstance(decision, Unschedulable) and EXTENDER not in decision.plugins:
             self._last_refused = _Refused(question, within, decision)
         return isinstance(decision, Placed)
 
@@ -150,7 +156,10 @@ class Trial:
 
     def _decide(self, pod: Pod, terms: Terms) -> Placed | Unschedulable | Failed:
         last_chosen = self._state.ties.last_chosen
-        decision = self._decider.decide(pod, self._class_of[pod.uid], terms)
+        decision = self._decider.decide(
+            pod, self._class_of[pod.uid], terms._replace(tentative=True)
+        )
+        assert not isinstance(decision, Asking)
         if isinstance(decision, Placed):
             self.decisions[pod.uid], self.placed[pod.uid] = decision, decision.node
             self._moves.append(_Move(pod.uid, None, last_chosen))

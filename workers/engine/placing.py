@@ -8,8 +8,17 @@ from workers.engine.attempt import ALONE
 from workers.engine.batch import Batch, PlannedGroup
 from workers.engine.batch_state import Answer
 from workers.engine.classes import PodClass
+from workers.engine.consultation import Consultations
 from workers.engine.decider import Decider
-from workers.engine.decisions import Decision, Failed, Gated, GroupTerms, Placed, Unschedulable
+from workers.engine.decisions import (
+    Asking,
+    Decision,
+    Failed,
+    Gated,
+    GroupTerms,
+    Placed,
+    Unschedulable,
+)
 from workers.engine.group_trial import Trial
 from workers.engine.state import EngineState
 from workers.engine.unschedulable import UnschedulablePods
@@ -22,11 +31,18 @@ class Placer:
     """For one batch. Shards that no answer covers are evaluated here."""
 
     def __init__(
-        self, state: EngineState, parked: UnschedulablePods, batch: Batch, answers: Iterable[Answer]
+        self,
+        state: EngineState,
+        parked: UnschedulablePods,
+        batch: Batch,
+        answers: Iterable[Answer],
+        consultations: Consultations | None,
     ) -> None:
         self._state, self._parked, self._batch = state, parked, batch
         self._cluster = state.cluster
-        self._decider = Decider(state, (answer for answer in answers if answer.batch is batch))
+        self._consultations = consultations
+        answers = (answer for answer in answers if answer.batch is batch)
+        self._decider = Decider(state, answers, consultations)
 
     def transactions(self) -> Iterator[list[Decision]]:
         batch = self._batch
@@ -46,8 +62,19 @@ class Placer:
             if nodes := self._decider.take_rejected_winners():
                 batch.rejected_winners += len(nodes)
                 batch.rejected_nodes += nodes
+            if self._consultations:
+                self._conclude(decisions, self._consultations)
             turn += len(decisions)
             yield decisions
+
+    def _conclude(self, decisions: list[Decision], consultations: Consultations) -> None:
+        """A reply serves for one attempt. The next one asks again."""
+        for decision in decisions:
+            uid = decision.pod.uid
+            if isinstance(decision, Asking):
+                self._parked.unpark(uid)
+            elif (consultation := consultations.end(uid)) and consultation.objected:
+                self._parked.wake_on_any_event(uid, since=consultation.events)
 
     def _place(self, pod: Pod, cls: PodClass) -> Decision:
         if placement := self._cluster.pods.by_uid.get(pod.uid):
@@ -90,6 +117,8 @@ class Placer:
             outcome = trial.run()
         if isinstance(outcome, Failed):
             return [self._fail(structs.replace(outcome, pod=pod)) for pod in members]
+        if trial.question:
+            return [Asking(pod, trial.question) for pod in members]
         terms = GroupTerms(planned.step.name, group.name, group.timeout, group.roll_back)
         decisions: list[Decision] = []
         victims = tuple(outcome.victims) if outcome else ()

@@ -8,12 +8,13 @@ import numpy as np
 from msgspec import structs
 
 from workers.engine.classes import PodClass
+from workers.engine.consultation import Consultation
 from workers.engine.decisions import Unschedulable
 from workers.engine.diagnosis import Diagnosis
 from workers.engine.filter_runner import DryRun, FilterRunner
 from workers.engine.state import EngineState
 from workers.framework import points
-from workers.framework.points import PostFilterResult, Verdict
+from workers.framework.points import PostFilterResult, Verdict, Victims
 from workers.model import Pod
 from workers.state.cluster import Cluster
 from workers.state.table import Mask, Rows
@@ -65,6 +66,7 @@ class FailedAttempt:
         self.cluster = engine.cluster
         self.resolvable = diagnosis.resolvable
         self.rest: Sequence[Pod] | None = None
+        self.consultation: Consultation | None = None
         self.victim_rules: points.VictimRules = VictimRules(pod, cls, engine.cluster)
         self.engine = engine
         self._nominated_node = nominated_node
@@ -89,6 +91,15 @@ class FailedAttempt:
     @property
     def running_out_of_time(self) -> bool:
         return self.engine.limit.running_out
+
+    @property
+    def needs_review(self) -> bool:
+        return bool(self.consultation and self.consultation.reviews_victims)
+
+    def review(self, candidates: Mapping[str, Victims]) -> Mapping[str, Victims]:
+        if self.consultation and self.needs_review:
+            return self.consultation.review(self.pod, candidates)
+        return candidates
 
     def dry_run(self, row: int) -> AbstractContextManager[DryRun]:
         return self._runner.dry_run(row)

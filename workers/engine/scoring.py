@@ -24,6 +24,14 @@ class Rating:
             totals,
             among_feasible,
         )
+        self._added: dict[str, Ints] = {}
+        self._added_weight = 0
+
+    def add(self, name: str, scores: Ints, weight: int) -> None:
+        """Scores that are one pod's own, and may be outside the plugins' range."""
+        self._added[name] = scores
+        self._added_weight += weight
+        self._totals += (scores - min(0, scores.min())) * weight  # no total may be negative
 
     def scores(self, position: int) -> dict[str, int]:
         """Each plugin's score, before weighting, for the row at this position."""
@@ -33,15 +41,17 @@ class Rating:
             scores[results.query.step.name] = results.values.item(row)
         for query, values in self._among_feasible.items():
             scores[query.step.name] = values.item(position)
+        for name, values in self._added.items():
+            scores[name] = values.item(position)
         return scores
 
     def ranking(self, pod: Pod, count: int) -> tuple[RankedNode, ...]:
         """The best nodes, winner first. Ask only once."""
         scoring, rows = self._scoring, self._rows
         engine = scoring.batch.engine
-        ranked = []
+        ranked, weight = [], scoring.cls.pipeline.total_weight + self._added_weight
         for position, total in engine.ties.best(pod, rows, self._totals, count):
-            mean = (total + scoring.constant_total) * 10 // scoring.cls.pipeline.total_weight / 10
+            mean = (total + scoring.constant_total) * 10 // weight / 10
             name = engine.table.infos[rows.item(position)].node.name
             ranked.append(RankedNode(name, mean, self.scores(position)))
         return tuple(ranked)

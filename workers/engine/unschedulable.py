@@ -50,6 +50,10 @@ class UnschedulablePods(Listener):
         """UIDs to wake."""
         self._nominees_due: dict[str, None] = {}
         """UIDs of pods whose nominated node may have changed."""
+        self.events = 0
+        """How many changes to the cluster it has been told of."""
+        self._woken_by_any: dict[str, int] = {}
+        """By UID, for pods that no hint can speak for, the `events` that they have seen."""
         self._changes = Changes()
         self._as_of = 0
         self._sweeps: deque[Steps] = deque()
@@ -84,6 +88,7 @@ class UnschedulablePods(Listener):
         if parked := self._class_of.pop(uid, None):
             self._due.pop(uid, None)
             self._grouped.pop(uid, None)
+            self._woken_by_any.pop(uid, None)
             namespace = parked.pods.pop(uid).namespace
             if not parked.pods:
                 del self._namespaces[namespace].classes[parked.key]
@@ -94,17 +99,24 @@ class UnschedulablePods(Listener):
         if uid in self._class_of:
             self._due[uid] = None
 
+    def wake_on_any_event(self, uid: str, *, since: int) -> None:
+        if uid in self._class_of:
+            self._woken_by_any[uid] = since
+
     # Listening
 
     def object_changed(self, old: Record | None, new: Record | None) -> None:
+        self.events += 1
         if self._class_of:
             self._changes.note_object(old, new)
 
     def pod_moved(self, placement: Placement, change: Change) -> None:
+        self.events += 1
         if self._class_of:
             self._changes.note_move(placement.pod, placement.node, change)
 
     def room_freed(self, node: str) -> None:
+        self.events += 1
         if self._class_of:
             self._changes.nodes.add(node)
 
@@ -129,6 +141,7 @@ class UnschedulablePods(Listener):
             self._sweeps.clear()
             return []
         self._classifier = self._state.classifier()
+        self._due.update({u: None for u, seen in self._woken_by_any.items() if seen != self.events})
         self._deal_out_changes()
         while self._sweeps or self._nominees_due:
             if self._nominees_due:
@@ -204,6 +217,7 @@ class UnschedulablePods(Listener):
             cls = self._classifier.class_of(structs.replace(pod, priority=parked.cls.priority))
             if (
                 cls.error
+                or uid in self._woken_by_any
                 or cls.rejection != parked.cls.rejection
                 or (grouped and cls.filter_key() != parked.cls.filter_key())
             ):

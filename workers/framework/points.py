@@ -169,6 +169,13 @@ class VictimRules(Protocol):
         """False if no rule has anything to say about any pod."""
 
 
+class Victims(NamedTuple):
+    """Those on one node."""
+
+    pods: tuple[Pod, ...]
+    budget_violations: int
+
+
 class FailedAttempt(Protocol):
     """A pod that no node fits, with the means to find out what would help."""
 
@@ -186,6 +193,13 @@ class FailedAttempt(Protocol):
 
     @property
     def running_out_of_time(self) -> bool: ...
+
+    @property
+    def needs_review(self) -> bool:
+        """An extender has a say in the pod's victims, so candidates must go through `review`."""
+
+    def review(self, candidates: Mapping[str, Victims]) -> Mapping[str, Victims]:
+        """By node, the candidates that are left, perhaps with other victims."""
 
     def dry_run(self, row: int) -> AbstractContextManager[DryRun]: ...
 

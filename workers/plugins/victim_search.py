@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from cachetools import LRUCache
 
-from workers.framework.points import FailedAttempt, PostFilterResult, Verdict
+from workers.framework.points import FailedAttempt, PostFilterResult, Verdict, Victims
 from workers.model import Pod, PodDisruptionBudget
 from workers.state.cluster import Cluster
 from workers.state.pod_index import Placement
@@ -16,6 +16,7 @@ from workers.state.table import Rows
 
 NOT_HELPFUL = "Preemption is not helpful for scheduling"
 NO_VICTIMS = "No preemption victims found for incoming pod"
+_NOT_APPROVED = "node(s) had victims that an extender did not approve"
 _ENOUGH_FOR_A_MEMBER = 32
 """A group searches once for each member, within the time that one pod has."""
 
@@ -98,9 +99,9 @@ class VictimSearch:
                 harmless = harmless or not result.harm.budget_violations
                 if harmless and len(candidates) >= enough:
                     break
-        if candidates:
-            best = min(candidates, key=lambda candidate: candidate.harm)
-            return PostFilterResult(cluster.table.infos[best.row].node.name, tuple(best.victims))
+        if best := _best(attempt, candidates):
+            return best
+        reasons[_NOT_APPROVED] = len(candidates)
         return reasons + count_reasons(verdicts)
 
     def _known(self, key: Hashable, cluster: Cluster) -> dict[int, _Candidate | Verdict]:
@@ -118,6 +119,31 @@ def count_reasons(verdicts: Mapping[Verdict, int]) -> Counter[str]:
     for verdict, count in verdicts.items():
         counts.update(dict.fromkeys(verdict.reasons, count))
     return counts
+
+
+def _best(attempt: FailedAttempt, candidates: list[_Candidate]) -> PostFilterResult | None:
+    if candidates and attempt.needs_review:
+        candidates = _reviewed(attempt, candidates)
+    if not candidates:
+        return None
+    best = min(candidates, key=lambda candidate: candidate.harm)
+    return PostFilterResult(attempt.cluster.table.infos[best.row].node.name, tuple(best.victims))
+
+
+def _reviewed(attempt: FailedAttempt, candidates: list[_Candidate]) -> list[_Candidate]:
+    """An extender sees the victims on each node. The rules then add those that must go too."""
+    table, placements = attempt.cluster.table, attempt.cluster.pods.by_uid
+    proposed = {}
+    for harm, row, victims in candidates:
+        here = tuple(victim for victim in victims if placements[victim.uid].row == row)
+        proposed[table.infos[row].node.name] = Victims(here, harm.budget_violations)
+    approved, reviewed = attempt.review(proposed), []
+    for node in [node for node in proposed if node in approved]:
+        pods, violations = approved[node]
+        victims = sorted([*pods, *attempt.victim_rules.entailed(pods)], key=_importance)
+        harm = _harm(attempt, victims, violations, tied=attempt.victim_rules.active)
+        reviewed.append(_Candidate(harm, table.row_of[node], victims))
+    return reviewed
 
 
 def _has_ties_elsewhere(attempt: FailedAttempt, row: int) -> bool:
@@ -154,16 +180,21 @@ def _select_victims(
         victims += rules.entailed(victims)
         protected |= _protected(victims, attempt.cluster)
     victims.sort(key=_importance)
+    violations = sum(victim.uid in protected for victim in victims)
+    return _Candidate(_harm(attempt, victims, violations, tied=tied), row, victims)
+
+
+def _harm(attempt: FailedAttempt, victims: list[Pod], violations: int, *, tied: bool) -> _Harm:
+    rules = attempt.victim_rules
     priorities = [rules.priority_of(victim) if tied else victim.priority for victim in victims]
-    harm = _Harm(
-        sum(victim.uid in protected for victim in victims),
+    return _Harm(
+        violations,
         max(priorities, default=0),
         sum(priorities) + 2**31 * len(victims),
         len(victims),
         sum(not rules.is_spare(victim) for victim in victims) if tied else len(victims),
         -_started(victims[0]) if victims else 0,
     )
-    return _Candidate(harm, row, victims)
 
 
 def _protected(by_importance: list[Pod], cluster: Cluster) -> set[str]:
