@@ -1,9 +1,11 @@
 """The node table as a pod of some priority must see it, so that filters can run on it whole."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from cachetools import LRUCache
 
+from workers.framework.points import ANY_PRIORITY
 from workers.state.cluster import Cluster
 from workers.state.nominations import Nominations
 from workers.state.table import Change, NodeInfo, NodeTable, Rows
@@ -22,7 +24,7 @@ class _WhatIf:
 class WhatIfTables:
     def __init__(self, cluster: Cluster, nominations: Nominations) -> None:
         self._cluster, self._nominations = cluster, nominations
-        self._tables: LRUCache[tuple[int, bool], _WhatIf] = LRUCache(12)
+        self._tables: LRUCache[tuple[int | None, int], _WhatIf] = LRUCache(12)
 
     def without_lower(self, row: int, priority: int) -> NodeInfo:
         info = self._cluster.table.infos[row].copy()
@@ -36,7 +38,11 @@ class WhatIfTables:
 
         It is right for these rows. The others may be out of date.
         """
-        real, key = self._cluster.table, (priority, evicted)
+        real = self._cluster.table
+        # Priorities with no pod's between them see the same table, however many they are.
+        victims_below = _next_up(priority, self._cluster.pods.priorities) if evicted else None
+        nominees_from = _next_up(priority, self._nominations.priorities)
+        key = (victims_below, nominees_from)
         if key not in self._tables:
             everything = set(range(len(real.infos)))
             self._tables[key] = _WhatIf(NodeTable(), real.changes.clock, everything)
@@ -47,9 +53,16 @@ class WhatIfTables:
         table.infos += real.infos[len(table.infos) :]
         table.row_of, table.count = real.row_of, real.count
         for row in what_if.stale.intersection(rows.tolist()) if what_if.stale else ():
-            info = self.without_lower(row, priority) if evicted else real.infos[row].copy()
-            for nominee in self._nominations.ahead_of(priority, info.node.name):
+            if victims_below is None:
+                info = real.infos[row].copy()
+            else:
+                info = self.without_lower(row, victims_below)
+            for nominee in self._nominations.ahead_of(nominees_from, info.node.name):
                 info.add(nominee)
             table.replace(info)
             what_if.stale.remove(row)
         return table
+
+
+def _next_up(priority: int, in_use: Iterable[int]) -> int:
+    return min((other for other in in_use if other >= priority), default=ANY_PRIORITY)

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 from workers.model import Pod
 from workers.state.cluster import Cluster
+from workers.state.containers import add_count
 from workers.state.table import Change, Mask, NodeInfo
 
 _NOBODY = -(2**40)
@@ -14,6 +15,8 @@ class Nominations:
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
         self.node_of: dict[str, str] = {}
+        self.priorities: dict[int, int] = {}
+        """How many nominees have each."""
         self._by_node: dict[str, dict[str, Pod]] = {}
         self.unwritten: dict[str, str] = {}
         """By UID, decisions that the watch has not shown yet. They outrank the pod's status."""
@@ -26,12 +29,14 @@ class Nominations:
         if old:
             held = self._by_node[old].pop(pod.uid)
             del cluster.nominees[pod.uid]
+            add_count(self.priorities, held.priority, Change.REMOVE)
             cluster.tell_indexes("nomination_changed", held, held, Change.REMOVE)
             if not self._by_node[old]:
                 del self._by_node[old]
         if node:
             self.node_of[pod.uid] = node
             self._by_node.setdefault(node, {})[pod.uid] = cluster.nominees[pod.uid] = pod
+            add_count(self.priorities, pod.priority, Change.ADD)
             cluster.tell_indexes("nomination_changed", pod, pod, Change.ADD)
         table = cluster.table
         for name in {old, node}:

@@ -5,6 +5,7 @@ import itertools
 from cluster.lab.sandbox.objects import node, pod, pod_anti_affinity
 from tests.workers.engine.scene import Scene, on, record
 from workers.engine.hints import Hints
+from workers.engine.what_if import WhatIfTables
 from workers.state.overrun import Unlimited
 
 
@@ -55,6 +56,16 @@ def test_a_node_change_sends_no_parked_preemptor_through_the_whole_cluster(monke
     monkeypatch.setattr(Hints, "_anywhere", lambda _, parked: searched.append(parked))
     scene.add(node("n0", labels={"a": "b"}), node("small", 1))
     assert (scene.woken(), searched) == ([], [])
+
+
+def test_preemptors_of_many_priorities_share_one_what_if_table(monkeypatch):
+    scene, rows = full_cluster(40), []
+    without_lower = WhatIfTables.without_lower
+    monkeypatch.setattr(
+        WhatIfTables, "without_lower", lambda *args: rows.append(args) or without_lower(*args)
+    )
+    scene.place(*preemptors(50))
+    assert len(rows) == 40
 
 
 def test_planning_can_end_early():

@@ -232,7 +232,7 @@ class _Plan:
 
         def make_room(pod: Pod, within: Mask | None) -> bool:
             rest = [p for p in self.needed if p is not pod and p.uid not in trial.placed]
-            return trial.place(pod, within) or trial.make_room(pod, rest, within)
+            return trial.make_room(pod, rest, within)
 
         self._place(self.needed, make_room, evicting=True)
         return self._is_enough()
