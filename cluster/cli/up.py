@@ -7,11 +7,17 @@ import typer
 
 from cluster.cli import shared
 from cluster.cli.options import ConfigFile, option
-from cluster.lab.sandbox import Sandbox, objects, terminal
+from cluster.lab.sandbox import Sandbox, devices, objects, terminal
 
 
 def command(
     nodes: Annotated[int, option("--nodes", "Simulated nodes.", min=0, max=5000)] = 20,
+    gpus: Annotated[
+        int,
+        option(
+            "--devices", "GPUs on each node, for ResourceClaims.", min=0, max=devices.MAX_PER_SLICE
+        ),
+    ] = 0,
     replicas: Annotated[int, option("--replicas", "Scheduler replicas.", min=0, max=9)] = 3,
     workers: Annotated[int, option("--workers", "Celery workers.", min=0, max=16)] = 2,
     config: ConfigFile = None,
@@ -33,9 +39,11 @@ def command(
             kubelets=True,
             jaeger=jaeger,
             sentinel=sentinel,
+            device_gates=gpus > 0,
             directory=directory,
         ) as sandbox:
-            sandbox.api.create_missing(objects.fleet(nodes))
+            fleet = objects.fleet(nodes)
+            sandbox.api.create_missing(fleet + devices.equip(fleet, gpus))
             terminal.say(f"Starting {replicas} replicas and {workers} workers...")
             members = [sandbox.start_replica(f"replica-{i}", *args) for i in range(replicas)]
             members += [sandbox.start_worker(f"worker-{i}", *args) for i in range(workers)]
@@ -45,4 +53,6 @@ def command(
             typer.echo(f"The sandbox is up, with {nodes} simulated nodes; {leads}.")
             typer.echo(terminal.describe(sandbox))
             typer.echo("Berth schedules pods that have `schedulerName: berth`.")
+            if gpus:
+                typer.echo(f"Claims ask for the nodes' GPUs by the DeviceClass {devices.DRIVER}.")
             terminal.stay_up(sandbox)

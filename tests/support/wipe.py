@@ -1,6 +1,6 @@
 """Returns a shared sandbox to its empty state, in a small fraction of the time of a restart."""
 
-from cluster.lab.sandbox.api import in_parallel
+from cluster.lab.sandbox.api import ApiError, in_parallel
 from cluster.lab.sandbox.gangs import ELASTIC_QUOTA, POD_GROUP
 
 NAMESPACED = (
@@ -16,6 +16,7 @@ NAMESPACED = (
     "PersistentVolumeClaim",
     "CSIStorageCapacity",
     "ResourceClaim",
+    "ResourceClaimTemplate",
     "Lease",
     "Event",
 )
@@ -28,9 +29,20 @@ CLUSTER_WIDE = (
     "VolumeAttachment",
     "PriorityClass",
     "RuntimeClass",
+    "ResourceSlice",
+    "DeviceClass",
+    "DeviceTaintRule",
     "ValidatingAdmissionPolicyBinding",
     "ValidatingAdmissionPolicy",
     "Namespace",
+)
+# Served only by some versions of Kubernetes, or only with `device_gates`.
+OPTIONAL = (
+    "ResourceClaim",
+    "ResourceClaimTemplate",
+    "ResourceSlice",
+    "DeviceClass",
+    "DeviceTaintRule",
 )
 BUILT_IN = {
     "Service": ("kubernetes",),
@@ -47,12 +59,20 @@ def wipe(sandbox):
     if not plane.apiserver.alive:
         sandbox.restart_apiserver()
     for kind in NAMESPACED + CLUSTER_WIDE:
-        remove_all(sandbox.api, kind)
+        if kind not in OPTIONAL or serves(sandbox.api, kind):
+            remove_all(sandbox.api, kind)
     servers = sandbox.redis_servers
     servers.master.thaw()
     if not servers.master.alive:
         servers.restart()
     servers.client().flushall()
+
+
+def serves(api, kind):
+    try:
+        return bool(api.path(kind))
+    except ApiError:
+        return False
 
 
 def remove_all(api, kind):

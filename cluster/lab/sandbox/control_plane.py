@@ -6,7 +6,7 @@ from pathlib import Path
 
 import yaml
 
-from cluster.lab.sandbox import binaries
+from cluster.lab.sandbox import binaries, devices
 from cluster.lab.sandbox.api import Api, ApiError, Object
 from cluster.lab.sandbox.credentials import Credentials
 from cluster.lab.sandbox.processes import HOST, Process, Supervisor, free_port
@@ -22,10 +22,15 @@ class ControlPlane:
         version: str,
         has_controllers: bool,
         apiserver_args: Sequence[str] = (),
+        device_gates: bool = False,
     ) -> None:
         self._supervisor = supervisor
         self._directory = directory
         self._version = version
+        self._gates = []
+        if device_gates:
+            self._gates = ["--feature-gates=" + ",".join(f"{gate}=true" for gate in devices.GATES)]
+            apiserver_args = [f"--runtime-config={devices.TAINT_RULES_API}=true", *apiserver_args]
         self.credentials = Credentials(directory / "pki")
         self.port = free_port()
         self.url = f"https://{HOST}:{self.port}"
@@ -80,6 +85,7 @@ class ControlPlane:
             f"--service-account-signing-key-file={credentials.service_account_key}",
             f"--disable-admission-plugins={','.join(disabled)}",
             "--allow-privileged",
+            *self._gates,
             *extra,
         ]
         return self._supervisor.spawn("kube-apiserver", command)
@@ -106,6 +112,7 @@ class ControlPlane:
             "--secure-port=0",
             "--kube-api-qps=500",
             "--kube-api-burst=1000",
+            *self._gates,
         ]
         return self._supervisor.spawn("kube-controller-manager", command)
 
@@ -121,4 +128,5 @@ class ControlPlane:
         path = self._directory / f"{name}.yaml"
         path.write_text(yaml.safe_dump(complete))
         program = binaries.find("kube-scheduler", self._version)
-        return self._supervisor.spawn(name, [program, f"--config={path}", "--secure-port=0", *args])
+        flags = [f"--config={path}", "--secure-port=0", *self._gates, *args]
+        return self._supervisor.spawn(name, [program, *flags])

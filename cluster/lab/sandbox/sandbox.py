@@ -49,6 +49,7 @@ class Sandbox:
     redis: bool = True
     sentinel: bool = False
     jaeger: bool = False
+    device_gates: bool = False  # turns on the features of `devices.GATES`
     kubernetes_version: str = binaries.KUBERNETES
     # Kept afterwards. One that holds an earlier run's `etcd` starts with that run's objects.
     directory: Path | None = None
@@ -92,6 +93,7 @@ class Sandbox:
                 self.kubernetes_version,
                 self.controller_manager,
                 self.apiserver_args,
+                self.device_gates,
             )
             stack.callback(self.api.close)
         if self.redis or self.sentinel:
