@@ -12,6 +12,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from hashlib import blake2b
+from typing import Protocol
 
 from cachetools import LRUCache
 
@@ -31,6 +32,11 @@ _PER_NAMESPACE = 16
 _NOTE_BYTES = 1024
 _SERIES_KEPT = 10_000
 _SERIES_WRITE_EVERY = 60.0
+
+
+class OnFinish(Protocol):
+    def __call__(self, *, unanswered: bool) -> None:
+        """An `unanswered` event is handed back to be tried again. Any other is done with."""
 
 
 @dataclass(slots=True)
@@ -70,7 +76,7 @@ class EventRecorder:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._drained.wait(), timeout)
 
-    def scheduled(self, pod: Pod, on_finish: Callable[[], None] | None = None) -> None:
+    def scheduled(self, pod: Pod, on_finish: OnFinish | None = None) -> None:
         """A pod is bound only once. So all replicas name its event alike, and one write lands."""
         note = f"Successfully assigned {pod.key} to {pod.node_name}"
         event = _new(pod, pod.scheduler_name, "Normal", "Scheduled", "Binding", note)
@@ -109,28 +115,31 @@ class EventRecorder:
     def forget(self, uid: str) -> None:
         self._series.pop(uid, None)
 
-    def _enqueue(self, event: _Event, on_finish: Callable[[], None] | None = None) -> None:
+    def _enqueue(self, event: _Event, on_finish: OnFinish | None = None) -> None:
         event.queued_at, namespace = time.monotonic(), event.pod.namespace
         reserve = _RESERVE if self._queued_in[namespace] < _FEW_QUEUED else 0
         if self._queued >= _QUEUE_SIZE + reserve:
             self._on_drop()
             if on_finish:
-                on_finish()
+                on_finish(unanswered=False)
             return
         self._queued += 1
         self._queued_in[namespace] += 1
         self._drained.clear()
         self._queue.submit(namespace, partial(self._write_or_drop, event, on_finish))
 
-    async def _write_or_drop(self, event: _Event, on_finish: Callable[[], None] | None) -> None:
+    async def _write_or_drop(self, event: _Event, on_finish: OnFinish | None) -> None:
+        handed_back = False
         try:
             await retried(self._write, event, attempts=3)
         except ApiError as error:
-            if error.status != 409:  # an earlier attempt, or another replica, created it
+            handed_back = on_finish is not None and error.status == 0
+            exists = error.status == 409  # by an earlier attempt, or by another replica
+            if not exists and not handed_back:
                 self._on_drop()
                 _log.debug("Dropped an event about %s: %s", event.pod.key, error)
         if on_finish:
-            on_finish()
+            on_finish(unanswered=handed_back)
         namespace = event.pod.namespace
         self._queued -= 1
         self._queued_in[namespace] -= 1

@@ -11,39 +11,36 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from cluster.coordination.view import EventProgress, ReplicaEntry
+from cluster.leader.events import OnFinish
 from workers.model import Pod
 
 KEPT_AT_MOST = 50_000
 PATIENCE = 10.0  # with a writer that gets nothing done
-
-Write = Callable[[Pod, Callable[[], None]], None]
-"""Takes a bound pod, and what to call once its event has been written or given up."""
+_PAUSE = 2.0  # after the API server did not answer
 
 
 class ScheduledEvents:
     def __init__(
-        self, replica_id: str, write: Write, clock: Callable[[], float] = time.monotonic
+        self,
+        replica_id: str,
+        write: Callable[[Pod, OnFinish], None],
+        clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self._id = replica_id
         self._write = write
         self._clock = clock
-        self._kept: deque[Pod] = deque()  # left to another replica, oldest first
+        self._kept: deque[Pod] = deque(maxlen=KEPT_AT_MOST)  # for another replica, or for later
         self._writing: set[int] = set()  # the pods' versions
         self._finished = 0
+        self._paused_until = 0.0
         self._writers: list[tuple[str, EventProgress]] = []  # that go before this replica
         self._moved_at: dict[tuple[str, EventProgress], float] = {}
         self._leader_writes_its_own = False
 
     def bound(self, pod: Pod) -> None:
         """The watch has shown a pod that Berth bound."""
-        if self._leader_writes_its_own:
-            return
-        if not self._is_left_to_another(pod):
-            self._begin(pod)
-            return
-        self._kept.append(pod)
-        if len(self._kept) > KEPT_AT_MOST:
-            self._kept.popleft()  # its writer still has it
+        if not self._leader_writes_its_own:
+            self._write_or_keep(pod)
 
     def progress(self, listed_at: int, position: int) -> EventProgress:
         """This replica has seen each bind after its latest list, up to its watch's position."""
@@ -57,17 +54,14 @@ class ScheduledEvents:
         self._leader_writes_its_own = any(o.id == leader and o.events is None for o in others)
         self._choose_writers(others, leader)
         announced = [other.events for other in others if other.events]
-        kept, self._kept = self._kept, deque()
-        for pod in kept:
-            if any(each.after < pod.resource_version <= each.through for each in announced):
-                continue
-            if self._is_left_to_another(pod):
-                self._kept.append(pod)
-            else:
-                self._begin(pod)
+        for _ in range(len(self._kept)):
+            pod = self._kept.popleft()
+            if not any(each.after < pod.resource_version <= each.through for each in announced):
+                self._write_or_keep(pod)
 
     def write_all(self) -> None:
         """For a replica that stops, since the writer may have gone unnoticed."""
+        self._paused_until = 0.0
         self.update([], None)
 
     def _choose_writers(self, others: Sequence[ReplicaEntry], leader: str | None) -> None:
@@ -76,19 +70,24 @@ class ScheduledEvents:
         before = [
             (other.id, other.events)
             for other in others
-            if other.events and not other.reason and (other.id == leader, other.id) < own_rank
+            if other.events and other.ready and (other.id == leader, other.id) < own_rank
         ]
         moved_at = self._moved_at if self._kept else {}  # an idle writer is not a stuck one
         self._moved_at = {writer: moved_at.get(writer, now) for writer in before}
         self._writers = [writer for writer in before if now - self._moved_at[writer] < PATIENCE]
 
-    def _is_left_to_another(self, pod: Pod) -> bool:
-        return any(progress.after < pod.resource_version for _, progress in self._writers)
+    def _write_or_keep(self, pod: Pod) -> None:
+        left_to_another = any(each.after < pod.resource_version for _, each in self._writers)
+        if left_to_another or self._clock() < self._paused_until:
+            self._kept.append(pod)
+        else:
+            self._writing.add(pod.resource_version)
+            self._write(pod, partial(self._finish, pod))
 
-    def _begin(self, pod: Pod) -> None:
-        self._writing.add(pod.resource_version)
-        self._write(pod, partial(self._finish, pod.resource_version))
-
-    def _finish(self, version: int) -> None:
-        self._writing.discard(version)
-        self._finished += 1
+    def _finish(self, pod: Pod, *, unanswered: bool) -> None:
+        self._writing.discard(pod.resource_version)
+        if unanswered:
+            self._kept.append(pod)
+            self._paused_until = self._clock() + _PAUSE
+        else:
+            self._finished += 1

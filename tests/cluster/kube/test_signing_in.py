@@ -21,6 +21,7 @@ from tests.cluster.kube.proxy import USER_INFO, Proxy
 
 VERSION = "client.authentication.k8s.io/v1"
 CERTIFICATE_USER = "berth-sandbox"
+WHOAMI = "/apis/authentication.k8s.io/v1/selfsubjectreviews"
 
 
 @pytest.fixture(scope="module")
@@ -68,8 +69,7 @@ def write(plane, client_pki, tmp_path, monkeypatch):
 
 
 async def whoami(client):
-    path = "/apis/authentication.k8s.io/v1/selfsubjectreviews"
-    return (await client.request("POST", path, {}))["status"]["userInfo"]
+    return (await client.request("POST", WHOAMI, {}))["status"]["userInfo"]
 
 
 async def eventually_whoami(client):
@@ -84,7 +84,9 @@ async def eventually_whoami(client):
 def as_berth():
     async def ask():
         async with ApiClient(Credentials(None)) as client:
-            return await whoami(client)
+            written = json.loads(await client.send("POST", WHOAMI, {}))["status"]["userInfo"]
+            assert written == await whoami(client)  # the two have connections of their own
+            return written
 
     return uvloop.run(ask())
 
