@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import logging
-import re
 import time
 from datetime import datetime
 
@@ -12,10 +11,12 @@ import redis.asyncio
 from cluster.health import Health
 from cluster.kube.client import ApiClient, ApiError, Object
 from cluster.kube.lease import leases_path
+from cluster.kube.version import UnknownVersion, read_version
 from cluster.leader.services import Services
 from workers import redis_server
+from workers.model import ServerVersion
+from workers.model.version import DEFAULT_MINOR
 
-SUPPORTED_MINORS = (33, 34)
 KUBE_SCHEDULER_RUNS = (
     "kube-scheduler is renewing its Lease, and two schedulers named default-scheduler would "
     "overcommit nodes; stop it first, or pass --force"
@@ -23,25 +24,34 @@ KUBE_SCHEDULER_RUNS = (
 
 _log = logging.getLogger("berth")
 _LOOK_FOR_KUBE_SCHEDULER_EVERY = 2.0
+_ASK_FOR_VERSION_EVERY = 5.0
+_ASK_AGAIN_AFTER = 1.0
 
 
 class Refused(Exception):
     """This replica must not start."""
 
 
-def version_warning(git_version: str) -> str | None:
-    found = re.match(r"v?1\.(\d+)", git_version)
-    if found and int(found[1]) in SUPPORTED_MINORS:
-        return None
-    supported = " and ".join(f"1.{minor}" for minor in SUPPORTED_MINORS)
-    return f"Berth is tested on Kubernetes {supported}; this server is {git_version}."
-
-
-async def check_version(client: ApiClient) -> None:
-    with contextlib.suppress(ApiError):
-        version = await client.request("GET", "/version", throttled=False)
-        if warning := version_warning(str(version.get("gitVersion"))):
-            _log.warning(warning)
+async def follow_version(services: Services) -> None:
+    """Tell the cache the server's version, and again whenever the control plane is upgraded."""
+    known: ServerVersion | None = None
+    while True:
+        version, problem, pause = known, "", _ASK_FOR_VERSION_EVERY
+        try:
+            version = await read_version(services.client)
+        except UnknownVersion as error:
+            version, problem = known or ServerVersion.of(DEFAULT_MINOR), str(error)
+        except ApiError as error:
+            services.api_outage.failed(error)
+            pause = max(_ASK_AGAIN_AFTER, error.retry_after)
+        if version and version != known:
+            known = version
+            services.cache.watched(version.kind, version.key, version, version.resource_version)
+            if warning := problem or version.warning():
+                _log.warning("%s.", warning)
+            else:
+                _log.info("Scheduling by the rules of Kubernetes 1.%d.", version.minor)
+        await asyncio.sleep(pause)
 
 
 async def check_redis(client: redis.asyncio.Redis) -> list[str]:

@@ -2,14 +2,25 @@
 
 import pytest
 
-from cluster.lab.sandbox import Sandbox
+from cluster.lab.sandbox import Sandbox, binaries
 from tests.support.wipe import wipe
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--previous-kubernetes",
+        action="store_const",
+        const=binaries.PREVIOUS_KUBERNETES,
+        default=binaries.KUBERNETES,
+        dest="kubernetes_version",
+        help=f"run the shared API server at {binaries.PREVIOUS_KUBERNETES}",
+    )
+
+
 @pytest.fixture(scope="session")
-def shared_sandbox():
+def shared_sandbox(pytestconfig):
     """etcd, kube-apiserver and Redis, with no controllers or kubelets. Not wiped."""
-    with Sandbox() as sandbox:
+    with Sandbox(kubernetes_version=pytestconfig.option.kubernetes_version) as sandbox:
         yield sandbox
 
 

@@ -17,6 +17,7 @@ from cluster.simulate.scenario import Changes
 from workers import config as configuration
 from workers.config.errors import InputError, printable, quote
 from workers.engine import SchedulerConfig, default_config
+from workers.model import ModelError, ServerVersion
 
 _QUIET_SECONDS = 3  # a search that takes longer reports each step
 
@@ -53,6 +54,14 @@ def command(
         list[str] | None,
         option("--fail-nodes", "An outage: the nodes stay, unreachable.", metavar="NODES"),
     ] = None,
+    kubernetes_version: Annotated[
+        str | None,
+        option(
+            "--kubernetes-version",
+            "Whose scheduling rules apply: by default the cluster's, or else 1.34's.",
+            metavar="1.N",
+        ),
+    ] = None,
     config: ConfigFile = None,
     scheduler_name: SchedulerName = "berth",
     tie_break: Annotated[TieBreak, option("--tie-break", "Among equals.")] = TieBreak.RANDOM,
@@ -81,8 +90,12 @@ def command(
     try:
         copies, auto = _copies(add_nodes or [])
         settings = replace(_load(config, scheduler_name), seed=seed, tie_break=tie_break.value)
+        version = None if kubernetes_version is None else _version(kubernetes_version)
         if live:
             _read_cluster(kubeconfig, inventory)
+        inventory.version = version or inventory.version
+        if warning := inventory.version.warning():
+            inventory.note(warning)
         sources.read(files or [], inventory, namespace, allow_empty=not check)
         changes = Changes(copies, remove_nodes or (), fail_nodes or ())
         answer = planning.answer(inventory, settings, scheduler_name, changes, auto, progress)
@@ -114,6 +127,13 @@ def _copies(arguments: list[str]) -> tuple[dict[str, int], str | None]:
         else:
             raise InputError(f"--add-nodes takes NODE=COUNT or NODE=auto, not {quote(argument)}")
     return copies, auto
+
+
+def _version(written: str) -> ServerVersion:
+    try:
+        return ServerVersion.parse(written)
+    except ModelError as error:
+        raise InputError(f"--kubernetes-version: {error}") from None
 
 
 def _load(path: Path | None, scheduler_name: str) -> SchedulerConfig:

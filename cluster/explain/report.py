@@ -92,7 +92,7 @@ def pending(
     lines = [f"{_GATED}."] if pod.gated else []
     if (condition := pod.scheduled_condition) and not pod.gated:
         lines.append(f"Last attempt: {condition.message}")
-    if pod.nominated_node:
+    if pod.nominated_node and not (wait and wait.node):
         lines.append(_nominated(pod.nominated_node))
     if held and not wait and not explanation.feasible:
         lines += held_room(held)
@@ -150,7 +150,7 @@ def _situation(found: Answer) -> Iterator[str]:
             yield f"{pod} is pending."
             if found.message:
                 yield f"Last attempt ({found.reason}): {found.message}"
-            if found.nominated_node:
+            if found.nominated_node and not (found.waiting and found.waiting.node):
                 yield _nominated(found.nominated_node)
 
 

@@ -1,5 +1,6 @@
 """The cluster as the leader sees it: what the API server lists, and the room held for pods."""
 
+import logging
 from collections.abc import Iterable, Mapping
 from datetime import datetime
 from typing import cast
@@ -12,9 +13,12 @@ from cluster.explain.holders import ScarceResource, scarce_resources
 from cluster.explain.waiting import Waiting, waiting_of
 from cluster.kube.client import ApiClient, Object
 from cluster.kube.resources import list_all, record_of
+from cluster.kube.version import UnknownVersion, read_version
 from workers.engine import Engine, Explanation, SchedulerConfig
 from workers.model import Node, PersistentVolumeClaim, Pod
 from workers.model.storage import SELECTED_NODE
+
+_log = logging.getLogger("berth")
 
 
 class Snapshot:
@@ -26,6 +30,10 @@ class Snapshot:
         self._selected_at: dict[str, float] = {}
 
     async def read(self, client: ApiClient) -> None:
+        try:
+            self.engine.apply(await read_version(client))
+        except UnknownVersion as error:
+            _log.warning("%s", error)
         async for kind, obj in list_all(client, self.engine.config.kinds.values()):
             if record := record_of(kind, obj):
                 self.engine.apply(record)

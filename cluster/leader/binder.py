@@ -122,6 +122,10 @@ class Binder:
             raise
         finally:
             self._metrics.binds.labels(_result(status)).inc()
+            if binding.attempt:
+                self._metrics.extension_points.observe(
+                    "Bind", binding.attempt.pod, time.time() - started, failed=bool(message)
+                )
             if trace:
                 trace.span(
                     "bind",

@@ -59,6 +59,7 @@ class Cycle:
         self._outcomes = outcomes
         self._window = outcomes.window
         self._scope = scope
+        services.cache.engine.state.stopwatch = services.metrics.extension_points
 
     async def run(self) -> None:
         while True:

@@ -37,12 +37,14 @@ def refresh(services: Services, term: Term | None, stale: dict[str, float]) -> N
     metrics.unfenced.set(term.fencer.count_unfenced() if term else 0)
     assumed = len(bindings) + waiting
     unplaced = len(cache.pending) + len(cache.gated) - assumed
-    for name, watched in services.settings.config.kinds.items():
-        metrics.cache_size.labels(watched.plural if name in KINDS else name).set(
-            len(cache.engine.records(name))
-        )
-    metrics.cache_size.labels("pods").set(len(cache.engine.records("Pod")) - unplaced)
-    metrics.cache_size.labels("assumed_pods").set(assumed)
+    sizes = {
+        watched.plural if name in KINDS else name: len(cache.engine.records(name))
+        for name, watched in services.settings.config.kinds.items()
+    }
+    sizes |= {"pods": sizes["pods"] - unplaced, "assumed_pods": assumed}
+    for gauge in metrics.cache_sizes:
+        for kind, size in sizes.items():
+            gauge.labels(kind).set(size)
 
     usable = [report.usable for report in term.fanout.reports().values()] if term else []
     metrics.workers.labels("usable").set(sum(usable))

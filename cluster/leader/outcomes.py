@@ -45,7 +45,7 @@ class Outcomes:
         self.window = Window(log, services.settings.max_intents)
         self.binder = Binder(services, self.window, fencer, scope)
         self.conditions = Conditions(services, scope)
-        self.waits = Waits(services, queues, scope)
+        self.waits = Waits(services, queues, self.conditions, scope)
         self.slow_lane = SlowLane()
         self.woken_at: dict[str, float] = {}
         self._services = services

@@ -16,11 +16,14 @@ from cluster.coordination.queues import Queues, RecordedDecision
 from cluster.kube.client import ApiError, retried
 from cluster.kube.writes import plugin_patch
 from cluster.leader.attempt import Attempt
+from cluster.leader.conditions import Conditions, Wanted
 from cluster.leader.scope import Scope
 from cluster.leader.services import Services
 from cluster.leader.write_queue import WriteQueue
 from workers.engine import Decision, Placed
 from workers.framework.points import Failure, Waiting
+from workers.model import kubernetes_minor
+from workers.model.version import NOMINATION_BEFORE_BIND
 from workers.outage import describe
 from workers.state.containers import SetsByKey
 
@@ -28,6 +31,7 @@ _CHECK_EVERY = 0.1
 _CHECK_FOR_AT_MOST = 0.02
 _FIRST_EVENT_AFTER = 5.0  # most volumes are made sooner, and need no event
 _EVENT_EVERY = 60.0
+_NOMINATION_PATIENCE = 2.0
 _SLOTS = 16
 _PER_NAMESPACE = 64
 
@@ -41,6 +45,7 @@ class Wait:
     next_event: float
     span: str = Waiting("").span
     error: str = ""
+    nominated_at: float = 0.0
 
     @property
     def group(self) -> str:
@@ -50,12 +55,15 @@ class Wait:
 class Waits:
     """Times are the wall clock's, since a wait's age is kept in Redis for the next leader."""
 
-    def __init__(self, services: Services, queues: Queues, scope: Scope) -> None:
+    def __init__(
+        self, services: Services, queues: Queues, conditions: Conditions, scope: Scope
+    ) -> None:
         self.by_uid: dict[str, Wait] = {}  # the one checked longest ago comes first
         self._services = services
         self._engine = services.cache.engine
         self._kinds = services.settings.config.kinds
         self._queues = queues
+        self._conditions = conditions
         self._writes = WriteQueue(scope, slots=_SLOTS, per_namespace=_PER_NAMESPACE)
         self._checked_at = 0.0
         # By group, the members that hold the others back. None is bound until all are ready.
@@ -133,15 +141,32 @@ class Waits:
         if isinstance(progress, Failure):
             wait.error = progress.message
         elif isinstance(progress, Waiting):
+            self._nominate(wait)
             self._keep_waiting(wait, progress)
         elif not wait.writing:
             self._unready.remove(wait.group, pod.uid)
-            if wait.group in self._unready or not may_bind_in(pod.namespace):
+            if wait.group in self._unready:
+                self._nominate(wait)
+                return False
+            if self._nomination_is_due(wait) or not may_bind_in(pod.namespace):
                 return False
             if problem := self._engine.recheck(pod.uid):
                 wait.error = f"after waiting, the pod no longer fits {wait.placed.node}: {problem}"
             return True
         return bool(wait.error)
+
+    def _nominate(self, wait: Wait) -> None:
+        """Show where the pod is going, so that an autoscaler keeps that node and adds no other."""
+        if not wait.nominated_at and kubernetes_minor(self._engine) >= NOMINATION_BEFORE_BIND:
+            wait.nominated_at = time.time()
+            self._conditions.want(wait.attempt.pod.uid, Wanted(nominated_node=wait.placed.node))
+
+    def _nomination_is_due(self, wait: Wait) -> bool:
+        """A patch that lands after the commit would outdate the intent, and cost an attempt."""
+        if time.time() - wait.nominated_at > _NOMINATION_PATIENCE:
+            return False
+        pod, _ = self._services.cache.pending[wait.attempt.pod.uid]
+        return pod.nominated_node != wait.placed.node
 
     def _keep_waiting(self, wait: Wait, waiting: Waiting) -> None:
         pod, history, now = wait.attempt.pod, wait.attempt.history, time.time()
@@ -166,6 +191,10 @@ class Waits:
         attempt.pod, _ = self._services.cache.pending[uid]
         attempt.history = replace(attempt.history, timed_from=0.0)
         began, attempt.decided = attempt.decided, time.time()
+        self._conditions.forget(uid)
+        self._services.metrics.extension_points.observe(
+            "PreBind", attempt.pod, attempt.decided - began, failed=bool(wait.error)
+        )
         attempt.trace.span(wait.span, began, attempt.decided, error=wait.error)
         if wait.record.waiting_for:
             self._queues.record(uid, replace(wait.record, waiting_for="", waiting_since=0.0))

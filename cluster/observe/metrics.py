@@ -9,6 +9,8 @@ from prometheus_client import (
     disable_created_metrics,
 )
 
+from cluster.observe.extension_points import ExtensionPointTimer
+
 FALLBACK_CAUSES = ("no_worker", "unsynced", "late", "malformed", "error")
 STALL_CAUSES = (
     "no_leader",
@@ -87,7 +89,20 @@ class Metrics:
         self.victims = histogram(
             "scheduler_preemption_victims", "Victims of one preemption.", _doubling(1, 7)
         )
-        self.cache_size = gauge("scheduler_scheduler_cache_size", "Objects in the cache.", "type")
+        self.cache_sizes = [  # Kubernetes 1.34 renamed it
+            gauge(name, "Objects in the cache.", "type")
+            for name in ("scheduler_cache_size", "scheduler_scheduler_cache_size")
+        ]
+        self.extension_points = ExtensionPointTimer(
+            histogram(
+                "scheduler_framework_extension_point_duration_seconds",
+                "The leader's time in all the plugins of an extension point.",
+                _doubling(0.0001, 12),
+                "extension_point",
+                "profile",
+                "status",
+            )
+        )
         self.leading = gauge("leader_election_master_status", "1 on the leader.", "name")
         self.requests = counter(
             "rest_client_requests", "Requests to the API server.", "code", "method", "host"

@@ -28,7 +28,7 @@ from cluster.replica.scheduled_events import ScheduledEvents
 from cluster.replica.stall import StallDetector
 from workers import __version__
 from workers.engine import Explanation
-from workers.model import Pod
+from workers.model import Pod, ServerVersion
 from workers.outage import describe
 
 _log = logging.getLogger("berth")
@@ -48,7 +48,6 @@ class Replica:
         self._term: Term | None = None
         self._role: asyncio.Task[None] | None = None
         self._elected: Change | None = None
-        self._synced = asyncio.Event()
         self._loop = loop = asyncio.get_running_loop()
 
         def on_change(change: Change) -> None:
@@ -83,7 +82,8 @@ class Replica:
             self._api.run(),
             self._presence.run(self._heard_from_others),
             self._stalls.run(),
-            self._prepare(),
+            preflight.follow_version(services),
+            services.publisher.warm_up(),
         ]
         if "default-scheduler" in self._settings.config.profiles and not self._settings.force:
             jobs.append(preflight.yield_to_kube_scheduler(services, self._health))
@@ -177,7 +177,11 @@ class Replica:
             if cache.synced and time.monotonic() - rehearsed_at > _STANDBY_REHEARSES_EVERY:
                 cache.rehearse()
                 rehearsed_at = time.monotonic()
-            if cache.synced and not self._health.synced:
+            if (
+                not self._health.synced
+                and cache.synced
+                and cache.engine.records(ServerVersion.kind)
+            ):
                 self._become_ready()
             await asyncio.sleep(_STANDBY_APPLIES_EVERY)
             await cache.wait(timeout=1)
@@ -187,7 +191,6 @@ class Replica:
         gc.collect()
         gc.freeze()
         self._health.synced = True
-        self._synced.set()
         self._presence.announce_now()
         records = self._services.cache.engine.records
         nodes, pods = len(records("Node")), len(records("Pod"))
@@ -208,11 +211,6 @@ class Replica:
             self._term = None
 
     # Watching over itself.
-
-    async def _prepare(self) -> None:
-        await self._services.publisher.warm_up()
-        await self._synced.wait()
-        await preflight.check_version(self._services.client)
 
     async def _tick(self) -> None:
         health = self._health

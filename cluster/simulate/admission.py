@@ -10,6 +10,8 @@ from collections.abc import Iterator
 from cluster.simulate.objects import Inventory, Json, Manifest, dig, merged
 from workers.config.errors import FieldError, FieldPath, nearest, quote
 from workers.model import Pod, format_quantity, parse_quantity
+from workers.model.node import as_decimal
+from workers.model.version import NUMERIC_TOLERATIONS
 
 _SYSTEM_PRIORITIES = {
     "system-cluster-critical": 2_000_000_000,
@@ -108,6 +110,15 @@ class Admission:
                 raise FieldError((*path, "operator"), "must be Exists when there is no key")
             if exists and toleration.get("value"):
                 raise FieldError((*path, "value"), "must be empty when the operator is Exists")
+            if toleration.get("operator") in ("Gt", "Lt"):
+                self._check_comparison(toleration, path)
+
+    def _check_comparison(self, toleration: Json, path: FieldPath) -> None:
+        if self._inventory.version.minor < NUMERIC_TOLERATIONS:
+            needs = f"needs --kubernetes-version 1.{NUMERIC_TOLERATIONS} or later"
+            raise FieldError((*path, "operator"), f"{toleration['operator']} {needs}")
+        if as_decimal(value := toleration.get("value", "")) is None:
+            raise FieldError((*path, "value"), f"expected an integer, got {quote(value)}")
 
 
 def tolerating(spec: Json, tolerations: list[Json]) -> Json:

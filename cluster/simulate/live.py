@@ -1,6 +1,7 @@
 """Reads a running cluster's objects. It only ever lists."""
 
 from cluster.kube.client import ApiClient, ApiError
+from cluster.kube.version import UnknownVersion, read_version
 from cluster.simulate.objects import KINDS, Inventory, Manifest, Origin, subject
 from workers import model
 
@@ -9,6 +10,10 @@ _FORBIDDEN = 403
 
 async def read(client: ApiClient, inventory: Inventory) -> None:
     """What a scheduler watches must be readable. Without the rest, the answer is only coarser."""
+    try:
+        inventory.version = await read_version(client)
+    except UnknownVersion as error:
+        inventory.note(str(error))
     watched = {name: kind.query for name, kind in model.KINDS.items()}
     for name, kind in KINDS.items():
         path = f"/{'apis' if '/' in kind.api_version else 'api'}/{kind.api_version}/{kind.plural}"

@@ -2,11 +2,13 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from itertools import count, cycle, islice
 
 from cluster.simulate.objects import Inventory, Json, Manifest, dig, merged
 from cluster.simulate.selection import select
 from workers.config.errors import InputError
+from workers.model import ModelError, ServerVersion
 
 MAX_NODES = 20_000
 HOSTNAME = "kubernetes.io/hostname"
@@ -27,6 +29,21 @@ def register(inventory: Inventory) -> None:
             labels = _kubelet_labels(node) | labels
         inventory.put(
             node.updated(metadata={"labels": labels}, status={"allocatable": allocatable})
+        )
+    _note_newer_kubelets(inventory)
+
+
+def _note_newer_kubelets(inventory: Inventory) -> None:
+    """No kubelet is newer than its control plane."""
+    newest = rules = inventory.version.minor
+    for node in inventory.all("Node"):
+        with suppress(ModelError):
+            kubelet = dig(node.status, "nodeInfo", "kubeletVersion") or ""
+            newest = max(newest, ServerVersion.parse(kubelet).minor)
+    if newest > rules:
+        inventory.note(
+            f"nodes run Kubernetes 1.{newest}, and these are the rules of 1.{rules}:"
+            f" pass --kubernetes-version 1.{newest}"
         )
 
 
@@ -80,7 +97,8 @@ def _copy(inventory: Inventory, like: str, copies: int) -> Iterator[Manifest]:
     ]
     # A new node is healthy, uncordoned and has pulled no images, whatever its model's state.
     taints = [t for t in model.spec.get("taints", ()) if not _is_passing(t["key"])]
-    fresh = {"spec": {"taints": taints}, "status": {"allocatable": model.status["allocatable"]}}
+    status = {f: model.status[f] for f in ("allocatable", "declaredFeatures") if f in model.status}
+    fresh = {"spec": {"taints": taints}, "status": status}
     names = (f"{like}-new-{number}" for number in count(1))
     for name in islice((name for name in names if name not in inventory["Node"]), copies):
         inventory.copied_from[name] = like

@@ -7,7 +7,8 @@ from typing import Any, TypeVar
 
 from workers.config.documents import Document
 from workers.config.errors import FieldError, FieldPath, InputError, field_error, shorten
-from workers.model import ModelError, Record, parse
+from workers.model import ModelError, Record, ServerVersion, parse
+from workers.model.version import DEFAULT_MINOR
 
 Json = dict[str, Any]
 R = TypeVar("R", bound=Record)
@@ -186,6 +187,7 @@ class Inventory:
 
     def __init__(self) -> None:
         self._objects: dict[str, dict[str, Manifest]] = {kind: {} for kind in KINDS}
+        self.version = ServerVersion.of(DEFAULT_MINOR)
         self.notes: dict[str, None] = {}
         self.refused: list[tuple[Manifest, str]] = []
         """Pods that the API server would not create, and why."""
@@ -196,7 +198,7 @@ class Inventory:
         """Of the objects and notes that were read."""
         other = Inventory()
         other._objects = {kind: dict(objects) for kind, objects in self._objects.items()}
-        other.notes = dict(self.notes)
+        other.version, other.notes = self.version, dict(self.notes)
         return other
 
     def __getitem__(self, kind: str) -> dict[str, Manifest]:

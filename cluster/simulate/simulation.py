@@ -51,6 +51,7 @@ class Usage:
 class Simulation:
     def __init__(self, inventory: Inventory, config: SchedulerConfig, scheduler_name: str) -> None:
         self._engine = Engine(config)
+        self._engine.apply(inventory.version)
         self.outcomes: dict[str, SimulatedPod] = {}
         self.evictions: list[Eviction] = []
         self.inventory = inventory
@@ -176,7 +177,8 @@ class Simulation:
         self._engine.delete("Pod", victim.key)
         self.evictions.append(Eviction(victim, decision.pod))
         if victim.controller and victim.controller.kind != "Node" and not victim.terminating:
-            again = replace(victim, uid=victim.uid + "+", node_name="", held=victim.spec.requests)
+            again = replace(victim, uid=victim.uid + "+", node_name="")
+            again = replace(again, held=victim.spec.requests, held_by_version=())
             self._submit(again, victim.node_name)
         elif outcome := self.outcomes.get(victim.key):
             outcome.node, outcome.message = None, f"preempted by {decision.pod.key}"

@@ -22,6 +22,7 @@ class _BalancedResource(Fields, frozen=True):
 
 class _DynamicResourcesArgs(Fields, frozen=True):
     filter_timeout: str = ""
+    binding_timeout: str = ""
 
 
 # kube-scheduler's own rules, where they are stricter than the plugin's type.
@@ -67,8 +68,6 @@ def _checked(plugin: str, written: dict[str, Any], path: FieldPath) -> dict[str,
     args = {field: value for field, value in written.items() if value is not None}
     for field, expected in (("apiVersion", API_VERSION), ("kind", f"{plugin}Args")):
         check(args.pop(field, expected), Literal[expected], (*path, field))
-    if plugin == "VolumeBinding" and "shape" in args:
-        raise FieldError((*path, "shape"), "scoring by storage capacity is not supported")
     for field, rule in _RULES.get(plugin, {}).items():
         if field in args:
             check(args[field], rule, (*path, field))

@@ -50,11 +50,12 @@ _OTHER_POINTS = {
     "NodeResourcesFit": ("preFilter", "preScore"),
     "VolumeRestrictions": ("preFilter",),
     "NodeVolumeLimits": ("preFilter",),
-    "VolumeBinding": ("preFilter", "preScore", "score"),
+    "VolumeBinding": ("preFilter", "preScore"),
     "VolumeZone": ("preFilter",),
     "PodTopologySpread": ("preFilter", "preScore"),
     "InterPodAffinity": ("preFilter", "preScore"),
     "DynamicResources": ("preEnqueue", "preFilter", "filter", "postFilter", "reserve", "preBind"),
+    "NodeDeclaredFeatures": ("preFilter",),
     "DefaultPreemption": ("preEnqueue",),
     "NodeResourcesBalancedAllocation": ("preScore",),
     "DefaultBinder": ("bind",),
@@ -185,9 +186,7 @@ def _check_enabled(point: str, entries: tuple[Entry, ...], path: FieldPath, warn
         if point != _MULTI_POINT and not _extends(name, point):
             offered = ", ".join(other for other in _POINTS if _extends(name, other))
             raise FieldError(where, f"{name} has no {point} step, only {offered}")
-        if (name, point) == ("VolumeBinding", "score"):
-            warn((*path, index), "storage capacity is not scored, as in Kubernetes 1.34")
-        elif entry.weight and not (point in ("score", _MULTI_POINT) and _extends(name, "score")):
+        if entry.weight and not (point in ("score", _MULTI_POINT) and _extends(name, "score")):
             warn((*path, index, "weight"), "only a score has a weight")
 
 

@@ -15,6 +15,7 @@ from workers.engine.feasibility import Feasibility
 from workers.engine.filter_runner import FilterRunner, PodRejected
 from workers.engine.post_filter import FailedAttempt, run_post_filters
 from workers.engine.scoring import Scoring
+from workers.engine.stopwatch import SUCCESS, UNSCHEDULABLE
 from workers.framework.calls import PluginError
 from workers.framework.messages import NO_NODES
 from workers.framework.queries import Query
@@ -83,15 +84,18 @@ class Attempts:
         self, pod: Pod, cls: PodClass, nominated_node: str, terms: Terms
     ) -> Placed | Unschedulable:
         table, consultation = self._engine.table, terms.consultation
+        stopwatch = self._engine.stopwatch
         try:
             runner = FilterRunner(cls, self.batch)
         except PodRejected as rejected:
+            stopwatch.lap("PreFilter", UNSCHEDULABLE)
             diagnosis = Diagnosis.of_all(self._engine.layout.rows(), rejected.rejection)
             decision = self._refuse(pod, cls, nominated_node, None, diagnosis, terms)
             rejection = rejected.rejection
             return structs.replace(
                 decision, rejection=rejection, reason=rejection.reason, cluster_wide=True
             )
+        stopwatch.lap("PreFilter")
 
         row = table.row_of.get(nominated_node)
         if (
@@ -100,12 +104,14 @@ class Attempts:
             and not runner.verdict(row)
             and len(_narrow(pod, np.array([row]), terms))
         ):
+            stopwatch.lap("Filter")
             return Placed(pod, nominated_node, (), feasible=1)
 
         feasibility = self.feasibility(cls)
         rows = feasibility.rows(runner)
         if terms.within is not None:
             rows = rows[terms.within.take(rows)]
+        stopwatch.lap("Filter")
         feasible, rows = rows, _narrow(pod, rows, terms)
         if len(rows):
             if (scoring := self._scoring.get(cls)) is None:
@@ -114,6 +120,7 @@ class Attempts:
             for extender, scores in consultation.scores(rows) if consultation else ():
                 rating.add(extender.url_prefix, scores, extender.weight)
             ranking = rating.ranking(pod, RANKED)
+            stopwatch.lap("Score")
             winner = ranking[0].node
             if runner.passes_locally(table.row_of[winner]):
                 return Placed(pod, winner, ranking, len(rows))
@@ -144,7 +151,9 @@ class Attempts:
         attempt.rest, attempt.consultation = terms.rest, terms.consultation
         if terms.within is not None:
             attempt.resolvable = attempt.resolvable[terms.within.take(attempt.resolvable)]
-        return run_post_filters(attempt, cls)
+        decision = run_post_filters(attempt, cls)
+        self._engine.stopwatch.lap("PostFilter", SUCCESS if decision.victims else UNSCHEDULABLE)
+        return decision
 
     def _without_answers(self) -> "Attempts":
         if self._unaided is None:

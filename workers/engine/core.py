@@ -32,7 +32,7 @@ from workers.framework.extenders import deciding_for
 from workers.framework.groups import GroupProgress, Rank
 from workers.framework.points import Failure, Progress, Write
 from workers.framework.profile import SchedulerConfig
-from workers.model import Pod, Record
+from workers.model import Pod, Record, ServerVersion
 from workers.state.cluster import Cluster
 from workers.state.overrun import Overrun, Unlimited
 from workers.state.table import ABSENT, Change
@@ -69,6 +69,8 @@ class Engine:
             self._pods.apply(record)
         else:
             self._cluster.store(record.kind, record.key, record)
+            if isinstance(record, ServerVersion):
+                self._pods.recount()
 
     def delete(self, kind: str, key: str) -> None:
         if kind == Pod.kind:

@@ -54,6 +54,7 @@ class Decider:
     def decide(
         self, pod: Pod, cls: PodClass, terms: Terms
     ) -> Placed | Unschedulable | Failed | Asking:
+        self._state.stopwatch.start(pod)
         try:
             with self._state.limit:
                 if self._consultations:
@@ -68,6 +69,8 @@ class Decider:
         except Exception as error:
             _log.exception("Scheduling %s failed.", pod.key)
             failure = Failed(pod, f"internal error: {error!r}"[:500])
+        finally:
+            self._state.stopwatch.stop()
         if not cls.error:  # the work was cut off at some unknown point
             self._undo(pod)
             self._as_of = -1
@@ -98,10 +101,12 @@ class Decider:
         state.pods.reserve(pod, node)
         self._attempts.batch.placed.append(self._cluster.pods.by_uid[pod.uid])
         self._as_of = self._cluster.version
+        state.stopwatch.lap("Reserve")
         progress = pre_bind(state, pod, node)
         state.ties.last_chosen = node
         if writes or not isinstance(progress, Ready):
             return structs.replace(decision, writes=tuple(writes), waits=True)
+        state.stopwatch.lap("PreBind")
         return decision
 
     def _filter_state(self, cls: PodClass, plugin: str) -> FilterState | None:

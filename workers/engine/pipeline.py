@@ -48,7 +48,7 @@ class Pipeline:
             self.status_writers = self._wherever_enabled("status")
         except PluginError as error:
             self.error = str(error)
-        self.total_weight = sum(self.weights.values()) or 1
+        self._total_weights: dict[int, int] = {}
         self.has_external = any(step.external for step in (*self.filters, *self.weights))
 
     def steps(self) -> list[Step[Any]]:
@@ -58,6 +58,13 @@ class Pipeline:
     def _wherever_enabled(self, point: str) -> list[Any]:
         names = sorted(self.profile.plugins)
         return [self._step(name, point) for name in names if getattr(registry()[name], point)]
+
+    def total_weight(self, minor: int) -> int:
+        """Of the scores that this version of Kubernetes has."""
+        if minor not in self._total_weights:
+            weights = (w for step, w in self.weights.items() if step.rule.first_minor <= minor)
+            self._total_weights[minor] = sum(weights) or 1
+        return self._total_weights[minor]
 
     def _step(self, name: str, point: str) -> Any:
         args = self.profile.args_of(name)

@@ -8,7 +8,7 @@ from workers.engine.decisions import RankedNode
 from workers.engine.results import FEW_ROWS, Results
 from workers.framework.cluster_rules import ScoreState
 from workers.framework.queries import Query
-from workers.model import Pod
+from workers.model import Pod, kubernetes_minor
 from workers.state.table import Ints, Rows
 
 
@@ -49,7 +49,7 @@ class Rating:
         """The best nodes, winner first. Ask only once."""
         scoring, rows = self._scoring, self._rows
         engine = scoring.batch.engine
-        ranked, weight = [], scoring.cls.pipeline.total_weight + self._added_weight
+        ranked, weight = [], scoring.total_weight + self._added_weight
         for position, total in engine.ties.best(pod, rows, self._totals, count):
             mean = (total + scoring.constant_total) * 10 // weight / 10
             name = engine.table.infos[rows.item(position)].node.name
@@ -64,6 +64,7 @@ class Scoring:
         self.constants: dict[str, int] = {}
         """Scores that are the same on every node."""
         self.constant_total = 0
+        self.total_weight = cls.pipeline.total_weight(kubernetes_minor(batch.engine.cluster))
         self.absolute: list[tuple[Results, int]] = []
         """Scores that need no normalisation, with their weights."""
         self._among_feasible: list[tuple[Query, int]] = []

@@ -5,6 +5,7 @@ import contextlib
 from workers.engine.classes import Classifier, Pipelines
 from workers.engine.gates import Gates
 from workers.engine.results import Evaluator
+from workers.engine.stopwatch import Stopwatch
 from workers.engine.ties import Ties
 from workers.engine.what_if import WhatIfTables
 from workers.framework.calls import PluginError
@@ -18,6 +19,7 @@ from workers.state.pod_tracker import PodTracker
 class EngineState:
     def __init__(self, config: SchedulerConfig, limit: Unlimited) -> None:
         self.limit = limit
+        self.stopwatch = Stopwatch()
         self.pipelines = Pipelines(config)
         self.cluster = cluster = Cluster(config.indexes, limit, config.profiles)
         self.table, self.layout = cluster.table, cluster.layout

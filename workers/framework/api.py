@@ -56,6 +56,8 @@ class Rule(Extension, Generic[Input]):
     input_type: ClassVar[Any] = Any
     reads_usage: ClassVar[bool] = True
     """False promises that only `info.node` is read, so that results outlast placements."""
+    first_minor: int = 0
+    """On an older Kubernetes it sits every pod out, so its weight is no part of a mean score."""
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()

@@ -33,6 +33,7 @@ BUILT_IN: Mapping[str, BuiltIn] = {
     "VolumeZone": BuiltIn("volumes.zone"),
     "PodTopologySpread": BuiltIn("pod_topology_spread", weight=2),
     "InterPodAffinity": BuiltIn("inter_pod_affinity", weight=2),
+    "NodeDeclaredFeatures": BuiltIn("node_declared_features"),
     "Coscheduling": BuiltIn("coscheduling"),
     "CapacityScheduling": BuiltIn("capacity_scheduling"),
     "DefaultPreemption": BuiltIn("default_preemption"),

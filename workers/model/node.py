@@ -7,6 +7,7 @@ from msgspec import Meta, field
 
 from workers.model.base import Labels, Metadata, Record, Shape, Value, timestamp
 from workers.model.quantity import HUGE, Quantity, amounts, units
+from workers.model.selectors import as_int64
 from workers.model.sharing import share
 
 Capacity = Annotated[int, Meta(ge=0, lt=HUGE)]
@@ -35,7 +36,18 @@ class Toleration(Value, frozen=True):
             return False
         if self.operator in ("", "Equal"):
             return self.value == taint.value
+        if self.operator in ("Gt", "Lt"):
+            bound, value = as_decimal(self.value), as_decimal(taint.value)
+            if bound is None or value is None:
+                return False
+            return value > bound if self.operator == "Gt" else value < bound
         return self.operator == "Exists"
+
+
+def as_decimal(text: str) -> int | None:
+    """Stricter than a node selector's numbers: no plus sign and no leading zero."""
+    number = as_int64(text)
+    return number if str(number) == text else None
 
 
 class Node(Record, frozen=True, kw_only=True):
@@ -49,6 +61,7 @@ class Node(Record, frozen=True, kw_only=True):
     allocatable: Mapping[str, Capacity]
     images: Mapping[str, Capacity]
     """Size in bytes under each of an image's names."""
+    declared_features: frozenset[str] = frozenset()
 
 
 _CONDITION_TAINTS = {
@@ -82,6 +95,7 @@ class _Status(Shape):
     allocatable: dict[str, Quantity] = field(default_factory=dict)
     conditions: tuple[_Condition, ...] = ()
     images: tuple[_Image, ...] = ()
+    declared_features: frozenset[str] = frozenset()
 
 
 class NodeShape(Shape):
@@ -110,4 +124,5 @@ class NodeShape(Shape):
                 for image in status.images
                 for name in image.names
             },
+            declared_features=share(status.declared_features),
         )

@@ -1,5 +1,6 @@
 """Pods. The replicas of one template share a single `PodSpec`, which is read only once."""
 
+from collections.abc import Iterator
 from typing import Annotated, ClassVar
 from weakref import WeakValueDictionary
 
@@ -13,13 +14,18 @@ from workers.model.node import Node, Toleration
 from workers.model.quantity import Quantity
 from workers.model.requests import (
     ContainerShape,
-    ContainerStatusShape,
     Demand,
     Requests,
     ResourcesShape,
 )
+from workers.model.resize import ContainerStatusShape, HeldByVersion, Sizes, held_by_version
 from workers.model.selectors import NodeAffinity, Selector
 from workers.model.sharing import NO_LABELS, ByContent, encode, share, share_labels
+from workers.model.version import (
+    BIND_MOUNT_OPTIONS,
+    RESTART_ALL_CONTAINERS,
+    USER_NAMESPACES_ON_HOST_NETWORK,
+)
 from workers.model.volumes import PodVolumes, VolumeShape, read_volumes
 
 ANY_IP = "0.0.0.0"
@@ -51,6 +57,9 @@ class PodSpec(Value, frozen=True, kw_only=True, gc=True, weakref=True):
     volumes: PodVolumes | None
     may_preempt: bool
     has_resource_claims: bool
+    volume_images: tuple[str, ...] = ()
+    node_features: tuple[str, ...] = ()
+    """Those that it uses and that a node's `declared_features` may lack."""
     problem: str = ""
     """Why a pending pod with this spec is not tried. See `limits.exceeded`."""
 
@@ -84,6 +93,8 @@ class Pod(Record, frozen=True, kw_only=True):
     spec: PodSpec
     held: Requests
     """What it occupies on a node: its requests, or more during an in-place resize."""
+    held_by_version: HeldByVersion = ()
+    """Empty unless versions of Kubernetes differ on that."""
     node_name: str
     bound_by_berth: bool = False
     """It has a node, and the annotation that Berth's binds carry where they can."""
@@ -97,6 +108,11 @@ class Pod(Record, frozen=True, kw_only=True):
     """0 until a kubelet has accepted it."""
     nominated_node: str
     scheduled_condition: Condition | None
+
+    def as_of(self, minor: int) -> "Pod":
+        """With `held` as that version of Kubernetes counts it."""
+        held = [requests for since, requests in self.held_by_version if since <= minor]
+        return structs.replace(self, held=held[-1]) if held else self
 
     def claim_names(self) -> tuple[str, ...]:
         """Its PersistentVolumeClaims, those of ephemeral volumes included."""
@@ -129,9 +145,21 @@ class _Spec(Shape):
     tolerations: tuple[Toleration, ...] = ()
     topology_spread_constraints: tuple[SpreadShape, ...] = ()
     volumes: list[VolumeShape] = field(default_factory=list)
+    host_network: bool = False
+    host_users: bool = True
 
     def demand(self) -> Demand:
         return Demand(self.init_containers, self.containers, self.resources, self.overhead)
+
+    def node_features(self) -> Iterator[str]:
+        containers = (*self.init_containers, *self.containers)
+        rules = (rule for container in containers for rule in container.restart_policy_rules)
+        if any(rule.action == "RestartAllContainers" for rule in rules):
+            yield RESTART_ALL_CONTAINERS
+        if self.host_network and not self.host_users:
+            yield USER_NAMESPACES_ON_HOST_NETWORK
+        if any(mount.bind_mount_options for c in containers for mount in c.volume_mounts):
+            yield BIND_MOUNT_OPTIONS
 
     def read(self, namespace: str) -> PodSpec:
         demand = self.demand()
@@ -143,7 +171,7 @@ class _Spec(Shape):
         sidecars = (c for c in self.init_containers if c.restart_policy == "Always")
         spec = PodSpec(
             requests=requests,
-            container_requests=demand.container_total() if demand.has_pod_level() else requests,
+            container_requests=demand.container_total() if demand.pod_level else requests,
             node_selector=Selector.of(self.node_selector),
             node_affinity=share(node_affinity),
             tolerations=share(self.tolerations),
@@ -162,6 +190,8 @@ class _Spec(Shape):
                 for i, constraint in enumerate(self.topology_spread_constraints)
             ),
             volumes=read_volumes(self.volumes),
+            volume_images=tuple(_tagged(v.image.reference) for v in self.volumes if v.image),
+            node_features=tuple(self.node_features()),
             may_preempt=self.preemption_policy != "Never",
             has_resource_claims=bool(self.resource_claims),
         )
@@ -192,12 +222,14 @@ class _Status(Shape):
     conditions: tuple[_Condition, ...] = ()
     init_container_statuses: tuple[ContainerStatusShape, ...] = ()
     container_statuses: tuple[ContainerStatusShape, ...] = ()
+    resources: ResourcesShape | None = None
+    allocated_resources: dict[str, Quantity] | None = None
 
 
 _specs: ByContent[PodSpec] = ByContent(2 * 2**20)
 _large_specs: WeakValueDictionary[bytes, PodSpec] = WeakValueDictionary()
 """Those too large for `_specs`, for as long as a pod has them."""
-_resized: ByContent[Requests] = ByContent(2 * 2**20)
+_held: ByContent[HeldByVersion] = ByContent(2 * 2**20)
 
 
 class PodShape(Shape):
@@ -227,6 +259,7 @@ class PodShape(Shape):
         raw.volumes = [volume for volume in raw.volumes if volume.matters()]
         template = encode((identity["namespace"], raw))
         spec = _specs.get(template) or self._read_spec(template, identity["namespace"])
+        held = self._held(template, infeasible)
         return Pod(
             **identity,
             created=timestamp(meta.creation_timestamp, "metadata.creationTimestamp"),
@@ -237,7 +270,8 @@ class PodShape(Shape):
             controller=meta.controller(),
             membership=read_membership(meta, group.pod_group_name if group else ""),
             spec=spec,
-            held=self._resized(template, infeasible) or spec.requests,
+            held=held[0][1] if held else spec.requests,
+            held_by_version=held if len(held) > 1 else (),
             node_name=share(node_name),
             bound_by_berth=bool(node_name) and "berth/epoch" in meta.annotations,
             scheduler_name=share(raw.scheduler_name or "default-scheduler"),
@@ -257,11 +291,12 @@ class PodShape(Shape):
             spec = _large_specs[template] = self.spec.read(namespace)
         return spec
 
-    def _resized(self, template: bytes, infeasible: bool) -> Requests | None:
-        statuses = self.status.container_statuses + self.status.init_container_statuses
-        if not statuses:
-            return None
-        key = template + encode((statuses, infeasible))
-        return _resized.get(key) or _resized.put(
-            key, self.spec.demand().resized_total(statuses, infeasible)
-        )
+    def _held(self, template: bytes, infeasible: bool) -> HeldByVersion:
+        """Empty if no kubelet has reported on the pod."""
+        status = self.status
+        containers = status.container_statuses + status.init_container_statuses
+        if not (containers or status.resources):
+            return ()
+        sizes = Sizes(containers, status.resources, status.allocated_resources, infeasible)
+        key = template + encode(sizes)
+        return _held.get(key) or _held.put(key, held_by_version(self.spec.demand(), sizes))

@@ -1,6 +1,6 @@
-"""What a pod asks of a node: containers, sidecars, pod-level requests, overhead and resizes."""
+"""What a pod asks of a node: containers, sidecars, pod-level requests and overhead."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Annotated, NamedTuple
 
 from msgspec import Meta, field
@@ -39,21 +39,25 @@ class PortShape(Shape):
     protocol: str = ""
 
 
-class ContainerShape(Shape):
+class _RestartRule(Shape):
+    action: str = ""
+
+
+class _Mount(Shape, omit_defaults=True):
+    bind_mount_options: tuple[str, ...] = ()
+
+
+class ContainerShape(Shape, omit_defaults=True):
     name: str = ""
     image: str = ""
     resources: ResourcesShape | None = None
     ports: tuple[PortShape, ...] = ()
     restart_policy: str = ""
+    restart_policy_rules: tuple[_RestartRule, ...] = ()
+    volume_mounts: tuple[_Mount, ...] = ()
 
 
-class ContainerStatusShape(Shape):
-    name: str = ""
-    resources: ResourcesShape | None = None
-    allocated_resources: dict[str, Quantity] = field(default_factory=dict)
-
-
-class _Container(NamedTuple):
+class Container(NamedTuple):
     name: str
     requests: Amounts
     keeps_running: bool
@@ -70,58 +74,48 @@ class Demand:
         pod_level: ResourcesShape | None,
         overhead: Mapping[str, Quantity],
     ) -> None:
-        self._containers = [
-            _Container(
+        self.containers = [
+            Container(
                 c.name,
                 _requests(c.resources, f"spec.initContainers[{i}]"),
                 c.restart_policy == "Always",
             )
             for i, c in enumerate(init_containers)
         ] + [
-            _Container(c.name, _requests(c.resources, f"spec.containers[{i}]"), True)
+            Container(c.name, _requests(c.resources, f"spec.containers[{i}]"), True)
             for i, c in enumerate(containers)
         ]
-        self._pod_level = {
-            name: value
-            for name, value in _requests(pod_level, "spec").items()
-            if name in _DEFAULTS or name.startswith("hugepages-")
-        }
+        self.pod_level = at_pod_level(_requests(pod_level, "spec"))
         self._overhead = amounts(overhead, "spec.overhead")
 
     def total(self) -> Requests:
-        return self._total(self._containers, self._pod_level)
+        return self.total_of([self.containers], self.pod_level)
 
     def container_total(self) -> Requests:
         """Without pod-level requests, which is how NodeResourcesFit scores an incoming pod."""
-        return self._total(self._containers, {})
+        return self.total_of([self.containers], {})
 
-    def has_pod_level(self) -> bool:
-        return bool(self._pod_level)
+    def total_of(
+        self,
+        sizes: Sequence[Sequence[Container]],
+        pod_level: Amounts,
+        floor: Amounts | None = None,
+    ) -> Requests:
+        """`sizes` has the containers once for each size that they may have. The largest counts."""
 
-    def resized_total(self, statuses: Iterable[ContainerStatusShape], infeasible: bool) -> Requests:
-        """While a resize is under way, a container holds the larger of its old and new size."""
-        by_name = {status.name: status for status in statuses if status.resources}
-        containers = []
-        for container in self._containers:
-            status = by_name.get(container.name)
-            if status and status.resources and container.keeps_running:
-                held = {} if infeasible else dict(container.requests)
-                for field_name, reported in (
-                    ("resources.requests", status.resources.requests),
-                    ("allocatedResources", status.allocated_resources),
-                ):
-                    path = f"status.containerStatuses[].{field_name}"
-                    _raise_to(held, amounts(reported, path, validated=False))
-                container = container._replace(requests=held)
-            containers.append(container)
-        return self._total(containers, self._pod_level)
+        def with_defaults(defaults: Amounts) -> Amounts:
+            total = dict(floor or ())
+            for containers in sizes:
+                _raise_to(total, _sum(containers, defaults))
+            total.update(pod_level)
+            _add(total, self._overhead)
+            return total
 
-    def _total(self, containers: list[_Container], pod_level: Amounts) -> Requests:
-        real = self._sum(containers, pod_level, {})
+        real = with_defaults({})
         defaults = _DEFAULTS
         if pod_level:
             defaults = {name: value for name, value in _DEFAULTS.items() if name not in real}
-        nonzero = self._sum(containers, pod_level, defaults)
+        nonzero = with_defaults(defaults)
         resources = tuple(
             (name, units(name, value))
             for name, value in sorted(real.items())
@@ -130,23 +124,38 @@ class Demand:
         cpu, memory = (units(name, nonzero.get(name, 0)) for name in _DEFAULTS)
         return share(Requests(resources, cpu, memory))
 
-    def _sum(self, containers: list[_Container], pod_level: Amounts, defaults: Amounts) -> Amounts:
-        running: Amounts = {}
-        peak: Amounts = {}
-        for container in containers:
-            requests = defaults | container.requests
-            if container.keeps_running:
-                _add(running, requests)
-            else:
-                # It runs beside the sidecars declared before it. A resource that only they
-                # request is covered by `running`, which never falls.
-                for name in requests:
-                    requests[name] += running.get(name, 0)
-                _raise_to(peak, requests)
-        _raise_to(running, peak)
-        running.update(pod_level)
-        _add(running, self._overhead)
-        return running
+
+def at_pod_level(requests: Amounts) -> Amounts:
+    """Those of them that a pod as a whole can request."""
+    return {
+        name: value
+        for name, value in requests.items()
+        if name in _DEFAULTS or name.startswith("hugepages-")
+    }
+
+
+def largest(*sizes: Amounts) -> Amounts:
+    total: Amounts = {}
+    for size in sizes:
+        _raise_to(total, size)
+    return total
+
+
+def _sum(containers: Iterable[Container], defaults: Amounts) -> Amounts:
+    running: Amounts = {}
+    peak: Amounts = {}
+    for container in containers:
+        requests = defaults | container.requests
+        if container.keeps_running:
+            _add(running, requests)
+        else:
+            # It runs beside the sidecars declared before it. A resource that only they
+            # request is covered by `running`, which never falls.
+            for name in requests:
+                requests[name] += running.get(name, 0)
+            _raise_to(peak, requests)
+    _raise_to(running, peak)
+    return running
 
 
 def _requests(resources: ResourcesShape | None, path: str) -> Amounts:
@@ -160,4 +169,5 @@ def _add(total: Amounts, more: Amounts) -> None:
 
 def _raise_to(total: Amounts, floor: Amounts) -> None:
     for name, value in floor.items():
-        total[name] = max(total.get(name, 0), value)
+        if name not in total or value > total[name]:
+            total[name] = value

@@ -84,11 +84,14 @@ class StorageClass(Record, frozen=True, kw_only=True):
 class CSINode(Record, frozen=True, kw_only=True):
     kind: ClassVar[str] = "CSINode"
     limits: Mapping[str, int]
+    drivers: frozenset[str] = frozenset()
 
 
 class CSIDriver(Record, frozen=True, kw_only=True):
     kind: ClassVar[str] = "CSIDriver"
     tracks_capacity: bool
+    must_be_installed: bool = False
+    """Its volumes' pods may go only to nodes whose CSINode lists it."""
 
 
 class CSIStorageCapacity(Record, frozen=True, kw_only=True):
@@ -96,6 +99,7 @@ class CSIStorageCapacity(Record, frozen=True, kw_only=True):
     storage_class: str
     topology: Selector
     largest_volume: int | None
+    free: int = 0
 
 
 class VolumeAttachment(Record, frozen=True, kw_only=True):
@@ -246,11 +250,13 @@ class CSINodeShape(Shape):
     def read(self) -> CSINode:
         counts = ((share(driver.name), driver.allocatable.count) for driver in self.spec.drivers)
         limits = {name: max(0, min(count, 2**31)) for name, count in counts if count is not None}
-        return CSINode(**self.metadata.identity(namespaced=False), limits=limits)
+        drivers = share(frozenset(driver.name for driver in self.spec.drivers))
+        return CSINode(**self.metadata.identity(namespaced=False), limits=limits, drivers=drivers)
 
 
 class _DriverSpec(Shape):
     storage_capacity: bool = False
+    prevent_pod_scheduling_if_missing: bool = False
 
 
 class CSIDriverShape(Shape):
@@ -258,8 +264,11 @@ class CSIDriverShape(Shape):
     spec: _DriverSpec = field(default_factory=_DriverSpec)
 
     def read(self) -> CSIDriver:
-        identity = self.metadata.identity(namespaced=False)
-        return CSIDriver(**identity, tracks_capacity=self.spec.storage_capacity)
+        return CSIDriver(
+            **self.metadata.identity(namespaced=False),
+            tracks_capacity=self.spec.storage_capacity,
+            must_be_installed=self.spec.prevent_pod_scheduling_if_missing,
+        )
 
 
 class CSIStorageCapacityShape(Shape):
@@ -270,16 +279,15 @@ class CSIStorageCapacityShape(Shape):
     maximum_volume_size: Quantity | None = None
 
     def read(self) -> CSIStorageCapacity:
-        largest = None
+        largest = free = None if self.capacity is None else _bytes(self.capacity, "capacity")
         if self.maximum_volume_size is not None:
             largest = _bytes(self.maximum_volume_size, "maximumVolumeSize", validated=False)
-        elif self.capacity is not None:
-            largest = _bytes(self.capacity, "capacity")
         return CSIStorageCapacity(
             **self.metadata.identity(namespaced=True),
             storage_class=self.storage_class_name,
             topology=read_selector(self.node_topology, "nodeTopology"),
             largest_volume=largest,
+            free=free or 0,
         )
 
 

@@ -12,6 +12,31 @@ from workers.model.base import ModelError, Record
 
 DEFAULT_MINOR = 34
 """Whose rules apply when there is no server to ask."""
+_OLDEST_MINOR, _NEWEST_MINOR = 33, 37
+
+# The first version of each rule. One that a field of the API sets off starts where the field does,
+# even as an alpha, since a server on which the feature is off drops the field.
+NOMINATION_BEFORE_BIND = 35
+NUMERIC_TOLERATIONS = 35
+POD_LEVEL_RESIZE = 35
+BALANCE_IMPROVEMENT = 36
+IMAGE_VOLUME_LOCALITY = 36
+REQUIRED_CSI_DRIVERS = 36
+IMAGE_VOLUMES_RAISE_THRESHOLD = 37
+POD_WIDE_RESIZE_SUMS = 37
+PREEMPTION_MESSAGE = 37
+STORAGE_CAPACITY_SCORING = 37
+
+RESTART_ALL_CONTAINERS = "RestartAllContainersOnContainerExits"
+USER_NAMESPACES_ON_HOST_NETWORK = "UserNamespacesHostNetworkSupport"
+BIND_MOUNT_OPTIONS = "VolumeBindMountOptions"
+DECLARED_FEATURES = {
+    RESTART_ALL_CONTAINERS: 36,
+    USER_NAMESPACES_ON_HOST_NETWORK: 36,
+    BIND_MOUNT_OPTIONS: 37,
+}
+"""The version from which a pod that uses each of them needs a node that declares it."""
+
 _KEY = "version"
 _VERSION = re.compile(r"v?1\.([0-9]{1,3})(?:[.+-].*)?")
 
@@ -37,6 +62,15 @@ class ServerVersion(Record, frozen=True, kw_only=True):
         if emulated := info.get("emulationMinor"):
             return cls.parse(f"{info.get('emulationMajor')}.{emulated}")
         return cls.parse(str(info.get("gitVersion")))
+
+    def warning(self) -> str | None:
+        nearest = min(max(self.minor, _OLDEST_MINOR), _NEWEST_MINOR)
+        if nearest == self.minor:
+            return None
+        return (
+            f"Berth knows Kubernetes 1.{_OLDEST_MINOR} to 1.{_NEWEST_MINOR},"
+            f" and treats 1.{self.minor} as 1.{nearest}"
+        )
 
 
 class _Objects(Protocol):

@@ -93,16 +93,21 @@ class _EphemeralShape(Shape):
     pass
 
 
+class _ImageSource(Shape):
+    reference: str = ""
+
+
 class VolumeShape(InTreeShape):
     name: str = ""
     persistent_volume_claim: _Source | None = None
     ephemeral: _EphemeralShape | None = None
     iscsi: _Source | None = None
     rbd: _Source | None = None
+    image: _ImageSource | None = None
 
     def matters(self) -> bool:
         source = self.persistent_volume_claim or self.ephemeral or self.iscsi or self.rbd
-        return bool(source or self.migrated())
+        return bool(source or self.image or self.migrated())
 
     def disks(self) -> Iterator[Disk]:
         if source := self.aws_elastic_block_store:
@@ -116,6 +121,7 @@ class VolumeShape(InTreeShape):
 
 
 def read_volumes(volumes: Sequence[VolumeShape]) -> PodVolumes | None:
+    volumes = [volume for volume in volumes if not volume.image]
     if not volumes:
         return None
     claims = []

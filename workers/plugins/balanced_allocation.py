@@ -8,7 +8,9 @@ from workers.framework.api import MAX_SCORE, Score
 from workers.framework.args import Args
 from workers.framework.extension import Objects
 from workers.framework.plugin import Plugin
-from workers.model import Pod
+from workers.model import Pod, kubernetes_minor
+from workers.model.base import Value
+from workers.model.version import BALANCE_IMPROVEMENT
 from workers.plugins.resource_usage import (
     CPU_AND_MEMORY,
     Floats,
@@ -20,6 +22,8 @@ from workers.plugins.resource_usage import (
 )
 from workers.state.table import Ints, Mask, NodeInfo, NodeTable, Rows
 
+_HALF = MAX_SCORE // 2
+
 
 class NodeResourcesBalancedAllocationArgs(Args, frozen=True):
     resources: tuple[ResourceWeight, ...] = CPU_AND_MEMORY
@@ -29,7 +33,17 @@ class NodeResourcesBalancedAllocationArgs(Args, frozen=True):
             raise ValueError("resources: a resource is listed twice")
 
 
-class BalancedAllocation(Score[Wanted]):
+class Improvement(Value, frozen=True):
+    """From 1.36 the score is how much the pod adds to the balance: 75 for nothing, 100 at most."""
+
+    with_pod: Wanted
+
+    @property
+    def without_pod(self) -> Wanted:
+        return tuple((name, weight, 0) for name, weight, _ in self.with_pod)
+
+
+class BalancedAllocation(Score[Wanted | Improvement]):
     """Both forms do kube-scheduler's float operations in its order, so they round as it does."""
 
     woken_by = ()
@@ -38,11 +52,17 @@ class BalancedAllocation(Score[Wanted]):
         super().__init__(args)
         self._resources = args.resources or NodeResourcesBalancedAllocationArgs().resources
 
-    def prepare(self, pod: Pod, cluster: Objects) -> Wanted | None:
+    def prepare(self, pod: Pod, cluster: Objects) -> Wanted | Improvement | None:
         resources = wanted(self._resources, pod.spec.requests, nonzero=False)
-        return resources if any(request for _, _, request in resources) else None
+        if not any(request for _, _, request in resources):
+            return None
+        by_improvement = kubernetes_minor(cluster) >= BALANCE_IMPROVEMENT
+        return Improvement(resources) if by_improvement else resources
 
-    def score_node(self, input: Wanted, info: NodeInfo) -> int:
+    def score_node(self, input: Wanted | Improvement, info: NodeInfo) -> int:
+        if isinstance(input, Improvement):
+            gain = self.score_node(input.with_pod, info) - self.score_node(input.without_pod, info)
+            return _HALF + (_HALF + gain) // 2
         fractions = []
         for name, _, request in input:
             if whole := info.node.allocatable.get(name, 0):
@@ -61,7 +81,10 @@ class BalancedAllocation(Score[Wanted]):
             deviation = math.sqrt(squares / len(fractions))
         return int((1 - deviation) * MAX_SCORE)
 
-    def score(self, input: Wanted, table: NodeTable, rows: Rows) -> Ints:
+    def score(self, input: Wanted | Improvement, table: NodeTable, rows: Rows) -> Ints:
+        if isinstance(input, Improvement):
+            after = self.score(input.with_pod, table, rows)
+            return _HALF + (_HALF + after - self.score(input.without_pod, table, rows)) // 2
         supplies = [supply(table, rows, name, nonzero=False) for name, _, _ in input]
         fractions = []
         for resource, (_, _, request) in zip(supplies, input, strict=True):

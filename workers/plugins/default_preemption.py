@@ -9,7 +9,8 @@ from workers.framework.args import Args, Percent
 from workers.framework.messages import unavailable
 from workers.framework.plugin import Plugin
 from workers.framework.points import FailedAttempt, PostFilter, PostFilterResult
-from workers.model import Pod, PodDisruptionBudget, kinds_named
+from workers.model import Pod, PodDisruptionBudget, kinds_named, kubernetes_minor
+from workers.model.version import PREEMPTION_MESSAGE
 from workers.plugins.victim_search import NO_VICTIMS, NOT_HELPFUL, VictimSearch, count_reasons
 from workers.state.cluster import Cluster
 from workers.state.pod_index import Placement
@@ -56,7 +57,7 @@ class DefaultPreemption(PostFilter):
                 attempt, rows, lambda row: _outranked(attempt, row), enough, repeatable=True
             )
             if isinstance(found, PostFilterResult):
-                return found
+                return _announced(found, cluster)
             counts += found + count_reasons(screened)
         return _refusal("", unavailable(cluster.table.count, counts))
 
@@ -71,6 +72,15 @@ def _outranked(attempt: FailedAttempt, row: int) -> list[Placement]:
         for each in lower
         if rules.priority_of(each.pod) < priority and not rules.protect(each.pod)
     ]
+
+
+def _announced(found: PostFilterResult, cluster: Cluster) -> PostFilterResult:
+    if not found.node or kubernetes_minor(cluster) < PREEMPTION_MESSAGE:
+        return found
+    return found._replace(
+        message=f"preemption: found a potential placement for pod on node {found.node},"
+        f" preempting {len(found.victims)} victims"
+    )
 
 
 def _refusal(node: str | None, why: str) -> PostFilterResult:

@@ -4,8 +4,9 @@ import numpy as np
 
 from workers.framework.api import MAX_SCORE, Score
 from workers.framework.plugin import Plugin
-from workers.model import Pod
+from workers.model import Pod, kubernetes_minor
 from workers.model.base import Value
+from workers.model.version import IMAGE_VOLUME_LOCALITY, IMAGE_VOLUMES_RAISE_THRESHOLD
 from workers.state.cluster import Cluster
 from workers.state.table import Ints, NodeInfo, NodeTable, Rows
 
@@ -17,6 +18,7 @@ class Images(Value, frozen=True):
     shares: tuple[tuple[str, float], ...]
     """Each image that some node has, with the share of all nodes that have it."""
     containers: int
+    """From 1.37, each image volume counts as one."""
 
 
 class ImageLocality(Score[Images]):
@@ -25,8 +27,13 @@ class ImageLocality(Score[Images]):
 
     def prepare(self, pod: Pod, cluster: Cluster) -> Images | None:
         counts, images = cluster.image_counts, pod.spec.images
+        containers = len(images)
+        if pod.spec.volume_images and (minor := kubernetes_minor(cluster)) >= IMAGE_VOLUME_LOCALITY:
+            images += pod.spec.volume_images
+            if minor >= IMAGE_VOLUMES_RAISE_THRESHOLD:
+                containers = len(images)
         shares = [(name, counts[name] / cluster.table.count) for name in images if name in counts]
-        return Images(tuple(shares), len(images)) if shares else None
+        return Images(tuple(shares), containers) if shares and containers else None
 
     def score_node(self, input: Images, info: NodeInfo) -> int:
         total = sum(int(info.node.images.get(name, 0) * share) for name, share in input.shares)

@@ -1,14 +1,13 @@
 """NodeResourcesFit: the pod must fit what is free, and nodes are scored by how full they get."""
 
 from collections.abc import Sequence
-from itertools import pairwise
-from typing import Annotated, Literal
+from typing import Literal
 
 import numpy as np
-from msgspec import Meta, field
+from msgspec import field
 
 from workers.framework.api import MAX_SCORE, Advice, Filter, Score
-from workers.framework.args import Args, Percent
+from workers.framework.args import Args
 from workers.framework.extension import Objects
 from workers.framework.plugin import Plugin
 from workers.model import Pod
@@ -26,6 +25,7 @@ from workers.plugins.resource_usage import (
     supply,
     wanted,
 )
+from workers.plugins.utilization import UtilizationPoint, check_shape, on_curve
 from workers.state.cluster import Cluster
 from workers.state.table import Ints, NodeInfo, NodeTable, Rows
 
@@ -34,18 +34,11 @@ _NEVER_FITS, _TOO_MANY_PODS = 1, 2
 _LAST_BIT = 2**62
 
 
-class UtilizationPoint(Args, frozen=True):
-    utilization: Percent = 0
-    score: Annotated[int, Meta(ge=0, le=10)] = 0
-
-
 class RequestedToCapacityRatio(Args, frozen=True):
     shape: tuple[UtilizationPoint, ...] = ()
 
     def __post_init__(self) -> None:
-        points = [point.utilization for point in self.shape]
-        if not points or points != sorted(set(points)):
-            raise ValueError("shape needs at least one point, in increasing order of utilization")
+        check_shape(self.shape)
 
 
 class ScoringStrategy(Args, frozen=True):
@@ -131,7 +124,7 @@ class Allocated(Score[Wanted]):
         self._curve: list[int] = []
         if strategy.type == "RequestedToCapacityRatio" and strategy.requested_to_capacity_ratio:
             shape = strategy.requested_to_capacity_ratio.shape
-            self._curve = [_on_curve(shape, used) for used in range(101)]
+            self._curve = [on_curve(shape, used) for used in range(101)]
 
     def prepare(self, pod: Pod, cluster: Objects) -> Wanted:
         return wanted(self._resources, pod.spec.container_requests, nonzero=True)
@@ -176,17 +169,6 @@ class Allocated(Score[Wanted]):
         for i in giants:
             result[i] = self.score_node(input, table.infos[rows[i]])
         return result
-
-
-def _on_curve(points: Sequence[UtilizationPoint], used: int) -> int:
-    if used <= points[0].utilization:
-        return points[0].score * 10
-    for left, right in pairwise(points):
-        if used <= right.utilization:
-            rise = (right.score - left.score) * 10 * (used - left.utilization)
-            # Truncated toward zero, as Go divides.
-            return left.score * 10 + int(rise / (right.utilization - left.utilization))
-    return points[-1].score * 10
 
 
 PLUGIN = Plugin("NodeResourcesFit", Fit, Allocated, NodeResourcesFitArgs)

@@ -82,6 +82,7 @@ class _Tolerated:
     def __init__(self, tolerations: tuple[Toleration, ...]) -> None:
         self._by_key: dict[str, set[tuple[str, str | None]]] = {}
         """The effect and the value, which is None for any."""
+        self._comparing = [t for t in tolerations if t.operator in ("Gt", "Lt")]
         for toleration in tolerations:
             if toleration.operator in ("", "Equal", "Exists"):
                 value = None if toleration.operator == "Exists" else toleration.value
@@ -93,7 +94,7 @@ class _Tolerated:
                 for effect in (taint.effect, ""):
                     if (effect, None) in tolerated or (effect, taint.value) in tolerated:
                         return True
-        return False
+        return bool(self._comparing) and taint.tolerated_by(self._comparing)
 
 
 # One pod's tolerations are asked about for node after node.

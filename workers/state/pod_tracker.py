@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
-from workers.model import Pod
+from workers.model import Pod, kubernetes_minor
 from workers.state.cluster import NOMINATIONS, Cluster
 from workers.state.nominations import Nominations
 from workers.state.pod_index import Placement
@@ -31,6 +31,8 @@ class PodTracker:
     # What the watch shows
 
     def apply(self, pod: Pod) -> None:
+        if pod.held_by_version:
+            pod = pod.as_of(kubernetes_minor(self._cluster))
         old = self._pods.get(pod.key)
         if old and old.uid != pod.uid:
             self.delete(pod.key)
@@ -56,6 +58,11 @@ class PodTracker:
         if old:
             self._cluster.listener.pending_pod_changed(old, pod)
         self._sync_nomination(pod)
+
+    def recount(self) -> None:
+        """The server's version has changed, and with it what some resized pods hold."""
+        for pod in [pod for pod in self._pods.values() if pod.held_by_version]:
+            self.apply(pod)
 
     def apply_if_new(self, pod: Pod) -> None:
         if pod.key not in self._pods:

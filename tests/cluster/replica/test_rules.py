@@ -7,7 +7,6 @@ from collections import Counter
 import pytest
 from msgspec.structs import replace
 
-from cluster import preflight
 from cluster.health import Health
 from cluster.kube.client import RateLimit
 from cluster.lab.sandbox import objects
@@ -102,11 +101,3 @@ def test_api_trouble_costs_the_lock_only_if_another_replica_has_none(
     assert health.unfit() == alone
     health.others_fit_since["steady"] = time.monotonic() - 1000
     assert health.unfit() == with_a_fit_standby
-
-
-@pytest.mark.parametrize(
-    ("version", "warns"),
-    [("v1.32.9", True), ("v1.33.0", False), ("v1.34.3-eks-1", False), ("v1.340.0", True)],
-)
-def test_untested_kubernetes_versions_get_a_warning(version, warns):
-    assert (version in (preflight.version_warning(version) or "")) == warns

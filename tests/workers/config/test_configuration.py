@@ -217,7 +217,7 @@ INVALID = [
         ),
         "In needs at least one value",
     ),
-    (args("VolumeBinding", "{shape: [{utilization: 0, score: 0}]}"), "not supported"),
+    (args("VolumeBinding", "{shape: [{utilization: 9}, {utilization: 1}]}"), "increasing order"),
     (
         args("DefaultPreemption", "{minCandidateNodesPercentage: 0, minCandidateNodesAbsolute: 0}"),
         "cannot both be 0",

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
+from msgspec import structs
 
 from workers.framework.api import IMPOSSIBLE, SLIP, Advice, Floats, Obstacle
 from workers.model import Taint, Toleration
@@ -86,13 +87,16 @@ def _correction(taint: Taint, tolerations: Sequence[Toleration]) -> str | None:
     """The one field to change in a toleration that was probably meant for this taint."""
     for toleration in tolerations:
         key, value, effect = toleration.key, toleration.value, toleration.effect
-        value_fits = toleration.operator == "Exists" or value == taint.value
+        value_fits = structs.replace(toleration, key="", effect="").tolerates(taint)
+        compares = toleration.operator in ("Gt", "Lt")
         effect_fits = effect in ("", taint.effect)
         if key != taint.key:
             if value_fits and effect_fits and is_typo_of_key(key, taint.key):
                 return f"change the toleration's key from {key} to {taint.key}"
         elif value_fits:
             return f"change the effect of the toleration of {key} to {taint.effect}"
+        elif compares:
+            continue  # a bound that the taint misses is no typo
         elif effect_fits and (not value or not taint.value or is_typo(value, taint.value)):
             return f'change the value of the toleration of {key} to "{taint.value}"'
     return None

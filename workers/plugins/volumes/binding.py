@@ -1,26 +1,37 @@
 """VolumeBinding: bound claims must be reachable, and waiting ones matched or provisioned."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Annotated
 
 import numpy as np
 from msgspec import Meta
 
 from workers.framework.args import Args
-from workers.framework.cluster_rules import FilterState
+from workers.framework.cluster_rules import ClusterScore, FilterState, ScoreState
 from workers.framework.extension import Rejected
 from workers.framework.plugin import Plugin
 from workers.framework.points import READY, Failure, PreBind, Progress, Reserve, Waiting, Write
 from workers.model import (
-    CSIDriver,
     NodeSelector,
     PersistentVolume,
     PersistentVolumeClaim,
     Pod,
     Record,
     kinds_named,
+    kubernetes_minor,
 )
-from workers.plugins.volumes.rule import VOLUME_KINDS, ClaimUse, FixedState, VolumeRule, Volumes
+from workers.model.version import STORAGE_CAPACITY_SCORING
+from workers.plugins.utilization import UtilizationPoint, check_shape
+from workers.plugins.volumes.capacity import CapacityScores, Matches, tracks_capacity
+from workers.plugins.volumes.rule import (
+    VOLUME_KINDS,
+    ClaimUse,
+    FixedState,
+    VolumeRule,
+    Volumes,
+    volumes_of,
+)
 from workers.state.cluster import Cluster
 from workers.state.matching import match_any, rows_matching
 from workers.state.storage import BindVolume, SelectNode, Storage, VolumeWrite
@@ -34,6 +45,10 @@ _REASONS = {
     _VOLUME_GONE: "node(s) unavailable due to one or more pvc(s) bound to non-existent pv(s)",
 }
 _NO_PROVISIONER = ("", "kubernetes.io/no-provisioner")
+_MOST_FREE_FIRST = (
+    UtilizationPoint(utilization=0, score=10),
+    UtilizationPoint(utilization=100, score=0),
+)
 
 Claim = PersistentVolumeClaim
 Reach = NodeSelector | None
@@ -41,6 +56,11 @@ Reach = NodeSelector | None
 
 class VolumeBindingArgs(Args, frozen=True):
     bind_timeout_seconds: Annotated[int, Meta(ge=0)] = 600
+    shape: tuple[UtilizationPoint, ...] = ()
+
+    def __post_init__(self) -> None:
+        if self.shape:
+            check_shape(self.shape)
 
 
 class Bindings(FixedState):
@@ -117,8 +137,7 @@ class Bindings(FixedState):
         codes = np.zeros(self._size, np.int64)
         for claim in reversed(claims):
             storage_class = self._storage.classes[claim.storage_class]
-            driver = cluster.get(CSIDriver.kind, storage_class.provisioner)
-            if claim.request and isinstance(driver, CSIDriver) and driver.tracks_capacity:
+            if tracks_capacity(claim, cluster):
                 cramped = np.ones(self._size, np.bool_)
                 for capacity in self._storage.capacities(claim.storage_class):
                     if (capacity.largest_volume or 0) >= claim.request:
@@ -130,13 +149,23 @@ class Bindings(FixedState):
                 codes[~match_any(cluster.table, storage_class.allowed_topologies)] = _NO_VOLUME
         return codes
 
+    def matches(self, reaches: Sequence[Reach] = ()) -> Matches:
+        pinned = [(claim, None) for claim in self._pinned]
+        return [*pinned, *zip(self._open, self._match(reaches), strict=True)]
+
+    def matches_by_row(self) -> list[tuple[Matches, list[int]]]:
+        """For the rows that reach a volume which others do not."""
+        rows_by_reaches: dict[tuple[Reach, ...], list[int]] = {}
+        for row, reaches in self._reaches.items():
+            rows_by_reaches.setdefault(tuple(reaches), []).append(row)
+        return [(self.matches(reaches), rows) for reaches, rows in rows_by_reaches.items()]
+
     def choices(self, node: str) -> tuple[VolumeWrite, ...]:
         """How the waiting claims get their volumes if the pod goes to this node."""
         row = self._cluster.table.row_of[node]
-        matches = zip(self._open, self._match(self._reaches.get(row, ())), strict=True)
-        return (
-            *(SelectNode(claim, node) for claim in self._pinned),
-            *(BindVolume(v, claim) if v else SelectNode(claim, node) for claim, v in matches),
+        return tuple(
+            BindVolume(volume, claim) if volume else SelectNode(claim, node)
+            for claim, volume in self.matches(self._reaches.get(row, ()))
         )
 
 
@@ -196,6 +225,31 @@ class VolumeBinding(VolumeRule):
         return False
 
 
+class StorageCapacityScore(ClusterScore[Volumes]):
+    woken_by = ()
+
+    def __init__(self, args: VolumeBindingArgs) -> None:
+        super().__init__(args)
+        self._shape = args.shape or _MOST_FREE_FIRST
+        # An older kube-scheduler takes a shape only with the feature's gate on.
+        self.first_minor = 0 if args.shape else STORAGE_CAPACITY_SCORING
+
+    def prepare(self, pod: Pod, cluster: Cluster) -> Volumes | None:
+        if pod.spec.volumes is None or kubernetes_minor(cluster) < self.first_minor:
+            return None
+        return volumes_of(pod)
+
+    def start(self, input: Volumes, cluster: Cluster) -> ScoreState:
+        usual: Matches = ()
+        by_row = []
+        claims = (cluster.index(Storage).claim(use.key) for use in input.claims)
+        if any(claim and not claim.bound for claim in claims):
+            with suppress(Rejected):  # only a profile without the filter gets this far
+                bindings = Bindings(input, cluster)
+                usual, by_row = bindings.matches(), bindings.matches_by_row()
+        return CapacityScores(usual, by_row, self._shape, cluster)
+
+
 class VolumeBinder(Reserve, PreBind):
     args: VolumeBindingArgs
 
@@ -237,6 +291,7 @@ def _awaited(choice: VolumeWrite, storage: Storage) -> str:
 PLUGIN = Plugin(
     "VolumeBinding",
     filter=VolumeBinding,
+    score=StorageCapacityScore,
     args=VolumeBindingArgs,
     reserve=VolumeBinder,
     pre_bind=VolumeBinder,

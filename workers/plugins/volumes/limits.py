@@ -1,32 +1,51 @@
-"""NodeVolumeLimits: a CSI driver can attach only so many volumes to a node."""
+"""NodeVolumeLimits: a CSI driver can attach only so many volumes to a node, if it is there."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
 from workers.framework.api import Obstacle
+from workers.framework.args import Args
 from workers.framework.cluster_rules import Checks, FilterState
 from workers.framework.plugin import Plugin
-from workers.model import CSINode, Pod, Record, VolumeAttachment, kinds_named
+from workers.model import (
+    CSIDriver,
+    CSINode,
+    Pod,
+    Record,
+    ServerVersion,
+    VolumeAttachment,
+    kinds_named,
+    kubernetes_minor,
+)
+from workers.model.version import REQUIRED_CSI_DRIVERS
 from workers.model.volumes import Attachable
 from workers.plugins.volumes.rule import VOLUME_KINDS, VolumeRule, Volumes, VolumeState
 from workers.state.attachments import Attachments
 from workers.state.cluster import Cluster
 from workers.state.storage import Storage
-from workers.state.table import Change, Ints, Mask
+from workers.state.table import Change, Ints, Mask, NodeInfo
 
 _OVER_LIMIT = 1
+_NOT_INSTALLED = 2
+"""A missing driver's code is this plus its number in `NodeVolumeLimits`."""
 
 
 class _Slots(VolumeState):
-    def __init__(self, volumes: Volumes, cluster: Cluster) -> None:
+    def __init__(self, volumes: Volumes, cluster: Cluster, code_of: Callable[[str], int]) -> None:
         self._table, self._attachments = cluster.table, cluster.index(Attachments)
         claimed = (self._attachments.of_claim(use.key) for use in volumes.claims)
         self._wanted: dict[str, set[Attachable]] = {}
         for volume in (*filter(None, claimed), *volumes.attachables):
             self._wanted.setdefault(volume.driver, set()).add(volume)
         self._dry_runs: dict[int, Counter[Attachable]] = {}
+        self._installed = {
+            driver: _installed(driver, cluster)
+            for driver in sorted(self._wanted)
+            if _must_be_installed(driver, cluster)
+        }
+        self._driver_checks = [(code_of(driver), rows) for driver, rows in self._installed.items()]
         self._checks = [(_OVER_LIMIT, self._fits(driver)) for driver in self._wanted]
 
     def _fits(self, driver: str) -> Mask:
@@ -36,7 +55,7 @@ class _Slots(VolumeState):
         return new <= np.maximum(self._attachments.free_slots(driver), 0)
 
     def checks(self) -> Checks:
-        return self._checks
+        return self._driver_checks + self._checks
 
     def add(self, pod: Pod, row: int, change: Change) -> None:
         if pod.spec.volumes:
@@ -57,10 +76,16 @@ class _Slots(VolumeState):
                     yield driver, count, limit
 
     def reject_row(self, row: int) -> int:
+        for code, installed in self._driver_checks:
+            if not installed[row]:
+                return code
         return any(self._excess(row))
 
     def obstacles(self, row: int) -> Iterable[Obstacle]:
         name = self._table.infos[row].node.name
+        for driver, installed in self._installed.items():
+            if not installed[row]:
+                yield Obstacle(f"lacks the CSI driver {driver}", f"install {driver} on {name}")
         for driver, count, limit in self._excess(row):
             yield Obstacle(
                 f"would need {count} volumes of {driver} attached, over its limit of {limit}",
@@ -69,14 +94,46 @@ class _Slots(VolumeState):
             )
 
 
+def _must_be_installed(name: str, cluster: Cluster) -> bool:
+    driver = cluster.get(CSIDriver.kind, name)
+    insists = isinstance(driver, CSIDriver) and driver.must_be_installed
+    return insists and kubernetes_minor(cluster) >= REQUIRED_CSI_DRIVERS
+
+
+def _installed(driver: str, cluster: Cluster) -> Mask:
+    def read(info: NodeInfo) -> int:
+        csi_node = cluster.get(CSINode.kind, info.node.name)
+        return isinstance(csi_node, CSINode) and driver in csi_node.drivers
+
+    column = cluster.table.column(("installed", driver), read, cluster.index(Storage).stale)
+    installed: Mask = column != 0
+    return installed
+
+
 class NodeVolumeLimits(VolumeRule):
     reason = "node(s) exceed max volume count"
 
+    def __init__(self, args: Args) -> None:
+        super().__init__(args)
+        self._required_drivers: list[str] = []
+        """Only ever added to, so that a code keeps its meaning."""
+
     def start(self, input: Volumes, cluster: Cluster) -> FilterState:
-        return _Slots(input, cluster)
+        return _Slots(input, cluster, self._code_of)
+
+    def _code_of(self, driver: str) -> int:
+        if driver not in self._required_drivers:
+            self._required_drivers.append(driver)
+        return _NOT_INSTALLED + self._required_drivers.index(driver)
+
+    def reasons(self, input: Volumes, code: int) -> Sequence[str]:
+        if code < _NOT_INSTALLED:
+            return (self.reason,)
+        driver = self._required_drivers[code - _NOT_INSTALLED]
+        return (f"{driver} CSI driver is not installed on the node",)
 
     def may_be_helped_by(self, input: Volumes, cluster: Cluster, record: Record) -> bool:
-        if isinstance(record, CSINode | VolumeAttachment):
+        if isinstance(record, CSINode | ServerVersion | VolumeAttachment):
             return True
         # Other pods' claims and volumes decide what those pods attach.
         return bool(cluster.index(Storage).rows_concerned(record)) or super().may_be_helped_by(
@@ -87,6 +144,6 @@ class NodeVolumeLimits(VolumeRule):
 PLUGIN = Plugin(
     "NodeVolumeLimits",
     filter=NodeVolumeLimits,
-    kinds=VOLUME_KINDS + kinds_named("CSINode", "VolumeAttachment"),
+    kinds=VOLUME_KINDS + kinds_named("CSIDriver", "CSINode", "VolumeAttachment"),
     indexes=(Storage, Attachments),
 )

@@ -46,6 +46,17 @@ class Volumes(Value, frozen=True):
     attachables: tuple[Attachable, ...]
 
 
+def volumes_of(pod: Pod) -> Volumes | None:
+    volumes = pod.spec.volumes
+    if volumes is None:
+        return None
+    claims = tuple(
+        ClaimUse(f"{pod.namespace}/{name}", name, (pod.key, pod.uid) if source.ephemeral else None)
+        for source, name in zip(volumes.claims, pod.claim_names(), strict=True)
+    )
+    return Volumes(claims, volumes.disks, volumes.attachables)
+
+
 class VolumeState(FilterState):
     def outdated_by(self, pod: Pod) -> bool:
         """Its volume choices change what the claims and volumes look like."""
@@ -69,16 +80,7 @@ class VolumeRule(ClusterFilter[Volumes]):
         return pod.spec.volumes is not None
 
     def prepare(self, pod: Pod, cluster: Cluster) -> Volumes | None:
-        volumes = pod.spec.volumes
-        if volumes is None:
-            return None
-        claims = tuple(
-            ClaimUse(
-                f"{pod.namespace}/{name}", name, (pod.key, pod.uid) if source.ephemeral else None
-            )
-            for source, name in zip(volumes.claims, pod.claim_names(), strict=True)
-        )
-        return Volumes(claims, volumes.disks, volumes.attachables)
+        return volumes_of(pod)
 
     def may_be_helped_by(self, input: Volumes, cluster: Cluster, record: Record) -> bool:
         if isinstance(record, PersistentVolumeClaim):

@@ -1,0 +1,27 @@
+"""`berth`, told that the server's version is the one in a file. No newer server can be had."""
+
+import os
+from pathlib import Path
+
+from cluster import preflight
+from cluster.cli import main
+from cluster.kube.client import ApiClient
+
+request = ApiClient.request
+
+
+def version():
+    return Path(os.environ["VERSION_FILE"]).read_text()
+
+
+async def request_with_the_version_replaced(client, method, path, *args, **options):
+    answer = await request(client, method, path, *args, **options)
+    if path == "/version":
+        return {"gitVersion": version()}
+    return answer
+
+
+if __name__ == "__main__":
+    preflight._ASK_FOR_VERSION_EVERY = 0.1
+    ApiClient.request = request_with_the_version_replaced
+    main()
