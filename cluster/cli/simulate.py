@@ -142,6 +142,11 @@ def _load(path: Path | None, scheduler_name: str) -> SchedulerConfig:
     loaded = configuration.load(path, scheduler_name)
     for warning in loaded.warnings:
         terminal.remark(warning)
+    for extender in loaded.config.extenders:
+        terminal.remark(
+            f"The extender {extender.url_prefix} is not asked, since a question can change its"
+            " state. Its pods are placed by the plugins alone."
+        )
     return loaded.config
 
 

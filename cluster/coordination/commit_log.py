@@ -10,7 +10,8 @@ Redis says who should lead; this protocol, kept in one Lease, says who may write
    of the old leader's binds is either seen, or reserved, or never sent.
 
 The protocol has one exception, for a pod that the API server will not let anyone fence: see
-`abandon` and `_recover`.
+`abandon` and `_recover`. And rule 2 does not hold for a bind that an extender makes. Its intent is
+marked as delegated, and holds its room until the pod is bound or gone, however often it changes.
 
 There is no I/O and no clock here. Both come in through `Store`, `Pods` and `Fences`, which lets
 the tests run this very code under any order of messages.
@@ -74,6 +75,7 @@ class Log(msgspec.Struct, frozen=True):
     lease: str = ""
     # Format 2
     groups: tuple[OpenGroup, ...] = ()
+    delegated: tuple[str, ...] = ()  # the pod UIDs of the intents that an extender binds
 
 
 class Stored(NamedTuple):
@@ -119,6 +121,9 @@ class Pods(Protocol):
 
     def unchanged(self, intent: Intent) -> bool: ...
 
+    def bindable(self, intent: Intent) -> bool:
+        """The pod, at whatever version, has no node and is not being deleted."""
+
     def unbound(self) -> Iterable[Intent]:
         """Each pod that a leader could have an intent for."""
 
@@ -145,6 +150,10 @@ class Fences(Protocol):
         """The recovery is over, and these pods, if any, are unchanged."""
 
 
+def _mark_size(uid: str) -> int:
+    return len(uid) + len('"",')
+
+
 class CommitLog:
     """One term's hold on the log. The owner abandons its calls when it loses the lock."""
 
@@ -159,6 +168,7 @@ class CommitLog:
     ) -> None:
         self.open: dict[str, Intent] = {}  # by pod UID, in order of decision
         self.groups: dict[str, OpenGroup] = {}  # by name
+        self.delegated: set[str] = set()  # a subset of the keys of `open`
         self._store = store
         self._pods = pods
         self._fences = fences
@@ -224,14 +234,18 @@ class CommitLog:
                 # watermark now lies in the future.
                 await self._pods.relist()
                 break
-        inherited = [intent for intent in self._stored.log.intents if self._pods.unchanged(intent)]
-        for intent in inherited:
-            self.add(intent)
-        return inherited
+        delegated = set(self._stored.log.delegated)
+        for intent in self._stored.log.intents:
+            self.add(intent, delegated=intent.uid in delegated)
+            self.settle(intent.uid)
+        return list(self.open.values())
 
-    def add(self, intent: Intent) -> None:
+    def add(self, intent: Intent, *, delegated: bool = False) -> None:
         self.open[intent.uid] = intent
         self._bytes += intent.size
+        if delegated:
+            self.delegated.add(intent.uid)
+            self._bytes += _mark_size(intent.uid)
 
     def open_group(self, group: OpenGroup) -> None:
         self.groups[group.name] = group
@@ -243,20 +257,29 @@ class CommitLog:
     def settle(self, uid: str) -> Intent | None:
         """Close the pod's intent if the watch has shown it changed or gone."""
         intent = self.open.get(uid)
-        if intent is None or self._pods.unchanged(intent):
+        may_land = self._pods.bindable if uid in self.delegated else self._pods.unchanged
+        if intent is None or may_land(intent):
             return None
-        self._bytes -= intent.size
-        return self.open.pop(uid)
+        return self._close(uid)
 
     def abandon(self, uid: str) -> None:
         """Close the intent of a pod that cannot be fenced. Safe only if no bind is on its way."""
-        self._bytes -= self.open.pop(uid).size
+        self._close(uid)
+
+    def _close(self, uid: str) -> Intent:
+        intent = self.open.pop(uid)
+        self._bytes -= intent.size
+        if uid in self.delegated:
+            self.delegated.remove(uid)
+            self._bytes -= _mark_size(uid)
+        return intent
 
     async def commit(self) -> None:
         """Write the open intents. Their binds may be sent once this returns."""
         log = replace(
             self._stored.log,
-            format=2 if self.groups else 1,
+            format=2 if self.groups or self.delegated else 1,
+            delegated=tuple(sorted(self.delegated)),
             groups=tuple(self.groups.values()),
             intents=tuple(self.open.values()),
             watermark=self._pods.watermark,

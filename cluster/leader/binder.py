@@ -14,9 +14,11 @@ from functools import partial
 from opentelemetry.trace import SpanKind
 
 from cluster.coordination.commit_log import Intent
+from cluster.extenders.verbs import Extenders
 from cluster.kube.client import ApiError, retried
 from cluster.leader import fencer
 from cluster.leader.attempt import Attempt
+from cluster.leader.delegated_binds import DelegatedBinds
 from cluster.leader.fencer import Fence, Fencer
 from cluster.leader.scope import Scope
 from cluster.leader.services import Services
@@ -39,6 +41,7 @@ class Binding:
     opened: float = field(default_factory=time.monotonic)
     # When a bind last went without a clear answer, so that it may still take effect.
     in_doubt_at: float | None = None
+    delegated: bool = False
     error: str = ""
     settled: bool = False
 
@@ -51,7 +54,9 @@ def annotations_for(pod: Pod, epoch: int, trace_id: str) -> dict[str, str]:
 
 
 class Binder:
-    def __init__(self, services: Services, window: Window, fencer: Fencer, scope: Scope) -> None:
+    def __init__(
+        self, services: Services, window: Window, fencer: Fencer, extenders: Extenders, scope: Scope
+    ) -> None:
         self.bindings: dict[str, Binding] = {}  # by pod UID, oldest first
         # When the API server said that a pod had changed, for those that the watch has yet to show.
         self.unseen: dict[str, float] = {}
@@ -61,25 +66,34 @@ class Binder:
         self._metrics = services.metrics
         self._window = window
         self._fencer = fencer
+        self._delegated = DelegatedBinds(services, extenders)
         self._scope = scope
         per_namespace = max(_SLOTS, window.largest_allowance)
         self._queue = WriteQueue(scope, slots=_SLOTS, per_namespace=per_namespace)
 
-    def bind(self, intent: Intent, attempt: Attempt, epoch: int) -> asyncio.Future[None]:
+    def bind(
+        self, intent: Intent, attempt: Attempt, epoch: int, *, delegated: bool
+    ) -> asyncio.Future[None]:
         """Only for an intent that is in the Lease."""
+        if delegated:
+            binding = self.bindings[intent.uid] = Binding(intent, attempt, {}, delegated=True)
+            return self._scope.create_task(self._delegate(binding))
         annotations = annotations_for(attempt.pod, epoch, attempt.trace.id)
         binding = self.bindings[intent.uid] = Binding(intent, attempt, annotations)
         return self._queue.submit(
             intent.namespace, partial(self._bind, binding), partial(self._overdue, binding)
         )
 
-    def inherit(self, intent: Intent) -> None:
-        self.bindings[intent.uid] = Binding(intent, None, {}, in_doubt_at=time.monotonic())
+    def inherit(self, intent: Intent, *, delegated: bool) -> None:
+        self.bindings[intent.uid] = Binding(
+            intent, None, {}, in_doubt_at=time.monotonic(), delegated=delegated
+        )
 
     def give_up_inherited(self) -> None:
         for binding in self.bindings.values():
             if binding.attempt is None:
-                self._scope.create_task(self._give_up(binding))
+                end = self._see_through if binding.delegated else self._give_up
+                self._scope.create_task(end(binding))
 
     def settle(self, uid: str) -> Binding | None:
         self.unseen.pop(uid, None)
@@ -87,6 +101,14 @@ class Binder:
             binding.settled = True
             self._window.closed(binding.intent)
         return binding
+
+    async def _delegate(self, binding: Binding) -> None:
+        await self._delegated.send(binding)
+        self._scope.create_task(self._see_through(binding))
+
+    async def _see_through(self, binding: Binding) -> None:
+        if not await self._delegated.see_through(binding):
+            self._abandon(binding)
 
     async def _bind(self, binding: Binding) -> None:
         if not await self._try_to_bind(binding):
@@ -165,11 +187,11 @@ class Binder:
     def _abandon(self, binding: Binding) -> None:
         if binding.in_doubt_at is not None:
             _log.error(
-                "Freeing the room of %s on %s after %g s without a fence. If its bind is still on "
-                "its way, it can overcommit that node.",
+                "Freeing the room of %s on %s after %.0f s without a fence. If its bind is still "
+                "on its way, it can overcommit that node.",
                 binding.intent.key,
                 binding.intent.node,
-                fencer.WAIT_FOR_LATE_BINDS,
+                time.monotonic() - binding.in_doubt_at,
             )
         self.abandoned.append(binding)
         self._cache.interrupt_wait()

@@ -174,6 +174,10 @@ class Cache:
             pod and (pod.uid, pod.resource_version) == (intent.uid, intent.resource_version)
         )
 
+    def bindable(self, intent: Intent) -> bool:
+        pod = self.pod(intent.key)
+        return bool(pod and pod.uid == intent.uid and not (pod.node_name or pod.terminating))
+
     def unbound(self) -> Iterable[Intent]:
         # A plugin's gate may have been open for an earlier leader. The API server's cannot.
         held_back = (pod for pod in self.gated.values() if not pod.gated)

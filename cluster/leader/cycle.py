@@ -21,7 +21,8 @@ from cluster.leader.scope import Scope
 from cluster.leader.services import Services
 from cluster.observe.pod_trace import PodTrace
 from workers import __version__
-from workers.engine import Decision, Failed, Placed, Unschedulable
+from workers.engine import Asking, Decision, Failed, Placed, Question, Unschedulable
+from workers.framework.extenders import binder_for
 from workers.model import Pod
 from workers.outage import describe
 from workers.state.overrun import Overrun
@@ -52,6 +53,7 @@ class Cycle:
         self._services = services
         self._cache = services.cache
         self._metrics = services.metrics
+        self._extenders = services.settings.config.extenders
         self._log = log
         self._commit = commit
         self._queues = queues
@@ -97,6 +99,7 @@ class Cycle:
         timeout = min(intake.exchange_in(), WINDOW_PATIENCE)
         if intake.room():
             timeout = 0 if self._outcomes.slow_lane.pods or self._outcomes.go_first else timeout
+            timeout = 0 if self._outcomes.questions.any_due else timeout
             timeout = min(timeout, self._outcomes.waits.check_in())
         if self._log.outdated and time.monotonic() - intake.scheduled_at > _TIDY_LOG_AFTER:
             await self._commit()
@@ -115,7 +118,7 @@ class Cycle:
 
     def _finish_waits(self) -> list[Attempt]:
         placed = []
-        for wait in self._outcomes.waits.finished(self._may_bind_in) if self.intake.room() else ():
+        for wait in self._outcomes.waits.finished(self._may_bind) if self.intake.room() else ():
             if wait.error:
                 self._outcomes.failed(wait.attempt, wait.error)
             else:
@@ -125,10 +128,19 @@ class Cycle:
 
     def _open(self, attempt: Attempt, placed: Placed) -> None:
         self._outcomes.groups.opening(attempt.pod, placed.group)
-        self._window.open(intent_for(attempt.pod, placed.node))
+        intent = intent_for(attempt.pod, placed.node)
+        if self._is_delegated(attempt.pod):
+            self._window.open_delegated(intent)
+        else:
+            self._window.open(intent)
 
-    def _may_bind_in(self, namespace: str) -> bool:
-        return not self._log.full and self._window.free_for(namespace) > 0
+    def _is_delegated(self, pod: Pod) -> bool:
+        return bool(self._extenders and binder_for(pod, self._extenders))
+
+    def _may_bind(self, pod: Pod) -> bool:
+        if self._is_delegated(pod):
+            return not self._log.full and self._window.free_for_delegated > 0
+        return not self._log.full and self._window.free_for(pod.namespace) > 0
 
     async def _decide(self, attempts: list[Attempt]) -> list[Attempt]:
         """Returns the attempts that now have an intent.
@@ -156,7 +168,8 @@ class Cycle:
                 self.intake.put_back(attempts)
             return []
         with self._stage("place"):
-            return await self._place(attempts, engine.transactions(batch, answers), planned_in)
+            transactions = engine.transactions(batch, answers, ask_extenders=True)
+            return await self._place(attempts, transactions, planned_in)
 
     async def _place(
         self, attempts: list[Attempt], transactions: Iterator[list[Decision]], planned_in: float
@@ -198,6 +211,9 @@ class Cycle:
         self, decisions: list[Decision], undecided: dict[str, Attempt], placed: list[Attempt]
     ) -> bool:
         """False if that met a bug."""
+        if isinstance(decisions[0], Asking):
+            self._ask(decisions[0].question, decisions, undecided)
+            return True
         sound, refused = True, []
         together = self._outcomes.waits.holds_back(decisions)
         for decision in decisions:
@@ -212,6 +228,13 @@ class Cycle:
                 sound = False
         self._outcomes.decided(decisions, refused)
         return sound
+
+    def _ask(
+        self, question: Question, decisions: list[Decision], undecided: dict[str, Attempt]
+    ) -> None:
+        pods = [decision.pod for decision in decisions]
+        attempts = [undecided.pop(p.uid) if p.uid in undecided else self._draw_in(p) for p in pods]
+        self._outcomes.questions.ask(question, attempts)
 
     def _draw_in(self, pod: Pod) -> Attempt:
         """For a member of a group that was decided with the others, wherever it was waiting."""
@@ -236,7 +259,8 @@ class Cycle:
         self._metrics.algorithm_seconds.observe(time.time() - attempt.started)
         if isinstance(decision, Placed):
             record = self._outcomes.placed(attempt, decision)
-            if wait or (decision.group and not self._may_bind_in(attempt.pod.namespace)):
+            outside_the_batch_limit = decision.group or self._is_delegated(attempt.pod)
+            if wait or (outside_the_batch_limit and not self._may_bind(attempt.pod)):
                 self._outcomes.waits.begin(attempt, decision, record)
                 return False
             self._open(attempt, decision)
@@ -259,9 +283,9 @@ class Cycle:
         now, epoch, binds = time.time(), self._log.epoch, []
         for attempt in placed:
             attempt.trace.span("commit", attempt.decided, now)
-            binds.append(
-                self._outcomes.binder.bind(self._log.open[attempt.pod.uid], attempt, epoch)
-            )
+            intent = self._log.open[attempt.pod.uid]
+            delegated = intent.uid in self._log.delegated
+            binds.append(self._outcomes.binder.bind(intent, attempt, epoch, delegated=delegated))
         self._scope.create_task(self._time_binds(binds, now))
 
     async def _time_binds(self, binds: list[asyncio.Future[None]], started: float) -> None:

@@ -25,6 +25,7 @@ def refresh(services: Services, term: Term | None, stale: dict[str, float]) -> N
     waiting = len(term.outcomes.waits.by_uid) if term else 0
     metrics.pending.labels("waiting").set(waiting)
     metrics.oldest_waiting.set(term.outcomes.waits.oldest() if term else 0)
+    metrics.awaiting_extenders.set(len(term.outcomes.questions.pods) if term else 0)
     metrics.unschedulable.clear()
     for labels, count in (term.outcomes.parked_by_plugin() if term else {}).items():
         metrics.unschedulable.labels(*labels).set(count)

@@ -80,6 +80,13 @@ class Intake:
         return min(due, self._queues.ready_in()) if self.room() else due
 
     async def next_pods(self) -> list[tuple[str, History]]:
+        """Those that have waited for extenders come first: a reply only gets older."""
+        pods = await self._next_in_queues()
+        if not (self._outcomes.questions.any_due and self.room()):
+            return pods
+        return [entry for entry in self._outcomes.questions.due() if not self._defer(*entry)] + pods
+
+    async def _next_in_queues(self) -> list[tuple[str, History]]:
         """The queue's next pods, and deferred ones whose turn has come. Neither starves."""
         if self._outcomes.go_first:
             return await self._unfinished_groups()

@@ -10,6 +10,8 @@ from msgspec.structs import replace
 
 from cluster.coordination.commit_log import CommitLog
 from cluster.coordination.queues import History, Queues, RecordedDecision
+from cluster.extenders.objects import WholeObjects
+from cluster.extenders.verbs import Extenders
 from cluster.leader.attempt import Attempt
 from cluster.leader.binder import Binder, Binding
 from cluster.leader.cache import for_seconds
@@ -17,6 +19,7 @@ from cluster.leader.conditions import Conditions, Wanted
 from cluster.leader.fencer import Fencer
 from cluster.leader.groups import Groups
 from cluster.leader.preemption import EvictionFailed, Evictor, Nominee
+from cluster.leader.questions import Questions
 from cluster.leader.scope import Scope
 from cluster.leader.services import Services
 from cluster.leader.slow_lane import SlowLane
@@ -43,7 +46,10 @@ class Outcomes:
         self, services: Services, log: CommitLog, queues: Queues, fencer: Fencer, scope: Scope
     ) -> None:
         self.window = Window(log, services.settings.max_intents)
-        self.binder = Binder(services, self.window, fencer, scope)
+        objects = WholeObjects(services.client, services.cache.engine)
+        self.extenders = Extenders(services.settings.config.extenders, objects, services.metrics)
+        self.questions = Questions(services, self.extenders, scope)
+        self.binder = Binder(services, self.window, fencer, self.extenders, scope)
         self.conditions = Conditions(services, scope)
         self.waits = Waits(services, queues, self.conditions, scope)
         self.slow_lane = SlowLane()
@@ -70,10 +76,16 @@ class Outcomes:
         return uid in self._log.open or uid in self.waits.by_uid or self._is_deferred(uid)
 
     def _is_deferred(self, uid: object) -> bool:
-        return uid in self.window.deferred or uid in self.slow_lane.pods
+        return (
+            uid in self.window.deferred or uid in self.slow_lane.pods or uid in self.questions.pods
+        )
 
     def undefer(self, uid: str) -> History | None:
-        return self.window.deferred.pop(uid, None) or self.slow_lane.pods.pop(uid, None)
+        return (
+            self.window.deferred.pop(uid, None)
+            or self.slow_lane.pods.pop(uid, None)
+            or self.questions.pods.pop(uid, None)
+        )
 
     def parked_by_plugin(self) -> Counter[tuple[str, str]]:
         return Counter((name, pod.profile) for pod in self._parked.values() for name in pod.plugins)
@@ -149,6 +161,7 @@ class Outcomes:
         self.waits.drop(pod.uid)
         self._engine.release(pod.uid)
         self._engine.clear_nomination(pod.uid)
+        self._engine.forget_replies(pod.uid)
         self._queues.fail(pod.uid, attempt.history)
         if not attempt.decided:
             attempt.decide(self._log.epoch, {"berth.result": "error"}, message)
@@ -242,6 +255,7 @@ class Outcomes:
             self._engine.release(uid)
         self._queues.drop(uid)
         self.undefer(uid)
+        self._engine.forget_replies(uid)
         self._preempting.pop(uid, None)
         self.popped(uid)
         self.conditions.forget(uid)

@@ -94,6 +94,7 @@ class Term:
         finally:
             cache.on_pod = None
             cache.engine.reset()
+            await self.outcomes.extenders.close()
 
     async def _lead(self) -> None:
         await self._take_over()
@@ -120,7 +121,7 @@ class Term:
             for intent in inherited:
                 if pod := services.cache.pod(intent.key):
                     services.cache.engine.reserve(pod, intent.node)
-                self.outcomes.binder.inherit(intent)
+                self.outcomes.binder.inherit(intent, delegated=intent.uid in self.log.delegated)
             services.cache.on_pod = self.outcomes.pod_changed
             self.outcomes.take_over()
             with _tracer.start_as_current_span("reconcile"):

@@ -22,7 +22,7 @@ from cluster.leader.services import Services
 from cluster.leader.write_queue import WriteQueue
 from workers.engine import Decision, Placed
 from workers.framework.points import Failure, Waiting
-from workers.model import kubernetes_minor
+from workers.model import Pod, kubernetes_minor
 from workers.model.version import NOMINATION_BEFORE_BIND
 from workers.outage import describe
 from workers.state.containers import SetsByKey
@@ -118,14 +118,14 @@ class Waits:
         if placed.writes:
             self._writes.submit(pod.namespace, partial(self._write, wait))
 
-    def finished(self, may_bind_in: Callable[[str], bool]) -> Iterator[Wait]:
+    def finished(self, may_bind: Callable[[Pod], bool]) -> Iterator[Wait]:
         """Waits that are over, with an error or with the pod, as it is now, still fitting."""
         if self.check_in() > 0:
             return
         self._checked_at = time.monotonic()
         for uid in list(self.by_uid):
             wait = self.by_uid[uid] = self.by_uid.pop(uid)
-            if self._is_over(wait, may_bind_in):
+            if self._is_over(wait, may_bind):
                 if wait.error:
                     self.drop(uid)
                 else:
@@ -135,7 +135,7 @@ class Waits:
             if time.monotonic() - self._checked_at > _CHECK_FOR_AT_MOST:
                 break
 
-    def _is_over(self, wait: Wait, may_bind_in: Callable[[str], bool]) -> bool:
+    def _is_over(self, wait: Wait, may_bind: Callable[[Pod], bool]) -> bool:
         pod = wait.attempt.pod
         progress = Failure(wait.error) if wait.error else self._engine.pre_bind(pod.uid)
         if isinstance(progress, Failure):
@@ -148,7 +148,7 @@ class Waits:
             if wait.group in self._unready:
                 self._nominate(wait)
                 return False
-            if self._nomination_is_due(wait) or not may_bind_in(pod.namespace):
+            if self._nomination_is_due(wait) or not may_bind(pod):
                 return False
             if problem := self._engine.recheck(pod.uid):
                 wait.error = f"after waiting, the pod no longer fits {wait.placed.node}: {problem}"

@@ -22,6 +22,7 @@ _log = logging.getLogger("berth")
 _ONE_NAMESPACE = 1.5
 _ALL_NAMESPACES = 3
 _LEAST_ALLOWANCE = 8  # intents, so that every namespace gets on
+_DELEGATED = 128  # intents. They are outside the window, which a slow extender would fill.
 _TOP_UP_EVERY = 0.25
 _REPORT_EVERY = 60.0
 
@@ -56,6 +57,10 @@ class Window:
     def slow_namespaces(self) -> list[str]:
         return list(self._overdue)
 
+    @property
+    def free_for_delegated(self) -> int:
+        return _DELEGATED - len(self._log.delegated)
+
     def free_for(self, namespace: str) -> int:
         if namespace in self._overdue:
             return self._allowance() - self._open[namespace]
@@ -65,6 +70,9 @@ class Window:
         self._log.add(intent)
         self._own.add(intent.uid)
         self._open[intent.namespace] += 1
+
+    def open_delegated(self, intent: Intent) -> None:
+        self._log.add(intent, delegated=True)
 
     def closed(self, intent: Intent) -> None:
         if intent.uid not in self._own:

@@ -75,6 +75,17 @@ class Metrics:
             _doubling(0.01, 20),
             "attempts",
         )
+        self.extender_seconds = histogram(
+            "berth_extender_call_duration_seconds",
+            "Calls of extenders.",
+            _doubling(0.001, 16),
+            "extender",
+            "verb",
+            "result",
+        )
+        self.awaiting_extenders = gauge(
+            "berth_pods_awaiting_extenders", "Pods that wait for a reply, or for their turn to ask."
+        )
         self.pod_attempts = histogram(
             "scheduler_pod_scheduling_attempts", "Attempts that a bound pod took.", _doubling(1, 5)
         )

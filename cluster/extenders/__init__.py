@@ -1,0 +1,1 @@
+"""Talks to scheduler extenders, in kube-scheduler's wire format."""
