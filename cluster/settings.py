@@ -53,6 +53,7 @@ class Settings:
         return {
             "profiles": config.fingerprint,
             "plugin versions": ", ".join(plugins),
+            "extenders": ", ".join(extender.url_prefix for extender in config.extenders),
             "backoff": f"{config.initial_backoff:g} to {config.max_backoff:g} s",
             "--tie-break": config.tie_break,
             "--lease-namespace": self.lease_namespace,

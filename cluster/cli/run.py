@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from cluster import launch
 from cluster.cli import shared
 from cluster.cli.options import ConfigFile, Kubeconfig, RedisUrl, SchedulerName, fail, option
+from cluster.extenders.client import ExtenderError, tls_context
 from cluster.kube.credentials import Credentials, CredentialsError
 from cluster.observe import logs
 from cluster.observe.logs import LogFormat, LogLevel
@@ -107,10 +108,12 @@ def command(
             jaeger_url=jaeger_url.rstrip("/"),
         )
         credentials = Credentials(kubeconfig or loaded.kubeconfig)
+        for extender in loaded.config.extenders:
+            tls_context(extender)  # so that a bad certificate is reported now, not by the leader
         probes = shared.listener("--listen", listen, 10261)
         page = shared.listener("--ui-listen", ui_listen, 10262)
         for warning in loaded.warnings:
             logging.getLogger("berth").warning("%s", warning)
         launch.run(settings, credentials, probes, page)
-    except (SettingsError, CredentialsError, Refused) as error:
+    except (SettingsError, CredentialsError, ExtenderError, Refused) as error:
         fail(str(error))

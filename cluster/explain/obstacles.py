@@ -12,6 +12,8 @@ def obstacles(found: Explanation) -> Iterator[Section]:
     if found.feasible:
         where = f"{found.feasible:,} of {counted(found.nodes, 'node')}"
         yield Section("As things stand", [f"{where} can take it: it {found.message}."])
+    if found.details:
+        yield Section("Also", list(found.details))
     if found.rules:
         rows = [
             (

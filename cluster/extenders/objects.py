@@ -25,7 +25,10 @@ class WholeObjects:
     async def pod(self, pod: Pod) -> Object | None:
         """None if it is gone."""
         found = await self._read(pod)
-        return found if found and found["metadata"]["uid"] == pod.uid else None
+        if found is None or found["metadata"]["uid"] != pod.uid:
+            return None
+        found["metadata"].pop("managedFields", None)  # kube-scheduler drops them, of pods only
+        return found
 
     async def pods(self, pods: Iterable[Pod]) -> list[Object]:
         found = await asyncio.gather(*(self.pod(pod) for pod in pods))
@@ -68,5 +71,4 @@ def _trimmed(obj: Object) -> Object:
     """As in kube-scheduler's cache."""
     obj.pop("kind", None)
     obj.pop("apiVersion", None)
-    obj["metadata"].pop("managedFields", None)
     return obj

@@ -128,7 +128,7 @@ class Scene:
 
     def clear(self):
         for kind in wipe.NAMESPACED + wipe.CLUSTER_WIDE:
-            if kind != "Lease":
+            if kind != "Lease" and (kind not in wipe.OPTIONAL or wipe.serves(self.api, kind)):
                 wipe.remove_all(self.api, kind)
         self.wait_seen(*KINDS)
 

@@ -6,9 +6,10 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, structs
 
-from workers.config import arguments, documents, plugin_sets, selectors
+from workers.config import arguments, documents, extenders, plugin_sets, selectors
 from workers.config.errors import FieldError, FieldPath, InputError, printable, quote, spell
-from workers.config.validation import NOT_EMPTY, Count, Fields, Positive, check, convert
+from workers.config.extenders import WrittenExtender
+from workers.config.validation import NOT_EMPTY, Count, Duration, Fields, Positive, check, convert
 from workers.engine import Profile, SchedulerConfig, default_config
 
 MAX_BYTES = 2**20
@@ -36,18 +37,12 @@ class Loaded:
     config: SchedulerConfig
     warnings: list[str]
     text: str
+    """The configuration, less any private key."""
     kubeconfig: Path | None = None
     """clientConnection.kubeconfig, for when no flag names one."""
 
 
 _Percentage = Annotated[int, Meta(ge=0, le=100)]
-_Duration = Annotated[
-    str,
-    Meta(
-        pattern=r"\A(0|(([0-9]+(\.[0-9]*)?|\.[0-9]+)(ns|us|µs|ms|s|m|h))+)\Z",
-        description="a duration like 15s",
-    ),
-]
 
 
 class _PluginConfig(Fields, frozen=True):
@@ -72,9 +67,9 @@ class _ClientConnection(Fields, frozen=True):
 
 class _LeaderElection(Fields, frozen=True):
     leader_elect: bool = True
-    lease_duration: _Duration | None = None
-    renew_deadline: _Duration | None = None
-    retry_period: _Duration | None = None
+    lease_duration: Duration | None = None
+    renew_deadline: Duration | None = None
+    retry_period: Duration | None = None
     resource_lock: str = ""
     resource_name: str = ""
     resource_namespace: str = ""
@@ -90,7 +85,7 @@ class _Configuration(_Header, frozen=True):
     pod_initial_backoff_seconds: Positive | None = None
     pod_max_backoff_seconds: Positive | None = None
     client_connection: _ClientConnection = _ClientConnection()
-    extenders: tuple[Any, ...] = ()
+    extenders: tuple[WrittenExtender, ...] = ()
     parallelism: Positive | None = None
     percentage_of_nodes_to_score: _Percentage | None = None
     leader_election: _LeaderElection | None = None
@@ -131,19 +126,14 @@ def loads(text: str, scheduler_name: str = "berth", *, source: str = "configurat
     except FieldError as fault:
         raise ConfigError(str(found[0].error(fault))) from None
     kubeconfig = checked.client_connection.kubeconfig
+    text = extenders.without_keys(text, written)
     return Loaded(config, warnings, text, Path(kubeconfig) if kubeconfig else None)
 
 
 def _checked(written: Any) -> _Configuration:
     # The header comes first: in another kind of file, every field would be unknown.
     check(written, _Header, unknown=lambda path, known: None)
-    checked = convert(written, _Configuration)
-    if checked.extenders:
-        raise FieldError(
-            ("extenders",),
-            "not supported, and ignoring them would change placement; write a plugin instead",
-        )
-    return checked
+    return convert(written, _Configuration)
 
 
 def _read(
@@ -167,8 +157,10 @@ def _read(
     if connection.burst and not qps:
         warn(("clientConnection", "burst"), "without a positive qps there is no rate limit")
 
+    profiles = _profiles(checked.profiles or (_Profile(),), written, scheduler_name, warn)
     return SchedulerConfig(
-        profiles=_profiles(checked.profiles or (_Profile(),), written, scheduler_name, warn),
+        profiles=extenders.ignore_resources(profiles, checked.extenders, warn),
+        extenders=extenders.read(checked.extenders),
         initial_backoff=initial,
         max_backoff=longest,
         qps=qps,

@@ -24,6 +24,14 @@ INT32_MAX = 2**31 - 1
 Count = Annotated[int, Meta(ge=0, le=INT32_MAX)]
 Positive = Annotated[int, Meta(ge=1, le=INT32_MAX)]
 NOT_EMPTY = Meta(min_length=1)
+Duration = Annotated[
+    str,
+    Meta(
+        pattern=r"\A(0|(([0-9]+(\.[0-9]*)?|\.[0-9]+)(ns|us|µs|ms|s|m|h))+)\Z",
+        description="a duration like 15s",
+    ),
+]
+_SECONDS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1.0, "m": 60.0, "h": 3600.0}
 
 # YAML 1.1, as Kubernetes reads it.
 _BOOLEANS = dict.fromkeys(("true", "yes", "on", "y"), True) | dict.fromkeys(
@@ -49,6 +57,12 @@ _EXPECTED: dict[type[inspect.Type], str] = {
 
 class Fields(Struct, frozen=True, kw_only=True, rename="camel"):
     """A mapping with fixed field names, spelt as Kubernetes spells them."""
+
+
+def seconds(duration: str) -> float:
+    """Of a valid `Duration`."""
+    parts = re.findall(r"([0-9.]+)([^0-9.]+)", duration)
+    return sum(float(number) * _SECONDS[unit] for number, unit in parts)
 
 
 def refuse_unknown(path: FieldPath, known: Collection[str]) -> None:

@@ -13,6 +13,11 @@ from workers.engine import DEFAULT_FILTERS, DEFAULT_SCORES, default_config
 HEADER = "apiVersion: kubescheduler.config.k8s.io/v1\nkind: KubeSchedulerConfiguration\n"
 
 
+def extenders(*fields):
+    entries = (f"{{urlPrefix: 'http://127.0.0.1:1', {each}}}" for each in fields)
+    return f"extenders: [{', '.join(entries)}]"
+
+
 def plugins(text):
     return f"profiles: [{{plugins: {text}}}]"
 
@@ -226,6 +231,13 @@ INVALID = [
         "profiles: [{pluginConfig: [{name: NodeAffinity}, {name: NodeAffinity}]}]",
         "configured twice",
     ),
+    (extenders("prioritizeVerb: p"), "weight: must be positive"),
+    (extenders("bindVerb: b", "bindVerb: b"), "only one extender may bind"),
+    (extenders("managedResources: [{name: cpu}]"), "not an extended resource"),
+    (extenders("managedResources: [{name: a.io/b}, {name: a.io/b}]"), "managed twice"),
+    (extenders("httpTimeout: 5"), "a duration like"),
+    (extenders("enableHttps: true"), 'did you mean "enableHTTPS"'),
+    (extenders("tlsConfig: {caData: '-----BEGIN'}"), "caData: is not base64"),
 ]
 
 
@@ -239,7 +251,8 @@ def test_what_kube_scheduler_refuses_is_refused(kube_scheduler, text, message):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (HEADER + "extenders: [{urlPrefix: x}]", "extenders: not supported"),
+        (HEADER + "extenders: [{urlPrefix: x}]", r"extenders\[0\].urlPrefix: is not a URL"),
+        (HEADER + "extenders: [{urlPrefix: 'http://u:p@x'}]", "must hold no user or password"),
         (HEADER + plugins("{score: {disabled: [{name: Imagelocality}]}}"), '"ImageLocality"'),
         (HEADER + plugins("{preBind: {disabled: [{name: '*'}]}}"), "VolumeBinding must be enabled"),
         (HEADER + args("NodeResourceFit", "{}"), 'did you mean "NodeResourcesFit"'),
@@ -286,3 +299,25 @@ def test_a_field_without_effect_is_warned_about_and_changes_nothing(text, path):
     [warning] = loaded.warnings
     assert f"{path} has no effect: " in warning
     assert loaded.config.fingerprint == default_config().fingerprint
+
+
+def test_extenders_are_read_as_kube_scheduler_reads_them(kube_scheduler):
+    text = extenders(
+        "filterVerb: f, ignorable: true, httpTimeout: 1m0.5s, enableHTTPS: true",
+        "bindVerb: b, managedResources: [{name: a.io/x, ignoredByScheduler: true}, {name: a.io/y}]",
+    )
+    assert kube_scheduler(text) is not None
+    loaded = loads(HEADER + text + "\n" + args("NodeResourcesFit", "{ignoredResources: [a.io/z]}"))
+    binder, ignorable = loaded.config.extenders
+    assert (binder.timeout, binder.tls.insecure) == (5, False)
+    assert (ignorable.timeout, ignorable.tls.insecure) == (60.5, True)
+    fit = loaded.config.profiles["berth"].args["NodeResourcesFit"]
+    assert fit.ignored_resources == ("a.io/x",)
+    assert "a.io/z has no effect" in loaded.warnings[0]
+
+
+def test_an_extenders_key_is_not_in_the_text_that_replicas_publish():
+    loaded = loads(HEADER + extenders("bindVerb: b, weight: 2, tlsConfig: {keyData: c2VjcmV0}"))
+    assert loaded.config.extenders[0].tls.key_data == b"secret"
+    assert "c2VjcmV0" not in loaded.text and "secret" not in repr(loaded.config)
+    assert loads(loaded.text).config.extenders[0].weight == 2
