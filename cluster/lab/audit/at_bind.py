@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Iterator
 
 from cluster.lab.audit import on_node
 from cluster.lab.audit.between_pods import BetweenPods
+from cluster.lab.audit.devices import DeviceChecks
 from cluster.lab.audit.history import NEVER, History
 from cluster.lab.audit.profiles import DEFAULT, Profiles
 from cluster.lab.audit.quotas import QuotaBinds
@@ -40,24 +41,29 @@ class BindChecks:
         ]
         logged = [decision for decision in decisions if self._must_be_logged(decision)]
         quotas = QuotaBinds(history, placements)
+        devices = DeviceChecks(history)
         found = [
             *on_node.check_binds(history, placements),
             *BetweenPods(history, placements).check_binds(),
             *quotas.check_binds(),
+            *devices.check_allocations(),
+            *devices.check_binds(decisions),
             *self._unlogged(logged),
         ]
         # Two pods that avoid each other are one mistake, not one for each direction.
         once = {(each.check, each.subject, each.at): each for each in reversed(found)}
         self.violations = sorted(once.values(), key=lambda each: (each.at, each.check))
 
+        scopes = _APPLIES | {Check.QUOTA: quotas.applies, Check.CLAIMS: devices.applies}
         self.judged = {
             check: sum(
                 bool(applies(decision)) and check not in decision.profile.unchecked
                 for decision in decisions
             )
-            for check, applies in (_APPLIES | {Check.QUOTA: quotas.applies}).items()
+            for check, applies in scopes.items()
         }
         self.judged[Check.COMMIT_LOG] = len(logged)
+        self.judged[Check.DEVICES] = devices.allocations
         self.notes = []
         if unordered := sum(
             bool(decision.stay.pod.rules.spread or decision.stay.pod.rules.affinity)

@@ -90,8 +90,10 @@ class EndState:
             return Violation(Check.LOST_POD, pod.key, "it waits for a gang that has its members")
         if self._queued is not None and uid not in self._queued:
             return Violation(Check.LOST_POD, pod.key, "it is pending, but in no queue")
-        if pod.needs_devices and pod.reason:
+        if self._cluster.devices.may_wait(pod):
             return None
+        if pod.reason == "SchedulerError" and self._cluster.devices.wanted(pod) is None:
+            return None  # one of its selectors may be at fault
         if pod.reason not in REFUSALS and not self._waits_for_volumes(pod):
             state = (
                 f"it stays at {pod.reason}" if pod.reason else "it has no PodScheduled condition"
@@ -116,8 +118,8 @@ class EndState:
             return "they are members of gangs"
         if self.gangs.may_keep_room:
             return "room may be kept for a gang that has waited long"
-        if pod.needs_devices:
-            return "they have resourceClaims"
+        if self._cluster.devices.wanted(pod) is None:
+            return "their ResourceClaims ask for more than a number of one driver's free devices"
         if not self._cluster.can_judge(pod):
             return "their volumes are unbound, or not CSI volumes"
         return self._profiles[pod.scheduler].unknown_rule(pod)

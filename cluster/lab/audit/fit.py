@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cluster.lab.audit import resources
+from cluster.lab.audit.devices import DeviceRoom
 from cluster.lab.audit.domains import Matcher
 from cluster.lab.audit.history import History
 from cluster.lab.audit.objects import Pod, Volume
@@ -44,6 +45,7 @@ class Cluster:
             if not pod.node and name in history.claims.current
         }
         self._claims_in_use = {claim for pod in live if pod.node for claim in pod.claims}
+        self.devices = DeviceRoom(history)
         self._matcher = Matcher(history, self._placed)
         self._free = cache(self._free_amounts)
         self._count = cache(self._count_by_domain)
@@ -64,6 +66,7 @@ class Cluster:
             pod.rules,
             pod.ports,
             pod.claims,
+            pod.device_claims,
             pod.priority,
             pod.nominated and pod.key,
         )
@@ -80,6 +83,7 @@ class Cluster:
         tests: list[_Test] = [
             profile.admits,
             *self._node_tests(pod),
+            self.devices.test_for(pod),
             *self._volume_tests(pod),
             *self._topology_tests(pod),
         ]
@@ -101,6 +105,7 @@ class Cluster:
             if other.priority >= pod.priority and other.key != pod.key
         }
         yield lambda node: node.name not in promised and node.name not in self._provisioning
+        yield lambda node: not self.devices.may_be_held(node)
         yield lambda node: not rules.objection(node) and rules.tolerates(node.conditions)
         yield lambda node: not port_clash(pod, self.pods_on[node.name])
 

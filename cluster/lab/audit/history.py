@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeVar
 
+from cluster.lab.audit.device_objects import DeviceClaim, DeviceClass, Slice
 from cluster.lab.audit.labels import Json, Labels
 from cluster.lab.audit.objects import READERS, Attachment, Claim, CommitLog, Pod, Quota, Volume
 from cluster.lab.audit.resources import Amounts
@@ -131,6 +132,9 @@ class History:
         self.volume_limits: Log[Amounts] = self.logs["CSINode"]
         self.attachments: Log[Attachment] = self.logs["VolumeAttachment"]
         self.quotas: Log[Quota] = self.logs["ElasticQuota"]
+        self.device_claims: Log[DeviceClaim] = self.logs["ResourceClaim"]
+        self.slices: Log[Slice] = self.logs["ResourceSlice"]
+        self.device_classes: Log[DeviceClass] = self.logs["DeviceClass"]
         self.unserved: set[str] = set()  # the kinds that the API server does not have
 
 

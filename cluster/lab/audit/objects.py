@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from cluster.lab.audit import device_objects
 from cluster.lab.audit.labels import Json, Labels, NodeSelector, node_selector
 from cluster.lab.audit.resources import Amounts, HostPort, amounts, host_ports, requests
 from cluster.lab.audit.rules import Rules, read_node, read_rules
@@ -25,6 +26,7 @@ class GroupName(NamedTuple):
 
 
 class Pod(NamedTuple):
+    uid: str
     key: str
     namespace: str
     labels: Labels
@@ -36,7 +38,7 @@ class Pod(NamedTuple):
     rules: Rules
     claims: tuple[str, ...]
     inline_disks: bool
-    needs_devices: bool
+    device_claims: tuple[str, ...]
     gated: bool
     terminating: bool
     finished: bool
@@ -58,6 +60,7 @@ def read_pod(pod: Json) -> Pod:
         if condition["type"] == "PodScheduled" and condition["status"] == "False"
     ]
     return Pod(
+        uid=meta.get("uid", ""),
         key=f"{namespace}/{meta['name']}",
         namespace=namespace,
         labels=labels,
@@ -75,7 +78,7 @@ def read_pod(pod: Json) -> Pod:
             if "ephemeral" in volume or "persistentVolumeClaim" in volume
         ),
         inline_disks=any(_INLINE_DISKS & volume.keys() for volume in volumes),
-        needs_devices=bool(spec.get("resourceClaims")),
+        device_claims=device_objects.claims_of(pod),
         gated=bool(spec.get("schedulingGates")),
         terminating="deletionTimestamp" in meta,
         finished=status.get("phase") in ("Succeeded", "Failed"),
@@ -257,4 +260,8 @@ READERS: dict[str, Callable[[Json], Any]] = {
     "Volcano PodGroup": read_group,
     "Kubernetes PodGroup": read_group,
     "ElasticQuota": read_quota,
+    "ResourceClaim": device_objects.read_device_claim,
+    "ResourceSlice": device_objects.read_slice,
+    "DeviceClass": device_objects.read_device_class,
+    "DeviceTaintRule": lambda rule: rule["metadata"]["name"],
 }

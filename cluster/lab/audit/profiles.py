@@ -19,12 +19,12 @@ _CHECKS_OF_FILTER = {
     "PodTopologySpread": (Check.SKEW,),
     "CapacityScheduling": (Check.QUOTA,),
     "Coscheduling": (Check.PARTIAL_GANG,),
+    "DynamicResources": (Check.CLAIMS,),
 }
 _FILTERS = _CHECKS_OF_FILTER.keys() | {"NodeAffinity", "NodeUnschedulable", "TaintToleration"}
 _KNOWN_PLUGINS = _FILTERS | {
     "DefaultBinder",
     "DefaultPreemption",
-    "DynamicResources",
     "GPUFragmentation",
     "ImageLocality",
     "NodeName",

@@ -82,8 +82,9 @@ class QuotaRoom:
         }
         self._used: defaultdict[str, Counter[str]] = defaultdict(Counter)
         for pod in history.pods.current.values() if self._quotas else ():
-            # A pod may hold room while its volumes are made.
-            holds_room = pod.node or pod.nominated or (pod.claims and not pod.reason)
+            # A pod may hold room while its volumes are made, or its devices prepared.
+            has_claims = pod.claims or pod.device_claims
+            holds_room = pod.node or pod.nominated or (has_claims and not pod.reason)
             if pod.namespace in self._quotas and holds_room and not pod.finished:
                 self._used[pod.namespace].update(pod.requests)
         self._all_used = resources.total(self._used.values())

@@ -22,6 +22,8 @@ _MEANING = {
     Check.SKEW: ("DoNotSchedule spread holds, in the order of decisions", "binds"),
     Check.AFFINITY: ("Required affinity holds, in the order of decisions", "binds"),
     Check.QUOTA: ("The namespace stays within its ElasticQuota's max", "binds"),
+    Check.DEVICES: ("No device, share or counter is given out twice", "allocations"),
+    Check.CLAIMS: ("The pod's ResourceClaims are allocated, in reach and reserved for it", "binds"),
     Check.COMMIT_LOG: ("An intent in the Lease announced the bind", "binds"),
     Check.OVERCOMMIT: ("At the end, no node is over its allocatable", "nodes"),
     Check.LOST_POD: ("At the end, every pod is bound or marked Unschedulable", "pods"),

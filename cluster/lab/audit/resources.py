@@ -51,6 +51,9 @@ def requests(spec: Json, status: Json) -> Amounts:
             starting = _largest(starting, _sum(sidecars, _asked(container)))
     total = _largest(starting, _sum(sidecars, *map(running, spec["containers"])))
     total = _sum(total | _asked(spec), _exact(spec.get("overhead")))
+    # An extended resource that a ResourceClaim serves is not the node's to give.
+    for mapping in (status.get("extendedResourceClaimStatus") or {}).get("requestMappings") or ():
+        total.pop(mapping["resourceName"], None)
     return {**_rounded(total), "pods": 1}
 
 

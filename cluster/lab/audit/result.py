@@ -21,6 +21,8 @@ class Check(StrEnum):
     SKEW = "skew"
     AFFINITY = "affinity"
     QUOTA = "quota"
+    DEVICES = "devices"
+    CLAIMS = "claims"
     COMMIT_LOG = "commit-log"
     OVERCOMMIT = "overcommit"
     LOST_POD = "lost-pod"

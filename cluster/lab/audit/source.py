@@ -53,6 +53,10 @@ def resources(lease_namespace: str, lease_name: str) -> list[Resource]:
         Resource("Volcano PodGroup", "/apis/scheduling.volcano.sh/v1beta1/podgroups"),
         Resource("Kubernetes PodGroup", "/apis/scheduling.k8s.io/v1beta1/podgroups"),
         Resource("ElasticQuota", "/apis/scheduling.x-k8s.io/v1alpha1/elasticquotas"),
+        Resource("ResourceClaim", "/apis/resource.k8s.io/v1/resourceclaims"),
+        Resource("ResourceSlice", "/apis/resource.k8s.io/v1/resourceslices"),
+        Resource("DeviceClass", "/apis/resource.k8s.io/v1/deviceclasses"),
+        Resource("DeviceTaintRule", "/apis/resource.k8s.io/v1/devicetaintrules"),
     ]
 
 
@@ -129,7 +133,7 @@ class Source:
 
 def _credentials(kubeconfig: Path | None) -> client.Configuration:
     settings = client.Configuration()
-    settings.connection_pool_maxsize = 16
+    settings.connection_pool_maxsize = 24
     chosen = str(kubeconfig or os.environ.get("KUBECONFIG", ""))
     if kubeconfig and not kubeconfig.is_file():
         raise AuditError(f"kubeconfig {kubeconfig} does not exist")

@@ -117,7 +117,8 @@ class Placements:
     def _add_unlogged(self, pending: list[Version[Pod]], bound: Stay | None) -> None:
         """Room that may have been reserved without ever reaching the commit log."""
         last = pending[-1]
-        if last.value.claims:  # it is reserved while its volumes are made, and committed later
+        if last.value.claims or last.value.device_claims:
+            # It is reserved while its claims are written, and committed later.
             node = bound.node if bound else ANYWHERE
             self.stays.append(Stay(last.value, node, NEVER, last.end, reserved=pending[0].start))
         elif bound is None and last.end != NEVER:  # deleted, perhaps between decision and commit

@@ -83,7 +83,6 @@ STATES = {
     "over allocatable": ([pod("p", 5, nodeName="a")], None, ("overcommit", "a")),
     "never considered": ([pod("p", 5)], None, ("lost-pod", "p")),
     "stuck on an error": ([refused(pod("p"), "SchedulerError")], None, ("lost-pod", "p")),
-    "unsupported": ([refused(pod("p", resourceClaims=[{}]), "SchedulerError")], None, None),
     "gated": ([pod("p", schedulingGates=[{"name": "g"}])], [], None),
     "someone else's": ([pod("p", scheduler="other")], [], None),
     "parked": ([BIG], ["uid-p"], None),
