@@ -4,7 +4,7 @@ BIN := .venv/bin
 # The tests start Berth hundreds of times, which is slow without cached bytecode.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test lint
+.PHONY: install demo test test-previous lint
 
 install: .venv/installed
 
@@ -19,6 +19,9 @@ demo: install
 
 test: install
 	$(BIN)/pytest
+
+test-previous: install
+	$(BIN)/pytest --previous-kubernetes tests/e2e
 
 lint: install
 	$(BIN)/ruff check .
