@@ -53,7 +53,7 @@ class Cluster:
 
     def can_judge(self, pod: Pod) -> bool:
         """Not a pod whose volumes are yet to be chosen, or follow rules unknown to the audit."""
-        return not pod.inline_disks and all(
+        return not (pod.inline_disks or pod.needs_node_features) and all(
             volume and not volume.legacy for volume in map(self._volume, pod.claims)
         )
 
@@ -125,6 +125,8 @@ class Cluster:
 
         def within_limits(node: Node) -> bool:
             limits = history.volume_limits.current.get(node.name, {})
+            if history.minor >= 36 and any(v.driver and v.driver not in limits for v in volumes):
+                return False  # the driver may insist on being installed
             claims = {claim for other in self.pods_on[node.name] for claim in other.claims}
             known = {*volumes, *map(self._volume, claims)} | {
                 history.volumes.current.get(attachment.volume)

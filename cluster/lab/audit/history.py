@@ -6,14 +6,23 @@ history of one kind can be set against another's, although their watches arrive 
 
 import sys
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from cluster.lab.audit.device_objects import DeviceClaim, DeviceClass, Slice
 from cluster.lab.audit.labels import Json, Labels
-from cluster.lab.audit.objects import READERS, Attachment, Claim, CommitLog, Pod, Quota, Volume
-from cluster.lab.audit.resources import Amounts
+from cluster.lab.audit.objects import (
+    READERS,
+    Attachment,
+    Claim,
+    CommitLog,
+    Pod,
+    Quota,
+    Volume,
+    read_pod,
+)
+from cluster.lab.audit.resources import DEFAULT_MINOR, Amounts
 from cluster.lab.audit.rules import Node
 
 NEVER = sys.maxsize
@@ -43,13 +52,13 @@ class Blind(NamedTuple):
 class Log(Generic[T]):
     """The history of one kind. Pods go by UID, since a name can come back; the rest by name."""
 
-    def __init__(self, kind: str) -> None:
+    def __init__(self, kind: str, read: Callable[[Json], T]) -> None:
         self.kind = kind
         self.versions: dict[str, list[Version[T]]] = {}
         self.current: dict[str, T] = {}
         self.blind: list[Blind] = []  # one for each list, the first included
         self.seen = 0
-        self._read = READERS[kind]
+        self._read = read
 
     def identify(self, obj: Json) -> str:
         meta = obj["metadata"]
@@ -122,7 +131,9 @@ class Log(Generic[T]):
 
 class History:
     def __init__(self) -> None:
-        self.logs: dict[str, Log[Any]] = {kind: Log(kind) for kind in READERS}
+        self.minor = DEFAULT_MINOR  # of the server's version
+        readers = READERS | {"Pod": lambda pod: read_pod(pod, self.minor)}
+        self.logs: dict[str, Log[Any]] = {kind: Log(kind, read) for kind, read in readers.items()}
         self.pods: Log[Pod] = self.logs["Pod"]
         self.nodes: Log[Node] = self.logs["Node"]
         self.lease: Log[CommitLog] = self.logs["Lease"]

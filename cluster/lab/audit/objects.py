@@ -1,5 +1,6 @@
 """The few facts that the checks read from each kind of object."""
 
+import sys
 from collections.abc import Callable
 from datetime import datetime
 from typing import Any, NamedTuple
@@ -8,7 +9,14 @@ import msgspec
 
 from cluster.lab.audit import device_objects
 from cluster.lab.audit.labels import Json, Labels, NodeSelector, node_selector
-from cluster.lab.audit.resources import Amounts, HostPort, amounts, host_ports, requests
+from cluster.lab.audit.resources import (
+    DEFAULT_MINOR,
+    Amounts,
+    HostPort,
+    amounts,
+    host_ports,
+    requests,
+)
 from cluster.lab.audit.rules import Rules, read_node, read_rules
 
 _INLINE_DISKS = {"awsElasticBlockStore", "azureDisk", "cinder", "gcePersistentDisk", "iscsi", "rbd"}
@@ -38,6 +46,7 @@ class Pod(NamedTuple):
     rules: Rules
     claims: tuple[str, ...]
     inline_disks: bool
+    needs_node_features: bool
     device_claims: tuple[str, ...]
     gated: bool
     terminating: bool
@@ -49,7 +58,7 @@ class Pod(NamedTuple):
     epoch: int | None
 
 
-def read_pod(pod: Json) -> Pod:
+def read_pod(pod: Json, minor: int = DEFAULT_MINOR) -> Pod:
     meta, spec, status = pod["metadata"], pod["spec"], pod.get("status") or {}
     namespace, labels = meta["namespace"], meta.get("labels") or {}
     volumes = spec.get("volumes") or ()
@@ -67,7 +76,7 @@ def read_pod(pod: Json) -> Pod:
         scheduler=spec.get("schedulerName", "default-scheduler"),
         node=spec.get("nodeName", ""),
         priority=spec.get("priority", 0),
-        requests=requests(spec, status),
+        requests=requests(spec, status, minor),
         ports=host_ports(spec),
         rules=read_rules(spec, namespace, labels),
         claims=tuple(
@@ -78,6 +87,7 @@ def read_pod(pod: Json) -> Pod:
             if "ephemeral" in volume or "persistentVolumeClaim" in volume
         ),
         inline_disks=any(_INLINE_DISKS & volume.keys() for volume in volumes),
+        needs_node_features=minor >= 36 and _needs_node_features(spec),
         device_claims=device_objects.claims_of(pod),
         gated=bool(spec.get("schedulingGates")),
         terminating="deletionTimestamp" in meta,
@@ -159,6 +169,18 @@ def _created(obj: Json) -> float:
     return datetime.fromisoformat(text).timestamp() if text else 0
 
 
+def _needs_node_features(spec: Json) -> bool:
+    """Whether only a node that declares some feature can run it."""
+    containers = (*spec["containers"], *(spec.get("initContainers") or ()))
+    rules = (rule for c in containers for rule in c.get("restartPolicyRules") or ())
+    mounts = (mount for c in containers for mount in c.get("volumeMounts") or ())
+    return (
+        (spec.get("hostNetwork") is True and spec.get("hostUsers") is False)
+        or any(rule["action"] == "RestartAllContainers" for rule in rules)
+        or any(mount.get("bindMountOptions") for mount in mounts)
+    )
+
+
 class Intent(NamedTuple):
     namespace: str
     name: str
@@ -231,9 +253,8 @@ def read_volume(volume: Json) -> Volume:
 
 def read_volume_limits(csi_node: Json) -> Amounts:
     return {
-        driver["name"]: driver["allocatable"]["count"]
+        driver["name"]: (driver.get("allocatable") or {}).get("count", sys.maxsize)
         for driver in csi_node["spec"].get("drivers") or ()
-        if "count" in (driver.get("allocatable") or {})
     }
 
 

@@ -22,6 +22,7 @@ class Recorder:
         self._pages: dict[str, list[bytes]] = defaultdict(list)
 
     def start(self) -> None:
+        self.history.minor = self._source.minor_version() or self.history.minor
         for stream in list(self._streams):
             try:
                 stream.start()

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from decimal import Decimal
 from functools import lru_cache
 from typing import NamedTuple
@@ -13,7 +13,9 @@ from cluster.lab.audit.labels import Json
 
 Amounts = Mapping[str, int]  # millicores of cpu, whole units of the rest
 _Exact = dict[str, Decimal]
+_Size = Callable[[Json], _Exact]
 
+DEFAULT_MINOR = 34
 _quantity = lru_cache(maxsize=1 << 16)(parse_quantity)
 
 
@@ -27,34 +29,60 @@ def amounts(quantities: Json | None) -> Amounts:
     return {**dict.fromkeys(exact, 0), **_rounded(exact)}
 
 
-def requests(spec: Json, status: Json) -> Amounts:
-    """The pod's effective requests, and one of `pods`."""
-    granted = _granted(status)
+def requests(spec: Json, status: Json, minor: int = DEFAULT_MINOR) -> Amounts:
+    """The pod's effective requests as Kubernetes 1.`minor` counts them, and one of `pods`."""
+    reported = {
+        container["name"]: container
+        for field in ("containerStatuses", "initContainerStatuses")
+        for container in status.get(field) or ()
+    }
     infeasible = any(
         condition["type"] == "PodResizePending" and condition.get("reason") == "Infeasible"
         for condition in status.get("conditions") or ()
     )
 
-    def running(container: Json) -> _Exact:
-        """During a resize, a container holds the larger of what it wants and what it has."""
-        has = granted.get(container["name"])
-        if has is None:
-            return _asked(container)
-        return has if infeasible else _largest(has, _asked(container))
+    def wanted(holder: Json) -> _Exact:
+        return {} if infeasible else _asked(holder)
 
+    def resizing(holder: Json, has: Json) -> _Exact:
+        """During a resize, it holds the larger of what it wants and what it has."""
+        if "resources" not in has:
+            return _asked(holder)
+        return _largest(wanted(holder), _allocated(has), _asked(has))
+
+    def allocated(container: Json) -> _Exact:
+        return _allocated(reported.get(container["name"], {})) or wanted(container)
+
+    def applied(container: Json) -> _Exact:
+        return _asked(reported.get(container["name"], {})) or allocated(container)
+
+    if minor < 37:
+        total = _over_containers(spec, lambda c: resizing(c, reported.get(c["name"], {})), _asked)
+    elif _allocated(status) and _asked(status):
+        total = _largest(_over_containers(spec, wanted, wanted), _allocated(status), _asked(status))
+    else:
+        total = _largest(*(_over_containers(spec, f, f) for f in (wanted, allocated, applied)))
+
+    if pod_level := _asked(spec):
+        held = resizing(spec, status) if minor >= 35 else pod_level
+        names = filter(_is_pod_level, held) if minor >= 37 else pod_level
+        total |= {name: held.get(name, Decimal(0)) for name in names}
+    total = _sum(total, _exact(spec.get("overhead")))
+    # An extended resource that a ResourceClaim serves is not the node's to give.
+    for mapping in (status.get("extendedResourceClaimStatus") or {}).get("requestMappings") or ():
+        total.pop(mapping["resourceName"], None)
+    return {**_rounded(total), "pods": 1}
+
+
+def _over_containers(spec: Json, running: _Size, initializing: _Size) -> _Exact:
     sidecars: _Exact = {}
     starting: _Exact = {}
     for container in spec.get("initContainers") or ():
         if _is_sidecar(container):
             sidecars = _sum(sidecars, running(container))
         else:
-            starting = _largest(starting, _sum(sidecars, _asked(container)))
-    total = _largest(starting, _sum(sidecars, *map(running, spec["containers"])))
-    total = _sum(total | _asked(spec), _exact(spec.get("overhead")))
-    # An extended resource that a ResourceClaim serves is not the node's to give.
-    for mapping in (status.get("extendedResourceClaimStatus") or {}).get("requestMappings") or ():
-        total.pop(mapping["resourceName"], None)
-    return {**_rounded(total), "pods": 1}
+            starting = _largest(starting, _sum(sidecars, initializing(container)))
+    return _largest(starting, _sum(sidecars, *map(running, spec["containers"])))
 
 
 def total(amounts: Iterable[Amounts]) -> Counter[str]:
@@ -90,13 +118,12 @@ def host_ports(spec: Json) -> tuple[HostPort, ...]:
     )
 
 
-def _granted(status: Json) -> dict[str, _Exact]:
-    return {
-        container["name"]: _largest(_asked(container), _exact(container.get("allocatedResources")))
-        for field in ("containerStatuses", "initContainerStatuses")
-        for container in status.get(field) or ()
-        if "resources" in container
-    }
+def _allocated(status: Json) -> _Exact:
+    return _exact(status.get("allocatedResources"))
+
+
+def _is_pod_level(name: str) -> bool:
+    return name in ("cpu", "memory") or name.startswith("hugepages-")
 
 
 def _is_sidecar(container: Json) -> bool:
@@ -119,8 +146,12 @@ def _sum(*parts: _Exact) -> _Exact:
     return result
 
 
-def _largest(one: _Exact, other: _Exact) -> _Exact:
-    return one | {name: max(amount, one.get(name, amount)) for name, amount in other.items()}
+def _largest(*parts: _Exact) -> _Exact:
+    result: _Exact = {}
+    for part in parts:
+        for name, amount in part.items():
+            result[name] = max(amount, result.get(name, amount))
+    return result
 
 
 def _rounded(amounts: _Exact) -> Amounts:

@@ -1,5 +1,6 @@
 """A pod's hard placement rules, and the facts about a node that they read."""
 
+import re
 from collections.abc import Container, Iterable
 from functools import lru_cache
 from typing import NamedTuple
@@ -19,6 +20,7 @@ from cluster.lab.audit.labels import (
 from cluster.lab.audit.resources import Amounts, allocatable
 
 _REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
+_DECIMAL = re.compile(r"0|-?[1-9][0-9]{0,18}")
 _CONDITION_TAINTS = {
     ("Ready", "False"): "not-ready",
     ("Ready", "Unknown"): "unreachable",
@@ -67,13 +69,17 @@ class Toleration(NamedTuple):
     key: str
     value: str | None  # None tolerates any
     effect: str
+    operator: str = ""
 
     def covers(self, taint: Taint) -> bool:
-        return (
-            self.key in ("", taint.key)
-            and self.value in (None, taint.value)
-            and self.effect in ("", taint.effect)
-        )
+        if self.key not in ("", taint.key) or self.effect not in ("", taint.effect):
+            return False
+        if self.operator not in ("Gt", "Lt"):
+            return self.value in (None, taint.value)
+        if not (_DECIMAL.fullmatch(taint.value) and _DECIMAL.fullmatch(self.value or "")):
+            return False
+        value, bound = int(taint.value), int(self.value or "")
+        return value < 2**63 and (value > bound if self.operator == "Gt" else value < bound)
 
 
 class NodeRules(NamedTuple):
@@ -180,7 +186,7 @@ def _shared_rules(encoded: bytes) -> Rules:
 
 def _toleration(spec: Json) -> Toleration:
     value = None if spec.get("operator") == "Exists" else spec.get("value", "")
-    return Toleration(spec.get("key", ""), value, spec.get("effect", ""))
+    return Toleration(spec.get("key", ""), value, spec.get("effect", ""), spec.get("operator", ""))
 
 
 def _term(spec: Json, namespace: str) -> AffinityTerm:

@@ -69,6 +69,11 @@ class _Page(msgspec.Struct):
     metadata: _ListMeta
 
 
+class _Version(msgspec.Struct, rename="camel"):
+    minor: str
+    emulation_minor: str = ""
+
+
 class Source:
     def __init__(self, kubeconfig: Path | None) -> None:
         self._settings = _credentials(kubeconfig)
@@ -90,6 +95,15 @@ class Source:
             if not meta.more:
                 return
             query["continue"] = meta.more
+
+    def minor_version(self) -> int | None:
+        """Of the version that the server is, or emulates. None if it does not say."""
+        try:
+            body = self._get(Resource("", "/version"), {}, "application/json", stream=False).data
+            version = decode(body, _Version)
+            return int((version.emulation_minor or version.minor).removesuffix("+"))
+        except (RefusedError, ValueError):
+            return None
 
     def watch(self, resource: Resource, version: int) -> urllib3.HTTPResponse:
         query = {
