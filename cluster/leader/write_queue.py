@@ -7,7 +7,8 @@ write that proves slow gives its slot to the next and counts only against its ow
 import asyncio
 from collections import Counter, deque
 from collections.abc import Awaitable, Callable
-from typing import Any, NamedTuple, TypeVar
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 from cluster.leader.scope import Scope
 
@@ -18,7 +19,9 @@ SLOW_AFTER = 0.25
 _LEAVE_EVERY = 0.008
 
 
-class _Job(NamedTuple):
+@dataclass(slots=True, eq=False)
+class _Job:
+    namespace: str
     write: Callable[[], Awaitable[Any]]
     on_slow: Callable[[], None] | None
     result: asyncio.Future[Any]
@@ -46,19 +49,24 @@ class WriteQueue:
     ) -> asyncio.Future[T]:
         """The result need not be awaited. `write` handles its own errors, or they end the scope."""
         result: asyncio.Future[T] = asyncio.get_running_loop().create_future()
-        self._waiting.setdefault(namespace, deque()).append(_Job(write, on_slow, result))
+        self._waiting.setdefault(namespace, deque()).append(_Job(namespace, write, on_slow, result))
         self._start_next()
         return result
 
     def _start_next(self) -> None:
-        while not self.busy and (namespace := self._whose_turn()) is not None:
-            jobs = self._waiting.pop(namespace)
-            job = jobs.popleft()
-            if jobs:
-                self._waiting[namespace] = jobs
-            self._in_slots.add(job)
-            self._running[namespace] += 1
-            self._scope.create_task(self._run(namespace, job))
+        while job := self._take_next():
+            self._scope.create_task(self._work(job))
+
+    def _take_next(self) -> _Job | None:
+        if self.busy or (namespace := self._whose_turn()) is None:
+            return None
+        jobs = self._waiting.pop(namespace)
+        job = jobs.popleft()
+        if jobs:
+            self._waiting[namespace] = jobs
+        self._in_slots.add(job)
+        self._running[namespace] += 1
+        return job
 
     def _whose_turn(self) -> str | None:
         for namespace in self._waiting:
@@ -66,7 +74,14 @@ class WriteQueue:
                 return namespace
         return None
 
-    async def _run(self, namespace: str, job: _Job) -> None:
+    async def _work(self, job: _Job | None) -> None:
+        """A write that ends makes room for one more at most, which then needs no new task."""
+        while job:
+            await self._run(job)
+            if job := self._take_next():
+                await asyncio.sleep(0)  # a write may have had no reason to yield
+
+    async def _run(self, job: _Job) -> None:
         timer = asyncio.get_running_loop().call_later(SLOW_AFTER, self._proved_slow, job)
         try:
             result = await job.write()
@@ -75,10 +90,9 @@ class WriteQueue:
         if not job.result.cancelled():
             job.result.set_result(result)
         self._in_slots.discard(job)
-        self._running[namespace] -= 1
-        if not self._running[namespace]:
-            del self._running[namespace]
-        self._start_next()
+        self._running[job.namespace] -= 1
+        if not self._running[job.namespace]:
+            del self._running[job.namespace]
 
     def _proved_slow(self, job: _Job) -> None:
         if job.on_slow:

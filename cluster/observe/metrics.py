@@ -1,5 +1,8 @@
 """A replica's metrics: kube-scheduler's names and buckets where they mean the same."""
 
+from functools import cache
+from typing import TypeVar
+
 from prometheus_client import (
     CollectorRegistry,
     Counter,
@@ -11,6 +14,7 @@ from prometheus_client import (
 
 from cluster.observe.extension_points import ExtensionPointTimer
 
+M = TypeVar("M", Counter, Histogram)
 FALLBACK_CAUSES = ("no_worker", "unsynced", "late", "malformed", "error")
 STALL_CAUSES = (
     "no_leader",
@@ -37,6 +41,12 @@ def dropped_spans(registry: CollectorRegistry) -> Counter:
     return Counter("berth_dropped_spans", "Spans that reached no collector.", registry=registry)
 
 
+def _remembering_labels(metric: M) -> M:
+    """Finding a series costs more than counting in it, and none of these is ever removed."""
+    metric.labels = cache(metric.labels)  # type: ignore[method-assign]
+    return metric
+
+
 def _doubling(first: float, count: int) -> list[float]:
     return [first * 2**step for step in range(count)]
 
@@ -46,13 +56,14 @@ class Metrics:
         self.registry = registry = new_registry()
 
         def counter(name: str, help: str, *labels: str) -> Counter:
-            return Counter(name, help, labels, registry=registry)
+            return _remembering_labels(Counter(name, help, labels, registry=registry))
 
         def gauge(name: str, help: str, *labels: str) -> Gauge:
             return Gauge(name, help, labels, registry=registry)
 
         def histogram(name: str, help: str, buckets: list[float], *labels: str) -> Histogram:
-            return Histogram(name, help, labels, registry=registry, buckets=buckets)
+            made = Histogram(name, help, labels, registry=registry, buckets=buckets)
+            return _remembering_labels(made)
 
         self.attempts = counter(
             "scheduler_schedule_attempts", "Attempts, by result.", "result", "profile"
