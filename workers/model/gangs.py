@@ -29,6 +29,7 @@ class GangSpec(Value, frozen=True, kw_only=True):
     timeout: int | None = None
     priority: int | None = None
     priority_class: str = ""
+    may_preempt: bool = True
     topology: str = ""
     """A node label, of which all members' nodes must have one value."""
     evicted_singly: bool = False
@@ -169,12 +170,17 @@ class KubernetesPodGroupShape(PodGroupShape):
 
     def read_spec(self) -> GangSpec:
         spec = self.spec
+        if _at(spec, "spec.parentCompositePodGroupName", str, ""):
+            raise ModelError("spec.parentCompositePodGroupName: not supported")
+        if _at(spec, "spec.resourceClaims", list, None):
+            raise ModelError("spec.resourceClaims: not supported")
         levels = _at(spec, "spec.schedulingConstraints.topology", list, [])
-        mode = (spec or {}).get("disruptionMode") or {}
-        whole = mode.lower() == "all" if isinstance(mode, str) else "all" in mode
+        whole = "all" in _at(spec, "spec.disruptionMode", dict, {})
         return GangSpec(
             min_member=_count(spec, "spec.schedulingPolicy.gang.minCount"),
             priority=_at(spec, "spec.priority", int, None),
+            priority_class=_at(spec, "spec.priorityClassName", str, ""),
+            may_preempt=_at(spec, "spec.preemptionPolicy", str, "") != "Never",
             topology=_at(levels[0], "topology.key", str, "") if levels else "",
             evicted_singly=not whole,
             evicted_whole=whole,

@@ -71,8 +71,8 @@ def _check(namespace: str, wanted: Mapping[str, int], quotas: QuotaUsage) -> Non
     if _over_min(wanted, usage, quotas):
         for resource in wanted.keys() & quotas.total_min.keys():
             if quotas.total_used.get(resource, 0) + wanted[resource] > quotas.total_min[resource]:
-                message = f"ElasticQuota {quota.key} is at its min, with no {resource} to borrow"
-                raise Rejected(message).because(QUOTA_EXCEEDED)
+                message = f"would pass its min, with no {resource} to borrow"
+                raise Rejected(f"ElasticQuota {quota.key} {message}").because(QUOTA_EXCEEDED)
 
 
 class _Admitted(FilterState):

@@ -19,7 +19,7 @@ def pods(namespace, count, cpu=4, **fields):
         (
             [quota("a", 4), quota("b", 8)],
             3,
-            "ElasticQuota a/quota is at its min, with no cpu to borrow",
+            "ElasticQuota a/quota would pass its min, with no cpu to borrow",
         ),
         ([quota("a", None, 16), quota("b", 4)], 1, "with no cpu to borrow"),
         ([quota("a", 4, 8), quota("b", 99)], 2, "its max of 8 cpu"),

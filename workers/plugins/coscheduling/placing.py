@@ -97,7 +97,7 @@ class Gangs(Group):
         trial.roll_back()
         if trial.awaits_victims:
             return GroupRefusal(f"{message} preemption: its victims are still terminating.")
-        if plan.by_evictions():
+        if gang.group.spec.may_preempt and plan.by_evictions():
             self._give_up_turn(gang, trial)
             return GroupRefusal(message, nominations=dict(trial.placed), victims=trial.removed)
         trial.roll_back()
