@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from cluster.cli.options import ConfigFile, Json, Kubeconfig, SchedulerName, fail, option
 from cluster.explain import terminal
-from cluster.simulate import planning, sources, summary
+from cluster.simulate import planning, plugin_kinds, sources, summary
 from cluster.simulate.objects import Inventory
 from cluster.simulate.scenario import Changes
 from workers import config as configuration
@@ -86,11 +86,11 @@ def command(
         if time.monotonic() - started > _QUIET_SECONDS:
             terminal.remark(step)
 
-    inventory = Inventory()
     try:
         copies, auto = _copies(add_nodes or [])
         settings = replace(_load(config, scheduler_name), seed=seed, tie_break=tie_break.value)
         version = None if kubernetes_version is None else _version(kubernetes_version)
+        inventory = Inventory(plugin_kinds.of(settings))
         if live:
             _read_cluster(kubeconfig, inventory)
         inventory.version = version or inventory.version

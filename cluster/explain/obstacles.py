@@ -9,7 +9,11 @@ from workers.engine import Explanation
 def obstacles(found: Explanation) -> Iterator[Section]:
     if found.error:
         yield Section("Berth cannot schedule it", [found.message])
-    if found.feasible:
+    if found.gate:
+        yield Section("It is held back", [_sentence(found.gate)])
+    if found.group_refusal:
+        yield Section("Its gang cannot start", [found.group_refusal])
+    if found.feasible and not found.gate:
         where = f"{found.feasible:,} of {counted(found.nodes, 'node')}"
         yield Section("As things stand", [f"{where} can take it: it {found.message}."])
     if found.details:

@@ -79,6 +79,8 @@ def advice(explanation: Explanation, wait: Waiting | None) -> str:
     """One line that stands for a whole explanation."""
     if wait and (explanation.feasible or not wait.node):
         return f"waits for: {wait.waiting_for}"
+    if held := explanation.gate or explanation.group_refusal:
+        return held
     return explanation.smallest_change or explanation.message
 
 
@@ -175,6 +177,8 @@ def _scheduler(found: Answer) -> Iterator[str]:
             yield _NO_LEADER
         if found.queue and not (found.waiting and found.waiting.holds_room):
             yield _queue(found.queue)
+        elif found.explanation and found.explanation.gate:
+            yield "It is in no queue while it is held back."
         elif found.leader and not found.queue:
             yield f"The leader, {found.leader}, has not queued it yet."
 

@@ -1,6 +1,7 @@
 """The cluster as the leader sees it: what the API server lists, and the room held for pods."""
 
 import logging
+import time
 from collections.abc import Iterable, Mapping
 from datetime import datetime
 from typing import cast
@@ -15,7 +16,7 @@ from cluster.kube.client import ApiClient, Object
 from cluster.kube.resources import list_all, record_of
 from cluster.kube.version import UnknownVersion, read_version
 from workers.engine import Engine, Explanation, SchedulerConfig
-from workers.model import Node, PersistentVolumeClaim, Pod
+from workers.model import Kind, Node, PersistentVolumeClaim, Pod
 from workers.model.storage import SELECTED_NODE
 
 _log = logging.getLogger("berth")
@@ -34,7 +35,12 @@ class Snapshot:
             self.engine.apply(await read_version(client))
         except UnknownVersion as error:
             _log.warning("%s", error)
-        async for kind, obj in list_all(client, self.engine.config.kinds.values()):
+
+        def on_served(kind: Kind) -> None:
+            self.engine.set_served(kind.name, served=True)
+
+        self.engine.set_time(time.time())
+        async for kind, obj in list_all(client, self.engine.config.kinds.values(), on_served):
             if record := record_of(kind, obj):
                 self.engine.apply(record)
                 if isinstance(record, PersistentVolumeClaim) and (at := _selection_time(obj)):

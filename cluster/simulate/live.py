@@ -4,8 +4,10 @@ from cluster.kube.client import ApiClient, ApiError
 from cluster.kube.version import UnknownVersion, read_version
 from cluster.simulate.objects import KINDS, Inventory, Manifest, Origin, subject
 from workers import model
+from workers.model.membership import KUBERNETES, SCHEDULER_PLUGINS, VOLCANO
 
-_FORBIDDEN = 403
+_FORBIDDEN, _NOT_FOUND = 403, 404
+_SUCCEEDED = {"fieldSelector": "status.phase=Succeeded"}
 
 
 async def read(client: ApiClient, inventory: Inventory) -> None:
@@ -18,13 +20,34 @@ async def read(client: ApiClient, inventory: Inventory) -> None:
     for name, kind in KINDS.items():
         path = f"/{'apis' if '/' in kind.api_version else 'api'}/{kind.api_version}/{kind.plural}"
         try:
-            async for page in client.pages(path, watched.get(name, {})):
-                for body in page["items"] or ():
-                    metadata = body["metadata"]
-                    metadata.pop("managedFields", None)
-                    about = subject(name, metadata.get("namespace"), metadata["name"])
-                    inventory.put(Manifest(name, body, Origin(about)))
+            await _list(client, name, path, watched.get(name, {}), inventory)
         except ApiError as error:
             if error.status != _FORBIDDEN or name in watched:
                 raise
             inventory.note(f"you may not list {kind.plural}, so the cluster's are left out")
+    await _read_plugin_kinds(client, inventory)
+
+
+async def _read_plugin_kinds(client: ApiClient, inventory: Inventory) -> None:
+    for name, kind in inventory.plugin_kinds.items():
+        try:
+            await _list(client, name, kind.path, kind.query, inventory)
+            inventory.served.add(name)
+        except ApiError as error:
+            if not kind.optional or error.status not in (_FORBIDDEN, _NOT_FOUND):
+                raise
+            if error.status == _FORBIDDEN:
+                inventory.note(f"you may not list {kind.plural}, so the cluster's are left out")
+    if inventory.served & {SCHEDULER_PLUGINS, VOLCANO, KUBERNETES}:
+        await _list(client, "Pod", model.KINDS["Pod"].path, _SUCCEEDED, inventory)
+
+
+async def _list(
+    client: ApiClient, kind: str, path: str, query: dict[str, str], inventory: Inventory
+) -> None:
+    async for page in client.pages(path, query):
+        for body in page["items"] or ():
+            metadata = body["metadata"]
+            metadata.pop("managedFields", None)
+            about = subject(kind, metadata.get("namespace"), metadata["name"])
+            inventory.put(Manifest(kind, body, Origin(about)))

@@ -1,10 +1,11 @@
 """Kubernetes objects as dictionaries, each knowing where it was written."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
+from workers import model
 from workers.config.documents import Document
 from workers.config.errors import FieldError, FieldPath, InputError, field_error, shorten
 from workers.model import ModelError, Record, ServerVersion, parse
@@ -154,10 +155,10 @@ class Manifest:
                 return owner.get("kind", ""), owner.get("name", "")
         return None
 
-    def record(self, record_type: type[R]) -> R:
+    def record(self, record_type: type[R], kind: model.Kind | None = None) -> R:
         """The object as the engine reads it."""
         try:
-            record = parse(self.kind, self.body)
+            record = parse(kind or self.kind, self.body)
         except ModelError as error:
             raise self.origin.error(field_error(error)) from None
         assert isinstance(record, record_type)
@@ -185,8 +186,15 @@ def subject(kind: str, namespace: object, name: object) -> str:
 class Inventory:
     """The objects of a cluster by kind and key, and remarks for the user."""
 
-    def __init__(self) -> None:
-        self._objects: dict[str, dict[str, Manifest]] = {kind: {} for kind in KINDS}
+    def __init__(self, plugin_kinds: Mapping[str, model.Kind] | None = None) -> None:
+        self.plugin_kinds = plugin_kinds or {}
+        self.served: set[str] = set()
+        """Those of them that a live cluster serves, perhaps with no object yet."""
+        self._objects: dict[str, dict[str, Manifest]] = {
+            kind: {} for kind in (*KINDS, *self.plugin_kinds)
+        }
+        self.succeeded: list[Manifest] = []
+        """Pods that hold no room any more, and still count for their gangs."""
         self.version = ServerVersion.of(DEFAULT_MINOR)
         self.notes: dict[str, None] = {}
         self.refused: list[tuple[Manifest, str]] = []
@@ -196,7 +204,8 @@ class Inventory:
 
     def copy(self) -> "Inventory":
         """Of the objects and notes that were read."""
-        other = Inventory()
+        other = Inventory(self.plugin_kinds)
+        other.served = self.served
         other._objects = {kind: dict(objects) for kind, objects in self._objects.items()}
         other.version, other.notes = self.version, dict(self.notes)
         return other

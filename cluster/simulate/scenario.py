@@ -61,6 +61,8 @@ def _admit_pods(inventory: Inventory, admission: Admission) -> None:
     for pod in inventory.all("Pod"):
         is_pending = not pod.spec.get("nodeName")
         finished = pod.status.get("phase") in ("Succeeded", "Failed")
+        if pod.status.get("phase") == "Succeeded":
+            inventory.succeeded.append(pod)
         if finished or (is_pending and pod.terminating):
             inventory.remove(pod)
             continue

@@ -12,7 +12,7 @@ from typing import Annotated, Any, Literal, get_origin
 
 from msgspec import Meta, defstruct
 
-from cluster.simulate.objects import Json
+from cluster.simulate.objects import KINDS, Json
 from workers.config import selectors, validation
 from workers.config.errors import FieldError, FieldPath, nearest
 from workers.config.validation import INT32_MAX, NOT_EMPTY, Count
@@ -101,6 +101,24 @@ _RULES: dict[str, Any] = {
     "V1StatefulSetOrdinals.start": Count,
     "V1JobSpec.parallelism": Count,
     "V1JobSpec.completions": Count,
+    "V1beta1DisruptionMode": dict[Literal["single", "all"], Any],
+    "V1beta1PodGroupSchedulingPolicy.basic": dict[str, Any],
+}
+
+# The specs of custom resources, for which the client has no models.
+_CUSTOM_SPECS: dict[str, dict[str, Any]] = {
+    "PodGroup": {"minMember": Count, "minResources": _Quantities, "scheduleTimeoutSeconds": Count},
+    "VolcanoPodGroup": {
+        "minMember": Count,
+        "minResources": _Quantities,
+        "minTaskMember": dict[str, Count],
+        "priorityClassName": str,
+        "queue": str,
+        "networkTopology": Any,
+        "subGroupPolicy": Any,
+    },
+    "ElasticQuota": {"min": _Quantities, "max": _Quantities},
+    "Topology": {"levels": list[dict[Literal["nodeLabel"], str]]},
 }
 
 # Only what a simulation cannot do without: a container needs no image here.
@@ -170,12 +188,35 @@ def check(kind: str, value: Json, *, stored: bool) -> tuple[Json, list[FieldPath
     if isinstance(metadata := value.get("metadata"), dict):
         value = value | {"metadata": metadata | {"managedFields": None}}  # large, and of no use
     try:
-        body = validation.check(value, _type(f"V1{kind}"), unknown=unknown.__setitem__)
+        body = validation.check(value, _object_type(kind, value), unknown=unknown.__setitem__)
     finally:
         # A misspelling comes first, since it is often why a required field is missing.
         if not stored:
             _refuse_misspellings(unknown)
     return body, [] if stored else list(unknown)
+
+
+def _object_type(kind: str, value: Json) -> Any:
+    if kind in KINDS:
+        return _type(f"V1{kind}")
+    if kind == "KubernetesPodGroup":
+        return _type("V1beta1PodGroup")
+    # Of an external plugin's kind, only its own reader knows more than the metadata.
+    return _custom_type(kind, ("spec", "status") if kind in _CUSTOM_SPECS else tuple(value))
+
+
+@cache
+def _custom_type(kind: str, parts: tuple[str, ...]) -> Any:
+    def struct(name: str, members: dict[str, Any]) -> Any:
+        written = {f"field{number}": field for number, field in enumerate(members)}
+        fields = [(attribute, members[field], None) for attribute, field in written.items()]
+        return defstruct(name, fields, rename=written)
+
+    members: dict[str, Any] = dict.fromkeys(("apiVersion", "kind", *parts), Any)
+    members["metadata"] = _type("V1ObjectMeta")
+    if kind in _CUSTOM_SPECS:
+        members["spec"] = struct(f"{kind}Spec", _CUSTOM_SPECS[kind])
+    return struct(kind, members)
 
 
 def _refuse_misspellings(unknown: dict[FieldPath, Collection[str]]) -> None:

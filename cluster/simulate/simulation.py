@@ -10,10 +10,17 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from cluster.simulate import nodes
+from cluster.simulate import nodes, plugin_kinds
 from cluster.simulate.objects import Inventory, Manifest
 from cluster.simulate.outages import UNREACHABLE
-from workers.engine import Engine, Explanation, Placed, SchedulerConfig, Unschedulable
+from workers.engine import (
+    Asking,
+    Engine,
+    Explanation,
+    Placed,
+    SchedulerConfig,
+    Unschedulable,
+)
 from workers.model import KINDS, Node, Pod, Record
 from workers.model.storage import ClaimRef
 from workers.state.storage import BindVolume, VolumeWrite
@@ -62,16 +69,26 @@ class Simulation:
         )
         self._expected = {*usual, *config.profiles}
         self._arrival: dict[str, int] = {}
-        self._queue: list[tuple[int, int, str]] = []
+        self._queue: list[tuple[int, bool, int, str]] = []
         self._queued: set[str] = set()
 
         for kind in KINDS:
             for manifest in inventory.all(kind):
                 if kind != "Pod" or manifest.spec.get("nodeName"):
                     self._engine.apply(manifest.record(Record))
+        for kind in inventory.served:
+            self._engine.set_served(kind, served=True)
+        for record in plugin_kinds.records(inventory, config):
+            self._engine.apply(record)
         pending = (pod for pod in inventory.all("Pod") if not pod.spec.get("nodeName"))
-        for manifest in sorted(pending, key=_creation_order):
-            self._submit(manifest.record(Pod), manifest.moved_from or None)
+        # A gang's members all exist before any is let into the queue.
+        pods = [
+            self._create(manifest.record(Pod), manifest.moved_from or None)
+            for manifest in sorted(pending, key=_creation_order)
+        ]
+        for pod in pods:
+            self._admit(pod)
+        plugin_kinds.note_missing_groups(inventory, pods)
         for manifest, reason in inventory.refused:
             pod = manifest.record(Pod)
             self.outcomes[pod.key] = SimulatedPod(pod, message=f"not created: {reason}")
@@ -107,7 +124,7 @@ class Simulation:
                     requested[resource] += amount
         return list(found.values())
 
-    def _submit(self, pod: Pod, moved_from: str | None) -> None:
+    def _create(self, pod: Pod, moved_from: str | None) -> Pod:
         if pod.scheduler_name not in self._profiles:
             if pod.scheduler_name not in self._expected:
                 self.inventory.note(
@@ -117,7 +134,7 @@ class Simulation:
         self._arrival.setdefault(pod.key, len(self._arrival))
         self.outcomes[pod.key] = SimulatedPod(pod, moved_from=moved_from)
         self._engine.apply(pod)
-        self._admit(pod)
+        return pod
 
     def _admit(self, pod: Pod) -> None:
         if reason := self._engine.gate(pod):
@@ -129,7 +146,9 @@ class Simulation:
         if pod.key not in self._queued:
             self._queued.add(pod.key)
             self._engine.unpark(pod.uid)
-            heapq.heappush(self._queue, (-pod.priority, self._arrival[pod.key], pod.key))
+            rank = self._engine.rank(pod)
+            priority, urgent = (rank.priority, rank.urgent) if rank else (pod.priority, False)
+            heapq.heappush(self._queue, (-priority, not urgent, self._arrival[pod.key], pod.key))
 
     def _cycle(self) -> None:
         keys = [heapq.heappop(self._queue)[-1] for _ in range(min(_BATCH_SIZE, len(self._queue)))]
@@ -137,11 +156,12 @@ class Simulation:
         # A member of a group may have been placed with the others since it was queued.
         pods = [self.outcomes[key].pod for key in keys if self.outcomes[key].node is None]
         decisions = []
-        for decision in self._engine.place(self._engine.plan(pods)):
-            decisions.append(decision)
-            if isinstance(decision, Unschedulable) and decision.victims:
+        for together in self._engine.transactions(self._engine.plan(pods)):
+            decisions += [each for each in together if not isinstance(each, Asking)]
+            if any(isinstance(each, Unschedulable) and each.victims for each in together):
                 break  # the victims must go before the next pod is judged
 
+        evicted = set()
         for decision in decisions:
             if isinstance(decision, Placed):
                 self._bind(decision)
@@ -149,7 +169,9 @@ class Simulation:
                 self.outcomes[decision.pod.key].message = decision.message
             if isinstance(decision, Unschedulable) and decision.victims:
                 for victim in decision.victims:
-                    self._evict(victim, decision)
+                    if victim.uid not in evicted:  # each member of a gang names all its victims
+                        evicted.add(victim.uid)
+                        self._evict(victim, decision)
                 self._enqueue(decision.pod)
         decided = {decision.pod.key for decision in decisions}
         for pod in pods:
@@ -168,18 +190,20 @@ class Simulation:
             else:
                 claim = replace(claim, selected_node=write.node)
             self._engine.apply(claim)
+        self._engine.forget_gate(placed.pod.uid)
         self._engine.apply(replace(placed.pod, node_name=placed.node, nominated_node=""))
         outcome = self.outcomes[placed.pod.key]
         outcome.node, outcome.message = placed.node, ""
 
     def _evict(self, victim: Pod, decision: Unschedulable) -> None:
-        victim = replace(victim, node_name=victim.node_name or decision.nominated_node or "")
+        if not victim.node_name:  # it was placed in this very cycle
+            victim = replace(victim, node_name=self.outcomes[victim.key].node or "")
         self._engine.delete("Pod", victim.key)
         self.evictions.append(Eviction(victim, decision.pod))
         if victim.controller and victim.controller.kind != "Node" and not victim.terminating:
             again = replace(victim, uid=victim.uid + "+", node_name="")
             again = replace(again, held=victim.spec.requests, held_by_version=())
-            self._submit(again, victim.node_name)
+            self._admit(self._create(again, victim.node_name))
         elif outcome := self.outcomes.get(victim.key):
             outcome.node, outcome.message = None, f"preempted by {decision.pod.key}"
 

@@ -1,6 +1,7 @@
 """Finds how few nodes must be added to place every pod that more nodes can help."""
 
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -79,8 +80,11 @@ def _shortfall(simulation: Simulation) -> int:
 
 
 def _has_spare_copies(simulation: Simulation, models: list[str]) -> bool:
-    """A pod that did not take an empty copy would not take another."""
+    """A pod that did not take an empty copy would not take another. A gang may need one each."""
     daemons = _new_daemons(simulation)
     used = {outcome.node for key, outcome in simulation.outcomes.items() if key not in daemons}
-    spare = {like for name, like in simulation.inventory.copied_from.items() if name not in used}
-    return spare >= set(models)
+    copies = simulation.inventory.copied_from
+    spare = Counter(like for name, like in copies.items() if name not in used)
+    memberships = (simulation.outcomes[key].pod.membership for key in simulation.pending())
+    gangs = Counter((each.kind, each.key) for each in memberships if each)
+    return all(spare[model] >= max(gangs.values(), default=1) for model in models)

@@ -8,7 +8,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from cluster.simulate import schema
+from cluster.simulate import plugin_kinds, schema
 from cluster.simulate.applying import applied
 from cluster.simulate.objects import KINDS, Inventory, Json, Manifest, Origin, is_stored, subject
 from workers.config import documents, selectors, validation
@@ -135,7 +135,9 @@ class _Reader:
                 self.add(document, items, (*within, "items"), kind.removesuffix("List"))
                 return
             self.objects += 1
-            if _is_simulated(kind, api_version):
+            if brought := plugin_kinds.named(self._inventory, api_version, kind):
+                self._put(brought.name, value, origin, is_stored(metadata))
+            elif _is_simulated(kind, api_version):
                 self._put(kind, value, origin, is_stored(metadata))
             else:
                 self.unrelated[shorten(kind)] += 1
@@ -155,7 +157,8 @@ class _Reader:
             if not metadata.get("generateName"):
                 raise FieldError(("metadata", "name"), "is required")
             metadata["name"] = f"{metadata['generateName']}{next(self._positions):05}"
-        if not KINDS[kind].namespaced:
+        # A plugin's kind gets a namespace, and its reader ignores that if it has none.
+        if kind in KINDS and not KINDS[kind].namespaced:
             metadata.pop("namespace", None)
         elif not metadata.get("namespace"):
             metadata["namespace"] = self._namespace

@@ -4,18 +4,26 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import numpy as np
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from workers.engine.attempt import Attempts
 from workers.engine.batch_state import BatchState
 from workers.engine.classes import PodClass
-from workers.engine.decisions import Evaluation, Placed, PodRejection, RankedNode, Unschedulable
+from workers.engine.decisions import (
+    Evaluation,
+    Failed,
+    Placed,
+    PodRejection,
+    RankedNode,
+    Unschedulable,
+)
 from workers.engine.feasibility import Feasibility
 from workers.engine.filter_runner import FilterRunner, PodRejected, Verdict
 from workers.engine.scoring import Scoring
 from workers.engine.state import EngineState
 from workers.framework.api import IMPOSSIBLE, PINNED_ELSEWHERE, Advice, Filter, Floats, Obstacle
 from workers.framework.calls import PluginError
+from workers.framework.groups import GroupRefusal
 from workers.framework.messages import NO_NODES
 from workers.framework.queries import Query
 from workers.model import Pod
@@ -23,6 +31,7 @@ from workers.state.overrun import PLUGIN_FAULTS, Overrun
 from workers.state.table import Mask, Rows
 
 _NAMED_NODES = 20
+_NAMED_VICTIMS = 10
 _SHORTLIST = 12
 _NEAREST = 5
 _OBSTACLES_NAMED = 8
@@ -62,6 +71,8 @@ class Explanation(Struct, frozen=True, kw_only=True):
     """What plugins have to add, such as who holds a quota."""
     gate: str = ""
     """Why the pod is not being tried. The rest says what would happen if it were."""
+    group_refusal: str = ""
+    """Why its group cannot be placed. The rules and the nearest nodes are for the pod alone."""
     feasible: int = 0
     ranking: tuple[RankedNode, ...] = ()
     rules: tuple[FailedRule, ...] = ()
@@ -116,6 +127,31 @@ def explain(state: EngineState, pod: Pod) -> Explanation:
                 return _account(survey, decision, cls, nominated_node)
     except (PluginError, Overrun) as error:
         return Explanation(pod=pod.key, nodes=state.table.count, message=str(error), error=True)
+
+
+def held_back(alone: Explanation, gate: str) -> Explanation:
+    message = f"is held back: {gate}" if alone.feasible else alone.message
+    return structs.replace(alone, gate=gate, message=message)
+
+
+def with_its_group(alone: Explanation, refusal: GroupRefusal | Failed) -> Explanation:
+    """What would help one pod says little about its group, so the group's outlook replaces it."""
+    refused = structs.replace(alone, message=refusal.message, feasible=0, ranking=())
+    if isinstance(refusal, Failed):
+        return structs.replace(refused, error=True)
+    outlook: PreemptionOutlook | None
+    if victims := tuple(victim.key for victim in refusal.victims):
+        more = len(victims) - _NAMED_VICTIMS
+        named = ", ".join(victims[:_NAMED_VICTIMS]) + (f" and {more:,} more" if more > 0 else "")
+        detail = f"evicting {named} would make room for the whole group"
+        outlook = PreemptionOutlook(True, detail, victims=victims)
+    elif refusal.nominations is None:
+        outlook = alone.preemption
+    else:
+        outlook = PreemptionOutlook(False, "no evictions would let the whole group start")
+    return structs.replace(
+        refused, group_refusal=refusal.message, smallest_change="", notes=(), preemption=outlook
+    )
 
 
 def _rejected(state: EngineState, decision: Unschedulable, rejection: PodRejection) -> Explanation:

@@ -1,0 +1,47 @@
+"""The kinds that a profile's plugins bring, such as PodGroups and ElasticQuotas."""
+
+from collections.abc import Iterator, Mapping
+
+from cluster.explain.section import some
+from cluster.simulate.objects import KINDS, Inventory
+from workers.engine import SchedulerConfig
+from workers.model import Kind, Pod, Record
+from workers.model.gangs import SucceededPod
+
+
+def of(config: SchedulerConfig) -> Mapping[str, Kind]:
+    known = {*KINDS, SucceededPod.kind}
+    return {name: kind for name, kind in config.kinds.items() if name not in known}
+
+
+def named(inventory: Inventory, api_version: str, written: str) -> Kind | None:
+    """Three APIs have a PodGroup, so Berth's name for a kind need not be the written one."""
+    for kind in inventory.plugin_kinds.values():
+        same_api = kind.path == f"/apis/{api_version}/{kind.plural}"
+        if same_api and (written == kind.name or f"{written.lower()}s" == kind.plural):
+            return kind
+    return None
+
+
+def records(inventory: Inventory, config: SchedulerConfig) -> Iterator[Record]:
+    """What the plugins watch beyond the built-in kinds."""
+    kinds = config.kinds
+    for name in (*inventory.plugin_kinds, "PriorityClass"):
+        for manifest in inventory.all(name) if name in kinds else ():
+            yield manifest.record(Record, kinds[name])
+    for pod in inventory.succeeded if SucceededPod.kind in kinds else ():
+        yield pod.record(Record, kinds[SucceededPod.kind])
+
+
+def note_missing_groups(inventory: Inventory, pods: list[Pod]) -> None:
+    missing = {
+        pod.membership.key
+        for pod in pods
+        if pod.membership and pod.membership.kind in inventory.plugin_kinds
+        if not (inventory[pod.membership.kind] or pod.membership.kind in inventory.served)
+    }
+    if missing:
+        inventory.note(
+            "pods name PodGroups of a format that the input has none of, so they are placed "
+            f"one by one: {some(sorted(missing))}"
+        )
