@@ -69,6 +69,7 @@ class DelegatedBinds:
         if problem := self._cache.engine.recheck(pod.uid):
             binding.error = f"the pod no longer fits {node}: {problem}"
         else:
+            _log.info("%s is still unbound. Asking for its bind to %s again.", pod.key, node)
             await self.send(binding)
         if binding.error and not binding.settled:
             note = f"Keeps its room on {node}, since an earlier bind may yet land: {binding.error}"
