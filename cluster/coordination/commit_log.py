@@ -23,6 +23,8 @@ from typing import NamedTuple, Protocol
 import msgspec
 from msgspec.structs import replace
 
+from cluster.coordination.claim_log import NO_CLAIMS, ClaimIntent, ClaimLog, Claims
+
 FORMAT = 2
 """The newest that this code reads. It writes format 1 whenever that can hold the log."""
 
@@ -73,7 +75,10 @@ class Log(msgspec.Struct, frozen=True):
     intents: tuple[Intent, ...] = ()
     # The UID of the Lease that this was written to. A copy restored from a backup is out of date.
     lease: str = ""
+    # See `ClaimLog.watermark`. A Berth that knows no claims drops it, which is safe.
+    claim_watermark: int | None = None
     # Format 2
+    claims: tuple[ClaimIntent, ...] = ()
     groups: tuple[OpenGroup, ...] = ()
     delegated: tuple[str, ...] = ()  # the pod UIDs of the intents that an extender binds
 
@@ -165,10 +170,12 @@ class CommitLog:
         token: str,
         sleep: Callable[[float], Awaitable[None]],
         on_trouble: Callable[[Unconfirmed], None] = lambda error: None,
+        claims: Claims = NO_CLAIMS,
     ) -> None:
         self.open: dict[str, Intent] = {}  # by pod UID, in order of decision
         self.groups: dict[str, OpenGroup] = {}  # by name
         self.delegated: set[str] = set()  # a subset of the keys of `open`
+        self.claims = ClaimLog(claims, self.open)
         self._store = store
         self._pods = pods
         self._fences = fences
@@ -189,16 +196,24 @@ class CommitLog:
 
     @property
     def full(self) -> bool:
-        return self._bytes > _MAX_BYTES
+        return self._bytes + self.claims.bytes > _MAX_BYTES
 
     @property
     def half_full(self) -> bool:
         return self._bytes > _MAX_BYTES // 2
 
+    def has_room_for(self, intent: ClaimIntent) -> bool:
+        """Claims get a third of the Lease, or else one intent at a time."""
+        claims = self.claims.bytes + intent.size
+        within_share = claims <= _MAX_BYTES // 3 or not self.claims.open
+        return within_share and self._bytes + claims <= _MAX_BYTES
+
     @property
     def outdated(self) -> bool:
         """The Lease lists intents that have all been closed since, or groups that have been."""
         stored = self._stored.log
+        if stored.claims and not self.claims.open:
+            return True
         return (not self.open and bool(stored.intents)) or len(stored.groups) > len(self.groups)
 
     async def claim(self, last_epoch: int = 0) -> None:
@@ -225,6 +240,7 @@ class CommitLog:
         """See all that earlier leaders did. Returns their intents that may still be bound."""
         for group in self._stored.log.groups:
             self.open_group(group)
+        self._inherit_claims()
         if self.recovering:
             await self._recover()
             return []
@@ -239,6 +255,12 @@ class CommitLog:
             self.add(intent, delegated=intent.uid in delegated)
             self.settle(intent.uid)
         return list(self.open.values())
+
+    def _inherit_claims(self) -> None:
+        if self.recovering:
+            self.claims.inherit((), watermark=None)
+        else:
+            self.claims.inherit(self._stored.log.claims, self._stored.log.claim_watermark)
 
     def add(self, intent: Intent, *, delegated: bool = False) -> None:
         self.open[intent.uid] = intent
@@ -278,9 +300,11 @@ class CommitLog:
         """Write the open intents. Their binds may be sent once this returns."""
         log = replace(
             self._stored.log,
-            format=2 if self.groups or self.delegated else 1,
+            format=2 if self.claims.open or self.groups or self.delegated else 1,
             delegated=tuple(sorted(self.delegated)),
             groups=tuple(self.groups.values()),
+            claims=tuple(self.claims.open.values()),
+            claim_watermark=self.claims.watermark,
             intents=tuple(self.open.values()),
             watermark=self._pods.watermark,
             recovering=False,

@@ -16,8 +16,10 @@ from typing import NamedTuple, cast
 from cluster.coordination.commit_log import Intent
 from cluster.kube.client import ApiClient, ApiError, retried
 from cluster.kube.reflector import ABSENT, Reflector
+from cluster.leader.claim_view import ClaimView
 from workers.engine import Engine, SchedulerConfig
 from workers.model import Pod, Record
+from workers.model.claims import ResourceClaim
 from workers.outage import Outage
 from workers.state.overrun import PLUGIN_FAULTS, Unlimited
 
@@ -64,6 +66,7 @@ class Cache:
         self.reflectors = {
             name: Reflector(client, kind, self, outage) for name, kind in config.kinds.items()
         }
+        self.claims = ClaimView(self.engine, self.reflectors)
         self._news = asyncio.Event()
         self._applied = asyncio.Event()
         self._profiles = config.profiles
@@ -155,6 +158,8 @@ class Cache:
         self._inbox.append(_Mark(kind, version, {record.key for record in records}, newest))
         if kind == "Pod":
             self._pod_lists_received += 1
+        elif kind == ResourceClaim.kind:
+            self.claims.lists_received += 1
         self._news.set()
 
     def watched(self, kind: str, key: str, record: Record | None, version: int) -> None:
@@ -217,6 +222,8 @@ class Cache:
                 self._change(mark.kind, key, None, 0)
             self._unlisted.discard(mark.kind)
             self._note_served(mark.kind, served=mark.version != ABSENT)
+            if mark.kind == ResourceClaim.kind:
+                self.claims.listed(mark.version, mark.newest)
         if mark.kind == "Pod":
             if mark.keys is not None:
                 self._pod_lists_applied += 1
@@ -259,6 +266,8 @@ class Cache:
             self.engine.apply(record)
         if kind == "Pod" and version:
             self.position = self.watermark = version
+        elif kind == ResourceClaim.kind:
+            self.claims.changed(key, version)
         if record is old:
             return
         if isinstance(old, Pod) and (record is None or record.uid != old.uid):

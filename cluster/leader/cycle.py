@@ -78,6 +78,7 @@ class Cycle:
         popped = await intake.next_pods()
         placed = self._finish_waits()
         if not popped and not placed:
+            await self._commit_claims()
             return None
         attempts = [
             attempt for uid, history in popped if (attempt := self._begin(uid, history, started))
@@ -90,6 +91,8 @@ class Cycle:
                 placed += await self._decide(attempts)
             if placed:
                 await self._commit_and_bind(placed)
+            else:
+                await self._commit_claims()
         intake.scheduled_at = time.monotonic()
         await asyncio.sleep(0)  # a batch of slow pods may have had no other reason to yield
         return span.get_span_context()
@@ -276,10 +279,17 @@ class Cycle:
             self._cache.track(attempt.pod)  # which files it as gated
         return False
 
+    async def _commit_claims(self) -> None:
+        if self._outcomes.claims.open_due():
+            await self._commit()
+            self._outcomes.claims.send_committed()
+
     async def _commit_and_bind(self, placed: list[Attempt]) -> None:
+        self._outcomes.claims.open_due()
         with self._stage("commit") as span:
             span.set_attribute("berth.open_intents", len(self._log.open))
             await self._commit()
+        self._outcomes.claims.send_committed()
         now, epoch, binds = time.time(), self._log.epoch, []
         for attempt in placed:
             attempt.trace.span("commit", attempt.decided, now)

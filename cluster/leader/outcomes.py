@@ -15,6 +15,7 @@ from cluster.extenders.verbs import Extenders
 from cluster.leader.attempt import Attempt
 from cluster.leader.binder import Binder, Binding
 from cluster.leader.cache import for_seconds
+from cluster.leader.claims import Claims
 from cluster.leader.conditions import Conditions, Wanted
 from cluster.leader.fencer import Fencer
 from cluster.leader.groups import Groups
@@ -52,6 +53,7 @@ class Outcomes:
         self.binder = Binder(services, self.window, fencer, self.extenders, scope)
         self.conditions = Conditions(services, scope)
         self.waits = Waits(services, queues, self.conditions, scope)
+        self.claims = Claims(services, log, self.waits, scope)
         self.slow_lane = SlowLane()
         self.woken_at: dict[str, float] = {}
         self._services = services
@@ -130,6 +132,7 @@ class Outcomes:
             self.conditions.want(displaced.uid, Wanted(nominated_node=""))
         if decision.preemption_tried:
             self._metrics.preemptions.inc()
+        self.claims.ask_for(decision.claim_writes)
         if decision.retry_after:
             heapq.heappush(self._timers, (time.monotonic() + decision.retry_after, pod.uid))
 
@@ -150,6 +153,7 @@ class Outcomes:
             self._scope.create_task(self._evict(nominees, victims))
 
     def take_over(self) -> None:
+        self.claims.take_over()
         self.go_first = [pod.uid for pod in self.groups.inherit()]
         for pod in self._services.cache.gated.values():
             self._report_gate(pod.uid)
@@ -182,6 +186,7 @@ class Outcomes:
 
     def wake(self) -> None:
         """Between cycles: release the parked pods that recent changes could help."""
+        self.claims.settle()
         while self._stopped_evictions:
             attempt, problem = self._stopped_evictions.popleft()
             self._eviction_stopped(attempt, problem)

@@ -41,6 +41,7 @@ class Term:
             token,
             asyncio.sleep,
             services.api_outage.failed,
+            services.cache.claims,
         )
         self.queues = Queues(
             services.redis,
@@ -93,6 +94,7 @@ class Term:
             await self._scope.run(self._lead())
         finally:
             cache.on_pod = None
+            self.outcomes.claims.step_down()
             cache.engine.reset()
             await self.outcomes.extenders.close()
 

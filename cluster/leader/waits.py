@@ -6,7 +6,7 @@ way, so a successor can safely decide afresh. Each pod is checked again before i
 """
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
@@ -66,6 +66,7 @@ class Waits:
         self._conditions = conditions
         self._writes = WriteQueue(scope, slots=_SLOTS, per_namespace=_PER_NAMESPACE)
         self._checked_at = 0.0
+        self._soon: dict[str, None] = {}  # UIDs
         # By group, the members that hold the others back. None is bound until all are ready.
         self._unready: SetsByKey[str, str] = SetsByKey()
 
@@ -77,6 +78,18 @@ class Waits:
 
     def check_in(self) -> float:
         """Seconds until `finished` looks again."""
+        return 0 if self._soon else self._next_round_in()
+
+    def check_soon(self, uids: Iterable[str]) -> None:
+        """What these pods wait for has changed, so they need not wait for the next round."""
+        self._soon.update({uid: None for uid in uids if uid in self.by_uid})
+
+    def fail(self, uids: Iterable[str], error: str) -> None:
+        for uid in uids:
+            if wait := self.by_uid.get(uid):
+                wait.error, self._soon[uid] = error, None
+
+    def _next_round_in(self) -> float:
         return self._checked_at + _CHECK_EVERY - time.monotonic() if self.by_uid else float("inf")
 
     def holds_back(self, transaction: list[Decision]) -> bool:
@@ -120,10 +133,14 @@ class Waits:
 
     def finished(self, may_bind: Callable[[Pod], bool]) -> Iterator[Wait]:
         """Waits that are over, with an error or with the pod, as it is now, still fitting."""
-        if self.check_in() > 0:
-            return
-        self._checked_at = time.monotonic()
-        for uid in list(self.by_uid):
+        started, due = time.monotonic(), list(self._soon)
+        if self._next_round_in() <= 0:
+            self._checked_at = started
+            due += self.by_uid
+        for uid in due:
+            self._soon.pop(uid, None)
+            if uid not in self.by_uid:
+                continue
             wait = self.by_uid[uid] = self.by_uid.pop(uid)
             if self._is_over(wait, may_bind):
                 if wait.error:
@@ -132,7 +149,7 @@ class Waits:
                     del self.by_uid[uid]
                 self._finish(wait)
                 yield wait
-            if time.monotonic() - self._checked_at > _CHECK_FOR_AT_MOST:
+            if time.monotonic() - started > _CHECK_FOR_AT_MOST:
                 break
 
     def _is_over(self, wait: Wait, may_bind: Callable[[Pod], bool]) -> bool:

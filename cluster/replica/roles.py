@@ -10,7 +10,7 @@ from typing import Any
 
 import redis
 
-from cluster import preflight
+from cluster import device_access, preflight
 from cluster.coordination.commit_log import CannotLead
 from cluster.coordination.election import Change
 from cluster.coordination.elector import Elector
@@ -29,6 +29,7 @@ from cluster.replica.stall import StallDetector
 from workers import __version__
 from workers.engine import Explanation
 from workers.model import Pod, ServerVersion
+from workers.model.claims import ResourceClaim
 from workers.outage import describe
 
 _log = logging.getLogger("berth")
@@ -87,6 +88,8 @@ class Replica:
         ]
         if "default-scheduler" in self._settings.config.profiles and not self._settings.force:
             jobs.append(preflight.yield_to_kube_scheduler(services, self._health))
+        if ResourceClaim.kind in services.cache.reflectors:
+            jobs.append(device_access.check(services.client))
         for job in jobs:
             self._scope.create_task(job)
         self._elector.start()

@@ -158,12 +158,6 @@ def test_a_node_condition_acts_as_its_taint_before_the_taint_is_set(scene, state
     scene.pending("ordinary", "1 node(s) had untolerated taint(s)")
 
 
-def test_a_pod_with_resource_claims_is_an_error_that_says_why(scene):
-    scene.given(node("n1"))
-    scene.submit(pod("p", resourceClaims=[{"name": "gpu", "resourceClaimName": "gpu"}]))
-    scene.pending("p", "resourceClaims", reason="SchedulerError")
-
-
 def test_messages_lack_the_stray_suffixes_of_kube_scheduler(scene):
     scene.given(storage.claim("data"), node("n1"), pod("peer", 3, nodeName="n1"))
     scene.submit(pod("large", 3), pod("unbound", volumes=storage.mounts("data")))

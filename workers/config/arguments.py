@@ -6,7 +6,7 @@ from msgspec import Meta
 
 from workers.config import selectors
 from workers.config.errors import FieldError, FieldPath, field_error
-from workers.config.plugin_sets import NO_DYNAMIC_RESOURCES, Warn, check_name
+from workers.config.plugin_sets import Warn, check_name
 from workers.config.validation import NOT_EMPTY, Fields, check
 from workers.engine import Profile, parse_args, registry
 from workers.framework.args import Args
@@ -18,11 +18,6 @@ API_VERSION = "kubescheduler.config.k8s.io/v1"
 class _BalancedResource(Fields, frozen=True):
     name: Annotated[str, NOT_EMPTY]
     weight: Annotated[int, Meta(ge=0, le=1)] = 1
-
-
-class _DynamicResourcesArgs(Fields, frozen=True):
-    filter_timeout: str = ""
-    binding_timeout: str = ""
 
 
 # kube-scheduler's own rules, where they are stricter than the plugin's type.
@@ -52,9 +47,7 @@ def read(
         args = _checked(name, written, where)
         if name in ("NodeResourcesFit", "NodeResourcesBalancedAllocation"):
             _settle_resources(args, where, warn)
-        if name == "DynamicResources":
-            warn((*path, index), NO_DYNAMIC_RESOURCES)
-        elif name in registry():
+        if name in registry():
             try:
                 parsed[name] = parse_args(name, args)
             except ModelError as error:
@@ -71,11 +64,7 @@ def _checked(plugin: str, written: dict[str, Any], path: FieldPath) -> dict[str,
     for field, rule in _RULES.get(plugin, {}).items():
         if field in args:
             check(args[field], rule, (*path, field))
-    target: type
-    if plugin in registry():
-        target = registry()[plugin].args
-    else:
-        target = _DynamicResourcesArgs if plugin == "DynamicResources" else Args
+    target = registry()[plugin].args if plugin in registry() else Args
     checked: dict[str, Any] = check(args, target, path)
     return checked
 

@@ -54,7 +54,7 @@ _OTHER_POINTS = {
     "VolumeZone": ("preFilter",),
     "PodTopologySpread": ("preFilter", "preScore"),
     "InterPodAffinity": ("preFilter", "preScore"),
-    "DynamicResources": ("preEnqueue", "preFilter", "filter", "postFilter", "reserve", "preBind"),
+    "DynamicResources": ("preFilter",),
     "NodeDeclaredFeatures": ("preFilter",),
     "DefaultPreemption": ("preEnqueue",),
     "NodeResourcesBalancedAllocation": ("preScore",),
@@ -64,11 +64,7 @@ _DEFAULTS = tuple(
     dict.fromkeys([*(name for name in BUILT_IN if BUILT_IN[name].default), *_OTHER_POINTS])
 )
 
-NO_DYNAMIC_RESOURCES = "a pod with resourceClaims always stays Pending with a SchedulerError"
-_ALWAYS_ON = {
-    "SchedulingGates": "the API server refuses to bind a gated pod",
-    "DynamicResources": NO_DYNAMIC_RESOURCES,
-}
+_ALWAYS_ON = {"SchedulingGates": "the API server refuses to bind a gated pod"}
 _RETIRED = {
     "SelectorSpread": "PodTopologySpread",
     "DefaultPodTopologySpread": "PodTopologySpread",

@@ -112,6 +112,8 @@ class Attempts:
         if terms.within is not None:
             rows = rows[terms.within.take(rows)]
         stopwatch.lap("Filter")
+        for query, state in runner.states.items():
+            query.step.call(state.confirm, rows)
         feasible, rows = rows, _narrow(pod, rows, terms)
         if len(rows):
             if (scoring := self._scoring.get(cls)) is None:

@@ -64,7 +64,7 @@ class Classifier:
 
     def class_of(self, pod: Pod) -> PodClass:
         pipeline = self._pipelines[pod.scheduler_name]
-        # The built-in plugins read no more than this, but for the names of ephemeral volumes.
+        # The built-in plugins read no more than this, but for the names of claims.
         template = (
             pipeline,
             pod.spec,
@@ -73,7 +73,7 @@ class Classifier:
             pod.controller,
             pod.priority,
             pod.node_name,
-            pod.uid if pipeline.has_external or pod.spec.volumes else "",
+            pod.uid if pipeline.has_external or pod.spec.volumes or pod.resource_claims else "",
         )
         cls = self._by_template.get(template)
         if cls is None:
@@ -95,8 +95,8 @@ class Classifier:
     def _prepare(self, pod: Pod, pipeline: Pipeline) -> PodClass:
         cls = PodClass(pipeline, pod.priority, pod.spec.may_preempt, self.tokens(pipeline))
         cls.error = pipeline.error or limits.exceeded(pod)
-        if pod.spec.has_resource_claims:
-            cls.error = "the pod has resourceClaims, and Berth does not support dynamic resources"
+        if pod.resource_claims and not (cls.error or pipeline.allocates_claims):
+            cls.error = "the pod has resourceClaims, and its profile disables DynamicResources"
         if cls.error:
             return cls
         filters: list[Query] = []

@@ -1,6 +1,6 @@
 """The engine's face: it follows the cluster, places batches, wakes pods and answers questions."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
@@ -28,6 +28,7 @@ from workers.engine.placing import Placer
 from workers.engine.state import EngineState
 from workers.engine.unschedulable import UnschedulablePods
 from workers.framework.calls import PluginError, Step
+from workers.framework.claim_writes import ClaimWrite, ClaimWriter
 from workers.framework.extenders import deciding_for
 from workers.framework.groups import GroupProgress, Rank
 from workers.framework.points import Failure, Progress, Write
@@ -187,6 +188,15 @@ class Engine:
             with suppress(PluginError), self.state.limit:
                 step.call(writes.extend, step.call(step.extension.writes, self._cluster))
         return writes
+
+    def claim_writes(self, changed: Collection[str]) -> list[ClaimWrite]:
+        """The writes to ResourceClaims that have come due. `changed` are keys of claims."""
+        steps = (step for pipeline in self.state.pipelines.values() for step in pipeline.reserve)
+        for step in steps:
+            if isinstance(step.extension, ClaimWriter):  # the profiles share what it holds
+                with suppress(PluginError):
+                    return list(step.call(step.extension.claim_writes, changed, self._cluster))
+        return []
 
     def _ask(self, step: Step[Any], method: Callable[[T, Cluster], object], subject: T) -> object:
         """For answers that scheduling can do without. A failure is logged, and gives None."""

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
+from workers.framework.claim_writes import ClaimWrite
 from workers.framework.extension import UNSCHEDULABLE, Rejected
 from workers.framework.points import Write
 from workers.model import Pod
@@ -78,6 +79,8 @@ class Unschedulable(Struct, frozen=True):
     """For the pod's PodScheduled condition."""
     retry_after: float = 0
     """Seconds after which to wake it even if nothing changes."""
+    claim_writes: tuple[ClaimWrite, ...] = ()
+    """What PostFilter plugins ask to have written."""
     group: GroupTerms | None = None
 
 

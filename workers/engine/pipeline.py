@@ -6,6 +6,7 @@ from typing import Any
 from msgspec import json
 
 from workers.framework.calls import PluginError, Step
+from workers.framework.claim_writes import ClaimWriter
 from workers.framework.groups import Group
 from workers.framework.points import (
     PostFilter,
@@ -50,6 +51,16 @@ class Pipeline:
             self.error = str(error)
         self._total_weights: dict[int, int] = {}
         self.has_external = any(step.external for step in (*self.filters, *self.weights))
+
+    @property
+    def allocates_claims(self) -> bool:
+        """Safely so: the plugin that writes them is enabled wherever it has a part in that."""
+        profile = self.profile
+        points = (profile.pre_enqueue, profile.filters, profile.pre_bind)
+        return any(
+            isinstance(step.extension, ClaimWriter) and all(step.name in point for point in points)
+            for step in self.reserve
+        )
 
     def steps(self) -> list[Step[Any]]:
         """Those that can refuse a pod or hold it back."""

@@ -14,10 +14,13 @@ from workers.engine.diagnosis import Diagnosis
 from workers.engine.filter_runner import DryRun, FilterRunner
 from workers.engine.state import EngineState
 from workers.framework import points
+from workers.framework.claim_writes import ClaimWrite
 from workers.framework.points import PostFilterResult, Verdict, Victims
 from workers.model import Pod
 from workers.state.cluster import Cluster
 from workers.state.table import Mask, Rows
+
+_RETRY_AFTER_WRITES = 5.0  # in case they fail. Their success wakes the pod sooner.
 
 
 class VictimRules:
@@ -101,6 +104,10 @@ class FailedAttempt:
             return self.consultation.review(self.pod, candidates)
         return candidates
 
+    def rejected_by(self, plugin: str) -> Rows:
+        rejected = (each.rows for each in self._diagnosis.rejections if each.plugin == plugin)
+        return np.concatenate([np.zeros(0, np.intp), *rejected])
+
     def dry_run(self, row: int) -> AbstractContextManager[DryRun]:
         return self._runner.dry_run(row)
 
@@ -136,9 +143,13 @@ def run_post_filters(attempt: FailedAttempt, cls: PodClass) -> Unschedulable:
     steps, decision = cls.pipeline.post_filters, attempt.refusal()
     result = PostFilterResult(node="")
     messages = [decision.message]
+    notes: list[str] = []
+    claim_writes: list[ClaimWrite] = []
     for step in steps:
         said = step.returning(PostFilterResult, step.call(step.extension.post_filter, attempt))
         step.call(_check, said, attempt.engine)
+        notes += [str(said.note)] if said.note else []
+        claim_writes += (step.returning(ClaimWrite, write) for write in said.claim_writes)
         if said.node:
             result, messages = said, [decision.message, said.message]
             break
@@ -146,9 +157,13 @@ def run_post_filters(attempt: FailedAttempt, cls: PodClass) -> Unschedulable:
         result = PostFilterResult(node, unfinished=result.unfinished or said.unfinished)
         messages.append(said.message)
     rivals = attempt.engine.nominations.on(result.node) if result.node else ()
+    preemption = " ".join(str(message) for message in messages[1:] if message)
+    remarks = ", ".join(filter(None, (*notes, preemption)))
     return structs.replace(
         decision,
-        message=" ".join(str(message) for message in messages if message),
+        claim_writes=tuple(claim_writes),
+        retry_after=_RETRY_AFTER_WRITES if claim_writes else 0,
+        message=f"{decision.message} {remarks}" if remarks else decision.message,
         nominated_node=result.node,
         victims=tuple(result.victims),
         displaced=tuple(rival for rival in rivals if rival.priority < attempt.pod.priority),

@@ -36,6 +36,9 @@ class FilterState(State):
     def reject_row(self, row: int) -> int:
         return next((code for code, passes in self.checks() if not passes[row]), 0)
 
+    def confirm(self, rows: Rows) -> None:
+        """These rows pass every filter. Raise if one that it could not judge is among them."""
+
     def obstacles(self, row: int) -> Iterable[Obstacle]:
         return ()
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Protocol
 
 from msgspec import Struct
 
+from workers.framework.claim_writes import ClaimWrite
 from workers.framework.cluster_rules import FilterState
 from workers.framework.extension import Extension
 from workers.model import Pod, Record
@@ -201,6 +202,9 @@ class FailedAttempt(Protocol):
     def review(self, candidates: Mapping[str, Victims]) -> Mapping[str, Victims]:
         """By node, the candidates that are left, perhaps with other victims."""
 
+    def rejected_by(self, plugin: str) -> Rows:
+        """The nodes for which this plugin's filter was the first to fail."""
+
     def dry_run(self, row: int) -> AbstractContextManager[DryRun]: ...
 
     def screen(self, rows: Rows) -> tuple[Rows, Mapping[Verdict, int]]:
@@ -221,6 +225,9 @@ class PostFilterResult(NamedTuple):
     """Added to the FailedScheduling message."""
     unfinished: bool = False
     """It ran out of time, so the pod is to be tried again even if nothing changes."""
+    note: str = ""
+    """As `message`, from a plugin that does not look for victims."""
+    claim_writes: tuple[ClaimWrite, ...] = ()
 
 
 class PostFilter(Extension, ABC):

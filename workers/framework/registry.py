@@ -34,6 +34,7 @@ BUILT_IN: Mapping[str, BuiltIn] = {
     "PodTopologySpread": BuiltIn("pod_topology_spread", weight=2),
     "InterPodAffinity": BuiltIn("inter_pod_affinity", weight=2),
     "NodeDeclaredFeatures": BuiltIn("node_declared_features"),
+    "DynamicResources": BuiltIn("dynamic_resources", weight=2),
     "Coscheduling": BuiltIn("coscheduling"),
     "CapacityScheduling": BuiltIn("capacity_scheduling"),
     "DefaultPreemption": BuiltIn("default_preemption"),

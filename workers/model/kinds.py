@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import NamedTuple, Protocol
 
-from workers.model import groups, storage
+from workers.model import claims, devices, groups, storage
 from workers.model.base import Record
 from workers.model.node import NodeShape
 from workers.model.pod import PodShape
@@ -39,6 +39,7 @@ class Kind(NamedTuple):
 
 
 _CORE, _APPS, _STORAGE = "/api/v1", "/apis/apps/v1", "/apis/storage.k8s.io/v1"
+_RESOURCE = "/apis/resource.k8s.io/v1"
 # A finished pod holds no room, and leaves this selector as a deletion.
 _UNFINISHED = "status.phase!=Succeeded,status.phase!=Failed"
 
@@ -73,6 +74,17 @@ _TABLE = (
 )
 KINDS: Mapping[str, Kind] = {kind.name: kind for kind in _TABLE}
 """The built-in kinds by name. Plugins say which of them they need, and may bring more."""
+
+DEVICE_KINDS: Mapping[str, Kind] = {
+    name: Kind(name, f"{_RESOURCE}/{plural}", shape, optional=True)
+    for name, plural, shape in (
+        ("DeviceClass", "deviceclasses", devices.DeviceClassShape),
+        ("DeviceTaintRule", "devicetaintrules", devices.DeviceTaintRuleShape),
+        ("ResourceSlice", "resourceslices", devices.ResourceSliceShape),
+        ("ResourceClaim", "resourceclaims", claims.ResourceClaimShape),
+    )
+}
+"""Apart from the others, since a server may lack them."""
 
 
 def kinds_named(*names: str) -> tuple[Kind, ...]:

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from workers.model.base import ModelError, Record
-from workers.model.kinds import KINDS, Kind
+from workers.model.kinds import DEVICE_KINDS, KINDS, Kind
 from workers.model.selectors import Selector, SelectorShape, read_selector
 
 T = TypeVar("T")
@@ -16,9 +16,9 @@ _MAX_DEPTH = 16
 def parse(kind: str | Kind, obj: Mapping[str, Any]) -> Record:
     """Read one object. `obj` need not state its kind, as the items of a list do not."""
     if isinstance(kind, str):
-        if kind not in KINDS:
+        if not (known := KINDS.get(kind) or DEVICE_KINDS.get(kind)):
             raise ModelError(f"kind: {kind[:40]!r} plays no part in scheduling")
-        kind = KINDS[kind]
+        kind = known
     try:
         return convert(obj, kind.shape).read()
     except (OverflowError, UnicodeError) as error:

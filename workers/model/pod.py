@@ -7,6 +7,7 @@ from weakref import WeakValueDictionary
 from msgspec import Meta, field, structs
 
 from workers.model.base import Labels, Metadata, Owner, Record, Shape, Value, timestamp
+from workers.model.claims import PodClaim, PodClaimShape, read_pod_claims
 from workers.model.constraints import AffinityShape, AffinityTerm, SpreadConstraint, SpreadShape
 from workers.model.limits import first_exceeded
 from workers.model.membership import Membership, read_membership
@@ -56,7 +57,6 @@ class PodSpec(Value, frozen=True, kw_only=True, gc=True, weakref=True):
     spread: tuple[SpreadConstraint, ...]
     volumes: PodVolumes | None
     may_preempt: bool
-    has_resource_claims: bool
     volume_images: tuple[str, ...] = ()
     node_features: tuple[str, ...] = ()
     """Those that it uses and that a node's `declared_features` may lack."""
@@ -90,6 +90,7 @@ class Pod(Record, frozen=True, kw_only=True):
     """The size of all its annotations as the API server counts it, while it has no node."""
     controller: Owner | None
     membership: Membership | None = None
+    resource_claims: tuple[PodClaim, ...] = ()
     spec: PodSpec
     held: Requests
     """What it occupies on a node: its requests, or more during an in-place resize."""
@@ -135,7 +136,7 @@ class _Spec(Shape):
     priority: Annotated[int, Meta(ge=-(2**31), le=2**31 - 1)] = 0
     preemption_policy: str = ""
     scheduling_gates: tuple[_Named, ...] = ()
-    resource_claims: tuple[_Named, ...] = ()
+    resource_claims: tuple[PodClaimShape, ...] = ()
     init_containers: tuple[ContainerShape, ...] = ()
     containers: tuple[ContainerShape, ...] = ()
     resources: ResourcesShape | None = None
@@ -193,7 +194,6 @@ class _Spec(Shape):
             volume_images=tuple(_tagged(v.image.reference) for v in self.volumes if v.image),
             node_features=tuple(self.node_features()),
             may_preempt=self.preemption_policy != "Never",
-            has_resource_claims=bool(self.resource_claims),
         )
         problem = first_exceeded(spec)
         return structs.replace(spec, problem=problem) if problem else spec
@@ -219,6 +219,7 @@ class _Condition(Shape):
 class _Status(Shape):
     nominated_node_name: str = ""
     start_time: str = ""
+    resource_claim_statuses: tuple[PodClaimShape, ...] = ()
     conditions: tuple[_Condition, ...] = ()
     init_container_statuses: tuple[ContainerStatusShape, ...] = ()
     container_statuses: tuple[ContainerStatusShape, ...] = ()
@@ -256,6 +257,7 @@ class PodShape(Shape):
         # What remains after these differences is the same for all replicas of a template.
         node_name, raw.node_name = raw.node_name, ""
         group, raw.scheduling_group = raw.scheduling_group, None
+        claims, raw.resource_claims = raw.resource_claims, ()
         raw.volumes = [volume for volume in raw.volumes if volume.matters()]
         template = encode((identity["namespace"], raw))
         spec = _specs.get(template) or self._read_spec(template, identity["namespace"])
@@ -269,6 +271,9 @@ class PodShape(Shape):
             annotation_bytes=0 if node_name else _size_of(meta.annotations),
             controller=meta.controller(),
             membership=read_membership(meta, group.pod_group_name if group else ""),
+            resource_claims=read_pod_claims(claims, status.resource_claim_statuses)
+            if claims
+            else (),
             spec=spec,
             held=held[0][1] if held else spec.requests,
             held_by_version=held if len(held) > 1 else (),

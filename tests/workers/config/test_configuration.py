@@ -1,6 +1,7 @@
 """The configuration file, with the real kube-scheduler as the judge of what is valid."""
 
 import json
+import re
 import subprocess
 
 import pytest
@@ -46,7 +47,12 @@ def kube_scheduler(tmp_path):
         given.write_text(yaml.safe_dump(content))
         command = [binaries.find("kube-scheduler"), "--secure-port=0", f"--config={given}"]
         subprocess.run([*command, f"--write-config-to={written}"], capture_output=True, timeout=60)
-        return written if written.exists() else None
+        if not written.exists():
+            return None
+        if "DynamicResources" not in text:  # it has a score, and so a weight, only since 1.35
+            weightless = r"(name: DynamicResources\s+weight:) 0"
+            written.write_text(re.sub(weightless, r"\1 2", written.read_text()))
+        return written
 
     return run
 
@@ -118,7 +124,7 @@ def test_preemption_and_optional_plugins():
     assert profile("").post_filters
     assert not profile(plugins("{postFilter: {disabled: [{name: '*'}]}}")).post_filters
     without = profile(plugins("{multiPoint: {disabled: [{name: DefaultPreemption}]}}"))
-    assert without.post_filters == ("CapacityScheduling",)
+    assert without.post_filters == ("DynamicResources", "CapacityScheduling")
     avoid = profile(plugins("{score: {enabled: [{name: NodePreferAvoidPods, weight: 10000}]}}"))
     assert avoid.scores["NodePreferAvoidPods"] == 10000
 

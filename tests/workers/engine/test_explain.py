@@ -68,7 +68,7 @@ def test_explaining_preemption_changes_nothing():
 def test_pods_that_no_node_is_to_blame_for():
     scene = Scene(node("n"))
     assert '"c" not found' in explain(scene, pod("p", volumes=mounting("c"))).smallest_change
-    assert explain(scene, pod("p", resourceClaims=[{"name": "gpu"}])).error
+    assert explain(scene, pod("p", resourceClaims=[{"name": "gpu"}])).gate
     assert explain(Scene(), pod("p")).smallest_change == "add a node"
 
 

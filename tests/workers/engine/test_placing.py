@@ -28,7 +28,6 @@ def test_the_message_is_kube_schedulers():
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"resourceClaims": [{"name": "gpu"}]}, "resourceClaims"),
         ({"scheduler": "other"}, "no profile is named 'other'"),
         ({"nodeName": "n"}, "already holds room on n"),
     ],

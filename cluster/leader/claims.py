@@ -1,0 +1,281 @@
+"""Makes the writes to ResourceClaims that plugins ask for, through the commit log where need be.
+
+Level-triggered: whenever a claim changes, its plugin is asked for the next write. So a conflict is
+never retried on a fresh version. It leads to a new intent, and a new commit.
+"""
+
+import asyncio
+import logging
+import time
+from collections import deque
+from collections.abc import Sequence
+from functools import partial
+
+from cluster.coordination.claim_log import ClaimIntent
+from cluster.coordination.commit_log import CommitLog
+from cluster.kube.client import ApiError, retried
+from cluster.kube.writes import Patch, Preconditions
+from cluster.leader import fencer
+from cluster.leader.scope import Scope
+from cluster.leader.services import Services
+from cluster.leader.waits import Waits
+from cluster.leader.write_queue import WriteQueue
+from workers.framework.claim_writes import ClaimWrite
+from workers.model.claims import CLAIMS_BEHIND, DeviceUse, OpenClaimIntent, ResourceClaim
+from workers.model.kinds import DEVICE_KINDS
+from workers.state.containers import add_count
+from workers.state.table import Change
+
+_log = logging.getLogger("berth")
+FENCE_ANNOTATION = "berth/fenced"
+_SLOTS = 32
+_OPEN_PER_NAMESPACE = 192  # so that one namespace's slow writes leave room in the Lease
+_ATTEMPTS = 3
+_FIRST_PAUSE = 0.1
+_LONGEST_PAUSE = 10.0
+_WAIT_FOR_THE_WATCH = 5.0  # a write that never shows was undone by a webhook
+
+
+class Claims:
+    def __init__(self, services: Services, log: CommitLog, waits: Waits, scope: Scope) -> None:
+        self._services = services
+        self._cache = services.cache
+        self._engine = services.cache.engine
+        self._view = services.cache.claims
+        self._commit_log = log
+        self._log = log.claims
+        self._waits = waits
+        self._scope = scope
+        self._queue = WriteQueue(scope, slots=_SLOTS, per_namespace=2 * _SLOTS)
+        self._changed: dict[str, None] = {}  # keys
+        self._asked: list[ClaimWrite] = []  # by PostFilter plugins
+        self._uncommitted: list[tuple[ClaimWrite, ClaimIntent]] = []
+        self._being_written: dict[str, int] = {}  # without an intent: by key, at which version
+        self._postponed: dict[str, deque[str]] = {}  # keys, by namespace
+        self._open: dict[str, int] = {}  # by namespace
+        self._refused: list[ClaimIntent] = []
+        self._behind = False
+
+    def take_over(self) -> None:
+        self._view.on_change = self._on_change
+        for intent in self._log.open.values():
+            self._hold(intent)
+            self._scope.create_task(self._give_up(intent, in_doubt=True))
+        self.settle()
+        self._scope.create_task(self._catch_up())
+
+    def step_down(self) -> None:
+        self._view.on_change = None
+        for key in list(self._engine.records(OpenClaimIntent.kind)):
+            self._engine.delete(OpenClaimIntent.kind, key)
+        self._engine.delete(CLAIMS_BEHIND.kind, CLAIMS_BEHIND.key)
+
+    def ask_for(self, writes: Sequence[ClaimWrite]) -> None:
+        self._asked += writes
+
+    def settle(self) -> None:
+        """Between cycles: let go of what closed intents held."""
+        if self._behind == self._log.ready:
+            self._note_readiness()
+        elif not (self._changed or self._refused):
+            return
+        closed = self._log.settle()
+        while self._refused:
+            if self._is_open(intent := self._refused.pop()):
+                self._log.abandon(intent.uid)
+                closed.append(intent)
+        for intent in closed:
+            add_count(self._open, intent.namespace, Change.REMOVE)
+            self._engine.delete(OpenClaimIntent.kind, intent.uid)
+            self._changed[intent.key] = None
+            self._cache.interrupt_wait()  # a gate may have opened
+
+    def open_due(self) -> bool:
+        """Begin the writes that have come due. True if some of them now await a commit."""
+        asked, self._asked = self._asked, []
+        if not self._log.ready:
+            return False
+        for namespace, keys in list(self._postponed.items()):
+            for _ in range(min(len(keys), self._room_for(namespace))):
+                self._changed[keys.popleft()] = None
+            if not keys:
+                del self._postponed[namespace]
+        changed, self._changed = self._changed, {}
+        for write in asked + self._engine.claim_writes(changed):
+            claim = write.claim
+            if write.needs_intent:
+                self._open_intent(write)
+            elif self._being_written.get(claim.key) != claim.resource_version:
+                self._being_written[claim.key] = claim.resource_version
+                self._queue.submit(claim.namespace, partial(self._write_plainly, write))
+        return bool(self._uncommitted)
+
+    def send_committed(self) -> None:
+        for write, intent in self._uncommitted:
+            self._queue.submit(intent.namespace, partial(self._write_committed, write, intent))
+        self._uncommitted = []
+
+    def _on_change(self, key: str) -> None:
+        self._changed[key] = None
+        self._being_written.pop(key, None)
+        if claim := self._view.get(key):
+            self._waits.check_soon(consumer.uid for consumer in claim.reserved_for)
+
+    def _note_readiness(self) -> None:
+        self._behind = not self._log.ready
+        self._cache.interrupt_wait()
+        if self._behind:
+            self._engine.apply(CLAIMS_BEHIND)
+        else:
+            self._engine.delete(CLAIMS_BEHIND.kind, CLAIMS_BEHIND.key)
+
+    def _room_for(self, namespace: str) -> int:
+        return _OPEN_PER_NAMESPACE - self._open.get(namespace, 0)
+
+    def _open_intent(self, write: ClaimWrite) -> None:
+        claim = write.claim
+        intent = ClaimIntent(
+            claim.namespace,
+            claim.name,
+            claim.uid,
+            claim.resource_version,
+            write.takes,
+            write.releases,
+        )
+        if not self._log.may_open(intent):
+            return
+        if self._room_for(claim.namespace) <= 0 or not self._commit_log.has_room_for(intent):
+            self._postponed.setdefault(claim.namespace, deque()).append(claim.key)
+            return
+        self._log.add(intent)
+        self._hold(intent)
+        self._uncommitted.append((write, intent))
+
+    def _hold(self, intent: ClaimIntent) -> None:
+        add_count(self._open, intent.namespace, Change.ADD)
+        note = OpenClaimIntent(
+            uid=intent.uid,
+            namespace=intent.namespace,
+            name=intent.name,
+            key=intent.uid,
+            resource_version=intent.resource_version,
+            uses=tuple(DeviceUse(*use) for use in intent.takes),
+        )
+        self._engine.apply(note)
+
+    def _is_open(self, intent: ClaimIntent) -> bool:
+        return self._log.open.get(intent.uid) is intent
+
+    # Writing
+
+    async def _write_plainly(self, write: ClaimWrite) -> None:
+        try:
+            await retried(self._services.writer.patch, _patch(write), attempts=_ATTEMPTS)
+        except ApiError as error:
+            if not error.moved_on:
+                self._being_written.pop(write.claim.key, None)
+                self._fail(write, error)
+
+    async def _write_committed(self, write: ClaimWrite, intent: ClaimIntent) -> None:
+        in_doubt = False
+
+        async def send() -> None:
+            nonlocal in_doubt
+            try:
+                await self._services.writer.patch(_patch(write))
+            except ApiError as error:
+                in_doubt |= error.status in (0, 408) or error.status >= 500
+                raise
+
+        pause = _WAIT_FOR_THE_WATCH
+        try:
+            await retried(send, attempts=_ATTEMPTS)
+            in_doubt = True
+        except ApiError as error:
+            if error.moved_on:
+                in_doubt = True  # a proxy may have answered in the server's name
+            else:
+                self._fail(write, error)
+                pause = 0.0
+        self._scope.create_task(self._give_up(intent, in_doubt=in_doubt, after=pause))
+
+    def _fail(self, write: ClaimWrite, error: ApiError) -> None:
+        problem = f"writing ResourceClaim {write.claim.key}: {error}"
+        if not write.for_pods:
+            _log.warning("Cannot release a claim: %s", problem)
+        self._waits.fail(write.for_pods, problem)
+        self._cache.interrupt_wait()
+
+    async def _give_up(self, intent: ClaimIntent, *, in_doubt: bool, after: float = 0) -> None:
+        """The devices stay held until the claim changes, so make it change."""
+        await asyncio.sleep(after)
+        if not in_doubt:
+            self._refused.append(intent)
+            self._cache.interrupt_wait()
+            return
+        pause, reported = _FIRST_PAUSE, False
+        while self._is_open(intent):
+            problem = await self._fence(intent)
+            if problem and not reported:
+                reported = True
+                _log.warning("Cannot fence ResourceClaim %s, so it waits: %s", intent.key, problem)
+            await asyncio.sleep(pause)
+            pause = min(2 * pause, _LONGEST_PAUSE)
+
+    def _fence(self, intent: ClaimIntent) -> asyncio.Future[str]:
+        """Annotates the claim itself, since a write to its status discards metadata."""
+
+        async def annotate() -> str:
+            changes = {
+                "metadata": {"annotations": {FENCE_ANNOTATION: str(intent.resource_version)}}
+            }
+            exactly = Preconditions(intent.uid, intent.resource_version)
+            try:
+                await self._services.writer.patch(
+                    Patch(_path(intent), changes, exactly, strategic=False)
+                )
+            except ApiError as error:
+                return "" if error.moved_on else str(error)
+            return ""
+
+        return self._queue.submit(intent.namespace, annotate)
+
+    # Taking over
+
+    async def _catch_up(self) -> None:
+        await self._log.catch_up(asyncio.sleep, self._fence_all)
+        self._cache.interrupt_wait()
+
+    async def _fence_all(self, suspects: Sequence[ClaimIntent]) -> None:
+        """As with pods, one that resists is waited for only while a late write could be served."""
+        pause, progress_at = _FIRST_PAUSE, time.monotonic()
+        while suspects:
+            await asyncio.gather(*map(self._fence, suspects))
+            await asyncio.sleep(pause)
+            pause, now = min(2 * pause, 1.0), time.monotonic()
+            left = [intent for intent in suspects if self._view.unchanged(intent)]
+            silent = now - self._services.client.heard_at > self._services.settings.lock_ttl
+            if silent or len(left) < len(suspects):
+                progress_at = now
+            suspects = left
+            if suspects and now - progress_at > fencer.WAIT_FOR_LATE_BINDS:
+                _log.error(
+                    "Going on without fencing %d ResourceClaims, such as %s. If an earlier "
+                    "leader's write to one is still on its way, a device can be given out twice.",
+                    len(suspects),
+                    suspects[0].key,
+                )
+                await self._view.relist()  # so that every write which has landed is counted
+                return
+
+
+def _path(claim: ResourceClaim | ClaimIntent) -> str:
+    group, _, plural = DEVICE_KINDS[ResourceClaim.kind].path.rpartition("/")
+    return f"{group}/namespaces/{claim.namespace}/{plural}/{claim.name}"
+
+
+def _patch(write: ClaimWrite) -> Patch:
+    claim = write.claim
+    path = "/".join(filter(None, (_path(claim), write.subresource)))
+    exactly = Preconditions(claim.uid, claim.resource_version)
+    return Patch(path, dict(write.patch), exactly, strategic=False)

@@ -1,0 +1,149 @@
+"""Claims on a real API server. Two replicas run, each behind a proxy that can hold their writes."""
+
+import asyncio
+import re
+
+import pytest
+
+from cluster.lab.chaos.proxy import ApiRoute, Gate, Network
+from cluster.lab.sandbox.objects import HOSTNAME, node, priority_class
+from tests.support.devices import allocated, claim, device, device_class, offer, user, wanting
+
+FINALIZER = "resource.kubernetes.io/delete-protection"
+_STATUS_WRITE = re.compile(rb"PATCH \S+/resourceclaims/\S+/status")
+
+
+class ClaimRoute(ApiRoute):
+    """Holds writes to claims' status, and delivers them even if their sender has died."""
+
+    def __init__(self, network, sandbox):
+        self.claim_writes = Gate(network)
+        self.held_writes = 0
+        self.answers = []
+        self._tasks = set()
+        super().__init__(network, sandbox.control_plane.port, sandbox.api.tls)
+
+    async def _requests(self, from_client, to_client, to_server, exchange):
+        class Server:
+            @staticmethod
+            def write(request):
+                if _STATUS_WRITE.match(request):
+                    self._tasks.add(asyncio.create_task(self._deliver(request, to_client)))
+                else:
+                    to_server.write(request)
+
+        await super()._requests(from_client, to_client, Server, exchange)
+
+    async def _deliver(self, request, to_client):
+        self.held_writes += 1
+        await self.claim_writes.passed()
+        reader, writer = await asyncio.open_connection("127.0.0.1", self._port, ssl=self._tls)
+        writer.write(request.replace(b"\r\n", b"\r\nConnection: close\r\n", 1))
+        answer = await reader.read()
+        writer.close()
+        self.answers.append(int(answer.split(maxsplit=2)[1]))
+        self.held_writes -= 1
+        if not to_client.is_closing():
+            to_client.write(answer)
+
+
+@pytest.fixture(scope="module")
+def routes(module_sandbox):
+    with Network() as network:
+        yield {name: ClaimRoute(network, module_sandbox) for name in ("a", "b")}
+        module_sandbox.stop_schedulers()
+
+
+@pytest.fixture(scope="module")
+def installation(module_sandbox, routes):
+    for name, route in routes.items():
+        kubeconfig = module_sandbox.write_kubeconfig(name, server=route.url)
+        module_sandbox.start_replica(name, "--lock-ttl=2", kubeconfig=kubeconfig)
+    for replica in module_sandbox.replicas.values():
+        replica.wait_ready()
+    return module_sandbox
+
+
+def stored(scene, name):
+    return scene.api.get("ResourceClaim", name)
+
+
+def consumers(scene, name):
+    return {each["name"] for each in stored(scene, name)["status"].get("reservedFor", [])}
+
+
+def test_pods_get_devices_until_none_is_left_and_again_when_one_comes_free(scene):
+    gpus = offer("n2", device("small", gb=16), device("large", gb=80))
+    scene.given(node("n1"), node("n2"), device_class(), gpus)
+    scene.submit(user("first"))  # before its claim
+    scene.given(claim("first", wanting("$.gb > 40")), claim("second", wanting("$.gb > 40")))
+    assert scene.bound("first") == "n2"
+    assert allocated(stored(scene, "first")) == ["n2/large"]
+    assert stored(scene, "first")["metadata"]["finalizers"] == [FINALIZER]
+
+    scene.submit(user("second"))
+    scene.pending("second", "2 cannot allocate all claims. still not schedulable, preemption:")
+    explained = " ".join(scene.sandbox.berth("explain", "second").stdout.split())
+    assert "large by claim default/first (pod first)" in explained
+    scene.set_status("ResourceClaim", "first", {"allocation": None, "reservedFor": None})
+    assert scene.bound("second") == "n2"
+    scene.until(lambda: scene.sandbox.commit_log()["format"] == 1, "the Lease to be in format 1")
+
+
+def test_many_pods_share_one_claim(scene):
+    scene.given(node("n1"), node("n2"), device_class(), offer("n1", "a"), offer("n2", "a"))
+    scene.given(claim("shared"))
+    names = {f"p{i}" for i in range(8)}
+    scene.api.create_many(user(name, "shared") for name in names)
+    [where] = {scene.bound(name) for name in names}
+    assert allocated(stored(scene, "shared")) == [f"{where}/a"]
+    assert consumers(scene, "shared") == names
+
+
+def test_a_claim_that_ties_its_pod_to_the_wrong_node_is_allocated_again(scene):
+    scene.given(node("n1"), node("n2"), device_class(), offer("n1", "a"), offer("n2", "a"))
+    scene.given(claim("c"))
+    scene.submit(user("early", "c", nodeSelector={HOSTNAME: "n1"}))
+    scene.bound("early")
+    scene.api.delete("Pod", "early")
+    scene.set_status("ResourceClaim", "c", {"reservedFor": None})
+    scene.submit(user("late", "c", nodeSelector={HOSTNAME: "n2"}))
+    assert scene.bound("late") == "n2"
+    assert allocated(stored(scene, "c")) == ["n2/a"]
+
+
+def test_a_faulty_selector_fails_only_its_own_pod(scene):
+    scene.given(node("n1"), device_class(), offer("n1", "a"))
+    scene.given(claim("bad", wanting("$.absent == 1")), claim("good"))
+    scene.submit(user("bad"), user("good"))
+    words = "claim default/bad: selector #0: CEL runtime error: no such key: absent"
+    scene.pending("bad", words, reason="SchedulerError")
+    assert scene.bound("good") == "n1"
+
+
+@pytest.mark.parametrize("lease", ["kept", "deleted"])
+def test_a_write_that_lands_after_a_takeover_gives_no_device_out_twice(scene, routes, lease):
+    for replica in scene.sandbox.replicas.values():
+        replica.wait_ready()
+    leader = scene.sandbox.wait_leader()
+    route = routes[leader.id]
+    scene.given(priority_class("urgent", 100), node("n1"), device_class(), offer("n1", "only"))
+    scene.given(claim("first"), claim("rival"))
+    route.claim_writes.close()
+    route.answers.clear()
+    scene.submit(user("first"))
+    scene.until(lambda: route.held_writes, "the allocation to be sent")
+    assert scene.sandbox.commit_log()["format"] == 2
+
+    leader.kill()
+    if lease == "deleted":
+        scene.api.delete("Lease", "berth", "kube-system")
+    scene.api.delete("Pod", "first")  # so that only the claim's own intent holds the device
+    scene.submit(user("rival", priorityClassName="urgent"))
+    assert scene.bound("rival") == "n1"
+    route.claim_writes.open()
+    scene.until(lambda: route.answers, "the late write to be answered")
+    leader.restart()
+    assert route.answers == [409]
+    assert allocated(stored(scene, "first")) == []
+    assert allocated(stored(scene, "rival")) == ["n1/only"]

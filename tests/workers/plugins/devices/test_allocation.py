@@ -1,0 +1,273 @@
+"""Which devices a pod's claims get, and what is then written."""
+
+import pytest
+
+from cluster.lab.sandbox.objects import node
+from tests.support.devices import DRIVER, claim, device, device_class, offer, user, wanting
+from tests.workers.engine.scene import Scene, edit, profile, record, thing
+from workers.engine import Failed, Placed, Unschedulable
+from workers.framework.points import Failure, Ready, Waiting
+from workers.model import ServerVersion
+from workers.model.claims import CLAIMS_BEHIND, FINALIZER, DeviceUse, OpenClaimIntent
+
+ALL = {"allocationMode": "All"}
+TAINT = {"key": "broken", "effect": "NoSchedule"}
+NUMA = f"{DRIVER}/numa"
+SHARED = {
+    "allowMultipleAllocations": True,
+    "capacity": {
+        "memory": {
+            "value": "10Gi",
+            "requestPolicy": {"default": "2Gi", "validRange": {"min": "2Gi", "step": "2Gi"}},
+        }
+    },
+}
+
+
+def memory(amount):
+    return wanting(capacity={"requests": {"memory": amount}})
+
+
+def part(name, units):
+    drawn = {"counterSet": "card", "counters": {"units": {"value": units}}}
+    return device(name, {"consumesCounters": [drawn]})
+
+
+class Devices(Scene):
+    def __init__(self, *objects, **options):
+        super().__init__(node("n1"), device_class(), *objects, **options)
+
+    def ask(self, *requests, name="c", **devices):
+        """The decision for a new pod with a new claim, which has its finalizer."""
+        self.add(edit(claim(name, *requests, **devices), metadata={"finalizers": [FINALIZER]}))
+        return self.one(user(name))
+
+    def written(self):
+        [write] = self.engine.claim_writes(())
+        return write.patch["status"]
+
+    def get(self, *requests, **options):
+        decision = self.ask(*requests, **options)
+        if not isinstance(decision, Placed):
+            assert "cannot allocate all claims" in decision.message
+            return None
+        return " ".join(r["device"] for r in self.written()["allocation"]["devices"]["results"])
+
+    def show(self, name, **status):
+        self.add(edit(claim(name), status=status))
+
+
+FOUR = [device("a", numa=0), device("b", numa=1), device("c", numa=1), device("d", numa=True)]
+
+
+@pytest.mark.parametrize(
+    ("requests", "constraints", "expected"),
+    [
+        ([wanting(count=2)], [], "a b"),
+        ([wanting(count=5)], [], None),
+        ([wanting(**ALL)], [], "a b c d"),
+        ([wanting("false", **ALL)], [], None),
+        ([wanting(), wanting("$.numa == 0")], [], "b a"),
+        ([wanting(), wanting(**ALL)], [], None),
+        ([wanting(count=2)], [{"matchAttribute": NUMA}], "b c"),
+        ([wanting(count=3)], [{"matchAttribute": NUMA}], None),
+        ([wanting(count=3)], [{"distinctAttribute": NUMA}], "a b d"),
+        ([wanting()], [{"matchAttribute": f"{DRIVER}/absent"}], None),
+        ([wanting(), [wanting(count=2)]], [{"matchAttribute": NUMA, "requests": ["r1"]}], "a b c"),
+        ([[wanting(count=4), wanting()], wanting()], [], "a b"),
+        ([[wanting(count=40), wanting(**ALL)]], [], "a b c d"),
+    ],
+)
+def test_the_first_solution(requests, constraints, expected):
+    assert Devices(offer("n1", *FOUR)).get(*requests, constraints=constraints) == expected
+
+
+def test_devices_are_taken_until_their_claims_let_go():
+    scene = Devices(offer("n1", "a", "b"))
+    assert scene.get(wanting(), name="first") == "a"
+    assert scene.get(wanting(**ALL), name="all") is None
+    assert scene.get(wanting(adminAccess=True, **ALL), name="admin") == "a b"
+    assert scene.get(wanting(), name="second") == "b"
+    assert scene.get(wanting(), name="third") is None
+    assert scene.woken() == []
+    scene.engine.release("default/first")
+    assert scene.woken() == ["third"]
+
+
+def test_only_the_newest_generation_counts_and_incomplete_pools_are_skipped_since_1_35():
+    scene = Devices(offer("n1", "old"), offer("n1", "a", "b", name="new", generation=2, slices=2))
+    assert scene.get(wanting(**ALL), name="all") is None
+    assert scene.get(name="one") == "a"
+    scene.engine.apply(ServerVersion.of(35))
+    assert scene.get(name="two") is None
+
+
+def test_taints_and_taint_rules_need_tolerations():
+    scene = Devices(offer("n1", device("a", {"taints": [TAINT]}), "b", "c"))
+    rule = thing("DeviceTaintRule", "r", spec={"deviceSelector": {"device": "b"}, "taint": TAINT})
+    scene.add(rule)
+    assert scene.get(name="plain") == "c"
+    tolerant = wanting(count=2, tolerations=[{"key": "broken", "operator": "Exists"}])
+    assert scene.get(tolerant, name="tolerant") == "a b"
+
+
+@pytest.mark.parametrize("own_slice", [False, True])
+def test_partitions_share_their_counters(own_slice):
+    counters = {"sharedCounters": [{"name": "card", "counters": {"units": {"value": 4}}}]}
+    parts = [part("whole", 4), part("half-0", 2), part("half-1", 2)]
+    scene = Devices(offer("n1", *parts, **counters))
+    if own_slice:
+        scene.add(offer("n1", *parts, slices=2), offer("n1", name="x", slices=2, **counters))
+    assert scene.get(wanting(count=2), name="both") == "half-0 half-1"
+    assert scene.get(name="more") is None
+
+
+def test_capacity_is_rounded_up_and_shared():
+    scene = Devices(offer("n1", device("a", SHARED)))
+    scene.ask(memory("3Gi"), wanting())
+    first, second = scene.written()["allocation"]["devices"]["results"]
+    assert [first["consumedCapacity"], second["consumedCapacity"]] == [
+        {"memory": "4Gi"},
+        {"memory": "2Gi"},
+    ]
+    assert first["shareID"] != second["shareID"]
+    assert scene.get(memory("5Gi"), name="large") is None
+    assert scene.get(memory("4Gi"), name="rest") == "a"
+
+
+def test_the_allocation_says_where_it_works_and_how_to_configure_it():
+    def config(value, **fields):
+        return {"opaque": {"driver": DRIVER, "parameters": {"from": value}}, **fields}
+
+    zone = {"nodeSelectorTerms": [{"matchExpressions": [{"key": "z", "operator": "Exists"}]}]}
+    scene = Devices(offer("net", "a", nodeSelector=zone), device_class(config=[config("class")]))
+    scene.add(edit(node("n2"), metadata={"labels": {"z": "1"}}))
+    own = [config("unchosen", requests=["r0/s0"]), config("parent", requests=["r0"])]
+    assert scene.ask([wanting(count=2), wanting()], config=own).node == "n2"
+    allocation = scene.written()["allocation"]
+    assert allocation["nodeSelector"]["nodeSelectorTerms"][0]["matchExpressions"][0]["key"] == "z"
+    assert allocation["devices"]["config"] == [
+        config("class", source="FromClass", requests=["r0/s1"]),
+        config("parent", source="FromClaim", requests=["r0"]),
+    ]
+
+
+def test_earlier_subrequests_are_preferred_since_1_35():
+    scene = Devices(node("n2"), offer("n1", "a"), offer("n2", "a", "b"))
+    scene.add(claim("c", [wanting(count=2), wanting()]))
+    assert scene.scores(user("c"), "DynamicResources") == {"n1": 0, "n2": 0}
+    scene.engine.apply(ServerVersion.of(35))
+    assert scene.scores(user("c"), "DynamicResources") == {"n1": 87, "n2": 100}
+
+
+def test_a_faulty_selector_counts_only_on_a_node_that_is_otherwise_fit():
+    scene = Devices(node("n2"), offer("n1", device("a", gb=80)), offer("n2", "bare"))
+    failed = scene.ask(wanting("true", "$.gb > 1"))
+    assert isinstance(failed, Failed)
+    assert "claim default/c: selector #1: CEL runtime error: no such key: gb" in failed.message
+    scene.add(edit(node("n2"), spec={"unschedulable": True}))
+    assert scene.one(user("c")).node == "n1"
+
+
+def test_the_search_is_bounded():
+    gpus = offer("n1", *(device(f"d{i}", numa=i % 15) for i in range(60)))
+    scene = Devices(gpus, profile=profile({"DynamicResources": {"filterTimeout": "1s"}}))
+    assert scene.get(*[wanting(count=16, allocationMode="ExactCount")] * 2, name="easy")
+    refused = scene.ask(wanting(count=16), constraints=[{"distinctAttribute": NUMA}])
+    assert "timed out trying to allocate devices" in refused.message
+
+
+@pytest.mark.parametrize(
+    ("asked", "words"),
+    [
+        (wanting(deviceClassName="tpu"), "request r0: device class tpu does not exist"),
+        (wanting(count=33), "exceeds the claim limit of 32"),
+    ],
+)
+def test_refusals(asked, words):
+    assert words in Devices(offer("n1", "a")).ask(asked).message
+
+
+def test_a_pod_is_held_back_until_its_template_has_made_its_own_claim():
+    scene = Devices(claim("made"))
+    pod = edit(
+        user("p"), spec={"resourceClaims": [{"name": "e", "resourceClaimTemplateName": "t"}]}
+    )
+
+    def gate(**status):
+        statuses = {"resourceClaimStatuses": [{"name": "e", **status}]}
+        return scene.engine.gate(record(edit(pod, status=statuses)))
+
+    assert "not created yet" in scene.engine.gate(record(pod))
+    assert "pod is not owner" in gate(resourceClaimName="made")
+    assert gate() == ""
+    scene.engine.apply(CLAIMS_BEHIND)
+    assert "catching up" in gate(resourceClaimName="made")
+
+
+def test_the_writes_come_in_order_and_the_bind_waits_for_the_driver():
+    slow = device("a", {"bindingConditions": ["Ready"], "bindingFailureConditions": ["Failed"]})
+    scene = Devices(offer("n1", slow), claim("c"))
+    scene.engine.set_time(1000)
+    assert scene.nodes(user("p", "c"), user("q", "c")) == ["n1", "n1"]
+    [finalizer] = scene.engine.claim_writes(())
+    assert not finalizer.needs_intent
+    scene.add(edit(claim("c"), **finalizer.patch))
+    [write] = scene.engine.claim_writes(["default/c"])
+    assert write.takes == (DeviceUse((DRIVER, "n1", "a")),)
+    assert write.for_pods == ("default/p", "default/q")
+
+    def progress(condition):
+        conditions = [{"type": condition, "status": "True"}]
+        report = {"driver": DRIVER, "pool": "n1", "device": "a", "conditions": conditions}
+        scene.show("c", **write.patch["status"], devices=[report])
+        return type(scene.engine.pre_bind("default/p"))
+
+    assert [progress(c) for c in ("Other", "Ready", "Failed")] == [Waiting, Ready, Failure]
+    scene.engine.release("default/q")
+    [removal] = scene.engine.claim_writes(())
+    assert removal.releases == ("default/q",)
+    scene.engine.release("default/p")
+    scene.show("c", allocation=write.patch["status"]["allocation"])
+    scene.engine.set_time(1601)
+    [deallocation] = scene.one(user("p", "c")).claim_writes
+    assert deallocation.patch["status"]["allocation"] is None
+
+
+def intent(name, *devices):
+    key, uses = f"default/{name}", tuple(DeviceUse((DRIVER, "n1", each)) for each in devices)
+    return OpenClaimIntent(
+        uid=key, namespace="default", name=name, key=key, resource_version=0, uses=uses
+    )
+
+
+def test_an_open_intent_holds_its_devices_and_its_pods():
+    scene = Devices(offer("n1", "a"), claim("gone"))
+    scene.engine.apply(intent("gone", "a"))
+    assert isinstance(scene.ask(), Unschedulable)
+    assert "may still take effect" in scene.engine.gate(record(user("gone")))
+    scene.engine.delete(OpenClaimIntent.kind, "default/gone")
+    assert scene.woken() == ["c"]
+
+    scene.one(user("c"))
+    scene.show("c", **scene.written())
+    assert isinstance(scene.engine.pre_bind("default/c"), Ready)
+    scene.engine.apply(intent("c"))
+    assert isinstance(scene.engine.pre_bind("default/c"), Waiting)
+
+
+@pytest.mark.parametrize(
+    ("requests", "constraints", "words"),
+    [
+        ([wanting("$.numa == 7")], [], "4 not picked by selector #0"),
+        ([wanting(count=4)], [], "1 held by other claims"),
+        ([wanting(count=3)], [{"matchAttribute": NUMA}], f"meet matchAttribute {NUMA}"),
+        ([wanting(count=2), wanting(count=2)], [], "but not for all at once"),
+    ],
+)
+def test_explain_names_the_cause(requests, constraints, words):
+    scene = Devices(offer("n1", *FOUR))
+    scene.ask(name="holder")
+    scene.ask(*requests, constraints=constraints)
+    [nearest] = scene.engine.explain(record(user("c"))).nearest
+    assert words in nearest.obstacles[0]

@@ -1,0 +1,82 @@
+"""Selectors, against one device."""
+
+import subprocess
+import sys
+
+import pytest
+
+from workers.model.devices import Attribute, Capacity, Properties
+from workers.model.quantity import parse_quantity
+from workers.plugins.dynamic_resources.cel import evaluate
+
+GPU = Properties(
+    "gpu.example",
+    (
+        Attribute("gpu.example/model", "string", "A100-80"),
+        Attribute("gpu.example/cores", "int", 108),
+        Attribute("gpu.example/mig", "bool", True),
+        Attribute("gpu.example/driver", "version", "1.10.0-rc.2+build"),
+        Attribute("pci.example/root", "string", "pci0"),
+    ),
+    (Capacity("memory", parse_quantity("80Gi")),),
+)
+
+
+def result(selector):
+    selector = selector.replace("$A", 'device.attributes["gpu.example"]')
+    return evaluate(selector.replace("$C", "device.capacity['gpu.example']"), GPU)
+
+
+@pytest.mark.parametrize(
+    "selector",
+    [
+        'device.driver == "gpu.example" && !device.allowMultipleAllocations',
+        '$A.model.lowerAscii().startsWith("a100") && $A.mig && $A.cores > 107.5',
+        'device.attributes["pci.example"].root == "pci0"',
+        "device.attributes[device.driver].cores == 108",
+        '!has(device.attributes["other.example"].x) && !has(device.attributes.other.x)',
+        '!("other.example" in device.attributes && device.attributes["other.example"].x)',
+        'device.attributes.all(d, d.endsWith(".example")) && size(device.attributes) == 2',
+        '"device.attributes[".size() == 18 // it\'s text',
+        "$A.absent == 1 || true",
+        "$A.?absent.orValue(7) == 7",
+        "cel.bind(gpu, $A, gpu.cores in [54, 108])",
+        '$C.memory == quantity("81920Mi") && $C.memory.compareTo(quantity("80G")) == 1',
+        '$C.memory.sub(quantity("79Gi")).add(1).asInteger() == 1073741825',
+        '!quantity("1500m").isInteger() && quantity("-1").sign() == -1 && !isQuantity("1x")',
+        '$A.driver.isGreaterThan(semver("1.9.0")) && $A.driver.isLessThan(semver("1.10.0"))',
+        '$A.driver.isLessThan(semver("1.10.0-rc.10")) && $A.driver == semver("1.10.0-rc.2")',
+        '$A.driver.minor() == 10 && !isSemver("v1.2") && semver("v1.02", true) == semver("1.2.0")',
+        '$A.model.matches("^A[0-9]+") && $A.model.findAll("[0-9]+") == ["100", "80"]',
+        '$A.model.find("[[:digit:]]+") == "100" && $A.model.indexOf("-") == 4',
+        "[1, 2, 2].isSorted() && [1, 2].sum() == 3 && [1, 2, 2].lastIndexOf(2) == 2",
+        'sets.contains(["a", "b"], ["b"]) && !sets.intersects([1], [2])',
+        'url("https://a.example:80/x?k=v").getQuery()["k"] == ["v"] && !isURL("x")',
+        'cidr("10.0.0.1/8").containsIP("10.1.1.1") && string(ip("::01")) == "::1"',
+        'ip.isCanonical("10.0.0.1") && cidr("10.0.0.1/8").masked() == cidr("10.0.0.0/8")',
+    ],
+)
+def test_true(selector):
+    assert result(selector) is True
+
+
+@pytest.mark.parametrize(
+    ("selector", "error"),
+    [
+        ("$A.absent == 1", "CEL runtime error: no such key: absent"),
+        ('device.attributes["other.example"].x', "CEL runtime error: no such key: x"),
+        ("$A.cores", "not bool"),
+        ('$C.memory == quantity("lots")', "'lots' is not a quantity"),
+        ("$C.memory.isLessThan($A.driver)", "no such overload"),
+        ("lists.range(99999).all(x, x >= 0)", "CEL runtime error"),
+        ("$A.all(name, value, true)", "CEL compile error"),
+        ("", "CEL compile error"),
+    ],
+)
+def test_errors(selector, error):
+    assert error in result(selector)
+
+
+def test_the_runtime_is_not_loaded_with_the_plugin():
+    code = "import sys, workers.plugins.dynamic_resources; print('cel_expr_python' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"

@@ -1,0 +1,121 @@
+"""Holds the chosen devices, says what to write to the claims, and lets the pod be bound after."""
+
+from collections.abc import Collection, Iterable, Sequence
+
+import msgspec
+from msgspec import structs
+
+from workers.framework.claim_writes import ClaimWrite, ClaimWriter
+from workers.framework.cluster_rules import FilterState
+from workers.framework.points import READY, Failure, PreBind, Progress, Reserve, Waiting, Write
+from workers.model import Node, Pod, Record
+from workers.model.claims import FINALIZER, Consumer, ResourceClaim
+from workers.model.devices import Json
+from workers.plugins.dynamic_resources.args import DynamicResourcesArgs
+from workers.plugins.dynamic_resources.claims import awaited_condition, has_failed_to_bind
+from workers.plugins.dynamic_resources.filtering import Allocations
+from workers.plugins.dynamic_resources.results import assume
+from workers.state.cluster import Cluster
+from workers.state.devices import Devices
+
+_SPAN = "allocate devices"
+
+
+class DeviceBinder(Reserve, PreBind, ClaimWriter):
+    args: DynamicResourcesArgs
+
+    def reserve(
+        self, pod: Pod, node: str, state: FilterState | None, cluster: Cluster
+    ) -> Sequence[Write]:
+        if not isinstance(state, Allocations):
+            return ()
+        index, choices = cluster.index(Devices), state.choices(cluster.table.row_of[node])
+        allocations = [
+            assume(claim, [choice for choice in choices if choice.claim == i], node, index)
+            for i, claim in enumerate(state.unallocated)
+        ]
+        index.reserve(pod, state.claims, allocations)
+        return ()
+
+    def unreserve(self, pod: Pod, cluster: Cluster) -> Sequence[Record]:
+        dropped = cluster.index(Devices).unreserve(pod)
+        return [structs.replace(each.claim, allocation=each.allocation) for each in dropped]
+
+    def pre_bind(self, pod: Pod, node: str, cluster: Cluster) -> Progress:
+        index = cluster.index(Devices)
+        progress: Progress = READY
+        for chosen in index.claims_of(pod.uid):
+            said = self._progress_of(chosen, pod, node, index)
+            if isinstance(said, Failure):
+                return said
+            progress = said if progress is READY else progress
+        return progress
+
+    def _progress_of(self, chosen: ResourceClaim, pod: Pod, node: str, index: Devices) -> Progress:
+        claim, cluster = index.claim(chosen.key), index.cluster
+        name, timeout = f'resourceclaim "{chosen.name}"', self.args.binding_seconds
+        if claim is None or claim.uid != chosen.uid or claim.terminating:
+            return Failure(f"{name} was deleted")
+        if (allocation := index.allocation_of(claim)) is None:
+            return Failure(f"{name} was deallocated")
+        if claim.allocation is None and (rival := index.rival_of(claim)):
+            return Failure(f"the devices chosen for {name} have gone to claim {rival}")
+        target = cluster.get(Node.kind, node)
+        selector = allocation.node_selector
+        if isinstance(target, Node) and selector and not selector.matches(node, target.labels):
+            return Failure(f"{name} was allocated for other nodes")
+        if not claim.is_reserved_for(pod.uid) or index.has_open_intent(claim):
+            return Waiting(f"the write to {name}", timeout, _SPAN)
+        if problem := has_failed_to_bind(claim, timeout, cluster.now):
+            return Failure(f"{name}: {problem}")
+        if awaited := awaited_condition(claim):
+            return Waiting(awaited, timeout, _SPAN)
+        return READY
+
+    def claim_writes(self, changed: Collection[str], cluster: Cluster) -> Iterable[ClaimWrite]:
+        index = cluster.index(Devices)
+        keys, index.due = index.due | dict.fromkeys(changed), {}
+        claims = filter(None, map(index.claim, keys))
+        return [write for claim in claims if (write := _next_write(claim, index))]
+
+
+def _next_write(claim: ResourceClaim, index: Devices) -> ClaimWrite | None:
+    if index.has_open_intent(claim):
+        return None
+    users = index.users.get(claim.uid, {})
+    reserved = {consumer.uid for consumer in claim.reserved_for}
+    newcomers = [
+        Consumer("pods", pod.name, uid) for uid, pod in users.items() if uid not in reserved
+    ]
+    if newcomers and not claim.terminating:
+        return _reservation(claim, newcomers, index)
+    return _removal(claim, index)
+
+
+def _reservation(claim: ResourceClaim, pods: list[Consumer], index: Devices) -> ClaimWrite | None:
+    uids = tuple(pod.uid for pod in pods)
+    status: Json = {"reservedFor": msgspec.to_builtins([*claim.reserved_for, *pods])}
+    if claim.allocation:
+        return ClaimWrite(claim=claim, patch={"status": status}, for_pods=uids)
+    if (assumed := index.assumed.get(claim.uid)) is None or index.rival_of(claim):
+        return None
+    # The finalizer goes first and alone. Were it written under an intent, it would look like the
+    # change that closes the intent, while the allocation was still on its way.
+    if FINALIZER not in claim.finalizers:
+        patch = {"metadata": {"finalizers": [*claim.finalizers, FINALIZER]}}
+        return ClaimWrite(claim=claim, patch=patch, subresource="", for_pods=uids)
+    status["allocation"] = assumed.written
+    uses = assumed.allocation.uses
+    return ClaimWrite(claim=claim, patch={"status": status}, for_pods=uids, takes=uses)
+
+
+def _removal(claim: ResourceClaim, index: Devices) -> ClaimWrite | None:
+    """A pod that has lost its room must not keep others from deallocating the claim."""
+    given_up = index.given_up.pop(claim.uid, ())
+    placed = index.cluster.pods.by_uid
+    leaving = tuple(c.uid for c in claim.reserved_for if c.uid in given_up and c.uid not in placed)
+    if not leaving:
+        return None
+    staying = [consumer for consumer in claim.reserved_for if consumer.uid not in leaving]
+    patch = {"status": {"reservedFor": msgspec.to_builtins(staying)}}
+    return ClaimWrite(claim=claim, patch=patch, releases=leaving)

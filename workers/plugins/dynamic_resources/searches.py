@@ -1,0 +1,115 @@
+"""What the allocator says of every node, kept for claims of the same spec.
+
+A thousand pods of one template then cost one search of each node, and one more for each placement.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from workers.model import Node, kubernetes_minor
+from workers.model.claims import DeviceClaim
+from workers.plugins.dynamic_resources.allocator import (
+    AllocationError,
+    Allocator,
+    Choice,
+    OutOfSteps,
+)
+from workers.state.device_pools import Offer
+from workers.state.devices import Devices
+from workers.state.table import ABSENT, Mask
+
+FOUND, CANNOT_ALLOCATE, TIMED_OUT, FAULTY = 0, 1, 2, 3
+MAX_SUBREQUESTS = 8
+_SKIPS_UNSOUND_POOLS_FROM = 35
+
+
+class Problem(NamedTuple):
+    claims: tuple[DeviceClaim, ...]
+    steps: int
+    minor: int
+
+    @classmethod
+    def of(cls, claims: Sequence[DeviceClaim], steps: int, index: Devices) -> "Problem":
+        return cls(tuple(claims), steps, kubernetes_minor(index.cluster))
+
+    def offers(self, node: Node, index: Devices) -> tuple[Offer, ...]:
+        offers = index.pools().offers_for(node)
+        if self.minor < _SKIPS_UNSOUND_POOLS_FROM:
+            return offers
+        return tuple(o for o in offers if o.pool.complete and not o.pool.has_duplicates)
+
+    def solve(self, offers: Sequence[Offer], index: Devices) -> list[Choice] | None:
+        """May raise `AllocationError` or `OutOfSteps`."""
+        for offer in offers:
+            if offer.pool.has_duplicates:
+                raise AllocationError(f"pool {'/'.join(offer.pool.id)} has duplicate device names")
+        return Allocator(self.claims, offers, index, self.steps).allocate()
+
+
+class Searches:
+    """The time limit may interrupt `refresh` at any line, and the next call goes on from there."""
+
+    def __init__(self, problem: Problem, index: Devices) -> None:
+        self.problem = problem
+        self.outcomes = np.zeros(0, np.int8)
+        self.preferences = np.zeros(0, np.int64)
+        """By row, how early in their lists the chosen subrequests are."""
+        self._index = index
+        self._stale = np.zeros(0, np.bool_)
+        self._as_of = (-1, 0, 0)
+
+    @classmethod
+    def of(cls, problem: Problem, index: Devices) -> "Searches":
+        searches: Searches | None = index.searches.get(problem)
+        if searches is None:
+            searches = cls(problem, index)
+            index.remember(problem, searches)
+        return searches
+
+    def refresh(self, wanted: Mask | None = None) -> None:
+        self._mark_stale()
+        infos = self._index.cluster.table.infos
+        known: dict[tuple[Offer, ...], tuple[int, int]] = {}
+        rows = self._stale if wanted is None else self._stale & wanted
+        for row in rows.nonzero()[0].tolist():
+            node = infos[row].node
+            offers = () if node is ABSENT else self.problem.offers(node, self._index)
+            if offers not in known:
+                known[offers] = self._search(offers)
+            self.outcomes[row], self.preferences[row] = known[offers]
+            self._stale[row] = False
+
+    def _mark_stale(self) -> None:
+        index, table = self._index, self._index.cluster.table
+        index.pools()
+        size, (epoch, device_clock, node_clock) = len(table.infos), self._as_of
+        if len(self._stale) < size:
+            self.outcomes = np.resize(self.outcomes, size)
+            self.preferences = np.resize(self.preferences, size)
+            self._stale = np.pad(self._stale, (0, size - len(self._stale)), constant_values=True)
+        if epoch != index.epoch:
+            self._stale[:] = True
+        else:
+            self._stale[index.changes.array_since(device_clock)] = True
+            self._stale[table.node_changes.array_since(node_clock)] = True
+        self._as_of = (index.epoch, index.changes.clock, table.node_changes.clock)
+
+    def _search(self, offers: tuple[Offer, ...]) -> tuple[int, int]:
+        try:
+            choices = self.problem.solve(offers, self._index)
+        except OutOfSteps:
+            return TIMED_OUT, 0
+        except AllocationError:
+            return FAULTY, 0
+        if choices is None:
+            return CANNOT_ALLOCATE, 0
+        chosen = {(choice.claim, choice.request.name) for choice in choices}
+        return FOUND, sum(
+            MAX_SUBREQUESTS - position
+            for i, claim in enumerate(self.problem.claims)
+            for alternatives in claim.requests
+            for position, request in enumerate(alternatives)
+            if "/" in request.name and (i, request.name) in chosen
+        )

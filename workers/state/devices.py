@@ -1,0 +1,214 @@
+"""Which claims hold which devices.
+
+A claim holds a device in three ways: its status lists it, this leader has chosen it for a pod that
+holds room, or a write that would allocate it is in the commit log. The last outlives the pod.
+"""
+
+from collections import Counter
+from collections.abc import Hashable, Iterable
+from typing import Any, NamedTuple, cast
+
+from workers.model import Pod, Record
+from workers.model.claims import Allocation, DeviceUse, OpenClaimIntent, ResourceClaim
+from workers.model.devices import (
+    Amounts,
+    DeviceClass,
+    DeviceId,
+    DeviceTaintRule,
+    Json,
+    ResourceSlice,
+)
+from workers.state.changes import Index
+from workers.state.cluster import Cluster
+from workers.state.device_pools import CounterId, Pool, PoolId, Pools
+from workers.state.table import Journal
+
+_REMEMBERED_SEARCHES = 64
+
+
+class Assumed(NamedTuple):
+    """An allocation that the claim's status does not show yet."""
+
+    claim: ResourceClaim
+    allocation: Allocation
+    written: Json
+
+
+class Holder(NamedTuple):
+    claim: str
+    """Its key."""
+    shares: tuple[Amounts | None, ...]
+
+
+class Devices(Index):
+    def __init__(self, cluster: Cluster) -> None:
+        super().__init__(cluster)
+        self.holders: dict[DeviceId, dict[str, Holder]] = {}
+        """By device, then by the claim's UID."""
+        self.assumed: dict[str, Assumed] = {}
+        """By the claim's UID, as are the next two."""
+        self.users: dict[str, dict[str, Pod]] = {}
+        """The unbound pods that hold room and count on the claim, by UID."""
+        self.given_up: dict[str, set[str]] = {}
+        """The UIDs of pods that lost their room, whose reservations are to be removed."""
+        self.due: dict[str, None] = {}
+        """The keys of claims that may need a write."""
+        self.changes = Journal()
+        """The rows of nodes whose own devices have changed, or changed hands."""
+        self.epoch = 0
+        """Moves with a change that can matter to any node."""
+        self.searches: dict[Hashable, Any] = {}
+        self._pools = Pools()
+        self._claims_of: dict[str, tuple[ResourceClaim, ...]] = {}
+        self._uses: dict[str, tuple[DeviceUse, ...]] = {}
+        self._drawn: dict[PoolId, Counter[CounterId]] = {}
+
+    def claim(self, key: str) -> ResourceClaim | None:
+        return cast("ResourceClaim | None", self.cluster.get(ResourceClaim.kind, key))
+
+    def device_class(self, name: str) -> DeviceClass | None:
+        return cast("DeviceClass | None", self.cluster.get(DeviceClass.kind, name))
+
+    def allocation_of(self, claim: ResourceClaim) -> Allocation | None:
+        assumed = self.assumed.get(claim.uid)
+        return assumed.allocation if assumed else claim.allocation
+
+    def uses_of(self, claim_uid: str) -> tuple[DeviceUse, ...]:
+        return self._uses.get(claim_uid, ())
+
+    def shares_of(self, device: DeviceId) -> list[Amounts | None]:
+        """One for each allocation of it. None stands for the whole device."""
+        holders = self.holders.get(device, {}).values()
+        return [share for holder in holders for share in holder.shares]
+
+    def rival_of(self, claim: ResourceClaim) -> str:
+        """The key of a claim that has turned out to hold a device which this one takes whole."""
+        for use in self.uses_of(claim.uid):
+            for uid, holder in self.holders[use.device].items():
+                if uid != claim.uid and (use.share is None or None in holder.shares):
+                    return holder.claim
+        return ""
+
+    def has_open_intent(self, claim: ResourceClaim) -> bool:
+        intent = self.cluster.get(OpenClaimIntent.kind, claim.uid)
+        return intent is not None and intent.resource_version == claim.resource_version
+
+    def pools(self) -> Pools:
+        """Call this before reading `changes` or `epoch`."""
+        for id in list(self._pools.outdated):
+            for pool in self._pools.rebuild(id):
+                self._touch(pool)
+        return self._pools
+
+    def drawn_from(self, pool: Pool) -> Counter[CounterId]:
+        """What the devices that are held take from the pool's counters."""
+        if (drawn := self._drawn.get(pool.id)) is None:
+            drawn = Counter()
+            for device, draws in pool.draws.items():
+                if device in self.holders:
+                    drawn.update(draws)
+            self._drawn[pool.id] = drawn
+        return drawn
+
+    def remember(self, problem: Hashable, searches: Any) -> None:
+        if len(self.searches) >= _REMEMBERED_SEARCHES:
+            del self.searches[next(iter(self.searches))]
+        self.searches[problem] = searches
+
+    # What the leader decides
+
+    def reserve(self, pod: Pod, claims: Iterable[ResourceClaim], new: Iterable[Assumed]) -> None:
+        self._claims_of[pod.uid] = claims = tuple(claims)
+        self.assumed.update({assumed.claim.uid: assumed for assumed in new})
+        for claim in claims:
+            self.users.setdefault(claim.uid, {})[pod.uid] = pod
+            self.due[claim.key] = None
+            self._recount(claim.key, claim.uid)
+
+    def claims_of(self, pod_uid: str) -> tuple[ResourceClaim, ...]:
+        """As they were when the pod was placed."""
+        return self._claims_of.get(pod_uid, ())
+
+    def unreserve(self, pod: Pod) -> list[Assumed]:
+        """Returns the allocations that no pod counts on any more."""
+        dropped = []
+        for claim in self._claims_of.pop(pod.uid, ()):
+            users = self.users[claim.uid]
+            del users[pod.uid]
+            if not pod.node_name and self._lists(claim, pod):
+                self.given_up.setdefault(claim.uid, set()).add(pod.uid)
+                self.due[claim.key] = None
+            if not users:
+                del self.users[claim.uid]
+                if claim.uid not in self.given_up:
+                    self.due.pop(claim.key, None)
+                if assumed := self.assumed.pop(claim.uid, None):
+                    dropped.append(assumed)
+                    self._recount(claim.key, claim.uid)
+        return dropped
+
+    def _lists(self, claim: ResourceClaim, pod: Pod) -> bool:
+        current = self.claim(claim.key)
+        return current is not None and current.is_reserved_for(pod.uid)
+
+    def _exists(self, claim: ResourceClaim) -> bool:
+        current = self.claim(claim.key)
+        return current is not None and current.uid == claim.uid
+
+    # What the watches show
+
+    def object_changed(self, old: Record | None, new: Record | None) -> None:
+        record = new or old
+        if isinstance(record, ResourceClaim):
+            if old and not self._exists(cast(ResourceClaim, old)):
+                self.assumed.pop(old.uid, None)
+                self.given_up.pop(old.uid, None)
+                self.due.pop(old.key, None)
+                self._recount(old.key, old.uid)
+            if record.allocation:
+                self.assumed.pop(record.uid, None)
+            self._recount(record.key, record.uid)
+        elif isinstance(record, OpenClaimIntent):
+            self._recount(f"{record.namespace}/{record.name}", record.uid)
+        elif isinstance(record, ResourceSlice):
+            self._pools.slice_changed(cast(Any, old), cast(Any, new))
+        elif isinstance(record, DeviceTaintRule):
+            self._pools.rule_changed(cast(Any, old), cast(Any, new))
+        elif isinstance(record, DeviceClass):
+            self.epoch += 1
+
+    def _recount(self, key: str, uid: str) -> None:
+        old, new = self.uses_of(uid), self._current_uses(key, uid)
+        if old == new:
+            return
+        for device in {use.device for use in old}:
+            del self.holders[device][uid]
+            if not self.holders[device]:
+                del self.holders[device]
+        for device in {use.device for use in new}:
+            shares = tuple(use.share for use in new if use.device == device)
+            self.holders.setdefault(device, {})[uid] = Holder(key, shares)
+        if new:
+            self._uses[uid] = new
+        else:
+            del self._uses[uid]
+        for id in {use.device[:2] for use in old + new}:
+            if pool := self._pools.by_id.get(id):
+                self._touch(pool)
+
+    def _current_uses(self, key: str, uid: str) -> tuple[DeviceUse, ...]:
+        claim = self.claim(key)
+        if claim and claim.uid == uid and claim.allocation:
+            return claim.allocation.uses
+        intent = self.cluster.get(OpenClaimIntent.kind, uid)
+        promised = intent.uses if isinstance(intent, OpenClaimIntent) else ()
+        chosen = self.assumed[uid].allocation.uses if uid in self.assumed else ()
+        return promised if chosen == promised else promised + chosen
+
+    def _touch(self, pool: Pool) -> None:
+        self._drawn.pop(pool.id, None)
+        for offer in pool.offers:
+            if not offer.reach.node_name:
+                self.epoch += 1
+            elif (row := self.cluster.table.row_of.get(offer.reach.node_name)) is not None:
+                self.changes.touch(row)
