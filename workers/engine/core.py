@@ -275,7 +275,8 @@ class Engine:
             with suppress(PluginError), state.limit:
                 step.call(details.extend, step.call(step.extension.explain_pod, pod, self._cluster))
         details += [
-            f"The extender {extender.url_prefix} has a say in this pod, and was not asked here."
+            f"The extender {extender.url_prefix} has a say in this pod, and may decide otherwise."
+            " It was not asked, since a question can change its state."
             for extender in deciding_for(pod, self.config.extenders)
         ]
         unique = tuple(dict.fromkeys(map(str, details)))
