@@ -149,6 +149,8 @@ class Outcomes:
             nominees = [(attempt, each.nominated_node or "") for attempt, each in evicting]
             victims = evicting[0][1].victims
             self._metrics.victims.observe(len(victims))
+            preemptor = evicting[0][0].pod.uid
+            victims = tuple(pod for pod in victims if not self.waits.preempt(pod.uid, preemptor))
             self._preempting.update({attempt.pod.uid: attempt for attempt, _ in nominees})
             self._scope.create_task(self._evict(nominees, victims))
 

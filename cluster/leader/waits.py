@@ -23,7 +23,7 @@ from cluster.leader.write_queue import WriteQueue
 from workers.engine import Decision, Placed
 from workers.framework.points import Failure, Waiting
 from workers.model import Pod, kubernetes_minor
-from workers.model.version import NOMINATION_BEFORE_BIND
+from workers.model.version import NOMINATION_BEFORE_BIND, PREEMPTION_ENDS_A_WAIT
 from workers.outage import describe
 from workers.state.containers import SetsByKey
 
@@ -112,6 +112,14 @@ class Waits:
                 if other.group == wait.group:
                     other.error = other.error or error
                     self._unready.remove(wait.group, other.attempt.pod.uid)
+        return True
+
+    def preempt(self, uid: str, preemptor: str) -> bool:
+        """True if the victim only waits here, and so gives its room up without being deleted."""
+        wait = self.by_uid.get(uid)
+        if wait is None or kubernetes_minor(self._engine) < PREEMPTION_ENDS_A_WAIT:
+            return False
+        wait.error = wait.error or f"preempted by pod {preemptor} before it was bound"
         return True
 
     def begin(self, attempt: Attempt, placed: Placed, record: RecordedDecision) -> None:

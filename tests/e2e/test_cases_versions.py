@@ -90,6 +90,17 @@ def test_the_nomination_is_withdrawn_when_provisioning_fails(scene, upgrade, sch
     assert "nodeName" not in scene.pod("p")["spec"]
 
 
+def test_a_victim_that_waits_for_its_volume_is_not_deleted_from_1_36(scene, upgrade):
+    upgrade(36)
+    scene.given(*priority_classes(), storage.storage_class(), storage.claim("data"), node("n1"))
+    scene.submit(pod("low", 3, priorityClassName="low", volumes=DATA))
+    scene.wait_nominated("low", "n1")
+    scene.submit(pod("high", 3, priorityClassName="high"))
+    assert scene.bound("high") == "n1"
+    scene.pending("low", "Insufficient cpu")
+    assert scene.nomination("low") == "" and not scene.is_terminating("low")
+
+
 def test_a_preemption_in_1_37_and_its_metrics(scene, upgrade):
     upgrade(37)
     scene.given(*priority_classes(), node("n1"), node("small", 1))
