@@ -20,7 +20,7 @@ from workers.engine.decisions import (
     Placed,
     Unschedulable,
 )
-from workers.engine.explain import Explanation, evaluate, explain
+from workers.engine.explain import Explanation, evaluate, explain, held_back, with_its_group
 from workers.engine.filter_runner import FilterRunner, PodRejected
 from workers.engine.gates import Gate
 from workers.engine.group_trial import Trial
@@ -30,7 +30,7 @@ from workers.engine.unschedulable import UnschedulablePods
 from workers.framework.calls import PluginError, Step
 from workers.framework.claim_writes import ClaimWrite, ClaimWriter
 from workers.framework.extenders import deciding_for
-from workers.framework.groups import GroupProgress, Rank
+from workers.framework.groups import GroupProgress, GroupRefusal, Rank
 from workers.framework.points import Failure, Progress, Write
 from workers.framework.profile import SchedulerConfig
 from workers.model import Pod, Record, ServerVersion
@@ -268,8 +268,10 @@ class Engine:
             found = explain(state, pod)
         if pod.node_name:
             return found
-        if state.awaits_a_node(pod.uid) and (refusal := self._group_refusal(pod)):
-            found = structs.replace(found, message=refusal, feasible=0, ranking=())
+        if gate := state.gates.reason(pod):
+            found = held_back(found, gate)
+        elif state.awaits_a_node(pod.uid) and (refusal := self._group_refusal(pod)):
+            found = with_its_group(found, refusal)
         details: list[str] = []
         for step in state.pipelines[pod.scheduler_name].steps():
             with suppress(PluginError), state.limit:
@@ -280,16 +282,15 @@ class Engine:
             for extender in deciding_for(pod, self.config.extenders)
         ]
         unique = tuple(dict.fromkeys(map(str, details)))
-        return structs.replace(found, gate=state.gates.reason(pod), details=unique)
+        return structs.replace(found, details=unique)
 
-    def _group_refusal(self, pod: Pod) -> str:
+    def _group_refusal(self, pod: Pod) -> GroupRefusal | Failed | None:
         batch = plan(self.state, [pod], _always)
         if not batch.groups:
-            return ""
+            return None
         with self._cluster.quietly():
             trial = Trial(self.state, Decider(self.state), batch, 0, only_asking=True)
-            outcome = trial.run()
-        return outcome.message if outcome else ""
+            return trial.run()
 
     @contextmanager
     def _lifted(self, pod: Pod) -> Iterator[None]:
