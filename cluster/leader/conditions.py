@@ -63,13 +63,17 @@ class Conditions:
         self._pauses: dict[str, float] = {}  # for the pods whose last patch failed
 
     def want(self, uid: str, wanted: Wanted) -> None:
+        self.note(uid, wanted)
+        self.check(uid)
+
+    def note(self, uid: str, wanted: Wanted) -> None:
+        """As `want`, for a caller that writes what is `due` itself."""
         old = self._wanted.get(uid, Wanted())
         if wanted.nominated_node is None:
             wanted = wanted._replace(nominated_node=old.nominated_node)
         if not wanted.reason:
             wanted = wanted._replace(reason=old.reason, message=old.message)
         self._wanted[uid] = wanted
-        self.check(uid)
 
     def nomination(self, uid: str) -> str | None:
         return self._wanted.get(uid, Wanted()).nominated_node

@@ -127,7 +127,11 @@ class Outcomes:
         self._metrics.incoming.labels("unschedulable", "ScheduleAttemptFailure").inc()
         self._parked[pod.uid] = _Parked(time.monotonic(), pod.scheduler_name, decision.plugins)
         self._events.failed(pod, message)
-        self.conditions.want(pod.uid, Wanted(decision.reason, message, decision.nominated_node))
+        wanted = Wanted(decision.reason, message, decision.nominated_node)
+        if decision.victims:
+            self.conditions.note(pod.uid, wanted)  # the evictor writes it with the nomination
+        else:
+            self.conditions.want(pod.uid, wanted)
         for displaced in decision.displaced:
             self.conditions.want(displaced.uid, Wanted(nominated_node=""))
         if decision.preemption_tried:
