@@ -23,13 +23,14 @@ class Task(msgspec.Struct, frozen=True):
     token: str  # the leader's term, which names the list to reply to
     number: int
     traceparent: str
-    request: bytes  # for workers.engine.ShardReplica
+    request: bytes  # for workers.sharding.ShardReplica
 
 
 class Reply(msgspec.Struct, frozen=True):
     number: int
-    answer: bytes = b""  # for workers.engine.ShardSender
+    answer: bytes = b""  # for workers.sharding.ShardSender
     error: str = ""
+    seconds: float = 0.0  # that the worker took, by which the leader sizes its tasks
 
 
 def _encode_body(body: tuple[tuple[bytes], Any, Any]) -> bytes:

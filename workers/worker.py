@@ -137,9 +137,10 @@ class Worker:
             _log.exception("A task failed; starting over with empty shards.")
             self._shards = ShardReplica(time.perf_counter)
             return tasks.Reply(task.number, error=describe(error))
+        seconds = max(0, time.time_ns() - started) / 1e9
         if task.traceparent:
             self._trace(task.traceparent, started, handled)
-        return tasks.Reply(task.number, handled.reply)
+        return tasks.Reply(task.number, handled.reply, seconds=seconds)
 
     def _trace(self, traceparent: str, started: int, handled: Handled) -> None:
         """Plugins interleave, so their totals are drawn one after another, ending now."""

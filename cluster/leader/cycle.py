@@ -159,9 +159,9 @@ class Cycle:
                 span.set_attribute("berth.classes", len(batch.classes))
                 if batch.groups:
                     confirmed = self._outcomes.groups.confirm(batch)
-                    answers, _ = await asyncio.gather(self._fanout.evaluate(batch), confirmed)
+                    await asyncio.gather(self._fanout.ask(batch), confirmed)
                 else:
-                    answers = await self._fanout.evaluate(batch)
+                    await self._fanout.ask(batch)
         except (Exception, Overrun) as error:
             if len(attempts) == 1:
                 self._fail_unexpectedly(attempts[0], error)
@@ -171,7 +171,7 @@ class Cycle:
                 self.intake.put_back(attempts)
             return []
         with self._stage("place"):
-            transactions = engine.transactions(batch, answers, ask_extenders=True)
+            transactions = engine.transactions(batch, ask_extenders=True)
             return await self._place(attempts, transactions, planned_in)
 
     async def _place(
@@ -183,6 +183,7 @@ class Cycle:
         yielded = now = time.monotonic()
         deadline = now + _PLACE_FOR_AT_MOST - planned_in
         longest, slowest = planned_in, attempts[0].pod.namespace
+        turn = 0
         while decisions := self._next(transactions, undecided):
             sound = self._act_on_all(decisions, undecided, placed)
             before, now = now, time.monotonic()
@@ -192,7 +193,11 @@ class Cycle:
             # After a bug, the rest of the batch would count on the room that its pod had.
             if not sound or self._log.full or now > deadline:
                 break
-            if now - yielded > _YIELD_EVERY:
+            turn += len(decisions)
+            if self._fanout.awaits(turn):
+                await self._fanout.answered(turn)
+                yielded = now = time.monotonic()
+            elif now - yielded > _YIELD_EVERY:
                 await asyncio.sleep(0)  # the last batch's binds are in flight
                 yielded = now = time.monotonic()
         ran_out = now > deadline or planned_in > _PLAN_FOR_AT_MOST

@@ -60,7 +60,9 @@ def installed(cluster):
         return run(*BERTH, *args, env=host.container("berth-a", "scheduler").env | identity)
 
     def worker_has_helped():
-        schedule(cluster, f"filler-{uuid4()}")
+        name = f"filler-{uuid4()}"
+        # The leader asks only about what is new to it.
+        schedule(cluster, name, tolerations=[{"key": name, "operator": "Exists"}])
         return first.metrics().value("berth_shard_evaluations_total", by="worker")
 
     first = wait_until(leader, "a leader")

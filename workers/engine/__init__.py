@@ -1,7 +1,6 @@
 """Decides which node each pod gets. Pure: no I/O and no clock. It names no plugin."""
 
 from workers.engine.batch import Batch
-from workers.engine.batch_state import Answer
 from workers.engine.consultation import (
     ErrorReply,
     NodesReply,
@@ -23,6 +22,7 @@ from workers.engine.decisions import (
     Unschedulable,
 )
 from workers.engine.explain import Explanation, FailedRule, NearMiss, PreemptionOutlook
+from workers.engine.replies import Answer
 from workers.engine.ties import tie_rank
 from workers.framework.calls import PluginError
 from workers.framework.profile import (

@@ -126,12 +126,12 @@ class Attempts:
             winner = ranking[0].node
             if runner.passes_locally(table.row_of[winner]):
                 return Placed(pod, winner, ranking, len(rows))
-            if not self.batch.answers:
+            if not self.batch.rests_on_replies:
                 raise PluginError(f"a filter plugin both passed and failed {winner}")
             self.rejected_winners.append(winner)
-        if self.batch.answers:
+        if self.batch.rests_on_replies:
             # Replies crossed Redis. Neither a refused winner nor an eviction may rest on them.
-            return self._without_answers()._decide(pod, cls, nominated_node, terms)
+            return self.without_replies()._decide(pod, cls, nominated_node, terms)
         diagnosis = feasibility.diagnose(runner, nominated_node)
         if consultation and len(feasible):
             rejections = diagnosis.rejections + consultation.rejections(feasible)
@@ -157,7 +157,7 @@ class Attempts:
         self._engine.stopwatch.lap("PostFilter", SUCCESS if decision.victims else UNSCHEDULABLE)
         return decision
 
-    def _without_answers(self) -> "Attempts":
+    def without_replies(self) -> "Attempts":
         if self._unaided is None:
-            self._unaided = Attempts(self.batch.without_answers())
+            self._unaided = Attempts(self.batch.without_replies())
         return self._unaided

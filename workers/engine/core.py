@@ -8,7 +8,7 @@ from msgspec import structs
 
 from workers.engine.attempt import Attempts, Terms
 from workers.engine.batch import Batch, plan
-from workers.engine.batch_state import Answer, BatchState
+from workers.engine.batch_state import BatchState
 from workers.engine.consultation import Consultations, Question, Reply
 from workers.engine.decider import Decider, pre_bind
 from workers.engine.decisions import (
@@ -25,6 +25,7 @@ from workers.engine.filter_runner import FilterRunner, PodRejected
 from workers.engine.gates import Gate
 from workers.engine.group_trial import Trial
 from workers.engine.placing import Placer
+from workers.engine.replies import Answer
 from workers.engine.state import EngineState
 from workers.engine.unschedulable import UnschedulablePods
 from workers.framework.calls import PluginError, Step
@@ -131,7 +132,9 @@ class Engine:
         Extenders keep state, so only the leader may ask them. For others, they do not exist.
         """
         consultations = self._consultations if ask_extenders and self.config.extenders else None
-        return Placer(self.state, self._parked, batch, answers, consultations).transactions()
+        for answer in answers:
+            self.state.evaluator.learn(answer)
+        return Placer(self.state, self._parked, batch, consultations).transactions()
 
     def place(
         self, batch: Batch, answers: Iterable[Answer] = ()

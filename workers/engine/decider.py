@@ -1,12 +1,11 @@
 """Tries one pod under its time limit, and holds room for it if it fits."""
 
 import logging
-from collections.abc import Iterable
 
 from msgspec import structs
 
 from workers.engine.attempt import Attempts, Terms
-from workers.engine.batch_state import Answer, BatchState
+from workers.engine.batch_state import BatchState
 from workers.engine.classes import PodClass
 from workers.engine.consultation import Consultation, Consultations, Question
 from workers.engine.decisions import Asking, Failed, Placed, Unschedulable
@@ -24,16 +23,17 @@ class Decider:
     def __init__(
         self,
         state: EngineState,
-        answers: Iterable[Answer] = (),
         consultations: Consultations | None = None,
+        *,
+        use_replies: bool = False,
     ) -> None:
         """Without `consultations`, it decides as if there were no extenders."""
         self.questions: dict[str, Question | None] = {}
         """By UID, what the latest tentative decision for a pod still depends on."""
         self._consultations = consultations
         self._state, self._cluster = state, state.cluster
-        self._answers = list(answers)
-        self._attempts = Attempts(BatchState(state, self._answers))
+        self._use_replies = use_replies
+        self._attempts = Attempts(BatchState(state, use_replies=use_replies))
         self._as_of = self._cluster.version
         self._rejected_winners: list[str] = []
 
@@ -42,7 +42,7 @@ class Decider:
         """They follow this decider's own placements, and start afresh after any other change."""
         if self._as_of != self._cluster.version:
             self._rejected_winners += self._attempts.rejected_winners
-            self._attempts = Attempts(BatchState(self._state, self._answers))
+            self._attempts = Attempts(BatchState(self._state, use_replies=self._use_replies))
             self._as_of = self._cluster.version
         return self._attempts
 

@@ -125,7 +125,7 @@ class Trial:
         return _NO_ROWS if cls.error else attempts.feasibility(cls).rows(runner)
 
     def resolvable(self, pod: Pod) -> Rows:
-        cls, attempts = self._class_of[pod.uid], self._decider.attempts
+        cls, attempts = self._class_of[pod.uid], self._decider.attempts.without_replies()
         try:
             runner = FilterRunner(cls, attempts.batch)
         except PodRejected:

@@ -6,7 +6,6 @@ from msgspec import structs
 
 from workers.engine.attempt import ALONE
 from workers.engine.batch import Batch, PlannedGroup
-from workers.engine.batch_state import Answer
 from workers.engine.classes import PodClass
 from workers.engine.consultation import Consultations
 from workers.engine.decider import Decider
@@ -35,14 +34,12 @@ class Placer:
         state: EngineState,
         parked: UnschedulablePods,
         batch: Batch,
-        answers: Iterable[Answer],
         consultations: Consultations | None,
     ) -> None:
         self._state, self._parked, self._batch = state, parked, batch
         self._cluster = state.cluster
         self._consultations = consultations
-        answers = (answer for answer in answers if answer.batch is batch)
-        self._decider = Decider(state, answers, consultations)
+        self._decider = Decider(state, consultations, use_replies=True)
 
     def transactions(self) -> Iterator[list[Decision]]:
         batch = self._batch

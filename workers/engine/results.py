@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 from cachetools import FIFOCache, LRUCache
 
+from workers.engine.replies import Part
 from workers.framework.queries import Query
 from workers.state.shards import Layout
-from workers.state.table import Ints, Mask, NodeTable, Rows
+from workers.state.table import Ints, Journal, Mask, NodeTable, Rows
 
 FEW_ROWS = 8
 """Up to this many rows, plain Python beats NumPy's fixed cost per call."""
@@ -19,24 +20,26 @@ _BYTES_PER_CHARACTER = 4
 """About what an input takes in memory, for each character of its repr."""
 
 
+def journal_of(query: Query, table: NodeTable) -> Journal:
+    """Lists the rows on which the query's value may have changed."""
+    return table.changes if query.step.dynamic else table.node_changes
+
+
 class Results:
     """A built-in rule's value in each row of the table, and 0 in rows outside its scope."""
 
-    __slots__ = ("_any", "_as_of", "_journal", "_scope", "_table", "query", "values")
+    __slots__ = ("_any", "_journal", "_scope", "_table", "as_of", "query", "replied", "values")
 
     def __init__(self, query: Query, table: NodeTable, scope: Mask, values: Ints) -> None:
         self.query = query
         self.values = values
         self._table = table
         self._scope = scope
-        self._journal = table.changes if query.step.dynamic else table.node_changes
-        self._as_of = self._journal.clock
+        self.replied = False
+        """Whether any of the values are a worker's."""
+        self._journal = journal_of(query, table)
+        self.as_of = self._journal.clock
         self._any: bool | None = None
-
-    def rewind(self, clock: int) -> None:
-        """The values are from that clock of `table.changes`, with the nodes as they are now."""
-        if self.query.step.dynamic:
-            self._as_of = clock
 
     def rescope(self, scope: Mask) -> None:
         """Follow nodes that came or went, all of which the journal lists."""
@@ -45,19 +48,19 @@ class Results:
             self.values = np.pad(self.values, (0, len(scope) - len(self.values)))
 
     def refresh(self) -> None:
-        if self._as_of == self._journal.clock:
+        if self.as_of == self._journal.clock:
             return
-        if self._journal.clock - self._as_of <= FEW_ROWS:
+        if self._journal.clock - self.as_of <= FEW_ROWS:
             infos, scope = self._table.infos, self._scope
-            for row in self._journal.since(self._as_of):
+            for row in self._journal.since(self.as_of):
                 self.values[row] = self.query.on_node(infos[row]) if scope[row] else 0
         else:
-            rows = self._journal.array_since(self._as_of)
+            rows = self._journal.array_since(self.as_of)
             if np.count_nonzero(inside := self._scope.take(rows)) < len(rows):
                 self.values[rows] = 0
                 rows = rows[inside]
             self.values[rows] = self.query.on_rows(self._table, rows)
-        self._as_of, self._any = self._journal.clock, None
+        self.as_of, self._any = self._journal.clock, None
 
     def at(self, rows: Rows) -> Ints:
         self.refresh()
@@ -81,22 +84,35 @@ class PartialResults:
         self._known = np.zeros(len(table.infos), np.bool_)
         self._table = table
         self._source = source
-        self._journal = table.changes if query.step.dynamic else table.node_changes
-        self._as_of = self._journal.clock
+        self.replied = False
+        self._journal = journal_of(query, table)
+        self.as_of = self._journal.clock
 
-    def learn(self, rows: Rows, values: np.ndarray[Any, Any] | int, clock: int) -> None:
-        """Take values from that clock of `table.changes`, with the nodes as they are now."""
-        self.values[rows], self._known[rows] = values, True
-        if self.query.step.dynamic:
-            self._as_of = min(self._as_of, clock)
+    def learn(self, part: Part) -> None:
+        """Take a worker's values, but for the rows that have changed since."""
+        self._catch_up()
+        unchanged = np.ones(len(self.values), np.bool_)
+        unchanged[self._journal.array_since(part.clock)] = False
+        usable = unchanged.take(part.rows)
+        if part.evaluated is not None:
+            usable &= part.evaluated
+        rows = part.rows[usable]
+        self.values[rows], self._known[rows] = part.dense()[usable], True
 
-    def at(self, rows: Rows) -> Ints:
-        if self._as_of != self._journal.clock:
+    def count(self) -> int:
+        """How many rows had a value at `as_of`."""
+        return int(np.count_nonzero(self._known))
+
+    def _catch_up(self) -> None:
+        if self.as_of != self._journal.clock:
             if more := len(self._table.infos) - len(self.values):
                 self.values = np.pad(self.values, (0, more))
                 self._known = np.pad(self._known, (0, more))
-            self._known[self._journal.array_since(self._as_of)] = False
-            self._as_of = self._journal.clock
+            self._known[self._journal.array_since(self.as_of)] = False
+            self.as_of = self._journal.clock
+
+    def at(self, rows: Rows) -> Ints:
+        self._catch_up()
         unknown = rows[~self._known.take(rows)]
         # A part at a time, so that a slow plugin that is cut short gets further in the next try.
         size = len(unknown) if self.query.step.vectorised else _ROWS_AT_A_TIME
@@ -156,17 +172,20 @@ class Evaluator:
         return query.on_rows(self._table, rows)
 
     def evaluate(self, query: Query, shards: frozenset[int]) -> Results:
-        key, scope = (query.key, shards), self.scope(shards)
-        results: Results | None = self._cache.get(key)
-        if results is None:
-            rows, values = self._layout.rows(shards), np.zeros(len(scope), np.int64)
-            values[rows] = query.on_rows(self._table, rows)
-            results = Results(query, self._table, scope, values)
-            if self._worth_keeping(query):
-                self._cache[key] = results
-        else:
-            results.rescope(scope)
-            results.refresh()
+        scope = self.scope(shards)
+        results: Results | None = self._cache.get((query.key, shards))
+        if results is None or results.replied:
+            return self._evaluate_anew(query, shards, scope)
+        results.rescope(scope)
+        results.refresh()
+        return results
+
+    def _evaluate_anew(self, query: Query, shards: frozenset[int], scope: Mask) -> Results:
+        rows, values = self._layout.rows(shards), np.zeros(len(scope), np.int64)
+        values[rows] = query.on_rows(self._table, rows)
+        results = Results(query, self._table, scope, values)
+        if self._worth_keeping(query):
+            self._cache[query.key, shards] = results
         return results
 
     def on_demand(self, query: Query) -> PartialResults:

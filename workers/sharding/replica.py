@@ -115,7 +115,8 @@ class ShardReplica:
         reply: wire.Reply,
         seconds: dict[bool, dict[str, float]],
     ) -> None:
-        rows = self._layout.rows(self._shards)
+        shards = self._shards - message.skipped
+        rows = self._layout.rows(shards)
         passing: dict[int, Mask] = {}
         reply.results = [0] * len(steps)
         # Guards come before what they guard: built-in rules, other filters, other scores.
@@ -133,7 +134,7 @@ class ShardReplica:
                     values[wanted] = self._evaluator.on_demand(query).at(rows[wanted])
                     reply.evaluated[position] = wire.pack_mask(wanted)
                 else:
-                    values = self._evaluator.in_name_order(query, self._shards)
+                    values = self._evaluator.in_name_order(query, shards)
                 reply.results[position] = wire.pack_values(values)
                 if message.guards and step.is_filter:
                     passing[position] = values == 0

@@ -6,22 +6,23 @@ stay on the leader, which must keep them anyway to recheck each winner.
 
 import secrets
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 
 import msgspec
 import numpy as np
 from msgspec import Raw
 
 from workers.engine import Answer, Batch, Engine
-from workers.engine.batch_state import Values
+from workers.engine.replies import Values
 from workers.framework.queries import Query, RuleStep
 from workers.sharding import wire
 from workers.state.shards import SHARDS
-from workers.state.table import Journal, Mask, NodeInfo
+from workers.state.table import Journal, Mask, NodeInfo, Rows
 
 NODES_PER_REQUEST = 1000
 """Bounds the work of one request, though a request always has room for one shard."""
 _USAGE_PER_REQUEST = 8 * NODES_PER_REQUEST
+_REQUESTS_REMEMBERED = 8
 
 
 @dataclass(frozen=True)
@@ -30,20 +31,28 @@ class _Sent:
     shards: frozenset[int] = frozenset()
     clock: int = 0
     node_clock: int = 0
-    membership: int = 0
-    batch: Batch | None = None
+    asked: frozenset[int] = frozenset()
+    rows: Rows = field(default_factory=lambda: np.zeros(0, np.intp))
+    """Of the shards that were asked about, as they were then."""
     queries: Sequence[Query] = ()
+    input_bytes: int = 0
 
 
 class ShardSender:
+    """Several requests may be under way: each builds on the last one that was confirmed."""
+
     def __init__(self, engine: Engine) -> None:
         self._state = engine.state
         self._id = secrets.token_hex(8)
-        self._sent = self._confirmed = _Sent()
+        self._sequence = 0
+        self._unconfirmed: dict[int, _Sent] = {}  # by sequence
+        self._confirmed = _Sent()
         self.synced: frozenset[int] = frozenset()
         """The shards that the worker is known to hold, up to the last confirmed request."""
 
-    def request(self, batch: Batch | None, shards: frozenset[int]) -> bytes:
+    def request(
+        self, batch: Batch | None, shards: frozenset[int], skipped: frozenset[int] = frozenset()
+    ) -> bytes:
         """Changes since the last confirmed request, some unsynced shards, and the queries."""
         table, layout, since = self._state.table, self._state.layout, self._confirmed
         # A shard that lost a node is sent anew, which saves keeping a log of removals.
@@ -62,19 +71,23 @@ class ShardSender:
         inputs = _encode_inputs(batch.queries) if batch else {}
         queries = [(steps.setdefault(q.step, len(steps)), raw) for q, raw in inputs.items()]
         self.synced = kept
-        self._sent = _Sent(
-            self._sent.sequence + 1,
+        self._sequence += 1
+        asked = (kept | fresh) - skipped
+        self._unconfirmed.pop(self._sequence - _REQUESTS_REMEMBERED, None)
+        self._unconfirmed[self._sequence] = _Sent(
+            self._sequence,
             kept | fresh,
             table.changes.clock,
             table.node_changes.clock,
-            table.membership,
-            batch,
+            asked,
+            layout.rows(asked),
             list(inputs),
+            sum(map(len, inputs.values())) // max(1, len(inputs)),
         )
         return wire.encode(
             wire.Request(
                 self._id,
-                self._sent.sequence,
+                self._sequence,
                 since.sequence,
                 kept,
                 fresh,
@@ -84,6 +97,7 @@ class ShardSender:
                 [wire.StepSpec(step.name, step.is_filter, step.args) for step in steps],
                 queries,
                 _guards(batch, list(inputs)) if batch else {},
+                skipped,
             )
         )
 
@@ -107,39 +121,35 @@ class ShardSender:
         return frozenset(chosen)
 
     def accept(self, reply: bytes) -> Answer:
-        """Read the reply to the latest request."""
-        message, sent = wire.decode(reply, wire.Reply), self._sent
-        if (message.sender, message.sequence) != (self._id, sent.sequence):
+        """Read the reply to a request that is later than the last one confirmed."""
+        message = wire.decode(reply, wire.Reply)
+        sent = self._unconfirmed.pop(message.sequence, None)
+        if message.sender != self._id or not sent or sent.sequence < self._confirmed.sequence:
             raise wire.WireError("the reply is to another request")
-        shards = sent.shards if message.synced else frozenset()
-        rows = self._state.layout.rows(shards)
         results: dict[Query, Values] = {}
         evaluated: dict[Query, Mask] = {}
-        errors = []
-        usable = message.synced and sent.batch and sent.membership == self._state.table.membership
-        if usable:
+        errors, count = [], len(sent.rows)
+        if message.synced:
             if len(message.results) != len(sent.queries):
                 raise wire.WireError("the reply does not have one result for each query")
             for i, (query, result) in enumerate(zip(sent.queries, message.results, strict=True)):
                 if isinstance(result, list):
                     errors.append(" ".join(result)[:1000])
                     continue
-                results[query] = (
-                    result if isinstance(result, int) else wire.unpack_values(result, len(rows))
-                )
+                results[query] = wire.unpack_values(result, count)
                 if query.step.on_demand:
-                    evaluated[query] = wire.unpack_mask(message.evaluated.get(i, b""), len(rows))
-        self.synced = shards
-        self._sent = self._confirmed = replace(sent, batch=None, queries=())
+                    evaluated[query] = wire.unpack_mask(message.evaluated.get(i, b""), count)
+        self.synced = sent.shards if message.synced else frozenset()
+        self._confirmed = sent
         return Answer(
-            shards if usable else frozenset(),
-            sent.batch,
-            rows,
+            sent.asked if message.synced else frozenset(),
+            sent.rows,
             results,
             sent.clock,
             sent.node_clock,
             evaluated,
             tuple(errors),
+            sent.input_bytes,
         )
 
 

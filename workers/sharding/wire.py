@@ -3,6 +3,7 @@
 A message is a four-byte tag that ends in the format's version, a CRC-32, and MessagePack.
 """
 
+import statistics
 import zlib
 from typing import Annotated, Any, TypeVar
 
@@ -10,6 +11,7 @@ import msgspec
 import numpy as np
 from msgspec import Meta, Raw, Struct, field
 
+from workers.engine.replies import Sparse, Values
 from workers.model import HUGE, HostPort, Node
 from workers.state.shards import SHARDS
 from workers.state.table import Mask, NodeInfo, extremes
@@ -18,8 +20,11 @@ FORMAT = 1
 MAX_BYTES = 256 * 2**20
 _TAG = b"BRT"
 _DTYPES = {1: "u1", 2: "<i2", 4: "<i4", 8: "<i8"}
+_SAMPLES = 16
+_BYTES_PER_EXCEPTION = 5  # where a plain value takes one
 
 Count = Annotated[int, Meta(ge=0, le=HUGE)]
+Value = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
 Shard = Annotated[int, Meta(ge=0, lt=SHARDS)]
 M = TypeVar("M", bound="Message")
 
@@ -73,6 +78,17 @@ class Request(Message, omit_defaults=True):
     """A position in `steps`, and that plugin's input."""
     guards: dict[Count, list[list[Count]]] = field(default_factory=dict)
     """By position in `queries`: evaluate it only on nodes that pass one of these lists of them."""
+    skipped: frozenset[Shard] = frozenset()
+    """Shards to keep in sync but not to evaluate, because the leader does."""
+
+
+class Exceptions(Struct, gc=False, forbid_unknown_fields=True):
+    """A value that most nodes have, and the positions and values of the others."""
+
+    common: Value
+    count: Count
+    positions: bytes
+    values: bytes
 
 
 class Reply(Message, omit_defaults=True):
@@ -80,8 +96,8 @@ class Reply(Message, omit_defaults=True):
     sequence: Count
     synced: bool
     """False if the worker lacks what the request builds on. It then has no results."""
-    results: list[bytes | Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | list[str]]
-    """For each query: a value per node in the order of names, one for all, or an error."""
+    results: list[bytes | Value | Exceptions | list[str]]
+    """For each query: a value per node in the order of names, one for all or most, or an error."""
     evaluated: dict[Count, bytes] = field(default_factory=dict)
     """For each guarded query, a bit for each node that has a value."""
 
@@ -110,18 +126,43 @@ def decode(data: bytes, kind: type[M]) -> M:
         raise WireError(f"malformed {kind.__name__.lower()}: {error}") from None
 
 
-def pack_values(values: np.ndarray[Any, Any]) -> bytes | int:
-    """One number if all are equal, else the narrowest integers that hold them."""
-    low, high = extremes(values) if len(values) else (0, 0)
-    if low == high:
-        return int(low)
+def pack_values(values: np.ndarray[Any, Any]) -> bytes | int | Exceptions:
+    """One number if all are equal, the exceptions if most are, else every value."""
+    if not len(values):
+        return 0
+    common = int(statistics.mode(values[:: len(values) // _SAMPLES + 1].tolist()))
+    differs = values != common
+    count = int(np.count_nonzero(differs))
+    if not count:
+        return common
+    if count * _BYTES_PER_EXCEPTION > len(values):
+        return _pack(values)
+    positions = differs.nonzero()[0]
+    return Exceptions(common, count, _pack(positions), _pack(values.take(positions)))
+
+
+def unpack_values(packed: bytes | int | Exceptions, count: int) -> Values:
+    if isinstance(packed, int):
+        return Sparse(packed)
+    if isinstance(packed, bytes):
+        return _unpack(packed, count)
+    positions = _unpack(packed.positions, packed.count)
+    low, high = extremes(positions)
+    if low < 0 or high >= count:
+        raise WireError(f"a value is for none of the {count} nodes")
+    return Sparse(packed.common, positions, _unpack(packed.values, packed.count))
+
+
+def _pack(values: np.ndarray[Any, Any]) -> bytes:
+    """As the narrowest integers that hold them."""
+    low, high = extremes(values)
     if low >= 0 and high < 256:
         return values.astype(_DTYPES[1]).tobytes()
     width = next(width for width in (2, 4, 8) if max(~low, high) < 1 << 8 * width - 1)
     return values.astype(_DTYPES[width]).tobytes()
 
 
-def unpack_values(data: bytes, count: int) -> np.ndarray[Any, Any]:
+def _unpack(data: bytes, count: int) -> np.ndarray[Any, Any]:
     width, rest = divmod(len(data), count) if count else (0, 0)
     if rest or width not in _DTYPES:
         raise WireError(f"{len(data)} bytes are not the values of {count} nodes")

@@ -10,6 +10,7 @@ import os
 import sys
 import time
 import uuid
+from collections import Counter
 from typing import cast
 
 import msgspec
@@ -25,13 +26,14 @@ from cluster.lab.audit.at_bind import BindChecks
 from cluster.lab.audit.history import History
 from cluster.lab.bench import meters, workloads
 from cluster.lab.bench.meters import Row
+from cluster.lab.chaos.replay import ShardCounts
 from cluster.lab.sandbox.objects import Object
 from cluster.leader.cache import Cache
 from cluster.leader.events import EventRecorder
 from cluster.leader.publisher import Publisher
 from cluster.leader.services import Services
 from cluster.leader.term import Term
-from cluster.observe.metrics import Metrics
+from cluster.observe.metrics import FALLBACK_CAUSES, Metrics
 from cluster.observe.tracing import Tracing
 from cluster.settings import Settings
 from workers.engine import default_config
@@ -193,18 +195,17 @@ class _Leader:
         return {
             "leader_cpu_ms": 1000 * time.process_time(),
             "workers_cpu_ms": 1000 * sum(times.user + times.system for times in workers),
+            "waiting_ms": 1000 * self._term.fanout.waited,
             "redis_bytes": stats["total_net_input_bytes"] + stats["total_net_output_bytes"],
             **{f"{stage}_ms": 1000 * self._seconds_in(stage) for stage in _STAGES},
         }
 
-    def fallbacks(self) -> str:
-        counted = {
-            sample.labels["cause"]: sample.value
-            for family in self._metrics.fallbacks.collect()
-            for sample in family.samples
-            if sample.name.endswith("_total") and sample.value and self._job.worker_pids
-        }
-        return f"the leader evaluated shards itself ({', '.join(counted)})" if counted else ""
+    def shard_counts(self) -> ShardCounts:
+        def total(name: str, **labels: str) -> int:
+            return int(self._metrics.registry.get_sample_value(f"{name}_total", labels) or 0)
+
+        causes = {cause: total("berth_shard_fallbacks", cause=cause) for cause in FALLBACK_CAUSES}
+        return ShardCounts(total("berth_shard_evaluations", by="worker"), +Counter(causes))
 
 
 def _audit(nodes: list[Object], pods: list[Object], bound: list[Object]) -> str:
@@ -238,7 +239,14 @@ async def _main(job: Job) -> Row:
     row = await leader.run()
     if violation := _audit(workload.nodes, workload.backlog, leader.writer.bound):
         return row | {"void": meters.VIOLATION, "audit": violation}
-    return row | {"void": leader.fallbacks()}
+    if not job.worker_pids:
+        return row | {"void": ""}
+    shards = leader.shard_counts()
+    return row | {
+        "worker_shards": shards.by_workers,
+        "late_percent": meters.late_percent(ShardCounts(), shards),
+        "void": meters.unused(ShardCounts(), shards),
+    }
 
 
 if __name__ == "__main__":

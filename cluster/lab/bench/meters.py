@@ -1,6 +1,7 @@
 """Readings taken from outside a run: CPU, memory, fallbacks and the audit's verdict."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -45,6 +46,20 @@ def fallback(before: ShardCounts, after: ShardCounts) -> str:
         return ""
     listed = ", ".join(f"{count:,} {cause}" for cause, count in causes.items())
     return f"the leader evaluated shards itself ({listed})"
+
+
+def late_percent(before: ShardCounts, after: ShardCounts) -> float:
+    """Of the shards that workers were asked about between the two readings."""
+    late = after.fallbacks["late"] - before.fallbacks["late"]
+    return 100 * late / max(1, late + after.by_workers - before.by_workers)
+
+
+def unused(before: ShardCounts, after: ShardCounts) -> str:
+    """Why a run does not measure its workers. Lateness is a result, and no such reason."""
+    if after.by_workers == before.by_workers:
+        return "the workers evaluated no shard"
+    excused = before.fallbacks | Counter(late=after.fallbacks["late"])
+    return fallback(ShardCounts(fallbacks=excused), after)
 
 
 def verdict(audit: Result, *objections: str) -> Row:

@@ -5,6 +5,8 @@ but no API server. The fan-out and scale parts are the same measurement at other
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from itertools import product
 
 import msgspec
 
@@ -23,37 +25,39 @@ _PATIENCE = 1800
 
 def throughput(settings: Settings, images: Images) -> Iterator[Row]:
     nodes = settings.nodes or workloads.NODES
-    yield from _measure(settings, [*workloads.BASIC], nodes, settings.workers, runs=3)
+    yield from _measure(settings, [*workloads.BASIC], nodes, [settings.workers], runs=3)
 
 
 def fan_out(settings: Settings, images: Images) -> Iterator[Row]:
-    for workers in range(settings.workers + 1):
-        yield from _measure(settings, _SAMPLE, settings.nodes or workloads.NODES, workers, runs=3)
+    nodes = settings.nodes or workloads.NODES
+    yield from _measure(settings, [*workloads.BASIC], nodes, range(settings.workers + 1), runs=3)
 
 
 def scale(settings: Settings, images: Images) -> Iterator[Row]:
     largest = settings.nodes or 10 * workloads.NODES
     for nodes in (max(1, largest // 10), largest):
-        yield from _measure(settings, _SAMPLE, nodes, settings.workers, runs=1)
+        yield from _measure(settings, _SAMPLE, nodes, [settings.workers], runs=1)
 
 
 def _measure(
-    settings: Settings, default_names: Sequence[str], nodes: int, workers: int, runs: int
+    settings: Settings, default_names: Sequence[str], nodes: int, counts: Sequence[int], runs: int
 ) -> Iterator[Row]:
+    """The counts of workers take turns, so that a drift in the machine's speed reaches them all."""
     names = [name for name in settings.workloads or default_names if name in workloads.BASIC]
-    with Sandbox(kubernetes=False) as sandbox:
-        members = [sandbox.start_worker(f"worker-{number}") for number in range(workers)]
+    with ExitStack() as stack:
+        sandboxes = [stack.enter_context(Sandbox(kubernetes=False)) for _ in counts]
+        members = [
+            sandbox.start_worker(f"worker-{number}")
+            for sandbox, count in zip(sandboxes, counts, strict=True)
+            for number in range(count)
+        ]
         for member in members:
             member.wait_ready()
-        for run in range(1, (settings.runs or runs) + 1):
-            for name in names:
-                case = {"workload": name, "nodes": nodes, "pods": settings.pods or workloads.PODS}
-                job = case | {
-                    "redis": sandbox.redis_url,
-                    "cap": settings.cap,
-                    "worker_pids": [member.pid for member in members],
-                }
-                yield case | {"workers": workers, "run": run} | _lead(sandbox, job)
+        for run, name, sandbox in product(settings.run_numbers(runs), names, sandboxes):
+            case = {"workload": name, "nodes": nodes, "pods": settings.pods or workloads.PODS}
+            pids = [member.pid for member in sandbox.workers.values()]
+            job = case | {"redis": sandbox.redis_url, "cap": settings.cap, "worker_pids": pids}
+            yield case | {"workers": len(pids), "run": run} | _lead(sandbox, job)
 
 
 def _lead(sandbox: Sandbox, job: Row) -> Row:

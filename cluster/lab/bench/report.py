@@ -34,6 +34,9 @@ class Report:
             name: {"medians": tables.medians(runs), "runs": runs}
             for name, runs in self.runs.items()
         }
+        for name, runs in self.runs.items():
+            if ratios := tables.beside_no_workers(runs):
+                parts[name]["ratios"] = ratios
         if Part.THROUGHPUT in parts:
             ratios = tables.side_by_side(self.runs[Part.THROUGHPUT])
             parts[Part.THROUGHPUT]["ratios"] = ratios

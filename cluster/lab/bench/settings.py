@@ -14,6 +14,8 @@ class Part(StrEnum):
     LONE_POD = "lone-pod"
     NO_API = "no-api"
     FAN_OUT = "fan-out"
+    COSTLY_PLUGIN = "costly-plugin"
+    SLEEPING_PLUGIN = "sleeping-plugin"
     SCALE = "scale"
     MEMORY = "memory"
     GANGS = "gangs"

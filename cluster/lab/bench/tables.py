@@ -62,10 +62,34 @@ def side_by_side(runs: Sequence[Row]) -> list[Row]:
     return rows
 
 
+def beside_no_workers(runs: Sequence[Row]) -> list[Row]:
+    """Each case that has workers, as a ratio of medians to the same case with none."""
+
+    def case(row: Row) -> tuple[tuple[str, object], ...]:
+        return tuple((name, row[name]) for name in _CASE if name in row and name != "workers")
+
+    rows = [row for row in medians(runs) if "workers" in row and row.get("pods_per_second")]
+    alone = {case(row): row["pods_per_second"] for row in rows if not row["workers"]}
+    return [
+        dict(case(row))
+        | {
+            "workers": row["workers"],
+            "alone_per_second": alone[case(row)],
+            "pods_per_second": row["pods_per_second"],
+            "ratio": row["pods_per_second"] / alone[case(row)],
+            "late_percent": row.get("late_percent"),
+        }
+        for row in rows
+        if row["workers"] and case(row) in alone
+    ]
+
+
 def section(part: Part, runs: Sequence[Row]) -> str:
     blocks = [f"## {part}"]
     if part == Part.THROUGHPUT:
         blocks += ["Pods a second, as medians.", markdown(side_by_side(runs))]
+    if ratios := beside_no_workers(runs):
+        blocks += ["Beside the same Berth with no workers.", markdown(ratios)]
     blocks.append(markdown(medians(runs)))
     if capped := [run for run in runs if run.get("capped")]:
         blocks.append(

@@ -65,6 +65,8 @@ class TimedRun:
         settings: Settings,
     ) -> None:
         self.sandbox = sandbox
+        self.lateness_counts = False
+        """If set, late shards are part of the result. Otherwise they void the run."""
         self._clock = Clock()
         self._audit = audit
         self._contender = contender
@@ -121,7 +123,7 @@ class TimedRun:
         self._processes["workers"] = [*sandbox.workers.values()]
 
     def _wait_for_workers(self) -> Generator[float, None, tuple[float, ShardCounts]]:
-        """A moment after which workers evaluated shards and the leader did not.
+        """A moment after which the workers were synced and no shard fell back to the leader.
 
         If the backlog ends before that, every fallback counts against the run.
         """
@@ -137,7 +139,7 @@ class TimedRun:
             now = meters.shard_counts([leader])
             if now.fallbacks != before.fallbacks:
                 since, before = self._clock.now(), now
-            elif now.by_workers > before.by_workers:
+            elif self.sandbox.workers_synced(self._settings.workers):
                 return since, before
         return 0, ShardCounts()
 
@@ -161,9 +163,11 @@ class TimedRun:
         if done:
             caught_up, at_last_event = yield from self._last_event(events, at_last_bind)
         replicas = self.sandbox.replicas.values()
-        void = (
-            meters.fallback(shards, meters.shard_counts(replicas)) if self._settings.workers else ""
-        )
+        void, late = "", None
+        if self._contender == Contender.BERTH and self._settings.workers:
+            counts = meters.shard_counts(replicas)
+            late = meters.late_percent(shards, counts)
+            void = (meters.unused if self.lateness_counts else meters.fallback)(shards, counts)
 
         times = self._bind_times()
         if not done:
@@ -183,6 +187,7 @@ class TimedRun:
             "with_events_per_second": (
                 binds / max(seconds, caught_up - opens) if done and binds else None
             ),
+            "late_percent": late,
             "void": void,
         }
         for name, reading in at_last_bind.items():

@@ -14,6 +14,7 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import KW_ONLY, dataclass
+from functools import partial
 from pathlib import Path
 from typing import Self, TypeVar
 
@@ -323,20 +324,20 @@ class Sandbox:
 
         return wait_until(elected, "a leader", timeout, ignore=UNAVAILABLE)
 
+    def workers_synced(self, count: int) -> bool:
+        """Whether the leader can hand all its shards to that many workers."""
+        # The leader's own entry, since running `berth status` in a loop would take a core.
+        entry = self.redis_servers.client().hget(self.key("replicas"), self.lock_holder() or "")
+        if not isinstance(entry, bytes):
+            return False
+        reports = json.loads(entry.partition(b" ")[2]).get("workers", {})
+        usable = [worker for worker in reports.values() if worker["usable"]]
+        return len(usable) == count and all(
+            worker["shards"] and worker["synced"] == worker["shards"] for worker in usable
+        )
+
     def wait_workers(self, count: int, timeout: float = 120) -> None:
-        """Until the leader can hand all its shards to that many workers."""
-
-        def synced() -> bool:
-            # The leader's own entry, since running `berth status` in a loop would take a core.
-            entry = self.redis_servers.client().hget(self.key("replicas"), self.lock_holder() or "")
-            if not isinstance(entry, bytes):
-                return False
-            reports = json.loads(entry.partition(b" ")[2]).get("workers", {})
-            usable = [worker for worker in reports.values() if worker["usable"]]
-            return len(usable) == count and all(
-                worker["shards"] and worker["synced"] == worker["shards"] for worker in usable
-            )
-
+        synced = partial(self.workers_synced, count)
         wait_until(synced, f"{count} synced workers", timeout, interval=0.1, ignore=UNAVAILABLE)
 
     def wait_bound(self, name: str, namespace: str = "default", timeout: float = 60) -> str:

@@ -66,10 +66,19 @@ def test_a_pods_trace_spans_a_killed_leader_and_points_to_a_cycle_with_workers(
     assert "100 Insufficient cpu" in refused["berth.reasons"]
     assert placed["k8s.node.name"] == "large"
 
-    stages = ("cycle", "pop", "fan-out", "shards", "evaluate", "filter", "score", "place", "commit")
+    stages = ("cycle", "pop", "fan-out", "place", "commit")
     cycle = spans_of(jaeger, placed["berth.cycle.trace_id"], *stages, "bind")
     by_name = {span["name"]: span for span in cycle}
     assert identifier in by_name["cycle"]["berth.pod.trace_ids"]
+
+    # By now the leader knows the answers for p. Requests that are new to it go to the workers.
+    new_uid = api.create(objects.pod("new", cpu=999))["metadata"]["uid"]
+    attempt = next(
+        s for s in spans_of(jaeger, trace_id(new_uid), "attempt") if s["name"] == "attempt"
+    )
+    stages = ("cycle", "fan-out", "shards", "evaluate", "filter", "score")
+    cycle = spans_of(jaeger, attempt["berth.cycle.trace_id"], *stages)
+    by_name = {span["name"]: span for span in cycle}
     assert by_name["evaluate"]["service"] == "berth-worker"
     assert by_name["evaluate"]["parents"][0] in {s["id"] for s in cycle if s["name"] == "shards"}
     assert any(key.startswith("berth.plugin.") for key in by_name["filter"] | by_name["score"])

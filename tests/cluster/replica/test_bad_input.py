@@ -162,10 +162,12 @@ def test_redis_over_tls_with_an_acl_user_and_a_risky_eviction_policy(sandbox, ap
         sandbox.start_worker("w", redis_url=trusted)
         replica = sandbox.start_replica("r", redis_url=trusted).wait_ready()
         api.create(objects.node("n"))
-        names = (f"p{n}" for n in range(1000))
+        numbers = iter(range(1, 1000))
 
         def worker_helps():
-            sandbox.wait_bound(api.create(objects.pod(next(names), cpu=None))["metadata"]["name"])
+            number = next(numbers)  # the leader asks only about requests that are new to it
+            api.create(objects.pod(f"p{number}", cpu=f"{number}m"))
+            sandbox.wait_bound(f"p{number}")
             return replica.metrics().value("berth_shard_evaluations_total", by="worker")
 
         wait_until(worker_helps, "a task through Celery", interval=0.5)

@@ -12,10 +12,10 @@ from cluster.kube.client import RateLimit
 from cluster.lab.sandbox import objects
 from cluster.leader.conditions import Wanted, status_patch
 from cluster.leader.events import truncate
-from cluster.leader.fanout import assign_shards, mismatch
+from cluster.leader.fanout import mismatch
 from cluster.observe.pod_trace import trace_id
 from workers import __version__, tasks
-from workers.engine import SHARDS, default_config
+from workers.engine import default_config
 from workers.members import WorkerEntry
 from workers.model import parse
 
@@ -30,13 +30,6 @@ def test_the_rate_limit_allows_a_burst_then_spaces_requests():
     limit = RateLimit(qps=10, burst=3)
     assert [limit.delay(0) for _ in range(5)] == pytest.approx([0, 0, 0, 0.1, 0.2])
     assert [limit.delay(60) for _ in range(4)] == pytest.approx([0, 0, 0, 0.1])
-
-
-def test_when_a_worker_leaves_only_its_shards_move():
-    three, two = assign_shards(["a", "b", "c"]), assign_shards(["a", "b"])
-    assert sorted(shard for shards in three.values() for shard in shards) == list(range(SHARDS))
-    assert three["a"] < two["a"] and three["b"] < two["b"]
-    assert assign_shards([]) == {}
 
 
 @pytest.mark.parametrize(

@@ -50,7 +50,7 @@ def test_workers_evaluate_the_shards_and_the_leader_steps_in_for_a_frozen_one(sa
         assert metrics.value("berth_shard_fallbacks_total") == 0
 
         sandbox.workers["worker-0"].freeze()
-        api.create(objects.pod("meanwhile"))
+        api.create(objects.pod("meanwhile", cpu="7m"))
         sandbox.wait_bound("meanwhile")
         assert leader.metrics().value("berth_shard_fallbacks_total", cause="late") > 0
         sandbox.workers["worker-0"].thaw()

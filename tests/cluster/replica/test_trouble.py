@@ -107,7 +107,9 @@ def wait_worker_helps(rig):
     before = total(rig, "berth_shard_evaluations_total", by="worker")
 
     def helped():
-        rig.sandbox.wait_bound(add_pod(rig))
+        name = next(_names)  # as the plugin's input, it makes a question that has no answer yet
+        rig.sandbox.api.create(objects.pod(name, cpu=None, labels={"fault": f"none.{name}"}))
+        rig.sandbox.wait_bound(name)
         return total(rig, "berth_shard_evaluations_total", by="worker") > before
 
     wait_until(helped, "a task through Celery", interval=0.3)
@@ -187,6 +189,12 @@ def test_a_worker_outlives_a_plugin_that_exits_or_hangs(rig, fault, logged):
     worker = rig.sandbox.workers["w"]
     provoke_worker(rig, fault, lambda: logged in worker.log())
     wait_worker_helps(rig)
+
+
+def test_a_plugin_that_fails_on_a_worker_alone_is_reported(rig):
+    provoke_worker(rig, "exit", lambda: "failed on worker w" in " ".join(status(rig)["warnings"]))
+    assert any("On worker w" in replica.log() for replica in rig.sandbox.replicas.values())
+    assert total(rig, "berth_shard_fallbacks_total", cause="error") > 0
 
 
 def test_a_worker_whose_winners_are_rejected_is_reported(rig):

@@ -67,6 +67,27 @@ def test_a_false_reply_changes_no_decision(claimed, rejected):
     assert (placed.node, batch.rejected_winners) == ("right", rejected)
 
 
+def test_a_false_reply_that_was_kept_refuses_no_later_pod():
+    link = Link(node("a"))
+    batch = link.scene.plan(pod("never-placed"))
+    request = link.sender.request(batch, ALL_SHARDS)
+    reply = wire.decode(link.replica.handle(request).reply, wire.Reply)
+    reply.results = [1] * len(reply.results)
+    evaluator = link.scene.engine.state.evaluator
+    evaluator.learn(link.sender.accept(wire.encode(reply)))
+    assert all(map(evaluator.has_answer, batch.queries))
+    assert link.scene.nodes(pod("p"), pod("q")) == ["a", "a"]
+
+
+def test_a_reply_serves_a_later_batch_after_nodes_have_come_and_gone():
+    link = Link(node("a", 64), node("b", 8), node("c", 4))
+    link.scene.engine.state.evaluator.learn(link.ask(link.scene.plan(pod("never-placed"))))
+    link.scene.delete(node("a"))
+    link.scene.add(node("d", 64, taints=[taint("t")]), on("b", "e", 8))
+    placed = link.scene.one(pod("p"))
+    assert (placed.node, placed.feasible) == ("c", 1)
+
+
 def test_removed_nodes_lost_replies_and_late_requests():
     link = Link(node("a", 64), node("b", 8), node("c"))
     link.ask()
@@ -108,6 +129,16 @@ def test_time_is_reported_by_plugin():
 def test_values_travel_in_the_narrowest_type(values, width):
     data = wire.pack_values(np.array(values))
     assert (len(data), wire.unpack_values(data, 2).tolist()) == (2 * width, values)
+
+
+def test_a_value_that_most_nodes_have_travels_once():
+    values = np.full(50_000, 98)
+    values[[0, 777, 49_999]] = 1, 2, 3
+    packed = wire.pack_values(values)
+    common, positions, others = wire.unpack_values(packed, len(values))
+    assert (common, positions.tolist(), others.tolist()) == (98, [0, 777, 49_999], [1, 2, 3])
+    with pytest.raises(WireError, match="none of the 100 nodes"):
+        wire.unpack_values(packed, 100)
 
 
 @pytest.mark.parametrize(

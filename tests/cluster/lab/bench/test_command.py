@@ -51,6 +51,8 @@ def test_without_an_api_server_the_pods_go_through_redis_and_a_worker(tmp_path):
     assert "audit" not in run
     assert run["redis_bytes_per_pod"] > 0
     assert run["worker_mib"] > 0
+    assert run["worker_shards"] > 0
+    assert run["void"] == ""
 
 
 def test_the_api_server_accepts_every_workload(api):

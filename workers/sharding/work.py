@@ -1,0 +1,115 @@
+"""Which of a batch's queries go to the workers, and how many of them make one task."""
+
+from collections import deque
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, field
+
+from workers.engine import Batch, Engine
+from workers.engine.classes import PodClass
+from workers.framework.queries import Query, RuleStep
+
+_FIRST_TASK_SECONDS = 0.005
+_TASK_SECONDS = 0.05
+_GROWTH = 3
+
+
+@dataclass(eq=False)
+class WorkItem:
+    """The node-local queries of one pod class that the leader has no answer to."""
+
+    cls: PodClass
+    queries: list[Query]
+    kind: tuple[RuleStep, ...]
+    """Its on-demand steps. Items of one kind are taken to cost about the same."""
+    unanswered: set[str] = field(default_factory=set)
+    """The workers that owe an answer. The item is open until none is left."""
+    begun: bool = False
+    """It has been sent to one of them."""
+
+
+class WorkItems:
+    """The open items. No query is asked again while its answer is on the way."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._evaluator = engine.state.evaluator
+        self._by_key: dict[Hashable, WorkItem] = {}
+
+    def raised_by(self, batch: Batch) -> tuple[dict[PodClass, list[WorkItem]], list[WorkItem]]:
+        """The items that each class depends on, and those of them that are new."""
+        self._by_key = {key: each for key, each in self._by_key.items() if each.unanswered}
+        by_key, has_answer = self._by_key, self._evaluator.has_answer
+        settled: set[Query] = set()
+        needs: dict[PodClass, list[WorkItem]] = {}
+        new = []
+        for cls in batch.classes:
+            awaited, unknown = [], []
+            for query in cls.filters + cls.scores:
+                if query in settled or not query.step.local:
+                    continue
+                if item := by_key.get(query.key):
+                    awaited.append(item)
+                elif has_answer(query):
+                    settled.add(query)
+                else:
+                    unknown.append(query)
+            if unknown:
+                new.append(item := self._item(cls, unknown))
+                awaited.append(item)
+                by_key.update((query.key, item) for query in unknown)
+            if awaited:
+                needs[cls] = awaited
+        return needs, new
+
+    def _item(self, cls: PodClass, unknown: list[Query]) -> WorkItem:
+        if not cls.pipeline.has_external:
+            return WorkItem(cls, unknown, ())
+        # A new filter may let in nodes that an on-demand query has no values for yet.
+        new_nodes = any(query.step.is_filter for query in unknown)
+        on_demand = [
+            query
+            for query in cls.filters + cls.scores
+            if query.step.on_demand
+            and (query in unknown or (new_nodes and not self._evaluator.covers_most_nodes(query)))
+        ]
+        guards = [query for query in cls.filters if query.step.local] if on_demand else []
+        queries = list(dict.fromkeys(unknown + on_demand + guards))
+        return WorkItem(cls, queries, tuple(query.step for query in on_demand))
+
+
+def as_batch(items: Iterable[WorkItem]) -> Batch:
+    """What `ShardSender.request` needs to ask them."""
+    batch = Batch()
+    for item in items:
+        batch.classes.append(item.cls)
+        batch.queries += item.queries
+    return batch
+
+
+class TaskSizer:
+    """Cuts one worker's items into tasks, by what such items last cost it.
+
+    An idle worker gets a short task first, so that the leader can start placing. The next ones
+    are longer, since each task has a fixed cost on the leader.
+    """
+
+    def __init__(self) -> None:
+        self._seconds: dict[tuple[RuleStep, ...], float] = {}  # for one item, by kind
+        self._budget = _FIRST_TASK_SECONDS
+
+    def expected(self, items: Iterable[WorkItem]) -> float:
+        return sum([self._seconds.get(item.kind, 0.0) for item in items])
+
+    def take(self, waiting: deque[WorkItem], *, urgent: bool) -> list[WorkItem]:
+        """An item of a kind that has not been measured goes alone."""
+        self._budget = _FIRST_TASK_SECONDS if urgent else min(_TASK_SECONDS, self._budget * _GROWTH)
+        task = [waiting.popleft()]
+        left = self._budget - self._seconds.get(task[0].kind, self._budget)
+        while waiting and (left := left - self._seconds.get(waiting[0].kind, self._budget)) > 0:
+            task.append(waiting.popleft())
+        return task
+
+    def measured(self, task: list[WorkItem], seconds: float) -> None:
+        expected = self.expected(task)
+        for kind in {item.kind for item in task}:
+            share = self._seconds.get(kind, 0.0) / expected if expected else 1 / len(task)
+            self._seconds[kind] = seconds * share
