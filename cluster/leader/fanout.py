@@ -30,8 +30,10 @@ from workers.state.overrun import Overrun
 
 _log = logging.getLogger("berth")
 _LOOK_EVERY = 0.25
-_LOOK_AHEAD_ABOVE = 0.025
+_LOOK_AHEAD_ABOVE = 0.005
 """Seconds of a worker's time in one batch. With less, planning pods twice costs what it saves."""
+_LOOK_AHEAD_BELOW = 0.5
+"""With more, the batch is cut short, and its other pods keep the workers busy."""
 _PLAN_AHEAD_FOR_AT_MOST = 0.02
 
 
@@ -76,6 +78,7 @@ class FanOut:
         self._items = WorkItems(engine)
         self._batch = Batch()
         self._needs: dict[PodClass, list[WorkItem]] = {}
+        self._guessed: list[WorkItem] = []  # by the last look ahead
         self._looking_ahead: asyncio.Task[None] | None = None
         self._looked = False  # a term's first cycle does not wait to learn who the workers are
         self.waited = 0.0
@@ -107,9 +110,12 @@ class FanOut:
             link.add(new)
             link.put_first(needed)
         for link in self._dealt:
-            link.dispatch()
-        costly = any(link.sizer.expected(set(needed)) > _LOOK_AHEAD_ABOVE for link in self._dealt)
-        if costly and (self._looking_ahead is None or self._looking_ahead.done()):
+            link.dispatch(awaited=True)
+        # The next batch is likely to cost what this one does, whenever its work was asked for.
+        work = {*needed, *self._guessed}
+        self._guessed = []
+        pays = _LOOK_AHEAD_ABOVE < self._dealt[0].sizer.expected(work) < _LOOK_AHEAD_BELOW
+        if pays and (self._looking_ahead is None or self._looking_ahead.done()):
             self._looking_ahead = self._scope.create_task(self._look_ahead(len(batch.pods)))
         if self.awaits(turn=0):
             await self.answered(turn=0)
@@ -149,6 +155,7 @@ class FanOut:
         except (Exception, Overrun):
             _log.exception("Planning ahead failed. The pod's own attempt will report it.")
             return
+        self._guessed = new
         for link in self._dealt:
             link.add(new)
             link.dispatch()

@@ -200,9 +200,9 @@ class WorkerLink:
                 item.unanswered.discard(self._name)
         self._parent = context.get_current()
 
-    def dispatch(self) -> None:
+    def dispatch(self, *, awaited: bool = False) -> None:
         while self._unsent and len(self._sent) < _TASKS_AT_ONCE:
-            self._send(self.sizer.take(self._unsent, urgent=not self._sent))
+            self._send(self.sizer.take(self._unsent, urgent=awaited and not self._sent))
 
     async def wait_for(self, item: WorkItem, since: float) -> None:
         """A worker is late once it has been silent for its task's expected time and the timeout."""

@@ -8,11 +8,15 @@ from workers.engine.batch_state import BatchState
 from workers.engine.classes import PodClass
 from workers.engine.diagnosis import Diagnosis, NodeRejection
 from workers.engine.filter_runner import FilterRunner, Verdict, by_code
-from workers.engine.results import FEW_ROWS, Results
+from workers.engine.results import FEW_ROWS, Results, every_row
 from workers.engine.what_if import WORTH_A_TABLE
 from workers.framework.api import Filter
 from workers.framework.queries import Query
 from workers.state.table import Mask, Rows
+
+
+def _true_rows(mask: Mask) -> Rows:
+    return every_row(len(mask)) if np.count_nonzero(mask) == len(mask) else mask.nonzero()[0]
 
 
 class Feasibility:
@@ -71,7 +75,7 @@ class Feasibility:
         nominations = self.batch.engine.nominations
         if not (runner.checks or nominations.node_of or self._on_demand):
             if self._rows is None:
-                self._rows = self._fits.nonzero()[0]
+                self._rows = _true_rows(self._fits)
             return self._rows
         mask = self._fits.copy()
         for checks in runner.checks.values():
@@ -88,7 +92,7 @@ class Feasibility:
     def _rows_of(self, mask: Mask) -> Rows:
         """The same array while the set stays the same, so what is derived from it can be kept."""
         if (key := mask.tobytes()) != self._last[0]:
-            self._last = (key, mask.nonzero()[0])
+            self._last = (key, _true_rows(mask))
         return self._last[1]
 
     def held_for_nominees(self, runner: FilterRunner, among: Mask) -> list[tuple[Verdict, Rows]]:

@@ -85,18 +85,16 @@ class LeaderEvaluator(Evaluator):
         values = np.full(len(scope), common, np.int64)
         if common and self._table.count < len(scope):
             values *= scope
-        unanswered = ALL_SHARDS
         for part in parts:
-            unanswered -= part.shards
             if not isinstance(part.values, Sparse):
-                values[part.rows] = part.values
+                values[part.rows] = part.values.astype(np.int64)
                 continue
             if part.values.common != common:
                 values[part.rows] = part.values.common
             if len(part.values.positions):
                 values[part.rows.take(part.values.positions)] = part.values.values
-        if unanswered:
-            rows = self._layout.rows(unanswered)
+        if sum([len(part.shards) for part in parts]) < len(ALL_SHARDS):  # they never overlap
+            rows = self._layout.rows(ALL_SHARDS.difference(*(part.shards for part in parts)))
             values[rows] = query.on_rows(self._table, rows)
         return values
 

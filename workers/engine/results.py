@@ -1,6 +1,7 @@
 """Node-local results, kept current and cached. The leader and the workers share this code."""
 
 from collections.abc import Callable, Hashable
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,12 @@ _CACHE_BYTES = 32 * 2**20
 _CACHE_ENTRIES = 1024
 _BYTES_PER_CHARACTER = 4
 """About what an input takes in memory, for each character of its repr."""
+
+
+@lru_cache(maxsize=1)
+def every_row(count: int) -> Rows:
+    """Shared, so do not write to it."""
+    return np.arange(count)
 
 
 def journal_of(query: Query, table: NodeTable) -> Journal:
@@ -181,8 +188,12 @@ class Evaluator:
         return results
 
     def _evaluate_anew(self, query: Query, shards: frozenset[int], scope: Mask) -> Results:
-        rows, values = self._layout.rows(shards), np.zeros(len(scope), np.int64)
-        values[rows] = query.on_rows(self._table, rows)
+        rows = self._layout.rows(shards)
+        if len(rows) == len(scope):
+            values = np.array(query.on_rows(self._table, every_row(len(rows))), np.int64)
+        else:
+            values = np.zeros(len(scope), np.int64)
+            values[rows] = query.on_rows(self._table, rows)
         results = Results(query, self._table, scope, values)
         if self._worth_keeping(query):
             self._cache[query.key, shards] = results

@@ -18,12 +18,8 @@ class Rating:
     def __init__(
         self, scoring: "Scoring", rows: Rows, totals: Ints, among_feasible: dict[Query, Ints]
     ) -> None:
-        self._scoring, self._rows, self._totals, self._among_feasible = (
-            scoring,
-            rows,
-            totals,
-            among_feasible,
-        )
+        self._scoring, self._rows = scoring, rows
+        self._totals, self._among_feasible = totals, among_feasible
         self._added: dict[str, Ints] = {}
         self._added_weight = 0
 
@@ -85,8 +81,11 @@ class Scoring:
         self._normalized: dict[Query, tuple[Rows, Ints]] = {}
 
     def _all_sums(self) -> Ints:
-        sums = np.zeros(len(self._table.infos), np.int64)
-        for results, weight in self.absolute:
+        if not self.absolute:
+            return self._table.zeros()
+        (first, weight), *others = self.absolute
+        sums = first.values * weight
+        for results, weight in others:
             sums += results.values if weight == 1 else results.values * weight
         return sums
 

@@ -31,7 +31,9 @@ class Ties:
     def random_ranks(self, pod: Pod, rows: Rows) -> NDArray[np.uint64]:
         """`tie_rank` for each row."""
         hashes = self._table.column("name hash", lambda info: _odd_hash(info.node.name))
-        return (hashes.take(rows) * _odd_hash(f"{self._seed}/{pod.key}")).view(np.uint64)
+        ranks = hashes.take(rows)
+        ranks *= _odd_hash(f"{self._seed}/{pod.key}")
+        return ranks.view(np.uint64)
 
     def _rotation_ranks(self, rows: Rows) -> Ints:
         """Highest for the first name after the last choice, wrapping around."""
