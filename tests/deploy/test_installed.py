@@ -8,7 +8,7 @@ from uuid import uuid4
 import pytest
 import yaml
 
-from cluster.lab.sandbox import Sandbox, binaries, objects
+from cluster.lab.sandbox import Sandbox, binaries, gangs, objects
 from cluster.lab.sandbox.members import BERTH
 from cluster.lab.sandbox.waiting import wait_until
 from tests.deploy.chart import NAMESPACE, RESTRICTED, example, of_kind, render, run
@@ -23,6 +23,13 @@ AUDIT_POLICY = {
 }
 DEVICE = {"name": "device", "resourceClaimName": "device"}
 POOL = {"pool": "berth"}
+VOLCANO, KUEUE = "scheduling.volcano.sh/v1beta1", "kueue.x-k8s.io/v1beta2"
+# Kubernetes serves its own PodGroups from 1.37, and no definition can stand in for them.
+NOT_SERVED = {
+    ("scheduling.k8s.io", "podgroups", "get"),
+    ("scheduling.k8s.io", "podgroups", "watch"),
+    ("scheduling.k8s.io", "podgroups/status", "patch"),
+}
 
 
 @pytest.fixture(scope="module", params=[binaries.KUBERNETES, binaries.PREVIOUS_KUBERNETES])
@@ -33,7 +40,22 @@ def cluster(request, tmp_path_factory):
     flags.append("--feature-gates=DynamicResourceAllocation=true")  # off by default in 1.33
     with Sandbox(redis=False, kubernetes_version=request.param, apiserver_args=flags) as sandbox:
         sandbox.audit_log = policy.with_name("log")
+        stand_ins = [crd(VOLCANO, "PodGroup", "podgroups"), crd(KUEUE, "Topology", "topologies")]
+        gangs.install_crds(sandbox.api, stand_ins)
         yield sandbox
+
+
+def crd(api_version, kind, plural):
+    group, version = api_version.split("/")
+    schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
+    spec = {
+        "group": group,
+        "scope": "Cluster" if kind == "Topology" else "Namespaced",
+        "names": {"kind": kind, "plural": plural},
+        "versions": [{"name": version, "served": True, "storage": True, "schema": schema}],
+    }
+    metadata = {"name": f"{plural}.{group}"}
+    return {"kind": "CustomResourceDefinition", "metadata": metadata, "spec": spec}
 
 
 @pytest.fixture(scope="module")
@@ -74,6 +96,7 @@ def installed(cluster):
     cluster.api.create(objects.pod("unsupported", resourceClaims=[DEVICE]))
     preempt(cluster)
     bind_volumes(cluster)
+    schedule_gangs(cluster)
     wait_until(lambda: has_event_series(cluster), "a repeated event")
     wait_until(worker_has_helped, "the worker to evaluate a shard", interval=1)
     seen = SimpleNamespace(
@@ -113,6 +136,20 @@ def preempt(cluster):
     schedule(cluster, "victim", cpu=1, terminationGracePeriodSeconds=0)
     schedule(cluster, "preemptor", cpu="1500m", priorityClassName="urgent")
     assert not cluster.api.find("Pod", "victim")
+
+
+def schedule_gangs(cluster):
+    api = cluster.api
+    api.create(gangs.elastic_quota("default", max={"memory": "1Ti"}))
+    api.create(gangs.pod_group("pair", 2))
+    api.create(gangs.pod_group("pair", 2) | {"apiVersion": VOLCANO})
+    pods = [gangs.member(f"member-{number}", "pair", "1m") for number in range(2)]
+    for number in range(2):
+        pods.append(objects.pod(f"volcano-{number}", "1m"))
+        pods[-1]["metadata"]["annotations"] = {"scheduling.k8s.io/group-name": "pair"}
+    for pod in api.create_many(pods):
+        cluster.wait_bound(pod["metadata"]["name"])
+    wait_until(lambda: api.get("ElasticQuota", "default").get("status"), "the quota's status")
 
 
 def bind_volumes(cluster):
@@ -175,7 +212,7 @@ def test_every_granted_verb_is_used(cluster, installed):
         if target := request.get("objectRef"):
             resource = "/".join(filter(None, [target["resource"], target.get("subresource")]))
             used.add((target.get("apiGroup", ""), resource, request["verb"]))
-    assert granted == used
+    assert granted - NOT_SERVED == used
 
 
 def test_requests_get_the_priority_levels_of_kube_scheduler(cluster, installed):

@@ -66,3 +66,12 @@ def test_the_short_node_is_as_the_docs_describe_it():
     answer = simulate(yaml_block("simulate.md"), o.pod("p", nodeSelector=selector))
     assert answer["pods"][0]["node"] == "n1"
     assert answer["nodes"][0]["allocatable"] == {"cpu": "4", "memory": "16Gi", "pods": "110"}
+
+
+def test_the_gpu_packing_example_leaves_whole_nodes_for_large_pods(config):
+    values = yaml.safe_load((EXAMPLES / "gpu-packing.yaml").read_text())
+    small = o.deployment(o.pod("small", resources={GPU: 1}), 16)
+    large = o.deployment(o.pod("large", resources={GPU: 8}), 10)
+    assert None in placements(*GPU_NODES, small, large).values()
+    packed = config(yaml.safe_dump(HEADER | values["config"]))
+    assert None not in placements(*GPU_NODES, small, large, args=packed).values()
