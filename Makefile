@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PREVIOUS_CASES := placement volumes preemption wakeups failover versions
 
 # The tests start Berth hundreds of times, which is slow without cached bytecode.
 unexport PYTHONDONTWRITEBYTECODE
@@ -21,7 +22,7 @@ test: install
 	$(BIN)/pytest
 
 test-previous: install
-	$(BIN)/pytest --previous-kubernetes tests/e2e
+	$(BIN)/pytest --previous-kubernetes $(PREVIOUS_CASES:%=tests/e2e/test_cases_%.py)
 
 lint: install
 	$(BIN)/ruff check .

@@ -86,12 +86,20 @@ def with_pod_level_cpu(made, cpu):
     return made
 
 
+@pytest.fixture
+def pod_level_resources(scene):
+    if scene.sandbox.kubernetes_version.startswith("1.33."):
+        pytest.skip("1.33 drops a pod's own resources")
+
+
+@pytest.mark.usefixtures("pod_level_resources")
 def test_pod_level_requests_count(scene):
     scene.given(node("n1"))
     scene.submit(*(with_pod_level_cpu(pod(name, cpu=None), "3") for name in ("a", "b")))
     assert scene.placements() == {"n1": 1, None: 1}
 
 
+@pytest.mark.usefixtures("pod_level_resources")
 def test_pod_level_requests_replace_those_of_the_containers(scene):
     scene.given(node("n1"))
     scene.submit(with_pod_level_cpu(pod("three", cpu=2), "3"))
