@@ -108,6 +108,9 @@ class Writer:
         options = {"apiVersion": "v1", "kind": "DeleteOptions", "preconditions": checked}
         await self._send("DELETE", _path(victim), options)
 
+    async def create(self, collection: str, obj: Object) -> None:
+        await self._send("POST", collection, obj)
+
     async def create_event(self, namespace: str, event: Object) -> None:
         await self._send("POST", _events_path(namespace), event)
 

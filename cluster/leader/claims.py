@@ -169,8 +169,13 @@ class Claims:
     # Writing
 
     async def _write_plainly(self, write: ClaimWrite) -> None:
+        writer = self._services.writer
         try:
-            await retried(self._services.writer.patch, _patch(write), attempts=_ATTEMPTS)
+            if write.creates:
+                collection = _path(write.claim).rpartition("/")[0]
+                await retried(writer.create, collection, dict(write.patch), attempts=_ATTEMPTS)
+            else:
+                await retried(writer.patch, _patch(write), attempts=_ATTEMPTS)
         except ApiError as error:
             if not error.moved_on:
                 self._being_written.pop(write.claim.key, None)

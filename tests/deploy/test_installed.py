@@ -8,7 +8,7 @@ from uuid import uuid4
 import pytest
 import yaml
 
-from cluster.lab.sandbox import Sandbox, binaries, gangs, objects
+from cluster.lab.sandbox import Sandbox, binaries, devices, gangs, objects
 from cluster.lab.sandbox.members import BERTH
 from cluster.lab.sandbox.waiting import wait_until
 from tests.deploy.chart import NAMESPACE, RESTRICTED, example, of_kind, render, run
@@ -21,7 +21,7 @@ AUDIT_POLICY = {
     "kind": "Policy",
     "rules": [{"level": "Metadata", "users": [USER]}],
 }
-DEVICE = {"name": "device", "resourceClaimName": "device"}
+DEVICES = "resource.k8s.io"
 POOL = {"pool": "berth"}
 VOLCANO, KUEUE = "scheduling.volcano.sh/v1beta1", "kueue.x-k8s.io/v1beta2"
 # Kubernetes serves its own PodGroups from 1.37, and no definition can stand in for them.
@@ -29,7 +29,10 @@ NOT_SERVED = {
     ("scheduling.k8s.io", "podgroups", "get"),
     ("scheduling.k8s.io", "podgroups", "watch"),
     ("scheduling.k8s.io", "podgroups/status", "patch"),
+    (DEVICES, "devicetaintrules", "watch"),  # also from 1.37
+    (DEVICES, "resourceclaims/binding", "patch"),  # checked, from 1.36, on a write of the status
 }
+OPEN_TO_ALL = {("authorization.k8s.io", "selfsubjectaccessreviews", "create")}
 
 
 @pytest.fixture(scope="module", params=[binaries.KUBERNETES, binaries.PREVIOUS_KUBERNETES])
@@ -37,7 +40,8 @@ def cluster(request, tmp_path_factory):
     policy = tmp_path_factory.mktemp("audit") / "policy.json"
     policy.write_text(json.dumps(AUDIT_POLICY))
     flags = [f"--audit-policy-file={policy}", f"--audit-log-path={policy.with_name('log')}"]
-    flags.append("--feature-gates=DynamicResourceAllocation=true")  # off by default in 1.33
+    if request.param == binaries.KUBERNETES:
+        flags.append("--feature-gates=DRAExtendedResource=true")
     with Sandbox(redis=False, kubernetes_version=request.param, apiserver_args=flags) as sandbox:
         sandbox.audit_log = policy.with_name("log")
         stand_ins = [crd(VOLCANO, "PodGroup", "podgroups"), crd(KUEUE, "Topology", "topologies")]
@@ -93,10 +97,13 @@ def installed(cluster):
     cluster.api.create(objects.node("other", cpu=64))
     cluster.api.create(objects.pod("too-big", cpu=3))
     # It fails the same way after every backoff, which turns its event into a series.
-    cluster.api.create(objects.pod("unsupported", resourceClaims=[DEVICE]))
+    too_many = {f"example.com/r{number}": 1 for number in range(33)}
+    cluster.api.create(with_limits(objects.pod("unsupported"), too_many))
     preempt(cluster)
     bind_volumes(cluster)
     schedule_gangs(cluster)
+    if cluster.kubernetes_version == binaries.KUBERNETES:
+        allocate_devices(cluster)
     wait_until(lambda: has_event_series(cluster), "a repeated event")
     wait_until(worker_has_helped, "the worker to evaluate a shard", interval=1)
     seen = SimpleNamespace(
@@ -150,6 +157,24 @@ def schedule_gangs(cluster):
     for pod in api.create_many(pods):
         cluster.wait_bound(pod["metadata"]["name"])
     wait_until(lambda: api.get("ElasticQuota", "default").get("status"), "the quota's status")
+
+
+def with_limits(pod, limits):
+    pod["spec"]["containers"][0]["resources"] = {"limits": limits}
+    return pod
+
+
+def allocate_devices(cluster):
+    """The controller makes one pod's claim from a template, and Berth makes the other's."""
+    api = cluster.api
+    api.create(devices.device_class(extendedResourceName="example.com/gpu"))
+    api.create(devices.gpus("pooled", 3))
+    api.create(devices.template("gpu", devices.request()))
+    api.create(devices.pod("templated", templates=["gpu"], cpu="1m"))
+    api.create(with_limits(objects.pod("extended"), {"example.com/gpu": 2}))
+    assert cluster.wait_bound("templated") == cluster.wait_bound("extended") == "pooled"
+    made = api.get("Pod", "extended")["status"]["extendedResourceClaimStatus"]["resourceClaimName"]
+    assert len(devices.allocated(api.get("ResourceClaim", made))) == 2
 
 
 def bind_volumes(cluster):
@@ -212,7 +237,9 @@ def test_every_granted_verb_is_used(cluster, installed):
         if target := request.get("objectRef"):
             resource = "/".join(filter(None, [target["resource"], target.get("subresource")]))
             used.add((target.get("apiGroup", ""), resource, request["verb"]))
-    assert granted - NOT_SERVED == used
+    if cluster.kubernetes_version == binaries.PREVIOUS_KUBERNETES:  # which lacks their API
+        granted -= {rule for rule in granted if rule[0] == DEVICES and rule[2] != "list"}
+    assert granted - NOT_SERVED == used - OPEN_TO_ALL
 
 
 def test_requests_get_the_priority_levels_of_kube_scheduler(cluster, installed):

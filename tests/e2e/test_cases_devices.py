@@ -6,7 +6,8 @@ import re
 import pytest
 
 from cluster.lab.chaos.proxy import ApiRoute, Gate, Network
-from cluster.lab.sandbox.objects import HOSTNAME, node, priority_class
+from cluster.lab.sandbox.objects import HOSTNAME, node, pod, priority_class
+from tests.deploy.chart import of_kind, render
 from tests.support.devices import allocated, claim, device, device_class, offer, user, wanting
 
 FINALIZER = "resource.kubernetes.io/delete-protection"
@@ -147,3 +148,27 @@ def test_a_write_that_lands_after_a_takeover_gives_no_device_out_twice(scene, ro
     assert route.answers == [409]
     assert allocated(stored(scene, "first")) == []
     assert allocated(stored(scene, "rival")) == ["n1/only"]
+
+
+def test_a_role_from_before_devices_gets_a_warning_and_schedules_other_pods(scene):
+    sandbox, api = scene.sandbox, scene.api
+    sandbox.stop_schedulers()
+    rules = [r for role in of_kind(render(), "ClusterRole", "Role") for r in role["rules"]]
+    old = [rule for rule in rules if rule["apiGroups"] != ["resource.k8s.io"]]
+    named = {"metadata": {"name": "before-devices"}}
+    role = {"kind": "ClusterRole", "name": "before-devices"}
+    account = {"kind": "ServiceAccount", "name": "before-devices", "namespace": "default"}
+    api.create({"kind": "ServiceAccount", **named})
+    api.create({"kind": "ClusterRole", "rules": old, **named})
+    api.create({"kind": "ClusterRoleBinding", "roleRef": role, "subjects": [account], **named})
+    token = sandbox.service_account_token("before-devices")
+    replica = sandbox.start_replica("old", kubeconfig=sandbox.write_kubeconfig("old", token))
+    replica.wait_ready()
+
+    scene.given(node("n1"), device_class(), offer("n1", "a"), claim("gpu"))
+    scene.submit(user("gpu"), pod("plain"))
+    assert scene.bound("plain") == "n1"
+    scene.pending("gpu", "does not let Berth list and watch", reason="SchedulerError")
+    assert "list, watch, patch, create on resourceclaims;" in replica.log_path.read_text()
+    api.patch("ClusterRole", "before-devices", {"rules": rules})
+    assert scene.bound("gpu") == "n1"

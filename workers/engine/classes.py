@@ -11,6 +11,7 @@ from workers.framework.extension import Rejected
 from workers.framework.profile import SchedulerConfig
 from workers.framework.queries import Query, RuleStep
 from workers.model import Pod, limits
+from workers.model.extended import served_by_classes
 from workers.state.cluster import Cluster
 from workers.state.overrun import PLUGIN_FAULTS, Unlimited
 
@@ -73,7 +74,9 @@ class Classifier:
             pod.controller,
             pod.priority,
             pod.node_name,
-            pod.uid if pipeline.has_external or pod.spec.volumes or pod.resource_claims else "",
+            pod.uid
+            if pipeline.has_external or pod.spec.volumes or self._needs_devices(pod)
+            else "",
         )
         cls = self._by_template.get(template)
         if cls is None:
@@ -82,6 +85,9 @@ class Classifier:
             cls = self.classes.setdefault((pipeline, cls.filters, cls.scores, rest), cls)
             self._by_template[template] = cls
         return cls
+
+    def _needs_devices(self, pod: Pod) -> bool:
+        return bool(pod.resource_claims or served_by_classes(pod, self._cluster))
 
     def tokens(self, pipeline: Pipeline) -> Tokens:
         if pipeline not in self._tokens:
@@ -95,8 +101,8 @@ class Classifier:
     def _prepare(self, pod: Pod, pipeline: Pipeline) -> PodClass:
         cls = PodClass(pipeline, pod.priority, pod.spec.may_preempt, self.tokens(pipeline))
         cls.error = pipeline.error or limits.exceeded(pod)
-        if pod.resource_claims and not (cls.error or pipeline.allocates_claims):
-            cls.error = "the pod has resourceClaims, and its profile disables DynamicResources"
+        if self._needs_devices(pod) and not (cls.error or pipeline.allocates_claims):
+            cls.error = "the pod needs devices, and its profile disables DynamicResources"
         if cls.error:
             return cls
         filters: list[Query] = []

@@ -21,6 +21,8 @@ class ClaimWrite(Struct, frozen=True, kw_only=True):
     claim: ResourceClaim
     patch: Mapping[str, Any]
     subresource: str = "status"
+    creates: bool = False
+    """The patch is the whole of a claim that does not exist yet."""
     for_pods: tuple[str, ...] = ()
     """The UIDs of the pods whose attempt fails if it is refused."""
     takes: tuple[DeviceUse, ...] = ()

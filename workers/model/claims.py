@@ -19,6 +19,7 @@ from workers.model.quantity import Quantity
 from workers.model.selectors import NodeSelector, NodeSelectorShape
 
 FINALIZER = "resource.kubernetes.io/delete-protection"
+EXTENDED_RESOURCE_CLAIM = "resource.kubernetes.io/extended-resource-claim"
 MAX_CONSUMERS = 256
 MAX_DEVICES = 32
 
@@ -105,6 +106,7 @@ class ResourceClaim(Record, frozen=True, kw_only=True):
     kind: ClassVar[str] = "ResourceClaim"
     terminating: bool
     controller_uid: str
+    for_extended_resources: bool
     finalizers: tuple[str, ...]
     spec: DeviceClaim
     config: tuple[Json, ...]
@@ -275,6 +277,7 @@ class ResourceClaimShape(Shape):
             **meta.identity(namespaced=True),
             terminating=bool(meta.deletion_timestamp),
             controller_uid=controller.uid if controller else "",
+            for_extended_resources=meta.annotations.get(EXTENDED_RESOURCE_CLAIM) == "true",
             finalizers=meta.finalizers,
             spec=DeviceClaim(
                 tuple(

@@ -16,6 +16,7 @@ from workers.model.quantity import Quantity
 from workers.model.requests import (
     ContainerShape,
     Demand,
+    ExtendedRequest,
     Requests,
     ResourcesShape,
 )
@@ -57,6 +58,7 @@ class PodSpec(Value, frozen=True, kw_only=True, gc=True, weakref=True):
     spread: tuple[SpreadConstraint, ...]
     volumes: PodVolumes | None
     may_preempt: bool
+    extended_requests: tuple[ExtendedRequest, ...] = ()
     volume_images: tuple[str, ...] = ()
     node_features: tuple[str, ...] = ()
     """Those that it uses and that a node's `declared_features` may lack."""
@@ -91,6 +93,8 @@ class Pod(Record, frozen=True, kw_only=True):
     controller: Owner | None
     membership: Membership | None = None
     resource_claims: tuple[PodClaim, ...] = ()
+    extended_claim: str = ""
+    """The ResourceClaim that its status names for its extended resources."""
     spec: PodSpec
     held: Requests
     """What it occupies on a node: its requests, or more during an in-place resize."""
@@ -173,6 +177,7 @@ class _Spec(Shape):
         spec = PodSpec(
             requests=requests,
             container_requests=demand.container_total() if demand.pod_level else requests,
+            extended_requests=demand.extended(),
             node_selector=Selector.of(self.node_selector),
             node_affinity=share(node_affinity),
             tolerations=share(self.tolerations),
@@ -219,6 +224,7 @@ class _Condition(Shape):
 class _Status(Shape):
     nominated_node_name: str = ""
     start_time: str = ""
+    extended_resource_claim_status: PodClaimShape | None = None
     resource_claim_statuses: tuple[PodClaimShape, ...] = ()
     conditions: tuple[_Condition, ...] = ()
     init_container_statuses: tuple[ContainerStatusShape, ...] = ()
@@ -257,6 +263,7 @@ class PodShape(Shape):
         # What remains after these differences is the same for all replicas of a template.
         node_name, raw.node_name = raw.node_name, ""
         group, raw.scheduling_group = raw.scheduling_group, None
+        extended = status.extended_resource_claim_status
         claims, raw.resource_claims = raw.resource_claims, ()
         raw.volumes = [volume for volume in raw.volumes if volume.matters()]
         template = encode((identity["namespace"], raw))
@@ -274,6 +281,7 @@ class PodShape(Shape):
             resource_claims=read_pod_claims(claims, status.resource_claim_statuses)
             if claims
             else (),
+            extended_claim=extended.resource_claim_name if extended else "",
             spec=spec,
             held=held[0][1] if held else spec.requests,
             held_by_version=held if len(held) > 1 else (),

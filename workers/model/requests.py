@@ -6,13 +6,14 @@ from typing import Annotated, NamedTuple
 from msgspec import Meta, field
 
 from workers.model.base import Shape, Value
-from workers.model.quantity import NANO, Quantity, amounts, units
+from workers.model.quantity import NANO, Quantity, amounts, is_extended, units
 from workers.model.sharing import share
 
 Amounts = dict[str, int]
 Resources = tuple[tuple[str, int], ...]
 """Positive amounts by resource name, in the order of names. CPU is in millicores."""
 
+CLASS_RESOURCE_PREFIX = "deviceclass.resource.kubernetes.io/"
 _DEFAULTS = {"cpu": NANO // 10, "memory": 200 * 2**20 * NANO}
 
 
@@ -27,6 +28,16 @@ class Requests(Value, frozen=True):
             if name == resource:
                 return value
         return 0
+
+
+class ExtendedRequest(Value, frozen=True):
+    """One container's request for a resource that a DeviceClass could serve."""
+
+    position: int
+    """The container's, with init containers first."""
+    container: str
+    resource: str
+    count: int
 
 
 class ResourcesShape(Shape):
@@ -90,6 +101,14 @@ class Demand:
 
     def total(self) -> Requests:
         return self.total_of([self.containers], self.pod_level)
+
+    def extended(self) -> tuple[ExtendedRequest, ...]:
+        return tuple(
+            ExtendedRequest(position, container.name, name, units(name, nanos))
+            for position, container in enumerate(self.containers)
+            for name, nanos in container.requests.items()
+            if nanos and (is_extended(name) or name.startswith(CLASS_RESOURCE_PREFIX))
+        )
 
     def container_total(self) -> Requests:
         """Without pod-level requests, which is how NodeResourcesFit scores an incoming pod."""

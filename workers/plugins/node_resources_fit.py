@@ -11,6 +11,8 @@ from workers.framework.args import Args
 from workers.framework.extension import Objects
 from workers.framework.plugin import Plugin
 from workers.model import Pod
+from workers.model.devices import DeviceClass
+from workers.model.extended import served_by_classes
 from workers.model.quantity import is_extended
 from workers.model.requests import Resources
 from workers.plugins.advice.resources import ResourceAdvice
@@ -62,12 +64,15 @@ class NodeResourcesFitArgs(Args, frozen=True):
 
 
 class Fit(Filter[Resources]):
-    woken_by = ()
+    woken_by = (DeviceClass.kind,)
     reads_only_free_room = True
     args: NodeResourcesFitArgs
 
     def prepare(self, pod: Pod, cluster: Objects) -> Resources:
         resources = pod.spec.requests.resources
+        if pod.spec.extended_requests and (served := served_by_classes(pod, cluster)):
+            # DynamicResources checks these, since a node may offer them as devices instead.
+            resources = tuple(item for item in resources if item[0] not in served)
         if self.args.ignored_resources or self.args.ignored_resource_groups:
             return tuple(item for item in resources if not self._ignores(item[0]))
         return resources

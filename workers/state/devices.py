@@ -20,6 +20,7 @@ from workers.model.devices import (
 )
 from workers.state.changes import Index
 from workers.state.cluster import Cluster
+from workers.state.containers import SetsByKey
 from workers.state.device_pools import CounterId, Pool, PoolId, Pools
 from workers.state.table import Journal
 
@@ -32,6 +33,8 @@ class Assumed(NamedTuple):
     claim: ResourceClaim
     allocation: Allocation
     written: Json
+    to_create: Json | None = None
+    """The claim, if it does not exist yet. Its key then stands in for its UID."""
 
 
 class Holder(NamedTuple):
@@ -60,6 +63,7 @@ class Devices(Index):
         self.searches: dict[Hashable, Any] = {}
         self._pools = Pools()
         self._claims_of: dict[str, tuple[ResourceClaim, ...]] = {}
+        self._extended: SetsByKey[str, str] = SetsByKey()
         self._uses: dict[str, tuple[DeviceUse, ...]] = {}
         self._drawn: dict[PoolId, Counter[CounterId]] = {}
 
@@ -68,6 +72,14 @@ class Devices(Index):
 
     def device_class(self, name: str) -> DeviceClass | None:
         return cast("DeviceClass | None", self.cluster.get(DeviceClass.kind, name))
+
+    def extended_claims(self, pod_uid: str) -> dict[str, ResourceClaim]:
+        """By key, the claims that a scheduler has made for the pod's extended resources."""
+        claims = map(self.claim, sorted(self._extended.get(pod_uid, ())))
+        return {claim.key: claim for claim in claims if claim}
+
+    def is_unmade(self, key: str) -> bool:
+        return key in self.assumed and self.assumed[key].to_create is not None
 
     def allocation_of(self, claim: ResourceClaim) -> Allocation | None:
         assumed = self.assumed.get(claim.uid)
@@ -151,23 +163,12 @@ class Devices(Index):
         current = self.claim(claim.key)
         return current is not None and current.is_reserved_for(pod.uid)
 
-    def _exists(self, claim: ResourceClaim) -> bool:
-        current = self.claim(claim.key)
-        return current is not None and current.uid == claim.uid
-
     # What the watches show
 
     def object_changed(self, old: Record | None, new: Record | None) -> None:
         record = new or old
         if isinstance(record, ResourceClaim):
-            if old and not self._exists(cast(ResourceClaim, old)):
-                self.assumed.pop(old.uid, None)
-                self.given_up.pop(old.uid, None)
-                self.due.pop(old.key, None)
-                self._recount(old.key, old.uid)
-            if record.allocation:
-                self.assumed.pop(record.uid, None)
-            self._recount(record.key, record.uid)
+            self._claim_changed(cast(Any, old), cast(Any, new))
         elif isinstance(record, OpenClaimIntent):
             self._recount(f"{record.namespace}/{record.name}", record.uid)
         elif isinstance(record, ResourceSlice):
@@ -176,6 +177,31 @@ class Devices(Index):
             self._pools.rule_changed(cast(Any, old), cast(Any, new))
         elif isinstance(record, DeviceClass):
             self.epoch += 1
+
+    def _claim_changed(self, old: ResourceClaim | None, new: ResourceClaim | None) -> None:
+        if old:
+            self._extended.remove(old.controller_uid, old.key)
+        if old and not (new and new.uid == old.uid):
+            self.assumed.pop(old.uid, None)
+            self.given_up.pop(old.uid, None)
+            self.due.pop(old.key, None)
+            self._recount(old.key, old.uid)
+        if new:
+            if new.for_extended_resources:
+                self._extended.add(new.controller_uid, new.key)
+            if self.is_unmade(new.key) and new.controller_uid in self.users[new.key]:
+                self._made(new)
+            if new.allocation:
+                self.assumed.pop(new.uid, None)
+            self._recount(new.key, new.uid)
+
+    def _made(self, claim: ResourceClaim) -> None:
+        """It takes over from its stand-in."""
+        key, pod = claim.key, claim.controller_uid
+        self.users[claim.uid] = self.users.pop(key)
+        self.assumed[claim.uid] = self.assumed.pop(key)._replace(claim=claim, to_create=None)
+        self._claims_of[pod] = tuple(claim if c.key == key else c for c in self._claims_of[pod])
+        self._recount(key, key)
 
     def _recount(self, key: str, uid: str) -> None:
         old, new = self.uses_of(uid), self._current_uses(key, uid)

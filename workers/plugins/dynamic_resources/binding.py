@@ -7,13 +7,22 @@ from msgspec import structs
 
 from workers.framework.claim_writes import ClaimWrite, ClaimWriter
 from workers.framework.cluster_rules import FilterState
-from workers.framework.points import READY, Failure, PreBind, Progress, Reserve, Waiting, Write
+from workers.framework.points import (
+    READY,
+    Failure,
+    Patch,
+    PreBind,
+    Progress,
+    Reserve,
+    Waiting,
+    Write,
+)
 from workers.model import Node, Pod, Record
 from workers.model.claims import FINALIZER, Consumer, ResourceClaim
 from workers.model.devices import Json
+from workers.plugins.dynamic_resources.allocations import Allocations
 from workers.plugins.dynamic_resources.args import DynamicResourcesArgs
 from workers.plugins.dynamic_resources.claims import awaited_condition, has_failed_to_bind
-from workers.plugins.dynamic_resources.filtering import Allocations
 from workers.plugins.dynamic_resources.results import assume
 from workers.state.cluster import Cluster
 from workers.state.devices import Devices
@@ -27,15 +36,21 @@ class DeviceBinder(Reserve, PreBind, ClaimWriter):
     def reserve(
         self, pod: Pod, node: str, state: FilterState | None, cluster: Cluster
     ) -> Sequence[Write]:
-        if not isinstance(state, Allocations):
+        extended_status = None
+        if isinstance(state, Allocations):
+            index, row = cluster.index(Devices), cluster.table.row_of[node]
+            needs, choices = state.needs_on(row), state.choices(row)
+            allocations = [
+                assume(claim, [choice for choice in choices if choice.claim == i], node, index)
+                for i, claim in enumerate(needs.unallocated)
+            ]
+            if needs.to_create:
+                allocations[-1] = allocations[-1]._replace(to_create=needs.to_create)
+            index.reserve(pod, needs.claims, allocations)
+            extended_status = needs.extended_status
+        if pod.extended_claim == (extended_status["resourceClaimName"] if extended_status else ""):
             return ()
-        index, choices = cluster.index(Devices), state.choices(cluster.table.row_of[node])
-        allocations = [
-            assume(claim, [choice for choice in choices if choice.claim == i], node, index)
-            for i, claim in enumerate(state.unallocated)
-        ]
-        index.reserve(pod, state.claims, allocations)
-        return ()
+        return [Patch(pod, {"status": {"extendedResourceClaimStatus": extended_status}}, "status")]
 
     def unreserve(self, pod: Pod, cluster: Cluster) -> Sequence[Record]:
         dropped = cluster.index(Devices).unreserve(pod)
@@ -43,8 +58,13 @@ class DeviceBinder(Reserve, PreBind, ClaimWriter):
 
     def pre_bind(self, pod: Pod, node: str, cluster: Cluster) -> Progress:
         index = cluster.index(Devices)
+        claims = index.claims_of(pod.uid)
+        if not claims and not pod.extended_claim:
+            return READY
         progress: Progress = READY
-        for chosen in index.claims_of(pod.uid):
+        if pod.extended_claim != next((c.name for c in claims if c.for_extended_resources), ""):
+            progress = Waiting("the write to its own status", self.args.binding_seconds, _SPAN)
+        for chosen in claims:
             said = self._progress_of(chosen, pod, node, index)
             if isinstance(said, Failure):
                 return said
@@ -54,6 +74,8 @@ class DeviceBinder(Reserve, PreBind, ClaimWriter):
     def _progress_of(self, chosen: ResourceClaim, pod: Pod, node: str, index: Devices) -> Progress:
         claim, cluster = index.claim(chosen.key), index.cluster
         name, timeout = f'resourceclaim "{chosen.name}"', self.args.binding_seconds
+        if claim is None and index.is_unmade(chosen.key):
+            return Waiting(f"the creation of {name}", timeout, _SPAN)
         if claim is None or claim.uid != chosen.uid or claim.terminating:
             return Failure(f"{name} was deleted")
         if (allocation := index.allocation_of(claim)) is None:
@@ -75,12 +97,17 @@ class DeviceBinder(Reserve, PreBind, ClaimWriter):
     def claim_writes(self, changed: Collection[str], cluster: Cluster) -> Iterable[ClaimWrite]:
         index = cluster.index(Devices)
         keys, index.due = index.due | dict.fromkeys(changed), {}
-        claims = filter(None, map(index.claim, keys))
-        return [write for claim in claims if (write := _next_write(claim, index))]
+        return [write for key in keys if (write := _next_write(key, index))]
 
 
-def _next_write(claim: ResourceClaim, index: Devices) -> ClaimWrite | None:
-    if index.has_open_intent(claim):
+def _next_write(key: str, index: Devices) -> ClaimWrite | None:
+    claim = index.claim(key)
+    if claim is None and index.is_unmade(key):
+        unmade, pods = index.assumed[key], tuple(index.users[key])
+        return ClaimWrite(
+            claim=unmade.claim, patch=unmade.to_create or {}, creates=True, for_pods=pods
+        )
+    if claim is None or index.has_open_intent(claim):
         return None
     users = index.users.get(claim.uid, {})
     reserved = {consumer.uid for consumer in claim.reserved_for}

@@ -4,6 +4,8 @@ from workers.framework.extension import SCHEDULER_ERROR, Rejected
 from workers.framework.points import Held, PreEnqueue
 from workers.model import Pod
 from workers.model.claims import CLAIMS_BEHIND, ClaimsBehind, OpenClaimIntent, ResourceClaim
+from workers.model.devices import DeviceClass
+from workers.model.extended import served_by_classes
 from workers.state.cluster import Cluster
 from workers.state.devices import Devices
 
@@ -31,6 +33,12 @@ def claims_of(pod: Pod, index: Devices) -> list[ResourceClaim]:
     return list(claims.values())
 
 
+def existing_claims(pod: Pod, index: Devices) -> list[ResourceClaim]:
+    """Those that it names, and those that were made for its extended resources."""
+    named = (index.claim(f"{pod.namespace}/{entry.claim_name}") for entry in pod.resource_claims)
+    return [*filter(None, named), *index.extended_claims(pod.uid).values()]
+
+
 def has_failed_to_bind(claim: ResourceClaim, timeout: float, now: float) -> str:
     """What went wrong with an allocation that has binding conditions."""
     if claim.allocation is None:
@@ -55,21 +63,22 @@ def awaited_condition(claim: ResourceClaim) -> str:
 
 
 class ClaimsExist(PreEnqueue):
-    woken_by = (ResourceClaim.kind, OpenClaimIntent.kind, ClaimsBehind.kind)
+    woken_by = (ResourceClaim.kind, OpenClaimIntent.kind, ClaimsBehind.kind, DeviceClass.kind)
 
     def pre_enqueue(self, pod: Pod, cluster: Cluster) -> str | Held | None:
-        if not pod.resource_claims:
+        if not pod.resource_claims and not served_by_classes(pod, cluster):
             return None
-        if ResourceClaim.kind not in cluster.served:
-            return Held(SCHEDULER_ERROR, f"cannot read the pod's resourceClaims: {_UNREADABLE}")
-        if cluster.get(ClaimsBehind.kind, CLAIMS_BEHIND.key):
+        behind = cluster.get(ClaimsBehind.kind, CLAIMS_BEHIND.key)
+        if ResourceClaim.kind not in cluster.served and (behind or pod.resource_claims):
+            return Held(SCHEDULER_ERROR, f"cannot allocate the pod's devices: {_UNREADABLE}")
+        if behind:
             return "the scheduler is catching up with what earlier leaders wrote to ResourceClaims"
         index = cluster.index(Devices)
         try:
-            claims = claims_of(pod, index)
+            claims_of(pod, index)
         except Rejected as rejected:
             return str(rejected)
-        for claim in claims:
+        for claim in existing_claims(pod, index):
             if index.has_open_intent(claim) and claim.uid not in index.users:
                 return f'an earlier write to resourceclaim "{claim.name}" may still take effect'
         return None

@@ -68,12 +68,11 @@ class Searches:
             index.remember(problem, searches)
         return searches
 
-    def refresh(self, wanted: Mask | None = None) -> None:
+    def refresh(self, wanted: Mask) -> None:
         self._mark_stale()
         infos = self._index.cluster.table.infos
         known: dict[tuple[Offer, ...], tuple[int, int]] = {}
-        rows = self._stale if wanted is None else self._stale & wanted
-        for row in rows.nonzero()[0].tolist():
+        for row in (self._stale & wanted).nonzero()[0].tolist():
             node = infos[row].node
             offers = () if node is ABSENT else self.problem.offers(node, self._index)
             if offers not in known:

@@ -1,0 +1,229 @@
+"""One pod's claims against every node, as the cluster is at the pod's turn."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from workers.framework.api import Obstacle, scale_to_max
+from workers.framework.calls import PluginError
+from workers.framework.cluster_rules import Checks, FilterState, ScoreState
+from workers.framework.extension import Rejected
+from workers.model import Pod
+from workers.model.base import Value
+from workers.model.claims import MAX_CONSUMERS, MAX_DEVICES, ResourceClaim
+from workers.model.devices import Json
+from workers.plugins.dynamic_resources.allocator import AllocationError, Choice
+from workers.plugins.dynamic_resources.args import DynamicResourcesArgs
+from workers.plugins.dynamic_resources.claims import claims_of, has_failed_to_bind
+from workers.plugins.dynamic_resources.extended import Extended
+from workers.plugins.dynamic_resources.obstacles import Obstacles
+from workers.plugins.dynamic_resources.searches import (
+    CANNOT_ALLOCATE,
+    FAULTY,
+    TIMED_OUT,
+    Problem,
+    Searches,
+)
+from workers.state.cluster import Cluster
+from workers.state.devices import Devices
+from workers.state.matching import match_any
+from workers.state.table import Change, Ints, Mask, Rows
+
+NOT_AVAILABLE = 4
+INSUFFICIENT = 5
+"""Plus the extended resource's position, for a node that advertises it."""
+
+
+class Claimant(Value, frozen=True):
+    """Stands for the pod. Its claims are read at its turn, after earlier pods' allocations."""
+
+    uid: str
+    claims: tuple[str, ...]
+    extended: Extended | None
+
+    @classmethod
+    def of(cls, pod: Pod, cluster: Cluster) -> "Claimant | None":
+        extended = Extended.of(pod, cluster) if pod.spec.extended_requests else None
+        if not pod.resource_claims and extended is None:
+            return None
+        claims = claims_of(pod, cluster.index(Devices))
+        return cls(pod.uid, tuple(claim.key for claim in claims), extended)
+
+
+@dataclass
+class Needs:
+    """What the pod needs on some of the nodes. They differ only by extended resources."""
+
+    rows: Mask
+    claims: list[ResourceClaim]
+    extended_status: Json | None = None
+    to_create: Json | None = None
+    """The last of the claims, if it does not exist yet."""
+    unallocated: tuple[ResourceClaim, ...] = ()
+    searches: Searches | None = None
+
+
+class Allocations(FilterState, ScoreState):
+    def __init__(self, pod: Claimant, args: DynamicResourcesArgs, cluster: Cluster) -> None:
+        self._index = index = cluster.index(Devices)
+        self._table, self._extended = cluster.table, pod.extended
+        self._moved: Counter[tuple[int, str]] = Counter()
+        self._needs = list(self._list_needs(pod))
+        checks: list[tuple[int, Mask]] = []
+        for needs in self._needs:
+            if searches := self._search(needs, args):
+                for code in (CANNOT_ALLOCATE, TIMED_OUT):
+                    checks.append((code, (searches.outcomes != code) | ~needs.rows))
+        claims = {claim.key: claim for needs in self._needs for claim in needs.claims}
+        for claim in (claims | index.extended_claims(pod.uid)).values():
+            if index.allocation_of(claim):
+                checks.append((NOT_AVAILABLE, self._usable_on(claim, args)))
+        self._checks = [(code, passes) for code, passes in checks if not passes.all()]
+
+    def _list_needs(self, pod: Claimant) -> Iterator[Needs]:
+        claims = [_usable(key, pod.uid, self._index) for key in pod.claims]
+        if pod.extended is None:
+            yield Needs(np.ones(len(self._table.infos), np.bool_), claims)
+            return
+        for resources, rows in pod.extended.by_what_they_lack(self._table):
+            if not resources:
+                yield Needs(rows, claims)
+                continue
+            claim, to_create = pod.extended.claim_for(resources)
+            status = pod.extended.status_for(resources, claim)
+            if (made := self._index.claim(claim.key)) is None:
+                yield Needs(rows, [*claims, claim], status, to_create)
+            elif made.terminating or (made.controller_uid, made.spec) != (pod.uid, claim.spec):
+                raise Rejected(f'resourceclaim "{made.name}" is being deleted, or is another\'s')
+            else:
+                yield Needs(rows, [*claims, made], status)
+
+    def _search(self, needs: Needs, args: DynamicResourcesArgs) -> Searches | None:
+        index = self._index
+        needs.unallocated = tuple(c for c in needs.claims if not index.allocation_of(c))
+        if needs.unallocated:
+            for claim in needs.unallocated:
+                _check_requests(claim, index)
+            problem = Problem.of([c.spec for c in needs.unallocated], args.search_steps, index)
+            needs.searches = Searches.of(problem, index)
+            needs.searches.refresh(needs.rows)
+        return needs.searches
+
+    def _usable_on(self, claim: ResourceClaim, args: DynamicResourcesArgs) -> Mask:
+        """Not where the pod would leave it unused, for it would then hold its devices in vain."""
+        usable = reach_of(claim, args, self._index)
+        for needs in self._needs:
+            if all(needed.key != claim.key for needed in needs.claims):
+                usable &= ~needs.rows
+        return usable
+
+    def needs_on(self, row: int) -> Needs:
+        return next(needs for needs in self._needs if needs.rows[row])
+
+    def outdated_by(self, pod: Pod) -> bool:
+        return bool(self._extended or self._index.claims_of(pod.uid))
+
+    def add(self, pod: Pod, row: int, change: Change) -> None:
+        for resource in self._extended.resources if self._extended else ():
+            self._moved[row, resource] += change * pod.held.get(resource)
+
+    def checks(self) -> Checks:
+        return (
+            [*self._advertised_fit(self._extended), *self._checks]
+            if self._extended
+            else self._checks
+        )
+
+    def _advertised_fit(self, extended: Extended) -> Iterator[tuple[int, Mask]]:
+        """NodeResourcesFit's check, which it leaves to this plugin for these resources."""
+        for i, (resource, total) in enumerate(
+            zip(extended.resources, extended.totals, strict=True)
+        ):
+            whole = self._table.allocatable(resource)
+            free = whole - self._table.requested(resource)
+            for (row, name), amount in self._moved.items():
+                free[row] -= amount if name == resource else 0
+            yield INSUFFICIENT + i, (whole == 0) | (free >= total)
+
+    def confirm(self, rows: Rows) -> None:
+        for needs in self._needs:
+            if needs.searches:
+                faulty = (needs.searches.outcomes == FAULTY) & needs.rows
+                if len(reached := rows[faulty.take(rows)]):
+                    self.choices(reached.item(0))
+
+    def choices(self, row: int) -> list[Choice]:
+        """For a row that passes."""
+        needs = self.needs_on(row)
+        if needs.searches is None:
+            return []
+        problem, node = needs.searches.problem, self._table.infos[row].node
+        try:
+            choices = problem.solve(problem.offers(node, self._index), self._index)
+        except AllocationError as error:
+            if error.claim is None:
+                raise _fault(str(error)) from None
+            raise _fault(f"claim {needs.unallocated[error.claim].key}: {error}") from None
+        assert choices is not None
+        return choices
+
+    def scores(self, rows: Rows) -> Ints | None:
+        preferences = np.zeros(len(self._table.infos), np.int64)
+        for needs in self._needs:
+            if needs.searches:
+                preferences += needs.searches.preferences * needs.rows
+        return scale_to_max(preferences.take(rows))
+
+    def obstacles(self, row: int) -> Iterable[Obstacle]:
+        needs, code = self.needs_on(row), self.reject_row(row)
+        if code >= INSUFFICIENT and self._extended:
+            resource = self._extended.resources[code - INSUFFICIENT]
+            return [Obstacle(f"has too little {resource} free", f"free some of its {resource}")]
+        if code == TIMED_OUT:
+            detail = "has too many combinations of devices to try"
+            return [Obstacle(detail, "simplify the claims, or raise filterTimeout")]
+        if code == CANNOT_ALLOCATE and needs.searches:
+            node = self._table.infos[row].node
+            return Obstacles(needs.unallocated, needs.searches.problem, node, self._index)
+        return ()
+
+
+def _fault(problem: str) -> PluginError:
+    return PluginError(f'running Filter plugin "DynamicResources": {problem}')
+
+
+def _usable(key: str, pod_uid: str, index: Devices) -> ResourceClaim:
+    claim = index.claim(key)
+    if claim is None:
+        raise Rejected(f'could not find ResourceClaim "{key}"')
+    users = index.users.get(claim.uid, {})
+    if len(claim.reserved_for) + len(users) >= MAX_CONSUMERS:
+        consumers = {pod_uid, *users, *(consumer.uid for consumer in claim.reserved_for)}
+        if len(consumers) > MAX_CONSUMERS:
+            raise Rejected("resourceclaim in use")
+    return claim
+
+
+def _check_requests(claim: ResourceClaim, index: Devices) -> None:
+    least = 0
+    for alternatives in claim.spec.requests:
+        if not alternatives:
+            raise _fault(f"claim {claim.key}: a request has neither exactly nor firstAvailable")
+        least += min(request.count or 0 for request in alternatives)
+        for request in alternatives:
+            if index.device_class(request.device_class) is None:
+                problem = f"device class {request.device_class} does not exist"
+                raise Rejected(f"request {request.name}: {problem}")
+    if least > MAX_DEVICES:
+        problem = f"number of requested devices {least} exceeds the claim limit of {MAX_DEVICES}"
+        raise _fault(f"claim {claim.key}: {problem}")
+
+
+def reach_of(claim: ResourceClaim, args: DynamicResourcesArgs, index: Devices) -> Mask:
+    """The rows on which an allocated claim can be used."""
+    cluster, allocation = index.cluster, index.allocation_of(claim)
+    if allocation is None or has_failed_to_bind(claim, args.binding_seconds, cluster.now):
+        return np.zeros(len(cluster.table.infos), np.bool_)
+    return match_any(cluster.table, allocation.node_selector)
