@@ -6,7 +6,7 @@ import re
 import pytest
 
 from cluster.lab.chaos.proxy import ApiRoute, Gate, Network
-from cluster.lab.sandbox.objects import HOSTNAME, node, pod, priority_class
+from cluster.lab.sandbox.objects import HOSTNAME, node, pod
 from tests.deploy.chart import of_kind, render
 from tests.support.devices import allocated, claim, device, device_class, offer, user, wanting
 
@@ -128,19 +128,21 @@ def test_a_write_that_lands_after_a_takeover_gives_no_device_out_twice(scene, ro
         replica.wait_ready()
     leader = scene.sandbox.wait_leader()
     route = routes[leader.id]
-    scene.given(priority_class("urgent", 100), node("n1"), device_class(), offer("n1", "only"))
+    scene.given(node("n1"), device_class(), offer("n1", "only"))
     scene.given(claim("first"), claim("rival"))
     route.claim_writes.close()
     route.answers.clear()
     scene.submit(user("first"))
     scene.until(lambda: route.held_writes, "the allocation to be sent")
     assert scene.sandbox.commit_log()["format"] == 2
+    scene.api.delete("Pod", "first")  # so that only the claim's own intent holds the device
+    scene.submit(user("rival"))
+    scene.pending("rival", "cannot allocate all claims")
 
-    leader.kill()
+    leader.freeze()
     if lease == "deleted":
         scene.api.delete("Lease", "berth", "kube-system")
-    scene.api.delete("Pod", "first")  # so that only the claim's own intent holds the device
-    scene.submit(user("rival", priorityClassName="urgent"))
+    leader.kill()
     assert scene.bound("rival") == "n1"
     route.claim_writes.open()
     scene.until(lambda: route.answers, "the late write to be answered")
