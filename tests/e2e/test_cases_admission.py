@@ -245,7 +245,7 @@ def nominations(scene):
     scene.given(*priority_classes(), node("n1"), pod("victim", 4, nodeName="n1"))
     with Webhook(scene.sandbox, ["pods/status"], labels=LOCKED, delay=HELD) as webhook:
         scene.submit(pod("high", 4, labels=LOCKED, priorityClassName="high"))
-        scene.until(lambda: webhook.holding == 2, "the condition and the nomination to be sent")
+        scene.until(lambda: webhook.holding == 1, "the nomination to be sent")
         yield webhook
 
 
