@@ -17,6 +17,7 @@ COMMANDS = (
     "explain",
     "traces",
     "simulate",
+    "shadow",
     "step-down",
     "up",
     "demo",

@@ -19,7 +19,7 @@ class Rating:
         self, scoring: "Scoring", rows: Rows, totals: Ints, among_feasible: dict[Query, Ints]
     ) -> None:
         self._scoring, self._rows = scoring, rows
-        self._totals, self._among_feasible = totals, among_feasible
+        self.totals, self._among_feasible = totals, among_feasible
         self._added: dict[str, Ints] = {}
         self._added_weight = 0
 
@@ -27,7 +27,7 @@ class Rating:
         """Scores that are one pod's own, and may be outside the plugins' range."""
         self._added[name] = scores
         self._added_weight += weight
-        self._totals += (scores - min(0, scores.min())) * weight  # no total may be negative
+        self.totals += (scores - min(0, scores.min())) * weight  # no total may be negative
 
     def scores(self, position: int) -> dict[str, int]:
         """Each plugin's score, before weighting, for the row at this position."""
@@ -46,7 +46,7 @@ class Rating:
         scoring, rows = self._scoring, self._rows
         engine = scoring.batch.engine
         ranked, weight = [], scoring.total_weight + self._added_weight
-        for position, total in engine.ties.best(pod, rows, self._totals, count):
+        for position, total in engine.ties.best(pod, rows, self.totals, count):
             mean = (total + scoring.constant_total) * 10 // weight / 10
             name = engine.table.infos[rows.item(position)].node.name
             ranked.append(RankedNode(name, mean, self.scores(position)))

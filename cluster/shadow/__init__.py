@@ -1,0 +1,1 @@
+"""Watches another scheduler at work, and says where Berth would have decided otherwise."""
