@@ -3,6 +3,7 @@
 import os
 import re
 import socket
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -22,9 +23,11 @@ _LABEL = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?"
 
 def redis_address(url: str) -> RedisAddress:
     try:
-        return RedisAddress.parse(url)
+        address = RedisAddress.parse(url)
     except AddressError as error:
         fail(str(error))
+    # No flag for it: anyone on the node can read a process's arguments.
+    return replace(address, password=os.environ.get("BERTH_REDIS_PASSWORD") or address.password)
 
 
 def keys(scheduler_name: str) -> Keys:

@@ -177,7 +177,7 @@ metadata:
 data:
   redis.sh: |
     #!/bin/sh
-    # One member of a three-member Redis set under Sentinel. It keeps nothing on disk, because Berth
+    # One member of a Redis set of three, or one, under Sentinel. It keeps nothing on disk, because Berth
     # can rebuild everything from the API server.
     #
     # MEMBERS        "HOST:REDIS_PORT:SENTINEL_PORT ..." in the order of the pods' ordinals
@@ -197,7 +197,7 @@ data:
     sentinel_port() { echo "$1" | cut -d: -f3; }
     
     SELF=$(echo "$MEMBERS" | cut -d' ' -f$((${POD_NAME##*-} + 1)))
-    PEERS=$(echo "$MEMBERS" | tr ' ' '\n' | grep -vxF "$SELF")
+    PEERS=$(echo "$MEMBERS" | tr ' ' '\n' | grep -vxF "$SELF" || true)
     
     # ask HOST PORT COMMAND...: prints nothing if the server is down or frozen.
     ask() {
@@ -236,6 +236,7 @@ data:
     
     # False while no peer answers: their silence says nothing about their data.
     peers_are_empty() {
+      [ -n "$PEERS" ] || return 0
       most=$(for peer in $PEERS; do
         ask "$(host "$peer")" "$(redis_port "$peer")" dbsize
       done | grep -x '[0-9][0-9]*' | sort -n | tail -n 1)
@@ -276,7 +277,7 @@ data:
     maxmemory $MAX_MEMORY
     maxmemory-policy noeviction
     # A master cut off from both replicas stops renewing the lock of a leader cut off with it.
-    min-replicas-to-write 1
+    min-replicas-to-write $([ -n "$PEERS" ] && echo 1 || echo 0)
     min-replicas-max-lag 5
     EOF
       exec redis-server ./redis.conf
@@ -601,9 +602,11 @@ spec:
   template:
     metadata:
       labels:
-        app.kubernetes.io/name: berth
-        app.kubernetes.io/instance: "berth"
         app.kubernetes.io/component: scheduler
+        app.kubernetes.io/instance: berth
+        app.kubernetes.io/name: berth
+      annotations:
+        cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes: tmp
     spec:
       serviceAccountName: berth
       enableServiceLinks: true
@@ -723,9 +726,11 @@ spec:
   template:
     metadata:
       labels:
-        app.kubernetes.io/name: berth
-        app.kubernetes.io/instance: "berth"
         app.kubernetes.io/component: worker
+        app.kubernetes.io/instance: berth
+        app.kubernetes.io/name: berth
+      annotations:
+        cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes: tmp
     spec:
       enableServiceLinks: true
       schedulerName: "default-scheduler"
@@ -836,11 +841,12 @@ spec:
   template:
     metadata:
       labels:
-        app.kubernetes.io/name: berth
-        app.kubernetes.io/instance: "berth"
         app.kubernetes.io/component: redis
+        app.kubernetes.io/instance: berth
+        app.kubernetes.io/name: berth
       annotations:
-        checksum/script: 3a8573810e50a9829c4416b2b52fd87e6dbce8d2fb78a36588c9e7430b47619d
+        checksum/script: 1e16b04a1c5244290401f557626f8fe0674d64e6ca7169c8542e4711decb15bb
+        cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes: data
     spec:
       enableServiceLinks: true
       schedulerName: "default-scheduler"
@@ -879,7 +885,7 @@ spec:
         - {name: data, emptyDir: {medium: Memory}}
       containers:
         - name: server
-          image: "redis:8.8.0-alpine"
+          image: "redis:8.8.2-alpine"
           command: [sh, /etc/berth/redis.sh, server]
           workingDir: /data
           env:
@@ -924,7 +930,7 @@ spec:
               cpu: 100m
               memory: 64Mi
         - name: sentinel
-          image: "redis:8.8.0-alpine"
+          image: "redis:8.8.2-alpine"
           command: [sh, /etc/berth/redis.sh, sentinel]
           workingDir: /data
           env:
@@ -979,7 +985,8 @@ metadata:
 spec:
   priorityLevelConfiguration: {name: leader-election}
   matchingPrecedence: 200
-  distinguisherMethod: {type: ByUser}
+  # Binds that a webhook holds up in one namespace must not queue before another's.
+  distinguisherMethod: {type: ByNamespace}
   rules:
     - subjects:
         - kind: ServiceAccount
@@ -1004,7 +1011,8 @@ metadata:
 spec:
   priorityLevelConfiguration: {name: workload-high}
   matchingPrecedence: 800
-  distinguisherMethod: {type: ByUser}
+  # Binds that a webhook holds up in one namespace must not queue before another's.
+  distinguisherMethod: {type: ByNamespace}
   rules:
     - subjects:
         - kind: ServiceAccount

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 
 import pytest
 import yaml
@@ -18,6 +19,7 @@ from tests.deploy.chart import (
     render,
     run,
 )
+from tests.upgrade.release import COMMIT
 from workers import __version__
 
 EXTERNAL = {"redis": {"external": {"urlSecret": "mine", "caSecret": "my-ca"}}}
@@ -128,6 +130,59 @@ def test_your_own_redis_takes_the_place_of_the_bundled_set():
         url = {"secretKeyRef": {"name": "mine", "key": "url"}}
         assert {"name": "BERTH_REDIS", "valueFrom": url} in container["env"]
         assert "/etc/berth/redis" in [mount["mountPath"] for mount in container["volumeMounts"]]
+
+
+def test_your_own_redis_can_have_a_password_and_a_client_certificate():
+    external = {"urlSecret": "mine", "passwordSecret": "word", "clientCertificateSecret": "me"}
+    for template in pod_templates(render({"redis": {"external": external}})).values():
+        (container,) = template["spec"]["containers"]
+        password = {"secretKeyRef": {"name": "word", "key": "password"}}
+        assert {"name": "BERTH_REDIS_PASSWORD", "valueFrom": password} in container["env"]
+        assert {"name": "redis-client", "secret": {"secretName": "me"}} in (
+            template["spec"]["volumes"]
+        )
+        assert "redis-client" in [mount["name"] for mount in container["volumeMounts"]]
+
+
+def test_a_platform_teams_settings_reach_the_pods_but_not_the_selectors():
+    term = {"matchExpressions": [{"key": "pool", "operator": "Exists"}]}
+    required = {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [term]}}
+    volume, mount = (
+        {"name": "tls", "secret": {"secretName": "x"}},
+        {"name": "tls", "mountPath": "/x"},
+    )
+    values = {
+        "podLabels": {"team": "true", "app.kubernetes.io/component": "theirs"},
+        "podAnnotations": {"note": "a: b"},
+        "placement": {"affinity": {"nodeAffinity": required}},
+        "serviceAccount": {"annotations": {"role": "r"}},
+        "scheduler": {"extraVolumes": [volume], "extraVolumeMounts": [mount]},
+    }
+    rendered = render(values)
+    for workload in of_kind(rendered, "Deployment", "StatefulSet"):
+        selector, template = workload["spec"]["selector"], workload["spec"]["template"]
+        assert template["metadata"]["labels"] == selector["matchLabels"] | {"team": "true"}
+        assert template["metadata"]["annotations"]["note"] == "a: b"
+        assert template["spec"]["affinity"] == {"nodeAffinity": required}
+        is_scheduler = workload["metadata"]["name"] == "berth"
+        assert (volume in template["spec"]["volumes"]) == is_scheduler
+        assert (mount in template["spec"]["containers"][0]["volumeMounts"]) == is_scheduler
+    assert named(rendered, "ServiceAccount", "berth")["metadata"]["annotations"] == {"role": "r"}
+
+
+def test_no_empty_dir_blocks_cluster_autoscaler(rendered):
+    for template in pod_templates(rendered).values():
+        annotations = template["metadata"]["annotations"]
+        safe = annotations["cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes"]
+        assert [v["name"] for v in template["spec"]["volumes"] if "emptyDir" in v] == [safe]
+
+
+def test_values_kept_from_the_release_still_render(tmp_path):
+    """`helm upgrade --reuse-values` leaves out the defaults of every value added since."""
+    chart = shutil.copytree(CHART, tmp_path / "berth")
+    released = run("git", "show", f"{COMMIT}:deploy/helm/berth/values.yaml", cwd=DEPLOY)
+    (chart / "values.yaml").write_text(released)
+    assert "kind: StatefulSet" in helm("template", chart, values={})
 
 
 def test_a_change_of_configuration_restarts_only_the_replicas():

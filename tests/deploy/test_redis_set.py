@@ -6,8 +6,8 @@ import redis
 
 from cluster.lab.sandbox import Sandbox
 from cluster.lab.sandbox.waiting import wait_until
-from tests.deploy.chart import render
-from tests.deploy.host import Host, RedisPod, wait_master
+from tests.deploy.chart import example, render
+from tests.deploy.host import UNREACHABLE, Host, RedisPod, wait_master
 
 
 @pytest.fixture(scope="module")
@@ -112,3 +112,14 @@ def test_a_password_that_would_break_the_url_is_refused(host):
     refused = container.start()
     assert refused.wait() == 2
     assert "must consist of letters" in refused.log(1)
+
+
+def test_the_trials_lone_member_takes_writes_at_once_after_a_restart():
+    with Sandbox(kubernetes=False, redis=False) as sandbox:
+        pod = RedisPod(Host(sandbox, render(example("trial.yaml"))), 0)
+        for _ in range(2):
+            wait_until(lambda: pod.client.set("written", "x"), "a write", 30, 0.05, UNREACHABLE)
+            assert "waiting for a failover" not in pod.server.log()
+            pod.server.restart()
+        view = wait_until(pod.sentinel_view, "its Sentinel", 30, 0.05, UNREACHABLE)
+        assert view["port"] == pod.port

@@ -3,6 +3,7 @@ import ssl
 
 import pytest
 
+from cluster.cli import shared
 from workers.redis_address import AddressError, RedisAddress
 
 
@@ -43,6 +44,12 @@ def test_refuses_without_quoting_the_password(url, cause):
     with pytest.raises(AddressError, match=cause) as refusal:
         RedisAddress.parse(url)
     assert "s3cret" not in str(refusal.value)
+
+
+def test_a_password_in_the_environment_needs_no_escaping(monkeypatch):
+    monkeypatch.setenv("BERTH_REDIS_PASSWORD", "a?b%41")
+    address = shared.redis_address("redis://berth:old@cache")
+    assert (address.username, address.password) == ("berth", "a?b%41")
 
 
 def test_prints_no_secret():

@@ -34,6 +34,15 @@ placement:
   tolerations: []
   # DoNotSchedule insists on spreading over nodes; ScheduleAnyway only prefers it.
   whenUnsatisfiable: DoNotSchedule
+  affinity: {}
+
+# Added to every pod of the chart.
+podAnnotations: {}
+podLabels: {}
+
+# The replicas' service account. Workers have none.
+serviceAccount:
+  annotations: {}
 
 scheduler:
   replicas: 3
@@ -44,6 +53,8 @@ scheduler:
   lockTTLSeconds: 2
   extraArgs: []
   extraEnv: []
+  extraVolumes: []
+  extraVolumeMounts: []
   # No CPU limit: a throttled leader is late to renew its lock.
   resources:
     requests: {cpu: 500m, memory: 256Mi}
@@ -56,6 +67,8 @@ worker:
   port: 10263
   extraArgs: []
   extraEnv: []
+  extraVolumes: []
+  extraVolumeMounts: []
   resources:
     requests: {cpu: 100m, memory: 128Mi}
     limits: {memory: 1Gi}
@@ -67,11 +80,17 @@ redis:
     urlSecret: ""
     # A Secret whose key "ca.crt" is mounted as /etc/berth/redis/ca.crt.
     caSecret: ""
-  image: redis:8.8.0-alpine
+    # A Secret whose key "password" is used in place of the URL's, with no escaping.
+    passwordSecret: ""
+    # A TLS Secret, mounted as /etc/berth/redis-client/tls.crt and tls.key.
+    clientCertificateSecret: ""
+  image: redis:8.8.2-alpine
   # A Secret whose key "password" holds only letters, digits and ._~- (it goes into a URL).
   # Left empty, the chart makes one and keeps it across upgrades. Set it if you deploy the
   # output of `helm template`, which cannot see the cluster and would draw a new one each time.
   passwordSecret: ""
+  # 3, or 1 for a trial. One keeps every promise, but nothing is bound while it is away.
+  members: 3
   maxMemory: 256mb
   # How long the master must be silent before Sentinel replaces it.
   downAfterMilliseconds: 3000

@@ -1,5 +1,5 @@
 #!/bin/sh
-# One member of a three-member Redis set under Sentinel. It keeps nothing on disk, because Berth
+# One member of a Redis set of three, or one, under Sentinel. It keeps nothing on disk, because Berth
 # can rebuild everything from the API server.
 #
 # MEMBERS        "HOST:REDIS_PORT:SENTINEL_PORT ..." in the order of the pods' ordinals
@@ -19,7 +19,7 @@ redis_port() { echo "$1" | cut -d: -f2; }
 sentinel_port() { echo "$1" | cut -d: -f3; }
 
 SELF=$(echo "$MEMBERS" | cut -d' ' -f$((${POD_NAME##*-} + 1)))
-PEERS=$(echo "$MEMBERS" | tr ' ' '\n' | grep -vxF "$SELF")
+PEERS=$(echo "$MEMBERS" | tr ' ' '\n' | grep -vxF "$SELF" || true)
 
 # ask HOST PORT COMMAND...: prints nothing if the server is down or frozen.
 ask() {
@@ -58,6 +58,7 @@ current_master() {
 
 # False while no peer answers: their silence says nothing about their data.
 peers_are_empty() {
+  [ -n "$PEERS" ] || return 0
   most=$(for peer in $PEERS; do
     ask "$(host "$peer")" "$(redis_port "$peer")" dbsize
   done | grep -x '[0-9][0-9]*' | sort -n | tail -n 1)
@@ -98,7 +99,7 @@ repl-diskless-sync-delay 0
 maxmemory $MAX_MEMORY
 maxmemory-policy noeviction
 # A master cut off from both replicas stops renewing the lock of a leader cut off with it.
-min-replicas-to-write 1
+min-replicas-to-write $([ -n "$PEERS" ] && echo 1 || echo 0)
 min-replicas-max-lag 5
 EOF
   exec redis-server ./redis.conf

@@ -42,6 +42,10 @@ env:
   {{- with $.Values.redis.external.urlSecret }}
   - name: BERTH_REDIS
     valueFrom: {secretKeyRef: {name: {{ quote . }}, key: url}}
+  {{- with $.Values.redis.external.passwordSecret }}
+  - name: BERTH_REDIS_PASSWORD
+    valueFrom: {secretKeyRef: {name: {{ quote . }}, key: password}}
+  {{- end }}
   {{- else }}
   {{- $sentinels := list }}
   {{- range include "berth.redisServices" $ | fromJsonArray }}
@@ -84,6 +88,12 @@ volumeMounts:
   {{- if $.Values.redis.external.caSecret }}
   - {name: redis-ca, mountPath: /etc/berth/redis, readOnly: true}
   {{- end }}
+  {{- if $.Values.redis.external.clientCertificateSecret }}
+  - {name: redis-client, mountPath: /etc/berth/redis-client, readOnly: true}
+  {{- end }}
+  {{- with $own.extraVolumeMounts }}
+  {{- toYaml . | nindent 2 }}
+  {{- end }}
 {{- end }}
 
 {{/* A Deployment and its companions, up to the list of containers, which the caller writes. */}}
@@ -118,12 +128,11 @@ spec:
       {{- include "berth.labels" . | nindent 6 }}
   template:
     metadata:
-      labels:
-        {{- include "berth.labels" . | nindent 8 }}
+      {{- $annotations := dict }}
       {{- if and $.Values.config (eq (last .) "scheduler") }}
-      annotations:
-        checksum/config: {{ include "berth.config" $ | sha256sum }}
+      {{- $annotations = dict "checksum/config" (include "berth.config" $ | sha256sum) }}
       {{- end }}
+      {{- include "berth.podMetadata" (list $ $annotations "tmp" (last .)) | nindent 6 }}
     spec:
       {{- if eq (last .) "scheduler" }}
       serviceAccountName: {{ include "berth.name" $ }}
@@ -139,5 +148,11 @@ spec:
         {{- with $.Values.redis.external.caSecret }}
         - name: redis-ca
           secret: {secretName: {{ quote . }}, items: [{key: ca.crt, path: ca.crt}]}
+        {{- end }}
+        {{- with $.Values.redis.external.clientCertificateSecret }}
+        - {name: redis-client, secret: {secretName: {{ quote . }}}}
+        {{- end }}
+        {{- with (get $.Values (last .)).extraVolumes }}
+        {{- toYaml . | nindent 8 }}
         {{- end }}
 {{- end }}

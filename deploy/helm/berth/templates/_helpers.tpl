@@ -36,6 +36,20 @@ labels:
 {{- toJson $names }}
 {{- end }}
 
+{{/*
+A pod's labels and annotations: (list $ OWN_ANNOTATIONS SCRATCH_VOLUME COMPONENT). The chart's own
+win, since its selectors depend on them. Unless told that an emptyDir is only scratch space,
+cluster-autoscaler never removes the pod's node.
+*/}}
+{{- define "berth.podMetadata" -}}
+{{- $ := first . }}
+{{- $evictable := dict "cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes" (index . 2) -}}
+labels:
+  {{- merge (include "berth.labels" . | fromYaml) ($.Values.podLabels | default dict) | toYaml | nindent 2 }}
+annotations:
+  {{- merge (index . 1) ($.Values.podAnnotations | default dict) $evictable | toYaml | nindent 2 }}
+{{- end }}
+
 {{- define "berth.podSettings" -}}
 {{- $ := first . }}
 {{- with $.Values.placement }}
@@ -46,6 +60,10 @@ schedulerName: {{ .schedulerName | quote }}
 priorityClassName: {{ .priorityClassName | quote }}
 {{- with .nodeSelector }}
 nodeSelector:
+  {{- toYaml . | nindent 2 }}
+{{- end }}
+{{- with .affinity }}
+affinity:
   {{- toYaml . | nindent 2 }}
 {{- end }}
 {{- with .tolerations }}
@@ -112,6 +130,10 @@ spec:
   valueFrom: {fieldRef: {fieldPath: status.podIP}}
 {{- end }}
 
+{{- define "berth.redisMembers" -}}
+{{ .Values.redis.members | default 3 }}
+{{- end }}
+
 {{- define "berth.redisPassword" -}}
 valueFrom:
   secretKeyRef:
@@ -125,7 +147,7 @@ cluster's DNS pods may be waiting for Berth. Gives the variables' prefixes as a 
 */}}
 {{- define "berth.redisServices" -}}
 {{- $prefixes := list }}
-{{- range until 3 }}
+{{- range until (include "berth.redisMembers" . | int) }}
 {{- $prefixes = append $prefixes (printf "%s-redis-%d-service" (include "berth.name" $) . | upper | replace "-" "_") }}
 {{- end }}
 {{- toJson $prefixes }}

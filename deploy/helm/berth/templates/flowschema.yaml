@@ -8,7 +8,8 @@ metadata:
 spec:
   priorityLevelConfiguration: {name: {{ .level }}}
   matchingPrecedence: {{ .precedence }}
-  distinguisherMethod: {type: ByUser}
+  # Binds that a webhook holds up in one namespace must not queue before another's.
+  distinguisherMethod: {type: ByNamespace}
   rules:
     - subjects:
         - kind: ServiceAccount

@@ -24,8 +24,7 @@ spec:
       {{- include "berth.labels" $this | nindent 6 }}
   template:
     metadata:
-      labels:
-        {{- include "berth.labels" $this | nindent 8 }}
+      {{- include "berth.podMetadata" (list . dict "tmp" "jaeger") | nindent 6 }}
     spec:
       enableServiceLinks: false
       {{- toYaml $settings | nindent 6 }}

@@ -47,7 +47,7 @@ metadata:
 data:
   redis.sh: |
     {{- .Files.Get "files/redis.sh" | trim | nindent 4 }}
-{{- range until 3 }}
+{{- range until (include "berth.redisMembers" . | int) }}
 ---
 # An address that outlives the pod.
 apiVersion: v1
@@ -73,7 +73,7 @@ kind: StatefulSet
 metadata:
   {{- include "berth.metadata" $this | nindent 2 }}
 spec:
-  replicas: 3
+  replicas: {{ include "berth.redisMembers" . }}
   serviceName: {{ $name }}
   podManagementPolicy: Parallel
   minReadySeconds: 15
@@ -82,10 +82,8 @@ spec:
       {{- include "berth.labels" $this | nindent 6 }}
   template:
     metadata:
-      labels:
-        {{- include "berth.labels" $this | nindent 8 }}
-      annotations:
-        checksum/script: {{ .Files.Get "files/redis.sh" | sha256sum }}
+      {{- $annotations := dict "checksum/script" (.Files.Get "files/redis.sh" | sha256sum) }}
+      {{- include "berth.podMetadata" (list . $annotations "data" "redis") | nindent 6 }}
     spec:
       enableServiceLinks: true
       {{- include "berth.podSettings" $this | nindent 6 }}

@@ -1,0 +1,12 @@
+# Chart values: the three pods that keep Berth's promises. The leader does the workers' share.
+# Nothing is bound while the one Redis restarts, and nothing is lost.
+scheduler:
+  replicas: 2
+  resources:
+    requests: {cpu: 100m}
+worker:
+  replicas: 0
+redis:
+  members: 1
+placement:
+  whenUnsatisfiable: ScheduleAnyway
