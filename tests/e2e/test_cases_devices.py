@@ -147,9 +147,8 @@ def test_a_write_that_lands_after_a_takeover_gives_no_device_out_twice(scene, ro
     route.claim_writes.open()
     scene.until(lambda: route.answers, "the late write to be answered")
     leader.restart()
+    assert [allocated(stored(scene, name)) for name in ("first", "rival")] == [[], ["n1/only"]]
     assert route.answers == [409]
-    assert allocated(stored(scene, "first")) == []
-    assert allocated(stored(scene, "rival")) == ["n1/only"]
 
 
 def test_a_role_from_before_devices_gets_a_warning_and_schedules_other_pods(scene):

@@ -24,7 +24,7 @@ from workers.state.containers import SetsByKey
 from workers.state.device_pools import CounterId, Pool, PoolId, Pools
 from workers.state.table import Journal
 
-_REMEMBERED_SEARCHES = 64
+_REMEMBERED_SEARCHES = 256
 
 
 class Assumed(NamedTuple):

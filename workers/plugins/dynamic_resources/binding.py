@@ -137,12 +137,25 @@ def _reservation(claim: ResourceClaim, pods: list[Consumer], index: Devices) -> 
 
 
 def _removal(claim: ResourceClaim, index: Devices) -> ClaimWrite | None:
-    """A pod that has lost its room must not keep others from deallocating the claim."""
+    """A pod that has lost its room must not keep others from deallocating the claim.
+
+    One that is leaving is left to the controller, which then frees the devices as well.
+    """
     given_up = index.given_up.pop(claim.uid, ())
-    placed = index.cluster.pods.by_uid
-    leaving = tuple(c.uid for c in claim.reserved_for if c.uid in given_up and c.uid not in placed)
+    leaving = tuple(
+        consumer.uid
+        for consumer in claim.reserved_for
+        if consumer.uid in given_up and _awaits_a_node(consumer, claim.namespace, index.cluster)
+    )
     if not leaving:
         return None
     staying = [consumer for consumer in claim.reserved_for if consumer.uid not in leaving]
     patch = {"status": {"reservedFor": msgspec.to_builtins(staying)}}
     return ClaimWrite(claim=claim, patch=patch, releases=leaving)
+
+
+def _awaits_a_node(consumer: Consumer, namespace: str, cluster: Cluster) -> bool:
+    pod = cluster.get(Pod.kind, f"{namespace}/{consumer.name}")
+    if not isinstance(pod, Pod) or pod.uid != consumer.uid:
+        return False
+    return not pod.terminating and pod.uid not in cluster.pods.by_uid

@@ -227,7 +227,8 @@ def test_the_writes_come_in_order_and_the_bind_waits_for_the_driver():
     scene.engine.release("default/q")
     [removal] = scene.engine.claim_writes(())
     assert removal.releases == ("default/q",)
-    scene.engine.release("default/p")
+    scene.delete(user("p"))
+    assert scene.engine.claim_writes(()) == []  # the controller's to clear
     scene.show("c", allocation=write.patch["status"]["allocation"])
     scene.engine.set_time(1601)
     [deallocation] = scene.one(user("p", "c")).claim_writes
