@@ -310,6 +310,6 @@ class PodShape(Shape):
         containers = status.container_statuses + status.init_container_statuses
         if not (containers or status.resources):
             return ()
-        sizes = Sizes(containers, status.resources, status.allocated_resources, infeasible)
+        sizes = (containers, status.resources, status.allocated_resources, infeasible)
         key = template + encode(sizes)
-        return _held.get(key) or _held.put(key, held_by_version(self.spec.demand(), sizes))
+        return _held.get(key) or _held.put(key, held_by_version(self.spec.demand(), Sizes(*sizes)))
