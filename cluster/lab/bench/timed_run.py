@@ -95,6 +95,8 @@ class TimedRun:
                 sandbox.api.delete("Pod", "probe")
 
     def follow(self, advance: OnProgress) -> Steps:
+        if self._contender == Contender.BERTH:  # not before: `start_together` holds the lock
+            self._processes["leader"] = [self.sandbox.wait_leader()]
         synced_at, shards = yield from self._wait_for_workers()
         workload = self._workload
         with _churning(self.sandbox, workload, self._clock) if workload.churn else nullcontext():
@@ -119,7 +121,6 @@ class TimedRun:
         else:
             start_idle(sandbox, settings)
         self._processes["scheduler"] = [*sandbox.replicas.values()]
-        self._processes["leader"] = [sandbox.wait_leader()]
         self._processes["workers"] = [*sandbox.workers.values()]
 
     def _wait_for_workers(self) -> Generator[float, None, tuple[float, ShardCounts]]:
