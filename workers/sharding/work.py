@@ -9,7 +9,7 @@ from workers.engine.classes import PodClass
 from workers.framework.queries import Query, RuleStep
 
 _FIRST_TASK_SECONDS = 0.005
-_TASK_SECONDS = 0.05
+_TASK_SECONDS = 0.1
 _GROWTH = 3
 
 

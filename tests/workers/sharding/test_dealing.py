@@ -82,4 +82,4 @@ def test_tasks_start_short_and_grow_by_measured_cost():
     unmeasured = sizer.take(waiting, urgent=True)
     sizer.measured(unmeasured, 0.0011)
     sizes = [len(sizer.take(waiting, urgent=urgent)) for urgent in (True, False, False, False)]
-    assert (len(unmeasured), sizes) == (1, [4, 13, 40, 45])
+    assert (len(unmeasured), sizes) == (1, [4, 13, 40, 90])
