@@ -160,7 +160,7 @@ def _workers(cycles: Iterable[Trace]) -> list[Worker]:
                 asked.append((span.seconds, worker))
             elif span.name == "evaluate":
                 evaluations[worker].append(span.seconds)
-        if len(asked) > 1:
+        if len({worker for _, worker in asked}) > 1:
             _, last_to_answer = max(asked)
             slowest[last_to_answer] += 1
     return [
