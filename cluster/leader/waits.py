@@ -28,6 +28,7 @@ from workers.outage import describe
 from workers.state.containers import SetsByKey
 
 _CHECK_EVERY = 0.1
+_CHECK_CLAIM_WRITES_EVERY = 2.0
 _CHECK_FOR_AT_MOST = 0.02
 _FIRST_EVENT_AFTER = 5.0  # most volumes are made sooner, and need no event
 _EVENT_EVERY = 60.0
@@ -45,6 +46,7 @@ class Wait:
     next_event: float
     span: str = Waiting("").span
     error: str = ""
+    next_check: float = 0.0  # monotonic; rounds pass it over until then
     nominated_at: float = 0.0
 
     @property
@@ -144,7 +146,7 @@ class Waits:
         started, due = time.monotonic(), list(self._soon)
         if self._next_round_in() <= 0:
             self._checked_at = started
-            due += self.by_uid
+            due += (uid for uid, w in self.by_uid.items() if w.error or w.next_check <= started)
         for uid in due:
             self._soon.pop(uid, None)
             if uid not in self.by_uid:
@@ -163,9 +165,15 @@ class Waits:
     def _is_over(self, wait: Wait, may_bind: Callable[[Pod], bool]) -> bool:
         pod = wait.attempt.pod
         progress = Failure(wait.error) if wait.error else self._engine.pre_bind(pod.uid)
+        wait.next_check = 0.0
         if isinstance(progress, Failure):
             wait.error = progress.message
         elif isinstance(progress, Waiting):
+            if progress.for_claim_write:
+                wait.span = progress.span
+                wait.next_check = time.monotonic() + _CHECK_CLAIM_WRITES_EVERY
+                if time.time() - wait.attempt.decided < _CHECK_CLAIM_WRITES_EVERY:
+                    return False  # most are over before a record or a nomination could be written
             self._nominate(wait)
             self._keep_waiting(wait, progress)
         elif not wait.writing:

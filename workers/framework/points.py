@@ -92,6 +92,8 @@ class Waiting(Struct, frozen=True):
     """The wait's name in the pod's trace."""
     plugin: str = ""
     """Filled in by the engine."""
+    for_claim_write: bool = False
+    """The leader hears when such a wait ends, so it need not keep asking."""
 
 
 class Failure(Struct, frozen=True):

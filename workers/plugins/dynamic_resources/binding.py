@@ -87,7 +87,7 @@ class DeviceBinder(Reserve, PreBind, ClaimWriter):
         if isinstance(target, Node) and selector and not selector.matches(node, target.labels):
             return Failure(f"{name} was allocated for other nodes")
         if not claim.is_reserved_for(pod.uid) or index.has_open_intent(claim):
-            return Waiting(f"the write to {name}", timeout, _SPAN)
+            return Waiting(f"the write to {name}", timeout, _SPAN, for_claim_write=True)
         if problem := has_failed_to_bind(claim, timeout, cluster.now):
             return Failure(f"{name}: {problem}")
         if awaited := awaited_condition(claim):
