@@ -73,6 +73,10 @@ class EndState:
                 message = f"the Lease still holds its intent for {intent.node}"
                 pod_key = f"{intent.namespace}/{intent.name}"
                 yield intent, Violation(Check.INTENT_LEFT, pod_key, message)
+            for write in log.claims:
+                message = "the Lease still holds an intent for this ResourceClaim"
+                claim_key = f"{write.namespace}/{write.name}"
+                yield write, Violation(Check.INTENT_LEFT, claim_key, message)
         for uid, key in (self._queued or {}).items():
             if uid not in self._unbound:
                 known = self._history.pods.versions.get(uid)

@@ -123,7 +123,7 @@ def _read_grant(result: Json) -> Grant:
 
 
 def _plain_request(wanted: Json) -> tuple[str, int] | None:
-    requests = wanted.get("requests") or ()
+    requests = wanted.get("requests") or []
     if len(requests) != 1 or wanted.get("constraints") or "exactly" not in requests[0]:
         return None
     request = {field: value for field, value in requests[0]["exactly"].items() if value}

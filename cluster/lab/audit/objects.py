@@ -194,11 +194,19 @@ class OpenGroup(msgspec.Struct, array_like=True):
     name: str
 
 
+class ClaimIntent(msgspec.Struct, array_like=True, frozen=True):
+    namespace: str
+    name: str
+    uid: str
+    version: int
+
+
 class CommitLog(msgspec.Struct):
     epoch: int = 0
     watermark: int = 0
     intents: tuple[Intent, ...] = ()
     groups: tuple[OpenGroup, ...] = ()
+    claims: tuple[ClaimIntent, ...] = ()
     recovering: bool = False
     holder: str = ""
 

@@ -5,11 +5,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from cluster.lab.bench.settings import Settings
-from cluster.lab.sandbox import objects, openb
+from cluster.lab.sandbox import devices, objects, openb
 from cluster.lab.sandbox.objects import Labels, Object
 
 NODES, PODS = 5000, 4000
 NODE_CPU = 32
+_DEVICE_NODES, _DEVICE_PODS, _DEVICES_PER_NODE = 500, 1000, 8
 URGENT = objects.priority_class("urgent", 1000)
 _NEVER_PREEMPTS = objects.priority_class("patient", 1000, preemptionPolicy="Never")
 _DEPLOYMENT_SIZE = 100
@@ -99,6 +100,13 @@ def _churn(nodes: int, pods: int) -> Workload:
     return Workload(fleet(nodes), plain_pods(range(pods)), [_NEVER_PREEMPTS, *stuck], churn=True)
 
 
+def _devices(nodes: int, pods: int) -> Workload:
+    """Each pod has a ResourceClaim of its own, for one GPU."""
+    cluster, names = fleet(nodes), [f"pod-{number:06}" for number in range(pods)]
+    setup = [*devices.equip(cluster, _DEVICES_PER_NODE), *map(devices.claim, names)]
+    return Workload(cluster, [devices.pod(name, name, memory="256Mi") for name in names], setup)
+
+
 # Each takes the numbers of nodes and pods.
 BASIC: dict[str, Callable[[int, int], Workload]] = {
     "identical": lambda nodes, pods: Workload(fleet(nodes), plain_pods(range(pods))),
@@ -110,7 +118,12 @@ BASIC: dict[str, Callable[[int, int], Workload]] = {
         lambda app: {"affinity": objects.pod_anti_affinity(app, weight=100)}
     ),
 }
-SYNTHETIC = BASIC | {"deployments": _deployments, "preemption": _preemption, "churn": _churn}
+SYNTHETIC = BASIC | {
+    "deployments": _deployments,
+    "preemption": _preemption,
+    "churn": _churn,
+    "devices": _devices,
+}
 NAMES = (*SYNTHETIC, "openb")
 
 
@@ -122,4 +135,6 @@ def build(name: str, settings: Settings) -> Workload:
     if name == "openb" and settings.openb:
         nodes, pods = openb.read_nodes(settings.openb[0]), openb.read_pods(settings.openb[1])
         return Workload(nodes[: settings.nodes], pods[: settings.pods])
+    if name == "devices":
+        return _devices(settings.nodes or _DEVICE_NODES, settings.pods or _DEVICE_PODS)
     return SYNTHETIC[name](settings.nodes or NODES, settings.pods or PODS)

@@ -14,7 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, NamedTuple
 
-from cluster.lab.chaos import provisioner
+from cluster.lab.chaos import gpus, provisioner
 from cluster.lab.chaos.pod_states import PodStates
 from cluster.lab.sandbox import objects
 from cluster.lab.sandbox.api import Api, ApiError, Object
@@ -35,7 +35,7 @@ class _Workload(NamedTuple):
     has_volume: bool = False
 
 
-# Together they ask for 4.6 CPUs of each node's 4, and for more ports and disks than there are.
+# Together they ask for 4.7 CPUs of each node's 4, and for more ports, disks and GPUs than exist.
 _WORKLOADS = {
     "small": _Workload(2, "250m", {}),
     "large": _Workload(1, "1", {"memory": "6Gi"}),
@@ -45,6 +45,7 @@ _WORKLOADS = {
         1.5, "500m", {"topologySpreadConstraints": [objects.spread({"app": "spread"})]}
     ),
     "disk": _Workload(1.2, "100m", {}, has_volume=True),
+    gpus.WORKLOAD: _Workload(1.2, "50m", {}),
     "near": _Workload(0.5, "400m", {"affinity": objects.pod_affinity({"app": "urgent"})}),
     "spare": _Workload(1, "750m", {"priorityClassName": "spare"}),
     "urgent": _Workload(0.375, "2", {"priorityClassName": "urgent"}),
@@ -57,6 +58,7 @@ def tight_cluster(nodes: int) -> list[Object]:
     return [
         *fleet,
         *provisioner.installation(fleet),
+        *gpus.installation(fleet, _CONTESTED),
         objects.node(_CONTESTED, cpu=1, taints=[objects.taint(_CONTESTED)]),
         objects.priority_class("spare", -10),
         objects.priority_class("urgent", 1000),
@@ -92,7 +94,11 @@ class Churn:
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        with ThreadPoolExecutor(8) as threads, repeating(partial(self._tick, threads), _TICK):
+        with (
+            gpus.controlling_claims(self._api, self._pods),
+            ThreadPoolExecutor(8) as threads,
+            repeating(partial(self._tick, threads), _TICK),
+        ):
             yield
 
     def _tick(self, threads: ThreadPoolExecutor) -> None:
@@ -144,6 +150,8 @@ class Churn:
             pod["spec"]["volumes"] = [
                 {"name": "data", "persistentVolumeClaim": {"claimName": name}}
             ]
+        if app == gpus.WORKLOAD:
+            pod["spec"]["resourceClaims"] = [{"name": "gpu", "resourceClaimName": name}]
         return pod
 
     def _create(self, pod: Object) -> None:

@@ -47,6 +47,7 @@ def mix(settings: Settings, kinds: Sequence[str] = tuple(faults.FAULTS)) -> Repo
             "faults": len(rig.injections),
             "binds": len(report.audit.binds),
             "binds with volumes": report.audit.judged[Check.VOLUME_LIMITS],
+            "binds with devices": report.audit.judged[Check.CLAIMS],
             "binds under a quota": report.audit.judged[Check.QUOTA],
             "gangs bound whole": teams.whole,
             "pods preempted": len(rig.pods.preempted),

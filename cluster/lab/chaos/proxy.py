@@ -26,6 +26,7 @@ Handler = Callable[[Reader, Writer], Coroutine[Any, Any, None]]
 
 _CHUNK = 1 << 16
 _BIND = re.compile(rb"POST /api/v1/namespaces/[^/]+/pods/([^/]+)/binding")
+_CLAIM_STATUS = re.compile(rb"PATCH /apis/resource\S+/resourceclaims/([^/]+)/status")
 _POD_WATCH = re.compile(rb"GET /api/v1/pods\?\S*watch=")
 _LENGTH = re.compile(rb"\r\ncontent-length: *(\d+)", re.IGNORECASE)
 _BROKEN = (OSError, EOFError, RuntimeError)  # uvloop raises the last for a closed transport
@@ -186,6 +187,7 @@ class _Exchange:
 
     is_pod_watch: bool = False
     bind_status: asyncio.Future[int] | None = None
+    claim_status: asyncio.Future[int] | None = None
 
 
 class ApiRoute:
@@ -194,6 +196,7 @@ class ApiRoute:
     def __init__(self, network: Network, port: int, tls: ssl.SSLContext | None) -> None:
         self.link = Gate(network)  # closed: a partition
         self.binds = Gate(network)
+        self.claim_writes = Gate(network)  # to the status of ResourceClaims
         self.pod_watch = Gate(network)
         self.bind_delay = 0.0
         self.loses_replies = False  # binds take effect, and their connections then break
@@ -201,6 +204,8 @@ class ApiRoute:
         self.in_flight: list[str] = []  # the pods of binds that are not yet answered
         self.held: list[str] = []  # those of them that have yet to pass `binds`
         self.bind_statuses = Counter[int]()
+        self.claims_in_flight: list[str] = []
+        self.claim_statuses = Counter[int]()
         self.lost_replies = 0
         self.refused = 0
         self._port = port
@@ -232,6 +237,8 @@ class ApiRoute:
                 to_client.write(_refusal(self.refusal))
             elif bind := _BIND.match(request):
                 await self._bind(bind[1].decode(), request, to_server, exchange)
+            elif write := _CLAIM_STATUS.match(request):
+                await self._write_claim(write[1].decode(), request, to_server, exchange)
             else:
                 to_server.write(request)
 
@@ -253,8 +260,24 @@ class ApiRoute:
         finally:
             self.in_flight.remove(pod)
 
+    async def _write_claim(
+        self, claim: str, request: bytes, to_server: Writer, exchange: _Exchange
+    ) -> None:
+        """Like a bind, it outlives its sender."""
+        self.claims_in_flight.append(claim)
+        try:
+            await self.claim_writes.passed()
+            exchange.claim_status = asyncio.get_running_loop().create_future()
+            to_server.write(request)
+            self.claim_statuses.update([await exchange.claim_status])
+        finally:
+            self.claims_in_flight.remove(claim)
+
     async def _answers(self, from_server: Reader, to_client: Writer, exchange: _Exchange) -> None:
         while data := await from_server.read(_CHUNK):
+            if exchange.claim_status and not exchange.claim_status.done():
+                exchange.claim_status.set_result(int(data.split(maxsplit=2)[1]))
+                await asyncio.sleep(0)  # so that it is counted before a dead client ends this
             if exchange.bind_status and not exchange.bind_status.done():
                 status = int(data.split(maxsplit=2)[1])
                 self.bind_statuses[status] += 1

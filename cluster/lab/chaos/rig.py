@@ -311,7 +311,7 @@ class Rig:
             api.refusal = None
             api.loses_replies = False
             api.bind_delay = 0
-            for gate in (api.link, api.binds, api.pod_watch, redis.link):
+            for gate in (api.link, api.binds, api.claim_writes, api.pod_watch, redis.link):
                 gate.open()
         for member in self.members:
             member.thaw()

@@ -6,7 +6,7 @@ A fault's docstring is its line in `berth chaos --list`.
 import time
 from collections.abc import Callable
 
-from cluster.lab.chaos.faults import apiserver, processes, redis, tenants
+from cluster.lab.chaos.faults import apiserver, claims, processes, redis, tenants
 from cluster.lab.chaos.rig import Rig
 
 FAULTS: dict[str, Callable[[Rig], None]] = {
@@ -37,6 +37,7 @@ FAULTS: dict[str, Callable[[Rig], None]] = {
         apiserver.future_watermark,
         apiserver.delay_watch,
         apiserver.hold_binds,
+        claims.hold_claims,
         apiserver.lose_replies,
         apiserver.answer_429,
         apiserver.answer_500,
