@@ -2,7 +2,7 @@
 
 from cluster.kube.client import ApiClient, ApiError
 from cluster.kube.version import UnknownVersion, read_version
-from cluster.simulate.objects import KINDS, Inventory, Manifest, Origin, subject
+from cluster.simulate.objects import DEVICE_API, KINDS, Inventory, Manifest, Origin, subject
 from workers import model
 from workers.model.membership import KUBERNETES, SCHEDULER_PLUGINS, VOLCANO
 
@@ -22,6 +22,8 @@ async def read(client: ApiClient, inventory: Inventory) -> None:
         try:
             await _list(client, name, path, watched.get(name, {}), inventory)
         except ApiError as error:
+            if error.status == _NOT_FOUND and kind.api_version == DEVICE_API:
+                continue  # before Kubernetes 1.34
             if error.status != _FORBIDDEN or name in watched:
                 raise
             inventory.note(f"you may not list {kind.plural}, so the cluster's are left out")

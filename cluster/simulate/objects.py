@@ -22,6 +22,7 @@ class Kind:
     namespaced: bool
 
 
+DEVICE_API = "resource.k8s.io/v1"
 KINDS = {
     "Namespace": Kind("v1", "namespaces", False),
     "Node": Kind("v1", "nodes", False),
@@ -46,6 +47,10 @@ KINDS = {
     "CSIDriver": Kind("storage.k8s.io/v1", "csidrivers", False),
     "CSIStorageCapacity": Kind("storage.k8s.io/v1", "csistoragecapacities", True),
     "VolumeAttachment": Kind("storage.k8s.io/v1", "volumeattachments", False),
+    "DeviceClass": Kind(DEVICE_API, "deviceclasses", False),
+    "ResourceSlice": Kind(DEVICE_API, "resourceslices", False),
+    "ResourceClaim": Kind(DEVICE_API, "resourceclaims", True),
+    "ResourceClaimTemplate": Kind(DEVICE_API, "resourceclaimtemplates", True),
 }
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from cluster.simulate import nodes, outages, volumes
+from cluster.simulate import devices, nodes, outages, volumes
 from cluster.simulate.admission import Admission, containers
 from cluster.simulate.objects import Inventory, Manifest, Origin, dig
 from cluster.simulate.quotas import Quotas
@@ -29,6 +29,7 @@ class Changes:
 
 
 def prepare(inventory: Inventory, changes: Changes) -> None:
+    known_pods = devices.pod_uids(inventory)
     admission = Admission(inventory)
     controllers = Controllers(inventory, admission)
     _admit_pods(inventory, admission)
@@ -48,6 +49,9 @@ def prepare(inventory: Inventory, changes: Changes) -> None:
     for claim, reason in quotas.admit("PersistentVolumeClaim"):
         inventory.note(f"{claim.origin}: the claim {claim.name} is not created: {reason}")
     volumes.bind_claims(inventory)
+    devices.copy_slices(inventory)
+    devices.release_claims(inventory, known_pods)
+    devices.create_claims(inventory)
     _create_namespaces(inventory)
     for budget in inventory.all("PodDisruptionBudget"):
         if "disruptionsAllowed" not in budget.status:

@@ -94,6 +94,10 @@ _RULES: dict[str, Any] = {
     "V1ResourceFieldSelector.divisor": _Quantity,
     "V1ResourceQuotaSpec.hard": dict[str, _Quantity],
     "V1ResourceQuotaStatus.used": dict[str, _Quantity],
+    "V1OpaqueDeviceConfiguration.parameters": Any,
+    "V1AllocatedDeviceStatus.data": Any,
+    "V1DeviceCapacity.value": _Quantity,
+    "V1Counter.value": _Quantity,
     "V1DeploymentSpec.replicas": Count,
     "V1ReplicaSetSpec.replicas": Count,
     "V1ReplicationControllerSpec.replicas": Count,
@@ -137,6 +141,14 @@ _REQUIRED = {
     "V1PersistentVolumeClaim": ("spec",),
     "V1PersistentVolume": ("spec",),
     "V1Volume": ("name",),
+    "V1PodResourceClaim": ("name",),
+    "V1PodResourceClaimStatus": ("name",),
+    "V1ResourceClaimConsumerReference": ("name", "uid"),
+    "V1ResourceClaimTemplate": ("spec",),
+    "V1ResourceClaimTemplateSpec": ("spec",),
+    "V1ResourceSlice": ("spec",),
+    "V1ResourceSliceSpec": ("driver", "pool"),
+    "V1ResourcePool": ("name", "resourceSliceCount"),
     "V1TopologySelectorLabelRequirement": ("key", "values"),
     "V1CronJob": ("spec",),
     "V1CronJobSpec": ("jobTemplate",),
@@ -197,6 +209,8 @@ def check(kind: str, value: Json, *, stored: bool) -> tuple[Json, list[FieldPath
 
 
 def _object_type(kind: str, value: Json) -> Any:
+    if kind == "ResourceClaim":  # V1ResourceClaim is a container's reference to one
+        return _type("ResourceV1ResourceClaim")
     if kind in KINDS:
         return _type(f"V1{kind}")
     if kind == "KubernetesPodGroup":

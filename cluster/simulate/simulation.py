@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from cluster.simulate import nodes, plugin_kinds
+from cluster.simulate import devices, nodes, plugin_kinds
 from cluster.simulate.objects import Inventory, Manifest
 from cluster.simulate.outages import UNREACHABLE
 from workers.engine import (
@@ -62,6 +62,7 @@ class Simulation:
         self.outcomes: dict[str, SimulatedPod] = {}
         self.evictions: list[Eviction] = []
         self.inventory = inventory
+        self.claims = devices.Claims(inventory, self._engine)
         self._profiles = config.profiles
         usual = (scheduler_name, _DEFAULT_SCHEDULER)
         self._fallback = next(
@@ -76,7 +77,7 @@ class Simulation:
             for manifest in inventory.all(kind):
                 if kind != "Pod" or manifest.spec.get("nodeName"):
                     self._engine.apply(manifest.record(Record))
-        for kind in inventory.served:
+        for kind in {*inventory.served, "ResourceClaim"}:
             self._engine.set_served(kind, served=True)
         for record in plugin_kinds.records(inventory, config):
             self._engine.apply(record)
@@ -161,6 +162,12 @@ class Simulation:
             if any(isinstance(each, Unschedulable) and each.victims for each in together):
                 break  # the victims must go before the next pod is judged
 
+        self.claims.write(
+            write
+            for decision in decisions
+            if isinstance(decision, Unschedulable)
+            for write in decision.claim_writes
+        )
         evicted = set()
         for decision in decisions:
             if isinstance(decision, Placed):
@@ -203,8 +210,11 @@ class Simulation:
         if victim.controller and victim.controller.kind != "Node" and not victim.terminating:
             again = replace(victim, uid=victim.uid + "+", node_name="")
             again = replace(again, held=victim.spec.requests, held_by_version=())
+            self.claims.pod_ended(victim, successor=again)
             self._admit(self._create(again, victim.node_name))
-        elif outcome := self.outcomes.get(victim.key):
+            return
+        self.claims.pod_ended(victim, successor=None)
+        if outcome := self.outcomes.get(victim.key):
             outcome.node, outcome.message = None, f"preempted by {decision.pod.key}"
 
 

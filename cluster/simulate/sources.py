@@ -10,7 +10,16 @@ from typing import Any
 
 from cluster.simulate import plugin_kinds, schema
 from cluster.simulate.applying import applied
-from cluster.simulate.objects import KINDS, Inventory, Json, Manifest, Origin, is_stored, subject
+from cluster.simulate.objects import (
+    DEVICE_API,
+    KINDS,
+    Inventory,
+    Json,
+    Manifest,
+    Origin,
+    is_stored,
+    subject,
+)
 from workers.config import documents, selectors, validation
 from workers.config.documents import Document
 from workers.config.errors import FieldError, FieldPath, InputError, nearest, quote, shorten, spell
@@ -137,6 +146,8 @@ class _Reader:
             self.objects += 1
             if brought := plugin_kinds.named(self._inventory, api_version, kind):
                 self._put(brought.name, value, origin, is_stored(metadata))
+            elif api_version.startswith("resource.k8s.io/") and api_version != DEVICE_API:
+                self.unrelated[shorten(f"{kind} of {api_version}")] += 1
             elif _is_simulated(kind, api_version):
                 self._put(kind, value, origin, is_stored(metadata))
             else:

@@ -29,6 +29,7 @@ def as_json(answer: Answer, *, explain: bool) -> dict[str, Any]:
                 "message": outcome.message,
                 "moved_from": outcome.moved_from,
             }
+            | ({"devices": devices} if (devices := _devices(simulation, outcome)) else {})
             | ({"explanation": explained[key]} if key in explained else {})
             for key, outcome in simulation.outcomes.items()
         ],
@@ -57,11 +58,7 @@ def as_json(answer: Answer, *, explain: bool) -> dict[str, Any]:
 def as_sections(answer: Answer, *, explain: bool) -> Iterator[Section]:
     simulation = answer.simulation
     outcomes = simulation.outcomes.values()
-    placed = [
-        (o.pod.key, o.node, f"moved from {o.moved_from}" if o.moved_from else "")
-        for o in outcomes
-        if o.node
-    ]
+    placed = [(o.pod.key, o.node, _remarks(simulation, o)) for o in outcomes if o.node]
     if placed:
         yield Section("Placed", rows=placed)
     if simulation.evictions:
@@ -91,6 +88,17 @@ def as_sections(answer: Answer, *, explain: bool) -> Iterator[Section]:
         yield Section(lines=[f"{len(placed):,} of {total} placed.{hint}"])
     if answer.sizing:
         yield Section(lines=_advice(answer.sizing))
+
+
+def _devices(simulation: Simulation, outcome: SimulatedPod) -> list[str]:
+    return simulation.claims.devices_of(outcome.pod) if outcome.node else []
+
+
+def _remarks(simulation: Simulation, outcome: SimulatedPod) -> str:
+    remarks = [f"moved from {outcome.moved_from}"] if outcome.moved_from else []
+    if devices := _devices(simulation, outcome):
+        remarks.append(f"with {some(devices)}")
+    return ", ".join(remarks)
 
 
 def _advice(sizing: Sizing) -> list[str]:
