@@ -58,7 +58,7 @@ def command(
     for path in (json_file, html_file):
         if path and (path.is_dir() or not os.access(path.parent / ".", os.W_OK)):
             fail(f"cannot write {path}")
-    configured = _profiles(config, scheduler_name) if config else None
+    configured = configured_profiles(config, scheduler_name) if config else None
     try:
         with Audit(
             kubeconfig,
@@ -86,7 +86,7 @@ def command(
     raise typer.Exit(0 if result.ok else 1)
 
 
-def _profiles(path: Path, scheduler_name: str) -> Profiles:
+def configured_profiles(path: Path, scheduler_name: str) -> Profiles:
     """Only the YAML parser is the scheduler's. What the fields mean, the audit decides."""
     try:
         found = documents.parse(documents.read_file(path, MAX_BYTES), str(path))

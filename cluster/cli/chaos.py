@@ -1,15 +1,17 @@
-"""`berth chaos`: faults on real processes in the sandbox, judged by the audit."""
+"""`berth chaos`: faults on a sandbox or on an installation, judged by the audit."""
 
 import secrets
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NoReturn
 
 import typer
 
-from cluster.cli.options import fail, option
+from cluster.cli import chaos_installation, shared
+from cluster.cli.audit import configured_profiles
+from cluster.cli.options import ConfigFile, Kubeconfig, SchedulerName, fail, option
 from cluster.lab.chaos.failover import TARGETS, failover
 from cluster.lab.chaos.faults import FAULTS
 from cluster.lab.chaos.mix import mix
@@ -64,16 +66,60 @@ def command(
     report: Annotated[
         Path, option("--report", "The directory for the JSON, the HTML and the logs.")
     ] = Path("chaos-report"),
+    config: ConfigFile = None,
+    compose: Annotated[
+        str | None, option("--compose", "Break this Compose project.", metavar="PROJECT")
+    ] = None,
+    engine: Annotated[str, option("--engine", "The command that runs its containers.")] = "docker",
+    helm: Annotated[
+        str | None, option("--helm", "Break this Helm release.", metavar="NAMESPACE/RELEASE")
+    ] = None,
+    kubeconfig: Kubeconfig = None,
+    scheduler_name: SchedulerName = "berth",
+    lease_namespace: Annotated[
+        str, option("--lease-namespace", "Where the installation's Lease is.")
+    ] = "kube-system",
+    tolerate: Annotated[
+        list[str] | None,
+        option("--tolerate", "A taint of the installation's nodes.", metavar="KEY"),
+    ] = None,
+    yes: Annotated[bool, option("--yes", "Break the installation without asking.")] = False,
     show_list: Annotated[bool, option("--list", "List the scenarios and faults.")] = False,
 ) -> None:
-    """Break a sandboxed Berth while it schedules, and check that its promises held."""
+    """Break Berth while it schedules, and check that its promises held.
+
+    It starts a sandbox to break, unless --compose or --helm names an installation.
+    """
     if show_list:
         for title, entries in (("Scenarios", SCENARIOS), ("Faults", FAULTS)):
             rows = [{title: name, "": run.__doc__} for name, run in entries.items()]
             typer.echo(terminal.table(rows) + "\n")
         return
-    name, scenario = _choose(names or [])
     seed = secrets.randbelow(10_000) if seed is None else seed
+    if compose or helm:
+        choice = chaos_installation.Choice(
+            compose=compose,
+            engine=engine,
+            helm=helm,
+            kubeconfig=kubeconfig,
+            scheduler_name=scheduler_name,
+            lease_namespace=shared.namespace(lease_namespace),
+            profiles=configured_profiles(config, scheduler_name) if config else None,
+            tolerated=tolerate or [],
+            kinds=names or [],
+            faults=faults,
+            seed=seed,
+        )
+        with terminal.command_errors():
+            terminal.prepare_report(report)
+            outcome = chaos_installation.run(choice, ask=not yes)
+        _finish(outcome, report / "installation")
+    name, scenario = _choose(names or [])
+    if config:
+        shared.configuration(config, "berth")  # a mistake shows now, not in a replica's log
+    profiles = configured_profiles(config, "berth") if config else None
+    if profiles and "berth" not in profiles:
+        fail(f"{config}: the sandbox's pods ask for the scheduler berth, which has no profile here")
     settings = Settings(
         seed=seed,
         nodes=nodes,
@@ -83,6 +129,8 @@ def command(
         pods=pods,
         duration=duration,
         ordinary_wait=ordinary_wait,
+        config=config.resolve() if config else None,
+        profiles=profiles,
         logs=report / f"{name}-logs",
     )
     with terminal.command_errors():
@@ -90,13 +138,18 @@ def command(
         terminal.say(f"Starting a sandbox for {name}, with seed {seed}...")
         with terminal.progress_bar(name) as advance:
             outcome = scenario(replace(settings, on_progress=advance))
-        outcome.write(report / name)
+    _finish(outcome, report / name)
+
+
+def _finish(outcome: Report, stem: Path) -> NoReturn:
+    with terminal.command_errors():
+        outcome.write(stem)
     for title, table in outcome.tables.items():
         typer.echo(f"\n{title}\n{terminal.table(table)}")
     typer.echo(f"\n{outcome.audit.summary()}")
     for failure in outcome.failures:
         typer.echo(f"Failed: {failure}")
-    typer.echo(f"Report: {report / name}.html and .json")
+    typer.echo(f"Report: {stem}.html and .json")
     raise typer.Exit(0 if outcome.ok else 1)
 
 

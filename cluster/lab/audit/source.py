@@ -76,7 +76,7 @@ class _Version(msgspec.Struct, rename="camel"):
 
 class Source:
     def __init__(self, kubeconfig: Path | None) -> None:
-        self._settings = _credentials(kubeconfig)
+        self._settings = credentials(kubeconfig)
         self._pool = client.ApiClient(self._settings).rest_client.pool_manager
         self.server = urllib3.util.parse_url(self._settings.host)._replace(auth=None).url
 
@@ -145,7 +145,7 @@ class Source:
         return response
 
 
-def _credentials(kubeconfig: Path | None) -> client.Configuration:
+def credentials(kubeconfig: Path | None) -> client.Configuration:
     settings = client.Configuration()
     settings.connection_pool_maxsize = 24
     chosen = str(kubeconfig or os.environ.get("KUBECONFIG", ""))

@@ -13,6 +13,7 @@ from typing import NamedTuple, Self, TypeVar
 from msgspec.structs import replace
 
 from cluster.lab.audit import Audit, Result
+from cluster.lab.audit.profiles import Profiles
 from cluster.lab.chaos import provisioner
 from cluster.lab.chaos.churn import Churn
 from cluster.lab.chaos.pod_states import PodStates
@@ -48,6 +49,8 @@ class Settings:
     # Seconds for an ordinary pod beside a fault. Berth promises 1, but here all share one machine.
     ordinary_wait: float = 5
     logs: Path | None = None  # where to keep the processes' logs
+    config: Path | None = None  # the replicas' configuration
+    profiles: Profiles | None = None  # the same, as the audit reads it
     replica_command: Command = BERTH
     on_progress: Callable[[int, int], None] = lambda done, total: None
 
@@ -126,7 +129,13 @@ class Rig:
                 member.wait_ready()
             self.leader()
             sandbox.wait_workers(WORKERS)
-            self.audit = stack.enter_context(Audit(sandbox.kubeconfig, redis_url=sandbox.redis_url))
+            self.audit = stack.enter_context(
+                Audit(
+                    sandbox.kubeconfig,
+                    redis_url=sandbox.redis_url,
+                    configured=self.settings.profiles,
+                )
+            )
             stack.enter_context(Follower(self.api, "Pod", self.pods.changed, self.pods.gone))
             stack.enter_context(provisioner.follow_claims(self.api))
             self._stack = stack.pop_all()
@@ -144,8 +153,10 @@ class Rig:
         else:
             to_redis = RedisRoute(network, redis.servers, redis.sentinels)
             redis_url = redis.url_through(to_redis.ports)
+        flags = [f"--config={self.settings.config}"] if self.settings.config else []
         replica = sandbox.start_replica(
             id,
+            *flags,
             kubeconfig=sandbox.write_kubeconfig(id, server=to_api.url),
             redis_url=redis_url,
             command=self.settings.replica_command,
