@@ -63,6 +63,7 @@ class ReplicaEntry(members.Member, frozen=True, kw_only=True):
     stalled: bool = False  # the wait has outlasted its --stall-after
     warnings: list[str] = msgspec.field(default_factory=list)
     events: EventProgress | None = None
+    deferred: int = 0  # pods that the leader has taken from activeQ, and has yet to try
 
     def has_seen_beyond(self, watermark: int) -> bool:
         return self.watermark is None or self.watermark > watermark
@@ -128,6 +129,8 @@ class RedisView:
         entry = next((replica for replica in replicas if replica.id == leader), None)
         reports = entry.workers if entry else {}
         unseen = WorkerReport(reason="the leader has not met it yet" if leader else "no leader")
+        queues = {name: await self._redis.zcard(getattr(self._keys, name)) for name in QUEUES}
+        queues["active"] += entry.deferred if entry else 0
         return {
             "leader": leader,
             "epoch": max((replica.epoch for replica in replicas), default=0),
@@ -148,7 +151,7 @@ class RedisView:
                 | msgspec.structs.asdict(reports.get(worker.id, unseen))
                 for worker in await self.workers()
             ],
-            "queues": {name: await self._redis.zcard(getattr(self._keys, name)) for name in QUEUES},
+            "queues": queues,
             "stall": _stall(entry, replicas),
             "warnings": await self._warnings(entry, replicas),
         }

@@ -45,6 +45,7 @@ class _Cause(msgspec.Struct):
 
 
 class _Details(msgspec.Struct, frozen=True):
+    name: str = ""
     causes: tuple[_Cause, ...] = ()
 
 
@@ -59,7 +60,8 @@ class ApiError(Exception):
     """A request that failed. Status 0 means no answer: the write may still take effect.
 
     `reason` is the Status's, such as "AlreadyExists" or "Invalid", and `fields` are those that
-    its causes name, such as "metadata.annotations". Both are empty if there was no Status.
+    its causes name, such as "metadata.annotations", and `name` is the object's. All are empty if
+    there was no Status.
     """
 
     def __init__(
@@ -70,12 +72,14 @@ class ApiError(Exception):
         *,
         reason: str = "",
         fields: tuple[str, ...] = (),
+        name: str = "",
     ) -> None:
         super().__init__(message)
         self.status = status
         self.retry_after = retry_after
         self.reason = reason
         self.fields = fields
+        self.name = name
 
     @classmethod
     def from_body(cls, status: int, body: bytes, retry_after: float = 0) -> Self:
@@ -100,7 +104,8 @@ class ApiError(Exception):
     def _from_status(cls, status: int, read: _Status, retry_after: float = 0) -> Self:
         fields = tuple(cause.field for cause in read.details.causes if cause.field)
         message = read.message or f"HTTP {status}"
-        return cls(status, message, retry_after, reason=read.reason, fields=fields)
+        name = read.details.name
+        return cls(status, message, retry_after, reason=read.reason, fields=fields, name=name)
 
     @property
     def transient(self) -> bool:
@@ -108,8 +113,11 @@ class ApiError(Exception):
 
     @property
     def moved_on(self) -> bool:
-        """The object is gone, or is no longer the version that the request named."""
-        return self.status in (404, 409)
+        """The object is gone, or is no longer the version that the request named.
+
+        A webhook or a proxy may refuse with the same codes, but it names no object.
+        """
+        return self.status in (404, 409) and bool(self.name)
 
 
 def _is_transient(error: BaseException) -> bool:

@@ -17,7 +17,7 @@ def refresh(services: Services, term: Term | None, stale: dict[str, float]) -> N
         metrics.watch_stale.labels(kind).set(seconds)
 
     depths = term.queues.depths if term else Depths()
-    deferred = len(term.outcomes.window.deferred) + len(term.outcomes.slow_lane.pods) if term else 0
+    deferred = term.outcomes.count_deferred() if term else 0
     metrics.pending.labels("active").set(depths.active + deferred)
     metrics.pending.labels("backoff").set(depths.backoff)
     metrics.pending.labels("unschedulable").set(depths.unschedulable)

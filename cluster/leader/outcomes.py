@@ -89,6 +89,10 @@ class Outcomes:
             or self.questions.pods.pop(uid, None)
         )
 
+    def count_deferred(self) -> int:
+        """Pods that left activeQ, and wait for their namespace's turn or for the slow lane."""
+        return len(self.window.deferred) + len(self.slow_lane.pods)
+
     def parked_by_plugin(self) -> Counter[tuple[str, str]]:
         return Counter((name, pod.profile) for pod in self._parked.values() for name in pod.plugins)
 

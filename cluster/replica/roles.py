@@ -274,4 +274,5 @@ class Replica:
             stalled=self._stalls.stall() is not None,
             warnings=self._warnings(),
             events=self._scheduled.progress(cache.listed_at, cache.position),
+            deferred=self._term.outcomes.count_deferred() if self._term else 0,
         )

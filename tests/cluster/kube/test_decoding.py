@@ -100,6 +100,29 @@ def test_an_error_carries_the_reason_and_the_fields(sandbox):
     assert (refused.value.reason, refused.value.fields) == ("Invalid", ("metadata.annotations",))
 
 
+def test_only_the_servers_own_404_or_409_means_that_the_object_moved_on(sandbox):
+    async def bind(name, **preconditions):
+        binding = {"metadata": {"name": name, **preconditions}, "target": {"name": "n"}}
+        async with ApiClient(Credentials(sandbox.kubeconfig)) as client:
+            await client.send("POST", f"/api/v1/namespaces/default/pods/{name}/binding", binding)
+
+    def refusal(name, **preconditions):
+        with pytest.raises(ApiError) as refused:
+            asyncio.run(bind(name, **preconditions))
+        return refused.value.status, refused.value.moved_on
+
+    sandbox.api.create_many([objects.pod("p"), objects.pod("bound", nodeName="m")])
+    assert refusal("gone") == (404, True)
+    assert (
+        refusal("bound")
+        == refusal("p", uid="u")
+        == refusal("p", resourceVersion="1")
+        == (409, True)
+    )
+    denial = b'{"kind": "Status", "code": 409, "message": "admission webhook denied the request"}'
+    assert not ApiError.from_body(409, denial).moved_on
+
+
 def managed_fields():
     entry = {"manager": "m", "operation": "Update", "apiVersion": "v1", "fieldsType": "FieldsV1"}
     return [entry | {"fieldsV1": "ODD"}]
