@@ -8,9 +8,10 @@ import pytest
 import urllib3
 
 from cluster.lab.chaos.proxy import ApiRoute, Network
-from cluster.lab.sandbox import objects
+from cluster.lab.sandbox import gangs, objects
 from cluster.lab.sandbox.collector import Collector
 from cluster.lab.sandbox.jaeger import Jaeger
+from cluster.lab.sandbox.members import http_get
 from cluster.lab.sandbox.waiting import wait_until
 from cluster.observe.pod_trace import trace_id
 from cluster.observe.tracing import Tracing
@@ -93,6 +94,20 @@ def test_a_pods_trace_spans_a_killed_leader_and_points_to_a_cycle_with_workers(
     assert sum(stage["share"] for stage in report["stages"]) == pytest.approx(1)
     assert {worker["name"] for worker in report["workers"]} == {"worker-0", "worker-1"}
     assert (report["takeovers"][-1]["leader"], report["takeovers"][-1]["epoch"]) == (second.id, 2)
+
+
+def test_a_gangs_trace_leads_to_each_members(sandbox, api, jaeger):
+    api.create_many([objects.node("n"), gangs.pod_group("train", 2)])
+    sandbox.start_berth(env=jaeger.exporter_variables)
+    members = api.create_many(gangs.member(f"m{i}", "train") for i in range(2))
+    search = f"{jaeger.url}/api/traces?service=berth-scheduler&operation=group"
+    (found,) = wait_until(lambda: http_get(search).json()["data"], "the gang's trace")
+    spans = spans_of(jaeger, found["traceID"], "group", "member")
+    (root,) = (span for span in spans if span["name"] == "group")
+    assert (root["berth.group"].endswith("default/train"), root["berth.result"]) == (True, "whole")
+    assert {span["berth.pod.trace_id"] for span in spans if span["name"] == "member"} == {
+        trace_id(member["metadata"]["uid"]) for member in members
+    }
 
 
 @pytest.fixture
