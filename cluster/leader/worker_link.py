@@ -35,7 +35,6 @@ _GIVE_UP_AFTER = 3.0
 _WARN_FOR = 3600.0
 _LOG_ERRORS_EVERY = 60.0
 _TASKS_AT_ONCE = 2  # the worker finds its next task waiting
-_BUSY_FOR_AT_MOST = 1.0  # beyond the timeout; other pods wait behind the one that is asked about
 _TROUBLES = {
     "": "",
     "late": "it is not answering in time",
@@ -99,7 +98,6 @@ class _Task:
     items: list[WorkItem]
     skipped: frozenset[int]
     allowance: float
-    """How long the worker may be busy with it before its timeout starts."""
 
 
 class WorkerLink:
@@ -217,8 +215,7 @@ class WorkerLink:
                 self._distrust("late", f"no reply within {patience:.2g} s")
 
     def _send(self, items: list[WorkItem]) -> asyncio.Task[None]:
-        allowance = min(2 * self.sizer.expected(items), _BUSY_FOR_AT_MOST)
-        task = _Task(items, self.skipped, allowance)
+        task = _Task(items, self.skipped, self.sizer.allowance(items))
         self._sent.append(task)
         self._asked_at = time.monotonic()
         for item in items:

@@ -11,6 +11,7 @@ from workers.framework.queries import Query, RuleStep
 _FIRST_TASK_SECONDS = 0.005
 _TASK_SECONDS = 0.1
 _GROWTH = 3
+_BUSY_FOR_AT_MOST = 1.0  # other pods wait behind the one that is asked about
 
 
 @dataclass(eq=False)
@@ -98,6 +99,12 @@ class TaskSizer:
 
     def expected(self, items: Iterable[WorkItem]) -> float:
         return sum([self._seconds.get(item.kind, 0.0) for item in items])
+
+    def allowance(self, task: list[WorkItem]) -> float:
+        """How long the worker may be busy with a task before its timeout starts."""
+        if any(item.kind not in self._seconds for item in task):
+            return _BUSY_FOR_AT_MOST
+        return min(2 * self.expected(task), _BUSY_FOR_AT_MOST)
 
     def take(self, waiting: deque[WorkItem], *, urgent: bool) -> list[WorkItem]:
         """An item of a kind that has not been measured goes alone."""

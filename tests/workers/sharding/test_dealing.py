@@ -83,3 +83,10 @@ def test_tasks_start_short_and_grow_by_measured_cost():
     sizer.measured(unmeasured, 0.0011)
     sizes = [len(sizer.take(waiting, urgent=urgent)) for urgent in (True, False, False, False)]
     assert (len(unmeasured), sizes) == (1, [4, 13, 40, 90])
+
+
+def test_a_worker_may_be_busy_for_twice_the_expected_time_and_longer_with_unmeasured_work():
+    sizer, item = TaskSizer(), WorkItem(None, [], ())
+    unmeasured = sizer.allowance([item])
+    sizer.measured([item], 0.25)
+    assert (unmeasured, sizer.allowance([item]), sizer.allowance([item] * 9)) == (1, 0.5, 1)
