@@ -248,6 +248,10 @@ class ApiClient:
             raise _refusal(answer)
         return answer.body
 
+    async def read(self, path: str, timeout: float) -> Object:
+        """One object, as cheaply as `send` writes one."""
+        return _decode(await self.send("GET", path, timeout=timeout))
+
     async def pages(
         self, path: str, query: dict[str, str], decode: Decoder = decoding.decode
     ) -> AsyncIterator[Object]:

@@ -53,7 +53,7 @@ class Groups:
             return
         kind, client = self._kinds[source.kind], self._services.client
         try:
-            found = await client.request("GET", kind.path_of(source), timeout=_READ_WITHIN)
+            found = await client.read(kind.path_of(source), _READ_WITHIN)
             read = record_of(kind, found)
             current = read is not None and step.call(step.extension.is_current, source, read)
         except PluginError as error:
