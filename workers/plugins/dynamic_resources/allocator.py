@@ -53,6 +53,10 @@ class Allocator:
         self._drawn: Counter[CounterId] = Counter()
 
     def allocate(self) -> list[Choice] | None:
+        for claim, alternatives in self._requests:
+            for request in alternatives:
+                if request.count is None:  # its faulty selector counts even if it is never reached
+                    self._candidates_for(claim, request)
         if len(self._requests) > 1 and self._are_too_few():
             return None
         stack: list[Ways] = []
