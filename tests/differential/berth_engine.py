@@ -5,7 +5,7 @@ import json
 from tests.reference.objects import key
 from tests.reference.scheduler import Verdict, nomination
 from workers.config import loads
-from workers.engine import Engine, Placed, Unschedulable
+from workers.engine import Engine, Failed, Placed, Unschedulable
 from workers.model import KINDS, parse
 
 
@@ -45,6 +45,8 @@ def _verdict(pod, decision, evaluation):
             for node, by_plugin in evaluation.scores.items()
         }
         return Verdict(feasible=frozenset(scores), scores=scores)
+    if isinstance(decision, Failed):
+        return Verdict(message=decision.message)
     assert isinstance(decision, Unschedulable), decision.message
     nominated = decision.nominated_node
     return Verdict(

@@ -58,12 +58,9 @@ class KubeScheduler:
         *lines, last = self._read_until((BOUND, BINDING_VOLUMES, REFUSED, ERROR), name(pod))
         if last["msg"] in (REFUSED, ERROR):
             return self._refusal(pod, lines)
-        scores = defaultdict(dict)
-        for line in lines:
-            if line["msg"] == SCORED:
-                scores[line["node"]] |= {line["plugin"]: line["score"]} if line["score"] else {}
+        scores = scored(lines)
         node = last["node"] if last["msg"] == BOUND else last["node"]["name"]
-        verdict = Verdict(feasible=frozenset(scores or [node]), scores=dict(scores))
+        verdict = Verdict(feasible=frozenset(scores or [node]), scores=scores)
         return Outcome(verdict, node, waits_for_volumes=last["msg"] == BINDING_VOLUMES)
 
     def _refusal(self, pod, lines):
@@ -109,6 +106,14 @@ class KubeScheduler:
 
         wait_until(arrived, f"kube-scheduler to log one of {messages}", interval=0.002)
         return lines
+
+
+def scored(lines):
+    scores = defaultdict(dict)
+    for line in lines:
+        if line["msg"] == SCORED:
+            scores[line["node"]] |= {line["plugin"]: line["score"]} if line["score"] else {}
+    return dict(scores)
 
 
 def _found_victims(verdict):
