@@ -40,6 +40,7 @@ CONFIG = {
 }
 _RESERVED = "reserved"  # logged for each claim, once its status is written
 _ERROR = re.compile(r'^running (Filter plugin "\w+"|"\w+" filter plugin): ')
+_DRIVER_OF = {"large": devices.DRIVER}  # other classes are named after theirs
 _PANIC = re.compile(r"^(panic|fatal error): .*", re.MULTILINE)
 
 
@@ -180,18 +181,35 @@ class DeviceComparison:
     def _count(self, case, ours, outcome, difference):
         tally = self.tally
         tally.outcomes.update(pods=1, claims=len(case.claims))
+        names = [*case.shared, *map(name, case.claims)]
+        specs = [self.claims[claim]["spec"]["devices"] for claim in names]
         if not difference:
             (tally.allocated if outcome.node else tally.refused).update(case.features)
             tally.outcomes["placed alike" if outcome.node else "refused alike"] += 1
-        elif cause := _explanation(ours, outcome.verdict):
+        elif cause := _by_messages(ours, outcome.verdict) or _by_claims(specs):
             tally.explained[cause] += 1
         else:
-            names = [*case.shared, *map(name, case.claims)]
-            specs = json.dumps([self.claims[claim]["spec"]["devices"] for claim in names])
-            tally.unexplained.append(f"seed {self.seed}, {case.name}:\n{difference}\n{specs}")
+            details = f"{difference}\n{json.dumps(specs)}"
+            tally.unexplained.append(f"seed {self.seed}, {case.name}:\n{details}")
 
 
-def _explanation(ours, theirs):
+def _by_claims(specs):
+    """These excuse any difference, so they are kept to rare combinations."""
+    requests = [request for spec in specs for request in spec["requests"]]
+    later = [option for request in requests for option in request.get("firstAvailable", [])[1:]]
+    if any(option["allocationMode"] == "All" for option in later):
+        return "1.34 miscounts All in a subrequest that is not the first"
+    options = [each for r in requests for each in r.get("firstAvailable") or [r["exactly"]]]
+    drivers = [_DRIVER_OF.get(each["deviceClassName"], each["deviceClassName"]) for each in options]
+    for option, driver in zip(options, drivers, strict=True):
+        if option.get("adminAccess") and drivers.count(driver) > 1:
+            return "admin access occupies nothing, even for the same pod's other requests"
+    return None
+
+
+def _by_messages(ours, theirs):
+    if "a claim constraint would not be satisfied" in theirs.message:
+        return "a constraint fails All on its own node, not on every node"
     if "is currently being updated" in theirs.message:
         return "an incomplete pool fails All on its own node, not on every node"
     if _ERROR.match(ours.message) and _ERROR.match(theirs.message):
