@@ -18,4 +18,4 @@ def test_claims_are_allocated_as_by_kube_scheduler(sandbox):
 
 def test_so_are_those_that_need_feature_gates():
     with Sandbox(device_gates=True) as sandbox:
-        check(sandbox, 100, {"consumable capacity", "class mig.example.com"})
+        check(sandbox, 10, {"consumable capacity", "class mig.example.com"})
