@@ -149,6 +149,9 @@ class Allocator:
     def _raise_if_faulty(self, claim: int, request: Request, candidate: Candidate) -> None:
         if not (candidate.miss and candidate.miss.error):
             return
+        chosen = self._by_device.get(candidate.device.id, ())
+        if not request.admin_access and any(each.candidate.share is None for each in chosen):
+            return  # as one that is taken, it is passed over
         position, error = candidate.miss
         in_class = len(self._class_of(request).selectors)
         if position < in_class:
