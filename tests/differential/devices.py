@@ -41,6 +41,7 @@ CONFIG = {
 _RESERVED = "reserved"  # logged for each claim, once its status is written
 _ERROR = re.compile(r'^running (Filter plugin "\w+"|"\w+" filter plugin): ')
 _DRIVER_OF = {"large": devices.DRIVER}  # other classes are named after theirs
+_STILL = " still not schedulable,"
 _PANIC = re.compile(r"^(panic|fatal error): .*", re.MULTILINE)
 
 
@@ -146,10 +147,8 @@ class DeviceComparison:
         before = {claim: self.claims[claim].get("status", {}) for claim in names}
         self._follow_claims()
 
-        if NO_CLAIMS in outcome.verdict.message:  # after a PreFilter rejection
-            self.tally.explained[f"message suffix{NO_CLAIMS.rstrip(',')}"] += 1
-            note = " still not schedulable," if names else ""
-            outcome.verdict.message = outcome.verdict.message.replace(NO_CLAIMS, note)
+        for verdict in (ours, outcome.verdict):  # two ways to say that nothing was deallocated
+            verdict.message = verdict.message.replace(NO_CLAIMS, "").replace(_STILL, "")
         difference = describe(berth=ours, upstream=outcome.verdict)
         for claim in names if not difference else ():
             written = _comparable(before[claim] | writes.get(claim, {}))
