@@ -209,6 +209,8 @@ def _by_claims(specs):
 def _by_messages(ours, theirs):
     if "a claim constraint would not be satisfied" in theirs.message:
         return "a constraint fails All on its own node, not on every node"
+    if "timed out trying to allocate" in theirs.message and "timed out" not in ours.message:
+        return "kube-scheduler's search timed out, and Berth's did not"
     if "is currently being updated" in theirs.message:
         return "an incomplete pool fails All on its own node, not on every node"
     if _ERROR.match(ours.message) and _ERROR.match(theirs.message):
