@@ -29,7 +29,8 @@ x-replica: &replica
     redis: {condition: service_healthy}
   healthcheck:
     <<: *probe
-    test: [CMD, python, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:10261/readyz')"]
+    # For a shell, because podman splits the words of a list at their spaces.
+    test: python -c "import urllib.request as r; r.urlopen('http://127.0.0.1:10261/readyz')"
 
 x-worker: &worker
   <<: *member
@@ -37,7 +38,7 @@ x-worker: &worker
     redis: {condition: service_healthy}
   healthcheck:
     <<: *probe
-    test: [CMD, python, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:10261/healthz')"]
+    test: python -c "import urllib.request as r; r.urlopen('http://127.0.0.1:10261/healthz')"
 
 services:
   credentials:
@@ -108,13 +109,13 @@ services:
   nodes:
     <<: *berth
     init: true
-    entrypoint: [python, -m, cluster.lab.kubelets, --kubeconfig=/pki/kubeconfig, "--nodes=${NODES:-50}"]
+    entrypoint: [python, -m, cluster.lab.sandbox.kubelets, --kubeconfig=/pki/kubeconfig, "--nodes=${NODES:-50}"]
     volumes: [pki:/pki:ro]
     depends_on:
       kube-apiserver-ready: {condition: service_completed_successfully}
 
   redis:
-    image: redis:8.8.0-alpine
+    image: redis:8.8.2-alpine
     command: [redis-server, --bind, 0.0.0.0, --port, "6379", --save, "", --protected-mode, "no"]
     healthcheck:
       <<: *probe

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 import sys
 
 import pytest
@@ -38,7 +39,8 @@ def test_images_have_the_versions_that_the_tests_and_the_chart_use(services):
         assert services[name]["image"].endswith(f":v{binaries.KUBERNETES}")
     for name in ("redis", "jaeger"):
         assert f"image: {services[name]['image']}\n" in values
-    assert f":{binaries.PINS['redis-server'][1]}-" in services["redis"]["image"]
+    minor_release = binaries.PINS["redis-server"][1].rpartition(".")[0]
+    assert services["redis"]["image"].startswith(f"redis:{minor_release}.")
 
 
 class Stack:
@@ -98,7 +100,8 @@ class Stack:
         return self.started[name]
 
     def wait_healthy(self, name):
-        check = self.command(name, self.services[name]["healthcheck"]["test"][1:])
+        form, *words = self.services[name]["healthcheck"]["test"]
+        check = self.command(name, shlex.split(*words) if form == "CMD-SHELL" else words)
         self.started[name].wait_for(lambda: run(*check) is not None, ignore=(AssertionError,))
 
 
