@@ -12,6 +12,11 @@ RUN python -m venv --without-pip /opt/berth \
       --constraint constraints.txt . \
  && python -m pip --python /opt/berth/bin/python uninstall --yes py-rattler \
  && cp constraints.txt /opt/berth/
+# Never imported: the libraries' own tests, and the generated half of Kubernetes' asyncio client.
+RUN cd /opt/berth/lib/python*/site-packages \
+ && find . -type d -name tests -prune -exec rm -r {} + \
+ && rm -rf kubernetes/aio/client/api kubernetes/aio/client/models/v*.py \
+      kubernetes/aio/client/models/__pycache__/v*.pyc
 
 FROM ${BASE}
 LABEL org.opencontainers.image.title="Berth" \
