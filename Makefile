@@ -5,7 +5,7 @@ PREVIOUS_CASES := placement volumes preemption wakeups failover versions
 # The tests start Berth hundreds of times, which is slow without cached bytecode.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-previous lint
+.PHONY: install demo test test-containers test-previous lint
 
 install: .venv/installed
 
@@ -20,6 +20,10 @@ demo: install
 
 test: install
 	$(BIN)/pytest
+
+# Needs Docker, or root and podman.
+test-containers: install
+	$(BIN)/python -m tests.containers
 
 test-previous: install
 	$(BIN)/pytest --previous-kubernetes $(PREVIOUS_CASES:%=tests/e2e/test_cases_%.py)

@@ -1,0 +1,194 @@
+"""Runs pods as containers, doing the kubelet's part of the work.
+
+The pods are the API server's, as the controllers made them from the chart and admission completed
+them. `podman kube play` cannot run those: 4.3 refuses a variable taken from `status.podIP`.
+A Service here is the address of the one pod that it selects.
+"""
+
+import base64
+import re
+
+from kubernetes.utils import parse_quantity
+
+from cluster.lab.sandbox.members import http_get
+from tests.containers import stand_ins
+from tests.containers.engine import (
+    ENGINE,
+    HAS_REAL_IMAGES,
+    READ_ONLY,
+    engine,
+    failure,
+    inspect,
+    logs,
+)
+from tests.deploy.chart import NAMESPACE
+
+PROBES = ("startupProbe", "livenessProbe", "readinessProbe")
+
+
+class Node:
+    def __init__(self, stack, image, directory):
+        self.stack = stack
+        self.api = stack.api
+        self.image = image
+        self.directory = directory
+        self.containers = []
+        self.addresses = {}
+        self._created = []
+
+    def start(self, pods):
+        for pod in pods:
+            # As the pause container does, this holds the pod's network.
+            name = pod["metadata"]["name"]
+            flags = [f"--network={self.stack.network}", f"--hostname={name}", "--entrypoint=sleep"]
+            holder = self.run(name, *flags, self.image, "infinity")
+            networks = inspect(holder)["NetworkSettings"]["Networks"]
+            self.addresses[name] = networks[self.stack.network]["IPAddress"]
+        links = self._service_variables(pods)
+        for pod in pods:
+            for spec in pod["spec"]["containers"]:
+                self.containers.append(Container(self, pod, spec, links))
+
+    def run(self, name, *args):
+        self._created.append(f"{self.stack.project}-{name}")
+        engine("run", "--detach", f"--name={self._created[-1]}", *args)
+        return self._created[-1]
+
+    def close(self):
+        if self._created:
+            failure(ENGINE, "kill", *self._created)  # some have stopped already
+        for name in reversed(self._created):
+            engine("rm", "--force", "--volumes", name)
+
+    def named(self, name):
+        return [container for container in self.containers if container.spec["name"] == name]
+
+    def logs(self):
+        return "\n".join(f"{each.id}:\n{logs(each.id)}" for each in self.containers)
+
+    def _service_variables(self, pods):
+        variables = {}
+        for service in self.api.list("Service", NAMESPACE):
+            spec = service["spec"]
+            if spec["clusterIP"] != "None":
+                (pod,) = [
+                    p for p in pods if spec["selector"].items() <= p["metadata"]["labels"].items()
+                ]
+                prefix = f"{service['metadata']['name']}_SERVICE"
+                variables[f"{prefix}_HOST"] = self.addresses[pod["metadata"]["name"]]
+                for port in spec["ports"]:
+                    variables[f"{prefix}_PORT_{port['name']}"] = str(port["port"])
+        return {name.upper().replace("-", "_"): value for name, value in variables.items()}
+
+
+class Container:
+    def __init__(self, node, pod, spec, links):
+        self.spec = spec
+        self.pod_name = pod["metadata"]["name"]
+        self.address = node.addresses[self.pod_name]
+        self._node = node
+        self._pod = pod
+        self._env = {"KUBERNETES_SERVICE_HOST": "kube-apiserver", "KUBERNETES_SERVICE_PORT": "6443"}
+        if pod["spec"]["enableServiceLinks"]:
+            self._env |= links
+        for variable in spec["env"]:
+            self._env[variable["name"]] = self._value(variable)
+        flags = [
+            f"--network=container:{node.stack.project}-{self.pod_name}",
+            f"--memory={parse_quantity(spec['resources']['limits']['memory'])}",
+            *(f"--env={name}={value}" for name, value in self._env.items()),
+            *self._security_flags(),
+            *map(self._mount_flag, spec["volumeMounts"]),
+        ]
+        if "workingDir" in spec:
+            flags.append(f"--workdir={spec['workingDir']}")
+        words = [self._expand(word) for word in spec.get("command", []) + spec.get("args", [])]
+        if "command" in spec:
+            flags.append(f"--entrypoint={words.pop(0)}")
+        image = spec["image"]
+        if not image.startswith("redis:"):
+            image = node.image
+        elif not HAS_REAL_IMAGES:
+            image = stand_ins.BASE
+            flags.append(f"--volume={stand_ins.volume('redis')}")
+        self.id = node.run(f"{self.pod_name}-{spec['name']}", *flags, image, *words)
+
+    def exec(self, *command):
+        return engine("exec", self.id, *command)
+
+    def passes(self, handler):
+        """Whether a probe or a lifecycle hook succeeds."""
+        if "exec" in handler:
+            return not failure(ENGINE, "exec", self.id, *handler["exec"]["command"])
+        ports = {port["name"]: port["containerPort"] for port in self.spec["ports"]}
+        request = handler["httpGet"]
+        try:
+            answer = http_get(f"http://{self.address}:{ports[request['port']]}{request['path']}")
+        except ConnectionError:
+            return False
+        return answer.status == 200
+
+    def passes_probes(self):
+        assert inspect(self.id)["State"]["Running"], f"{self.id} ended:\n{logs(self.id)}"
+        return all(self.passes(self.spec[probe]) for probe in PROBES if probe in self.spec)
+
+    def stop(self):
+        """Its preStop hook, then SIGTERM. Returns the exit status."""
+        if hook := self.spec.get("lifecycle", {}).get("preStop"):
+            assert self.passes(hook)
+        engine("stop", "-t", str(self._pod["spec"]["terminationGracePeriodSeconds"]), self.id)
+        return inspect(self.id)["State"]["ExitCode"]
+
+    def _value(self, variable):
+        match variable:
+            case {"valueFrom": {"fieldRef": {"fieldPath": path}}}:
+                return {"metadata.name": self.pod_name, "status.podIP": self.address}[path]
+            case {"valueFrom": {"secretKeyRef": {"name": name, "key": key}}}:
+                secret = self._node.api.get("Secret", name, NAMESPACE)
+                return base64.b64decode(secret["data"][key]).decode()
+        return self._expand(variable["value"])
+
+    def _expand(self, text):
+        return re.sub(r"\$\((\w+)\)", lambda reference: self._env[reference[1]], text)
+
+    def _security_flags(self):
+        context = self._pod["spec"]["securityContext"] | self.spec["securityContext"]
+        flags = [f"--user={context['runAsUser']}:{context['runAsGroup']}"]
+        flags += [f"--cap-drop={name}" for name in context["capabilities"]["drop"]]
+        if not context["allowPrivilegeEscalation"]:
+            flags.append("--security-opt=no-new-privileges")
+        if context["readOnlyRootFilesystem"]:
+            flags += READ_ONLY
+        return flags
+
+    def _mount_flag(self, mount):
+        (volume,) = [v for v in self._pod["spec"]["volumes"] if v["name"] == mount["name"]]
+        directory = self._node.directory / self.pod_name / volume["name"]
+        if not directory.exists():
+            directory.mkdir(parents=True)
+            directory.chmod(0o777)
+            for name, text in self._files(volume).items():
+                (directory / name).write_text(text)
+                (directory / name).chmod(0o644)
+        is_writable = "emptyDir" in volume and not mount.get("readOnly")
+        return f"--volume={directory}:{mount['mountPath']}:{'rw' if is_writable else 'ro'}"
+
+    def _files(self, source):
+        api = self._node.api
+        match source:
+            case {"emptyDir": _}:
+                return {}
+            case {"configMap": {"name": name}}:
+                return api.get("ConfigMap", name, NAMESPACE)["data"]
+            case {"projected": {"sources": parts}}:
+                return {name: text for part in parts for name, text in self._files(part).items()}
+            case {"downwardAPI": {"items": [{"path": "namespace"}]}}:
+                return {"namespace": NAMESPACE}
+            case {"serviceAccountToken": {"path": name}}:
+                account = self._pod["spec"]["serviceAccountName"]
+                request = {
+                    "boundObjectRef": {"apiVersion": "v1", "kind": "Pod", "name": self.pod_name}
+                }
+                path = api.path("ServiceAccount", account, NAMESPACE, "token")
+                return {name: api.request("POST", path, {"spec": request})["status"]["token"]}
+        raise NotImplementedError(f"a volume like {source}")
