@@ -1,57 +1,20 @@
 """Claims on a real API server. Two replicas run, each behind a proxy that can hold their writes."""
 
-import asyncio
-import re
-
 import pytest
 
-from cluster.lab.chaos.proxy import ApiRoute, Gate, Network
+from cluster.lab.chaos.proxy import Network
 from cluster.lab.sandbox.objects import HOSTNAME, node, pod
 from tests.deploy.chart import of_kind, render
+from tests.e2e.route import Route
 from tests.support.devices import allocated, claim, device, device_class, offer, user, wanting
 
 FINALIZER = "resource.kubernetes.io/delete-protection"
-_STATUS_WRITE = re.compile(rb"PATCH \S+/resourceclaims/\S+/status")
-
-
-class ClaimRoute(ApiRoute):
-    """Holds writes to claims' status, and delivers them even if their sender has died."""
-
-    def __init__(self, network, sandbox):
-        self.claim_writes = Gate(network)
-        self.held_writes = 0
-        self.answers = []
-        self._tasks = set()
-        super().__init__(network, sandbox.control_plane.port, sandbox.api.tls)
-
-    async def _requests(self, from_client, to_client, to_server, exchange):
-        class Server:
-            @staticmethod
-            def write(request):
-                if _STATUS_WRITE.match(request):
-                    self._tasks.add(asyncio.create_task(self._deliver(request, to_client)))
-                else:
-                    to_server.write(request)
-
-        await super()._requests(from_client, to_client, Server, exchange)
-
-    async def _deliver(self, request, to_client):
-        self.held_writes += 1
-        await self.claim_writes.passed()
-        reader, writer = await asyncio.open_connection("127.0.0.1", self._port, ssl=self._tls)
-        writer.write(request.replace(b"\r\n", b"\r\nConnection: close\r\n", 1))
-        answer = await reader.read()
-        writer.close()
-        self.answers.append(int(answer.split(maxsplit=2)[1]))
-        self.held_writes -= 1
-        if not to_client.is_closing():
-            to_client.write(answer)
 
 
 @pytest.fixture(scope="module")
 def routes(module_sandbox):
     with Network() as network:
-        yield {name: ClaimRoute(network, module_sandbox) for name in ("a", "b")}
+        yield {name: Route(network, module_sandbox) for name in ("a", "b")}
         module_sandbox.stop_schedulers()
 
 
@@ -131,9 +94,9 @@ def test_a_write_that_lands_after_a_takeover_gives_no_device_out_twice(scene, ro
     scene.given(node("n1"), device_class(), offer("n1", "only"))
     scene.given(claim("first"), claim("rival"))
     route.claim_writes.close()
-    route.answers.clear()
+    route.claim_statuses.clear()
     scene.submit(user("first"))
-    scene.until(lambda: route.held_writes, "the allocation to be sent")
+    scene.until(lambda: route.claims_in_flight, "the allocation to be sent")
     assert scene.sandbox.commit_log()["format"] == 2
     scene.api.delete("Pod", "first")  # so that only the claim's own intent holds the device
     scene.submit(user("rival"))
@@ -145,10 +108,10 @@ def test_a_write_that_lands_after_a_takeover_gives_no_device_out_twice(scene, ro
     leader.kill()
     assert scene.bound("rival") == "n1"
     route.claim_writes.open()
-    scene.until(lambda: route.answers, "the late write to be answered")
+    scene.until(lambda: route.claim_statuses, "the late write to be answered")
     leader.restart()
     assert [allocated(stored(scene, name)) for name in ("first", "rival")] == [[], ["n1/only"]]
-    assert route.answers == [409]
+    assert route.claim_statuses == {409: 1}
 
 
 def test_a_role_from_before_devices_gets_a_warning_and_schedules_other_pods(scene):

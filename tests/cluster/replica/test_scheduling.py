@@ -112,7 +112,7 @@ def test_leadership_passes_on_request_on_sigterm_and_on_sigkill(sandbox, api):
     ("metadata", "reason"),
     [
         ({}, "belongs to another program"),
-        ({"annotations": {"berth/commit-log": '{"format":2}'}}, "from a newer Berth"),
+        ({"annotations": {"berth/commit-log": '{"format":99}'}}, "from a newer Berth"),
     ],
 )
 def test_a_lease_that_is_not_ours_to_read_is_left_alone(sandbox, api, metadata, reason):
