@@ -18,8 +18,9 @@ install: .venv/installed
 demo: install
 	$(BIN)/berth demo
 
+# Each process has servers of its own, and a file's tests share replicas.
 test: install
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 # Needs Docker, or root and podman.
 test-containers: install

@@ -1,5 +1,7 @@
 """Fixtures on real servers. One API server and one Redis serve the whole run."""
 
+import logging
+
 import pytest
 
 from cluster.lab.sandbox import Sandbox, binaries
@@ -15,6 +17,14 @@ def pytest_addoption(parser):
         dest="kubernetes_version",
         help=f"run the shared API server at {binaries.PREVIOUS_KUBERNETES}",
     )
+
+
+@pytest.fixture(autouse=True)
+def restore_logging(monkeypatch):
+    """A command that runs in this process configures logging, for a stream that then closes."""
+    monkeypatch.setattr(logging.root, "handlers", list(logging.root.handlers))
+    yield
+    logging.getLogger("berth").setLevel(logging.NOTSET)
 
 
 @pytest.fixture(scope="session")

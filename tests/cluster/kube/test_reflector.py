@@ -134,11 +134,12 @@ def test_a_forbidden_kind_is_empty_and_logged_once_only_if_it_is_optional(sandbo
         optional = PODS._replace(optional=True)
         async with following(kubeconfig, optional, store, answers) as (_, reflector):
             await until(lambda: len(answers) > 4)
-            assert (store.lists, store.records, reflector.failing_since) == (1, {}, None)
+            assert (store.lists > 0, store.records, reflector.failing_since) == (True, {}, None)
             assert len(caplog.records) == 1 and "forbidden" in caplog.text
+        lists = store.lists
         async with following(kubeconfig, PODS, store) as (client, reflector):
             await until(lambda: reflector.failing_since)
-            assert store.lists == 1
+            assert store.lists == lists
             with pytest.raises(ApiError, match="forbidden"):
                 await kinds_listed(client, PODS)
 

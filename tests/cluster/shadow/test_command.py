@@ -81,7 +81,7 @@ def test_it_finds_the_differences_from_a_packing_profile(sandbox, reader, tmp_pa
 
 
 def test_missing_rights_are_named(sandbox, tmp_path):
-    sandbox.api.create({"kind": "ServiceAccount", "metadata": {"name": "nobody"}})
-    kubeconfig = sandbox.write_kubeconfig("nobody", sandbox.service_account_token("nobody"))
+    sandbox.api.create({"kind": "ServiceAccount", "metadata": {"name": "no-rights"}})
+    kubeconfig = sandbox.write_kubeconfig("nobody", sandbox.service_account_token("no-rights"))
     done = sandbox.berth("shadow", f"--kubeconfig={kubeconfig}", "--seconds=1")
     assert (done.returncode, "cannot list resource" in done.stderr) == (1, True)

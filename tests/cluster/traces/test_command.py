@@ -32,11 +32,12 @@ def jaeger(shared_redis):
         for name, value in jaeger.exporter_variables.items():
             patch.setenv(name, value)
         tracing = Tracing("berth-scheduler", "replica", dropped=None)
-    began = int(time.time()) - 1000
+    # Jaeger 1 orders traces by whichever span it stored first, so they must not overlap.
+    began = int(time.time()) - 7000
     for n in range(1, 201):
         pod = objects.pod(f"p{n}" if n < 200 else "[bold]\x1b[2J")
         pod["metadata"]["uid"] = str(n)
-        pod_trace, start = PodTrace(tracing, parse("Pod", pod)), began + n
+        pod_trace, start = PodTrace(tracing, parse("Pod", pod)), began + 30 * n
         pod_trace.span("activeQ", start, start + n / 10)
         pod_trace.span("bind", start + n / 10, start + n / 10 + 0.5)
         pod_trace.finish(start, start + n / 10 + 0.5, {"berth.result": "bound"})
