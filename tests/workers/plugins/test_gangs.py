@@ -5,6 +5,7 @@ import random
 import pytest
 
 from cluster.lab.sandbox.objects import node, pod, pod_anti_affinity
+from tests.support.devices import device_class, offer
 from tests.workers.engine.scene import edit, on, record, terminating, thing
 from tests.workers.plugins.gangs import (
     LABEL,
@@ -324,3 +325,11 @@ def test_no_gang_is_ever_partly_placed_or_partly_evicted(seed):
             bound = sum(bool(p.node_name) and p.labels[LABEL] == each for p in pods)
             assert bound == 0 or bound >= least
         assert all(info.requested.get("cpu", 0) <= 4000 for info in scene.engine.state.table.infos)
+
+
+def test_a_rack_has_room_for_as_many_members_as_its_devices_serve():
+    gpu = "example.com/gpu"
+    devices = [device_class(extendedResourceName=gpu), offer("n0", "a", "b")]
+    scene = Gangs(*nodes(1, rack="r"), *devices, group("g", 2))
+    gang = members("g", 2, cpu=1, annotations={REQUIRED: "rack"}, resources={gpu: 1})
+    assert scene.bound(*gang) == {"g0": "n0", "g1": "n0"}

@@ -132,8 +132,9 @@ def _room(pod: Pod, trial: GroupTrial, domains: Domains) -> Ints:
     table, rows = trial.cluster.table, trial.feasible(pod)
     copies = free_in(table, rows, "pods")
     for resource, amount in pod.spec.requests.resources:
-        copies = np.minimum(copies, free_in(table, rows, resource) // amount)
-    # A feasible node takes one at least, even of a resource that the profile ignores.
+        fitting = free_in(table, rows, resource) // amount
+        # If a feasible node lacks the resource, its devices serve it, or the profile ignores it.
+        copies = np.where(fitting > 0, np.minimum(copies, fitting), copies)
     counts = np.bincount(domains.codes.take(rows), np.maximum(copies, 1), domains.size)
     return counts.astype(np.int64)
 

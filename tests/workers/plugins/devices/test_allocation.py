@@ -169,6 +169,18 @@ def test_a_faulty_selector_counts_only_on_a_node_that_is_otherwise_fit():
     assert scene.one(user("c")).node == "n1"
 
 
+def test_a_faulty_selector_of_all_counts_though_an_earlier_request_fails():
+    scene = Devices(offer("n1", "bare"))
+    failed = scene.ask(wanting("false"), wanting("$.gb > 1", **ALL))
+    assert isinstance(failed, Failed)
+    assert "no such key: gb" in failed.message
+
+
+def test_a_faulty_selector_is_not_run_on_a_device_that_the_pod_has_taken():
+    scene = Devices(offer("n1", "bare", device("large", gb=80)))
+    assert isinstance(scene.ask(wanting(), wanting("$.gb > 1")), Placed)
+
+
 def test_the_search_is_bounded():
     gpus = offer("n1", *(device(f"d{i}", numa=i % 15) for i in range(60)))
     scene = Devices(gpus, profile=profile({"DynamicResources": {"filterTimeout": "1s"}}))
