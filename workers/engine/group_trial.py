@@ -52,6 +52,8 @@ class Trial:
         self.decisions: dict[str, Placed] = {}
         self.refusals: dict[str, Unschedulable | Failed] = {}
         """The latest for each member that has not fitted."""
+        self.fit_nowhere: set[str] = set()
+        """The members that every node's own filters refused, with none of the others placed."""
         self.rejection: PodRejection | None = None
         self.question: Question | None = None
         """The group would fit, if extenders agree. This is about the first member in doubt."""
@@ -136,10 +138,14 @@ class Trial:
         question, last = (self._class_of[pod.uid], self.cluster.version), self._last_refused
         if last and last.question == question and last.within is within:
             self.refusals[pod.uid] = structs.replace(last.refusal, pod=pod)
+            if last.refusal.pod.uid in self.fit_nowhere:
+                self.fit_nowhere.add(pod.uid)
             return False
         decision = self._decide(pod, Terms(post_filter=False, within=within))
         if isinstance(decision, Unschedulable) and EXTENDER not in decision.plugins:
             self._last_refused = _Refused(question, within, decision)
+            if within is None and not (self._moves or decision.cluster_wide or decision.rejection):
+                self.fit_nowhere.add(pod.uid)
         return isinstance(decision, Placed)
 
     def make_room(self, pod: Pod, rest: Sequence[Pod], within: Mask | None = None) -> bool:

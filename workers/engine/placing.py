@@ -119,6 +119,12 @@ class Placer:
         terms = GroupTerms(planned.step.name, group.name, group.timeout, group.roll_back)
         decisions: list[Decision] = []
         victims = tuple(outcome.victims) if outcome else ()
+        # Then nothing that helps only the others can help the group.
+        blocked = (
+            outcome is not None
+            and not outcome.nominations
+            and len(members) - len(trial.fit_nowhere) < group.minimum <= len(members)
+        )
         for pod, cls in zip(members, self._batch.class_of[turn:], strict=False):
             decision: Decision | None = trial.decisions.get(pod.uid) or trial.refusals.get(pod.uid)
             if isinstance(decision, Placed):
@@ -130,6 +136,8 @@ class Placer:
                 decision = self._refusal(pod, planned, trial, outcome, terms)
                 self._nominate(decision, _node_for(pod, outcome), victims)
                 self._parked.park(decision, cls, planned.step)
+                if blocked and pod.uid not in trial.fit_nowhere:
+                    self._parked.leave_to_its_group(pod.uid)
             decisions.append(decision)
         return decisions
 

@@ -46,6 +46,7 @@ class UnschedulablePods(Listener):
         self._class_of: dict[str, ParkedClass] = {}
         self._grouped: dict[str, tuple[Step[Group], Hashable]] = {}
         """For members of groups: their plugin, and its token for their group."""
+        self._left_to_group: set[str] = set()
         self._due: dict[str, None] = {}
         """UIDs to wake."""
         self._nominees_due: dict[str, None] = {}
@@ -88,6 +89,7 @@ class UnschedulablePods(Listener):
         if parked := self._class_of.pop(uid, None):
             self._due.pop(uid, None)
             self._grouped.pop(uid, None)
+            self._left_to_group.discard(uid)
             self._woken_by_any.pop(uid, None)
             namespace = parked.pods.pop(uid).namespace
             if not parked.pods:
@@ -98,6 +100,10 @@ class UnschedulablePods(Listener):
     def wake(self, uid: str) -> None:
         if uid in self._class_of:
             self._due[uid] = None
+
+    def leave_to_its_group(self, uid: str) -> None:
+        """No hint wakes the pod. The member that its group waits for will bring it along."""
+        self._left_to_group.add(uid)
 
     def wake_on_any_event(self, uid: str, *, since: int) -> None:
         if uid in self._class_of:
@@ -247,6 +253,8 @@ class UnschedulablePods(Listener):
             self._wake_all(parked)
         elif hint is QueueingHint.QUEUE_TO_EVICT:
             for uid, pod in parked.pods.items():
+                if uid in self._left_to_group:
+                    continue
                 if not nominations.awaits_victims(pod, nominations.node_of.get(uid, "")):
                     self.wake(uid)
         elif everywhere:
@@ -268,7 +276,7 @@ class UnschedulablePods(Listener):
             return self._state.cluster.version_of(None)
 
     def _wake_all(self, parked: ParkedClass) -> None:
-        self._due.update(dict.fromkeys(parked.pods))
+        self._due.update({uid: None for uid in parked.pods if uid not in self._left_to_group})
 
     def _check_nominee(self, uid: str) -> None:
         if (parked := self._class_of.get(uid)) and uid in self._state.nominations.node_of:

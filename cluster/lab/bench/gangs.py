@@ -61,7 +61,7 @@ def _beside_stuck_gangs(plain: Workload) -> Workload:
         setup += [gangs.pod_group(name, _SIZE)]
         setup += [gangs.member(f"{name}-large", name, workloads.NODE_CPU + 1)]
         setup += [gangs.member(f"{name}-{member}", name) for member in range(_SIZE - 1)]
-    return replace(plain, setup=setup)
+    return replace(plain, setup=setup, stuck=sum(each["kind"] == "Pod" for each in setup))
 
 
 def _run_pair(pair: list[tuple[Row, Workload]], images: Images, settings: Settings) -> None:

@@ -152,6 +152,10 @@ class TimedRun:
             self.sandbox.api.create_many(workload.arrivals)
         else:
             yield from self._wait_for_a_bind()
+            deadline = self._clock.now() + _STALL
+            while audit.progress().unschedulable < workload.stuck and self._clock.now() < deadline:
+                yield _POLL
+                synced_at = self._clock.now()
             spent, bound = self._cpu(), audit.progress().bound
             opens = max(synced_at, min(self._bind_times(), default=self._clock.now()))
         done = yield from self._until_done(opens, advance)

@@ -23,6 +23,7 @@ class Workload:
     setup: list[Object] = field(default_factory=list)  # created before the backlog
     arrivals: list[Object] = field(default_factory=list)  # created once the scheduler is up
     churn: bool = False
+    stuck: int = 0  # timing begins once this many pods are marked Unschedulable
 
     @property
     def pending(self) -> int:

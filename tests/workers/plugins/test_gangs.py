@@ -329,7 +329,20 @@ def test_no_gang_is_ever_partly_placed_or_partly_evicted(seed):
 
 def test_a_rack_has_room_for_as_many_members_as_its_devices_serve():
     gpu = "example.com/gpu"
-    devices = [device_class(extendedResourceName=gpu), offer("n0", "a", "b")]
-    scene = Gangs(*nodes(1, rack="r"), *devices, group("g", 2))
+    devices = [device_class(extendedResourceName=gpu), offer("m0", "a"), offer("n0", "a", "b")]
+    scene = Gangs(*nodes(1, "m", rack="a"), *nodes(1, rack="b"), *devices, group("g", 2))
     gang = members("g", 2, cpu=1, annotations={REQUIRED: "rack"}, resources={gpu: 1})
     assert scene.bound(*gang) == {"g0": "n0", "g1": "n0"}
+
+
+def test_a_gang_is_not_woken_by_room_that_helps_only_the_members_that_fit():
+    small, large = members("g", 2, cpu=1), members("g", 3, cpu=8, first=2)
+    other = on("n0", "other", 1)
+    scene = Gangs(*nodes(2), other, group("g", 3))
+    assert scene.bound(*small, *large) == {}
+    scene.woken()
+    scene.delete(other)
+    assert scene.woken() == []
+    scene.add(node("big", 8))
+    assert scene.woken() == ["g2"]
+    assert len(scene.bound(*large)) == 3
