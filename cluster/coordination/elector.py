@@ -33,7 +33,8 @@ class Elector(threading.Thread):
         self._election = Election(self._lock, candidate, ttl, time.monotonic)
         self._unfit = unfit
         self._on_change = on_change
-        self._resignations: queue.SimpleQueue[tuple[str | None, str]] = queue.SimpleQueue()
+        # Not a SimpleQueue: it waits for ever if a signal comes past its timeout, after a pause.
+        self._resignations: queue.Queue[tuple[str | None, str]] = queue.Queue()
         self._stopping = False
 
     @property

@@ -1,0 +1,36 @@
+"""The election's thread, in a process of its own on a real Redis."""
+
+import sys
+import time
+
+from cluster.lab.sandbox.waiting import wait_until
+
+BUSY_LEADER = """
+import sys, time
+from cluster.coordination.elector import Elector
+from workers.keys import Keys
+from workers.outage import Outage
+from workers.redis_address import RedisAddress
+from workers.time_limit import time_limit
+
+Elector(
+    address=RedisAddress.parse(sys.argv[1]), keys=Keys("berth"), replica_id="r", ttl=4,
+    outage=Outage("Redis"), unfit=lambda: None, on_change=print,
+).start()
+with time_limit(600):
+    time.sleep(600)
+"""
+
+
+def test_a_leader_that_is_paused_while_it_decides_goes_on_renewing(redis_sandbox):
+    """The time limit's signal is then pending when the process wakes, for any thread to take."""
+    redis, lock = redis_sandbox.redis_servers.client(), redis_sandbox.key("lock")
+    leader = redis_sandbox.spawn("r", [sys.executable, "-c", BUSY_LEADER, redis_sandbox.redis_url])
+    wait_until(lambda: redis.exists(lock), "the lock to be taken")
+    for _ in range(30):
+        leader.freeze()
+        time.sleep(0.06)
+        leader.thaw()
+        time.sleep(0.02)
+    expiry = redis.pexpiretime(lock)
+    wait_until(lambda: redis.pexpiretime(lock) > expiry, "a renewal", timeout=15)
