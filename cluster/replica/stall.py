@@ -74,7 +74,7 @@ class StallDetector:
     def _pods_wait_for(self, term: Term) -> bool:
         if self._api.stale_watches.get("Pod") or term.writing_since:
             return True  # it sees no new pods meanwhile, so it has to assume so
-        if term.outcomes.window.deferred or term.outcomes.slow_lane.pods:
+        if term.outcomes.count_deferred():
             return True
         pending, depths = self._services.cache.pending, term.queues.depths
         not_resting = len(pending) - depths.backoff - depths.unschedulable

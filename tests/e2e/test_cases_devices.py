@@ -2,20 +2,14 @@
 
 import pytest
 
-from cluster.lab.chaos.proxy import Network
 from cluster.lab.sandbox.objects import HOSTNAME, node, pod
 from tests.deploy.chart import of_kind, render
-from tests.e2e.route import Route
+from tests.e2e.pair import routes
 from tests.support.devices import allocated, claim, device, device_class, offer, user, wanting
 
+__all__ = ["routes"]
+
 FINALIZER = "resource.kubernetes.io/delete-protection"
-
-
-@pytest.fixture(scope="module")
-def routes(module_sandbox):
-    with Network() as network:
-        yield {name: Route(network, module_sandbox) for name in ("a", "b")}
-        module_sandbox.stop_schedulers()
 
 
 @pytest.fixture(scope="module")

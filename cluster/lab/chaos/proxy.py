@@ -97,7 +97,7 @@ class Gate:
             await self._opened.wait()
 
 
-async def _until_one_ends(*directions: Coroutine[Any, Any, None]) -> None:
+async def until_one_ends(*directions: Coroutine[Any, Any, None]) -> None:
     tasks = [asyncio.create_task(direction) for direction in directions]
     try:
         await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -117,7 +117,7 @@ class Service:
     async def _serve(self, from_client: Reader, to_client: Writer) -> None:
         from_server, to_server = await asyncio.open_connection(HOST, self.target)
         with contextlib.closing(to_server):
-            await _until_one_ends(_copy(from_client, to_server), _copy(from_server, to_client))
+            await until_one_ends(_copy(from_client, to_server), _copy(from_server, to_client))
 
 
 async def _copy(source: Reader, sink: Writer) -> None:
@@ -159,7 +159,7 @@ class RedisRoute:
             edit = self._rewrite_ports if is_sentinel else bytes
             from_server, to_server = await asyncio.open_connection(HOST, target)
             with contextlib.closing(to_server):
-                await _until_one_ends(
+                await until_one_ends(
                     self._relay(from_client, to_server, bytes),
                     self._relay(from_server, to_client, edit),
                 )
@@ -218,7 +218,7 @@ class ApiRoute:
         from_server, to_server = await asyncio.open_connection(HOST, self._port, ssl=self._tls)
         exchange = _Exchange()
         with contextlib.closing(to_server):
-            await _until_one_ends(
+            await until_one_ends(
                 self._requests(from_client, to_client, to_server, exchange),
                 self._answers(from_server, to_client, exchange),
             )

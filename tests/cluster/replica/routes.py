@@ -5,6 +5,7 @@ import contextlib
 import re
 import time
 
+from cluster.lab.chaos.proxy import until_one_ends
 from cluster.lab.sandbox.processes import HOST
 
 _LENGTH = re.compile(rb"\r\ncontent-length: *(\d+)", re.IGNORECASE)
@@ -17,16 +18,6 @@ async def _relay(source, sink, is_held=lambda data: False):
             await asyncio.sleep(0.02)
         sink.write(data)
         await sink.drain()
-
-
-async def _either(*directions):
-    tasks = [asyncio.create_task(direction) for direction in directions]
-    try:
-        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
 
 
 class SlowApi:
@@ -69,7 +60,7 @@ class SlowApi:
             return self.binds_unseen and is_pod_watch and b'"nodeName"' in data
 
         with contextlib.closing(to_server):
-            await _either(requests(), _relay(from_server, to_client, is_held))
+            await until_one_ends(requests(), _relay(from_server, to_client, is_held))
 
     def _delay(self, request):
         if self.holds_binds and b"/binding" in request:
@@ -87,4 +78,4 @@ class OneAddress:
     async def _serve(self, from_client, to_client):
         from_server, to_server = await asyncio.open_connection(HOST, self.port)
         with contextlib.closing(to_server):
-            await _either(_relay(from_client, to_server), _relay(from_server, to_client))
+            await until_one_ends(_relay(from_client, to_server), _relay(from_server, to_client))
