@@ -16,6 +16,11 @@ def selectors(*expressions):
     return [{"cel": {"expression": text.replace("$", own)}} for text in expressions]
 
 
+def growing(step, last):
+    """A short selector that the API server accepts, in which `a` grows by `step` 20 times."""
+    return "cel.bind(a, [1], " + f"cel.bind(a, {step}, " * 20 + last + ")" * 21
+
+
 def device_class(name="gpu", **spec):
     spec.setdefault("selectors", selectors(f'device.driver == "{DRIVER}"'))
     return _thing("DeviceClass", name, spec)

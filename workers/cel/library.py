@@ -2,18 +2,20 @@
 
 The runtime has no values of our own types. Quantities and versions travel as tagged bytes in a
 canonical form, so that `==` compares them by value. URLs, addresses and networks travel as the
-bytes of their text, so that `string()` gives it back.
+bytes of their text, so that `string()` gives it back, and formats as the bytes of their name.
 """
 
 import ipaddress
 import re
-from collections.abc import Callable
-from itertools import pairwise
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import islice, pairwise
 from typing import Any, NamedTuple
-from urllib.parse import SplitResult, parse_qs, quote, urlsplit
 
 import re2
 
+from workers.cel import urls
+from workers.cel.formats import FORMATS, format_errors
 from workers.model.quantity import NANO, parse_quantity
 
 _QUANTITY, _VERSION = b"quantity ", b"semver "
@@ -23,7 +25,10 @@ _SEMVER = re.compile(
     rf"({_NUMBER})\.({_NUMBER})\.({_NUMBER})(?:-({_IDENTIFIER}(?:\.{_IDENTIFIER})*))?"
     r"(?:\+[0-9A-Za-z-]+(?:\.[0-9A-Za-z-]+)*)?"
 )
-_LOOSE_SEMVER = re.compile(r"v?([0-9]+)(?:\.([0-9]+))?(?:\.([0-9]+)([-+].*)?)?")
+_LOOSE_SEMVER = re.compile(r"v?([0-9]+)(?:\.([0-9]+)(?:\.([0-9]+)([-+].*)?)?)?")
+_NO_DIGITS = re.compile(r"[-+]?\.?(?:[KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]+)?")
+_QUIET = re2.Options()
+_QUIET.log_errors = False
 _Address = ipaddress.IPv4Address | ipaddress.IPv6Address
 _Network = ipaddress.IPv4Interface | ipaddress.IPv6Interface
 
@@ -33,6 +38,8 @@ def quantity_value(nanos: int) -> bytes:
 
 
 def _quantity(text: str) -> bytes:
+    if text and _NO_DIGITS.fullmatch(text):  # Kubernetes reads "Gi" as zero
+        return quantity_value(0)
     if text != text.strip():
         raise ValueError(f"{text!r} is not a quantity")
     return quantity_value(parse_quantity(text))
@@ -81,16 +88,6 @@ def _compare(left: bytes, right: bytes) -> int:
     return int(rank(left) > rank(right)) - int(rank(left) < rank(right))
 
 
-def _url(text: str) -> bytes:
-    if not (urlsplit(text).scheme or text.startswith("/")):
-        raise ValueError(f"{text!r} is neither an absolute URL nor an absolute path")
-    return text.encode()
-
-
-def _parts(url: bytes) -> SplitResult:
-    return urlsplit(url.decode())
-
-
 def _address(text: bytes | str) -> _Address:
     address = ipaddress.ip_address(text if isinstance(text, str) else text.decode())
     if isinstance(address, ipaddress.IPv6Address) and (address.ipv4_mapped or address.scope_id):
@@ -100,7 +97,9 @@ def _address(text: bytes | str) -> _Address:
 
 def _network(text: bytes | str) -> _Network:
     address, _, length = (text if isinstance(text, str) else text.decode()).partition("/")
-    return ipaddress.ip_interface(f"{_address(address)}/{int(length)}")
+    if not re.fullmatch(_NUMBER, length):
+        raise ValueError(f"{text!r} does not end in a prefix length")
+    return ipaddress.ip_interface(f"{_address(address)}/{length}")
 
 
 def _contains_network(outer: bytes, inner: bytes | str) -> bool:
@@ -121,17 +120,34 @@ def _is_global_unicast(text: bytes) -> bool:
     return not special and text != b"255.255.255.255"
 
 
+def _matches(text: str, pattern: str) -> Iterator[str]:
+    """Go leaves out an empty match that touches the one before it."""
+    end = -1
+    for match in re2.finditer(pattern, text, _QUIET):
+        if match.end() > end:
+            yield match.group()
+        end = match.end()
+
+
 def _find_all(text: str, pattern: str, limit: int = -1) -> list[str]:
-    found = [match.group() for match in re2.finditer(pattern, text)]
-    return found if limit < 0 else found[:limit]
+    return list(islice(_matches(text, pattern), limit if limit >= 0 else None))
 
 
 def _positions(items: list[Any], wanted: Any) -> list[int]:
-    return [position for position, item in enumerate(items) if item == wanted] or [-1]
+    def equal(item: Any) -> bool:
+        return item == wanted and isinstance(item, bool) == isinstance(wanted, bool)
+
+    return [position for position, item in enumerate(items) if equal(item)] or [-1]
 
 
-def _contains_all(items: list[Any], others: list[Any]) -> bool:
-    return all(other in items for other in others)
+def _includes(values: Any, wanted: Any) -> bool:
+    return _positions(values if isinstance(values, list) else [values], wanted) != [-1]
+
+
+def _merged(entries: dict[Any, Any], more: dict[Any, Any]) -> dict[Any, Any]:
+    if repeated := more.keys() & entries.keys():
+        raise ValueError(f"insert failed: key {repeated.pop()} already exists")
+    return entries | more
 
 
 def _succeeds(parse: Callable[..., Any]) -> Callable[..., bool]:
@@ -182,22 +198,15 @@ FUNCTIONS = (
     Function(".max", "list", "dyn", max),
     Function(".indexOf", "list dyn", "int", lambda items, item: _positions(items, item)[0]),
     Function(".lastIndexOf", "list dyn", "int", lambda items, item: _positions(items, item)[-1]),
-    Function("sets.contains", "list list", "bool", _contains_all),
-    Function("sets.intersects", "list list", "bool", lambda a, b: any(item in a for item in b)),
-    Function(
-        "sets.equivalent",
-        "list list",
-        "bool",
-        lambda a, b: _contains_all(a, b) and _contains_all(b, a),
-    ),
-    Function("url", "string", "bytes", _url),
-    Function("isURL", "string", "bool", _succeeds(_url)),
-    Function(".getScheme", "bytes", "string", lambda u: _parts(u).scheme),
-    Function(".getHost", "bytes", "string", lambda u: _parts(u).netloc.rpartition("@")[2]),
-    Function(".getHostname", "bytes", "string", lambda u: _parts(u).hostname or ""),
-    Function(".getPort", "bytes", "string", lambda u: str(_parts(u).port or "")),
-    Function(".getEscapedPath", "bytes", "string", lambda u: quote(_parts(u).path, "/%$&+,:;=@")),
-    Function(".getQuery", "bytes", "dyn", lambda u: parse_qs(_parts(u).query, True)),
+    Function(".includes", "dyn dyn", "bool", _includes),
+    Function("url", "string", "bytes", urls.url_value),
+    Function("isURL", "string", "bool", urls.is_url),
+    Function(".getScheme", "bytes", "string", urls.scheme),
+    Function(".getHost", "bytes", "string", urls.host),
+    Function(".getHostname", "bytes", "string", urls.hostname),
+    Function(".getPort", "bytes", "string", urls.port),
+    Function(".getEscapedPath", "bytes", "string", urls.escaped_path),
+    Function(".getQuery", "bytes", "dyn", urls.query),
     Function("ip", "string", "bytes", lambda text: str(_address(text)).encode()),
     Function("isIP", "string", "bool", _succeeds(_address)),
     Function("ip.isCanonical", "string", "bool", lambda text: str(_address(text)) == text),
@@ -214,4 +223,10 @@ FUNCTIONS = (
     Function(".ip", "bytes", "bytes", lambda n: str(_network(n).ip).encode()),
     Function(".masked", "bytes", "bytes", lambda n: str(_network(n).network).encode()),
     Function(".prefixLength", "bytes", "int", lambda n: _network(n).network.prefixlen),
+    *(Function(f"format.{name}", "", "bytes", partial(str.encode, name)) for name in FORMATS),
+    # Selectors reach the rest through `rewriting`.
+    Function("formatErrors", "bytes string", "list", format_errors),
+    Function("formatOrEmpty", "string", "bytes", lambda n: n.encode() if n in FORMATS else b""),
+    Function("mapInsert", "map map", "dyn", _merged),
+    Function("mapInsert", "map dyn dyn", "dyn", lambda m, key, value: m | {key: value}),
 )

@@ -1,0 +1,76 @@
+"""CEL's syntax tree. The runtime hands it over as bytes, and ships no classes to read them."""
+
+from collections.abc import Iterator
+from typing import Any, TypeAlias
+
+from google.protobuf import any_pb2, descriptor_pb2, descriptor_pool, message_factory
+
+Expr: TypeAlias = Any
+
+# From cel/expr/syntax.proto: number, name and type, with a star if repeated. Protobuf carries
+# along the fields that are not named here.
+_MESSAGES = {
+    "ParsedExpr": "2 expr Expr",
+    "Expr": "2 id int64, 3 constant Constant, 4 ident Ident, 5 select Select, 6 call Call,"
+    " 7 list List, 8 map Map, 9 loop Loop",
+    "Constant": "6 text string",
+    "Ident": "1 name string",
+    "Select": "1 operand Expr, 2 field string, 3 test_only bool",
+    "Call": "1 target Expr, 2 function string, 3 args *Expr",
+    "List": "1 elements *Expr",
+    "Map": "2 entries *Entry",
+    "Entry": "3 key Expr, 4 value Expr",
+    "Loop": "1 iter_var string, 8 iter_var2 string, 2 iter_range Expr, 3 accu_var string,"
+    " 4 accu_init Expr, 5 condition Expr, 6 step Expr, 7 result Expr",
+}
+_TYPE_URL = "type.googleapis.com/cel.expr.ParsedExpr"
+
+
+def _define_messages() -> Any:
+    file = descriptor_pb2.FileDescriptorProto(name="syntax.proto")
+    for message_name, fields in _MESSAGES.items():
+        message = file.message_type.add(name=message_name)
+        for number, name, declared in map(str.split, fields.split(",")):
+            field = message.field.add(name=name, number=int(number))
+            kind = declared.removeprefix("*")
+            field.label = field.LABEL_OPTIONAL if kind == declared else field.LABEL_REPEATED
+            if kind in _MESSAGES:
+                field.type_name = kind
+            else:
+                field.type = field.Type.Value(f"TYPE_{kind.upper()}")
+    pool = descriptor_pool.DescriptorPool()
+    pool.Add(file)
+    return message_factory.GetMessageClass(pool.FindMessageTypeByName("ParsedExpr"))
+
+
+_ParsedExpr = _define_messages()
+
+
+def decode(serialized: bytes) -> Expr:
+    return _ParsedExpr.FromString(any_pb2.Any.FromString(serialized).value).expr
+
+
+def encode(tree: Expr) -> bytes:
+    for number, node in enumerate(walk(tree), start=1):
+        node.id = number
+    parsed = _ParsedExpr(expr=tree).SerializeToString()
+    return bytes(any_pb2.Any(type_url=_TYPE_URL, value=parsed).SerializeToString())
+
+
+def string(text: str) -> Expr:
+    node = _ParsedExpr().expr
+    node.constant.text = text
+    return node
+
+
+def children(node: Expr) -> Iterator[Expr]:
+    for field, value in node.ListFields():
+        if field.message_type:
+            for part in value if field.is_repeated else [value]:
+                yield from [part] if field.message_type.name == "Expr" else children(part)
+
+
+def walk(node: Expr) -> Iterator[Expr]:
+    yield node
+    for child in children(node):
+        yield from walk(child)
