@@ -16,6 +16,8 @@ class Extender:
         extender = self
 
         class Handler(BaseHTTPRequestHandler):
+            disable_nagle_algorithm = True
+
             def do_POST(self):
                 request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
                 extender.requests.append((self.path, request))

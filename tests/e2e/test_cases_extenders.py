@@ -12,10 +12,13 @@ import pytest
 
 from cluster.lab.sandbox.credentials import Credentials
 from cluster.lab.sandbox.gangs import member, pod_group
-from cluster.lab.sandbox.objects import node, pod
+from cluster.lab.sandbox.objects import HOSTNAME, node, pod
+from tests.e2e import storage
 from tests.e2e.extender import Extender, bind, needing
 from tests.e2e.scene import PROMPTLY, priority_classes
-from tests.reference.objects import condition, name
+from tests.reference.objects import annotations, condition, dig, name
+from tests.reference.volumes import SELECTED_NODE
+from tests.support import devices
 
 SHARE, WHOLE, OPTIONAL = "example.com/share", "example.com/whole", "example.com/optional"
 
@@ -114,6 +117,12 @@ def spare_n2(request):
         for node, victims in request["NodeNameToVictims"].items()
     }
     return {"NodeNameToMetaVictims": {n: v for n, v in proposed.items() if n != "n2"}}
+
+
+def claim_status(scene):
+    """The devices of the claim "c", and the pods that it is reserved for."""
+    claim = scene.api.get("ResourceClaim", "c")
+    return devices.allocated(claim), [each["name"] for each in dig(claim, "status.reservedFor", [])]
 
 
 @pytest.fixture
@@ -272,6 +281,43 @@ def test_a_refused_bind_frees_its_room(scene, sharing):
     assert scene.bound("second") == "n1"
 
 
+def test_the_bind_comes_after_the_claim_and_the_volume(scene, sharing):
+    def note_and_bind(request):
+        volume_claim = scene.api.get("PersistentVolumeClaim", "data")
+        found.append((claim_status(scene), volume_claim["spec"].get("volumeName")))
+        return bind(scene.api, request)
+
+    def selected_node():
+        return annotations(scene.api.get("PersistentVolumeClaim", "data")).get(SELECTED_NODE)
+
+    found = []
+    sharing.verbs["/bind"] = note_and_bind
+    scene.given(node("n1"), node("n2"), node("n3"), storage.storage_class(), storage.claim("data"))
+    scene.given(devices.device_class(), devices.offer("n1", "a"), devices.offer("n2", "a"))
+    scene.given(devices.claim("c"))
+    scene.submit(devices.user("p", "c", resources={SHARE: 1}, volumes=storage.mounts("data")))
+    assert scene.until(selected_node, "a node to be selected for the volume") == "n2"
+    scene.given(storage.bound_pair("data", node="n2")[0])
+    storage.complete_binding(scene.api, "data", "data")
+    assert scene.bound("p") == "n2"
+    assert found == [((["n2/a"], ["p"]), "data")]
+    assert [names(request) for request in sharing.asked("/filter")] == [["n1", "n2"]]
+
+
+def test_unanswered_binds_delay_no_other_pod(scene, sharing):
+    release, count = threading.Event(), 140
+    sharing.verbs["/filter"] = lambda request: {"NodeNames": request["NodeNames"]}
+    sharing.verbs["/bind"] = lambda request: release.wait(PROMPTLY) and bind(scene.api, request)
+    scene.given(node("n1", 100), node("n2", 100))
+    scene.api.create_many(needing(f"s{i}", [SHARE]) for i in range(count))
+    scene.until(lambda: len(sharing.asked("/bind")) == 128, "the most binds that may be open")
+    scene.submit(pod("plain"))
+    scene.bound("plain")
+    assert len(sharing.asked("/bind")) == 128
+    release.set()
+    assert all(scene.bound(f"s{i}") for i in range(count))
+
+
 def test_a_bind_in_doubt_keeps_its_room_through_a_takeover_and_refusals(scene, sharing):
     """The first call changes the pod, hangs, and binds only after its leader has gone."""
     release = threading.Event()
@@ -284,16 +330,19 @@ def test_a_bind_in_doubt_keeps_its_room_through_a_takeover_and_refusals(scene, s
 
     log = scene.sandbox.commit_log
     sharing.verbs["/bind"] = late_bind
-    scene.given(node("n1", 1))
-    scene.submit(needing("first", [SHARE]))
+    scene.given(node("n1", 1), devices.device_class(), devices.offer("all", "a", allNodes=True))
+    scene.given(devices.claim("c"))
+    scene.submit(devices.user("first", "c", cpu=1, resources={SHARE: 1}))
     scene.until(lambda: scene.pod("first")["metadata"].get("labels"), "the pod to be changed")
+    scene.given(node("n2", 8))  # which both the plugins and the extender would prefer
     assert (log()["format"], log()["delegated"]) == (2, [scene.pod("first")["metadata"]["uid"]])
     leader = scene.sandbox.wait_leader()
     leader.kill()
     scene.sandbox.wait_leader(other_than=leader)
     scene.until(lambda: len(sharing.asked("/bind")) > 2, "two more binds, both refused")
-    scene.submit(pod("second", 1))
+    scene.submit(pod("second", 1, nodeSelector={HOSTNAME: "n1"}))
     scene.pending("second", "Insufficient cpu")
+    assert claim_status(scene) == (["all/a"], ["first"])
     release.set()
     assert scene.bound("first") == "n1"
     scene.until(lambda: log()["format"] == 1, "the Lease to return to format 1")
