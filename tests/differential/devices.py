@@ -40,7 +40,6 @@ CONFIG = {
 }
 _RESERVED = "reserved"  # logged for each claim, once its status is written
 _ERROR = re.compile(r'^running (Filter plugin "\w+"|"\w+" filter plugin): ')
-_DRIVER_OF = {"large": devices.DRIVER}  # other classes are named after theirs
 _STILL = " still not schedulable,"
 _PANIC = re.compile(r"^(panic|fatal error): .*", re.MULTILINE)
 
@@ -193,16 +192,11 @@ class DeviceComparison:
 
 
 def _by_claims(specs):
-    """These excuse any difference, so they are kept to rare combinations."""
+    """This excuses any difference, so it is kept to one rare combination."""
     requests = [request for spec in specs for request in spec["requests"]]
     later = [option for request in requests for option in request.get("firstAvailable", [])[1:]]
     if any(option["allocationMode"] == "All" for option in later):
         return "1.34 miscounts All in a subrequest that is not the first"
-    options = [each for r in requests for each in r.get("firstAvailable") or [r["exactly"]]]
-    drivers = [_DRIVER_OF.get(each["deviceClassName"], each["deviceClassName"]) for each in options]
-    for option, driver in zip(options, drivers, strict=True):
-        if option.get("adminAccess") and drivers.count(driver) > 1:
-            return "admin access occupies nothing, even for the same pod's other requests"
     return None
 
 

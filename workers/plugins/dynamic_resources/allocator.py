@@ -149,14 +149,20 @@ class Allocator:
     def _raise_if_faulty(self, claim: int, request: Request, candidate: Candidate) -> None:
         if not (candidate.miss and candidate.miss.error):
             return
-        chosen = self._by_device.get(candidate.device.id, ())
-        if not request.admin_access and any(each.candidate.share is None for each in chosen):
-            return  # as one that is taken, it is passed over
+        if self._is_taken(candidate.device.id, claim, request):
+            return  # it is passed over
         position, error = candidate.miss
         in_class = len(self._class_of(request).selectors)
         if position < in_class:
             raise AllocationError(f"class {request.device_class}: selector #{position}: {error}")
         raise AllocationError(f"selector #{position - in_class}: {error}", claim)
+
+    def _is_taken(self, device: DeviceId, claim: int, request: Request) -> bool:
+        """By an earlier choice. Admin access is kept only from what its own claim has taken."""
+        return any(
+            other.candidate.share is None and (other.claim == claim or not request.admin_access)
+            for other in self._by_device.get(device, ())
+        )
 
     def _class_of(self, request: Request) -> DeviceClass:
         device_class = self._index.device_class(request.device_class)
@@ -170,13 +176,14 @@ class Allocator:
 
     def _has_room(self, choice: Choice) -> bool:
         device, pool, _, share, _ = choice.candidate
-        others = self._by_device.get(device.id, ())
-        if choice.request.admin_access:
-            return not any(other.claim == choice.claim for other in others)
-        if others:
-            shares = [other.candidate.share for other in others]
-            if not fits(device, [*self._index.shares_of(device.id), *shares, share]):
-                return False
+        if others := self._by_device.get(device.id):
+            if share is None:
+                if self._is_taken(device.id, choice.claim, choice.request):
+                    return False
+            else:
+                shares = [other.candidate.share for other in others]
+                if not fits(device, [*self._index.shares_of(device.id), *shares, share]):
+                    return False
         if not (draws := self._new_draws(choice)):
             return True
         held = self._index.drawn_from(pool)
@@ -205,9 +212,8 @@ class Allocator:
     def _new_draws(self, choice: Choice) -> dict[CounterId, int] | None:
         """A device draws on its counters once, however many share it."""
         id = choice.candidate.device.id
-        if choice.request.admin_access or id in self._index.holders:
-            return None
-        if any(not other.request.admin_access for other in self._by_device.get(id, ())):
+        in_use = id in self._index.holders or self._by_device.get(id)
+        if in_use and choice.candidate.share is not None:
             return None
         return choice.candidate.pool.draws.get(id)
 

@@ -59,8 +59,7 @@ def _judge(request: Request, device: Device, pool: Pool, index: Devices) -> Cand
             share = None
     if device.taints and untolerated(request, device):
         return Candidate(device, pool, Refusal.TAINTED)
-    refusal = None if request.admin_access else unavailable(device, pool, share, index)
-    return Candidate(device, pool, refusal, share)
+    return Candidate(device, pool, _unavailable(request, device, pool, share, index), share)
 
 
 def _consumption(request: Request, device: Device) -> Amounts | None:
@@ -88,14 +87,16 @@ def untolerated(request: Request, device: Device) -> list[str]:
     ]
 
 
-def unavailable(
-    device: Device, pool: Pool, share: Amounts | None, index: Devices
+def _unavailable(
+    request: Request, device: Device, pool: Pool, share: Amounts | None, index: Devices
 ) -> Refusal | None:
+    """Admin access may take a device that is held, but needs its capacity and counters free."""
     if device.id in index.holders:
         held = index.shares_of(device.id)
-        if share is None or None in held:
+        if share is not None and None not in held:
+            return None if fits(device, [*held, share]) else Refusal.NO_CAPACITY
+        if not request.admin_access:
             return Refusal.HELD
-        return None if fits(device, [*held, share]) else Refusal.NO_CAPACITY
     if draws := pool.draws.get(device.id):
         drawn = index.drawn_from(pool)
         if any(drawn[id] + amount > pool.counters.get(id, 0) for id, amount in draws.items()):

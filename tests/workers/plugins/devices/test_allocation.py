@@ -284,3 +284,31 @@ def test_explain_names_the_cause(requests, constraints, words):
     scene.ask(*requests, constraints=constraints)
     [nearest] = scene.engine.explain(record(user("c"))).nearest
     assert words in nearest.obstacles[0]
+
+
+ADMIN = wanting(adminAccess=True)
+CARD = {"sharedCounters": [{"name": "card", "counters": {"units": {"value": 4}}}]}
+
+
+@pytest.mark.parametrize(
+    ("devices", "expected"),
+    [
+        (offer("n1", "a"), "a"),
+        (offer("n1", part("a", 2), **CARD), "a"),
+        (offer("n1", part("a", 4), **CARD), None),
+        (offer("n1", device("a", SHARED)), "a"),
+        (offer("n1", device("a", SHARED | {"capacity": {"memory": {"value": "1Gi"}}})), None),
+    ],
+    ids=["whole", "counters left", "no counters left", "capacity left", "no capacity left"],
+)
+def test_admin_access_takes_a_held_device_but_needs_counters_and_capacity(devices, expected):
+    scene = Devices(devices)
+    assert scene.get(name="first") == "a"
+    assert scene.get(ADMIN, name="admin") == expected
+
+
+def test_admin_access_keeps_a_device_only_from_its_own_pods_later_requests():
+    scene = Devices(offer("n1", "a"))
+    assert scene.get(ADMIN, wanting(), name="both") is None
+    assert scene.get(ADMIN, name="admin") == "a"
+    assert scene.get(name="other") == "a"
