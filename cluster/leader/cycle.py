@@ -184,7 +184,7 @@ class Cycle:
         deadline = now + _PLACE_FOR_AT_MOST - planned_in
         longest, slowest = planned_in, attempts[0].pod.namespace
         turn = 0
-        while decisions := self._next(transactions, undecided):
+        while not self._fanout.awaits(turn) and (decisions := self._next(transactions, undecided)):
             sound = self._act_on_all(decisions, undecided, placed)
             before, now = now, time.monotonic()
             self.decided_at = now
@@ -202,9 +202,18 @@ class Cycle:
                 yielded = now = time.monotonic()
         ran_out = now > deadline or planned_in > _PLAN_FOR_AT_MOST
         decided = len(attempts) - len(undecided)
-        self._outcomes.slow_lane.note_batch(decided, slowest, ran_out=ran_out)
+        if self._fanout.awaits(turn):
+            self._stand_aside(undecided)
+        else:
+            self._outcomes.slow_lane.note_batch(decided, slowest, ran_out=ran_out)
         self.intake.put_back(undecided.values())
         return placed
+
+    def _stand_aside(self, undecided: dict[str, Attempt]) -> None:
+        for uid, items in self._fanout.overdue().items():
+            if attempt := undecided.pop(uid, None):
+                _log.debug("%s waits for the workers to match devices.", attempt.pod.key)
+                self._outcomes.unmatched[uid] = items
 
     def _next(
         self, transactions: Iterator[list[Decision]], undecided: dict[str, Attempt]

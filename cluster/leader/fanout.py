@@ -35,6 +35,7 @@ _LOOK_AHEAD_ABOVE = 0.005
 _LOOK_AHEAD_BELOW = 0.5
 """With more, the batch is cut short, and its other pods keep the workers busy."""
 _PLAN_AHEAD_FOR_AT_MOST = 0.02
+_WAIT_FOR_MATCHING = 0.5
 
 
 def mismatch(worker: WorkerEntry, config: SchedulerConfig) -> str:
@@ -96,7 +97,7 @@ class FanOut:
         return [warning for link in self._links.values() for warning in link.warnings()]
 
     async def ask(self, batch: Batch) -> None:
-        """Send the batch's new work, and return once its first pod can be placed."""
+        """Send the batch's new work, and wait for its first pod's."""
         self._note_rejected_winners()
         self._batch, self._needs = batch, {}
         if not self._dealt:
@@ -125,20 +126,45 @@ class FanOut:
         return bool(self._needs) and any(each.unanswered for each in self._needed_at(turn))
 
     def _needed_at(self, turn: int) -> list[WorkItem]:
-        batch = self._batch
-        size = len(batch.groups[turn].group.members) if turn in batch.groups else 1
-        classes = batch.class_of[turn : turn + size]
-        return [item for cls in classes for item in self._needs.get(cls, ())]
+        classes = self._batch.class_of[turn : turn + self._size_at(turn)]
+        return list(dict.fromkeys(item for cls in classes for item in self._needs.get(cls, ())))
+
+    def _size_at(self, turn: int) -> int:
+        planned = self._batch.groups.get(turn)
+        return len(planned.group.members) if planned else 1
 
     async def answered(self, turn: int) -> None:
-        """Until the workers have answered for that pod or group, or are late."""
-        began = time.monotonic()
-        for item in self._needed_at(turn):
+        """Until the workers have answered for that pod or group, or are late.
+
+        It still `awaits` them afterwards if there are too many devices to match meanwhile.
+        """
+        began, needed = time.monotonic(), self._needed_at(turn)
+        await self._wait_for([item for item in needed if not item.matching], began)
+        self._share.waited(time.monotonic() - began)
+        matchings = [item for item in needed if item.matching and item.unanswered]
+        if matchings and not any(item.overdue for item in matchings):
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_WAIT_FOR_MATCHING):
+                    await self._wait_for(matchings, began)
+        for item in matchings:
+            item.overdue = True
+        self.waited += time.monotonic() - began
+
+    async def _wait_for(self, items: list[WorkItem], since: float) -> None:
+        for item in items:
             for link in self._dealt:
-                await link.wait_for(item, began)
-        waited = time.monotonic() - began
-        self.waited += waited
-        self._share.waited(waited)
+                await link.wait_for(item, since)
+
+    def overdue(self) -> dict[str, list[WorkItem]]:
+        """By UID, the batch's pods that should stand aside, with the work that they wait for."""
+        found: dict[str, list[WorkItem]] = {}
+        turn = 0
+        while turn < len(self._batch.pods):
+            pods = self._batch.pods[turn : turn + self._size_at(turn)]
+            if items := [i for i in self._needed_at(turn) if i.overdue and i.unanswered]:
+                found.update(dict.fromkeys((pod.uid for pod in pods), items))
+            turn += len(pods)
+        return found
 
     async def _look_ahead(self, count: int) -> None:
         """Ask about the pods at the head of the queue, which stay in it. A wrong guess is safe."""

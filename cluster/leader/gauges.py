@@ -33,6 +33,7 @@ def refresh(services: Services, term: Term | None, stale: dict[str, float]) -> N
     bindings = term.outcomes.binder.bindings if term else {}
     metrics.open_intents.set(len(bindings))
     metrics.oldest_intent.set(next((now - binding.opened for binding in bindings.values()), 0))
+    metrics.open_claim_intents.set(len(term.log.claims.open) if term else 0)
     metrics.open_groups.set(len(term.log.groups) if term else 0)
     metrics.slow_binds.set(term.outcomes.window.overdue if term else 0)
     metrics.unfenced.set(term.fencer.count_unfenced() if term else 0)

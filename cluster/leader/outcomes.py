@@ -29,6 +29,7 @@ from cluster.leader.window import Window
 from cluster.observe.pod_trace import PodTrace
 from workers.engine import Decision, Placed, Unschedulable
 from workers.model import Pod
+from workers.sharding.work import WorkItem
 
 _log = logging.getLogger("berth")
 _WAKE_FOR_AT_MOST = 0.02  # in one cycle; the engine goes on from there in the next
@@ -55,6 +56,8 @@ class Outcomes:
         self.waits = Waits(services, queues, self.conditions, scope)
         self.claims = Claims(services, log, self.waits, scope)
         self.slow_lane = SlowLane()
+        self.unmatched: dict[str, list[WorkItem]] = {}
+        """By UID, pods that let others go first until the workers have matched devices for them."""
         self.woken_at: dict[str, float] = {}
         self._services = services
         self._engine = services.cache.engine
@@ -79,10 +82,14 @@ class Outcomes:
 
     def _is_deferred(self, uid: object) -> bool:
         return (
-            uid in self.window.deferred or uid in self.slow_lane.pods or uid in self.questions.pods
+            uid in self.window.deferred
+            or uid in self.slow_lane.pods
+            or uid in self.questions.pods
+            or uid in self.unmatched
         )
 
     def undefer(self, uid: str) -> History | None:
+        self.unmatched.pop(uid, None)
         return (
             self.window.deferred.pop(uid, None)
             or self.slow_lane.pods.pop(uid, None)
@@ -90,8 +97,8 @@ class Outcomes:
         )
 
     def count_deferred(self) -> int:
-        """Pods that left activeQ, and wait for their namespace's turn or for the slow lane."""
-        return len(self.window.deferred) + len(self.slow_lane.pods)
+        """Pods that left activeQ, and wait for their namespace's turn, the slow lane or workers."""
+        return len(self.window.deferred) + len(self.slow_lane.pods) + len(self.unmatched)
 
     def parked_by_plugin(self) -> Counter[tuple[str, str]]:
         return Counter((name, pod.profile) for pod in self._parked.values() for name in pod.plugins)
@@ -205,6 +212,7 @@ class Outcomes:
         for pod in self._engine.woken(for_seconds(_WAKE_FOR_AT_MOST)):
             self._wake(pod.uid, "ClusterEvent")
         self.groups.check()
+        self._requeue_matched()
         now = time.monotonic()
         while self._gates_to_report and next(iter(self._gates_to_report.values())) < now:
             del self._gates_to_report[uid := next(iter(self._gates_to_report))]
@@ -217,6 +225,13 @@ class Outcomes:
         while self._parked and self._parked[uid := next(iter(self._parked))].since < overdue:
             self._engine.unpark(uid)
             self._wake(uid, "UnschedulableTimeout")
+
+    def _requeue_matched(self) -> None:
+        for uid, items in list(self.unmatched.items()):
+            if not any(item.unanswered for item in items):
+                del self.unmatched[uid]
+                if pending := self._services.cache.pending.get(uid):
+                    self._queues.add(*pending)
 
     def pod_changed(self, pod: Pod, gone: bool) -> None:
         uid = pod.uid

@@ -135,6 +135,9 @@ class Metrics:
         self.binds = counter("berth_binds", "Bind requests, by result.", "result")
         self.open_intents = gauge("berth_open_intents", "Committed binds not yet seen settled.")
         self.oldest_intent = gauge("berth_oldest_intent_age_seconds", "Age of the oldest of them.")
+        self.open_claim_intents = gauge(
+            "berth_open_claim_intents", "Writes to ResourceClaims that may still take effect."
+        )
         self.open_groups = gauge("berth_open_groups", "Gangs that are partly bound.")
         self.group_attempts = counter("berth_group_attempts", "Decisions on gangs.", "result")
         self.group_results = counter("berth_groups", "Gangs whose binding is over.", "result")
@@ -156,6 +159,9 @@ class Metrics:
         self.shards = counter("berth_shard_evaluations", "Shards evaluated, by whom.", "by")
         self.fallbacks = counter(
             "berth_shard_fallbacks", "Shards that the leader evaluated itself, by cause.", "cause"
+        )
+        self.matched_devices = counter(
+            "berth_matched_devices", "Devices that workers matched against a request's selectors."
         )
         self.rejected_winners = counter(
             "berth_rejected_winners", "Nodes that won on a worker's word and failed on the leader."

@@ -17,6 +17,7 @@ from workers.engine.post_filter import FailedAttempt, run_post_filters
 from workers.engine.scoring import Scoring
 from workers.engine.stopwatch import SUCCESS, UNSCHEDULABLE
 from workers.framework.calls import PluginError
+from workers.framework.cluster_rules import FilterState
 from workers.framework.messages import NO_NODES
 from workers.framework.queries import Query
 from workers.model import Pod
@@ -76,9 +77,33 @@ class Attempts:
         if not self._engine.table.count:
             return Unschedulable(pod, NO_NODES, frozenset(), nominated_node="")
         if pod.uid not in nominations.node_of:
-            return self._decide(pod, cls, "", terms)
+            return self._decide_and_recheck(pod, cls, "", terms)
         with nominations.lifted(pod) as node:
-            return self._decide(pod, cls, node, terms)
+            return self._decide_and_recheck(pod, cls, node, terms)
+
+    def _decide_and_recheck(
+        self, pod: Pod, cls: PodClass, nominated_node: str, terms: Terms
+    ) -> Placed | Unschedulable:
+        """Neither a winner nor a refusal may rest on devices that only a worker has matched."""
+        decision = self._decide(pod, cls, nominated_node, terms)
+        if not cls.device_filters or (isinstance(decision, Unschedulable) and decision.rejection):
+            return decision
+        table, every = self._engine.table, self._engine.layout.rows()
+        rows = np.array([table.row_of[decision.node]]) if isinstance(decision, Placed) else every
+        if not (wrong := self._recheck(cls, rows)):
+            return decision
+        self.rejected_winners.append(table.infos[wrong[0]].node.name)
+        self._recheck(cls, every)
+        self.forget(cls, [query for query in cls.filters + cls.scores if not query.step.local])
+        return self._decide(pod, cls, nominated_node, terms)
+
+    def _recheck(self, cls: PodClass, rows: Rows) -> list[int]:
+        wrong: list[int] = []
+        for query in cls.device_filters:
+            state = self.batch.state(query)
+            assert isinstance(state, FilterState)
+            wrong += query.step.call(state.recheck, rows)
+        return wrong
 
     def _decide(
         self, pod: Pod, cls: PodClass, nominated_node: str, terms: Terms

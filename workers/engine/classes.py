@@ -28,6 +28,8 @@ class PodClass:
     """From when the inputs were prepared."""
     filters: tuple[Query, ...] = ()
     scores: tuple[Query, ...] = ()
+    device_filters: tuple[Query, ...] = ()
+    """Those of the filters for which workers match devices."""
     rejection: PodRejection | None = None
     error: str = ""
     overran: bool = False
@@ -120,6 +122,7 @@ class Classifier:
                         cls.fail(step.blame(error))
                         return cls
         cls.filters, cls.scores = tuple(filters), tuple(scores)
+        cls.device_filters = tuple([query for query in filters if query.step.matches_devices])
         return cls
 
     def _query(self, step: RuleStep, input: Hashable) -> Query:

@@ -144,6 +144,12 @@ class CheckedState(FilterState, ScoreState):
     def reject_row(self, row: int) -> int:
         return self._step.call(lambda: int(self.state.reject_row(row)))
 
+    def confirm(self, rows: Rows) -> None:
+        self._step.call(self.state.confirm, rows)
+
+    def recheck(self, rows: Rows) -> list[int]:
+        return self._step.call(lambda: list(map(int, self.state.recheck(rows))))
+
     def obstacles(self, row: int) -> Iterable[Obstacle]:
         return self._step.call(lambda: list(self.state.obstacles(row)))
 

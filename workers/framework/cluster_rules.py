@@ -11,7 +11,9 @@ import numpy as np
 
 from workers.framework.api import BaseFilter, Input, Obstacle, Rule
 from workers.model import Pod, Record
+from workers.model.devices import Properties
 from workers.state.cluster import Cluster
+from workers.state.device_set import DeviceSet, Selectors
 from workers.state.table import Change, Domains, Ints, Mask, Rows
 
 Checks = Sequence[tuple[int, Mask]]
@@ -38,6 +40,10 @@ class FilterState(State):
 
     def confirm(self, rows: Rows) -> None:
         """These rows pass every filter. Raise if one that it could not judge is among them."""
+
+    def recheck(self, rows: Rows) -> Sequence[int]:
+        """Of a `DeviceFilter`: redo what workers matched on these rows, and list the wrong ones."""
+        return ()
 
     def obstacles(self, row: int) -> Iterable[Obstacle]:
         return ()
@@ -70,6 +76,21 @@ class ClusterFilter(BaseFilter[Input], ABC):
     def may_be_helped_by(self, input: Input, cluster: Cluster, record: Record) -> bool:
         """The same for a change to an object that is not a pod."""
         return False
+
+
+class DeviceFilter(ClusterFilter[Input]):
+    """Chooses among devices. The workers match them against its selectors before a pod's turn."""
+
+    @abstractmethod
+    def selectors(self, input: Input, cluster: Cluster) -> Iterable[Selectors]:
+        """Those that its state will match every device set against."""
+
+    @abstractmethod
+    def device_sets(self, cluster: Cluster) -> Iterable[DeviceSet]: ...
+
+    @abstractmethod
+    def picks(self, selector: str, device: Properties) -> bool | str:
+        """Whether the selector picks the device, or else what went wrong. It runs anywhere."""
 
 
 class ClusterScore(Rule[Input], ABC):

@@ -8,6 +8,7 @@ import numpy as np
 from workers.framework.api import BaseFilter, Filter, Rule, Score
 from workers.framework.args import Args
 from workers.framework.calls import Step, integers
+from workers.framework.cluster_rules import DeviceFilter
 from workers.state.overrun import PLUGIN_FAULTS
 from workers.state.table import Ints, NodeInfo, NodeTable, Rows
 
@@ -24,6 +25,7 @@ class RuleStep(Step[Rule[Any]]):
         self.on_demand = self.local and self.external
         """Of unknown cost, and perhaps undefined on some nodes: it runs only on those that have
         passed the built-in filters. A built-in rule is quicker to run on all nodes at once."""
+        self.matches_devices = isinstance(rule, DeviceFilter)
         self.dynamic = rule.reads_usage
         self.normalizes = isinstance(rule, Score) and type(rule).normalize is not Score.normalize
         if isinstance(rule, Filter):

@@ -13,6 +13,7 @@ from workers.framework.calls import PluginError
 from workers.framework.queries import Query, RuleStep
 from workers.framework.registry import registry
 from workers.sharding import wire
+from workers.sharding.matching import MatchReplica
 from workers.state.shards import Layout, shard_of
 from workers.state.table import ABSENT, Mask, NodeInfo, NodeTable
 
@@ -38,12 +39,18 @@ class ShardReplica:
         self._table = NodeTable()
         self._layout = Layout(self._table)
         self._evaluator = Evaluator(self._table, self._layout)
+        self._matches = MatchReplica(self._clock)
 
     def handle(self, request: bytes) -> Handled:
         message = wire.decode(request, wire.Request)
         steps = [self._step(spec) for spec in message.steps]
-        if any(index >= len(steps) for index, _ in message.queries):
-            raise wire.WireError("a query refers to no step")
+        for index, _ in message.queries:
+            if index >= len(steps):
+                raise wire.WireError("a query refers to no step")
+            if not steps[index].local:
+                raise wire.WireError(f"plugin {steps[index].name} runs only on the leader")
+        if message.matching and message.matching.step >= len(steps):
+            raise wire.WireError("a matching refers to no step")
         guards = (guard for alternatives in message.guards.values() for guard in alternatives)
         if any(position >= len(message.queries) for guard in guards for position in guard):
             raise wire.WireError("a guard refers to no query")
@@ -58,6 +65,10 @@ class ShardReplica:
         if synced:
             self._update(message)
             self._answer(message, [steps[index] for index, _ in message.queries], reply, seconds)
+            if message.matching:
+                step, started = steps[message.matching.step], self._clock()
+                reply.matches = self._matches.handle(message.matching, step)
+                seconds[True][step.name] = self._clock() - started
         nodes = self._table.count if synced else 0
         return Handled(wire.encode(reply), nodes, message.classes, seconds[True], seconds[False])
 
@@ -72,8 +83,6 @@ class ShardReplica:
             step = RuleStep(spec.plugin, args, is_filter=spec.is_filter)
         except (ValueError, RecursionError, PluginError) as error:
             raise wire.WireError(f"plugin {spec.plugin}: {error}") from None
-        if not step.local:
-            raise wire.WireError(f"plugin {spec.plugin} runs only on the leader")
         self._steps[key] = step
         return step
 

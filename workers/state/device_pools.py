@@ -1,7 +1,7 @@
 """The devices that drivers offer, by pool and by node. Pools are put together when first read."""
 
 from collections.abc import Collection, Hashable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
@@ -9,6 +9,8 @@ from msgspec import structs
 
 from workers.model import Node
 from workers.model.devices import Device, DeviceId, DeviceTaintRule, Reach, ResourceSlice
+from workers.state.device_set import DeviceSet
+from workers.state.shards import shard_of
 
 PoolId = tuple[str, str]
 CounterId = tuple[PoolId, str, str, str]
@@ -36,7 +38,10 @@ class Pool:
         self.has_duplicates = len({device.id for device in devices}) < len(devices)
         waits = any(device.binding_conditions for device in devices)
         for reach, run in groupby(devices, key=lambda device: device.reach):
-            self.offers.append(Offer(self, reach, tuple(run), (waits, self.id, len(self.offers))))
+            offered, order = tuple(run), (waits, self.id, len(self.offers))
+            shard = shard_of(reach.node_name or f"{self.id[1]}/{len(self.offers)}")
+            device_set = DeviceSet(tuple(device.properties for device in offered), shard)
+            self.offers.append(Offer(self, reach, offered, order, device_set))
 
     def _read_counters(self, part: ResourceSlice, defined_in: dict[str, str]) -> None:
         """A counter set is in the device's own slice in 1.34, and in another one since."""
@@ -66,7 +71,7 @@ class Offer:
     devices: tuple[Device, ...]
     order: tuple[bool, PoolId, int]
     """Pools with binding conditions are tried last."""
-    selections: dict[Hashable, Any] = field(default_factory=dict)
+    device_set: DeviceSet
     """What selectors have made of the devices. It goes when a slice of the pool changes."""
 
 
@@ -100,6 +105,7 @@ class Pools:
         new = Pool(slices.values(), self.rules.values()) if slices else None
         if old := self.by_id.pop(id, None):
             for offer in old.offers:
+                offer.device_set.outdated = True
                 shelf, key = self._shelf(offer.reach)
                 shelf[key].remove(offer)
                 if not shelf[key]:

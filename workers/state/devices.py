@@ -93,6 +93,9 @@ class Devices(Index):
         holders = self.holders.get(device, {}).values()
         return [share for holder in holders for share in holder.shares]
 
+    def is_taken_whole(self, device: DeviceId) -> bool:
+        return device in self.holders and None in self.shares_of(device)
+
     def rival_of(self, claim: ResourceClaim) -> str:
         """The key of a claim that has turned out to hold a device which this one takes whole."""
         for use in self.uses_of(claim.uid):

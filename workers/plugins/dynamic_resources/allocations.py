@@ -26,6 +26,7 @@ from workers.plugins.dynamic_resources.searches import (
     Problem,
     Searches,
 )
+from workers.plugins.dynamic_resources.selection import Matcher
 from workers.state.cluster import Cluster
 from workers.state.devices import Devices
 from workers.state.matching import match_any
@@ -152,22 +153,33 @@ class Allocations(FilterState, ScoreState):
             if needs.searches:
                 faulty = (needs.searches.outcomes == FAULTY) & needs.rows
                 if len(reached := rows[faulty.take(rows)]):
-                    self.choices(reached.item(0))
+                    self._solve(reached.item(0))
+
+    def recheck(self, rows: Rows) -> list[int]:
+        return [
+            row
+            for needs in self._needs
+            if needs.searches
+            for row in needs.searches.recheck(rows[needs.rows.take(rows)]).tolist()
+        ]
 
     def choices(self, row: int) -> list[Choice]:
-        """For a row that passes."""
+        """For a row that passes, and has been rechecked."""
+        choices = self._solve(row)
+        assert choices is not None
+        return choices
+
+    def _solve(self, row: int) -> list[Choice] | None:
         needs = self.needs_on(row)
         if needs.searches is None:
             return []
         problem, node = needs.searches.problem, self._table.infos[row].node
         try:
-            choices = problem.solve(problem.offers(node, self._index), self._index)
+            return problem.solve(problem.offers(node, self._index), self._index, Matcher())
         except AllocationError as error:
             if error.claim is None:
                 raise _fault(str(error)) from None
             raise _fault(f"claim {needs.unallocated[error.claim].key}: {error}") from None
-        assert choices is not None
-        return choices
 
     def scores(self, rows: Rows) -> Ints | None:
         preferences = np.zeros(len(self._table.infos), np.int64)

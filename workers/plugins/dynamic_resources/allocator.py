@@ -9,8 +9,9 @@ from collections.abc import Generator, Iterator, Sequence
 from typing import NamedTuple
 
 from workers.model.claims import MAX_DEVICES, Constraint, DeviceClaim, Request
-from workers.model.devices import Attribute, DeviceClass, DeviceId
+from workers.model.devices import Attribute, DeviceId
 from workers.plugins.dynamic_resources.candidates import Candidate, candidates, fits
+from workers.plugins.dynamic_resources.selection import Matcher, selectors_of
 from workers.state.device_pools import CounterId, Offer
 from workers.state.devices import Devices
 
@@ -42,9 +43,14 @@ class Allocator:
     """For one search. Every class that the claims name must exist."""
 
     def __init__(
-        self, claims: Sequence[DeviceClaim], offers: Sequence[Offer], index: Devices, steps: int
+        self,
+        claims: Sequence[DeviceClaim],
+        offers: Sequence[Offer],
+        index: Devices,
+        matcher: Matcher,
+        steps: int,
     ) -> None:
-        self._claims, self._offers, self._index = claims, offers, index
+        self._claims, self._offers, self._index, self._matcher = claims, offers, index, matcher
         self._steps_left = steps
         self._requests = [(i, each) for i, claim in enumerate(claims) for each in claim.requests]
         self._candidates: dict[Request, list[Candidate] | None] = {}
@@ -120,7 +126,7 @@ class Allocator:
     def _candidates_for(self, claim: int, request: Request) -> list[Candidate] | None:
         """With those on which a selector failed, since that counts only if they are reached."""
         if request not in self._candidates:
-            every = candidates(request, self._class_of(request), self._offers, self._index)
+            every = candidates(request, self._offers_for(request), self._index, self._matcher)
             if request.count is None:
                 self._candidates[request] = self._all_or_none(claim, request, every)
             else:
@@ -128,6 +134,14 @@ class Allocator:
                     c for c in every if not c.refusal or self._counts_as_faulty(request, c)
                 ]
         return self._candidates[request]
+
+    def _offers_for(self, request: Request) -> Iterator[Offer]:
+        """A full cluster has many pods waiting, and its devices need no matching for them."""
+        is_taken = self._index.is_taken_whole
+        for offer in self._offers:
+            looks_at_taken = request.admin_access or request.count is None
+            if looks_at_taken or not all(is_taken(device.id) for device in offer.devices):
+                yield offer
 
     def _all_or_none(
         self, claim: int, request: Request, every: Iterator[Candidate]
@@ -144,7 +158,7 @@ class Allocator:
         """A device that is taken is passed over before its selectors are looked at."""
         if not (candidate.miss and candidate.miss.error):
             return False
-        return request.admin_access or None not in self._index.shares_of(candidate.device.id)
+        return request.admin_access or not self._index.is_taken_whole(candidate.device.id)
 
     def _raise_if_faulty(self, claim: int, request: Request, candidate: Candidate) -> None:
         if not (candidate.miss and candidate.miss.error):
@@ -152,7 +166,7 @@ class Allocator:
         if self._is_taken(candidate.device.id, claim, request):
             return  # it is passed over
         position, error = candidate.miss
-        in_class = len(self._class_of(request).selectors)
+        in_class = len(selectors_of(request, self._index)) - len(request.selectors)
         if position < in_class:
             raise AllocationError(f"class {request.device_class}: selector #{position}: {error}")
         raise AllocationError(f"selector #{position - in_class}: {error}", claim)
@@ -163,11 +177,6 @@ class Allocator:
             other.candidate.share is None and (other.claim == claim or not request.admin_access)
             for other in self._by_device.get(device, ())
         )
-
-    def _class_of(self, request: Request) -> DeviceClass:
-        device_class = self._index.device_class(request.device_class)
-        assert device_class
-        return device_class
 
     def _admits(self, choice: Choice) -> bool:
         """Whether it goes with the choices so far."""

@@ -1,13 +1,14 @@
 """The devices of one node that could serve one request, each taken alone."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
 from workers.model.claims import Request
-from workers.model.devices import Amounts, Device, DeviceClass, qualified
-from workers.plugins.dynamic_resources.selection import Miss, select
+from workers.model.devices import Amounts, Device, qualified
+from workers.plugins.dynamic_resources.selection import Matcher, selectors_of
 from workers.state.device_pools import Offer, Pool
+from workers.state.device_set import Miss
 from workers.state.devices import Devices
 
 _EFFECTS_THAT_REPEL = ("NoSchedule", "NoExecute")
@@ -38,11 +39,11 @@ class Candidate(NamedTuple):
 
 
 def candidates(
-    request: Request, device_class: DeviceClass, offers: Sequence[Offer], index: Devices
+    request: Request, offers: Iterable[Offer], index: Devices, matcher: Matcher
 ) -> Iterator[Candidate]:
-    selectors = device_class.selectors + request.selectors
+    selectors = selectors_of(request, index)
     for offer in offers:
-        for device, miss in zip(offer.devices, select(selectors, offer), strict=True):
+        for device, miss in zip(offer.devices, matcher.select(selectors, offer), strict=True):
             if miss:
                 yield Candidate(device, offer.pool, Refusal.SELECTOR, miss=miss)
             else:

@@ -3,11 +3,11 @@
 from collections.abc import Iterable, Sequence
 
 from workers.framework.claim_writes import ClaimWrite
-from workers.framework.cluster_rules import ClusterFilter, ClusterScore, FilterState, ScoreState
+from workers.framework.cluster_rules import ClusterScore, DeviceFilter, FilterState, ScoreState
 from workers.framework.points import FailedAttempt, PostFilter, PostFilterResult
 from workers.model import Pod, Record, ServerVersion, kubernetes_minor
-from workers.model.claims import OpenClaimIntent, ResourceClaim
-from workers.model.devices import DeviceClass, DeviceTaintRule, ResourceSlice
+from workers.model.claims import OpenClaimIntent, Request, ResourceClaim
+from workers.model.devices import DeviceClass, DeviceTaintRule, Properties, ResourceSlice
 from workers.plugins.dynamic_resources.allocations import (
     INSUFFICIENT,
     NOT_AVAILABLE,
@@ -18,7 +18,9 @@ from workers.plugins.dynamic_resources.allocations import (
 from workers.plugins.dynamic_resources.args import DynamicResourcesArgs
 from workers.plugins.dynamic_resources.claims import claims_of, existing_claims
 from workers.plugins.dynamic_resources.searches import CANNOT_ALLOCATE, TIMED_OUT
+from workers.plugins.dynamic_resources.selection import picks, selectors_of
 from workers.state.cluster import Cluster
+from workers.state.device_set import DeviceSet, Selectors
 from workers.state.devices import Devices
 
 _REASONS = {
@@ -28,7 +30,7 @@ _REASONS = {
 }
 
 
-class DevicesFit(ClusterFilter[Claimant]):
+class DevicesFit(DeviceFilter[Claimant]):
     woken_by = (DeviceClass.kind, ServerVersion.kind)
     args: DynamicResourcesArgs
 
@@ -37,6 +39,22 @@ class DevicesFit(ClusterFilter[Claimant]):
 
     def start(self, input: Claimant, cluster: Cluster) -> FilterState:
         return Allocations(input, self.args, cluster)
+
+    def selectors(self, input: Claimant, cluster: Cluster) -> Iterable[Selectors]:
+        index = cluster.index(Devices)
+        claims = filter(None, map(index.claim, input.claims))
+        specs = [claim.spec for claim in claims if not index.allocation_of(claim)]
+        requests = [request for spec in specs for each in spec.requests for request in each]
+        if input.extended:
+            requests += [Request(name="", device_class=name) for _, name in input.extended.classes]
+        return [selectors_of(r, index) for r in requests if index.device_class(r.device_class)]
+
+    def device_sets(self, cluster: Cluster) -> Iterable[DeviceSet]:
+        pools = cluster.index(Devices).pools().by_id.values()
+        return [offer.device_set for pool in pools for offer in pool.offers]
+
+    def picks(self, selector: str, device: Properties) -> bool | str:
+        return picks(selector, device)
 
     def reasons(self, input: Claimant, code: int) -> Sequence[str]:
         if code >= INSUFFICIENT and input.extended:

@@ -11,6 +11,7 @@ from workers.model.claims import DeviceClaim, Request, ResourceClaim
 from workers.plugins.dynamic_resources.allocator import AllocationError, OutOfSteps
 from workers.plugins.dynamic_resources.candidates import Candidate, Refusal, candidates, untolerated
 from workers.plugins.dynamic_resources.searches import Problem
+from workers.plugins.dynamic_resources.selection import Matcher
 from workers.state.devices import Devices
 
 _NAMED = 4
@@ -38,7 +39,7 @@ class Obstacles:
     def _fits(self, spec: DeviceClaim) -> bool:
         try:
             problem = self._problem._replace(claims=(spec,))
-            return problem.solve(self._offers, self._index) is not None
+            return problem.solve(self._offers, self._index, Matcher()) is not None
         except (AllocationError, OutOfSteps):
             return False
 
@@ -68,7 +69,7 @@ class Obstacles:
         in_class = len(device_class.selectors)
         members = [
             candidate
-            for candidate in candidates(request, device_class, self._offers, self._index)
+            for candidate in candidates(request, self._offers, self._index, Matcher())
             if not candidate.miss or candidate.miss.selector >= in_class
         ]
         if not members:

@@ -16,9 +16,10 @@ from workers.plugins.dynamic_resources.allocator import (
     Choice,
     OutOfSteps,
 )
+from workers.plugins.dynamic_resources.selection import Matcher
 from workers.state.device_pools import Offer
 from workers.state.devices import Devices
-from workers.state.table import ABSENT, Mask
+from workers.state.table import ABSENT, Mask, Rows
 
 FOUND, CANNOT_ALLOCATE, TIMED_OUT, FAULTY = 0, 1, 2, 3
 MAX_SUBREQUESTS = 8
@@ -40,12 +41,14 @@ class Problem(NamedTuple):
             return offers
         return tuple(o for o in offers if o.pool.complete and not o.pool.has_duplicates)
 
-    def solve(self, offers: Sequence[Offer], index: Devices) -> list[Choice] | None:
+    def solve(
+        self, offers: Sequence[Offer], index: Devices, matcher: Matcher
+    ) -> list[Choice] | None:
         """May raise `AllocationError` or `OutOfSteps`."""
         for offer in offers:
             if offer.pool.has_duplicates:
                 raise AllocationError(f"pool {'/'.join(offer.pool.id)} has duplicate device names")
-        return Allocator(self.claims, offers, index, self.steps).allocate()
+        return Allocator(self.claims, offers, index, matcher, self.steps).allocate()
 
 
 class Searches:
@@ -58,6 +61,7 @@ class Searches:
         """By row, how early in their lists the chosen subrequests are."""
         self._index = index
         self._stale = np.zeros(0, np.bool_)
+        self._rests_on_replies = np.zeros(0, np.bool_)
         self._as_of = (-1, 0, 0)
 
     @classmethod
@@ -70,14 +74,28 @@ class Searches:
 
     def refresh(self, wanted: Mask) -> None:
         self._mark_stale()
+        self._search_rows((self._stale & wanted).nonzero()[0], use_replies=True)
+
+    def recheck(self, rows: Rows) -> Rows:
+        """Search these fresh rows without workers' replies. Returns those that differ."""
+        rows = rows[self._rests_on_replies.take(rows)]
+        if not len(rows):
+            return rows
+        outcomes, preferences = self.outcomes.take(rows), self.preferences.take(rows)
+        self._search_rows(rows, use_replies=False)
+        same = (self.outcomes.take(rows) == outcomes) & (self.preferences.take(rows) == preferences)
+        return rows.compress(~same)
+
+    def _search_rows(self, rows: Rows, *, use_replies: bool) -> None:
         infos = self._index.cluster.table.infos
-        known: dict[tuple[Offer, ...], tuple[int, int]] = {}
-        for row in (self._stale & wanted).nonzero()[0].tolist():
+        known: dict[tuple[Offer, ...], tuple[int, int, bool]] = {}
+        for row in rows.tolist():
             node = infos[row].node
             offers = () if node is ABSENT else self.problem.offers(node, self._index)
             if offers not in known:
-                known[offers] = self._search(offers)
-            self.outcomes[row], self.preferences[row] = known[offers]
+                matcher = Matcher(use_replies=use_replies)
+                known[offers] = (*self._search(offers, matcher), matcher.rests_on_replies)
+            self.outcomes[row], self.preferences[row], self._rests_on_replies[row] = known[offers]
             self._stale[row] = False
 
     def _mark_stale(self) -> None:
@@ -87,6 +105,7 @@ class Searches:
         if len(self._stale) < size:
             self.outcomes = np.resize(self.outcomes, size)
             self.preferences = np.resize(self.preferences, size)
+            self._rests_on_replies = np.resize(self._rests_on_replies, size)
             self._stale = np.pad(self._stale, (0, size - len(self._stale)), constant_values=True)
         if epoch != index.epoch:
             self._stale[:] = True
@@ -95,9 +114,9 @@ class Searches:
             self._stale[table.node_changes.array_since(node_clock)] = True
         self._as_of = (index.epoch, index.changes.clock, table.node_changes.clock)
 
-    def _search(self, offers: tuple[Offer, ...]) -> tuple[int, int]:
+    def _search(self, offers: tuple[Offer, ...], matcher: Matcher) -> tuple[int, int]:
         try:
-            choices = self.problem.solve(offers, self._index)
+            choices = self.problem.solve(offers, self._index, matcher)
         except OutOfSteps:
             return TIMED_OUT, 0
         except AllocationError:

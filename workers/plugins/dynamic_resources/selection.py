@@ -1,36 +1,35 @@
 """Which of an offer's devices a request's selectors pick."""
 
-from typing import NamedTuple
-
+from workers.model.claims import Request
 from workers.model.devices import Properties
 from workers.state.device_pools import Offer
-
-_REMEMBERED = 32
-
-
-class Miss(NamedTuple):
-    """The first selector that does not pick a device."""
-
-    selector: int
-    error: str = ""
+from workers.state.device_set import Misses, Selectors
+from workers.state.devices import Devices
 
 
-def select(selectors: tuple[str, ...], offer: Offer) -> tuple[Miss | None, ...]:
-    """For each device, None if every selector picks it."""
-    misses: tuple[Miss | None, ...] | None = offer.selections.get(selectors)
-    if misses is None:
-        misses = tuple(_first_miss(selectors, device.properties) for device in offer.devices)
-        if len(offer.selections) >= _REMEMBERED:
-            del offer.selections[next(iter(offer.selections))]
-        offer.selections[selectors] = misses
-    return misses
+class Matcher:
+    """For one search of one node."""
+
+    def __init__(self, *, use_replies: bool = False) -> None:
+        self.rests_on_replies = False
+        """Whether anything that it has said was a worker's word."""
+        self._use_replies = use_replies
+
+    def select(self, selectors: Selectors, offer: Offer) -> Misses:
+        if self._use_replies and (misses := offer.device_set.replied(selectors)) is not None:
+            self.rests_on_replies = True
+            return misses
+        return offer.device_set.match(selectors, picks)
 
 
-def _first_miss(selectors: tuple[str, ...], device: Properties) -> Miss | None:
-    for position, selector in enumerate(selectors):
-        from workers.plugins.dynamic_resources import cel  # 60 MB that most clusters never need
+def selectors_of(request: Request, index: Devices) -> Selectors:
+    """Its class must exist."""
+    device_class = index.device_class(request.device_class)
+    assert device_class
+    return device_class.selectors + request.selectors
 
-        result = cel.evaluate(selector, device)
-        if result is not True:
-            return Miss(position, result or "")
-    return None
+
+def picks(selector: str, device: Properties) -> bool | str:
+    from workers.plugins.dynamic_resources import cel  # 60 MB that most clusters never need
+
+    return cel.evaluate(selector, device)
