@@ -30,6 +30,8 @@ _POINTS = (
     "bind",
     "postBind",
 )
+# kube-scheduler has these from 1.36 and 1.37, and writes them into a file even if they are empty.
+_GROUP_POINTS = ("placementGenerate", "placementScore", "podGroupPostFilter")
 
 # The part of a `Plugin` that each point enables. A group takes the place of upstream's permit.
 _PARTS = {
@@ -106,6 +108,10 @@ def check_name(name: str, path: FieldPath) -> None:
 
 def resolve(plugins: dict[str, PluginSet], path: FieldPath, warn: Warn) -> Profile:
     for point, written in plugins.items():
+        if point in _GROUP_POINTS:
+            if written != PluginSet():
+                warn((*path, point), "Berth places groups without these steps")
+            continue
         if point not in (*_POINTS, _MULTI_POINT):
             refuse_unknown((*path, point), (*_POINTS, _MULTI_POINT))
         _check_enabled(point, written.enabled, (*path, point, "enabled"), warn)

@@ -307,6 +307,14 @@ def test_a_field_without_effect_is_warned_about_and_changes_nothing(text, path):
     assert loaded.config.fingerprint == default_config().fingerprint
 
 
+def test_the_points_that_newer_kube_schedulers_write_are_accepted():
+    empty = "placementGenerate: {}, podGroupPostFilter: {}"
+    loaded = loads(HEADER + plugins(f"{{{empty}, placementScore: {{enabled: [{{name: A}}]}}}}"))
+    [warning] = loaded.warnings
+    assert "placementScore has no effect" in warning
+    assert loaded.config.fingerprint == default_config().fingerprint
+
+
 def test_extenders_are_read_as_kube_scheduler_reads_them(kube_scheduler):
     text = extenders(
         "filterVerb: f, ignorable: true, httpTimeout: 1m0.5s, enableHTTPS: true",
