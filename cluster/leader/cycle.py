@@ -210,10 +210,14 @@ class Cycle:
         return placed
 
     def _stand_aside(self, undecided: dict[str, Attempt]) -> None:
-        for uid, items in self._fanout.overdue().items():
-            if attempt := undecided.pop(uid, None):
-                _log.debug("%s waits for the workers to match devices.", attempt.pod.key)
-                self._outcomes.unmatched[uid] = items
+        overdue = {uid: items for uid, items in self._fanout.overdue().items() if uid in undecided}
+        self._outcomes.unmatched.update(overdue)
+        if keys := [undecided.pop(uid).pod.key for uid in overdue]:
+            _log.info(
+                "Others go before %s (%d such pods) until the workers have matched its devices.",
+                keys[0],
+                len(keys),
+            )
 
     def _next(
         self, transactions: Iterator[list[Decision]], undecided: dict[str, Attempt]

@@ -20,7 +20,7 @@ from workers.sharding import wire
 from workers.state.device_set import DeviceSet, Miss, Misses, Selectors
 
 _SECONDS_AT_MOST = 0.5
-"""For one request, of which ordinary selectors need a tenth. Other pods' work waits behind it."""
+"""For one request, of which ordinary selectors need far less. Other pods' work waits behind it."""
 
 
 class Matching(NamedTuple):

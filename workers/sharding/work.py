@@ -16,7 +16,7 @@ _TASK_SECONDS = 0.1
 _GROWTH = 3
 _BUSY_FOR_AT_MOST = 1.0  # other pods wait behind the one that is asked about
 _DEVICES_WORTH_ASKING = 64
-_DEVICES_PER_ITEM = 1024
+_DEVICES_PER_ITEM = 512
 _SELECTORS_PER_BATCH = 16  # or the replies for later pods would push out those for earlier ones
 
 

@@ -108,6 +108,19 @@ def _devices(nodes: int, pods: int) -> Workload:
     return Workload(cluster, [devices.pod(name, name, memory="256Mi") for name in names], setup)
 
 
+def _selectors(nodes: int, pods: int) -> Workload:
+    """As `_devices`, but each GPU has a UUID, as real ones do, and each claim its own selector."""
+    workload = _devices(nodes, pods)
+    slices = [each for each in workload.setup if each["kind"] == "ResourceSlice"]
+    for number, card in enumerate(card for each in slices for card in each["spec"]["devices"]):
+        card["attributes"]["uuid"] = {"string": f"GPU-{number}"}
+    claims = [each for each in workload.setup if each["kind"] == "ResourceClaim"]
+    for number, claim in enumerate(claims):
+        selector = f'device.attributes["{devices.DRIVER}"].uuid != "GPU-{number}"'
+        claim["spec"]["devices"]["requests"] = [devices.request("gpu", selector)]
+    return workload
+
+
 # Each takes the numbers of nodes and pods.
 BASIC: dict[str, Callable[[int, int], Workload]] = {
     "identical": lambda nodes, pods: Workload(fleet(nodes), plain_pods(range(pods))),
@@ -124,6 +137,7 @@ SYNTHETIC = BASIC | {
     "preemption": _preemption,
     "churn": _churn,
     "devices": _devices,
+    "selectors": _selectors,
 }
 NAMES = (*SYNTHETIC, "openb")
 
@@ -136,6 +150,6 @@ def build(name: str, settings: Settings) -> Workload:
     if name == "openb" and settings.openb:
         nodes, pods = openb.read_nodes(settings.openb[0]), openb.read_pods(settings.openb[1])
         return Workload(nodes[: settings.nodes], pods[: settings.pods])
-    if name == "devices":
-        return _devices(settings.nodes or _DEVICE_NODES, settings.pods or _DEVICE_PODS)
+    if name in ("devices", "selectors"):
+        return SYNTHETIC[name](settings.nodes or _DEVICE_NODES, settings.pods or _DEVICE_PODS)
     return SYNTHETIC[name](settings.nodes or NODES, settings.pods or PODS)
