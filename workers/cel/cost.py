@@ -5,7 +5,7 @@ It errs on the side of caution. The others get the same result, in `confinement`
 
 import re
 
-from workers.cel.syntax import Expr, walk
+from workers.cel.syntax import BIND, Expr, walk
 
 # The operators, and functions whose work and result are in proportion to their arguments.
 _LINEAR = re.compile(
@@ -14,7 +14,6 @@ _LINEAR = re.compile(
 )
 _SHORT = 256
 _COSTLY_TO_COMPILE = re.compile(r"\{|\\[pP]")  # counted repetition, and Unicode classes
-_BIND = "#unused"  # the variable of the loop that `cel.bind` becomes
 
 
 def is_cheap(tree: Expr) -> bool:
@@ -23,7 +22,7 @@ def is_cheap(tree: Expr) -> bool:
 
 def _is_cheap_step(node: Expr) -> bool:
     if node.HasField("loop"):
-        return node.loop.iter_var == _BIND and _builds_nothing(node.loop.accu_init)
+        return node.loop.iter_var == BIND and _builds_nothing(node.loop.accu_init)
     if node.call.function == "matches" and node.call.args:
         pattern = node.call.args[-1].constant.text
         return 0 < len(pattern) <= _SHORT and not _COSTLY_TO_COMPILE.search(pattern)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from cel_expr_python import cel
 from google.protobuf.message import DecodeError
 
-from workers.cel import cost, syntax
+from workers.cel import cost, reads, syntax
 from workers.cel.library import FUNCTIONS, quantity_value, semver_value
 from workers.cel.rewriting import Rewriter
 from workers.model.devices import Properties, qualified
@@ -36,6 +36,7 @@ _overruns: list[Overrun] = []
 class Program(NamedTuple):
     expression: cel.Expression
     is_cheap: bool
+    names_read: tuple[str, ...] | None
 
     def run(self, device: Properties) -> bool | str:
         """Whether it picks the device, or else what went wrong."""
@@ -60,11 +61,12 @@ def compile_selector(source: str) -> Program | str:
     """The program, or else what is wrong with the source."""
     try:
         tree = _parse(source)
+        names_read = reads.names_read(tree)
         Rewriter(_parse).rewrite(tree)
         expression = _environment().deserialize(syntax.encode(tree))
     except (RuntimeError, ValueError, DecodeError) as error:
         return f"CEL compile error: {_plain(error)}"
-    return Program(expression, cost.is_cheap(tree))
+    return Program(expression, cost.is_cheap(tree), names_read)
 
 
 def _parse(source: str) -> syntax.Expr:

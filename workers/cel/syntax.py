@@ -6,6 +6,8 @@ from typing import Any, TypeAlias
 from google.protobuf import any_pb2, descriptor_pb2, descriptor_pool, message_factory
 
 Expr: TypeAlias = Any
+BIND = "#unused"
+"""The variable of the loop that `cel.bind` becomes."""
 
 # From cel/expr/syntax.proto: number, name and type, with a star if repeated. Protobuf carries
 # along the fields that are not named here.
