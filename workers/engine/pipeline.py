@@ -41,7 +41,10 @@ class Pipeline:
             self.pre_enqueue = [self._step(name, "pre_enqueue") for name in profile.pre_enqueue]
             self.groups = [self._step(name, "group") for name in profile.groups]
             self.filters = [self._step(name, "filter") for name in profile.filters]
-            self.weights = {self._step(name, "score"): w for name, w in profile.scores.items()}
+            for name, weight in profile.scores.items():
+                self.weights[self._step(name, "score")] = weight
+                if registry()[name].other_score:
+                    self.weights[self._step(name, "other_score")] = weight
             self.post_filters = [self._step(name, "post_filter") for name in profile.post_filters]
             self.reserve = [self._step(name, "reserve") for name in profile.reserve]
             self.pre_bind = [self._step(name, "pre_bind") for name in profile.pre_bind]
@@ -73,16 +76,14 @@ class Pipeline:
     def total_weight(self, minor: int) -> int:
         """Of the scores that this version of Kubernetes has."""
         if minor not in self._total_weights:
-            weights = (w for step, w in self.weights.items() if step.rule.first_minor <= minor)
-            self._total_weights[minor] = sum(weights) or 1
+            names = {step.name for step in self.weights if step.rule.first_minor <= minor}
+            self._total_weights[minor] = sum(self.profile.scores[name] for name in names) or 1
         return self._total_weights[minor]
 
     def _step(self, name: str, point: str) -> Any:
         args = self.profile.args_of(name)
         key = (name, point, json.encode(args))
         if key not in self._made:
-            if point in ("filter", "score"):
-                self._made[key] = RuleStep(name, args, is_filter=point == "filter")
-            else:
-                self._made[key] = Step(name, point, args)
+            kind = RuleStep if point in ("filter", "score", "other_score") else Step
+            self._made[key] = kind(name, point, args)
         return self._made[key]

@@ -28,6 +28,7 @@ _POINT_NAMES = {
     "group": "Group",
     "filter": "Filter",
     "score": "Score",
+    "other_score": "Score",
     "post_filter": "PostFilter",
     "reserve": "Reserve",
     "pre_bind": "PreBind",

@@ -23,6 +23,7 @@ POINTS: dict[str, tuple[type, ...]] = {
     "group": (Group,),
     "filter": (Filter, ClusterFilter),
     "score": (Score, ClusterScore),
+    "other_score": (ClusterScore,),
     "post_filter": (PostFilter,),
     "reserve": (Reserve,),
     "pre_bind": (PreBind,),
@@ -43,6 +44,8 @@ class Plugin:
     _: KW_ONLY
     pre_enqueue: type[PreEnqueue] | None = None
     group: type[Group] | None = None
+    other_score: type[ClusterScore[Any]] | None = None
+    """Stands in for `score`, with its weight. At most one of them may have an input for a pod."""
     post_filter: type[PostFilter] | None = None
     reserve: type[Reserve] | None = None
     pre_bind: type[PreBind] | None = None

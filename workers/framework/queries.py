@@ -16,9 +16,9 @@ from workers.state.table import Ints, NodeInfo, NodeTable, Rows
 class RuleStep(Step[Rule[Any]]):
     """One plugin's filter or score."""
 
-    def __init__(self, name: str, args: Args, *, is_filter: bool) -> None:
-        super().__init__(name, "filter" if is_filter else "score", args)
-        self.is_filter = is_filter
+    def __init__(self, name: str, point: str, args: Args) -> None:
+        super().__init__(name, point, args)
+        self.is_filter = point == "filter"
         self.rule = rule = self.extension
         self.local = isinstance(rule, Filter | Score)
         """It judges each node alone."""

@@ -38,6 +38,7 @@ class ExtendedRequest(Value, frozen=True):
     container: str
     resource: str
     count: int
+    keeps_running: bool
 
 
 class ResourcesShape(Shape):
@@ -104,7 +105,9 @@ class Demand:
 
     def extended(self) -> tuple[ExtendedRequest, ...]:
         return tuple(
-            ExtendedRequest(position, container.name, name, units(name, nanos))
+            ExtendedRequest(
+                position, container.name, name, units(name, nanos), container.keeps_running
+            )
             for position, container in enumerate(self.containers)
             for name, nanos in container.requests.items()
             if nanos and (is_extended(name) or name.startswith(CLASS_RESOURCE_PREFIX))

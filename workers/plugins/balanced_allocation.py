@@ -4,13 +4,14 @@ import math
 
 import numpy as np
 
-from workers.framework.api import MAX_SCORE, Score
+from workers.framework.api import MAX_SCORE
 from workers.framework.args import Args
 from workers.framework.extension import Objects
 from workers.framework.plugin import Plugin
 from workers.model import Pod, kubernetes_minor
 from workers.model.base import Value
 from workers.model.version import BALANCE_IMPROVEMENT
+from workers.plugins.resource_scores import ResourceScore, WithDevices
 from workers.plugins.resource_usage import (
     CPU_AND_MEMORY,
     Floats,
@@ -43,17 +44,15 @@ class Improvement(Value, frozen=True):
         return tuple((name, weight, 0) for name, weight, _ in self.with_pod)
 
 
-class BalancedAllocation(Score[Wanted | Improvement]):
+class BalancedAllocation(ResourceScore[Wanted | Improvement]):
     """Both forms do kube-scheduler's float operations in its order, so they round as it does."""
-
-    woken_by = ()
 
     def __init__(self, args: NodeResourcesBalancedAllocationArgs) -> None:
         super().__init__(args)
-        self._resources = args.resources or NodeResourcesBalancedAllocationArgs().resources
+        self.resources = args.resources or NodeResourcesBalancedAllocationArgs().resources
 
-    def prepare(self, pod: Pod, cluster: Objects) -> Wanted | Improvement | None:
-        resources = wanted(self._resources, pod.spec.requests, nonzero=False)
+    def input_for(self, pod: Pod, cluster: Objects) -> Wanted | Improvement | None:
+        resources = wanted(self.resources, pod.spec.requests, nonzero=False)
         if not any(request for _, _, request in resources):
             return None
         by_improvement = kubernetes_minor(cluster) >= BALANCE_IMPROVEMENT
@@ -115,8 +114,13 @@ def _deviation(fractions: Floats, present: Mask) -> Floats:
     return deviation
 
 
+class BalancedWithDevices(WithDevices):
+    formula = BalancedAllocation
+
+
 PLUGIN = Plugin(
     "NodeResourcesBalancedAllocation",
     score=BalancedAllocation,
     args=NodeResourcesBalancedAllocationArgs,
+    other_score=BalancedWithDevices,
 )

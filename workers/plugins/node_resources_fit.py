@@ -6,7 +6,7 @@ from typing import Literal
 import numpy as np
 from msgspec import field
 
-from workers.framework.api import MAX_SCORE, Advice, Filter, Score
+from workers.framework.api import MAX_SCORE, Advice, Filter
 from workers.framework.args import Args
 from workers.framework.extension import Objects
 from workers.framework.plugin import Plugin
@@ -16,6 +16,7 @@ from workers.model.extended import served_by_classes
 from workers.model.quantity import is_extended
 from workers.model.requests import Resources
 from workers.plugins.advice.resources import ResourceAdvice
+from workers.plugins.resource_scores import ResourceScore, WithDevices
 from workers.plugins.resource_usage import (
     CPU_AND_MEMORY,
     Floats,
@@ -116,23 +117,21 @@ def _bit(index: int) -> int:
     return 4 << index if index < 60 else _LAST_BIT
 
 
-class Allocated(Score[Wanted]):
+class Allocated(ResourceScore[Wanted]):
     """LeastAllocated, MostAllocated or RequestedToCapacityRatio."""
-
-    woken_by = ()
 
     def __init__(self, args: NodeResourcesFitArgs) -> None:
         super().__init__(args)
         strategy = args.scoring_strategy
-        self._resources = strategy.resources or ScoringStrategy().resources
+        self.resources = strategy.resources or ScoringStrategy().resources
         self._least = strategy.type == "LeastAllocated"
         self._curve: list[int] = []
         if strategy.type == "RequestedToCapacityRatio" and strategy.requested_to_capacity_ratio:
             shape = strategy.requested_to_capacity_ratio.shape
             self._curve = [on_curve(shape, used) for used in range(101)]
 
-    def prepare(self, pod: Pod, cluster: Objects) -> Wanted:
-        return wanted(self._resources, pod.spec.container_requests, nonzero=True)
+    def input_for(self, pod: Pod, cluster: Objects) -> Wanted:
+        return wanted(self.resources, pod.spec.container_requests, nonzero=True)
 
     def score_node(self, input: Wanted, info: NodeInfo) -> int:
         total = weights = 0
@@ -176,4 +175,10 @@ class Allocated(Score[Wanted]):
         return result
 
 
-PLUGIN = Plugin("NodeResourcesFit", Fit, Allocated, NodeResourcesFitArgs)
+class AllocatedWithDevices(WithDevices):
+    formula = Allocated
+
+
+PLUGIN = Plugin(
+    "NodeResourcesFit", Fit, Allocated, NodeResourcesFitArgs, other_score=AllocatedWithDevices
+)

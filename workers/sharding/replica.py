@@ -80,7 +80,7 @@ class ShardReplica:
             raise wire.WireError(f"plugin {spec.plugin[:80]!r} is not installed on this worker")
         try:
             args = msgspec.json.decode(spec.args, type=registry()[spec.plugin].args)
-            step = RuleStep(spec.plugin, args, is_filter=spec.is_filter)
+            step = RuleStep(spec.plugin, "filter" if spec.is_filter else "score", args)
         except (ValueError, RecursionError, PluginError) as error:
             raise wire.WireError(f"plugin {spec.plugin}: {error}") from None
         self._steps[key] = step

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
 from workers.model import Pod, kubernetes_minor
+from workers.model.version import GATED_NOMINEES
 from workers.state.cluster import NOMINATIONS, Cluster
 from workers.state.nominations import Nominations
 from workers.state.pod_index import Placement
@@ -60,8 +61,8 @@ class PodTracker:
         self._sync_nomination(pod)
 
     def recount(self) -> None:
-        """The server's version has changed, and with it what some resized pods hold."""
-        for pod in [pod for pod in self._pods.values() if pod.held_by_version]:
+        """The server's version has changed, and with it what resized and gated pods hold."""
+        for pod in [pod for pod in self._pods.values() if pod.held_by_version or pod.gated]:
             self.apply(pod)
 
     def apply_if_new(self, pod: Pod) -> None:
@@ -169,7 +170,9 @@ class PodTracker:
 
     def _may_be_nominated(self, pod: Pod) -> bool:
         waits = pod.uid in self.pending and pod.uid not in self.reserved
-        return waits and self._is_ours(pod) and not (pod.terminating or pod.gated)
+        if pod.gated and kubernetes_minor(self._cluster) < GATED_NOMINEES:
+            return False
+        return waits and self._is_ours(pod) and not pod.terminating
 
 
 def _footprint(pod: Pod) -> tuple[object, ...]:

@@ -319,3 +319,10 @@ def test_the_message_of_a_successful_preemption(minor, ending):
     scene = scene_of(minor, node("n", cpu="2"), on("n", "a", cpu="1"), on("n", "b", cpu="1"))
     message = scene.one(pod("p", cpu="2", priority=10)).message
     assert message == f"0/1 nodes are available: 1 Insufficient cpu.{ending}"
+
+
+@pytest.mark.parametrize(("minor", "where"), [(36, "n"), (37, None)])
+def test_a_gated_pods_nomination_holds_room(minor, where):
+    gated = pod("gated", 1, priority=9, schedulingGates=[{"name": "later"}])
+    scene = scene_of(minor, node("n", 1), edit(gated, status={"nominatedNodeName": "n"}))
+    assert scene.nodes(pod("low", 1)) == [where]

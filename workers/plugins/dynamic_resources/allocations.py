@@ -14,7 +14,8 @@ from workers.model import Pod
 from workers.model.base import Value
 from workers.model.claims import MAX_CONSUMERS, MAX_DEVICES, ResourceClaim
 from workers.model.devices import Json
-from workers.plugins.dynamic_resources.allocator import AllocationError, Choice
+from workers.model.version import MISSING_KEY_HINT
+from workers.plugins.dynamic_resources.allocator import AllocationError, Choice, OutOfSteps
 from workers.plugins.dynamic_resources.args import DynamicResourcesArgs
 from workers.plugins.dynamic_resources.claims import claims_of, has_failed_to_bind
 from workers.plugins.dynamic_resources.extended import Extended
@@ -23,6 +24,7 @@ from workers.plugins.dynamic_resources.searches import (
     CANNOT_ALLOCATE,
     FAULTY,
     TIMED_OUT,
+    TIMED_OUT_REASON,
     Problem,
     Searches,
 )
@@ -176,10 +178,15 @@ class Allocations(FilterState, ScoreState):
         problem, node = needs.searches.problem, self._table.infos[row].node
         try:
             return problem.solve(problem.offers(node, self._index), self._index, Matcher())
+        except OutOfSteps:
+            raise _fault(f"node {node.name}: {TIMED_OUT_REASON}") from None
         except AllocationError as error:
-            if error.claim is None:
-                raise _fault(str(error)) from None
-            raise _fault(f"claim {needs.unallocated[error.claim].key}: {error}") from None
+            said = str(error)
+            if error.claim is not None:
+                said = f"claim {needs.unallocated[error.claim].key}: {said}"
+            if problem.minor >= MISSING_KEY_HINT and "no such key:" in said:
+                said += ". Guard an optional field with has(), or read it with .? and orValue()"
+            raise _fault(said) from None
 
     def scores(self, rows: Rows) -> Ints | None:
         preferences = np.zeros(len(self._table.infos), np.int64)

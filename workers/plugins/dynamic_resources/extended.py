@@ -9,17 +9,21 @@ from collections.abc import Collection, Iterator
 from typing import cast
 
 import numpy as np
+from msgspec import structs
 
-from workers.model import Pod, parse
+from workers.model import Pod, kubernetes_minor, parse
 from workers.model.base import Value
 from workers.model.claims import EXTENDED_RESOURCE_CLAIM, FINALIZER, ResourceClaim
 from workers.model.devices import Json
 from workers.model.extended import served_by_classes
 from workers.model.requests import ExtendedRequest
+from workers.model.version import INIT_CONTAINERS_REUSE_DEVICES
 from workers.state.cluster import Cluster
 from workers.state.table import Mask, NodeTable
 
 _LONGEST_PREFIX = 200
+Use = tuple[ExtendedRequest, ExtendedRequest]
+"""What a container asks for, and a request of the claim whose devices it gets."""
 
 
 class Extended(Value, frozen=True):
@@ -30,6 +34,8 @@ class Extended(Value, frozen=True):
     """Each resource with its class."""
     totals: tuple[int, ...]
     requests: tuple[ExtendedRequest, ...]
+    reuses: bool
+    """Whether an init container that runs to its end borrows the devices of later containers."""
 
     @classmethod
     def of(cls, pod: Pod, cluster: Cluster) -> "Extended | None":
@@ -37,7 +43,9 @@ class Extended(Value, frozen=True):
             return None
         totals = tuple(map(pod.spec.requests.get, classes))
         requests = pod.spec.extended_requests
-        return cls(pod.namespace, pod.name, pod.uid, tuple(classes.items()), totals, requests)
+        reuses = kubernetes_minor(cluster) >= INIT_CONTAINERS_REUSE_DEVICES
+        served = tuple(classes.items())
+        return cls(pod.namespace, pod.name, pod.uid, served, totals, requests, reuses)
 
     @property
     def resources(self) -> list[str]:
@@ -59,10 +67,10 @@ class Extended(Value, frozen=True):
         classes = dict(self.classes)
         requests = [
             {
-                "name": name,
-                "exactly": {"deviceClassName": classes[request.resource], "count": request.count},
+                "name": self._name(own),
+                "exactly": {"deviceClassName": classes[own.resource], "count": own.count},
             }
-            for name, request in self._named(resources)
+            for own in dict.fromkeys(own for _, own in self._uses(resources))
         ]
         digest = hashlib.sha256(repr((self.uid, requests)).encode()).hexdigest()[:8]
         owner = {"apiVersion": "v1", "kind": "Pod", "name": self.name, "uid": self.uid}
@@ -83,13 +91,39 @@ class Extended(Value, frozen=True):
     def status_for(self, resources: Collection[str], claim: ResourceClaim) -> Json:
         """Tells the kubelet which container gets which request's devices."""
         mappings = [
-            {"containerName": each.container, "resourceName": each.resource, "requestName": name}
-            for name, each in self._named(resources)
+            {
+                "containerName": each.container,
+                "resourceName": each.resource,
+                "requestName": self._name(own),
+            }
+            for each, own in self._uses(resources)
         ]
         return {"resourceClaimName": claim.name, "requestMappings": mappings}
 
-    def _named(self, resources: Collection[str]) -> Iterator[tuple[str, ExtendedRequest]]:
-        for request in self.requests:
-            if request.resource in resources:
-                number = self.resources.index(request.resource)
-                yield f"container-{request.position}-request-{number}", request
+    def _name(self, request: ExtendedRequest) -> str:
+        return f"container-{request.position}-request-{self.resources.index(request.resource)}"
+
+    def _uses(self, resources: Collection[str]) -> list[Use]:
+        wanted = [request for request in self.requests if request.resource in resources]
+        uses = [(each, each) for each in wanted if each.keeps_running or not self.reuses]
+        for resource in resources if self.reuses else ():
+            uses += _borrowing([each for each in wanted if each.resource == resource])
+        return uses
+
+
+def _borrowing(requests: list[ExtendedRequest]) -> list[Use]:
+    """For one resource's init containers. They run in turn, so they share what they still lack."""
+    uses: list[Use] = []
+    lacking: dict[ExtendedRequest, int] = {}
+    for init in (each for each in requests if not each.keeps_running):
+        left = init.count
+        for lender in requests:
+            if left > 0 and lender.keeps_running and lender.position > init.position:
+                uses.append((init, lender))
+                left -= lender.count
+        if left > 0:
+            lacking[init] = left
+    if lacking:
+        neediest = max(lacking, key=lacking.__getitem__)
+        uses += [(init, structs.replace(neediest, count=lacking[neediest])) for init in lacking]
+    return uses

@@ -10,6 +10,7 @@ import numpy as np
 
 from workers.model import Node, kubernetes_minor
 from workers.model.claims import DeviceClaim
+from workers.model.version import DEVICE_TIMEOUT_IS_AN_ERROR
 from workers.plugins.dynamic_resources.allocator import (
     AllocationError,
     Allocator,
@@ -22,6 +23,7 @@ from workers.state.devices import Devices
 from workers.state.table import ABSENT, Mask, Rows
 
 FOUND, CANNOT_ALLOCATE, TIMED_OUT, FAULTY = 0, 1, 2, 3
+TIMED_OUT_REASON = "timed out trying to allocate devices"
 MAX_SUBREQUESTS = 8
 _SKIPS_UNSOUND_POOLS_FROM = 35
 
@@ -118,7 +120,7 @@ class Searches:
         try:
             choices = self.problem.solve(offers, self._index, matcher)
         except OutOfSteps:
-            return TIMED_OUT, 0
+            return FAULTY if self.problem.minor >= DEVICE_TIMEOUT_IS_AN_ERROR else TIMED_OUT, 0
         except AllocationError:
             return FAULTY, 0
         if choices is None:

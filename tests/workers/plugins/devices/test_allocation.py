@@ -186,7 +186,12 @@ def test_the_search_is_bounded():
     scene = Devices(gpus, profile=profile({"DynamicResources": {"filterTimeout": "1s"}}))
     assert scene.get(*[wanting(count=16, allocationMode="ExactCount")] * 2, name="easy")
     refused = scene.ask(wanting(count=16), constraints=[{"distinctAttribute": NUMA}])
-    assert "timed out trying to allocate devices" in refused.message
+    assert isinstance(refused, Unschedulable)
+    assert "1 timed out trying to allocate devices" in refused.message
+    scene.engine.apply(ServerVersion.of(36))
+    failed = scene.one(user("c"))
+    assert isinstance(failed, Failed)
+    assert "node n1: timed out trying to allocate devices" in failed.message
 
 
 @pytest.mark.parametrize(
@@ -312,3 +317,10 @@ def test_admin_access_keeps_a_device_only_from_its_own_pods_later_requests():
     assert scene.get(ADMIN, wanting(), name="both") is None
     assert scene.get(ADMIN, name="admin") == "a"
     assert scene.get(name="other") == "a"
+
+
+@pytest.mark.parametrize(("minor", "hinted"), [(36, False), (37, True)])
+def test_a_missing_key_comes_with_a_hint_since_1_37(minor, hinted):
+    scene = Devices(offer("n1", "bare"))
+    scene.engine.apply(ServerVersion.of(minor))
+    assert ("has()" in scene.ask(wanting("$.gb > 1")).message) == hinted
