@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from cluster.cli.options import Kubeconfig, SchedulerName, fail, option
+from cluster.cli.options import Kubeconfig, LeaseNamespace, SchedulerName, fail, option
 from cluster.lab.audit import Audit, AuditError, Check, read_profiles
 from cluster.lab.audit.profiles import Profiles
 from cluster.lab.audit.session import DEFAULT_LAG
@@ -28,9 +28,7 @@ def command(
     profile: Annotated[
         list[str] | None, option("--profile", "A further schedulerName of this installation.")
     ] = None,
-    lease_namespace: Annotated[
-        str, option("--lease-namespace", "Where the installation's Lease is.")
-    ] = "kube-system",
+    lease_namespace: LeaseNamespace = "kube-system",
     redis: Annotated[
         str | None, option("--redis", "Also check the queues in this Redis.", metavar="URL")
     ] = None,

@@ -11,7 +11,7 @@ import typer
 
 from cluster.cli import chaos_installation, shared
 from cluster.cli.audit import configured_profiles
-from cluster.cli.options import ConfigFile, Kubeconfig, SchedulerName, fail, option
+from cluster.cli.options import ConfigFile, Kubeconfig, LeaseNamespace, SchedulerName, fail, option
 from cluster.lab.chaos.failover import TARGETS, failover
 from cluster.lab.chaos.faults import FAULTS
 from cluster.lab.chaos.mix import mix
@@ -76,9 +76,7 @@ def command(
     ] = None,
     kubeconfig: Kubeconfig = None,
     scheduler_name: SchedulerName = "berth",
-    lease_namespace: Annotated[
-        str, option("--lease-namespace", "Where the installation's Lease is.")
-    ] = "kube-system",
+    lease_namespace: LeaseNamespace = "kube-system",
     tolerate: Annotated[
         list[str] | None,
         option("--tolerate", "A taint of the installation's nodes.", metavar="KEY"),

@@ -6,7 +6,15 @@ from typing import Annotated
 import typer
 
 from cluster.cli import shared
-from cluster.cli.options import ConfigFile, Json, Kubeconfig, SchedulerName, fail, option
+from cluster.cli.options import (
+    ConfigFile,
+    Json,
+    Kubeconfig,
+    LeaseNamespace,
+    SchedulerName,
+    fail,
+    option,
+)
 from cluster.explain import report, terminal
 from cluster.explain.answer import Answer, Overview
 from cluster.explain.inquiry import Inquiry, NotFound
@@ -44,9 +52,7 @@ def command(
         bool, typer.Option("--all-namespaces", "-A", help="List pending pods in all namespaces.")
     ] = False,
     scheduler_name: SchedulerName = "berth",
-    lease_namespace: Annotated[
-        str, option("--lease-namespace", "Where the Lease is, read when Redis is down.")
-    ] = "kube-system",
+    lease_namespace: LeaseNamespace = "kube-system",
     config: ConfigFile = None,
     jaeger_url: Annotated[
         str, option("--jaeger-url", "For the link to the trace. Default: the leader's.")

@@ -29,5 +29,6 @@ RedisUrl = Annotated[
 SchedulerName = Annotated[
     str, option("--scheduler-name", "Names the installation: its lock, queues and Lease.")
 ]
+LeaseNamespace = Annotated[str, option("--lease-namespace", "Where the installation's Lease is.")]
 ConfigFile = Annotated[Path | None, option("--config", "A KubeSchedulerConfiguration (v1) file.")]
 Json = Annotated[bool, option("--json", "Print JSON.")]

@@ -9,7 +9,15 @@ from msgspec.structs import replace
 
 from cluster import launch
 from cluster.cli import shared
-from cluster.cli.options import ConfigFile, Kubeconfig, RedisUrl, SchedulerName, fail, option
+from cluster.cli.options import (
+    ConfigFile,
+    Kubeconfig,
+    LeaseNamespace,
+    RedisUrl,
+    SchedulerName,
+    fail,
+    option,
+)
 from cluster.extenders.client import ExtenderError, tls_context
 from cluster.kube.credentials import Credentials, CredentialsError
 from cluster.observe import logs
@@ -36,9 +44,7 @@ def command(
     ui_listen: Annotated[
         str, option("--ui-listen", "HOST:PORT of the status page. Default: 127.0.0.1:10262.")
     ] = "",
-    lease_namespace: Annotated[
-        str, option("--lease-namespace", "Where the commit log's Lease is kept.")
-    ] = Settings.lease_namespace,
+    lease_namespace: LeaseNamespace = Settings.lease_namespace,
     lock_ttl: Annotated[
         float, option("--lock-ttl", "Seconds until a silent leader is replaced.")
     ] = Settings.lock_ttl,

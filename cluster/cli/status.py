@@ -3,7 +3,7 @@
 import asyncio
 import json
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import redis.exceptions
 import typer
@@ -12,7 +12,14 @@ from rich.table import Table
 from rich.text import Text
 
 from cluster.cli import shared
-from cluster.cli.options import Json, Kubeconfig, RedisUrl, SchedulerName, fail, option
+from cluster.cli.options import (
+    Json,
+    Kubeconfig,
+    LeaseNamespace,
+    RedisUrl,
+    SchedulerName,
+    fail,
+)
 from cluster.coordination.commit_log import CannotLead, Stored, Unconfirmed
 from cluster.coordination.view import QUEUES, RedisView
 from workers.config.errors import printable
@@ -25,9 +32,7 @@ def command(
     url: RedisUrl,
     scheduler_name: SchedulerName = "berth",
     kubeconfig: Kubeconfig = None,
-    lease_namespace: Annotated[
-        str, option("--lease-namespace", "Where the Lease is, read when Redis is down.")
-    ] = "kube-system",
+    lease_namespace: LeaseNamespace = "kube-system",
     as_json: Json = False,
 ) -> None:
     """Show the leader, replicas, workers, queues and any stall. Exits 1 without Redis."""

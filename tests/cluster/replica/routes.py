@@ -1,4 +1,4 @@
-"""Two things that stand between Berth and a real server: a slow path, and a movable address."""
+"""A slow path between Berth and a real API server."""
 
 import asyncio
 import contextlib
@@ -12,7 +12,7 @@ _LENGTH = re.compile(rb"\r\ncontent-length: *(\d+)", re.IGNORECASE)
 _THROTTLED = b"HTTP/1.1 429 Too Many Requests\r\nRetry-After: 1\r\nContent-Length: 0\r\n\r\n"
 
 
-async def _relay(source, sink, is_held=lambda data: False):
+async def _relay(source, sink, is_held):
     while data := await source.read(1 << 16):
         while is_held(data):  # noqa: ASYNC110
             await asyncio.sleep(0.02)
@@ -66,16 +66,3 @@ class SlowApi:
         if self.holds_binds and b"/binding" in request:
             return float("inf")
         return self.reads if request.startswith(b"GET") else self.writes
-
-
-class OneAddress:
-    """As a Service does, it sends new connections to `port` and leaves the open ones alone."""
-
-    def __init__(self, network, port):
-        self.port = port
-        self.url = f"redis://{HOST}:{network.listen(self._serve)}"
-
-    async def _serve(self, from_client, to_client):
-        from_server, to_server = await asyncio.open_connection(HOST, self.port)
-        with contextlib.closing(to_server):
-            await until_one_ends(_relay(from_client, to_server), _relay(from_server, to_client))

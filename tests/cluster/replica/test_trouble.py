@@ -13,12 +13,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from cluster.lab.chaos.proxy import Network
+from cluster.lab.chaos.proxy import Network, Service
 from cluster.lab.sandbox import Sandbox, objects
 from cluster.lab.sandbox.members import http_get
 from cluster.lab.sandbox.processes import HOST
 from cluster.lab.sandbox.waiting import wait_until
-from tests.cluster.replica.routes import OneAddress, SlowApi
+from tests.cluster.replica.routes import SlowApi
 
 TTL = 1
 _names = (f"p{n}" for n in itertools.count())
@@ -47,17 +47,16 @@ def started(module_sandbox, tmp_path_factory):
     site = tmp_path_factory.mktemp("site")
     env = {"PYTHONPATH": str(site), "BERTH_CONFIG": str(install_plugin(site))}
     with Network() as network:
-        address = OneAddress(network, sandbox.redis_servers.master_port())
+        address = Service(network, sandbox.redis_servers.master_port())
+        url = f"redis://{HOST}:{address.port}"
         routes = {}
         for name, flags in {"a": [], "b": ["--tie-break=round-robin"]}.items():
             routes[name] = SlowApi(network, sandbox)
             kubeconfig = sandbox.write_kubeconfig(name, server=routes[name].url)
             flags = [*flags, f"--lock-ttl={TTL}", "--stall-after=1", "--max-intents=4"]
-            sandbox.start_replica(
-                name, *flags, env=env, kubeconfig=kubeconfig, redis_url=address.url
-            )
+            sandbox.start_replica(name, *flags, env=env, kubeconfig=kubeconfig, redis_url=url)
         env |= {"ON_WORKER": "1"}
-        sandbox.start_worker("w", "--task-timeout=1", env=env, redis_url=address.url)
+        sandbox.start_worker("w", "--task-timeout=1", env=env, redis_url=url)
         sandbox.api.create_many([objects.node("n"), objects.pod("too-big", cpu=1000)])
         sandbox.wait_unschedulable("too-big")
         yield SimpleNamespace(sandbox=sandbox, address=address, routes=routes)
@@ -256,7 +255,7 @@ def test_a_replica_of_a_second_cluster_is_refused_and_running_ones_wait_for_the_
 
 def test_every_client_follows_a_failover_behind_one_address(rig):
     old = rig.sandbox.redis_servers.client()
-    old_port = rig.address.port
+    old_port = rig.address.target
 
     with Sandbox(kubernetes=False) as spare:
         new = spare.redis_servers.client()
@@ -265,7 +264,7 @@ def test_every_client_follows_a_failover_behind_one_address(rig):
         try:
             old.execute_command("FAILOVER")
             wait_until(lambda: old.info("replication")["role"] == "slave", "the demotion")
-            rig.address.port = spare.redis_servers.master_port()
+            rig.address.target = spare.redis_servers.master_port()
             wait_worker_helps(rig)
             alive = rig.sandbox.key("alive:*")
             wait_until(lambda: len(new.pubsub_channels(alive)) == 2, "both electors to move")
@@ -273,4 +272,4 @@ def test_every_client_follows_a_failover_behind_one_address(rig):
             assert "it cannot use the queues in Redis" not in resignations(rig)
         finally:
             old.replicaof("NO", "ONE")
-            rig.address.port = old_port
+            rig.address.target = old_port
