@@ -10,9 +10,10 @@ from kubernetes import client, config
 
 from cluster.lab.audit import Audit
 from cluster.lab.audit.profiles import Profiles
+from cluster.lab.chaos.installation.api import api_errors, connect
 from cluster.lab.chaos.installation.compose import ComposeStack
 from cluster.lab.chaos.installation.helm import HelmRelease
-from cluster.lab.chaos.installation.run import Run, api_errors, connect
+from cluster.lab.chaos.installation.run import Run
 from cluster.lab.chaos.installation.target import Target
 from cluster.lab.chaos.mix import fault_order
 from cluster.lab.chaos.rig import Report

@@ -15,6 +15,7 @@ from cluster.kube.client import ApiClient, ApiError
 from cluster.kube.credentials import Credentials, CredentialsError
 from cluster.shadow import report as reports
 from cluster.shadow.findings import Findings
+from cluster.shadow.page import page
 from cluster.shadow.watching import watch
 from workers.config.errors import printable
 from workers.engine import SchedulerConfig
@@ -41,12 +42,13 @@ def command(
         fail(printable(str(error)))
     except ApiError as error:
         fail(printable(f"cannot read the cluster: {error}"), code=1)
+    findings.configuration = config.name if config else ""
     if as_json:
         typer.echo(msgspec.json.format(msgspec.json.encode(findings)))
     else:
         typer.echo("\n".join(reports.summary(findings)))
     try:
-        report.write_text(reports.page(findings), encoding="utf-8")
+        report.write_text(page(findings), encoding="utf-8")
     except OSError as error:
         fail(f"cannot write the report: {error}", code=1)
     typer.echo(f"The report is in {report}.", err=True)

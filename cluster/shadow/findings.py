@@ -1,6 +1,7 @@
 """What a shadow run found. These are the keys of its JSON."""
 
 from collections.abc import Mapping
+from datetime import datetime
 
 from msgspec import Struct, field
 
@@ -39,6 +40,9 @@ class SamplingCost(Struct):
 
 class Findings(Struct, kw_only=True):
     server: str = ""
+    configuration: str = ""
+    """The file that Berth judged by. Empty for the default profile."""
+    started: datetime | None = None
     seconds: float = 0
     nodes: int = 0
     observed: int = 0

@@ -6,17 +6,24 @@ from itertools import combinations
 
 from msgspec.structs import replace
 
+from cluster.shadow import devices
 from cluster.shadow.findings import Difference, Findings, SamplingCost, Unsupported, WouldPlace
-from cluster.shadow.timeline import Event, Timeline
+from cluster.shadow.timeline import WINDOW, Event, Timeline
+from cluster.shadow.twins import Twins
 from workers.engine import Engine, Failed, Placed, PluginError, SchedulerConfig
 from workers.engine.comparison import Comparison, ScoredNode
 from workers.model import Node, PersistentVolumeClaim, Pod, Record
+from workers.model.claims import ResourceClaim
+from workers.model.kinds import DEVICE_KINDS
 
 OUT_OF_ORDER = "other changes landed too close to it"
 UNKNOWN_NODE = "its node was not known yet"
+UNKNOWN_CLAIM = "its ResourceClaim was not known yet"
 UNSUPPORTED = "Berth cannot try the pod"
+HELD_UP = "its devices were allocated long before its bind"
 _MOST_IN_DOUBT = 3  # pods on the chosen node; every subset of them is tried
 _THEIR_BACKOFF = 10.0
+_WEIGHED = ("uid", "labels", "spec", "held", "held_by_version", "terminating")
 
 
 class Referee:
@@ -28,6 +35,8 @@ class Referee:
         self._unsupported: dict[str, str] = {}
         self._changed_at: dict[str, float] = {}  # by node
         self._awaiting_volumes: dict[str, str] = {}  # the node of each claim that is being made
+        self._allocations = devices.Allocations(self.engine)
+        self._twins = Twins()
 
     def take(self, event: Event, *, judged: bool = True) -> None:
         if judged and event.pending_since:
@@ -38,8 +47,10 @@ class Referee:
             engine.delete(event.kind, event.key)
         else:
             engine.apply(self._as_ours(event.new))
-        changed = version != engine.state.table.changes.clock
-        if changed and not event.pending_since:
+        self._allocations.note(event)
+        self._twins.note(event)
+        changed = version != engine.state.table.changes.clock and not _only_reports(event)
+        if (changed and not event.pending_since) or event.kind == ResourceClaim.kind:
             self._changed_at[event.node] = event.at
         if event.kind == PersistentVolumeClaim.kind:
             self._awaiting_volumes.pop(event.key, None)
@@ -61,8 +72,13 @@ class Referee:
         findings.observed += 1
         verdict: Difference | str | None = UNKNOWN_NODE
         try:
-            if self.engine.get(Node.kind, bind.node):
-                verdict = self._verdict(pod, bind)
+            if problem := devices.unreadable(pod, self._timeline):
+                self._unsupported[pod.key], verdict = problem, UNSUPPORTED
+            elif not all(self.engine.get(ResourceClaim.kind, key) for key in devices.claims(pod)):
+                verdict = UNKNOWN_CLAIM
+            elif self.engine.get(Node.kind, bind.node):
+                with self._allocations.taken_back(pod):
+                    verdict = self._verdict(pod, bind)
         except PluginError as error:
             self._unsupported[pod.key], verdict = str(error), UNSUPPORTED
         if verdict is None:
@@ -82,18 +98,28 @@ class Referee:
             if theirs.total == best.total or pod.nominated_node == node:
                 return None
 
-        doubts = list(self._timeline.in_doubt(bind))
-        if any(_reaches_every_node(event, pod, seen) for event in doubts) or (
-            pod.spec.volumes and doubts
-        ):
+        if any(event.at < bind.at - WINDOW for event in self._allocations.made_for(pod)):
+            return HELD_UP
+        doubts = [
+            event
+            for event in self._timeline.in_doubt(bind)
+            if event.kind not in DEVICE_KINDS or self._allocations.had_a_say(event, pod, bind)
+        ]
+        if pod.spec.volumes and doubts:
+            return OUT_OF_ORDER
+        touched = {event.node for event in doubts}.union(
+            self._awaiting_volumes.values(), self._allocations.nodes(but_for=pod)
+        )
+        if any(_reaches_every_node(event, pod, seen) for event in doubts):
+            if twin := self._twins.better_than(node, pod, seen, doubts, touched):
+                return _difference(pod, node, twin, seen, self.engine.state.table.count)
             return OUT_OF_ORDER
         # Which of two like pods came first to a node makes no difference to either's verdict.
         here = [event for event in doubts if event.node == node and not _is_like(event, pod)]
-        touched = {event.node for event in doubts}.union(self._awaiting_volumes.values())
         sure_rival = seen.best(without=touched | {node})
         if not (seen.rule or _beats(sure_rival, seen.of(node))):
             return OUT_OF_ORDER
-        difference = _difference(pod, node, seen, self.engine.state.table.count)
+        difference = _difference(pod, node, best, seen, self.engine.state.table.count)
         if len(here) > _MOST_IN_DOUBT or not all(event.pending_since for event in here):
             return OUT_OF_ORDER
         for count in range(1, len(here) + 1):
@@ -135,6 +161,9 @@ class Referee:
             for pod in self.engine.state.pods.pending.values()
             if pod.scheduled_condition and not (pod.terminating or pod.gated)
         ]
+        for pod in refused:
+            if problem := devices.unreadable(pod, self._timeline):
+                self._unsupported[pod.key] = problem
         refused.sort(key=lambda pod: (-pod.priority, pod.created, pod.key))
         for decision in self.engine.place(self.engine.plan(refused)):
             pod = decision.pod
@@ -148,8 +177,21 @@ class Referee:
                     self.findings.would_place.append(WouldPlace(pod.key, decision.node, message))
 
 
+def _only_reports(event: Event) -> bool:
+    """A kubelet's news of a bound pod, such as that it runs, changes no node's verdict."""
+    old, new = event.old, event.new
+    return (
+        isinstance(old, Pod)
+        and isinstance(new, Pod)
+        and bool(old.node_name)
+        and all(getattr(old, field) == getattr(new, field) for field in _WEIGHED)
+    )
+
+
 def _reaches_every_node(event: Event, pod: Pod, seen: Comparison) -> bool:
     other = event.new or event.old
+    if event.kind in DEVICE_KINDS:
+        return not event.node or event.key in devices.claims(pod)
     if isinstance(other, Pod):
         related = other.namespace == pod.namespace or bool(pod.spec.affinity_terms)
         return bool(other.spec.affinity_terms) or (seen.reads_other_nodes and related)
@@ -167,8 +209,9 @@ def _beats(rival: ScoredNode | None, theirs: ScoredNode) -> bool:
     return rival is not None and rival.total > theirs.total
 
 
-def _difference(pod: Pod, node: str, seen: Comparison, nodes: int) -> Difference:
-    best = seen.best()
+def _difference(
+    pod: Pod, node: str, best: ScoredNode | None, seen: Comparison, nodes: int
+) -> Difference:
     if seen.rule or best is None:
         return Difference(pod=pod.key, theirs=node, ours=best and best.node, rule=seen.rule)
     theirs = seen.of(node)

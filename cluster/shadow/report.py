@@ -1,54 +1,68 @@
-"""The findings for people: a summary for the terminal, and a page to show a team."""
+"""The findings in words and rows, for the terminal and for the page."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from html import escape
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import zip_longest
 from typing import NamedTuple
 
 from cluster.shadow.findings import Difference, Findings
 from workers.config.errors import printable
 
 _LINES_SHOWN = 10
-_ROWS_SHOWN = 500
-_STYLE = """
-body { font: 15px/1.5 system-ui, sans-serif; max-width: 70rem; margin: 2rem auto; padding: 0 1rem }
-table { border-collapse: collapse; width: 100% }
-th, td { text-align: left; padding: .3rem .8rem .3rem 0; border-bottom: 1px solid #8884 }
-td { overflow-wrap: anywhere; vertical-align: top }
-.bar { display: flex; height: 1.4rem; border-radius: .3rem; overflow: hidden; background: #8883 }
-.agreed { background: #2e8b57 } .differed { background: #d9730d } .unjudged { background: #999 }
-"""
 
 
 class Table(NamedTuple):
     title: str
     headings: tuple[str, ...]
     rows: Sequence[tuple[str, ...]]
+    """A cell may have several lines."""
 
 
-def headline(findings: Findings) -> Iterator[str]:
-    yield (
-        f"In {findings.seconds:g} s on {findings.nodes:,} nodes, {findings.observed:,} binds:"
-        f" Berth agreed with {findings.agreed:,} and differed on {len(findings.differed):,}."
+def verdict(findings: Findings) -> str:
+    differed = len(findings.differed)
+    judged = findings.agreed + differed
+    if not findings.observed:
+        return "No pod was bound, so there was nothing to compare."
+    if not judged:
+        return "No bind could be judged."
+    if not differed:
+        return f"Berth agreed with every bind that could be judged, {judged:,} in all."
+    broken = sum(bool(each.rule) for each in findings.differed)
+    allowed = f"refused {broken:,} of those nodes" if broken else "allowed each of those nodes"
+    return (
+        f"Berth differed on {differed:,} of the {_counted(judged, 'bind')} that could be judged."
+        f" It would have {allowed}."
     )
+
+
+def circumstances(findings: Findings) -> str:
+    seconds = findings.seconds
+    duration = f"{seconds:.0f} s" if seconds < 120 else f"{seconds / 60:,.0f} min"
+    binds, nodes = _counted(findings.observed, "bind"), _counted(findings.nodes, "node")
+    configuration = findings.configuration or "the default profile"
+    return f"{binds} in {duration} on {nodes}, judged by {configuration}."
+
+
+def remarks(findings: Findings) -> Iterator[str]:
     for cause, count in findings.not_judged.items():
-        yield f"{count:,} cannot be judged: {cause}."
+        yield f"{count:,} cannot be judged, each because {cause}."
     if (sampling := findings.sampling).binds:
         yield (
-            f"Node sampling would explain {sampling.binds:,} differences. It cost those pods"
-            f" {sampling.mean_points:.1f} points of 100 on average, and {sampling.worst_points:g}"
+            f"Node sampling could explain {_counted(sampling.binds, 'difference')}, at a cost of"
+            f" {sampling.mean_points:.1f} points of 100 on average and {sampling.worst_points:.1f}"
             " at worst."
         )
+    if findings.differed and not findings.configuration:
+        yield "If your scheduler has a configuration, give it with --config: that may be the cause."
 
 
 def tables(findings: Findings) -> list[Table]:
     # A failed rule comes first, then the widest gaps in score.
     differed = sorted(findings.differed, key=lambda each: (not each.rule, -each.points))
-    found = [
-        Table(
-            "Binds that Berth would have made otherwise",
-            ("Pod", "Their node", "Berth's", "Why"),
-            [(d.pod, d.theirs, d.ours or "none", _why(d)) for d in differed],
-        ),
+    causes = Counter(map(_cause, differed)).most_common()
+    rows = [(f"{count:,}", cause) for cause, count in causes]
+    return [
+        *([Table("Where the differences come from", ("Binds", "Cause"), rows)] if rows else []),
         Table(
             "Pods left Pending that Berth would place",
             ("Pod", "Berth's node", "Their message"),
@@ -59,57 +73,59 @@ def tables(findings: Findings) -> list[Table]:
             ("Pod", "What"),
             [(each.pod, each.reason) for each in findings.unsupported],
         ),
+        Table(
+            "Binds that Berth would have made otherwise",
+            ("Pod", "Their node → Berth's", "Points lost", "Rule or scores, theirs → Berth's"),
+            [(d.pod, f"{d.theirs}\n→ {d.ours or 'none'}", _points(d), _why(d)) for d in differed],
+        ),
     ]
-    return [table for table in found if table.rows]
+
+
+def _gaps(difference: Difference) -> list[str]:
+    """The plugins that score the two nodes differently, those most in favour of Berth's first."""
+    theirs, ours = difference.their_scores, difference.our_scores
+    unequal = [name for name in ours if ours[name] != theirs[name]]
+    return sorted(unequal, key=lambda name: theirs[name] - ours[name])
+
+
+def _cause(difference: Difference) -> str:
+    if difference.rule:
+        return f"Their node fails {difference.rule.partition(':')[0]}"
+    return f"Another node scores higher, most of all by {_gaps(difference)[0]}"
+
+
+def _points(difference: Difference) -> str:
+    return "" if difference.rule else f"{difference.points:.2f}"
 
 
 def _why(difference: Difference) -> str:
-    if difference.rule:
-        return f"their node fails {difference.rule}"
     theirs, ours = difference.their_scores, difference.our_scores
-    gaps = (
-        f"{name} {theirs[name]} against {ours[name]}" for name in ours if ours[name] != theirs[name]
-    )
-    return ", ".join(gaps) + (" (sampling?)" if difference.sampling else "")
+    gaps = (f"{name} {theirs[name]} → {ours[name]}" for name in _gaps(difference))
+    return difference.rule or "\n".join(gaps)
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def summary(findings: Findings) -> Iterator[str]:
-    yield from headline(findings)
+    yield printable(circumstances(findings))
+    yield verdict(findings)
+    yield from remarks(findings)
     for table in tables(findings):
-        yield ""
-        yield f"{table.title} ({'; '.join(table.headings).lower()}):"
-        yield from ("  " + printable("  ".join(row)) for row in table.rows[:_LINES_SHOWN])
+        if table.rows:
+            yield f"\n{table.title}:"
+            yield from _aligned([table.headings, *table.rows[:_LINES_SHOWN]])
         if len(table.rows) > _LINES_SHOWN:
             yield f"  and {len(table.rows) - _LINES_SHOWN:,} more"
 
 
-def page(findings: Findings) -> str:
-    shares = {
-        "agreed": findings.agreed,
-        "differed": len(findings.differed),
-        "unjudged": sum(findings.not_judged.values()),
-    }
-    bar = "".join(
-        f'<div class="{name}" style="flex:{count}" title="{count} {name}"></div>'
-        for name, count in shares.items()
-    )
-    parts = [
-        '<!doctype html><html lang="en"><meta charset="utf-8"><title>Berth in the shadow</title>',
-        f'<meta name="color-scheme" content="light dark"><style>{_STYLE}</style>',
-        f"<h1>Berth in the shadow of {escape(findings.server)}</h1>",
-        f'<div class="bar">{bar}</div>',
-        *(f"<p>{escape(line)}</p>" for line in headline(findings)),
-        "<p>Berth agrees when it would have allowed the node and scored none higher. It differs"
-        " only when no order of the changes around a bind would excuse it. Nothing was written to"
-        " the cluster.</p>",
+def _aligned(rows: Sequence[tuple[str, ...]]) -> Iterator[str]:
+    lines = [
+        [printable(text) for text in line]
+        for row in rows
+        for line in zip_longest(*(cell.split("\n") for cell in row), fillvalue="")
     ]
-    for table in tables(findings):
-        rows = "".join(_row("td", row) for row in table.rows[:_ROWS_SHOWN])
-        parts.append(f"<h2>{table.title}</h2><table>{_row('th', table.headings)}{rows}</table>")
-        if len(table.rows) > _ROWS_SHOWN:
-            parts.append(f"<p>And {len(table.rows) - _ROWS_SHOWN:,} more, which --json lists.</p>")
-    return "\n".join(parts)
-
-
-def _row(tag: str, cells: Iterable[str]) -> str:
-    return f"<tr>{''.join(f'<{tag}>{escape(cell)}</{tag}>' for cell in cells)}</tr>"
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        yield f"  {'  '.join(map(str.ljust, line, widths))}".rstrip()

@@ -10,7 +10,10 @@ from collections.abc import Callable, Iterator
 from itertools import takewhile
 from typing import NamedTuple
 
+from cluster.kube.reflector import ABSENT, UNKNOWN
 from workers.model import Node, Pod, Record
+from workers.model.claims import ResourceClaim
+from workers.model.selectors import NodeTerm, Requirement
 
 WINDOW = 1.0
 """Binds that land further apart than this are taken to have been decided in that order."""
@@ -32,7 +35,19 @@ class Event(NamedTuple):
         record = self.new or self.old
         if isinstance(record, Pod):
             return record.node_name or record.nominated_node
+        if isinstance(record, ResourceClaim):
+            return _node_of(self.new) or _node_of(self.old)
         return record.name if isinstance(record, Node) else ""
+
+
+def _node_of(claim: Record | None) -> str:
+    """Where its devices are, if they belong to one node."""
+    allocation = claim.allocation if isinstance(claim, ResourceClaim) else None
+    if allocation and allocation.node_selector:
+        match allocation.node_selector.terms:
+            case [NodeTerm(fields=[Requirement(operator="In", values=[name])])]:
+                return name
+    return ""
 
 
 class Timeline:
@@ -50,6 +65,9 @@ class Timeline:
 
     def get(self, kind: str, key: str) -> Record | None:
         return self._latest.get(kind, {}).get(key)
+
+    def has_listed(self, kind: str) -> bool:
+        return self.listed_kinds.get(kind, ABSENT) not in (ABSENT, UNKNOWN)
 
     def listed(self, kind: str, records: list[Record], version: int) -> None:
         """A list hides when its changes happened, so no bind is taken from one."""

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import time
 from collections.abc import Callable
+from datetime import UTC, datetime
 
 from cluster.kube.client import ApiClient
 from cluster.kube.reflector import ABSENT, Reflector
@@ -11,10 +12,11 @@ from cluster.shadow.findings import Findings
 from cluster.shadow.referee import Referee
 from cluster.shadow.timeline import WINDOW, Timeline
 from workers.engine import SchedulerConfig
-from workers.model import ServerVersion
+from workers.model import Kind, ServerVersion
 from workers.outage import Outage
 
 _LOOK_EVERY = 0.02
+_LOOK_FOR_KINDS_EVERY = 0.2
 _TURN = 0.01
 
 
@@ -26,7 +28,7 @@ async def watch(
     on_progress: Callable[[Findings], None],
 ) -> Findings:
     """`seconds` count from when the cluster has been listed, which `on_progress` first marks."""
-    kinds = [kind for kind in config.kinds.values() if not kind.only_with]
+    kinds = config.kinds.values()
     for kind in kinds:  # a reflector would wait for a missing right for ever
         if not kind.optional:
             await client.request("GET", f"{kind.path}?limit=1")
@@ -36,9 +38,19 @@ async def watch(
     referee.engine.apply(ServerVersion.of(int(version["minor"].rstrip("+"))))
     referee.engine.set_time(time.time())
     referee.findings.server = client.host
-    reflectors = asyncio.gather(*(Reflector(client, k, timeline, outage).run() for k in kinds))
+    referee.findings.started = datetime.now(UTC).replace(microsecond=0)
+
+    async def follow(kind: Kind) -> None:
+        while not _is_needed(kind, timeline):  # noqa: ASYNC110
+            await asyncio.sleep(_LOOK_FOR_KINDS_EVERY)
+        await Reflector(client, kind, timeline, outage).run()
+
+    def is_listed() -> bool:
+        return all(k.name in timeline.listed_kinds for k in kinds if _is_needed(k, timeline))
+
+    reflectors = asyncio.gather(*map(follow, kinds))
     try:
-        while len(timeline.listed_kinds) < len(kinds) and not (stop.is_set() or reflectors.done()):  # noqa: ASYNC110
+        while not (is_listed() or stop.is_set() or reflectors.done()):  # noqa: ASYNC110
             await asyncio.sleep(_LOOK_EVERY)
         for name, listed in timeline.listed_kinds.items():
             referee.engine.set_served(name, served=listed != ABSENT)
@@ -58,6 +70,10 @@ async def watch(
         referee.take(event, judged=event.at <= until)
     referee.findings.seconds = round(until - began, 1)
     return referee.finish(time.monotonic())
+
+
+def _is_needed(kind: Kind, timeline: Timeline) -> bool:
+    return not kind.only_with or any(map(timeline.has_listed, kind.only_with))
 
 
 async def _catch_up(timeline: Timeline, referee: Referee, until: float) -> None:

@@ -19,8 +19,14 @@ rules:
     verbs: [list, watch]
   - {apiGroups: [apps], resources: [replicasets, statefulsets], verbs: [list, watch]}
   - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list, watch]}
-  - apiGroups: [storage.k8s.io, resource.k8s.io, scheduling.x-k8s.io]
-    resources: ["*"]
+  - apiGroups: [storage.k8s.io]
+    resources: [csidrivers, csinodes, csistoragecapacities, storageclasses, volumeattachments]
+    verbs: [list, watch]
+  - apiGroups: [resource.k8s.io]
+    resources: [deviceclasses, devicetaintrules, resourceclaims, resourceslices]
+    verbs: [list, watch]
+  - apiGroups: [scheduling.k8s.io, scheduling.volcano.sh, scheduling.x-k8s.io, kueue.x-k8s.io]
+    resources: [elasticquotas, podgroups, priorityclasses, topologies]
     verbs: [list, watch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1

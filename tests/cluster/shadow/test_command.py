@@ -6,12 +6,14 @@ import subprocess
 
 import pytest
 
+from cluster.lab.sandbox import devices
 from cluster.lab.sandbox.members import BERTH
 from cluster.lab.sandbox.objects import node, pod, pod_anti_affinity, spread
 from cluster.lab.sandbox.waiting import wait_until
 from tests.deploy.chart import ROOT
 
 PACKING = {"name": "NodeResourcesFit", "args": {"scoringStrategy": {"type": "MostAllocated"}}}
+GPUS = 12
 X = {"app": "x"}
 RULES = [
     {},
@@ -32,7 +34,9 @@ def reader(sandbox):
 
 def shadow(sandbox, kubeconfig, tmp_path, config, rules):
     api, dice = sandbox.api, random.Random(1)
-    api.create_many(node(f"n{i}", dice.choice([8, 16]), zone="abc"[i % 3]) for i in range(120))
+    nodes = [node(f"n{i}", dice.choice([8, 16]), zone="abc"[i % 3]) for i in range(120)]
+    claims = [devices.claim(f"c{i}") for i in range(GPUS)]
+    api.create_many([*nodes, *devices.equip(nodes[:GPUS], 1), *claims])
     sandbox.start_kube_scheduler({"percentageOfNodesToScore": 100, **config})
     api.create(pod("warm-up", scheduler="default-scheduler"))
     sandbox.wait_bound("warm-up")
@@ -51,6 +55,8 @@ def shadow(sandbox, kubeconfig, tmp_path, config, rules):
             )
             for i in range(120)
         ]
+        for i in range(GPUS):
+            pods[i * 8] = devices.pod(f"p{i * 8}", f"c{i}", cpu=1, scheduler="default-scheduler")
         for each in pods[:20]:
             api.create(each)
             sandbox.wait_bound(each["metadata"]["name"])
@@ -75,7 +81,9 @@ def test_it_finds_no_difference_from_the_default_profile(sandbox, reader, tmp_pa
 
 
 def test_it_finds_the_differences_from_a_packing_profile(sandbox, reader, tmp_path):
-    findings = shadow(sandbox, reader, tmp_path, {"profiles": [{"pluginConfig": [PACKING]}]}, [{}])
+    packing = {"profiles": [{"pluginConfig": [PACKING]}]}
+    findings = shadow(sandbox, reader, tmp_path, packing, [{}])
+    assert "default/p0" in [each["pod"] for each in findings["differed"]]  # it has a claim
     assert len(findings["differed"]) >= 15
     assert "NodeResourcesFit" in (tmp_path / "r.html").read_text()
 

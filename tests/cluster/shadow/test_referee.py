@@ -4,22 +4,29 @@ import random
 
 import pytest
 
-from cluster.lab.sandbox.objects import fleet, node, pod, taint
-from cluster.shadow import report
-from cluster.shadow.referee import OUT_OF_ORDER, Referee
+from cluster.lab.sandbox import devices
+from cluster.lab.sandbox.objects import HOSTNAME, ZONE, fleet, node, pod, spread, taint
+from cluster.shadow.page import page
+from cluster.shadow.referee import HELD_UP, OUT_OF_ORDER, UNKNOWN_CLAIM, UNSUPPORTED, Referee
 from cluster.shadow.timeline import Timeline
 from tests.workers.engine.scene import Scene, edit, on, record
 from workers.engine import default_config
 
 REFUSED = {"conditions": [{"type": "PodScheduled", "status": "False", "message": "<no>"}]}
+X = {"app": "x"}
+SPREAD = {
+    "labels": X,
+    "topologySpreadConstraints": [spread(X, key, 1, "ScheduleAnyway") for key in (ZONE, HOSTNAME)],
+}
+WITH_DEVICES = ("Node", "Pod", "DeviceClass", "ResourceSlice", "ResourceClaim")
 
 
 class Script:
-    def __init__(self, *objects):
+    def __init__(self, *objects, kinds=("Node", "Pod")):
         self.now = 100.0
         self.timeline = Timeline(lambda: self.now)
         self.referee = Referee(default_config("default-scheduler"), self.timeline)
-        for kind in ("Node", "Pod"):
+        for kind in kinds:
             self.timeline.listed(kind, [record(o) for o in objects if o["kind"] == kind], 1)
 
     def see(self, *objects, after=5.0, gone=False):
@@ -58,11 +65,23 @@ def test_a_deletion_that_the_scheduler_may_not_have_seen_excuses_a_bind():
     assert script.finish().not_judged == {OUT_OF_ORDER: 1}
 
 
+def test_a_neighbour_that_starts_to_run_excuses_nothing():
+    neighbour = on("a", "e", 2)
+    script = Script(node("a"), node("b"), neighbour)
+    script.see(pod("p"))
+    script.see(edit(neighbour, status={"startTime": "2025-01-01T00:00:00Z"}), after=0.001)
+    script.bind(pod("p"), "a")
+    assert len(script.finish().differed) == 1
+
+
+@pytest.mark.parametrize("rules", [{}, SPREAD], ids=["plain", "spread"])
 @pytest.mark.parametrize("seed", range(20))
-def test_berths_own_decisions_never_differ_in_whatever_order_they_land(seed):
+def test_berths_own_decisions_never_differ_in_whatever_order_they_land(seed, rules):
     dice = random.Random(seed)
-    nodes = [node(f"n{i}", dice.choice([4, 8, 16])) for i in range(dice.choice([5, 60]))]
-    pods = [pod(f"p{i}", dice.choice(["100m", 1]), dice.choice(["1Gi", "10Mi"])) for i in range(25)]
+    count = dice.choice([5, 60])
+    nodes = [node(f"n{i}", dice.choice([4, 8, 16]), zone=dice.choice("abc")) for i in range(count)]
+    sizes = [("100m", "1Gi"), ("100m", "10Mi"), (1, "1Gi"), (1, "10Mi")][seed % 4 :]
+    pods = [pod(f"p{i}", *dice.choice(sizes), **rules) for i in range(25)]
     binds = list(zip(pods, Scene(*nodes, seed=seed).nodes(*pods), strict=True))
     dice.shuffle(binds)
     script = Script(*nodes)
@@ -84,6 +103,102 @@ def test_a_burst_that_packs_is_found_out():
     assert (findings.agreed, len(findings.differed)) == (1, 5)
 
 
+@pytest.mark.parametrize(("zone", "differed"), [("a", 3), ("b", 0)])
+def test_a_spread_burst_differs_only_from_a_better_node_in_the_same_domains(zone, differed):
+    full = [node(f"n{i}", zone="a") for i in range(3)]
+    script = Script(*full, *(on(f"n{i}", f"e{i}", 2) for i in range(3)), node("free", zone=zone))
+    pods = [pod(f"p{i}", **SPREAD) for i in range(3)]
+    script.see(*pods)
+    for i, made in enumerate(pods):
+        script.bind(made, f"n{i}")
+    findings = script.finish()
+    assert (findings.agreed, len(findings.differed)) == (0, differed)
+
+
+def allocated(claim, user, node_name):
+    result = {"request": "gpu", "driver": devices.DRIVER, "pool": node_name, "device": "gpu-0"}
+    field = {"key": "metadata.name", "operator": "In", "values": [node_name]}
+    allocation = {
+        "devices": {"results": [result]},
+        "nodeSelector": {"nodeSelectorTerms": [{"matchFields": [field]}]},
+    }
+    consumer = {"resource": "pods", "name": user["metadata"]["name"], "uid": record(user).uid}
+    return edit(claim, status={"allocation": allocation, "reservedFor": [consumer]})
+
+
+class GpuScript(Script):
+    """Two nodes with one GPU each, of which `busy` scores lower."""
+
+    def __init__(self, kinds=WITH_DEVICES):
+        nodes = [node("busy"), node("idle")]
+        self.claim, self.pod = devices.claim("c"), devices.pod("p", "c")
+        super().__init__(*nodes, *devices.equip(nodes, 1), on("busy", "e", 2), kinds=kinds)
+
+    def allocate(self, name, after=0.001):
+        self.see(allocated(self.claim, self.pod, name), after=after)
+
+
+@pytest.mark.parametrize("claim_first", [True, False])
+@pytest.mark.parametrize(("chosen", "outcome"), [("idle", (1, [])), ("busy", (0, ["idle"]))])
+def test_a_pod_is_judged_as_before_its_claim_was_allocated(chosen, outcome, claim_first):
+    script = GpuScript()
+    script.see(script.pod, script.claim)
+    steps = [lambda: script.allocate(chosen), lambda: script.bind(script.pod, chosen)]
+    for step in steps if claim_first else reversed(steps):
+        step()
+    findings = script.finish()
+    assert (findings.agreed, [each.ours for each in findings.differed]) == outcome
+
+
+def test_a_device_that_came_free_meanwhile_excuses_a_bind():
+    script, other = GpuScript(), devices.claim("other")
+    script.see(allocated(other, pod("gone"), "idle"))
+    script.see(script.pod, script.claim)
+    script.see(other)
+    script.allocate("busy")
+    script.bind(script.pod, "busy")
+    assert script.finish().not_judged == {OUT_OF_ORDER: 1}
+
+
+@pytest.mark.parametrize(("waited_already", "differed"), [(True, 0), (False, 1)])
+def test_a_later_allocation_excuses_a_bind_only_if_its_pod_was_waiting(waited_already, differed):
+    script, claim, other = GpuScript(), devices.claim("other"), devices.pod("q", "other")
+    script.see(script.pod, script.claim, claim, *[other] * waited_already)
+    script.allocate("busy")
+    script.bind(script.pod, "busy")
+    script.see(other, allocated(claim, other, "idle"), after=0.1)
+    assert len(script.finish().differed) == differed
+
+
+def test_a_pod_that_waits_for_its_device_holds_its_node():
+    script = GpuScript()
+    script.see(script.pod, script.claim)
+    script.allocate("idle")
+    script.see(pod("plain"))
+    script.bind(pod("plain"), "busy")
+    assert script.finish().not_judged == {OUT_OF_ORDER: 1}
+
+
+def test_a_bind_long_after_its_allocation_is_not_judged():
+    script = GpuScript()
+    script.see(script.pod, script.claim)
+    script.allocate("busy")
+    script.bind(script.pod, "busy", after=30)
+    assert script.finish().not_judged == {HELD_UP: 1}
+
+
+@pytest.mark.parametrize(
+    ("kinds", "cause"), [(WITH_DEVICES, UNKNOWN_CLAIM), (("Node", "Pod"), UNSUPPORTED)]
+)
+def test_a_pod_whose_claim_cannot_be_seen_is_not_judged(kinds, cause):
+    script = GpuScript(kinds)
+    script.see(script.pod)
+    script.bind(script.pod, "idle")
+    findings = script.finish()
+    assert findings.not_judged == {cause: 1}
+    assert bool(findings.unsupported) == (cause == UNSUPPORTED)
+
+
 def test_what_sampling_would_explain():
     script = Script(*fleet(150), node("best", 999, "9Ti"))
     script.see(pod("p", 2, "8Gi"))
@@ -97,4 +212,4 @@ def test_pending_pods_that_would_fit_count_room_once_and_text_stays_text():
     findings = Script(node("n"), *pending, odd).finish()
     assert [(each.pod, each.node) for each in findings.would_place] == [("default/p", "n")]
     assert "over Berth's limit" in findings.unsupported[0].reason
-    assert "&lt;no&gt;" in report.page(findings)
+    assert "&lt;no&gt;" in page(findings)
