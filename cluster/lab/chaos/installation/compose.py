@@ -4,10 +4,11 @@ import json
 import random
 import subprocess
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import NamedTuple
 
 from cluster.lab.chaos.installation.target import Fault
+from cluster.lab.chaos.installation.undoing import between
 from cluster.lab.sandbox.errors import InputError, LabError
 
 _LABEL = "com.docker.compose"
@@ -93,14 +94,11 @@ class ComposeStack:
             pass
         yield
 
-    @contextmanager
-    def _between(self, service: str, do: list[str], undo: list[str]) -> Iterator[None]:
+    def _between(
+        self, service: str, do: list[str], undo: list[str]
+    ) -> AbstractContextManager[None]:
         container = self._services[service].id
-        try:
-            self._run(*do, container)  # Ctrl-C may come after it has taken effect
-            yield
-        finally:
-            self._run(*undo, container)
+        return between(lambda: self._run(*do, container), lambda: self._run(*undo, container))
 
     def _any(self, role: str) -> str:
         return self._random.choice(self._with_role(role))
@@ -116,14 +114,15 @@ class ComposeStack:
             role = "redis" if service == "redis" else next(iter(each["Config"]["Cmd"] or ()), "")
             if role in ("run", "worker", "redis"):
                 health = (each["State"].get("Health") or {}).get("Status") or "healthy"
-                networks = list(each["NetworkSettings"]["Networks"])
-                found[service] = _Container(each["Id"], role, networks, health == "healthy")
+                networks = list(each["NetworkSettings"].get("Networks") or ())
+                ready = health == "healthy" and bool(networks) and not each["State"]["Paused"]
+                found[service] = _Container(each["Id"], role, networks, ready)
         return found
 
     def _run(self, *args: str) -> str:
         command = [self._engine, *args]
         try:
-            # In a session of its own, so that Ctrl-C does not cut an undoing short.
+            # In a session of its own, which the terminal's Ctrl-C does not reach.
             done = subprocess.run(
                 command, capture_output=True, text=True, timeout=60, start_new_session=True
             )

@@ -1,5 +1,6 @@
 """A Helm release, broken by deleting its pods. Its controllers undo that."""
 
+import json
 import random
 from collections import Counter
 from collections.abc import Iterator
@@ -7,12 +8,13 @@ from contextlib import contextmanager
 from typing import Any
 
 from kubernetes import client, stream
+from kubernetes.stream.ws_client import ERROR_CHANNEL
 
+from cluster.lab.chaos.installation.api import SECONDS
 from cluster.lab.chaos.installation.target import Fault
 from cluster.lab.sandbox.errors import InputError, LabError
 
 _LABEL = "app.kubernetes.io"
-_SECONDS = 30
 
 
 class HelmRelease:
@@ -79,21 +81,26 @@ class HelmRelease:
             stderr=True,
             _preload_content=False,
         )
-        process.run_forever(timeout=_SECONDS)
-        if process.returncode != 0:
-            raise LabError(f"berth step-down failed in {leader}: {process.read_stderr(0).strip()}")
+        process.run_forever(timeout=SECONDS)
+        if process.is_open():
+            raise LabError(f"berth step-down did not end in {leader} within {SECONDS} s")
+        # `returncode` raises if the command never ran, as when the pod has just gone.
+        status = json.loads(process.read_channel(ERROR_CHANNEL) or "{}")
+        if status.get("status") != "Success":
+            cause = process.read_stderr(0).strip() or status.get("message", "the connection broke")
+            raise LabError(f"berth step-down failed in {leader}: {cause}")
         yield
 
     def _delete(self, one_of: list[str]) -> None:
         name = self._random.choice(one_of)
-        self._core.delete_namespaced_pod(name, self._namespace, _request_timeout=_SECONDS)
+        self._core.delete_namespaced_pod(name, self._namespace, _request_timeout=SECONDS)
 
     def _names(self, component: str) -> list[str]:
         return sorted(pod.metadata.name for pod in self._pods() if _component(pod) == component)
 
     def _pods(self) -> list[Any]:
         pods = self._core.list_namespaced_pod(
-            self._namespace, label_selector=self._selector, _request_timeout=_SECONDS
+            self._namespace, label_selector=self._selector, _request_timeout=SECONDS
         )
         return [pod for pod in pods.items if not pod.metadata.deletion_timestamp]
 

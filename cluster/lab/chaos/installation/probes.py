@@ -2,16 +2,22 @@
 
 import secrets
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
 
 from kubernetes import client
 
+from cluster.lab.chaos.installation.api import SECONDS, api_errors
+from cluster.lab.chaos.installation.undoing import between
 from cluster.lab.sandbox import objects
+from cluster.lab.sandbox.errors import LabError
 from cluster.lab.sandbox.waiting import repeating
 
 PER_SECOND = 10
 MOST = 50
-_SECONDS = 30
+_ACCOUNT = "probe"
+_TIMEOUT: dict[str, Any] = {"_request_timeout": SECONDS}
 
 
 class Probes:
@@ -20,6 +26,7 @@ class Probes:
     def __init__(self, api: client.ApiClient, scheduler: str, tolerated: Sequence[str]) -> None:
         self.namespace = f"berth-chaos-{secrets.token_hex(3)}"
         self._core, self._scheduling = client.CoreV1Api(api), client.SchedulingV1Api(api)
+        self._refusal = ""
         self._pod = objects.pod(
             "",
             cpu=None,
@@ -27,6 +34,7 @@ class Probes:
             scheduler=scheduler,
             priorityClassName=self.namespace,
             tolerations=[{"key": key, "operator": "Exists"} for key in tolerated],
+            serviceAccountName=_ACCOUNT,
             automountServiceAccountToken=False,
             terminationGracePeriodSeconds=0,
             securityContext={"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}},
@@ -44,28 +52,52 @@ class Probes:
     def installed(self) -> Iterator[None]:
         """Only a PriorityClass can forbid preemption, so there is one, named like the namespace."""
         name, core, scheduling = self.namespace, self._core, self._scheduling
-        with ExitStack() as undo:
-            core.create_namespace({"metadata": {"name": name}}, _request_timeout=_SECONDS)
-            undo.callback(core.delete_namespace, name, _request_timeout=_SECONDS)
-            never = objects.priority_class(name, -1000, preemptionPolicy="Never")
-            scheduling.create_priority_class(never, _request_timeout=_SECONDS)
-            undo.callback(scheduling.delete_priority_class, name, _request_timeout=_SECONDS)
-            # Pods are refused until their service account exists, which a controller is slow to do.
-            core.create_namespaced_service_account(name, {"metadata": {"name": "probe"}})
-            self._pod["spec"]["serviceAccountName"] = "probe"
-            undo.callback(core.delete_collection_namespaced_pod, name, _request_timeout=_SECONDS)
+        never = objects.priority_class(name, -1000, preemptionPolicy="Never")
+        # Pods are refused until their service account exists, which a controller is slow to do.
+        account = {"metadata": {"name": _ACCOUNT}}
+        with (
+            between(
+                partial(core.create_namespace, {"metadata": {"name": name}}, **_TIMEOUT),
+                partial(core.delete_namespace, name, **_TIMEOUT),
+            ),
+            between(
+                partial(scheduling.create_priority_class, never, **_TIMEOUT),
+                partial(scheduling.delete_priority_class, name, **_TIMEOUT),
+            ),
+            between(
+                partial(core.create_namespaced_service_account, name, account, **_TIMEOUT),
+                partial(core.delete_collection_namespaced_pod, name, **_TIMEOUT),
+            ),
+        ):
             yield
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        with repeating(self._replace_bound, 1 / PER_SECOND):
+        with repeating(self._tick, 1 / PER_SECOND):
             yield
 
+    def obstacle(self) -> str:
+        """Why none is being bound."""
+        if self._refusal:
+            return f"pods cannot be created in {self.namespace}, since {self._refusal}"
+        for pod in self._core.list_namespaced_pod(self.namespace, **_TIMEOUT).items:
+            for condition in pod.status.conditions or ():
+                if (condition.type, condition.status) == ("PodScheduled", "False"):
+                    return f"{condition.message} If the nodes are tainted, see --tolerate."
+        return "Berth has not answered for any"
+
+    def _tick(self) -> None:
+        """A refusal may pass, as it does while admission has yet to see the PriorityClass."""
+        try:
+            with api_errors():
+                self._replace_bound()
+            self._refusal = ""
+        except LabError as error:
+            self._refusal = str(error)
+
     def _replace_bound(self) -> None:
-        core, namespace = self._core, self.namespace
-        core.delete_collection_namespaced_pod(
-            namespace, field_selector="spec.nodeName!=", _request_timeout=_SECONDS
-        )
-        page = core.list_namespaced_pod(namespace, limit=1, _request_timeout=_SECONDS)
+        core, name = self._core, self.namespace
+        core.delete_collection_namespaced_pod(name, field_selector="spec.nodeName!=", **_TIMEOUT)
+        page = core.list_namespaced_pod(name, limit=1, **_TIMEOUT)
         if len(page.items) + (page.metadata.remaining_item_count or 0) < MOST:
-            core.create_namespaced_pod(namespace, self._pod, _request_timeout=_SECONDS)
+            core.create_namespaced_pod(name, self._pod, **_TIMEOUT)

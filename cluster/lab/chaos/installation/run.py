@@ -1,42 +1,22 @@
 """Faults one after another on an installation, each after the one before has healed."""
 
-import json
 import statistics
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from pathlib import Path
+from collections.abc import Callable, Sequence
 
-import urllib3
 from kubernetes import client
 
 from cluster.lab.audit import Audit, Result
-from cluster.lab.audit.source import credentials
 from cluster.lab.chaos.installation import probes
+from cluster.lab.chaos.installation.api import SECONDS, api_errors
 from cluster.lab.chaos.installation.target import Target
 from cluster.lab.chaos.rig import Report, Row
 from cluster.lab.sandbox.errors import InputError, LabError
-from cluster.lab.sandbox.waiting import wait_until
+from cluster.lab.sandbox.waiting import WaitTimeoutError, wait_until
 
 _PATIENCE = 300  # seconds; a new pod may have to pull its image
 _WATCHED = 2  # seconds of binds after each fault
 _CHANGE_LEADER = {"kill-leader", "freeze-leader", "disconnect-leader", "delete-leader", "step-down"}
-
-
-def connect(kubeconfig: Path | None) -> client.ApiClient:
-    return client.ApiClient(credentials(kubeconfig))
-
-
-@contextmanager
-def api_errors() -> Iterator[None]:
-    try:
-        yield
-    except client.ApiException as error:
-        is_status = (error.headers or {}).get("Content-Type") == "application/json"
-        cause = json.loads(error.body)["message"] if is_status else error.reason
-        raise LabError(f"the API server refused: {cause}") from None
-    except urllib3.exceptions.HTTPError as error:
-        raise LabError(f"cannot reach the API server: {error}") from None
 
 
 class Run:
@@ -71,7 +51,8 @@ class Run:
                     for kind in dict.fromkeys(order)
                 ),
                 f"A namespace and a PriorityClass named {self._probes.namespace} are created, and "
-                f"deleted afterwards. {probes.PER_SECOND} pods a second come and go there. They "
+                "deleted afterwards.",
+                f"{probes.PER_SECOND} pods a second come and go there. They "
                 "request nothing, run nothing and preempt nothing.",
             ]
         )
@@ -81,10 +62,11 @@ class Run:
     ) -> Report:
         """Ctrl-C, or a wait that runs out, ends the faults. The run is still audited."""
         failures, kind = [], "before any fault"
+        on_progress(0, len(order))
         with self._probes.installed():
             try:
                 with api_errors(), self._probes.running():
-                    self._wait_for_a_bind(audit, "a first pod to be bound (see --tolerate)", 30)
+                    self._wait_for_a_bind(audit, "a first pod to be bound", 30)
                     for done, kind in enumerate(order, start=1):
                         self._inject(kind, audit)
                         on_progress(done, len(order))
@@ -93,7 +75,8 @@ class Run:
             except KeyboardInterrupt:
                 failures.append("the run was interrupted")
             result = audit.finish(settle=5 if failures else 60)
-        return Report(result, {"Seconds to recover": _rows(result)}, failures)
+        tables = {"Seconds to recover": _rows(result)} if result.faults else {}
+        return Report(result, tables, failures)
 
     def _inject(self, kind: str, audit: Audit) -> None:
         def holder_among_replicas() -> str | None:
@@ -115,11 +98,14 @@ class Run:
         def bound() -> bool:
             return any(bind.at > now and bind.pod.startswith(ours) for bind in audit.binds())
 
-        wait_until(bound, what, timeout, 0.25)
+        try:
+            wait_until(bound, what, timeout, 0.25)
+        except WaitTimeoutError as error:
+            raise LabError(f"{error}: {self._probes.obstacle()}") from None
 
     def _holder(self) -> str:
         leases = client.CoordinationV1Api(self._api)
-        lease = leases.read_namespaced_lease(*self._lease, _request_timeout=30)
+        lease = leases.read_namespaced_lease(*self._lease, _request_timeout=SECONDS)
         return lease.spec.holder_identity or ""
 
 
@@ -128,6 +114,7 @@ def _rows(result: Result) -> list[Row]:
     for kind in dict.fromkeys(fault.kind for fault in result.faults):
         faults = [fault for fault in result.faults if fault.kind == kind]
         takeovers = [fault.takeover for fault in faults if fault.takeover is not None]
+        pauses = [fault.pause for fault in faults if fault.pause is not None]
         rows.append(
             {
                 "fault": kind,
@@ -135,7 +122,7 @@ def _rows(result: Result) -> list[Row]:
                 "to a new leader's first bind, p50": (
                     round(statistics.median(takeovers), 2) if takeovers else ""
                 ),
-                "longest pause between binds": round(max(fault.pause or 0 for fault in faults), 2),
+                "longest pause between binds": round(max(pauses), 2) if pauses else "",
             }
         )
     return rows

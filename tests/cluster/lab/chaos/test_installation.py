@@ -2,6 +2,8 @@
 
 import itertools
 import json
+import os
+import pty
 import signal
 import subprocess
 
@@ -52,9 +54,9 @@ def command(sandbox, tmp_path, *args):
     return [*BERTH, "chaos", *flags, *args]
 
 
-def chaos(sandbox, tmp_path, *args):
+def chaos(sandbox, tmp_path, *args, stdin=subprocess.DEVNULL):
     line = command(sandbox, tmp_path, *args)
-    return subprocess.run(line, capture_output=True, text=True, stdin=subprocess.DEVNULL)
+    return subprocess.run(line, capture_output=True, text=True, stdin=stdin)
 
 
 def assert_cleaned_up(api):
@@ -76,18 +78,42 @@ def test_it_times_a_failover_and_touches_only_its_release(installed, tmp_path):
     assert_cleaned_up(installed.api)
 
 
-def test_it_cleans_up_after_ctrl_c(installed, tmp_path):
-    line = command(installed, tmp_path, HELM, "--yes", "delete-standby", "--faults=100")
+def test_its_pods_preempt_no_other_and_are_cleaned_up_after_ctrl_c(installed, tmp_path):
+    api = installed.api
+    api.create(objects.priority_class("lowest", -1_000_000))
+    api.create(objects.pod("victim", priorityClassName="lowest", nodeName="n0"))
+    room = {"status": {"allocatable": {"pods": "1"}}}
+    api.patch("Node", "n0", room, subresource="status")
+    api.create(
+        objects.pod("sign", tolerations=[{"operator": "Exists"}], priorityClassName="lowest")
+    )
+    installed.wait_unschedulable("sign")
+
+    def refusals():
+        probes = [pod for pod in api.list("Pod") if "generateName" in pod["metadata"]]
+        return [each["message"] for pod in probes for each in pod["status"].get("conditions", ())]
+
+    line = command(installed, tmp_path, HELM, "--yes")
     with subprocess.Popen(line, stdout=subprocess.PIPE, text=True) as process:
-        probe = wait_until(
-            lambda: [pod for pod in installed.api.list("Pod") if "generateName" in pod["metadata"]],
-            "a probe",
-            interval=0.005,
-        )[0]
+        refusal = wait_until(refusals, "a probe to be refused")[0]
         process.send_signal(signal.SIGINT)
         assert "the run was interrupted" in process.communicate()[0]
-    assert probe["spec"]["preemptionPolicy"] == "Never"
-    assert_cleaned_up(installed.api)
+    assert "Too many pods" in refusal
+    assert "deletionTimestamp" not in api.get("Pod", "victim")["metadata"]
+    assert_cleaned_up(api)
+    api.patch("Node", "n0", {"status": {"allocatable": {"pods": "110"}}}, subresource="status")
+
+
+def test_it_shows_its_plan_and_does_nothing_unless_told_yes(installed, tmp_path):
+    before = names(installed.api, "Pod"), names(installed.api, "Namespace")
+    keyboard, terminal = pty.openpty()
+    with os.fdopen(keyboard, "wb", buffering=0) as keys, os.fdopen(terminal) as stdin:
+        keys.write(b"\n")
+        done = chaos(installed, tmp_path, HELM, stdin=stdin)
+    assert done.returncode == 1
+    for shown in (f"Context sandbox, at {installed.api.server}", "1 x step-down", "Go ahead?"):
+        assert shown in done.stderr
+    assert before == (names(installed.api, "Pod"), names(installed.api, "Namespace"))
 
 
 @pytest.mark.parametrize(
