@@ -1,9 +1,12 @@
 """Finds a container engine and runs this folder's tests on it. Other arguments go to pytest."""
 
 import argparse
+import ipaddress
+import json
 import os
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -11,6 +14,7 @@ from pathlib import Path
 
 from tests.containers import podman, stand_ins
 from tests.containers.engine import BASE, ENGINE_VARIABLE, PYTEST, failure
+from tests.deploy.chart import run
 
 
 def docker_obstacle():
@@ -18,9 +22,25 @@ def docker_obstacle():
         return "it is not installed"
     if failure("docker", "info"):
         return "no engine answers"
+    if not docker_is_local():
+        return "its containers' addresses cannot be reached from here"
     if failure("docker", "pull", BASE, timeout=300):
         return f"it cannot pull {BASE}"
     return None
+
+
+def docker_is_local():
+    """Not so for a remote or a rootless engine, or for one in a virtual machine."""
+    if failure("docker", "network", "inspect", "bridge"):
+        return False
+    (bridge,) = json.loads(run("docker", "network", "inspect", "bridge"))
+    config = bridge["IPAM"]["Config"][0]
+    gateway = config.get("Gateway") or str(ipaddress.ip_network(config["Subnet"])[1])
+    try:
+        socket.create_server((gateway, 0)).close()
+    except OSError:
+        return False
+    return True
 
 
 def run_on_docker(arguments):
@@ -51,9 +71,9 @@ def main():
     options, arguments = parser.parse_known_args()
     obstacles = []
     for name in [options.engine] if options.engine else ENGINES:
-        find_obstacle, run = ENGINES[name]
+        find_obstacle, run_tests = ENGINES[name]
         if not (obstacle := find_obstacle()):
-            return run(arguments)
+            return run_tests(arguments)
         obstacles.append(f"{name}: {obstacle}")
     verdict = "SKIPPED the container tests" if options.may_skip else "Cannot test in containers"
     print(f"{verdict}, because no engine works here ({'; '.join(obstacles)}).")

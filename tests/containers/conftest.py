@@ -4,8 +4,9 @@ import secrets
 
 import pytest
 
-from tests.containers import stand_ins
+from tests.containers import exec_server, stand_ins
 from tests.containers.engine import ENGINE, HAS_REAL_IMAGES, engine
+from tests.containers.node import Node
 from tests.containers.stack import SERVICES, Stack
 from tests.deploy.chart import DEPLOY, ROOT
 
@@ -29,6 +30,17 @@ def stack(image, tmp_path_factory):
     with Stack(tmp_path_factory.mktemp("stack"), image).running() as stack:
         stack.wait_healthy(*(name for name, spec in SERVICES.items() if "healthcheck" in spec))
         yield stack
+
+
+@pytest.fixture(scope="module")
+def node(image, tmp_path_factory):
+    """compose.yaml's control plane, and one node that runs the chart's pods."""
+    stack = Stack(tmp_path_factory.mktemp("stack"), image, exec_server.API_SERVER_FLAGS)
+    with (
+        stack.running("kube-controller-manager"),
+        Node(stack, image, tmp_path_factory.mktemp("pods")).running() as node,
+    ):
+        yield node
 
 
 @pytest.hookimpl(wrapper=True)

@@ -1,29 +1,27 @@
-"""Runs pods as containers, doing the kubelet's part of the work.
+"""One node, doing the kubelet's part of the work.
 
-The pods are the API server's, as the controllers made them from the chart and admission completed
-them. `podman kube play` cannot run those: 4.3 refuses a variable taken from `status.podIP`.
-A Service here is the address of the one pod that it selects.
+It runs the pods of the chart's namespace as containers, from when the controllers make them until
+they are deleted. `podman kube play` cannot: 4.3 refuses a variable taken from `status.podIP`.
+Any other pod that is bound here is only reported as Running.
+A Service is the address of the one pod that it selects, which that pod's successor inherits.
 """
 
-import base64
-import re
+import contextlib
+import datetime
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
-from kubernetes.utils import parse_quantity
+from cluster.lab.sandbox import objects
+from cluster.lab.sandbox.api import ApiError, in_parallel
+from cluster.lab.sandbox.waiting import repeating, wait_until
+from tests.containers import exec_server
+from tests.containers.container import Container
+from tests.containers.engine import ENGINE, engine, failure, inspect, logs
+from tests.deploy.chart import CHART, NAMESPACE, RESTRICTED, helm
 
-from cluster.lab.sandbox.members import http_get
-from tests.containers import stand_ins
-from tests.containers.engine import (
-    ENGINE,
-    HAS_REAL_IMAGES,
-    READ_ONLY,
-    engine,
-    failure,
-    inspect,
-    logs,
-)
-from tests.deploy.chart import NAMESPACE
-
-PROBES = ("startupProbe", "livenessProbe", "readinessProbe")
+NAME = "host"
+_LEASES = "kube-node-lease"
+_READY = {"phase": "Running", "conditions": [{"type": "Ready", "status": "True"}]}
 
 
 class Node:
@@ -32,163 +30,169 @@ class Node:
         self.api = stack.api
         self.image = image
         self.directory = directory
-        self.containers = []
-        self.addresses = {}
+        self._containers = []
         self._created = []
+        self._addresses = {}
+        self._addressing = threading.Lock()
+        self._pods = {}  # by UID: its thread's future, and the event of its deletion
+        self._threads = ThreadPoolExecutor(32)
+        self._closing = False
 
-    def start(self, pods):
-        for pod in pods:
-            # As the pause container does, this holds the pod's network.
-            name = pod["metadata"]["name"]
-            flags = [f"--network={self.stack.network}", f"--hostname={name}", "--entrypoint=sleep"]
-            holder = self.run(name, *flags, self.image, "infinity")
-            networks = inspect(holder)["NetworkSettings"]["Networks"]
-            self.addresses[name] = networks[self.stack.network]["IPAddress"]
-        links = self._service_variables(pods)
-        for pod in pods:
-            for spec in pod["spec"]["containers"]:
-                self.containers.append(Container(self, pod, spec, links))
+    @contextlib.contextmanager
+    def running(self):
+        with contextlib.ExitStack() as undo:
+            undo.callback(self._close)
+            self._register(undo)
+            undo.enter_context(repeating(self._renew_lease, 10))
+            undo.enter_context(repeating(self._sync, 0.3))
+            yield self
 
-    def run(self, name, *args):
-        self._created.append(f"{self.stack.project}-{name}")
-        engine("run", "--detach", f"--name={self._created[-1]}", *args)
-        return self._created[-1]
+    @contextlib.contextmanager
+    def release(self, values):
+        """The chart, with every pod ready. It leaves as docs/install.md says."""
+        helm("install", "berth", CHART, values=values, kubeconfig=self.stack.kubeconfig)
+        try:
+            self.wait_whole()
+            self.stack.leader()
+            yield
+        finally:
+            print(self.logs())  # pytest shows it if a pod did not come up
+            helm("uninstall", "berth", "--wait", kubeconfig=self.stack.kubeconfig)
+            self._wait(lambda: not self.api.list("Pod", NAMESPACE), "the release's pods to end")
+            self.api.delete("Lease", "berth", "kube-system")
 
-    def close(self):
-        if self._created:
-            failure(ENGINE, "kill", *self._created)  # some have stopped already
-        for name in reversed(self._created):
-            engine("rm", "--force", "--volumes", name)
+    def wait_whole(self):
+        def is_whole():
+            owners = [*self.api.list("Deployment", NAMESPACE)]
+            owners += self.api.list("StatefulSet", NAMESPACE)
+            ready = [
+                pod["status"]["phase"] == "Running" and "deletionTimestamp" not in pod["metadata"]
+                for pod in self.api.list("Pod", NAMESPACE)
+            ]
+            return ready == [True] * sum(owner["spec"]["replicas"] for owner in owners)
+
+        self._wait(is_whole, "every pod to be ready")
+
+    def delete(self, pod_name):
+        """As kubectl does. Returns the exit statuses of its containers, once it is replaced."""
+        containers = [each for each in self._live() if each.pod_name == pod_name]
+        self.api.delete("Pod", pod_name, NAMESPACE, grace=None)
+        self.wait_whole()
+        return [container.exit_status for container in containers]
 
     def named(self, name):
-        return [container for container in self.containers if container.spec["name"] == name]
+        return [container for container in self._live() if container.spec["name"] == name]
+
+    def container(self, pod_name, name):
+        (found,) = [each for each in self.named(name) if each.pod_name == pod_name]
+        return found
+
+    def leader(self):
+        return self.container(self.stack.leader(), "scheduler")
 
     def logs(self):
-        return "\n".join(f"{each.id}:\n{logs(each.id)}" for each in self.containers)
+        return "\n".join(f"{each.id}:\n{logs(each.id)}" for each in self._live())
 
-    def _service_variables(self, pods):
+    def address(self, pod_name):
+        """As the pause container does, one that only sleeps holds the pod's network."""
+        with self._addressing:
+            if pod_name not in self._addresses:
+                flags = [f"--network={self.stack.network}", f"--hostname={pod_name}"]
+                holder = self.run(pod_name, *flags, "--entrypoint=sleep", self.image, "infinity")
+                self._addresses[pod_name] = self._network_of(holder)["IPAddress"]
+        return self._addresses[pod_name]
+
+    def run(self, name, *args):
+        name = f"{self.stack.project}-{name}"
+        engine("create", f"--name={name}", *args)
+        self._created.append(name)
+        engine("start", name)
+        return name
+
+    def _live(self):
+        return [container for container in self._containers if container.exit_status is None]
+
+    def _network_of(self, container):
+        return inspect(container)["NetworkSettings"]["Networks"][self.stack.network]
+
+    def _wait(self, condition, what):
+        def is_met():
+            for future, _ in list(self._pods.values()):
+                if future.done():
+                    future.result()
+            return condition()
+
+        wait_until(is_met, what, timeout=240, interval=0.5)
+
+    def _register(self, undo):
+        api_server = self.stack.compose("ps", "--quiet", "kube-apiserver").strip()
+        gateway = self._network_of(api_server)["Gateway"]
+        serving = exec_server.serving(gateway, self.directory / "pki", self.container)
+        node = objects.node(NAME, 64, "256Gi", pods=500)
+        node["status"]["addresses"] = [{"type": "InternalIP", "address": gateway}]
+        port = undo.enter_context(serving)
+        node["status"]["daemonEndpoints"] = {"kubeletEndpoint": {"Port": port}}
+        self.api.create(node)
+        self.api.create(objects.namespace(NAMESPACE, RESTRICTED))
+        wait_until(lambda: self.api.find("ConfigMap", "kube-root-ca.crt", NAMESPACE), "its CA")
+        self.api.create({"kind": "Lease", "metadata": {"name": NAME, "namespace": _LEASES}})
+
+    def _renew_lease(self):
+        now = datetime.datetime.now(datetime.UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
+        self.api.patch("Lease", NAME, {"spec": {"renewTime": now}}, _LEASES)
+
+    def _sync(self):
+        for pod in self.api.list("Pod"):
+            metadata, uid = pod["metadata"], pod["metadata"]["uid"]
+            if metadata["namespace"] != NAMESPACE:
+                if "nodeName" in pod["spec"] and pod["status"]["phase"] == "Pending":
+                    self._report_ready(pod)
+            elif uid not in self._pods:
+                deleted = threading.Event()
+                self._pods[uid] = self._threads.submit(self._run_pod, pod, deleted), deleted
+            elif "deletionTimestamp" in metadata:
+                self._pods[uid][1].set()
+
+    def _run_pod(self, pod, deleted):
+        name = pod["metadata"]["name"]
+        self.api.bind(name, NAME, NAMESPACE)  # this control plane has no kube-scheduler
+        links = self._service_variables()
+        containers = [Container(self, pod, spec, links) for spec in pod["spec"]["containers"]]
+        self._containers += containers
+        while not deleted.wait(1):
+            if all(container.passes_probes() for container in containers):
+                self._report_ready(pod)
+                deleted.wait()
+        if not self._closing:
+            in_parallel(Container.stop, containers)
+            self.api.delete("Pod", name, NAMESPACE, uid=pod["metadata"]["uid"])
+
+    def _report_ready(self, pod):
+        name, namespace = pod["metadata"]["name"], pod["metadata"]["namespace"]
+        try:
+            self.api.patch("Pod", name, {"status": _READY}, namespace, "status", "strategic")
+        except ApiError as error:
+            if error.status != 404:
+                raise
+
+    def _service_variables(self):
         variables = {}
         for service in self.api.list("Service", NAMESPACE):
             spec = service["spec"]
             if spec["clusterIP"] != "None":
-                (pod,) = [
-                    p for p in pods if spec["selector"].items() <= p["metadata"]["labels"].items()
-                ]
                 prefix = f"{service['metadata']['name']}_SERVICE"
-                variables[f"{prefix}_HOST"] = self.addresses[pod["metadata"]["name"]]
+                pod_name = spec["selector"]["statefulset.kubernetes.io/pod-name"]
+                variables[f"{prefix}_HOST"] = self.address(pod_name)
                 for port in spec["ports"]:
                     variables[f"{prefix}_PORT_{port['name']}"] = str(port["port"])
         return {name.upper().replace("-", "_"): value for name, value in variables.items()}
 
-
-class Container:
-    def __init__(self, node, pod, spec, links):
-        self.spec = spec
-        self.pod_name = pod["metadata"]["name"]
-        self.address = node.addresses[self.pod_name]
-        self._node = node
-        self._pod = pod
-        self._env = {"KUBERNETES_SERVICE_HOST": "kube-apiserver", "KUBERNETES_SERVICE_PORT": "6443"}
-        if pod["spec"]["enableServiceLinks"]:
-            self._env |= links
-        for variable in spec["env"]:
-            self._env[variable["name"]] = self._value(variable)
-        flags = [
-            f"--network=container:{node.stack.project}-{self.pod_name}",
-            f"--memory={parse_quantity(spec['resources']['limits']['memory'])}",
-            *(f"--env={name}={value}" for name, value in self._env.items()),
-            *self._security_flags(),
-            *map(self._mount_flag, spec["volumeMounts"]),
-        ]
-        if "workingDir" in spec:
-            flags.append(f"--workdir={spec['workingDir']}")
-        words = [self._expand(word) for word in spec.get("command", []) + spec.get("args", [])]
-        if "command" in spec:
-            flags.append(f"--entrypoint={words.pop(0)}")
-        image = spec["image"]
-        if not image.startswith("redis:"):
-            image = node.image
-        elif not HAS_REAL_IMAGES:
-            image = stand_ins.BASE
-            flags.append(f"--volume={stand_ins.volume('redis')}")
-        self.id = node.run(f"{self.pod_name}-{spec['name']}", *flags, image, *words)
-
-    def exec(self, *command):
-        return engine("exec", self.id, *command)
-
-    def passes(self, handler):
-        """Whether a probe or a lifecycle hook succeeds."""
-        if "exec" in handler:
-            return not failure(ENGINE, "exec", self.id, *handler["exec"]["command"])
-        ports = {port["name"]: port["containerPort"] for port in self.spec["ports"]}
-        request = handler["httpGet"]
-        try:
-            answer = http_get(f"http://{self.address}:{ports[request['port']]}{request['path']}")
-        except ConnectionError:
-            return False
-        return answer.status == 200
-
-    def passes_probes(self):
-        assert inspect(self.id)["State"]["Running"], f"{self.id} ended:\n{logs(self.id)}"
-        return all(self.passes(self.spec[probe]) for probe in PROBES if probe in self.spec)
-
-    def stop(self):
-        """Its preStop hook, then SIGTERM. Returns the exit status."""
-        if hook := self.spec.get("lifecycle", {}).get("preStop"):
-            assert self.passes(hook)
-        engine("stop", "-t", str(self._pod["spec"]["terminationGracePeriodSeconds"]), self.id)
-        return inspect(self.id)["State"]["ExitCode"]
-
-    def _value(self, variable):
-        match variable:
-            case {"valueFrom": {"fieldRef": {"fieldPath": path}}}:
-                return {"metadata.name": self.pod_name, "status.podIP": self.address}[path]
-            case {"valueFrom": {"secretKeyRef": {"name": name, "key": key}}}:
-                secret = self._node.api.get("Secret", name, NAMESPACE)
-                return base64.b64decode(secret["data"][key]).decode()
-        return self._expand(variable["value"])
-
-    def _expand(self, text):
-        return re.sub(r"\$\((\w+)\)", lambda reference: self._env[reference[1]], text)
-
-    def _security_flags(self):
-        context = self._pod["spec"]["securityContext"] | self.spec["securityContext"]
-        flags = [f"--user={context['runAsUser']}:{context['runAsGroup']}"]
-        flags += [f"--cap-drop={name}" for name in context["capabilities"]["drop"]]
-        if not context["allowPrivilegeEscalation"]:
-            flags.append("--security-opt=no-new-privileges")
-        if context["readOnlyRootFilesystem"]:
-            flags += READ_ONLY
-        return flags
-
-    def _mount_flag(self, mount):
-        (volume,) = [v for v in self._pod["spec"]["volumes"] if v["name"] == mount["name"]]
-        directory = self._node.directory / self.pod_name / volume["name"]
-        if not directory.exists():
-            directory.mkdir(parents=True)
-            directory.chmod(0o777)
-            for name, text in self._files(volume).items():
-                (directory / name).write_text(text)
-                (directory / name).chmod(0o644)
-        is_writable = "emptyDir" in volume and not mount.get("readOnly")
-        return f"--volume={directory}:{mount['mountPath']}:{'rw' if is_writable else 'ro'}"
-
-    def _files(self, source):
-        api = self._node.api
-        match source:
-            case {"emptyDir": _}:
-                return {}
-            case {"configMap": {"name": name}}:
-                return api.get("ConfigMap", name, NAMESPACE)["data"]
-            case {"projected": {"sources": parts}}:
-                return {name: text for part in parts for name, text in self._files(part).items()}
-            case {"downwardAPI": {"items": [{"path": "namespace"}]}}:
-                return {"namespace": NAMESPACE}
-            case {"serviceAccountToken": {"path": name}}:
-                account = self._pod["spec"]["serviceAccountName"]
-                request = {
-                    "boundObjectRef": {"apiVersion": "v1", "kind": "Pod", "name": self.pod_name}
-                }
-                path = api.path("ServiceAccount", account, NAMESPACE, "token")
-                return {name: api.request("POST", path, {"spec": request})["status"]["token"]}
-        raise NotImplementedError(f"a volume like {source}")
+    def _close(self):
+        self._closing = True
+        for _, deleted in self._pods.values():
+            deleted.set()
+        self._threads.shutdown()
+        if self._created:
+            failure(ENGINE, "kill", *self._created)  # some have stopped already
+        for name in reversed(self._created):
+            engine("rm", "--force", "--volumes", name)

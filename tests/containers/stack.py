@@ -1,5 +1,6 @@
 """compose.yaml, run as a project of its own."""
 
+import json
 import os
 import secrets
 import shutil
@@ -21,7 +22,7 @@ SERVICES = yaml.safe_load((ROOT / "compose.yaml").read_text())["services"]
 class Stack:
     """With `env`, a plain `docker-compose` reaches this stack from any directory."""
 
-    def __init__(self, directory, image):
+    def __init__(self, directory, image, api_server_flags=()):
         self.project = f"berth-test-{secrets.token_hex(4)}"
         self.network = f"{self.project}_default"
         # A copy, so that the kubeconfig of the checkout's own stack is not overwritten.
@@ -32,6 +33,8 @@ class Stack:
         for name, service in SERVICES.items():
             if "build" in service:
                 changes.setdefault(name, {})["image"] = image
+        if api_server_flags:
+            changes.setdefault("kube-apiserver", {})["command"] = list(api_server_flags)
         override = directory / "compose.override.yaml"
         override.write_text(yaml.safe_dump({"services": changes}))
         files = [shutil.copy(ROOT / "compose.yaml", directory), override]
@@ -82,6 +85,10 @@ class Stack:
             return lease and lease["spec"].get("holderIdentity")
 
         return wait_until(holder, "a leader", timeout=120, interval=0.2)
+
+    def members(self, kind):
+        status = json.loads(self.compose("exec", "-T", "worker-1", "berth", "status", "--json"))
+        return {member["id"] for member in status[kind]}
 
     def grow_web(self, by):
         """Adds pods to the example Deployment, and returns them once they run."""

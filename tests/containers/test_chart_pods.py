@@ -6,46 +6,18 @@ import pytest
 
 from cluster.lab.sandbox import objects
 from cluster.lab.sandbox.waiting import wait_until
+from tests.containers import chaos
 from tests.containers.engine import engine
-from tests.containers.node import Node
-from tests.containers.stack import Stack
-from tests.deploy.chart import NAMESPACE, RESTRICTED, of_kind, render
+from tests.deploy.chart import NAMESPACE
 
 TOKEN = "/var/run/secrets/kubernetes.io/serviceaccount/token"
+HELM = f"--helm={NAMESPACE}/berth"
 
 
-@pytest.fixture(scope="module")
-def node(image, tmp_path_factory):
-    """The default release, with every probe passing."""
-    stack = Stack(tmp_path_factory.mktemp("stack"), image)
-    with stack.running("kube-controller-manager", "nodes"):
-        rendered = render()
-        wanted = sum(w["spec"]["replicas"] for w in of_kind(rendered, "Deployment", "StatefulSet"))
-        api = stack.api
-        api.create(objects.namespace(NAMESPACE, RESTRICTED))
-        wait_until(lambda: api.find("ConfigMap", "kube-root-ca.crt", NAMESPACE), "the controllers")
-        for obj in rendered:
-            api.create(obj)
-        wait_until(lambda: len(api.list("Pod", NAMESPACE)) == wanted, "the pods", interval=0.5)
-        node = Node(stack, image, tmp_path_factory.mktemp("pods"))
-        try:
-            node.start(api.list("Pod", NAMESPACE))
-            for container in node.containers:
-                wait_for_probes(container)
-            yield node
-        finally:
-            print(node.logs())  # pytest shows it if a pod did not come up
-            node.close()
-
-
-def wait_for_probes(container):
-    wait_until(container.passes_probes, f"the probes of {container.id}", timeout=180, interval=2)
-
-
-def leader(node):
-    name = node.stack.leader()
-    (container,) = [each for each in node.named("scheduler") if each.pod_name == name]
-    return container
+@pytest.fixture(scope="module", autouse=True)
+def _release(node):
+    with node.release({}):
+        yield
 
 
 @pytest.mark.parametrize("name", ["scheduler", "worker", "server", "sentinel"])
@@ -77,12 +49,12 @@ def test_status_and_explain_need_no_flags_in_a_pod(node):
 
 
 def test_a_killed_leader_is_replaced_and_restarts_in_its_pod(node):
-    killed = leader(node)
+    killed = node.leader()
     engine("kill", killed.id)
     node.stack.grow_web(by=20)
-    assert leader(node) is not killed
+    assert node.leader() is not killed
     engine("start", killed.id)
-    wait_for_probes(killed)
+    wait_until(killed.passes_probes, "its probes", timeout=180, interval=1)
 
 
 def test_scheduling_outlasts_the_pod_of_the_redis_master(node):
@@ -90,12 +62,29 @@ def test_scheduling_outlasts_the_pod_of_the_redis_master(node):
         return server.exec("redis-cli", "-h", server.address, "role").startswith("master")
 
     (master,) = filter(is_master, node.named("server"))
-    pod = [each for each in node.containers if each.pod_name == master.pod_name]
-    assert [container.stop() for container in pod] == [0, 0]
-    assert any(is_master(server) for server in node.named("server") if server is not master)
+    assert node.delete(master.pod_name) == [0, 0]
+    (successor,) = filter(is_master, node.named("server"))
+    assert successor.pod_name != master.pod_name
     node.stack.grow_web(by=20)
 
 
-def test_replicas_and_workers_end_cleanly(node):
-    assert [leader(node).stop(), node.named("worker")[0].stop()] == [0, 0]
+def test_chaos_heals_every_fault_and_times_each_failover(node, tmp_path):
+    before = [each for name in ("scheduler", "worker", "server") for each in node.named(name)]
+    with chaos.started(node.stack, tmp_path, HELM) as run:
+        assert "Go ahead?" in run.finish(0)
+    assert len(run.faults()) == 5
+    timed = {fault["kind"] for fault in run.faults() if fault["takeover"]}
+    assert timed >= {"delete-leader", "step-down"}
+    node.wait_whole()
+    ended = {(c.spec["name"], c.exit_status) for c in before if c.exit_status is not None}
+    assert ended == {("scheduler", 0), ("worker", 0), ("server", 0)}
+
+
+def test_chaos_leaves_nothing_behind_after_ctrl_c(node, tmp_path):
+    leader = node.stack.leader()
+    with chaos.started(node.stack, tmp_path, HELM, "delete-leader", "--faults=100") as run:
+        run.wait_for(lambda: node.stack.leader() != leader, "the fault")
+        run.press_ctrl_c()
+        assert "the run was interrupted" in run.finish(1)
+    node.wait_whole()
     node.stack.grow_web(by=5)

@@ -1,7 +1,5 @@
 """compose.yaml in containers, used as docs/install.md says."""
 
-import json
-
 import pytest
 
 from cluster.lab.audit import Audit
@@ -12,11 +10,6 @@ from tests.containers.engine import engine
 
 def epochs(pods):
     return {int(pod["metadata"]["annotations"]["berth/epoch"]) for pod in pods}
-
-
-def members(stack, kind):
-    status = json.loads(stack.compose("exec", "-T", "worker-1", "berth", "status", "--json"))
-    return {member["id"] for member in status[kind]}
 
 
 @pytest.fixture
@@ -30,8 +23,8 @@ def audited(stack):
 
 def test_status_lists_every_member(stack):
     stack.leader()
-    assert members(stack, "replicas") == {"berth-1", "berth-2", "berth-3"}
-    assert members(stack, "workers") == {"worker-1", "worker-2"}
+    assert stack.members("replicas") == {"berth-1", "berth-2", "berth-3"}
+    assert stack.members("workers") == {"worker-1", "worker-2"}
 
 
 @pytest.mark.parametrize("port", [10271, 10272, 10273])
@@ -71,7 +64,7 @@ def test_a_paused_leader_is_replaced_and_does_no_harm_when_it_wakes(stack, audit
     finally:
         # On podman 4.3, Compose's own unpause finds no container and reports success.
         engine("unpause", stack.compose("ps", "--all", "--quiet", paused).strip())
-    wait_until(lambda: paused in members(stack, "replicas"), f"{paused} to be back", interval=1)
+    wait_until(lambda: paused in stack.members("replicas"), f"{paused} to be back", interval=1)
     assert stack.compose("ps", "--all", "--format={{.State}}", paused).strip() == "running"
     after += stack.grow_web(by=20)
     assert min(epochs(after)) > max(epochs(before))
