@@ -6,12 +6,14 @@ import sys
 import pytest
 
 from cluster.lab.sandbox.api import ApiError
+from cluster.lab.sandbox.devices import FINALIZER
 from cluster.lab.sandbox.objects import HOSTNAME, namespace, node, pod
 from cluster.lab.sandbox.webhook import Webhook
 from tests.e2e import faulty_leader, storage
 from tests.e2e.scene import priority_classes
 from tests.reference.objects import annotations, condition
 from tests.reference.volumes import SELECTED_NODE
+from tests.support.devices import claim, device_class, offer, user
 
 WINDOW = 16
 ALLOWANCE = 24
@@ -33,7 +35,7 @@ def with_full_annotations(made):
 
 
 @contextlib.contextmanager
-def policy(scene, resource, expression, refused_request):
+def policy(scene, resource, expression, refused_request, group=""):
     """A ValidatingAdmissionPolicy, in force once it refuses the request."""
 
     def is_refused():
@@ -43,7 +45,12 @@ def policy(scene, resource, expression, refused_request):
             return "ValidatingAdmissionPolicy" in str(error)
         return False
 
-    rule = {"apiGroups": [""], "apiVersions": ["v1"], "operations": ["*"], "resources": [resource]}
+    rule = {
+        "apiGroups": [group],
+        "apiVersions": ["v1"],
+        "operations": ["*"],
+        "resources": [resource],
+    }
     specs = {
         "ValidatingAdmissionPolicy": {
             "matchConstraints": {"resourceRules": [rule]},
@@ -298,3 +305,17 @@ def test_a_bug_stays_with_the_pod_that_sets_it_off(scene, bug):
         assert "internal error" not in events_about(scene, name)
     scene.until(lambda: f"a bug in {bug}" in events_about(scene, "odd"), "the error")
     assert scene.metric("berth_leadership_changes_total") == terms
+
+
+def test_a_claim_that_cannot_be_fenced_holds_up_other_claims_only_for_a_while(scene):
+    def annotate():
+        scene.api.patch("ResourceClaim", "locked", {"metadata": {"annotations": {"a": "b"}}})
+
+    locked = claim("locked")
+    locked["metadata"]["finalizers"] = [FINALIZER]  # so its allocation could be on its way
+    scene.given(node("n1"), device_class(), offer("n1", "a"), locked, claim("free"))
+    allowed = "request.name != 'locked'"
+    with policy(scene, "resourceclaims", allowed, annotate, group="resource.k8s.io"):
+        replica = lose_the_lease(scene, user("free"))
+        assert scene.bound("free") == "n1"
+        assert "without fencing 1 ResourceClaims, such as default/locked" in replica.log()
