@@ -110,9 +110,10 @@ class Devices(Index):
 
     def pools(self) -> Pools:
         """Call this before reading `changes` or `epoch`."""
-        for id in list(self._pools.outdated):
-            for pool in self._pools.rebuild(id):
-                self._touch(pool)
+        if self._pools.outdated:  # a set that was once large is slow to list even when empty
+            for id in list(self._pools.outdated):
+                for pool in self._pools.rebuild(id):
+                    self._touch(pool)
         return self._pools
 
     def drawn_from(self, pool: Pool) -> Counter[CounterId]:

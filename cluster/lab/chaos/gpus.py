@@ -12,17 +12,26 @@ from cluster.lab.sandbox.waiting import repeating
 
 WORKLOAD = "gpu"  # each of its pods has a claim of the same name
 _CONTESTED = "contested.example.com"
+_OTHER, _OTHER_COUNT = "nic.example.com", 128  # enough devices for the workers to be asked
 _TICK = 0.1
 
 
 def installation(nodes: list[Object], reserved_node: str) -> list[Object]:
     """The reserved node has the one device that a `contested_claim` can get."""
     only = [devices.device("only")]
+    others = [devices.device(f"nic-{number}") for number in range(_OTHER_COUNT)]
     return [
         *devices.equip(nodes, count=1),
         devices.device_class(_CONTESTED, f'device.driver == "{_CONTESTED}"'),
         devices.resource_slice(reserved_node, only, driver=_CONTESTED, nodeName=reserved_node),
+        devices.resource_slice("nics", others, driver=_OTHER, nodeName=reserved_node),
     ]
+
+
+def _gpu_claim(name: str) -> Object:
+    """Its selector is its own, so that the workers have matching to do whenever a fault comes."""
+    selector = f'device.attributes["{devices.DRIVER}"].model != "{name}"'
+    return devices.claim(name, devices.request("gpu", selector))
 
 
 def contested_claim(name: str) -> Object:
@@ -53,7 +62,7 @@ def controlling_claims(api: Api, pods: PodStates) -> Iterator[None]:
         # The API server is one of the victims. What fails is tried again at the next tick.
         with contextlib.suppress(ApiError, ConnectionError):
             in_parallel(partial(delete_claim, api), claims - bound - pending)
-            api.create_missing(map(devices.claim, pending - claims))
+            api.create_missing(map(_gpu_claim, pending - claims))
 
     with Follower(api, "ResourceClaim", changed, gone), repeating(tick, _TICK):
         yield
