@@ -47,3 +47,4 @@ def test_ctrl_c_undoes_the_fault(stack, tmp_path, fault, is_impatient):
             assert "the run was interrupted" in run.finish(1)
     assert not is_broken()
     wait_until(lambda: leader in stack.members("replicas"), f"{leader} to be back", interval=1)
+    stack.wait_healthy(leader)  # Docker calls a container unhealthy once it has been paused
