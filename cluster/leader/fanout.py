@@ -25,6 +25,7 @@ from workers.engine.classes import PodClass
 from workers.keys import Keys
 from workers.members import WorkerEntry
 from workers.sharding.dealing import LeaderShare, deal
+from workers.sharding.match_items import MatchItems
 from workers.sharding.work import WorkItem, WorkItems
 from workers.state.overrun import Overrun
 
@@ -76,7 +77,7 @@ class FanOut:
         self._channel = Channel(client, publisher, keys, token, metrics, timeout, self._scope)
         self._links: dict[str, WorkerLink] = {}  # by incarnation
         self._dealt: list[WorkerLink] = []  # those that have shards, the fullest first
-        self._items = WorkItems(engine)
+        self._items, self._match_items = WorkItems(engine), MatchItems(engine)
         self._batch = Batch()
         self._needs: dict[PodClass, list[WorkItem]] = {}
         self._guessed: list[WorkItem] = []  # by the last look ahead
@@ -105,10 +106,13 @@ class FanOut:
             return
         self._share.adjust(time.monotonic(), len(self._dealt))
         self._needs, new = self._items.raised_by(batch)
+        to_match, new_matchings = self._match_items.raised_by(batch)
+        for cls, items in to_match.items():
+            self._needs.setdefault(cls, []).extend(items)
         needed = [item for items in self._needs.values() for item in items]
         for place, link in enumerate(self._dealt):
             link.skipped = self._share.taken_from(link.shards, place, len(self._dealt))
-            link.add(new)
+            link.add(new + new_matchings)
             link.put_first(needed)
         for link in self._dealt:
             link.dispatch(awaited=True)

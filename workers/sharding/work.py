@@ -1,23 +1,18 @@
 """Which of a batch's work goes to the workers, and how much of it makes one task."""
 
 from collections import deque
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 
 from workers.engine import Batch, Engine
 from workers.engine.classes import PodClass
-from workers.framework.cluster_rules import DeviceFilter
 from workers.framework.queries import Query, RuleStep
 from workers.sharding.matching import Matching
-from workers.state.device_set import DeviceSet, Selectors
 
 _FIRST_TASK_SECONDS = 0.005
 _TASK_SECONDS = 0.1
 _GROWTH = 3
 _BUSY_FOR_AT_MOST = 1.0  # other pods wait behind the one that is asked about
-_DEVICES_WORTH_ASKING = 64
-_DEVICES_PER_ITEM = 512
-_SELECTORS_PER_BATCH = 16  # or the replies for later pods would push out those for earlier ones
 
 
 @dataclass(eq=False)
@@ -43,9 +38,7 @@ class WorkItems:
 
     def __init__(self, engine: Engine) -> None:
         self._evaluator = engine.state.evaluator
-        self._cluster, self._limit = engine.state.cluster, engine.state.limit
         self._by_key: dict[Hashable, WorkItem] = {}
-        self._matchings: dict[Selectors, list[WorkItem]] = {}
 
     def raised_by(self, batch: Batch) -> tuple[dict[PodClass, list[WorkItem]], list[WorkItem]]:
         """The items that each class depends on, and those of them that are new."""
@@ -71,52 +64,7 @@ class WorkItems:
                 by_key.update((query.key, item) for query in unknown)
             if awaited:
                 needs[cls] = awaited
-        if self._matchings or any(cls.device_filters for cls in batch.classes):
-            self._raise_matchings(batch, needs, new)
         return needs, new
-
-    def _raise_matchings(
-        self, batch: Batch, needs: dict[PodClass, list[WorkItem]], new: list[WorkItem]
-    ) -> None:
-        self._matchings = known = {
-            selectors: items
-            for selectors, items in self._matchings.items()
-            if any(item.unanswered for item in items)
-        }
-        costly: set[Selectors] = set()
-        for cls in batch.classes:
-            for step, selectors in self._selectors(cls):
-                if selectors not in known and len(costly) < _SELECTORS_PER_BATCH:
-                    matchings = self._cut(step, selectors)
-                    known[selectors] = [WorkItem(cls, [], (step,), each) for each in matchings]
-                    new += known[selectors]
-                if items := known.get(selectors):
-                    costly.add(selectors)
-                    needs.setdefault(cls, []).extend(items)
-
-    def _selectors(self, cls: PodClass) -> Iterator[tuple[RuleStep, Selectors]]:
-        for query in cls.device_filters:
-            step = query.step
-            assert isinstance(step.rule, DeviceFilter)
-            with self._limit:
-                listed = step.call(list, step.call(step.rule.selectors, query.input, self._cluster))
-            yield from ((step, selectors) for selectors in dict.fromkeys(listed) if selectors)
-
-    def _cut(self, step: RuleStep, selectors: Selectors) -> Iterator[Matching]:
-        """The device sets that nobody has matched against these, a task's worth at a time."""
-        assert isinstance(step.rule, DeviceFilter)
-        sets = step.call(step.rule.device_sets, self._cluster)
-        unmatched = [each for each in sets if each.is_unmatched(selectors)]
-        if sum(len(each.devices) for each in unmatched) < _DEVICES_WORTH_ASKING:
-            return
-        part: list[DeviceSet] = []
-        size = 0
-        for each in unmatched:
-            part.append(each)
-            size += len(each.devices)
-            if size >= _DEVICES_PER_ITEM or each is unmatched[-1]:
-                yield Matching(step, selectors, part)
-                part, size = [], 0
 
     def _item(self, cls: PodClass, unknown: list[Query]) -> WorkItem:
         if not cls.pipeline.has_external:

@@ -13,9 +13,10 @@ from tests.workers.engine.scene import Scene
 from workers.engine import Failed, Placed
 from workers.model import ServerVersion
 from workers.plugins.dynamic_resources import cel
-from workers.sharding import ShardReplica, ShardSender, WireError, wire, work
+from workers.sharding import ShardReplica, ShardSender, WireError, match_items, wire
 from workers.sharding.dealing import deal
-from workers.sharding.work import WorkItems, as_batch
+from workers.sharding.match_items import MatchItems
+from workers.sharding.work import as_batch
 from workers.state.devices import Devices
 
 NODES, EACH = 20, 4
@@ -26,7 +27,7 @@ class Workers:
 
     def __init__(self, scene, count=2, tamper=None, clock=None):
         self.scene, self.tamper = scene, tamper
-        self.items = WorkItems(scene.engine)
+        self.items = MatchItems(scene.engine)
         hands = deal({f"w{i}": frozenset() for i in range(count)}).values()
         self.links = [[ShardSender(scene.engine), ShardReplica(clock), hand] for hand in hands]
         self.requests, self.matched = [], 0
@@ -35,13 +36,12 @@ class Workers:
         batch = self.scene.plan(*pods)
         _, new = self.items.raised_by(batch)
         for item, (sender, replica, hand) in itertools.product(new, self.links):
-            if item.matching:
-                request = sender.request(as_batch([item]), hand, matching=item.matching)
-                self.requests.append(wire.decode(request, wire.Request).matching)
-                reply = wire.decode(replica.handle(request).reply, wire.Reply)
-                if self.tamper:
-                    reply.matches = [self.tamper(each) for each in reply.matches]
-                self.matched += sender.accept(wire.encode(reply)).matched_devices
+            request = sender.request(as_batch([item]), hand, matching=item.matching)
+            self.requests.append(wire.decode(request, wire.Request).matching)
+            reply = wire.decode(replica.handle(request).reply, wire.Reply)
+            if self.tamper:
+                reply.matches = [self.tamper(each) for each in reply.matches]
+            self.matched += sender.accept(wire.encode(reply)).matched_devices
         return batch
 
     def ask(self, name, *selectors):
@@ -130,7 +130,7 @@ def test_a_faulty_selector_is_left_to_the_leader_and_not_asked_again():
 
 
 def test_a_worker_gives_up_on_a_slow_selector_once(monkeypatch, evaluated):
-    monkeypatch.setattr(work, "_DEVICES_PER_ITEM", 2 * EACH)
+    monkeypatch.setattr(match_items, "_DEVICES_PER_ITEM", 2 * EACH)
     ticks = itertools.count(step=0.1)
     workers = Workers(cluster(), count=1, clock=lambda: next(ticks))
     workers.scene.add(claim("c", wanting("$.id == 29")))
@@ -160,8 +160,8 @@ def outcome(decision):
 
 @pytest.mark.parametrize("seed", range(12))
 def test_decisions_are_the_same_with_workers_that_lose_replies(seed, monkeypatch):
-    monkeypatch.setattr(work, "_DEVICES_WORTH_ASKING", 1)
-    monkeypatch.setattr(work, "_DEVICES_PER_ITEM", 16)
+    monkeypatch.setattr(match_items, "_DEVICES_WORTH_ASKING", 1)
+    monkeypatch.setattr(match_items, "_DEVICES_PER_ITEM", 16)
     world, dice = DeviceWorld(seed, gated=True), random.Random(seed)
     alone, helped = (Scene(*world.cluster, tie_break="round-robin") for _ in range(2))
     workers = Workers(helped, 1 + seed % 3, lambda real: None if dice.random() < 0.2 else real)
