@@ -13,7 +13,7 @@ from tests.e2e import faulty_leader, storage
 from tests.e2e.scene import priority_classes
 from tests.reference.objects import annotations, condition
 from tests.reference.volumes import SELECTED_NODE
-from tests.support.devices import claim, device_class, offer, user
+from tests.support import devices
 
 WINDOW = 16
 ALLOWANCE = 24
@@ -311,11 +311,12 @@ def test_a_claim_that_cannot_be_fenced_holds_up_other_claims_only_for_a_while(sc
     def annotate():
         scene.api.patch("ResourceClaim", "locked", {"metadata": {"annotations": {"a": "b"}}})
 
-    locked = claim("locked")
+    locked = devices.claim("locked")
     locked["metadata"]["finalizers"] = [FINALIZER]  # so its allocation could be on its way
-    scene.given(node("n1"), device_class(), offer("n1", "a"), locked, claim("free"))
+    scene.given(node("n1"), devices.device_class(), devices.offer("n1", "a"))
+    scene.given(locked, devices.claim("free"))
     allowed = "request.name != 'locked'"
     with policy(scene, "resourceclaims", allowed, annotate, group="resource.k8s.io"):
-        replica = lose_the_lease(scene, user("free"))
+        replica = lose_the_lease(scene, devices.user("free"))
         assert scene.bound("free") == "n1"
         assert "without fencing 1 ResourceClaims, such as default/locked" in replica.log()
