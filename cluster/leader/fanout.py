@@ -36,7 +36,7 @@ _LOOK_AHEAD_ABOVE = 0.005
 _LOOK_AHEAD_BELOW = 0.5
 """With more, the batch is cut short, and its other pods keep the workers busy."""
 _PLAN_AHEAD_FOR_AT_MOST = 0.02
-_WAIT_FOR_MATCHING = 0.5
+_WAIT_FOR_MATCHING = 0.25  # with the default --pod-timeout, one second
 
 
 def mismatch(worker: WorkerEntry, config: SchedulerConfig) -> str:
@@ -106,7 +106,7 @@ class FanOut:
             return
         self._share.adjust(time.monotonic(), len(self._dealt))
         self._needs, new = self._items.raised_by(batch)
-        to_match, new_matchings = self._match_items.raised_by(batch)
+        to_match, new_matchings = self._match_items.raised_by(batch, len(self._dealt))
         for cls, items in to_match.items():
             self._needs.setdefault(cls, []).extend(items)
         needed = [item for items in self._needs.values() for item in items]

@@ -12,7 +12,7 @@ from workers.sharding.work import WorkItem
 from workers.state.device_set import DeviceSet, Selectors
 
 _DEVICES_WORTH_ASKING = 64
-_DEVICES_PER_ITEM = 512
+_DEVICES_PER_TASK = 512
 _SELECTORS_PER_BATCH = 16  # or the replies for later pods would push out those for earlier ones
 
 
@@ -23,7 +23,9 @@ class MatchItems:
         self._cluster = engine.state.cluster
         self._by_selectors: dict[Selectors, list[WorkItem]] = {}
 
-    def raised_by(self, batch: Batch) -> tuple[dict[PodClass, list[WorkItem]], list[WorkItem]]:
+    def raised_by(
+        self, batch: Batch, workers: int
+    ) -> tuple[dict[PodClass, list[WorkItem]], list[WorkItem]]:
         """The items that each class depends on, and those of them that are new."""
         self._by_selectors = known = {
             selectors: items
@@ -37,7 +39,7 @@ class MatchItems:
             for query in cls.device_filters:
                 for selectors in self._selectors_of(query):
                     if selectors not in known and len(awaited) < _SELECTORS_PER_BATCH:
-                        parts = self._unmatched(query, selectors)
+                        parts = self._unmatched(query, selectors, workers * _DEVICES_PER_TASK)
                         known[selectors] = [WorkItem(cls, [], (query.step,), m) for m in parts]
                         new += known[selectors]
                     if items := known.get(selectors):
@@ -50,8 +52,8 @@ class MatchItems:
         listed = query.step.call(rule.selectors, query.input, self._cluster)
         return [selectors for selectors in dict.fromkeys(listed) if selectors]
 
-    def _unmatched(self, query: Query, selectors: Selectors) -> Iterator[Matching]:
-        """The device sets that nobody has matched against these, a task's worth at a time."""
+    def _unmatched(self, query: Query, selectors: Selectors, most: int) -> Iterator[Matching]:
+        """The device sets that nobody has matched against these, about `most` devices at a time."""
         rule = cast("DeviceFilter[object]", query.step.rule)
         sets = query.step.call(rule.device_sets, self._cluster)
         unmatched = [each for each in sets if each.is_unmatched(selectors)]
@@ -62,6 +64,6 @@ class MatchItems:
         for each in unmatched:
             part.append(each)
             size += len(each.devices)
-            if size >= _DEVICES_PER_ITEM or each is unmatched[-1]:
+            if size >= most or each is unmatched[-1]:
                 yield Matching(query.step, selectors, part)
                 part, size = [], 0

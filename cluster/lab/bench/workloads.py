@@ -10,7 +10,8 @@ from cluster.lab.sandbox.objects import Labels, Object
 
 NODES, PODS = 5000, 4000
 NODE_CPU = 32
-_DEVICE_NODES, _DEVICE_PODS, _DEVICES_PER_NODE = 500, 1000, 8
+_DEVICE_NODES, _DEVICES_PER_NODE = 500, 8
+_DEVICE_PODS = {"devices": 1000, "selectors": 200}
 URGENT = objects.priority_class("urgent", 1000)
 _NEVER_PREEMPTS = objects.priority_class("patient", 1000, preemptionPolicy="Never")
 _DEPLOYMENT_SIZE = 100
@@ -109,14 +110,14 @@ def _devices(nodes: int, pods: int) -> Workload:
 
 
 def _selectors(nodes: int, pods: int) -> Workload:
-    """As `_devices`, but each GPU has a UUID, as real ones do, and each claim its own selector."""
+    """As `_devices`, but each GPU has a UUID, as real ones do, and each claim names one."""
     workload = _devices(nodes, pods)
     slices = [each for each in workload.setup if each["kind"] == "ResourceSlice"]
     for number, card in enumerate(card for each in slices for card in each["spec"]["devices"]):
         card["attributes"]["uuid"] = {"string": f"GPU-{number}"}
     claims = [each for each in workload.setup if each["kind"] == "ResourceClaim"]
     for number, claim in enumerate(claims):
-        selector = f'device.attributes["{devices.DRIVER}"].uuid != "GPU-{number}"'
+        selector = f'device.attributes["{devices.DRIVER}"].uuid == "GPU-{number}"'
         claim["spec"]["devices"]["requests"] = [devices.request("gpu", selector)]
     return workload
 
@@ -150,6 +151,6 @@ def build(name: str, settings: Settings) -> Workload:
     if name == "openb" and settings.openb:
         nodes, pods = openb.read_nodes(settings.openb[0]), openb.read_pods(settings.openb[1])
         return Workload(nodes[: settings.nodes], pods[: settings.pods])
-    if name in ("devices", "selectors"):
-        return SYNTHETIC[name](settings.nodes or _DEVICE_NODES, settings.pods or _DEVICE_PODS)
+    if name in _DEVICE_PODS:
+        return SYNTHETIC[name](settings.nodes or _DEVICE_NODES, settings.pods or _DEVICE_PODS[name])
     return SYNTHETIC[name](settings.nodes or NODES, settings.pods or PODS)

@@ -34,7 +34,7 @@ class Workers:
 
     def plan(self, *pods):
         batch = self.scene.plan(*pods)
-        _, new = self.items.raised_by(batch)
+        _, new = self.items.raised_by(batch, len(self.links))
         for item, (sender, replica, hand) in itertools.product(new, self.links):
             request = sender.request(as_batch([item]), hand, matching=item.matching)
             self.requests.append(wire.decode(request, wire.Request).matching)
@@ -130,7 +130,7 @@ def test_a_faulty_selector_is_left_to_the_leader_and_not_asked_again():
 
 
 def test_a_worker_gives_up_on_a_slow_selector_once(monkeypatch, evaluated):
-    monkeypatch.setattr(match_items, "_DEVICES_PER_ITEM", 2 * EACH)
+    monkeypatch.setattr(match_items, "_DEVICES_PER_TASK", 2 * EACH)
     ticks = itertools.count(step=0.1)
     workers = Workers(cluster(), count=1, clock=lambda: next(ticks))
     workers.scene.add(claim("c", wanting("$.id == 29")))
@@ -161,7 +161,7 @@ def outcome(decision):
 @pytest.mark.parametrize("seed", range(12))
 def test_decisions_are_the_same_with_workers_that_lose_replies(seed, monkeypatch):
     monkeypatch.setattr(match_items, "_DEVICES_WORTH_ASKING", 1)
-    monkeypatch.setattr(match_items, "_DEVICES_PER_ITEM", 16)
+    monkeypatch.setattr(match_items, "_DEVICES_PER_TASK", 16)
     world, dice = DeviceWorld(seed, gated=True), random.Random(seed)
     alone, helped = (Scene(*world.cluster, tie_break="round-robin") for _ in range(2))
     workers = Workers(helped, 1 + seed % 3, lambda real: None if dice.random() < 0.2 else real)

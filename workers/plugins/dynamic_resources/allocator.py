@@ -136,11 +136,13 @@ class Allocator:
         return self._candidates[request]
 
     def _offers_for(self, request: Request) -> Iterator[Offer]:
-        """A full cluster has many pods waiting, and its devices need no matching for them."""
-        is_taken = self._index.is_taken_whole
+        """Less those with nothing for it. In a full cluster, few then need matching at all."""
+        selectors, is_taken = selectors_of(request, self._index), self._index.is_taken_whole
+        looks_at_taken = request.admin_access or request.count is None
         for offer in self._offers:
-            looks_at_taken = request.admin_access or request.count is None
-            if looks_at_taken or not all(is_taken(device.id) for device in offer.devices):
+            if not looks_at_taken and all(is_taken(device.id) for device in offer.devices):
+                continue
+            if any(not miss or miss.error for miss in self._matcher.select(selectors, offer)):
                 yield offer
 
     def _all_or_none(
