@@ -1,7 +1,7 @@
 """ResourceClaims: the devices that they ask for, and those that they have been given."""
 
 from collections.abc import Mapping
-from typing import ClassVar, Literal, NamedTuple
+from typing import ClassVar, NamedTuple
 
 from msgspec import field
 
@@ -42,6 +42,8 @@ class Request(Value, frozen=True, kw_only=True):
     selectors: tuple[str, ...] = ()
     count: int | None = 1
     """None asks for all matching devices."""
+    unknown_mode: str = ""
+    """An `allocationMode` that a later Kubernetes has added."""
     admin_access: bool = False
     tolerations: tuple[Toleration, ...] = ()
     capacity: Amounts = ()
@@ -146,7 +148,7 @@ class _Exact(Shape):
     name: str = ""
     device_class_name: str = ""
     selectors: tuple[DeviceSelectorShape, ...] = ()
-    allocation_mode: Literal["ExactCount", "All"] = "ExactCount"
+    allocation_mode: str = ""
     count: int = 1
     admin_access: bool = False
     tolerations: tuple[Toleration, ...] = ()
@@ -155,11 +157,13 @@ class _Exact(Shape):
     def read(self, name: str, path: str) -> Request:
         if self.count < 0:
             raise ModelError(f"{path}.count: must be greater than zero")
+        mode = self.allocation_mode
         return Request(
             name=name,
             device_class=self.device_class_name,
             selectors=read_selectors(self.selectors),
-            count=None if self.allocation_mode == "All" else self.count or 1,
+            count=None if mode == "All" else self.count or 1,
+            unknown_mode="" if mode in ("ExactCount", "All") else mode,
             admin_access=self.admin_access,
             tolerations=self.tolerations,
             capacity=read_amounts(self.capacity.requests, f"{path}.capacity.requests"),

@@ -1,6 +1,7 @@
 """The devices that drivers offer, by pool and by node. Pools are put together when first read."""
 
-from collections.abc import Collection, Hashable, Iterable
+from collections import Counter
+from collections.abc import Collection, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
@@ -36,12 +37,32 @@ class Pool:
         for rule in rules:
             devices = [_tainted(device, rule) for device in devices]
         self.has_duplicates = len({device.id for device in devices}) < len(devices)
+        self.flaw = next(self._flaws(current), "") if self.complete else ""
+        """What makes it invalid. The API server checks only one slice at a time."""
         waits = any(device.binding_conditions for device in devices)
         for reach, run in groupby(devices, key=lambda device: device.reach):
             offered, order = tuple(run), (waits, self.id, len(self.offers))
             shard = shard_of(reach.node_name or f"{self.id[1]}/{len(self.offers)}")
             device_set = DeviceSet(tuple(device.properties for device in offered), shard)
             self.offers.append(Offer(self, reach, offered, order, device_set))
+
+    @property
+    def is_sound(self) -> bool:
+        return self.complete and not self.flaw
+
+    def _flaws(self, slices: list[ResourceSlice]) -> Iterator[str]:
+        devices = [device for part in slices for device in part.devices]
+        names = Counter(device.id[2] for device in devices)
+        # A counter set beside its devices, as in 1.34, belongs to that slice alone.
+        sets = Counter(name for part in slices if not part.devices for name in part.counter_sets)
+        yield from (f"lists device {name} twice" for name, n in names.items() if n > 1)
+        yield from (f"defines counter set {name} twice" for name, n in sets.items() if n > 1)
+        consumed = {name for device in devices for name, _ in device.consumes}
+        for name in sorted(consumed.difference(*(part.counter_sets for part in slices))):
+            yield f"lacks the counter set {name}"
+        for draws in self.draws.values():
+            for _, _, counter_set, name in sorted(draws.keys() - self.counters.keys()):
+                yield f"lacks the counter {name} of {counter_set}"
 
     def _read_counters(self, part: ResourceSlice, defined_in: dict[str, str]) -> None:
         """A counter set is in the device's own slice in 1.34, and in another one since."""

@@ -14,8 +14,12 @@ from workers.model import Pod
 from workers.model.base import Value
 from workers.model.claims import MAX_CONSUMERS, MAX_DEVICES, ResourceClaim
 from workers.model.devices import Json
-from workers.model.version import MISSING_KEY_HINT
-from workers.plugins.dynamic_resources.allocator import AllocationError, Choice, OutOfSteps
+from workers.plugins.dynamic_resources.allocator import (
+    AllocationError,
+    Choice,
+    OutOfSteps,
+    too_many_devices,
+)
 from workers.plugins.dynamic_resources.args import DynamicResourcesArgs
 from workers.plugins.dynamic_resources.claims import claims_of, has_failed_to_bind
 from workers.plugins.dynamic_resources.extended import Extended
@@ -23,6 +27,7 @@ from workers.plugins.dynamic_resources.obstacles import Obstacles
 from workers.plugins.dynamic_resources.searches import (
     CANNOT_ALLOCATE,
     FAULTY,
+    INVALID_POOLS,
     TIMED_OUT,
     TIMED_OUT_REASON,
     Problem,
@@ -34,8 +39,8 @@ from workers.state.devices import Devices
 from workers.state.matching import match_any
 from workers.state.table import Change, Ints, Mask, Rows
 
-NOT_AVAILABLE = 4
-INSUFFICIENT = 5
+NOT_AVAILABLE = FAULTY + 1
+INSUFFICIENT = FAULTY + 2
 """Plus the extended resource's position, for a node that advertises it."""
 
 
@@ -77,7 +82,7 @@ class Allocations(FilterState, ScoreState):
         checks: list[tuple[int, Mask]] = []
         for needs in self._needs:
             if searches := self._search(needs, args):
-                for code in (CANNOT_ALLOCATE, TIMED_OUT):
+                for code in (CANNOT_ALLOCATE, INVALID_POOLS, TIMED_OUT):
                     checks.append((code, (searches.outcomes != code) | ~needs.rows))
         claims = {claim.key: claim for needs in self._needs for claim in needs.claims}
         for claim in (claims | index.extended_claims(pod.uid)).values():
@@ -177,15 +182,13 @@ class Allocations(FilterState, ScoreState):
             return []
         problem, node = needs.searches.problem, self._table.infos[row].node
         try:
-            return problem.solve(problem.offers(node, self._index), self._index, Matcher())
+            return problem.solve(self._index.pools().offers_for(node), self._index, Matcher())
         except OutOfSteps:
             raise _fault(f"node {node.name}: {TIMED_OUT_REASON}") from None
         except AllocationError as error:
             said = str(error)
             if error.claim is not None:
                 said = f"claim {needs.unallocated[error.claim].key}: {said}"
-            if problem.minor >= MISSING_KEY_HINT and "no such key:" in said:
-                said += ". Guard an optional field with has(), or read it with .? and orValue()"
             raise _fault(said) from None
 
     def scores(self, rows: Rows) -> Ints | None:
@@ -203,7 +206,7 @@ class Allocations(FilterState, ScoreState):
         if code == TIMED_OUT:
             detail = "has too many combinations of devices to try"
             return [Obstacle(detail, "simplify the claims, or raise filterTimeout")]
-        if code == CANNOT_ALLOCATE and needs.searches:
+        if code in (CANNOT_ALLOCATE, INVALID_POOLS) and needs.searches:
             node = self._table.infos[row].node
             return Obstacles(needs.unallocated, needs.searches.problem, node, self._index)
         return ()
@@ -226,18 +229,25 @@ def _usable(key: str, pod_uid: str, index: Devices) -> ResourceClaim:
 
 
 def _check_requests(claim: ResourceClaim, index: Devices) -> None:
+    """A later Kubernetes may add kinds of requests and constraints. They are not guessed at."""
+    for position, constraint in enumerate(claim.spec.constraints):
+        if not constraint.attribute:
+            problem = "empty constraint (unsupported constraint type?)"
+            raise _fault(f"claim {claim.key}, constraint #{position}: {problem}")
     least = 0
     for alternatives in claim.spec.requests:
         if not alternatives:
             raise _fault(f"claim {claim.key}: a request has neither exactly nor firstAvailable")
         least += min(request.count or 0 for request in alternatives)
         for request in alternatives:
+            if request.unknown_mode:
+                problem = f"unsupported count mode {request.unknown_mode}"
+                raise _fault(f"claim {claim.key}, request {request.name}: {problem}")
             if index.device_class(request.device_class) is None:
                 problem = f"device class {request.device_class} does not exist"
                 raise Rejected(f"request {request.name}: {problem}")
     if least > MAX_DEVICES:
-        problem = f"number of requested devices {least} exceeds the claim limit of {MAX_DEVICES}"
-        raise _fault(f"claim {claim.key}: {problem}")
+        raise _fault(f"claim {claim.key}: {too_many_devices(least)}")
 
 
 def reach_of(claim: ResourceClaim, args: DynamicResourcesArgs, index: Devices) -> Mask:

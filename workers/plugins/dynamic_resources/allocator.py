@@ -1,7 +1,8 @@
 """Finds devices on one node for all of a pod's unallocated claims, by bounded backtracking.
 
 It finds the same first solution as kube-scheduler's, but tries each set of devices in one order
-only, and gives up on a request as soon as too few devices are left for it.
+only, and gives up on a request as soon as too few devices are left for it, or its claim would have
+too many.
 """
 
 from collections import Counter
@@ -10,13 +11,15 @@ from typing import NamedTuple
 
 from workers.model.claims import MAX_DEVICES, Constraint, DeviceClaim, Request
 from workers.model.devices import Attribute, DeviceId
+from workers.model.version import SELECTOR_ERROR_DETAILS, UNSOUND_POOLS_ARE_SKIPPED
 from workers.plugins.dynamic_resources.candidates import Candidate, candidates, fits
 from workers.plugins.dynamic_resources.selection import Matcher, selectors_of
-from workers.state.device_pools import CounterId, Offer
+from workers.state.device_pools import CounterId, Offer, Pool
 from workers.state.devices import Devices
 
 Ways = Generator[bool, None, None]
 """Yields each time that it has made another choice, which stands until it is resumed."""
+_MISSING_KEY_HINT = ". Guard an optional field with has(), or read it with .? and orValue()"
 
 
 class Choice(NamedTuple):
@@ -39,6 +42,14 @@ class OutOfSteps(Exception):
     pass
 
 
+def too_many_devices(count: int) -> str:
+    return f"number of requested devices {count} exceeds the claim limit of {MAX_DEVICES}"
+
+
+def is_skipped(pool: Pool, minor: int) -> bool:
+    return minor >= UNSOUND_POOLS_ARE_SKIPPED and not pool.is_sound
+
+
 class Allocator:
     """For one search. Every class that the claims name must exist."""
 
@@ -49,9 +60,10 @@ class Allocator:
         index: Devices,
         matcher: Matcher,
         steps: int,
+        minor: int,
     ) -> None:
         self._claims, self._offers, self._index, self._matcher = claims, offers, index, matcher
-        self._steps_left = steps
+        self._steps_left, self._minor = steps, minor
         self._requests = [(i, each) for i, claim in enumerate(claims) for each in claim.requests]
         self._candidates: dict[Request, list[Candidate] | None] = {}
         self._chosen: list[Choice] = []
@@ -59,20 +71,34 @@ class Allocator:
         self._drawn: Counter[CounterId] = Counter()
 
     def allocate(self) -> list[Choice] | None:
-        for claim, alternatives in self._requests:
-            for request in alternatives:
-                if request.count is None:  # its faulty selector counts even if it is never reached
-                    self._candidates_for(claim, request)
+        for offer in self._offers:
+            if offer.pool.has_duplicates and not is_skipped(offer.pool, self._minor):
+                raise AllocationError(f"pool {'/'.join(offer.pool.id)} has duplicate device names")
+        room = [most for claim in range(len(self._claims)) for most in self._room_in(claim)]
         if len(self._requests) > 1 and self._are_too_few():
             return None
         stack: list[Ways] = []
         while len(stack) < len(self._requests):
-            stack.append(self._ways_for(*self._requests[len(stack)]))
+            stack.append(self._ways_for(*self._requests[len(stack)], room[len(stack)]))
             while not next(stack[-1], False):
                 stack.pop()
                 if not stack:
                     return None
         return list(self._chosen)
+
+    def _room_in(self, claim: int) -> list[int]:
+        """For each request, how many devices the claim may have after it, given the later ones.
+
+        This matches every `All`, so its faulty selector counts even if it is never reached.
+        """
+        sizes = [
+            [request.count or len(self._candidates_for(claim, request) or ()) for request in each]
+            for each in self._claims[claim].requests
+        ]
+        if (least := sum(map(min, sizes))) > MAX_DEVICES:
+            raise AllocationError(too_many_devices(least), claim)
+        smallest = [min(filter(None, options), default=0) for options in sizes]
+        return [MAX_DEVICES - sum(smallest[later:]) for later in range(1, len(sizes) + 1)]
 
     def _are_too_few(self) -> bool:
         """Nine requests for eight devices would otherwise be tried in every order."""
@@ -90,17 +116,14 @@ class Allocator:
                 available.update(candidate.device.id for candidate in found)
         return needed > len(available)
 
-    def _ways_for(self, claim: int, alternatives: tuple[Request, ...]) -> Ways:
+    def _ways_for(self, claim: int, alternatives: tuple[Request, ...], room: int) -> Ways:
         for request in alternatives:
             found = self._candidates_for(claim, request)
             if not found:
                 continue
             count = request.count or len(found)
-            if count + sum(choice.claim == claim for choice in self._chosen) <= MAX_DEVICES:
+            if count + sum(choice.claim == claim for choice in self._chosen) <= room:
                 yield from self._ways_to_take(claim, request, found, count)
-            elif len(alternatives) == 1 and request.count is None:
-                problem = f"number of requested devices exceeds the claim limit of {MAX_DEVICES}"
-                raise AllocationError(problem, claim)
 
     def _ways_to_take(
         self, claim: int, request: Request, found: list[Candidate], count: int, start: int = 0
@@ -140,6 +163,8 @@ class Allocator:
         selectors, is_taken = selectors_of(request, self._index), self._index.is_taken_whole
         looks_at_taken = request.admin_access or request.count is None
         for offer in self._offers:
+            if is_skipped(offer.pool, self._minor):
+                continue
             if not looks_at_taken and all(is_taken(device.id) for device in offer.devices):
                 continue
             if any(not miss or miss.error for miss in self._matcher.select(selectors, offer)):
@@ -151,10 +176,10 @@ class Allocator:
         matching = []
         for candidate in every:
             self._raise_if_faulty(claim, request, candidate)
-            if candidate.matches:
+            if candidate.is_among_all:
                 matching.append(candidate)
-        complete = all(offer.pool.complete for offer in self._offers)
-        return matching if complete and not any(c.refusal for c in matching) else None
+        sees_all = all(offer.pool.is_sound for offer in self._offers)
+        return matching if sees_all and not any(c.refusal for c in matching) else None
 
     def _counts_as_faulty(self, request: Request, candidate: Candidate) -> bool:
         """A device that is taken is passed over before its selectors are looked at."""
@@ -169,9 +194,13 @@ class Allocator:
             return  # it is passed over
         position, error = candidate.miss
         in_class = len(selectors_of(request, self._index)) - len(request.selectors)
+        said = f": {error}"
+        if self._minor >= SELECTOR_ERROR_DETAILS and "runtime error" in error:
+            hint = _MISSING_KEY_HINT if "no such key:" in error else ""
+            said = f" on device {'/'.join(candidate.device.id)}{said}{hint}"
         if position < in_class:
-            raise AllocationError(f"class {request.device_class}: selector #{position}: {error}")
-        raise AllocationError(f"selector #{position - in_class}: {error}", claim)
+            raise AllocationError(f"class {request.device_class}: selector #{position}{said}")
+        raise AllocationError(f"selector #{position - in_class}{said}", claim)
 
     def _is_taken(self, device: DeviceId, claim: int, request: Request) -> bool:
         """By an earlier choice. Admin access is kept only from what its own claim has taken."""

@@ -34,8 +34,9 @@ class Candidate(NamedTuple):
     miss: Miss | None = None
 
     @property
-    def matches(self) -> bool:
-        return self.refusal not in (Refusal.SELECTOR, Refusal.TOO_SMALL)
+    def is_among_all(self) -> bool:
+        """`All` passes over a device without the capacity, but fails on one that is held whole."""
+        return self.refusal not in (Refusal.SELECTOR, Refusal.TOO_SMALL, Refusal.NO_CAPACITY)
 
 
 def candidates(

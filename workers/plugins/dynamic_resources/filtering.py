@@ -17,7 +17,12 @@ from workers.plugins.dynamic_resources.allocations import (
 )
 from workers.plugins.dynamic_resources.args import DynamicResourcesArgs
 from workers.plugins.dynamic_resources.claims import claims_of, existing_claims
-from workers.plugins.dynamic_resources.searches import CANNOT_ALLOCATE, TIMED_OUT, TIMED_OUT_REASON
+from workers.plugins.dynamic_resources.searches import (
+    CANNOT_ALLOCATE,
+    INVALID_POOLS,
+    TIMED_OUT,
+    TIMED_OUT_REASON,
+)
 from workers.plugins.dynamic_resources.selection import picks, selectors_of
 from workers.state.cluster import Cluster
 from workers.state.device_set import DeviceSet, Selectors
@@ -25,6 +30,7 @@ from workers.state.devices import Devices
 
 _REASONS = {
     CANNOT_ALLOCATE: "cannot allocate all claims",
+    INVALID_POOLS: "invalid resource pools were encountered",
     TIMED_OUT: TIMED_OUT_REASON,
     NOT_AVAILABLE: "resourceclaim not available on the node",
 }

@@ -8,10 +8,11 @@ from msgspec import structs
 from workers.framework.api import IMPOSSIBLE, Obstacle
 from workers.model import Node
 from workers.model.claims import DeviceClaim, Request, ResourceClaim
-from workers.plugins.dynamic_resources.allocator import AllocationError, OutOfSteps
+from workers.plugins.dynamic_resources.allocator import AllocationError, OutOfSteps, is_skipped
 from workers.plugins.dynamic_resources.candidates import Candidate, Refusal, candidates, untolerated
 from workers.plugins.dynamic_resources.searches import Problem
 from workers.plugins.dynamic_resources.selection import Matcher
+from workers.state.device_pools import Pool
 from workers.state.devices import Devices
 
 _NAMED = 4
@@ -26,7 +27,7 @@ class Obstacles:
         self, claims: Sequence[ResourceClaim], problem: Problem, node: Node, index: Devices
     ) -> None:
         self._claims, self._problem, self._index = claims, problem, index
-        self._offers = problem.offers(node, index)
+        self._offers = index.pools().offers_for(node)
 
     def __iter__(self) -> Iterator[Obstacle]:
         found = [obstacle for claim in self._claims for obstacle in self._of_claim(claim)]
@@ -72,6 +73,12 @@ class Obstacles:
             for candidate in candidates(request, self._offers, self._index, Matcher())
             if not candidate.miss or candidate.miss.selector >= in_class
         ]
+        if pools := self._pools_in_the_way(request, members):
+            flaws = [f"pool {'/'.join(p.id)} {p.flaw or 'lacks some of its slices'}" for p in pools]
+            return Obstacle(
+                f"cannot serve {subject}, because {_some(flaws)}",
+                f"have the driver {pools[0].id[0]} publish its ResourceSlices again",
+            )
         if not members:
             return Obstacle(
                 f"has no device of class {device_class.name} for {subject}",
@@ -91,6 +98,14 @@ class Obstacles:
         if len(members) < (request.count or 0):
             return Obstacle(detail, f"lower the count of {subject}", _UNLIKELY)
         return Obstacle(detail, f"loosen {subject}", _UNLIKELY, self._holders(busy))
+
+    def _pools_in_the_way(self, request: Request, members: list[Candidate]) -> list[Pool]:
+        """Any unsound pool keeps `All` from knowing what all is."""
+        if request.count is None:
+            pools = [offer.pool for offer in self._offers if not offer.pool.is_sound]
+        else:
+            pools = [each.pool for each in members if is_skipped(each.pool, self._problem.minor)]
+        return list(dict.fromkeys(pools))
 
     def _causes(self, request: Request, members: list[Candidate], in_class: int) -> list[str]:
         def cause(candidate: Candidate) -> str:

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from workers.model import Node, kubernetes_minor
+from workers.model import kubernetes_minor
 from workers.model.claims import DeviceClaim
-from workers.model.version import DEVICE_TIMEOUT_IS_AN_ERROR
+from workers.model.version import DEVICE_TIMEOUT_IS_AN_ERROR, UNSOUND_POOLS_ARE_SKIPPED
 from workers.plugins.dynamic_resources.allocator import (
     AllocationError,
     Allocator,
@@ -22,10 +22,9 @@ from workers.state.device_pools import Offer
 from workers.state.devices import Devices
 from workers.state.table import ABSENT, Mask, Rows
 
-FOUND, CANNOT_ALLOCATE, TIMED_OUT, FAULTY = 0, 1, 2, 3
+FOUND, CANNOT_ALLOCATE, INVALID_POOLS, TIMED_OUT, FAULTY = range(5)
 TIMED_OUT_REASON = "timed out trying to allocate devices"
 MAX_SUBREQUESTS = 8
-_SKIPS_UNSOUND_POOLS_FROM = 35
 
 
 class Problem(NamedTuple):
@@ -37,20 +36,11 @@ class Problem(NamedTuple):
     def of(cls, claims: Sequence[DeviceClaim], steps: int, index: Devices) -> "Problem":
         return cls(tuple(claims), steps, kubernetes_minor(index.cluster))
 
-    def offers(self, node: Node, index: Devices) -> tuple[Offer, ...]:
-        offers = index.pools().offers_for(node)
-        if self.minor < _SKIPS_UNSOUND_POOLS_FROM:
-            return offers
-        return tuple(o for o in offers if o.pool.complete and not o.pool.has_duplicates)
-
     def solve(
         self, offers: Sequence[Offer], index: Devices, matcher: Matcher
     ) -> list[Choice] | None:
         """May raise `AllocationError` or `OutOfSteps`."""
-        for offer in offers:
-            if offer.pool.has_duplicates:
-                raise AllocationError(f"pool {'/'.join(offer.pool.id)} has duplicate device names")
-        return Allocator(self.claims, offers, index, matcher, self.steps).allocate()
+        return Allocator(self.claims, offers, index, matcher, self.steps, self.minor).allocate()
 
 
 class Searches:
@@ -89,11 +79,11 @@ class Searches:
         return rows.compress(~same)
 
     def _search_rows(self, rows: Rows, *, use_replies: bool) -> None:
-        infos = self._index.cluster.table.infos
+        infos, pools = self._index.cluster.table.infos, self._index.pools()
         known: dict[tuple[Offer, ...], tuple[int, int, bool]] = {}
         for row in rows.tolist():
             node = infos[row].node
-            offers = () if node is ABSENT else self.problem.offers(node, self._index)
+            offers = () if node is ABSENT else pools.offers_for(node)
             if offers not in known:
                 matcher = Matcher(use_replies=use_replies)
                 known[offers] = (*self._search(offers, matcher), matcher.rests_on_replies)
@@ -124,7 +114,9 @@ class Searches:
         except AllocationError:
             return FAULTY, 0
         if choices is None:
-            return CANNOT_ALLOCATE, 0
+            says_why = self.problem.minor >= UNSOUND_POOLS_ARE_SKIPPED
+            is_invalid = says_why and any(offer.pool.flaw for offer in offers)
+            return INVALID_POOLS if is_invalid else CANNOT_ALLOCATE, 0
         chosen = {(choice.claim, choice.request.name) for choice in choices}
         return FOUND, sum(
             MAX_SUBREQUESTS - position

@@ -1,5 +1,7 @@
 """Which devices a pod's claims get, and what is then written."""
 
+from collections import Counter
+
 import pytest
 
 from cluster.lab.sandbox.objects import node
@@ -199,10 +201,43 @@ def test_the_search_is_bounded():
     [
         (wanting(deviceClassName="tpu"), "request r0: device class tpu does not exist"),
         (wanting(count=33), "exceeds the claim limit of 32"),
+        (wanting(allocationMode="Most"), "request r0: unsupported count mode Most"),
     ],
 )
 def test_refusals(asked, words):
     assert words in Devices(offer("n1", "a")).ask(asked).message
+
+
+def test_a_kind_of_constraint_that_is_not_known_fails_the_pod():
+    failed = Devices(offer("n1", "a")).ask(constraints=[{"adjacent": "slot"}])
+    assert "constraint #0: empty constraint (unsupported constraint type?)" in failed.message
+
+
+@pytest.mark.parametrize(
+    ("later", "chosen"),
+    [
+        ([wanting(count=32), wanting(count=16)], {"r0/s1": 16, "r1/s1": 16}),
+        ([wanting("false", **ALL), wanting(count=2)], {"r0/s1": 16, "r1/s1": 2}),
+        (wanting(), {"r0/s1": 16, "r1": 1}),
+    ],
+)
+def test_a_subrequest_that_leaves_later_ones_no_room_in_the_claim_is_not_searched(later, chosen):
+    scene = Devices(offer("n1", *(f"d{i}" for i in range(64))))
+    assert isinstance(scene.ask([wanting(count=32), wanting(count=16)], later), Placed)
+    results = scene.written()["allocation"]["devices"]["results"]
+    assert Counter(result["request"] for result in results) == chosen
+
+
+def test_all_counts_towards_the_claims_limit():
+    scene = Devices(offer("n1", *(f"d{i}" for i in range(30))))
+    failed = scene.ask(wanting(count=3), [wanting(**ALL), wanting(count=31)])
+    assert "number of requested devices 33 exceeds the claim limit of 32" in failed.message
+
+
+def test_all_passes_over_a_shared_device_that_is_used_up():
+    scene = Devices(offer("n1", device("a", SHARED), device("b", SHARED)))
+    assert scene.get(memory("10Gi"), name="first") == "a"
+    assert scene.get(memory("2Gi") | ALL) == "b"
 
 
 def test_a_pod_is_held_back_until_its_template_has_made_its_own_claim():
@@ -320,7 +355,43 @@ def test_admin_access_keeps_a_device_only_from_its_own_pods_later_requests():
 
 
 @pytest.mark.parametrize(("minor", "hinted"), [(36, False), (37, True)])
-def test_a_missing_key_comes_with_a_hint_since_1_37(minor, hinted):
+def test_a_missing_key_comes_with_its_device_and_a_hint_since_1_37(minor, hinted):
     scene = Devices(offer("n1", "bare"))
     scene.engine.apply(ServerVersion.of(minor))
-    assert ("has()" in scene.ask(wanting("$.gb > 1")).message) == hinted
+    message = scene.ask(wanting("$.gb > 1")).message
+    assert ("has()" in message) == (f"#0 on device {DRIVER}/n1/bare: CEL" in message) == hinted
+
+
+def in_two_slices(first, second):
+    return [offer("n1", *first, slices=2), offer("n1", name="x", slices=2, **second)]
+
+
+OTHER_COUNTER = {"sharedCounters": [{"name": "card", "counters": {"cores": {"value": 4}}}]}
+UNSOUND_POOLS = {
+    "lists device a twice": [offer("n1", "a", slices=2), offer("n1", "a", name="x", slices=2)],
+    "lacks the counter set card": [offer("n1", "a", part("b", 1))],
+    "lacks the counter units of card": in_two_slices(["a", part("b", 1)], OTHER_COUNTER),
+    "defines counter set card twice": [
+        offer("n1", "a", slices=3),
+        *(offer("n1", name=name, slices=3, **CARD) for name in "xy"),
+    ],
+    "lacks some of its slices": [offer("n1", "a", slices=2)],
+}
+
+
+@pytest.mark.parametrize(("flaw", "slices"), UNSOUND_POOLS.items(), ids=UNSOUND_POOLS)
+def test_an_unsound_pool_is_skipped_and_named_since_1_35(flaw, slices):
+    def obstacle(name):
+        return scene.engine.explain(record(user(name))).nearest[0].obstacles[0]
+
+    scene = Devices(*slices)
+    scene.engine.apply(ServerVersion.of(35))
+    reason = "cannot allocate all" if "slices" in flaw else "invalid resource pools were"
+    assert f"1 {reason}" in scene.ask().message
+    assert f"pool {DRIVER}/n1 {flaw}" in obstacle("c")
+
+    scene.add(offer("sound", "z", allNodes=True))
+    assert scene.woken() == ["c"]
+    assert f"1 {reason}" in scene.ask(wanting(**ALL), name="all").message
+    assert f"pool {DRIVER}/n1 {flaw}" in obstacle("all")
+    assert scene.get(name="one") == "z"
