@@ -92,9 +92,11 @@ class EndState:
             if self.gangs.may_lack_members(pod):
                 return None
             return Violation(Check.LOST_POD, pod.key, "it waits for a gang that has its members")
+        if self._cluster.devices.lacks_a_claim(pod):  # nor is this one
+            return None
         if self._queued is not None and uid not in self._queued:
             return Violation(Check.LOST_POD, pod.key, "it is pending, but in no queue")
-        if self._cluster.devices.may_wait(pod):
+        if self._cluster.devices.may_await_devices(pod):
             return None
         if pod.reason == "SchedulerError" and self._cluster.devices.wanted(pod) is None:
             return None  # one of its selectors may be at fault

@@ -171,10 +171,11 @@ class DeviceRoom:
             if (claim := claims.get(key)) and uid in claim.consumers
         ]
 
-    def may_wait(self, pod: Pod) -> bool:
-        """For a claim to be made, or for its devices to be prepared."""
-        claims = map(self._claims.get, pod.device_claims)
-        return any(not each or each.terminating or pod.uid in each.consumers for each in claims)
+    def lacks_a_claim(self, pod: Pod) -> bool:
+        return any(not c or c.terminating for c in map(self._claims.get, pod.device_claims))
+
+    def may_await_devices(self, pod: Pod) -> bool:
+        return any(c and pod.uid in c.consumers for c in map(self._claims.get, pod.device_claims))
 
     def may_be_held(self, node: Node) -> bool:
         """A pod keeps its room while its devices are prepared, and only its claims show where."""
@@ -201,7 +202,7 @@ class DeviceRoom:
 
 
 def _usable_devices(slices: list[Slice]) -> Iterator[Device]:
-    """Those of pools that are complete, and of one generation."""
+    """Those of pools that are complete, of one generation, and have no counters to be wrong."""
     pools = defaultdict(list)
     for each in slices:
         pools[each.pool].append(each)
@@ -209,5 +210,6 @@ def _usable_devices(slices: list[Slice]) -> Iterator[Device]:
         devices = [device for each in pool for device in each.devices]
         shapes = {(each.generation, each.slices_in_pool) for each in pool}
         unique = len({device.id for device in devices}) == len(devices)
-        if unique and shapes == {(pool[0].generation, len(pool))}:
+        counted = any(each.counters for each in pool) or any(device.draws for device in devices)
+        if unique and not counted and shapes == {(pool[0].generation, len(pool))}:
             yield from devices

@@ -8,6 +8,12 @@ from tests.cluster.lab.audit.story import Story, lease, refused
 
 NODES = [objects.node("a"), objects.node("b")]
 CLUSTER = [*NODES, lease(), *devices.equip(NODES, 1)]
+UNDEFINED = {"counterSet": "none", "counters": {"memory": {"value": "1"}}}
+INVALID_POOL = devices.resource_slice(
+    "invalid",
+    [devices.device("free"), devices.device("part", consumesCounters=[UNDEFINED])],
+    nodeName="a",
+)
 
 
 def granted(name, device="gpu-0", pool="a", pods=(), node=None, **result):
@@ -117,6 +123,7 @@ def test_an_extended_resource_that_a_claim_serves_is_not_asked_of_the_node():
         ([devices.claim("c"), devices.device_class(devices.DRIVER, "false")], False),
         ([devices.claim("c"), {"kind": "DeviceTaintRule", "metadata": {"name": "all"}}], False),
         ([], False),
+        ([devices.claim("c"), granted("x"), granted("y", pool="b"), INVALID_POOL], False),
     ],
 )
 def test_would_fit_is_said_only_of_plain_claims_and_free_devices(given, would_fit):
@@ -131,3 +138,9 @@ def test_would_fit_is_said_only_of_plain_claims_and_free_devices(given, would_fi
 def test_a_pod_may_wait_only_for_its_claim_or_its_devices(given, lost):
     story = Story(*CLUSTER, *given, devices.pod("p", "c"))
     assert story.at_end() == ([(Check.LOST_POD, "p")] if lost else [])
+
+
+@pytest.mark.parametrize(("given", "lost"), [([], False), ([granted("c", pods=["p"])], True)])
+def test_a_pod_is_in_no_queue_only_while_it_lacks_a_claim(given, lost):
+    story = Story(*CLUSTER, *given, devices.pod("p", "c"))
+    assert story.at_end({}) == ([(Check.LOST_POD, "p")] if lost else [])
