@@ -131,7 +131,7 @@ class Obstacles:
             for device in sorted(devices)
             for holder in self._index.holders.get(device, {}).values()
         ]
-        return f"Its devices are held: {_some(held)}." if held else ""
+        return f"Its devices are held: {_some(held)}" if held else ""
 
     def _describe(self, key: str) -> str:
         claim = self._index.claim(key)

@@ -8,11 +8,13 @@ import pytest
 from typer.testing import CliRunner
 
 from cluster.cli import app
+from cluster.lab.chaos.churn import tight_cluster
 from cluster.lab.chaos.faults import FAULTS
 from cluster.lab.chaos.mix import fault_order, mix
 from cluster.lab.chaos.rig import Settings
 from cluster.lab.chaos.soak import growth
 from cluster.lab.sandbox.members import BERTH
+from cluster.lab.sandbox.objects import HOSTNAME
 from cluster.lab.sandbox.processes import Supervisor
 from tests.support import no_commit_log
 
@@ -38,15 +40,19 @@ SHORT_RUN = [
 ]
 
 
-def test_a_short_run_breaks_no_promise(tmp_path):
+def clean_run(tmp_path, *args):
     supervisor = Supervisor(tmp_path)
     try:
         flags = ["--seed=1", "--nodes=12", "--ordinary-wait=30", f"--report={tmp_path}"]
-        chaos = supervisor.spawn("chaos", [*BERTH, "chaos", *SHORT_RUN, *flags])
+        chaos = supervisor.spawn("chaos", [*BERTH, "chaos", *args, *flags])
         assert chaos.wait(280) == 0, chaos.log()
     finally:
         supervisor.close()
-    report = json.loads((tmp_path / "mix.json").read_text())
+    return json.loads((tmp_path / "mix.json").read_text())
+
+
+def test_a_short_run_breaks_no_promise(tmp_path):
+    report = clean_run(tmp_path, *SHORT_RUN)
     rows = {row["fault"]: row for row in report["extra"]["Faults by kind"]}
     assert {kind: row["with binds in flight"] for kind, row in rows.items()} == Counter(SHORT_RUN)
     assert "late binds answered 409" in rows["hold-binds"]["seen"]
@@ -56,6 +62,26 @@ def test_a_short_run_breaks_no_promise(tmp_path):
         assert report["judged"][check] > 0, check
     assert report["extra"]["Run"][0]["binds"] == len(report["binds"])
     assert "hold-binds" in (tmp_path / "mix.html").read_text()
+
+
+def test_the_replicas_and_the_audit_follow_a_configuration(tmp_path):
+    """The node that it rules out stays empty, and the audit blames no pending pod on that."""
+    spared, other = (each["metadata"]["name"] for each in tight_cluster(12)[:2])
+    term = {"matchExpressions": [{"key": HOSTNAME, "operator": "NotIn", "values": [spared]}]}
+    added = {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [term]}}
+    config = {
+        "apiVersion": "kubescheduler.config.k8s.io/v1",
+        "kind": "KubeSchedulerConfiguration",
+        "profiles": [
+            {
+                "schedulerName": "berth",
+                "pluginConfig": [{"name": "NodeAffinity", "args": {"addedAffinity": added}}],
+            }
+        ],
+    }
+    (path := tmp_path / "config.yaml").write_text(json.dumps(config))
+    report = clean_run(tmp_path, "kill-leader", f"--config={path}")
+    assert {bind["node"] for bind in report["binds"]} & {spared, other} == {other}
 
 
 def test_without_the_commit_log_the_checker_reports_overcommit():

@@ -326,6 +326,14 @@ def test_explain_names_the_cause(requests, constraints, words):
     assert words in nearest.obstacles[0]
 
 
+def test_explain_says_who_holds_the_devices():
+    scene = Devices(offer("n1", "a"))
+    scene.ask(name="holder")
+    scene.ask()
+    notes = scene.engine.explain(record(user("c"))).notes
+    assert list(notes) == ["Its devices are held: a by claim default/holder"]
+
+
 ADMIN = wanting(adminAccess=True)
 CARD = {"sharedCounters": [{"name": "card", "counters": {"units": {"value": 4}}}]}
 
