@@ -19,6 +19,7 @@ from cluster.lab.bench import (
     memory,
     no_api,
     plugins,
+    shadow,
     tables,
     throughput,
     tracing,
@@ -46,6 +47,7 @@ _PARTS: dict[Part, Callable[[Settings, Images], Iterator[Row]]] = {
     Part.GANGS: gangs.measure,
     Part.LARGE_GANG: decisions.large_gang,
     Part.PACKING: decisions.packing,
+    Part.SHADOW: shadow.measure,
 }
 _PARTS_HELP = f"Any of {', '.join(Part)}. Default: throughput."
 

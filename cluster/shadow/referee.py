@@ -36,7 +36,7 @@ class Referee:
         self._changed_at: dict[str, float] = {}  # by node
         self._awaiting_volumes: dict[str, str] = {}  # the node of each claim that is being made
         self._allocations = devices.Allocations(self.engine)
-        self._twins = Twins()
+        self._twins = Twins(self.engine.state.table)
 
     def take(self, event: Event, *, judged: bool = True) -> None:
         if judged and event.pending_since:

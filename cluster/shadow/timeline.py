@@ -26,18 +26,19 @@ class Event(NamedTuple):
     key: str
     old: Record | None
     new: Record | None
-    pending_since: float = 0.0
+    node: str
+    """The node that it changes, if it changes one."""
+    pending_since: float
     """For a bind, when the pod was first seen without a node. 0 for any other event."""
 
-    @property
-    def node(self) -> str:
-        """The node that it changes, if it changes one."""
-        record = self.new or self.old
-        if isinstance(record, Pod):
-            return record.node_name or record.nominated_node
-        if isinstance(record, ResourceClaim):
-            return _node_of(self.new) or _node_of(self.old)
-        return record.name if isinstance(record, Node) else ""
+
+def _node_changed(old: Record | None, new: Record | None) -> str:
+    record = new or old
+    if isinstance(record, Pod):
+        return record.node_name or record.nominated_node
+    if isinstance(record, ResourceClaim):
+        return _node_of(new) or _node_of(old)
+    return record.name if isinstance(record, Node) else ""
 
 
 def _node_of(claim: Record | None) -> str:
@@ -96,7 +97,7 @@ class Timeline:
         elif key in self._pending_since and kind == Pod.kind:
             since = self._pending_since.pop(key)
             since = since if watched and new and old and new.uid == old.uid else 0.0
-        self.ahead.append(Event(at, kind, key, old, new, since))
+        self.ahead.append(Event(at, kind, key, old, new, _node_changed(old, new), since))
 
     def due(self) -> Event | None:
         """The next event, once all that landed within a window of it has arrived."""

@@ -4,33 +4,31 @@ Those changes move every zone's score, so two nodes in different zones cannot be
 which have the same labels but for the host name, are in the same domains and are moved alike.
 """
 
-from collections import defaultdict
 from collections.abc import Sequence, Set
+
+import numpy as np
 
 from cluster.shadow.timeline import Event
 from workers.engine.comparison import Comparison, ScoredNode
 from workers.model import Node, Pod
+from workers.state.table import NodeTable
 
 _HOSTNAME = "kubernetes.io/hostname"
 _MOVED_BY_ZONES = ("PodTopologySpread", "InterPodAffinity")
-_Likeness = frozenset[tuple[str, str]]
 
 
 class Twins:
-    def __init__(self) -> None:
-        self._likeness: dict[str, _Likeness] = {}
-        self._alike: defaultdict[_Likeness, set[str]] = defaultdict(set)
+    def __init__(self, table: NodeTable) -> None:
+        self._table = table
+        self._likeness = np.zeros(0, np.int64)  # by row, a hash of the labels
 
     def note(self, event: Event) -> None:
-        if isinstance(event.old, Node):
-            likeness = self._likeness.pop(event.old.name)
-            self._alike[likeness].remove(event.old.name)
-            if not self._alike[likeness]:
-                del self._alike[likeness]
+        """Once the table has the event."""
+        if len(self._likeness) < len(self._table.infos):
+            self._likeness = np.resize(self._likeness, len(self._table.infos))
         if isinstance(event.new, Node):
-            likeness = frozenset({**event.new.labels, _HOSTNAME: ""}.items())
-            self._likeness[event.new.name] = likeness
-            self._alike[likeness].add(event.new.name)
+            labels = frozenset({**event.new.labels, _HOSTNAME: ""}.items())
+            self._likeness[self._table.row_of[event.new.name]] = hash(labels)
 
     def better_than(
         self, node: str, pod: Pod, seen: Comparison, doubts: Sequence[Event], touched: Set[str]
@@ -40,8 +38,8 @@ class Twins:
             return None
         if not all(_is_bind_of_a_copy(event, pod) for event in doubts if event.node == node):
             return None
-        rivals = self._alike[self._likeness[node]] - touched - {node}
-        if not (rivals and (rival := seen.best(without=self._likeness.keys() - rivals))):
+        alike = self._likeness == self._likeness[self._table.row_of[node]]
+        if not (rival := seen.best(without=[node, *touched], among=alike)):
             return None
         gaps = {name: rival.scores[name] - score for name, score in seen.of(node).scores.items()}
         is_better = any(gap for name, gap in gaps.items() if name not in _MOVED_BY_ZONES)

@@ -1,6 +1,7 @@
 """Every node's result for one pod, for holding another scheduler's choice against Berth's."""
 
 from collections.abc import Collection, Mapping
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ from workers.engine.state import EngineState
 from workers.framework.calls import PluginError
 from workers.framework.cluster_rules import ScoreState
 from workers.model import Pod, kubernetes_minor
+from workers.state.table import Mask
 
 
 class ScoredNode(NamedTuple):
@@ -34,8 +36,8 @@ class Comparison:
         self.feasible = 0
         self.rule = ""
         """The first filter that the node fails, with its reasons."""
-        self.reads_other_nodes = True
-        """Whether pods on one node had a say in another node's result."""
+        self._filters_read_other_nodes = True
+        self._cls, self._batch = cls, batch
         try:
             runner = FilterRunner(cls, batch)
         except PodRejected as rejected:
@@ -46,25 +48,33 @@ class Comparison:
                 self.rule = f"{verdict.query.step.name}: {', '.join(verdict.reasons)}"
             self._rows = rows = Feasibility(cls, batch).rows(runner)
         self.feasible = len(rows)
-        self.reads_other_nodes = bool(runner.checks)
+        self._filters_read_other_nodes = bool(runner.checks)
         if self.feasible:
             self._rating = Scoring(cls, batch).rate(rows)
-            states = (batch.state(query) for query in cls.scores if not query.step.local)
-            self.reads_other_nodes |= any(
-                isinstance(each, ScoreState) and each.scores(rows) is not None for each in states
-            )
+
+    @cached_property
+    def reads_other_nodes(self) -> bool:
+        """Whether pods on one node had a say in another node's result."""
+        if self._filters_read_other_nodes or not self.feasible:
+            return self._filters_read_other_nodes
+        states = (self._batch.state(query) for query in self._cls.scores if not query.step.local)
+        return any(
+            isinstance(each, ScoreState) and each.scores(self._rows) is not None for each in states
+        )
 
     def of(self, node: str) -> ScoredNode:
         """A feasible node."""
         return self._at(int(self._rows.searchsorted(self._table.row_of[node])))
 
-    def best(self, without: Collection[str] = ()) -> ScoredNode | None:
+    def best(self, without: Collection[str] = (), among: Mask | None = None) -> ScoredNode | None:
+        """`among` is by row of the node table."""
         if not self.feasible:
             return None
-        totals = self._rating.totals
-        if without:
-            row_of = self._table.row_of
-            totals = np.where(np.isin(self._rows, [row_of.get(n, -1) for n in without]), -1, totals)
+        totals, row_of = self._rating.totals, self._table.row_of
+        if without or among is not None:
+            eligible = np.ones(len(self._table.infos), np.bool_) if among is None else among.copy()
+            eligible[[row_of[node] for node in without if node in row_of]] = False
+            totals = np.where(eligible.take(self._rows), totals, -1)
         position = int(totals.argmax())
         return self._at(position) if totals[position] >= 0 else None
 

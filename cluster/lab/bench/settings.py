@@ -21,6 +21,7 @@ class Part(StrEnum):
     GANGS = "gangs"
     LARGE_GANG = "large-gang"
     PACKING = "packing"
+    SHADOW = "shadow"
 
 
 class Contender(StrEnum):

@@ -45,6 +45,12 @@ def test_only_one_of_a_pair_is_traced_and_a_cap_loses_none_of_its_spans(tmp_path
     assert ("cost_percent" in traced) == (untraced["void"] == traced["void"] == "")
 
 
+def test_a_shadow_sees_every_bind_of_a_backlog(tmp_path):
+    alone = ("--replicas=1", "--workers=0", PATIENT)
+    (run,) = bench(tmp_path, "shadow", "--workload=distinct", "--pods=40", *alone)["shadow"]["runs"]
+    assert (run["observed"], run["differed"], run["audit"]) == (40, 0, "No violations")
+
+
 def test_without_an_api_server_the_pods_go_through_redis_and_a_worker(tmp_path):
     parts = bench(tmp_path, "no-api", "--workload=zone-spread", "--pods=300", "--workers=1")
     (run,) = parts["no-api"]["runs"]
