@@ -81,7 +81,9 @@ def test_it_finds_no_difference_from_the_default_profile(sandbox, reader, tmp_pa
 
 
 def test_it_finds_the_differences_from_a_packing_profile(sandbox, reader, tmp_path):
-    packing = {"profiles": [{"pluginConfig": [PACKING]}]}
+    # Balance can cancel packing out, and a random tie would then decide whether a bind differs.
+    unbalanced = {"score": {"disabled": [{"name": "NodeResourcesBalancedAllocation"}]}}
+    packing = {"profiles": [{"pluginConfig": [PACKING], "plugins": unbalanced}]}
     findings = shadow(sandbox, reader, tmp_path, packing, [{}])
     assert "default/p0" in [each["pod"] for each in findings["differed"]]  # it has a claim
     assert len(findings["differed"]) >= 15
