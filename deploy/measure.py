@@ -49,6 +49,7 @@ def main(nodes: int) -> None:
         for index in range(2):
             sandbox.start_replica(f"replica-{index}").wait_ready(timeout=600)
             sandbox.start_worker(f"worker-{index}")
+        api.create(pod(running + BURST))  # a first term waits for its watch of pods to move
         leader = sandbox.wait_leader()
         sandbox.wait_workers(2, timeout=600)
         members = {
