@@ -231,10 +231,11 @@ class ApiClient:
         body: Object | None = None,
         *,
         timeout: float = 10.0,
+        throttled: bool = True,
         traceparent: str = "",
     ) -> bytes:
         """As `request`, but far cheaper, for a write whose answer need not be decoded."""
-        if self._rate_limit:
+        if throttled and self._rate_limit:
             await asyncio.sleep(self._rate_limit.delay(time.monotonic()))
         method, headers = _method_and_headers(method, traceparent)
         try:
@@ -248,9 +249,9 @@ class ApiClient:
             raise _refusal(answer)
         return answer.body
 
-    async def read(self, path: str, timeout: float) -> Object:
-        """One object, as cheaply as `send` writes one."""
-        return _decode(await self.send("GET", path, timeout=timeout))
+    async def read(self, path: str, timeout: float, *, throttled: bool = True) -> Object:
+        """One object, as cheaply as `send` writes one, and over the same connections."""
+        return _decode(await self.send("GET", path, timeout=timeout, throttled=throttled))
 
     async def pages(
         self, path: str, query: dict[str, str], decode: Decoder = decoding.decode

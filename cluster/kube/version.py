@@ -5,6 +5,7 @@ from workers.model import ModelError, ServerVersion
 from workers.model.version import DEFAULT_MINOR
 
 _HIDDEN = (403, 404)
+_TIMEOUT = 10.0
 
 
 class UnknownVersion(Exception):
@@ -17,8 +18,12 @@ class UnknownVersion(Exception):
 
 
 async def read_version(client: ApiClient) -> ServerVersion:
+    """A standby asks every few seconds, which keeps a connection open for its first bind.
+
+    That bind would otherwise wait for its handshake among the dozens that a new term begins.
+    """
     try:
-        return ServerVersion.read(await client.request("GET", "/version", throttled=False))
+        return ServerVersion.read(await client.read("/version", _TIMEOUT, throttled=False))
     except ModelError as error:
         raise UnknownVersion(error) from error
     except ApiError as error:
