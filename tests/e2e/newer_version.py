@@ -7,15 +7,15 @@ from cluster import preflight
 from cluster.cli import main
 from cluster.kube.client import ApiClient
 
-request = ApiClient.request
+read = ApiClient.read
 
 
 def version():
     return Path(os.environ["VERSION_FILE"]).read_text()
 
 
-async def request_with_the_version_replaced(client, method, path, *args, **options):
-    answer = await request(client, method, path, *args, **options)
+async def read_with_the_version_replaced(client, path, *args, **options):
+    answer = await read(client, path, *args, **options)
     if path == "/version":
         return {"gitVersion": version()}
     return answer
@@ -23,5 +23,5 @@ async def request_with_the_version_replaced(client, method, path, *args, **optio
 
 if __name__ == "__main__":
     preflight._ASK_FOR_VERSION_EVERY = 0.1
-    ApiClient.request = request_with_the_version_replaced
+    ApiClient.read = read_with_the_version_replaced
     main()
