@@ -1,6 +1,6 @@
 """For `berth explain`: which request, selector or constraint a node fails, and who holds what."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
 from msgspec import structs
@@ -126,12 +126,12 @@ class Obstacles:
         devices = {candidate.device.id for candidate in busy}
         for pool in {c.pool for c in busy if c.refusal is Refusal.NO_COUNTERS}:
             devices.update(pool.draws)
-        held = [
-            f"{device[2]} by {self._describe(holder.claim)}"
-            for device in sorted(devices)
-            for holder in self._index.holders.get(device, {}).values()
-        ]
-        return f"Its devices are held: {_some(held)}" if held else ""
+        by_claim = defaultdict(list)
+        for device in sorted(devices):
+            for holder in self._index.holders.get(device, {}).values():
+                by_claim[holder.claim].append(device[2])
+        held = [f"{_some(names)} by {self._describe(key)}" for key, names in by_claim.items()]
+        return f"Its devices are held: {_some(held, '; ')}" if held else ""
 
     def _describe(self, key: str) -> str:
         claim = self._index.claim(key)
@@ -147,6 +147,6 @@ _CAUSES = {
 }
 
 
-def _some(names: Sequence[str]) -> str:
+def _some(names: Sequence[str], separator: str = ", ") -> str:
     more = f" and {len(names) - _NAMED} more" if len(names) > _NAMED else ""
-    return ", ".join(names[:_NAMED]) + more
+    return separator.join(names[:_NAMED]) + more

@@ -327,11 +327,12 @@ def test_explain_names_the_cause(requests, constraints, words):
 
 
 def test_explain_says_who_holds_the_devices():
-    scene = Devices(offer("n1", "a"))
-    scene.ask(name="holder")
+    scene = Devices(offer("n1", "a", "b", "c"))
+    scene.ask(wanting(count=2), name="two")
+    scene.ask(name="one")
     scene.ask()
-    notes = scene.engine.explain(record(user("c"))).notes
-    assert list(notes) == ["Its devices are held: a by claim default/holder"]
+    [note] = scene.engine.explain(record(user("c"))).notes
+    assert note == "Its devices are held: a, b by claim default/two; c by claim default/one"
 
 
 ADMIN = wanting(adminAccess=True)
