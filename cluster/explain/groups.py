@@ -49,6 +49,13 @@ def workload_of(pod: Pod) -> str:
     return f"{owner.kind.lower()}/{owner.name}"
 
 
+def _before_post_filter(message: str) -> str:
+    """The filters' reasons end in a full stop. Notes without one follow, and then preemption's."""
+    head = message.partition(" preemption: ")[0]
+    has_notes = head.startswith("0/") and not head.endswith(".")
+    return head.rsplit(". ", 1)[0] if has_notes else head
+
+
 class Grouping:
     """Takes pods one at a time, each in constant time."""
 
@@ -99,6 +106,6 @@ class Grouping:
     def _reasons(self, message: str) -> str:
         """A pod's last message without its counts of nodes, which differ from try to try."""
         if message not in self._without_counts:
-            reasons = _NODE_COUNTS.sub("", message.partition(" preemption: ")[0]).rstrip(".")
+            reasons = _NODE_COUNTS.sub("", _before_post_filter(message)).rstrip(".")
             self._without_counts[message] = (reasons[:1].upper() + reasons[1:])[:_LONGEST_CAUSE]
         return self._without_counts[message]

@@ -54,6 +54,11 @@ def test_a_volume_that_ties_the_pod_to_a_node_is_named():
     ]
 
 
+def refused(name, message):
+    condition = {"type": "PodScheduled", "reason": "Unschedulable", "message": message}
+    return record(edit(pod(name), status={"conditions": [condition]}))
+
+
 def test_messages_that_differ_only_in_their_counts_are_one_cause():
     grouping = Grouping()
     for nodes in (3, 40):
@@ -61,8 +66,22 @@ def test_messages_that_differ_only_in_their_counts_are_one_cause():
             f"0/{nodes} nodes are available: 1 node(s) had untolerated taint(s), {nodes - 1} "
             f"Insufficient cpu. preemption: 0/{nodes} nodes are available: {nodes} No victims."
         )
-        condition = {"type": "PodScheduled", "reason": "Unschedulable", "message": message}
-        grouping.add(record(edit(pod(f"p{nodes}"), status={"conditions": [condition]})), None)
+        grouping.add(refused(f"p{nodes}", message), None)
     [cause] = grouping.causes()
     assert cause.cause == "Had untolerated taint(s), Insufficient cpu"
     assert [(group.pod, group.count) for group in cause.workloads] == [("default/p3", 2)]
+
+
+@pytest.mark.parametrize("reason", ["Cannot allocate all claims", "No seat. Ask for one"])
+@pytest.mark.parametrize(
+    "remarks",
+    [
+        "",
+        " still not schedulable",
+        " still not schedulable, preemption: 0/2 nodes are available: 2 No victims.",
+        " deallocation of ResourceClaim completed, preemption: not eligible. It has no priority.",
+    ],
+)
+def test_a_cause_is_the_filters_reason_without_what_post_filters_added(reason, remarks):
+    message = f"0/2 nodes are available: 2 {reason}.{remarks}"
+    assert Grouping().cause_of(refused("p", message), None).text == reason
