@@ -58,6 +58,9 @@ def test_a_browser_shows_the_cluster_and_follows_it(module_sandbox, standby):
             "#pods", r"(?s)2 Unschedulable\s+Insufficient cpu, had untol.*default/big.*default/huge"
         )
 
+        page.get(f"{standby.ui_url}#pod=default/huge")  # which does not load the page again
+        shows("#explanation", "^default/huge")
+
         page.find_element(By.ID, "search").send_keys("big")
         wait_until(lambda: "huge" not in text("#pods"), "the filter")
         page.find_element(By.CSS_SELECTOR, "#pods button").click()

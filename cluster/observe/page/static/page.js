@@ -9,9 +9,10 @@ const POD_TONES = { Unschedulable: "bad", SchedulerError: "bad", Preempting: "wa
 
 const badge = (text, tone = "") => html("span", { class: `badge ${tone}` }, text);
 const quiet = (text, tag = "p") => html(tag, { class: "quiet" }, text);
+const podInAddress = () => new URLSearchParams(location.hash.slice(1)).get("pod");
 
 let samples = [];
-let selected = new URLSearchParams(location.hash.slice(1)).get("pod");
+let selected = podInAddress();
 
 async function ask(path, query = {}) {
   const response = await fetch(`api/${path}?${new URLSearchParams(query)}`, {
@@ -186,15 +187,20 @@ async function every(seconds, refresh) {
   }
 }
 
+function followAddress() {
+  selected = podInAddress();
+  for (const button of byId("pods").querySelectorAll("button")) {
+    button.setAttribute("aria-pressed", button.value === selected);
+  }
+  refreshExplanation();
+}
+
+addEventListener("hashchange", followAddress);
 byId("pods").addEventListener("click", (event) => {
   const button = event.target.closest("button");
   if (!button) return;
-  selected = button.value;
-  history.replaceState(null, "", `#${new URLSearchParams({ pod: selected })}`);
-  for (const other of byId("pods").querySelectorAll("button")) {
-    other.setAttribute("aria-pressed", other === button);
-  }
-  refreshExplanation();
+  history.replaceState(null, "", `#${new URLSearchParams({ pod: button.value })}`);
+  followAddress();
 });
 
 let typing;
