@@ -294,9 +294,11 @@ class _Survey:
         return sorted(found, key=lambda pair: _distance(pair[1]))
 
     def _estimate(self, verdict: Verdict, rows: Rows) -> Floats | float:
-        if advice := self._advice_of(verdict.query):
-            with _blamed_on(verdict.query):
-                return advice.distances(rows)
+        query = verdict.query
+        if source := self._advice_of(query) or self._runner.states.get(query):
+            with _blamed_on(query):
+                if (distances := source.distances(rows)) is not None:
+                    return distances
         return _distance(self._obstacles_of(verdict, rows.item(0)))
 
     def _advice_of(self, query: Query) -> Advice | None:

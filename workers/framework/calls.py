@@ -9,7 +9,7 @@ import numpy as np
 from cachetools import LRUCache
 from msgspec import json
 
-from workers.framework.api import MAX_SCORE, Obstacle
+from workers.framework.api import MAX_SCORE, Floats, Obstacle
 from workers.framework.args import Args
 from workers.framework.cluster_rules import Checks, FilterState, ScoreState
 from workers.framework.extension import Extension, Rejected
@@ -153,6 +153,13 @@ class CheckedState(FilterState, ScoreState):
 
     def obstacles(self, row: int) -> Iterable[Obstacle]:
         return self._step.call(lambda: list(self.state.obstacles(row)))
+
+    def distances(self, rows: Rows) -> Floats | None:
+        def read() -> Floats | None:
+            found = self.state.distances(rows)
+            return None if found is None else np.asarray(found, np.float64).reshape(len(rows))
+
+        return self._step.call(read)
 
     def scores(self, rows: Rows) -> Ints | None:
         def read() -> Ints | None:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 
-from workers.framework.api import BaseFilter, Input, Obstacle, Rule
+from workers.framework.api import BaseFilter, Floats, Input, Obstacle, Rule
 from workers.model import Pod, Record
 from workers.model.devices import Properties
 from workers.state.cluster import Cluster
@@ -47,6 +47,10 @@ class FilterState(State):
 
     def obstacles(self, row: int) -> Iterable[Obstacle]:
         return ()
+
+    def distances(self, rows: Rows) -> Floats | None:
+        """As `Advice.distances`. None if rows that fail with one code are about equally far."""
+        return None
 
 
 class ScoreState(State):

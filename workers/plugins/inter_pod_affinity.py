@@ -4,7 +4,7 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 
 import numpy as np
 
-from workers.framework.api import MAX_SCORE, Obstacle
+from workers.framework.api import MAX_SCORE, Floats, Obstacle
 from workers.framework.args import Args, Percent
 from workers.framework.cluster_rules import (
     Checks,
@@ -150,6 +150,12 @@ class _RequiredState(FilterState):
             if counts.at(row) > 0:
                 return _EXISTING
         return 0
+
+    def distances(self, rows: Rows) -> Floats:
+        missed = np.zeros(len(rows))
+        for _, passes in self.checks():
+            missed += ~passes.take(rows)
+        return missed
 
     def obstacles(self, row: int) -> Iterable[Obstacle]:
         if self._lacks_wanted_pod(row):

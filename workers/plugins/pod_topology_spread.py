@@ -6,7 +6,7 @@ from typing import Literal
 
 import numpy as np
 
-from workers.framework.api import MAX_SCORE, Obstacle, Rule
+from workers.framework.api import MAX_SCORE, Floats, Obstacle, Rule
 from workers.framework.args import Args
 from workers.framework.cluster_rules import (
     Checks,
@@ -249,6 +249,14 @@ class _SkewState(FilterState):
                     f"raise maxSkew for {key} to {skew}",
                     excess / skew,
                 )
+
+    def distances(self, rows: Rows) -> Floats:
+        total = np.zeros(len(rows))
+        for limit in self._limits:
+            excess = np.maximum(limit.counts.take(limit.codes.take(rows)) - limit.most(), 0)
+            skew = limit.constraint.rule.max_skew + excess
+            total += np.where(limit.has_key.take(rows), excess / skew, 1)
+        return total
 
 
 class SpreadFilter(_SpreadRule, ClusterFilter[Spread]):

@@ -1,7 +1,9 @@
 import msgspec
+import pytest
 
-from cluster.lab.sandbox.objects import node, pod, pod_anti_affinity, spread, taint
-from tests.workers.engine.scene import Scene, mounting, on, record
+from cluster.lab.sandbox.objects import HOSTNAME, node, pod, pod_anti_affinity, spread, taint
+from tests.support import devices
+from tests.workers.engine.scene import Scene, claim, csi_node, mounting, on, record, storage_class
 from workers.engine import Explanation
 
 X = {"app": "x"}
@@ -51,6 +53,52 @@ def test_skew_and_selectors_come_with_their_numbers_and_labels():
         ("would bring topology.kubernetes.io/zone=a to a skew of 3, over maxSkew 1",),
         ("fails disk=ssd of the nodeSelector",),
     ]
+
+
+FAR = [f"far-{i}" for i in range(20)]  # more than are looked at closely, and first by name
+
+
+def skewed():
+    crowd = [on(name, f"{name}-{i}", labels=X) for name in FAR for i in "ab"]
+    objects = [*crowd, on("near", "e", labels=X), node("empty", taints=[taint("t")])]
+    return objects, pod("p", labels=X, topologySpreadConstraints=[spread(X, HOSTNAME)])
+
+
+def out_of_volume_slots():
+    limits = [*(csi_node(name, 1) for name in FAR), csi_node("near", 2)]
+    return [*limits, storage_class(), *map(claim, "abc")], pod("p", volumes=mounting(*"abc"))
+
+
+def repelled_both_ways():
+    avoids = pod_anti_affinity(X)
+    both_ways = [on(name, name, labels=X, affinity=avoids) for name in FAR]
+    return [*both_ways, on("near", "e", labels=X)], pod("p", labels=X, affinity=avoids)
+
+
+def without_devices(*far_devices):
+    offers = [devices.offer(name, *far_devices) for name in FAR if far_devices]
+    wanted = devices.claim("p", devices.wanting(count=2))
+    objects = [devices.device_class(), *offers, devices.offer("near", "a", "b"), wanted]
+    held = [{"request": "r0", "driver": devices.DRIVER, "pool": "near", "device": "a"}]
+    holder = devices.claim("holder") | {"status": {"allocation": {"devices": {"results": held}}}}
+    return [*objects, holder], devices.user("p")
+
+
+@pytest.mark.parametrize(
+    ("case", "change"),
+    [
+        (skewed(), f"raise maxSkew for {HOSTNAME} to 2"),
+        (out_of_volume_slots(), "detach 1 of csi.example's volumes from near"),
+        (repelled_both_ways(), "move default/e, or make the anti-affinity preferred"),
+        (without_devices(), "free 1 of its gpu devices"),
+        (without_devices("only"), "free 1 of its gpu devices"),
+    ],
+    ids=["spread", "volume limits", "anti-affinity", "no devices", "too few devices"],
+)
+def test_the_nearest_node_is_found_among_many_that_fail_the_same_rule(case, change):
+    objects, incoming = case
+    scene = Scene(*map(node, [*FAR, "near"]), *objects)
+    assert explain(scene, incoming).smallest_change == f"to fit on near, {change}"
 
 
 def test_explaining_preemption_changes_nothing():

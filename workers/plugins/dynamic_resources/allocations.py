@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from workers.framework.api import Obstacle, scale_to_max
+from workers.framework.api import Floats, Obstacle, scale_to_max
 from workers.framework.calls import PluginError
 from workers.framework.cluster_rules import Checks, FilterState, ScoreState
 from workers.framework.extension import Rejected
@@ -199,17 +199,24 @@ class Allocations(FilterState, ScoreState):
         return scale_to_max(preferences.take(rows))
 
     def obstacles(self, row: int) -> Iterable[Obstacle]:
-        needs, code = self.needs_on(row), self.reject_row(row)
+        code = self.reject_row(row)
         if code >= INSUFFICIENT and self._extended:
             resource = self._extended.resources[code - INSUFFICIENT]
             return [Obstacle(f"has too little {resource} free", f"free some of its {resource}")]
         if code == TIMED_OUT:
             detail = "has too many combinations of devices to try"
             return [Obstacle(detail, "simplify the claims, or raise filterTimeout")]
-        if code in (CANNOT_ALLOCATE, INVALID_POOLS) and needs.searches:
-            node = self._table.infos[row].node
+        return self._unmet_claims(row) or ()
+
+    def distances(self, rows: Rows) -> Floats | None:
+        unmet = [self._unmet_claims(row) for row in rows.tolist()]
+        return np.array([each.estimate() for each in unmet if each]) if all(unmet) else None
+
+    def _unmet_claims(self, row: int) -> Obstacles | None:
+        needs, node = self.needs_on(row), self._table.infos[row].node
+        if self.reject_row(row) in (CANNOT_ALLOCATE, INVALID_POOLS) and needs.searches:
             return Obstacles(needs.unallocated, needs.searches.problem, node, self._index)
-        return ()
+        return None
 
 
 def _fault(problem: str) -> PluginError:

@@ -37,6 +37,22 @@ class Obstacles:
             found = [Obstacle(detail, "ask for fewer devices")]
         return iter(found)
 
+    def estimate(self) -> float:
+        """Their distance, from each request taken alone and with no search."""
+        requests = [each for claim in self._claims for each in claim.spec.requests]
+        nearest = (min(_distance(one, self._members(one)) for one in each) for each in requests)
+        return sum(nearest) or 1.0
+
+    def _members(self, request: Request) -> list[Candidate]:
+        """The node's devices of the request's class."""
+        device_class = self._index.device_class(request.device_class)
+        assert device_class
+        return [
+            candidate
+            for candidate in candidates(request, self._offers, self._index, Matcher())
+            if not candidate.miss or candidate.miss.selector >= len(device_class.selectors)
+        ]
+
     def _fits(self, spec: DeviceClaim) -> bool:
         try:
             problem = self._problem._replace(claims=(spec,))
@@ -67,12 +83,7 @@ class Obstacles:
         device_class = self._index.device_class(request.device_class)
         assert device_class
         subject = f'request "{request.name}" of claim {claim.key}'
-        in_class = len(device_class.selectors)
-        members = [
-            candidate
-            for candidate in candidates(request, self._offers, self._index, Matcher())
-            if not candidate.miss or candidate.miss.selector >= in_class
-        ]
+        members = self._members(request)
         if pools := self._pools_in_the_way(request, members):
             flaws = [f"pool {'/'.join(p.id)} {p.flaw or 'lacks some of its slices'}" for p in pools]
             return Obstacle(
@@ -88,13 +99,12 @@ class Obstacles:
         free = sum(not candidate.refusal for candidate in members)
         wanted = request.count or "all"
         detail = f"has {free} of its {len(members)} {device_class.name} devices for {subject}"
-        causes = "; ".join(self._causes(request, members, in_class))
+        causes = "; ".join(self._causes(request, members, len(device_class.selectors)))
         detail += f", which needs {wanted}" + (f" ({causes})" if causes else "")
         busy = [candidate for candidate in members if candidate.refusal in _IN_USE]
-        if busy and free + len(busy) >= (request.count or 0):
-            missing = (request.count or free + len(busy)) - free
+        if missing := _to_free(request, members):
             remedy = f"free {missing} of its {device_class.name} devices"
-            return Obstacle(detail, remedy, note=self._holders(busy))
+            return Obstacle(detail, remedy, _distance(request, members), self._holders(busy))
         if len(members) < (request.count or 0):
             return Obstacle(detail, f"lower the count of {subject}", _UNLIKELY)
         return Obstacle(detail, f"loosen {subject}", _UNLIKELY, self._holders(busy))
@@ -137,6 +147,21 @@ class Obstacles:
         claim = self._index.claim(key)
         pods = [consumer.name for consumer in claim.reserved_for] if claim else []
         return f"claim {key} (pod {_some(pods)})" if pods else f"claim {key}"
+
+
+def _to_free(request: Request, members: list[Candidate]) -> int | None:
+    """How many devices in use would serve the request if they came free. None if too few would."""
+    free = sum(not candidate.refusal for candidate in members)
+    usable = free + sum(candidate.refusal in _IN_USE for candidate in members)
+    wanted = request.count or usable
+    return max(wanted - free, 0) if 0 < wanted <= usable else None
+
+
+def _distance(request: Request, members: list[Candidate]) -> float:
+    if not members:
+        return IMPOSSIBLE
+    missing = _to_free(request, members)
+    return _UNLIKELY if missing is None else missing / (request.count or len(members))
 
 
 _CAUSES = {

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
-from workers.framework.api import Obstacle
+from workers.framework.api import Floats, Obstacle
 from workers.framework.args import Args
 from workers.framework.cluster_rules import Checks, FilterState
 from workers.framework.plugin import Plugin
@@ -25,7 +25,7 @@ from workers.plugins.volumes.rule import VOLUME_KINDS, VolumeRule, Volumes, Volu
 from workers.state.attachments import Attachments
 from workers.state.cluster import Cluster
 from workers.state.storage import Storage
-from workers.state.table import Change, Ints, Mask, NodeInfo
+from workers.state.table import Change, Ints, Mask, NodeInfo, Rows
 
 _OVER_LIMIT = 1
 _NOT_INSTALLED = 2
@@ -92,6 +92,9 @@ class _Slots(VolumeState):
                 f"detach {count - limit} of {driver}'s volumes from {name}",
                 1 - limit / count,
             )
+
+    def distances(self, rows: Rows) -> Floats:
+        return np.array([sum(each.distance for each in self.obstacles(row)) for row in rows])
 
 
 def _must_be_installed(name: str, cluster: Cluster) -> bool:
