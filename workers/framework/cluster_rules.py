@@ -49,7 +49,7 @@ class FilterState(State):
         return ()
 
     def distances(self, rows: Rows) -> Floats | None:
-        """As `Advice.distances`. None if rows that fail with one code are about equally far."""
+        """As `Advice.distances`. The rows fail with one code. None if they are equally far."""
         return None
 
 

@@ -42,6 +42,7 @@ from workers.state.table import Change, Ints, Mask, Rows
 NOT_AVAILABLE = FAULTY + 1
 INSUFFICIENT = FAULTY + 2
 """Plus the extended resource's position, for a node that advertises it."""
+_NO_ALLOCATION = (CANNOT_ALLOCATE, INVALID_POOLS)
 
 
 class Claimant(Value, frozen=True):
@@ -206,17 +207,17 @@ class Allocations(FilterState, ScoreState):
         if code == TIMED_OUT:
             detail = "has too many combinations of devices to try"
             return [Obstacle(detail, "simplify the claims, or raise filterTimeout")]
-        return self._unmet_claims(row) or ()
+        return self._unmet_claims(row) if code in _NO_ALLOCATION else ()
 
     def distances(self, rows: Rows) -> Floats | None:
-        unmet = [self._unmet_claims(row) for row in rows.tolist()]
-        return np.array([each.estimate() for each in unmet if each]) if all(unmet) else None
+        if self.reject_row(rows.item(0)) not in _NO_ALLOCATION:
+            return None
+        return np.array([self._unmet_claims(row).estimate() for row in rows.tolist()])
 
-    def _unmet_claims(self, row: int) -> Obstacles | None:
+    def _unmet_claims(self, row: int) -> Obstacles:
         needs, node = self.needs_on(row), self._table.infos[row].node
-        if self.reject_row(row) in (CANNOT_ALLOCATE, INVALID_POOLS) and needs.searches:
-            return Obstacles(needs.unallocated, needs.searches.problem, node, self._index)
-        return None
+        assert needs.searches
+        return Obstacles(needs.unallocated, needs.searches.problem, node, self._index)
 
 
 def _fault(problem: str) -> PluginError:
