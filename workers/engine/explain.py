@@ -21,7 +21,15 @@ from workers.engine.feasibility import Feasibility
 from workers.engine.filter_runner import FilterRunner, PodRejected, Verdict
 from workers.engine.scoring import Scoring
 from workers.engine.state import EngineState
-from workers.framework.api import IMPOSSIBLE, PINNED_ELSEWHERE, Advice, Filter, Floats, Obstacle
+from workers.framework.api import (
+    IMPOSSIBLE,
+    PINNED_ELSEWHERE,
+    Advice,
+    Filter,
+    Floats,
+    Obstacle,
+    distance_of,
+)
 from workers.framework.calls import PluginError
 from workers.framework.groups import GroupRefusal
 from workers.framework.messages import NO_NODES
@@ -180,7 +188,9 @@ def _account(
         )
     ranked = survey.nearest()
     node, obstacles = ranked[0]
-    possible = [_near_miss(name, found) for name, found in ranked if _distance(found) < IMPOSSIBLE]
+    possible = [
+        _near_miss(name, found) for name, found in ranked if distance_of(found) < IMPOSSIBLE
+    ]
     if possible:
         change = f"to fit on {node}, {' and '.join(possible[0].remedies)}"
         notes = possible[0].notes
@@ -188,7 +198,7 @@ def _account(
         worst = max(obstacles, key=lambda obstacle: obstacle.distance)
         change = worst.remedy or f"no node can help until this is resolved: {worst.detail}"
         notes = (worst.note,) if worst.note else ()
-        if _distance(obstacles) < PINNED_ELSEWHERE and _is_only_candidate(ranked):
+        if distance_of(obstacles) < PINNED_ELSEWHERE and _is_only_candidate(ranked):
             change = f"let it go to other nodes: it is tied to {node}, which {worst.detail}"
     return Explanation(
         pod=key,
@@ -202,12 +212,8 @@ def _account(
     )
 
 
-def _distance(obstacles: list[Obstacle]) -> float:
-    return sum(obstacle.distance for obstacle in obstacles)
-
-
 def _is_only_candidate(ranked: list[tuple[str, list[Obstacle]]]) -> bool:
-    return len(ranked) > 1 and _distance(ranked[1][1]) >= PINNED_ELSEWHERE
+    return len(ranked) > 1 and distance_of(ranked[1][1]) >= PINNED_ELSEWHERE
 
 
 def _near_miss(node: str, obstacles: list[Obstacle]) -> NearMiss:
@@ -291,7 +297,7 @@ class _Survey:
             distance[rows] += self._estimate(verdict, rows)
         shortlist = by_name[distance.take(by_name).argsort(kind="stable")[:_SHORTLIST]].tolist()
         found = [(table.infos[row].node.name, self._obstacles(row)) for row in shortlist]
-        return sorted(found, key=lambda pair: _distance(pair[1]))
+        return sorted(found, key=lambda pair: distance_of(pair[1]))
 
     def _estimate(self, verdict: Verdict, rows: Rows) -> Floats | float:
         query = verdict.query
@@ -299,7 +305,7 @@ class _Survey:
             with _blamed_on(query):
                 if (distances := source.distances(rows)) is not None:
                     return distances
-        return _distance(self._obstacles_of(verdict, rows.item(0)))
+        return distance_of(self._obstacles_of(verdict, rows.item(0)))
 
     def _advice_of(self, query: Query) -> Advice | None:
         rule = query.step.rule

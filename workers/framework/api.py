@@ -36,6 +36,10 @@ class Obstacle(NamedTuple):
     """A sentence of background, such as who holds what the node lacks."""
 
 
+def distance_of(obstacles: Iterable[Obstacle]) -> float:
+    return sum(obstacle.distance for obstacle in obstacles)
+
+
 class Advice(Protocol):
     """One filter's obstacles for one pod, worked out with the whole cluster in view."""
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 from msgspec import structs
 
-from workers.framework.api import IMPOSSIBLE, SLIP, Advice, Floats, Obstacle
+from workers.framework.api import IMPOSSIBLE, SLIP, Advice, Floats, Obstacle, distance_of
 from workers.model import Taint, Toleration
 from workers.plugins.advice.typos import is_typo, is_typo_of_key
 from workers.state.table import NodeTable, Rows
@@ -63,8 +63,7 @@ class TaintAdvice(Advice):
 
     def distances(self, rows: Rows) -> Floats:
         by_group = [
-            sum(obstacle.distance for obstacle in set(self._obstacles(taints or ())))
-            for taints in self._groups.code_of
+            distance_of(set(self._obstacles(taints or ()))) for taints in self._groups.code_of
         ]
         return np.array(by_group, np.float64).take(self._groups.codes.take(rows))
 

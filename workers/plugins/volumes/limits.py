@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
-from workers.framework.api import Floats, Obstacle
+from workers.framework.api import Floats, Obstacle, distance_of
 from workers.framework.args import Args
 from workers.framework.cluster_rules import Checks, FilterState
 from workers.framework.plugin import Plugin
@@ -94,7 +94,7 @@ class _Slots(VolumeState):
             )
 
     def distances(self, rows: Rows) -> Floats:
-        return np.array([sum(each.distance for each in self.obstacles(row)) for row in rows])
+        return np.array([distance_of(self.obstacles(row)) for row in rows])
 
 
 def _must_be_installed(name: str, cluster: Cluster) -> bool:
