@@ -7,7 +7,6 @@ from typing import Annotated
 
 from msgspec.structs import replace
 
-from cluster import launch
 from cluster.cli import shared
 from cluster.cli.options import (
     ConfigFile,
@@ -20,10 +19,11 @@ from cluster.cli.options import (
 )
 from cluster.extenders.client import ExtenderError, tls_context
 from cluster.kube.credentials import Credentials, CredentialsError
+from cluster.leader.settings import Settings, SettingsError
 from cluster.observe import logs
 from cluster.observe.logs import LogFormat, LogLevel
-from cluster.preflight import Refused
-from cluster.settings import Settings, SettingsError
+from cluster.replica import launch
+from cluster.replica.preflight import Refused
 
 
 class TieBreak(StrEnum):

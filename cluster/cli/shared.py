@@ -11,8 +11,8 @@ from cluster.cli.options import fail, option
 from cluster.observe.logs import LogFormat, LogLevel
 from workers import config
 from workers.engine import default_config
-from workers.keys import Keys
-from workers.redis_address import AddressError, RedisAddress
+from workers.redis.address import AddressError, RedisAddress
+from workers.redis.keys import Keys
 
 Id = Annotated[str, option("--id", "This process's name. Default: the host's name and its PID.")]
 LogFormatOption = Annotated[LogFormat, option("--log-format", "How log lines are written.")]

@@ -23,9 +23,9 @@ from cluster.cli.options import (
 from cluster.coordination.commit_log import CannotLead, Stored, Unconfirmed
 from cluster.coordination.view import QUEUES, RedisView
 from workers.config.errors import printable
-from workers.keys import Keys
-from workers.outage import describe
-from workers.redis_address import RedisAddress
+from workers.redis.address import RedisAddress
+from workers.redis.keys import Keys
+from workers.runtime.outage import describe
 
 
 def command(

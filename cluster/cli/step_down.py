@@ -10,9 +10,9 @@ from cluster.cli.options import RedisUrl, SchedulerName, fail
 from cluster.coordination.election import replica_of
 from cluster.coordination.lock import STEP_DOWN
 from cluster.coordination.view import RedisView
-from workers.keys import Keys
-from workers.outage import describe
-from workers.redis_address import RedisAddress
+from workers.redis.address import RedisAddress
+from workers.redis.keys import Keys
+from workers.runtime.outage import describe
 
 _PATIENCE = 10.0
 

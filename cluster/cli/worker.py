@@ -8,8 +8,8 @@ from cluster.cli.options import ConfigFile, RedisUrl, SchedulerName, fail, optio
 from cluster.observe import logs, metrics, probes
 from cluster.observe.logs import LogFormat, LogLevel
 from cluster.observe.tracing import Tracing
-from workers.redis_server import UnsupportedRedis
-from workers.worker import Worker
+from workers.process.worker import Worker
+from workers.redis.server import UnsupportedRedis
 
 
 def command(

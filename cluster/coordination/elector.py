@@ -8,9 +8,9 @@ from collections.abc import Callable
 
 from cluster.coordination.election import POLL_EVERY, Change, Election, LockUnavailable
 from cluster.coordination.lock import STEP_DOWN, RedisLock
-from workers.keys import Keys
-from workers.outage import Outage
-from workers.redis_address import RedisAddress
+from workers.redis.address import RedisAddress
+from workers.redis.keys import Keys
+from workers.runtime.outage import Outage
 
 
 class Elector(threading.Thread):

@@ -10,9 +10,9 @@ import redis
 import redis.exceptions
 
 from cluster.coordination.election import Holder, LockUnavailable
-from workers.keys import Keys
-from workers.outage import Outage, describe
-from workers.redis_address import is_demotion
+from workers.redis.address import is_demotion
+from workers.redis.keys import Keys
+from workers.runtime.outage import Outage, describe
 
 RELEASED = "released"
 STEP_DOWN = "step-down "

@@ -17,8 +17,8 @@ from msgspec.structs import replace
 from cluster.coordination.commit_log import CannotLead
 from workers.engine import RankedNode
 from workers.framework.groups import Rank
-from workers.keys import Keys
 from workers.model import Pod
+from workers.redis.keys import Keys
 
 DECISIONS_KEPT = 20_000
 DECISION_LIFE_SECONDS = 3600

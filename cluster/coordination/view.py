@@ -9,10 +9,11 @@ import redis.asyncio
 
 from cluster.coordination.election import replica_of
 from cluster.coordination.queues import History, RecordedDecision, read_history, uid_of
-from workers import members, redis_server
-from workers.keys import Keys
 from workers.model import Pod
-from workers.outage import describe
+from workers.redis import members
+from workers.redis import server as redis_server
+from workers.redis.keys import Keys
+from workers.runtime.outage import describe
 
 QUEUES = ("active", "backoff", "unschedulable")
 

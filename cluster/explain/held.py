@@ -8,7 +8,7 @@ import msgspec
 import redis.asyncio
 
 from cluster.coordination.queues import RecordedDecision, uid_of
-from workers.keys import Keys
+from workers.redis.keys import Keys
 
 _log = logging.getLogger("berth")
 _PER_REQUEST = 250

@@ -27,10 +27,10 @@ from cluster.kube.lease import LeaseStore
 from cluster.observe.pod_trace import trace_id
 from workers import config as configuration
 from workers.engine import SchedulerConfig, default_config
-from workers.keys import Keys
 from workers.model import Namespace, Pod, parse_stored
-from workers.outage import describe
-from workers.redis_address import RedisAddress
+from workers.redis.address import RedisAddress
+from workers.redis.keys import Keys
+from workers.runtime.outage import describe
 
 _REDIS_TIMEOUT = 2.0
 _GROUPS_ADVISED = 50

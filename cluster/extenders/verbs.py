@@ -15,7 +15,7 @@ from cluster.observe.metrics import Metrics
 from workers.engine import ErrorReply, NodesReply, Question, Refusal, Reply, VictimsReply
 from workers.framework.extenders import Extender
 from workers.framework.points import Victims
-from workers.outage import Outage
+from workers.runtime.outage import Outage
 
 _SCORE_SCALE = 10  # extenders score up to 10, and plugins up to 100
 _SCORE_LIMIT = 2**24  # upstream checks no range; this only keeps the totals within 64 bits

@@ -19,7 +19,7 @@ from cluster.kube import exec_plugin, kubeconfig
 from cluster.kube.kubeconfig import Cluster, Context, KubeconfigError, User
 from cluster.kube.proxies import proxy_for
 from cluster.kube.transport import Route, tls_context
-from workers.outage import describe
+from workers.runtime.outage import describe
 
 SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 _RENEW_AT = 0.8  # of the life of what a plugin issued

@@ -12,7 +12,7 @@ from typing import Any, Literal
 import msgspec
 
 from cluster.kube.kubeconfig import Cluster, Exec
-from workers.outage import describe
+from workers.runtime.outage import describe
 
 TIME_LIMIT = 30.0
 _TIME_LIMIT_AT_A_TERMINAL = 300.0  # someone may be typing a password

@@ -14,7 +14,7 @@ from cluster.kube import decoding, pod_decoding, resources
 from cluster.kube.client import ANY_VERSION, ApiClient, ApiError, Object
 from cluster.kube.resources import is_absent, key_of, record_of
 from workers.model import Kind, Pod, Record
-from workers.outage import Outage, describe
+from workers.runtime.outage import Outage, describe
 
 _log = logging.getLogger("berth")
 LOOK_AGAIN_EVERY = 10.0  # for an optional kind that is absent or broken

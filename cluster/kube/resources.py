@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Callable, Iterable
 
 from cluster.kube.client import ApiClient, ApiError, Object
 from workers.model import Kind, ModelError, Record, parse_stored
-from workers.outage import describe
+from workers.runtime.outage import describe
 from workers.state.overrun import PLUGIN_FAULTS
 
 _log = logging.getLogger("berth")

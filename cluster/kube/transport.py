@@ -12,7 +12,7 @@ from kubernetes.aio.client.rest import RESTClientObject
 from yarl import URL
 
 from cluster.kube.write_pool import WritePool
-from workers.outage import describe
+from workers.runtime.outage import describe
 
 FAILURES = (
     aiohttp.ClientError,

@@ -20,7 +20,7 @@ from cluster.leader.claim_view import ClaimView
 from workers.engine import Engine, SchedulerConfig
 from workers.model import Pod, Record
 from workers.model.claims import ResourceClaim
-from workers.outage import Outage
+from workers.runtime.outage import Outage
 from workers.state.overrun import PLUGIN_FAULTS, Unlimited
 
 _log = logging.getLogger("berth")

@@ -8,13 +8,13 @@ from cluster.kube.client import ApiClient
 from cluster.kube.lease import LeaseStore
 from cluster.kube.writes import Writer
 from cluster.leader.cache import Cache
-from cluster.leader.events import EventRecorder
-from cluster.leader.publisher import Publisher
+from cluster.leader.fanout.publisher import Publisher
+from cluster.leader.reporting.events import EventRecorder
+from cluster.leader.settings import Settings
 from cluster.observe.metrics import Metrics
 from cluster.observe.tracing import Tracing
-from cluster.settings import Settings
-from workers.keys import Keys
-from workers.outage import Outage
+from workers.redis.keys import Keys
+from workers.runtime.outage import Outage
 
 
 @dataclass(kw_only=True)

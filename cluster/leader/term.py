@@ -12,13 +12,13 @@ from opentelemetry import trace
 from cluster.coordination.commit_log import CommitLog
 from cluster.coordination.election import Change
 from cluster.coordination.queues import Queues
-from cluster.leader.cycle import Cycle
-from cluster.leader.fanout import FanOut
-from cluster.leader.fencer import Fencer
-from cluster.leader.outcomes import Outcomes
+from cluster.leader.binding.fencer import Fencer
+from cluster.leader.cycle.loop import Cycle
+from cluster.leader.cycle.outcomes import Outcomes
+from cluster.leader.fanout.fan_out import FanOut
+from cluster.leader.reporting.statuses import Statuses
 from cluster.leader.scope import Scope
 from cluster.leader.services import Services
-from cluster.leader.statuses import Statuses
 from workers import __version__
 
 _log = logging.getLogger("berth")

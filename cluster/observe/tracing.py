@@ -20,7 +20,7 @@ from prometheus_client import Counter
 
 from cluster.observe.pod_spans import Export, ExportRefused, PodSpan
 from workers import __version__
-from workers.outage import Outage, describe
+from workers.runtime.outage import Outage, describe
 
 _log = logging.getLogger("berth")
 _FLUSH_SECONDS = 1.0

@@ -5,11 +5,11 @@ import time
 from collections.abc import Callable
 
 from cluster.coordination.commit_log import CannotLead, Stored, Unconfirmed
-from cluster.health import Health
 from cluster.kube.client import ApiError, Object
 from cluster.kube.lease import leases_path
 from cluster.leader.services import Services
 from cluster.leader.term import Term
+from cluster.observe.health import Health
 
 _CONFLICT = 409
 _PROBES_PER_TTL = 6

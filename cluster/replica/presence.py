@@ -9,12 +9,13 @@ from collections.abc import Callable
 import msgspec
 import redis
 
-from cluster import preflight
 from cluster.coordination.election import replica_of
 from cluster.coordination.view import RedisView, ReplicaEntry, differences
-from cluster.health import Health
 from cluster.leader.services import Services
-from workers import members, redis_server
+from cluster.observe.health import Health
+from cluster.replica import preflight
+from workers.redis import members
+from workers.redis import server as redis_server
 
 _log = logging.getLogger("berth")
 

@@ -10,18 +10,18 @@ from typing import Any
 
 import redis
 
-from cluster import device_access, preflight
 from cluster.coordination.commit_log import CannotLead
 from cluster.coordination.election import Change
 from cluster.coordination.elector import Elector
 from cluster.coordination.view import QUEUES, RedisView, ReplicaEntry
-from cluster.health import TICK_EVERY, Health
-from cluster.leader import gauges
+from cluster.leader.reporting import gauges
 from cluster.leader.scope import Scope
 from cluster.leader.services import Services
 from cluster.leader.term import Term
+from cluster.observe.health import TICK_EVERY, Health
 from cluster.observe.metrics import STALL_CAUSES
 from cluster.observe.pod_trace import trace_id
+from cluster.replica import device_access, preflight
 from cluster.replica.api_monitor import ApiMonitor
 from cluster.replica.presence import Presence
 from cluster.replica.scheduled_events import ScheduledEvents
@@ -30,7 +30,7 @@ from workers import __version__
 from workers.engine import Explanation
 from workers.model import Pod, ServerVersion
 from workers.model.claims import ResourceClaim
-from workers.outage import describe
+from workers.runtime.outage import describe
 
 _log = logging.getLogger("berth")
 _STANDBY_APPLIES_EVERY = 0.02

@@ -11,9 +11,9 @@ import time
 from collections.abc import Callable
 
 from cluster.coordination.view import Stall
-from cluster.health import Health
 from cluster.leader.services import Services
 from cluster.leader.term import Term
+from cluster.observe.health import Health
 from cluster.replica.api_monitor import ApiMonitor
 from cluster.replica.presence import Presence
 from workers.model import Pod

@@ -13,7 +13,7 @@ from cluster.shadow.referee import Referee
 from cluster.shadow.timeline import WINDOW, Timeline
 from workers.engine import SchedulerConfig
 from workers.model import Kind, ServerVersion
-from workers.outage import Outage
+from workers.runtime.outage import Outage
 
 _LOOK_EVERY = 0.02
 _LOOK_FOR_KINDS_EVERY = 0.2

@@ -1,8 +1,8 @@
 """`berth` with short waits for pods that cannot be fenced, and bugs that a pod's label sets off."""
 
 from cluster.cli import main
-from cluster.leader import fencer
-from cluster.leader.outcomes import Outcomes
+from cluster.leader.binding import fencer
+from cluster.leader.cycle.outcomes import Outcomes
 from workers.engine import Engine
 
 placed, plan = Outcomes.placed, Engine.plan

@@ -3,9 +3,9 @@
 import os
 from pathlib import Path
 
-from cluster import preflight
 from cluster.cli import main
 from cluster.kube.client import ApiClient
+from cluster.replica import preflight
 
 read = ApiClient.read
 

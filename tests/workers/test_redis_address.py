@@ -4,7 +4,7 @@ import ssl
 import pytest
 
 from cluster.cli import shared
-from workers.redis_address import AddressError, RedisAddress
+from workers.redis.address import AddressError, RedisAddress
 
 
 @pytest.mark.parametrize(

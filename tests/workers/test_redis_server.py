@@ -1,7 +1,7 @@
 import pytest
 
-from workers.redis_address import RedisAddress
-from workers.redis_server import UnsupportedRedis, check
+from workers.redis.address import RedisAddress
+from workers.redis.server import UnsupportedRedis, check
 
 
 @pytest.fixture

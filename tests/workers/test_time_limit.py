@@ -3,8 +3,8 @@ import time
 
 import pytest
 
+from workers.runtime.time_limit import TimeLimit
 from workers.state.overrun import Overrun
-from workers.time_limit import TimeLimit
 
 pytestmark = pytest.mark.timeout(method="thread")  # the usual method needs the same signal
 

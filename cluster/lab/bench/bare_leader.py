@@ -29,18 +29,18 @@ from cluster.lab.bench.meters import Row
 from cluster.lab.chaos.replay import ShardCounts
 from cluster.lab.sandbox.objects import Object
 from cluster.leader.cache import Cache
-from cluster.leader.events import EventRecorder
-from cluster.leader.publisher import Publisher
+from cluster.leader.fanout.publisher import Publisher
+from cluster.leader.reporting.events import EventRecorder
 from cluster.leader.services import Services
+from cluster.leader.settings import Settings
 from cluster.leader.term import Term
 from cluster.observe.metrics import FALLBACK_CAUSES, Metrics
 from cluster.observe.tracing import Tracing
-from cluster.settings import Settings
 from workers.engine import default_config
-from workers.keys import Keys
 from workers.model import Record, parse
-from workers.outage import Outage
-from workers.redis_address import RedisAddress
+from workers.redis.address import RedisAddress
+from workers.redis.keys import Keys
+from workers.runtime.outage import Outage
 
 _SYNC_SECONDS = 120
 _LOOK_EVERY = 0.005

@@ -10,8 +10,8 @@ import redis.asyncio
 from cluster.coordination.queues import RecordedDecision
 from cluster.explain.held import held_pods
 from cluster.explain.waiting import Lookup, Waiting, waiting_of
-from workers.keys import Keys
 from workers.model import Pod
+from workers.redis.keys import Keys
 
 _log = logging.getLogger("berth")
 _LIFETIME = 2.0

@@ -5,9 +5,9 @@ import pytest
 from cluster.coordination.election import Election
 from cluster.coordination.lock import RedisLock
 from cluster.lab.sandbox.waiting import wait_until
-from workers.keys import Keys
-from workers.outage import Outage
-from workers.redis_address import RedisAddress
+from workers.redis.address import RedisAddress
+from workers.redis.keys import Keys
+from workers.runtime.outage import Outage
 
 KEYS = Keys("berth")
 TTL = 600  # so that nothing here can pass by waiting for the lock to expire

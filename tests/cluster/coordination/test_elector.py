@@ -8,10 +8,10 @@ from cluster.lab.sandbox.waiting import wait_until
 BUSY_LEADER = """
 import sys, time
 from cluster.coordination.elector import Elector
-from workers.keys import Keys
-from workers.outage import Outage
-from workers.redis_address import RedisAddress
-from workers.time_limit import time_limit
+from workers.redis.keys import Keys
+from workers.runtime.outage import Outage
+from workers.redis.address import RedisAddress
+from workers.runtime.time_limit import time_limit
 
 Elector(
     address=RedisAddress.parse(sys.argv[1]), keys=Keys("berth"), replica_id="r", ttl=4,

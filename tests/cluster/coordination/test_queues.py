@@ -10,9 +10,9 @@ from cluster.coordination.commit_log import CannotLead
 from cluster.coordination.queues import Depths, Queues, RecordedDecision, backoff_seconds
 from cluster.coordination.view import RedisView
 from cluster.lab.sandbox import objects
-from workers.keys import Keys
 from workers.model import parse
-from workers.redis_address import RedisAddress
+from workers.redis.address import RedisAddress
+from workers.redis.keys import Keys
 
 KEYS = Keys("berth")
 HOUR = 3600

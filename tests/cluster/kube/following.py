@@ -6,7 +6,7 @@ import contextlib
 from cluster.kube.client import ApiClient
 from cluster.kube.credentials import Credentials
 from cluster.kube.reflector import Reflector
-from workers.outage import Outage
+from workers.runtime.outage import Outage
 
 
 class Store:

@@ -7,7 +7,7 @@ from cluster.leader import cache as cache_module
 from cluster.leader.cache import Cache
 from workers.engine import default_config
 from workers.model import parse
-from workers.outage import Outage
+from workers.runtime.outage import Outage
 
 
 def new_cache():

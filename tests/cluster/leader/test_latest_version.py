@@ -5,7 +5,7 @@ from cluster.kube.credentials import Credentials
 from cluster.lab.sandbox import objects
 from cluster.leader.cache import Cache
 from workers.engine import default_config
-from workers.outage import Outage
+from workers.runtime.outage import Outage
 
 
 def test_a_large_cluster_is_not_listed_again_unless_etcd_went_back(sandbox, api, monkeypatch):

@@ -5,7 +5,7 @@ import uuid
 from cluster.coordination.commit_log import CommitLog, Intent
 from cluster.coordination.queues import History
 from cluster.lab.sandbox import objects
-from cluster.leader.window import Window
+from cluster.leader.binding.window import Window
 from workers.model import parse
 
 

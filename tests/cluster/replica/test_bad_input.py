@@ -13,8 +13,8 @@ from cluster.lab.sandbox.credentials import Credentials
 from cluster.lab.sandbox.processes import free_port
 from cluster.lab.sandbox.waiting import wait_until
 from tests.cluster.kube.proxy import Proxy
-from workers import tasks
-from workers.keys import Keys
+from workers.process import tasks
+from workers.redis.keys import Keys
 
 KEYS = Keys("berth")
 

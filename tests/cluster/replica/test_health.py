@@ -6,7 +6,7 @@ import msgspec
 import pytest
 
 from cluster.coordination.view import ReplicaEntry, differences
-from cluster.health import Health
+from cluster.observe.health import Health
 
 TTL = 2
 

@@ -7,17 +7,18 @@ from collections import Counter
 import pytest
 from msgspec.structs import replace
 
-from cluster.health import Health
 from cluster.kube.client import RateLimit
 from cluster.lab.sandbox import objects
-from cluster.leader.conditions import Wanted, status_patch
-from cluster.leader.events import truncate
-from cluster.leader.fanout import mismatch
+from cluster.leader.fanout.fan_out import mismatch
+from cluster.leader.reporting.conditions import Wanted, status_patch
+from cluster.leader.reporting.events import truncate
+from cluster.observe.health import Health
 from cluster.observe.pod_trace import trace_id
-from workers import __version__, tasks
+from workers import __version__
 from workers.engine import default_config
-from workers.members import WorkerEntry
 from workers.model import parse
+from workers.process import tasks
+from workers.redis.members import WorkerEntry
 
 
 def test_a_note_is_cut_by_bytes_between_characters():

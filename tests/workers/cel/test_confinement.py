@@ -9,8 +9,8 @@ from workers.cel.confinement import run_confined
 from workers.cel.program import compile_selector
 from workers.model.devices import Properties
 from workers.plugins.dynamic_resources import cel
+from workers.runtime.time_limit import TimeLimit
 from workers.state.overrun import Overrun
-from workers.time_limit import TimeLimit
 
 DEVICE = Properties("gpu.example")
 LOOP = "['gpu.example'].exists(name, name == device.driver)"

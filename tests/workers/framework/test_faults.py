@@ -21,8 +21,8 @@ from workers.plugins import (
     Reserve,
     Score,
 )
+from workers.runtime.time_limit import TimeLimit
 from workers.sharding import ShardReplica, ShardSender
-from workers.time_limit import TimeLimit
 
 pytestmark = pytest.mark.timeout(method="thread")  # the usual method needs TimeLimit's signal
 GPU = "example.com/gpu"

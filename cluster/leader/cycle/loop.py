@@ -12,11 +12,11 @@ from opentelemetry.context import Context
 
 from cluster.coordination.commit_log import CommitLog
 from cluster.coordination.queues import History, Queues
-from cluster.leader.attempt import Attempt
 from cluster.leader.cache import for_seconds, intent_for
-from cluster.leader.fanout import FanOut
-from cluster.leader.intake import WINDOW_PATIENCE, Intake
-from cluster.leader.outcomes import Outcomes
+from cluster.leader.cycle.intake import WINDOW_PATIENCE, Intake
+from cluster.leader.cycle.outcomes import Outcomes
+from cluster.leader.fanout.fan_out import FanOut
+from cluster.leader.reporting.attempt import Attempt
 from cluster.leader.scope import Scope
 from cluster.leader.services import Services
 from cluster.observe.pod_trace import PodTrace
@@ -24,7 +24,7 @@ from workers import __version__
 from workers.engine import Asking, Decision, Failed, Placed, Question, Unschedulable
 from workers.framework.extenders import binder_for
 from workers.model import Pod
-from workers.outage import describe
+from workers.runtime.outage import describe
 from workers.state.overrun import Overrun
 
 _log = logging.getLogger("berth")

@@ -15,14 +15,14 @@ from opentelemetry.trace import SpanKind
 from cluster.extenders.client import ExtenderError
 from cluster.extenders.verbs import Extenders
 from cluster.kube.client import ApiError
-from cluster.leader import fencer
+from cluster.leader.binding import fencer
 from cluster.leader.services import Services
 from cluster.observe.pod_spans import Attributes
 from workers.framework.extenders import Extender, binder_for
 from workers.model import Pod
 
 if TYPE_CHECKING:
-    from cluster.leader.binder import Binding
+    from cluster.leader.binding.binder import Binding
 
 _log = logging.getLogger("berth")
 _FIRST_PAUSE = 0.5

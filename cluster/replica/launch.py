@@ -10,24 +10,24 @@ import sys
 import uvloop
 from aiohttp import web
 
-from cluster.health import Health
 from cluster.kube.client import ApiClient, RateLimit
 from cluster.kube.credentials import Credentials
 from cluster.kube.lease import LeaseStore
 from cluster.kube.writes import Writer
 from cluster.leader.cache import Cache
-from cluster.leader.events import EventRecorder
-from cluster.leader.publisher import Publisher
+from cluster.leader.fanout.publisher import Publisher
+from cluster.leader.reporting.events import EventRecorder
 from cluster.leader.services import Services
+from cluster.leader.settings import Settings
 from cluster.observe import page, probes
+from cluster.observe.health import Health
 from cluster.observe.metrics import Metrics
 from cluster.observe.tracing import Tracing
 from cluster.replica import Replica
-from cluster.settings import Settings
 from workers import __version__
-from workers.keys import Keys
-from workers.outage import Outage
-from workers.time_limit import TimeLimit
+from workers.redis.keys import Keys
+from workers.runtime.outage import Outage
+from workers.runtime.time_limit import TimeLimit
 
 _log = logging.getLogger("berth")
 _REDIS_TIMEOUT = 2.0  # longer than the wait for workers' replies

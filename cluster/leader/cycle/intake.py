@@ -9,8 +9,8 @@ from msgspec.structs import replace
 
 from cluster.coordination.commit_log import CommitLog
 from cluster.coordination.queues import History, Queues
-from cluster.leader.attempt import Attempt
-from cluster.leader.outcomes import Outcomes
+from cluster.leader.cycle.outcomes import Outcomes
+from cluster.leader.reporting.attempt import Attempt
 from cluster.leader.services import Services
 
 WINDOW_PATIENCE = 0.25

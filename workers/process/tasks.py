@@ -10,7 +10,7 @@ import msgspec
 from celery import Celery
 from kombu import Queue, serialization
 
-from workers.redis_address import RedisAddress
+from workers.redis.address import RedisAddress
 
 TASK_FORMAT = 3
 EVALUATE = "berth.evaluate"

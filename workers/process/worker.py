@@ -15,14 +15,17 @@ from opentelemetry import trace
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 from prometheus_client import CollectorRegistry, Counter
 
-from workers import __version__, members, redis_server, tasks
-from workers.consumer import consumer_class
+from workers import __version__
 from workers.engine import installed_plugins
-from workers.keys import Keys
-from workers.outage import Outage, describe
-from workers.redis_address import RedisAddress
+from workers.process import tasks
+from workers.process.consumer import consumer_class
+from workers.redis import members
+from workers.redis import server as redis_server
+from workers.redis.address import RedisAddress
+from workers.redis.keys import Keys
+from workers.runtime.outage import Outage, describe
+from workers.runtime.time_limit import time_limit
 from workers.sharding import Handled, ShardReplica, WireError
-from workers.time_limit import time_limit
 
 _log = logging.getLogger("berth")
 _tracer = trace.get_tracer("berth", __version__)

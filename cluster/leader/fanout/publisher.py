@@ -9,9 +9,9 @@ import msgspec
 import redis
 from kombu.exceptions import KombuError
 
-from workers import tasks
-from workers.outage import describe
-from workers.redis_address import RedisAddress
+from workers.process import tasks
+from workers.redis.address import RedisAddress
+from workers.runtime.outage import describe
 
 _TIMEOUT = 2.0
 

@@ -8,8 +8,8 @@ from functools import partial
 from typing import TypeVar, cast
 
 from cluster.kube.client import ApiError, retried
-from cluster.leader.attempt import Attempt
-from cluster.leader.conditions import Conditions
+from cluster.leader.reporting.attempt import Attempt
+from cluster.leader.reporting.conditions import Conditions
 from cluster.leader.scope import Scope
 from cluster.leader.services import Services
 from cluster.leader.write_queue import WriteQueue

@@ -15,15 +15,16 @@ import redis.asyncio
 from cluster.coordination.queues import uid_of
 from cluster.coordination.view import RedisView, WorkerReport
 from cluster.leader.cache import for_seconds
-from cluster.leader.publisher import Publisher
+from cluster.leader.fanout.publisher import Publisher
+from cluster.leader.fanout.worker_link import Channel, WorkerLink
 from cluster.leader.scope import Scope
-from cluster.leader.worker_link import Channel, WorkerLink
 from cluster.observe.metrics import Metrics
-from workers import __version__, tasks
+from workers import __version__
 from workers.engine import SHARDS, Batch, Engine, SchedulerConfig, shard_of
 from workers.engine.classes import PodClass
-from workers.keys import Keys
-from workers.members import WorkerEntry
+from workers.process import tasks
+from workers.redis.keys import Keys
+from workers.redis.members import WorkerEntry
 from workers.sharding.dealing import LeaderShare, deal
 from workers.sharding.match_items import MatchItems
 from workers.sharding.work import WorkItem, WorkItems

@@ -6,7 +6,7 @@ from typing import Any
 from celery.worker.consumer import Consumer
 from celery.worker.state import maybe_shutdown
 
-from workers import tasks
+from workers.process import tasks
 
 _RECONNECT_EVERY = 0.25  # Celery's own pauses grow to 30 s
 # What kombu raises on a queue entry that is not one of its envelopes.

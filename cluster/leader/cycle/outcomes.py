@@ -12,20 +12,20 @@ from cluster.coordination.commit_log import CommitLog
 from cluster.coordination.queues import History, Queues, RecordedDecision
 from cluster.extenders.objects import WholeObjects
 from cluster.extenders.verbs import Extenders
-from cluster.leader.attempt import Attempt
-from cluster.leader.binder import Binder, Binding
+from cluster.leader.binding.binder import Binder, Binding
+from cluster.leader.binding.claims import Claims
+from cluster.leader.binding.evictor import EvictionFailed, Evictor, Nominee
+from cluster.leader.binding.fencer import Fencer
+from cluster.leader.binding.groups import Groups
+from cluster.leader.binding.waits import Waits
+from cluster.leader.binding.window import Window
 from cluster.leader.cache import for_seconds
-from cluster.leader.claims import Claims
-from cluster.leader.conditions import Conditions, Wanted
-from cluster.leader.fencer import Fencer
-from cluster.leader.groups import Groups
-from cluster.leader.preemption import EvictionFailed, Evictor, Nominee
-from cluster.leader.questions import Questions
+from cluster.leader.cycle.questions import Questions
+from cluster.leader.cycle.slow_lane import SlowLane
+from cluster.leader.reporting.attempt import Attempt
+from cluster.leader.reporting.conditions import Conditions, Wanted
 from cluster.leader.scope import Scope
 from cluster.leader.services import Services
-from cluster.leader.slow_lane import SlowLane
-from cluster.leader.waits import Waits
-from cluster.leader.window import Window
 from cluster.observe.pod_trace import PodTrace
 from workers.engine import Decision, Placed, Unschedulable
 from workers.model import Pod

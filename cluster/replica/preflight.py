@@ -8,14 +8,14 @@ from datetime import datetime
 
 import redis.asyncio
 
-from cluster.health import Health
 from cluster.kube.client import ApiClient, ApiError, Object
 from cluster.kube.lease import leases_path
 from cluster.kube.version import UnknownVersion, read_version
 from cluster.leader.services import Services
-from workers import redis_server
+from cluster.observe.health import Health
 from workers.model import ServerVersion
 from workers.model.version import DEFAULT_MINOR
+from workers.redis import server as redis_server
 
 KUBE_SCHEDULER_RUNS = (
     "kube-scheduler is renewing its Lease, and two schedulers named default-scheduler would "

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from workers.engine import SchedulerConfig
-from workers.redis_address import RedisAddress
+from workers.redis.address import RedisAddress
 
 
 class SettingsError(ValueError):

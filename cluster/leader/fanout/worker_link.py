@@ -15,14 +15,15 @@ import redis.asyncio
 from opentelemetry import context, trace
 
 from cluster.coordination.view import WorkerReport
-from cluster.leader.publisher import Publisher, PublishError
+from cluster.leader.fanout.publisher import Publisher, PublishError
 from cluster.leader.scope import Scope
 from cluster.observe.metrics import Metrics
 from cluster.observe.tracing import traceparent
-from workers import __version__, tasks
+from workers import __version__
 from workers.engine import Answer, Engine
-from workers.keys import Keys
-from workers.members import WorkerEntry
+from workers.process import tasks
+from workers.redis.keys import Keys
+from workers.redis.members import WorkerEntry
 from workers.sharding import ShardSender, WireError
 from workers.sharding.dealing import LeaderShare
 from workers.sharding.matching import Matching

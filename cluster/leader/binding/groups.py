@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from cluster.coordination.commit_log import CommitLog, OpenGroup
 from cluster.kube.client import ApiError
 from cluster.kube.resources import record_of
-from cluster.leader.preemption import Evictor
+from cluster.leader.binding.evictor import Evictor
 from cluster.leader.scope import Scope
 from cluster.leader.services import Services
 from cluster.observe import group_trace

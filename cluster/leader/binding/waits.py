@@ -15,8 +15,8 @@ from msgspec.structs import replace
 from cluster.coordination.queues import Queues, RecordedDecision
 from cluster.kube.client import ApiError, retried
 from cluster.kube.writes import plugin_patch
-from cluster.leader.attempt import Attempt
-from cluster.leader.conditions import Conditions, Wanted
+from cluster.leader.reporting.attempt import Attempt
+from cluster.leader.reporting.conditions import Conditions, Wanted
 from cluster.leader.scope import Scope
 from cluster.leader.services import Services
 from cluster.leader.write_queue import WriteQueue
@@ -24,7 +24,7 @@ from workers.engine import Decision, Placed
 from workers.framework.points import Failure, Waiting
 from workers.model import Pod, kubernetes_minor
 from workers.model.version import NOMINATION_BEFORE_BIND, PREEMPTION_ENDS_A_WAIT
-from workers.outage import describe
+from workers.runtime.outage import describe
 from workers.state.containers import SetsByKey
 
 _CHECK_EVERY = 0.1

@@ -21,12 +21,12 @@ from opentelemetry.trace import SpanKind
 from cluster.coordination.queues import History, ticket_for
 from cluster.extenders.verbs import Extenders
 from cluster.kube.client import ApiError
-from cluster.leader.attempt import Attempt
+from cluster.leader.reporting.attempt import Attempt
 from cluster.leader.scope import Scope
 from cluster.leader.services import Services
 from workers.engine import ErrorReply, NodesReply, Question, Reply
 from workers.framework.extenders import Extender, binder_for
-from workers.outage import describe
+from workers.runtime.outage import describe
 
 _log = logging.getLogger("berth")
 _WATCH_PATIENCE = 1.0

@@ -15,10 +15,10 @@ from cluster.coordination.claim_log import ClaimIntent
 from cluster.coordination.commit_log import CommitLog
 from cluster.kube.client import ApiError, retried
 from cluster.kube.writes import Patch, Preconditions
-from cluster.leader import fencer
+from cluster.leader.binding import fencer
+from cluster.leader.binding.waits import Waits
 from cluster.leader.scope import Scope
 from cluster.leader.services import Services
-from cluster.leader.waits import Waits
 from cluster.leader.write_queue import WriteQueue
 from workers.framework.claim_writes import ClaimWrite
 from workers.model.claims import CLAIMS_BEHIND, DeviceUse, OpenClaimIntent, ResourceClaim

@@ -16,13 +16,13 @@ from opentelemetry.trace import SpanKind
 from cluster.coordination.commit_log import Intent
 from cluster.extenders.verbs import Extenders
 from cluster.kube.client import ApiError, retried
-from cluster.leader import fencer
-from cluster.leader.attempt import Attempt
-from cluster.leader.delegated_binds import DelegatedBinds
-from cluster.leader.fencer import Fence, Fencer
+from cluster.leader.binding import fencer
+from cluster.leader.binding.delegated_binds import DelegatedBinds
+from cluster.leader.binding.fencer import Fence, Fencer
+from cluster.leader.binding.window import Window
+from cluster.leader.reporting.attempt import Attempt
 from cluster.leader.scope import Scope
 from cluster.leader.services import Services
-from cluster.leader.window import Window
 from cluster.leader.write_queue import WriteQueue
 from workers.model import Pod
 

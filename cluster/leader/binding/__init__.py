@@ -1,0 +1,1 @@
+"""Carrying decisions out: intents, binds, fences, claims and evictions."""

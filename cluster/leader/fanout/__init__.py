@@ -1,0 +1,1 @@
+"""Handing filter and score work to the workers, by node shard."""

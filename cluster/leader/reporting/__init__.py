@@ -1,0 +1,1 @@
+"""Telling the outside what happened: conditions, events, metrics and spans."""

@@ -1,0 +1,1 @@
+"""The worker process: Celery's app, its consumer and its one task."""

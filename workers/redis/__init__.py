@@ -1,0 +1,1 @@
+"""How replicas and workers reach Redis, and what they keep there."""
