@@ -19,6 +19,7 @@ from workers.engine.decisions import (
     GroupTerms,
     Placed,
     RankedNode,
+    Unfinished,
     Unschedulable,
 )
 from workers.engine.explain import Explanation, FailedRule, NearMiss, PreemptionOutlook
@@ -34,6 +35,7 @@ from workers.framework.profile import (
     parse_args,
 )
 from workers.framework.registry import PluginLoadError, installed_plugins, registry
+from workers.framework.units import Unit
 from workers.state.shards import ALL_SHARDS, SHARDS, shard_of
 
 __all__ = [
@@ -65,6 +67,8 @@ __all__ = [
     "Refusal",
     "Reply",
     "SchedulerConfig",
+    "Unfinished",
+    "Unit",
     "Unschedulable",
     "VictimsReply",
     "default_config",

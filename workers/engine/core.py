@@ -31,9 +31,10 @@ from workers.engine.unschedulable import UnschedulablePods
 from workers.framework.calls import PluginError, Step
 from workers.framework.claim_writes import ClaimWrite, ClaimWriter
 from workers.framework.extenders import deciding_for
-from workers.framework.groups import GroupProgress, GroupRefusal, Rank
+from workers.framework.groups import GroupProgress, GroupRefusal, PodGroup, Rank
 from workers.framework.points import Failure, Progress, Write
 from workers.framework.profile import SchedulerConfig
+from workers.framework.units import Unit
 from workers.model import Pod, Record, ServerVersion
 from workers.state.cluster import Cluster
 from workers.state.overrun import Overrun, Unlimited
@@ -111,6 +112,15 @@ class Engine:
                 return rank
         return None
 
+    def unit_of(self, pod: Pod) -> Unit:
+        """For a pending pod that holds no room and that no gate holds back."""
+        key, rank = pod.uid, self.rank(pod) or Rank(pod.priority, pod.created, pod.name)
+        for step in self.state.pipelines[pod.scheduler_name].groups:
+            group = self._ask(step, step.extension.group_of, pod)
+            if isinstance(group, PodGroup) and (len(group.members) > 1 or group.source):
+                key = group.name
+        return Unit(key, pod.namespace, *rank)
+
     def regated(self, keep_going: Callable[[], bool] = _always) -> list[Pod]:
         """The pods whose gate has changed or gone, because other objects have changed."""
         return self.state.gates.changed(keep_going)
@@ -173,6 +183,13 @@ class Engine:
     def keep_room(self, uid: str, node: str) -> None:
         """Hold the node for a pending pod as a nomination would, without its status saying so."""
         self._pods.nominate(uid, node)
+
+    def resume_evictions(self, nodes: Mapping[str, str], victims: Collection[str]) -> None:
+        """Adopt an earlier leader's plan: its members' nodes by UID, and its victims' UIDs."""
+        for uid, node in nodes.items():
+            self._pods.nominate(uid, node)
+            if uid in self._pods.pending:
+                self._pods.nominations.victims[uid] = frozenset(victims)
 
     def group_progress(self, plugin: str, name: str) -> GroupProgress | None:
         for pipeline in self.state.pipelines.values():

@@ -108,6 +108,12 @@ class Asking(Struct, frozen=True):
     """All the members of a group wait for the same one."""
 
 
+class Unfinished(Struct, frozen=True):
+    """The unit's plan needs more time. Try it again after others, with no backoff and no report."""
+
+    pod: Pod
+
+
 Decision = Placed | Unschedulable | Failed | Gated | Asking
 
 
