@@ -3,7 +3,7 @@
 import heapq
 import logging
 import time
-from collections import Counter, deque
+from collections import Counter
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -14,9 +14,10 @@ from cluster.extenders.objects import WholeObjects
 from cluster.extenders.verbs import Extenders
 from cluster.leader.binding.binder import Binder, Binding
 from cluster.leader.binding.claims import Claims
-from cluster.leader.binding.evictor import EvictionFailed, Evictor, Nominee
+from cluster.leader.binding.evictor import Evictor
 from cluster.leader.binding.fencer import Fencer
 from cluster.leader.binding.groups import Groups
+from cluster.leader.binding.preemptions import Preemptions
 from cluster.leader.binding.waits import Waits
 from cluster.leader.binding.window import Window
 from cluster.leader.cache import for_seconds
@@ -65,16 +66,14 @@ class Outcomes:
         self._events = services.events
         self._log = log
         self._queues = queues
-        self._scope = scope
-        self._evictor = Evictor(services, self.conditions, scope)
-        self.groups = Groups(services, log, self._evictor, scope)
+        evictor = Evictor(services, self.conditions, scope)
+        self.preemptions = Preemptions(services, evictor, self.waits, scope)
+        self.groups = Groups(services, log, evictor, scope)
         self.go_first: list[str] = []  # UIDs
         self._fencer = fencer
         self._timers: list[tuple[float, str]] = []  # a heap of when to wake which pod
         self._gates_to_report: dict[str, float] = {}  # when, by UID, soonest first
         self._parked: dict[str, _Parked] = {}  # oldest first
-        self._preempting: dict[str, Attempt] = {}  # each pod's latest attempt that chose victims
-        self._stopped_evictions: deque[tuple[Attempt, str]] = deque()
 
     def __contains__(self, uid: object) -> bool:
         """Whether the pod is in this leader's hands rather than in a queue."""
@@ -159,15 +158,7 @@ class Outcomes:
         if isinstance(first, Placed | Unschedulable) and first.group:
             placed = len(refused) < len(transaction)
             self._metrics.group_attempts.labels("placed" if placed else "refused").inc()
-        evicting = [(attempt, each) for attempt, each in refused if each.victims]
-        if evicting:
-            nominees = [(attempt, each.nominated_node or "") for attempt, each in evicting]
-            victims = evicting[0][1].victims
-            self._metrics.victims.observe(len(victims))
-            preemptor = evicting[0][0].pod.uid
-            victims = tuple(pod for pod in victims if not self.waits.preempt(pod.uid, preemptor))
-            self._preempting.update({attempt.pod.uid: attempt for attempt, _ in nominees})
-            self._scope.create_task(self._evict(nominees, victims))
+        self.preemptions.begin(refused)
 
     def take_over(self) -> None:
         self.claims.take_over()
@@ -204,8 +195,7 @@ class Outcomes:
     def wake(self) -> None:
         """Between cycles: release the parked pods that recent changes could help."""
         self.claims.settle()
-        while self._stopped_evictions:
-            attempt, problem = self._stopped_evictions.popleft()
+        for attempt, problem in self.preemptions.stopped():
             self._eviction_stopped(attempt, problem)
         while self.binder.abandoned:
             self._abandon(self.binder.abandoned.popleft())
@@ -286,7 +276,7 @@ class Outcomes:
         self._queues.drop(uid)
         self.undefer(uid)
         self._engine.forget_replies(uid)
-        self._preempting.pop(uid, None)
+        self.preemptions.forget(uid)
         self.popped(uid)
         self.conditions.forget(uid)
 
@@ -317,22 +307,8 @@ class Outcomes:
             self._queues.wake(uid)
             self._metrics.incoming.labels("active", event).inc()
 
-    async def _evict(self, nominees: list[Nominee], victims: tuple[Pod, ...]) -> None:
-        problem = ""
-        try:
-            if await self._evictor.evict(nominees, victims):
-                return
-        except EvictionFailed as failure:
-            problem = str(failure)
-        # A cycle may be under way.
-        self._stopped_evictions.extend((attempt, problem) for attempt, _ in nominees)
-        self._services.cache.interrupt_wait()
-
     def _eviction_stopped(self, attempt: Attempt, problem: str) -> None:
         uid = attempt.pod.uid
-        if self._preempting.get(uid) is not attempt:
-            return  # the pod has left, or has chosen other victims since
-        self._engine.preemption_failed(uid)
         if problem and uid in self._parked:
             self.failed(attempt, problem)
         elif uid in self._parked:
