@@ -1,16 +1,32 @@
 #!/bin/sh
-# Prints the plain manifests: deploy/render.sh >deploy/manifests/berth.yaml
+# Writes the files that are generated from the Helm chart, under this checkout or the directory given.
 set -eu
 
-cat <<EOF
-# Generated from the Helm chart by deploy/render.sh. Do not edit.
+deploy=$(dirname "$0")
+root=${1:-$deploy/..}
+header="# Generated from the Helm chart by deploy/render.sh. Do not edit."
+
+render() {
+  helm template berth "$deploy/helm/berth" --set image.repository=registry.example.com/berth "$@"
+}
+
+# The password is left to the installer: one that is committed is no secret.
+manifests=$(render --namespace berth-system --set redis.passwordSecret=berth-redis)
+# What the sandbox grants its replicas, with the rules that only some profiles get.
+roles=$(render --namespace berth-sandbox \
+  --show-only templates/rbac.yaml --show-only templates/flowschema.yaml \
+  --values "$deploy/examples/default-scheduler.yaml" --set schedulerName=berth \
+  --set 'config.profiles[0].schedulerName=default-scheduler,config.profiles[1].schedulerName=volcano')
+
+mkdir -p "$root/deploy/manifests" "$root/cluster/lab/sandbox"
+cat >"$root/deploy/manifests/berth.yaml" <<EOF
+$header
 apiVersion: v1
 kind: Namespace
 metadata:
   name: berth-system
   labels:
     pod-security.kubernetes.io/enforce: restricted
+$manifests
 EOF
-# The password is left to the installer: one that is committed is no secret.
-helm template berth "$(dirname "$0")/helm/berth" --namespace berth-system \
-  --set image.repository=registry.example.com/berth --set redis.passwordSecret=berth-redis
+printf '%s\n' "$header" "$roles" >"$root/cluster/lab/sandbox/roles.yaml"

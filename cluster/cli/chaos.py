@@ -113,8 +113,7 @@ def command(
             outcome = chaos_installation.run(choice, ask=not yes)
         _finish(outcome, report / "installation")
     name, scenario = _choose(names or [])
-    if config:
-        shared.configuration(config, "berth")  # a mistake shows now, not in a replica's log
+    loaded = shared.configuration(config, "berth")  # a mistake shows now, not in a replica's log
     profiles = configured_profiles(config, "berth") if config else None
     if profiles and "berth" not in profiles:
         fail(f"{config}: the sandbox's pods ask for the scheduler berth, which has no profile here")
@@ -128,6 +127,7 @@ def command(
         duration=duration,
         ordinary_wait=ordinary_wait,
         config=config.resolve() if config else None,
+        plugin_collections=shared.plugin_collections(loaded),
         profiles=profiles,
         logs=report / f"{name}-logs",
     )

@@ -59,6 +59,12 @@ def configuration(path: Path | None, scheduler_name: str) -> config.Loaded:
         fail(str(error))
 
 
+def plugin_collections(loaded: config.Loaded) -> list[str]:
+    """The paths of the kinds that the configuration watches beyond the default's."""
+    built_in = default_config("berth").kinds
+    return [kind.path for name, kind in loaded.config.kinds.items() if name not in built_in]
+
+
 def listener(flag: str, address: str, default_port: int = 0) -> socket.socket:
     """Listen at HOST:PORT. With none given, on loopback: the default port, or else a free one."""
     if not address:

@@ -7,7 +7,7 @@ import typer
 
 from cluster.cli import shared
 from cluster.cli.options import ConfigFile, option
-from cluster.lab.sandbox import Sandbox, devices, objects, terminal
+from cluster.lab.sandbox import Sandbox, devices, objects, roles, terminal
 
 
 def command(
@@ -30,7 +30,7 @@ def command(
 ) -> None:
     """Run a local cluster with Berth until Ctrl-C. Only the kubelets are simulated."""
     # Refuse a bad file before any server starts.
-    shared.configuration(config, Sandbox.scheduler_name)
+    loaded = shared.configuration(config, Sandbox.scheduler_name)
     args = [f"--config={config.absolute()}"] if config else []
     with terminal.command_errors():
         terminal.say("Starting etcd, the API server, the controller manager and Redis...")
@@ -42,6 +42,7 @@ def command(
             device_gates=gpus > 0,
             directory=directory,
         ) as sandbox:
+            roles.allow_reading(sandbox.api, shared.plugin_collections(loaded))
             fleet = objects.fleet(nodes)
             sandbox.api.create_missing(fleet + devices.equip(fleet, gpus))
             terminal.say(f"Starting {replicas} replicas and {workers} workers...")

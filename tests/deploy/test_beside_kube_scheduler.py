@@ -47,7 +47,7 @@ def test_default_scheduler_is_refused_unless_forced(sandbox, api, kube_scheduler
     assert "Traceback" not in refused.log()
     assert not api.find("Lease", "default-scheduler", "kube-system")
 
-    sandbox.start_replica("forced", AS_DEFAULT, "--force")
+    sandbox.start_replica("forced", AS_DEFAULT, "--force", kubeconfig=sandbox.kubeconfig)
     wait_until(lambda: api.find("Lease", "default-scheduler", "kube-system"), "Berth's Lease")
 
 

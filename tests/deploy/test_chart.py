@@ -39,12 +39,13 @@ def test_the_chart_has_the_version_of_the_package():
     assert chart["version"] == chart["appVersion"] == __version__
 
 
-def test_the_committed_manifests_are_the_output_of_the_chart():
+def test_the_manifests_and_the_sandboxs_roles_are_the_output_of_the_chart(tmp_path):
     path = f"{binaries.find('helm').parent}{os.pathsep}{os.environ['PATH']}"
-    fresh = run(DEPLOY / "render.sh", env={"PATH": path})
-    committed = (DEPLOY / "manifests" / "berth.yaml").read_text()
-    assert committed == fresh, "run deploy/render.sh >deploy/manifests/berth.yaml"
-    assert not of_kind(filter(None, yaml.safe_load_all(committed)), "Secret")
+    run(DEPLOY / "render.sh", tmp_path, env={"PATH": path})
+    for name in ("deploy/manifests/berth.yaml", "cluster/lab/sandbox/roles.yaml"):
+        committed = (DEPLOY.parent / name).read_text()
+        assert committed == (tmp_path / name).read_text(), "run deploy/render.sh"
+        assert not of_kind(filter(None, yaml.safe_load_all(committed)), "Secret")
 
 
 @pytest.mark.parametrize(

@@ -7,13 +7,16 @@ from uuid import uuid4
 
 import pytest
 import yaml
+from typer.testing import CliRunner
 
+from cluster.cli import app
 from cluster.lab.sandbox import Sandbox, binaries, devices, gangs, objects
 from cluster.lab.sandbox.members import BERTH
 from cluster.lab.sandbox.waiting import wait_until
 from tests.deploy.chart import NAMESPACE, RESTRICTED, example, of_kind, render, run
 from tests.deploy.host import Host, RedisPod, wait_master
 from tests.deploy.monitoring import queries, selectors
+from tests.e2e.extender import Extender
 
 USER = f"system:serviceaccount:{NAMESPACE}:berth"
 AUDIT_POLICY = {
@@ -22,6 +25,7 @@ AUDIT_POLICY = {
     "rules": [{"level": "Metadata", "users": [USER]}],
 }
 DEVICES = "resource.k8s.io"
+EXTENDED = "example.com/by-extender"
 POOL = {"pool": "berth"}
 VOLCANO, KUEUE = "scheduling.volcano.sh/v1beta1", "kueue.x-k8s.io/v1beta2"
 # Kubernetes serves its own PodGroups from 1.37, and no definition can stand in for them.
@@ -31,6 +35,13 @@ NOT_SERVED = {
     ("scheduling.k8s.io", "podgroups/status", "patch"),
     (DEVICES, "devicetaintrules", "watch"),  # also from 1.37
     (DEVICES, "resourceclaims/binding", "patch"),  # checked, from 1.36, on a write of the status
+    (DEVICES, "resourceclaims/binding", "update"),
+}
+# Needed by some claims only.
+FOR_WHOLE_CLAIMS = {
+    (DEVICES, resource, verb)
+    for resource in ("resourceclaims", "resourceclaims/status")
+    for verb in ("get", "update")
 }
 OPEN_TO_ALL = {("authorization.k8s.io", "selfsubjectaccessreviews", "create")}
 
@@ -63,9 +74,21 @@ def crd(api_version, kind, plural):
 
 
 @pytest.fixture(scope="module")
-def installed(cluster):
+def extender():
+    """Without `nodeCacheCapable`, so it is sent whole nodes."""
+    with Extender() as extender:
+        extender.verbs["/filter"] = lambda request: {"Nodes": request["Nodes"]}
+        yield extender
+
+
+@pytest.fixture(scope="module")
+def installed(cluster, extender):
     """An installation that has been put through everything that Berth does."""
-    rendered = render(example("node-pool.yaml"))
+    values = example("node-pool.yaml")
+    managed = [{"name": EXTENDED, "ignoredByScheduler": True}]
+    asked = {"urlPrefix": extender.url, "filterVerb": "filter", "managedResources": managed}
+    values["config"]["extenders"] = [asked]
+    rendered = render(values)
     host = Host(cluster, rendered)
     redis_pods = [RedisPod(host, ordinal) for ordinal in range(3)]
     controllers = cluster.control_plane.start_controller_manager(has_kubelets=False)
@@ -102,6 +125,8 @@ def installed(cluster):
     preempt(cluster)
     bind_volumes(cluster)
     schedule_gangs(cluster)
+    schedule(cluster, "asked-about", resources={EXTENDED: 1})
+    explain_workloads(cluster, host.container("berth-a", "scheduler").env | identity)
     if cluster.kubernetes_version == binaries.KUBERNETES:
         allocate_devices(cluster)
     wait_until(lambda: has_event_series(cluster), "a repeated event")
@@ -157,6 +182,22 @@ def schedule_gangs(cluster):
     for pod in api.create_many(pods):
         cluster.wait_bound(pod["metadata"]["name"])
     wait_until(lambda: api.get("ElasticQuota", "default").get("status"), "the quota's status")
+
+
+def explain_workloads(cluster, env):
+    """One of each kind that `berth explain` takes. None has a pod."""
+    labels = {"app": "idle"}
+    pod = objects.pod("idle", nodeSelector={"pool": "none"})["spec"]
+    spec = {"template": {"metadata": {"labels": labels}, "spec": pod}}
+    daemons = spec | {"selector": {"matchLabels": labels}}
+    job = {"suspend": True, "template": {"spec": pod | {"restartPolicy": "Never"}}}
+    specs = dict.fromkeys(("Deployment", "ReplicaSet", "StatefulSet"), daemons | {"replicas": 0})
+    specs |= {"DaemonSet": daemons, "ReplicationController": spec | {"replicas": 0}, "Job": job}
+    specs["CronJob"] = {"schedule": "@yearly", "jobTemplate": {"spec": job}}
+    for kind, spec in specs.items():
+        cluster.api.create({"kind": kind, "metadata": {"name": "idle"}, "spec": spec})
+        result = CliRunner().invoke(app, ["explain", f"default/{kind}/idle"], env=env)
+        assert result.exit_code == 0, result.output
 
 
 def with_limits(pod, limits):
@@ -239,7 +280,7 @@ def test_every_granted_verb_is_used(cluster, installed):
             used.add((target.get("apiGroup", ""), resource, request["verb"]))
     if cluster.kubernetes_version == binaries.PREVIOUS_KUBERNETES:  # which lacks their API
         granted -= {rule for rule in granted if rule[0] == DEVICES and rule[2] != "list"}
-    assert granted - NOT_SERVED == used - OPEN_TO_ALL
+    assert granted - NOT_SERVED - FOR_WHOLE_CLAIMS == used - OPEN_TO_ALL - FOR_WHOLE_CLAIMS
 
 
 def test_requests_get_the_priority_levels_of_kube_scheduler(cluster, installed):

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from cluster.lab.sandbox import roles
 from cluster.lab.sandbox.objects import namespace, node, pod
 from tests.e2e import storage
 from tests.reference.objects import dig
@@ -78,6 +79,7 @@ def test_the_licenses_example_with_a_kind_that_is_installed_late(scene):
     assert scene.metric("scheduler_pending_pods", queue="gated") == 1
 
     scene.sandbox.kubectl("apply", "-f", EXAMPLE / "crd.yaml")
+    roles.bind(scene.api, "berth-licenses")
     try:
         scene.sandbox.kubectl("wait", "--for=condition=established", "crd", "--all")
         pool = {"apiVersion": "licenses.example.com/v1", "kind": "LicensePool"}

@@ -4,7 +4,7 @@ import itertools
 import random
 import shutil
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,7 +18,7 @@ from cluster.lab.chaos import provisioner
 from cluster.lab.chaos.churn import Churn
 from cluster.lab.chaos.pod_states import PodStates
 from cluster.lab.chaos.proxy import ApiRoute, Network, RedisRoute, Service
-from cluster.lab.sandbox import Sandbox, objects
+from cluster.lab.sandbox import Sandbox, objects, roles
 from cluster.lab.sandbox.api import ApiError, Object
 from cluster.lab.sandbox.errors import LabError
 from cluster.lab.sandbox.follower import Follower
@@ -51,6 +51,7 @@ class Settings:
     logs: Path | None = None  # where to keep the processes' logs
     config: Path | None = None  # the replicas' configuration
     profiles: Profiles | None = None  # the same, as the audit reads it
+    plugin_collections: Sequence[str] = ()  # what its plugins watch
     replica_command: Command = BERTH
     on_progress: Callable[[int, int], None] = lambda done, total: None
 
@@ -120,6 +121,7 @@ class Rig:
             sandbox = stack.enter_context(self.sandbox)
             stack.callback(self._keep_logs)
             self.api = sandbox.api
+            roles.allow_reading(self.api, self.settings.plugin_collections)
             self.api.create_many(self._cluster)
             self.redis_service = Service(network, sandbox.redis_servers.master_port())
             for number in range(REPLICAS):

@@ -13,10 +13,18 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from cluster.lab.sandbox.processes import HOST
+from cluster.lab.sandbox.roles import ACCOUNT, NAMESPACE
+
+_ADMINISTRATOR = "admin,admin,system:masters"
+_REPLICA = (
+    f"system:serviceaccount:{NAMESPACE}:{ACCOUNT},{ACCOUNT},"
+    f'"system:serviceaccounts,system:serviceaccounts:{NAMESPACE}"'
+)
 
 
 class Credentials:
-    """A self-signed certificate for loopback, which is its own CA, and an administrator's token.
+    """A self-signed certificate for loopback, which is its own CA, and two tokens:
+    an administrator's, and that of the replicas' service account.
 
     Files already in the directory are kept, so service-account tokens survive a second run.
     """
@@ -30,8 +38,18 @@ class Credentials:
         if not self.token_file.exists():
             self.certificate.write_bytes(_self_signed(_new_key(self.key), dns_names))
             _new_key(self.service_account_key)
-            self.token_file.write_text(f"{secrets.token_hex(24)},admin,admin,system:masters\n")
-        self.token = self.token_file.read_text().partition(",")[0]
+            self.token_file.touch()
+        self.token = self._token_of(_ADMINISTRATOR)
+        self.replica_token = self._token_of(_REPLICA)
+
+    def _token_of(self, user: str) -> str:
+        known = self.token_file.read_text()
+        for line in known.splitlines():
+            if line.endswith(user):
+                return line.partition(",")[0]
+        token = secrets.token_hex(24)
+        self.token_file.write_text(f"{known}{token},{user}\n")
+        return token
 
     def write_kubeconfig(self, path: Path, server: str, token: str | None = None) -> Path:
         cluster = {"server": server}

@@ -18,7 +18,7 @@ from functools import partial
 from pathlib import Path
 from typing import Self, TypeVar
 
-from cluster.lab.sandbox import binaries, gangs
+from cluster.lab.sandbox import binaries, gangs, roles
 from cluster.lab.sandbox.api import Api, Object
 from cluster.lab.sandbox.control_plane import ControlPlane
 from cluster.lab.sandbox.errors import LabError
@@ -37,6 +37,7 @@ from cluster.lab.sandbox.waiting import wait_until
 
 T = TypeVar("T")
 Env = Mapping[str, str] | None
+_RUN_IN_A_REPLICAS_POD = ("explain", "status")
 
 
 @dataclass(eq=False)
@@ -109,6 +110,8 @@ class Sandbox:
             if part:
                 part.wait_ready()
         if self.kubernetes:
+            roles.install(self.api, self.scheduler_name)
+            self.replica_kubeconfig = self.write_kubeconfig("replicas")
             gangs.install_crds(self.api)
         if self.kubelets:
             heartbeat = 120 if self.controller_manager else 0  # only it reads them
@@ -133,6 +136,7 @@ class Sandbox:
 
     @property
     def kubeconfig(self) -> Path:
+        """An administrator's. `replica_kubeconfig` has only the chart's roles."""
         return self.control_plane.kubeconfig
 
     @property
@@ -157,9 +161,10 @@ class Sandbox:
     def write_kubeconfig(
         self, name: str, token: str | None = None, server: str | None = None
     ) -> Path:
-        """A kubeconfig for another identity, or for another way to the API server."""
+        """A kubeconfig for another way to the API server, or another identity than a replica's."""
         plane = self.control_plane
         path = self.path / f"{name}.kubeconfig"
+        token = token or plane.credentials.replica_token
         return plane.credentials.write_kubeconfig(path, server or plane.url, token)
 
     def service_account_token(self, name: str, namespace: str = "default") -> str:
@@ -193,7 +198,8 @@ class Sandbox:
     ) -> Member:
         """Start `berth run` without waiting for it. Flags in `args` override the sandbox's."""
         listen, ui_listen = f"{HOST}:{free_port()}", f"{HOST}:{free_port()}"
-        flags = [f"--kubeconfig={kubeconfig or self.kubeconfig}", f"--ui-listen={ui_listen}"]
+        kubeconfig = kubeconfig or self.replica_kubeconfig
+        flags = [f"--kubeconfig={kubeconfig}", f"--ui-listen={ui_listen}"]
         if self.jaeger_url:
             flags.append(f"--jaeger-url={self.jaeger_url}")
         line = [*command, "run", *self._member_flags(id, redis_url, listen), *flags, *args]
@@ -266,7 +272,8 @@ class Sandbox:
         if self._redis:
             env["BERTH_REDIS"] = self.redis_url
         if self._control_plane:
-            env["BERTH_KUBECONFIG"] = str(self.kubeconfig)
+            in_pod = any(command in args[:1] for command in _RUN_IN_A_REPLICAS_POD)
+            env["BERTH_KUBECONFIG"] = str(self.replica_kubeconfig if in_pod else self.kubeconfig)
         return subprocess.run(
             [*BERTH, *args], env=env, capture_output=True, text=True, timeout=timeout
         )

@@ -73,7 +73,7 @@ def dead_provisioner(cluster):
 @pytest.fixture
 def explain(cluster):
     def run(*args, exit_code=0):
-        target = ["--kubeconfig", str(cluster.kubeconfig), "--redis", cluster.redis_url]
+        target = ["--kubeconfig", str(cluster.replica_kubeconfig), "--redis", cluster.redis_url]
         result = CliRunner().invoke(app, ["explain", *target, *args], catch_exceptions=False)
         assert result.exit_code == exit_code, result.output
         return json.loads(result.stdout) if "--json" in args else result.output

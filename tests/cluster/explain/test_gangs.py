@@ -43,7 +43,7 @@ def cluster(module_sandbox):
 
 
 def berth(cluster, *args):
-    line = [*args, "--json", f"--kubeconfig={cluster.kubeconfig}"]
+    line = [*args, "--json", f"--kubeconfig={cluster.replica_kubeconfig}"]
     return json.loads(CliRunner().invoke(app, line, catch_exceptions=False).stdout)
 
 

@@ -29,7 +29,7 @@ def route(network, sandbox):
 
 @pytest.fixture
 def proxied(route, sandbox):
-    api = Api.from_kubeconfig(sandbox.write_kubeconfig("proxied", server=route.url))
+    api = Api(route.url, sandbox.api.token, tls=None)
     api.get("Pod", "p")
     return api
 
