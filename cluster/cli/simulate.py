@@ -9,11 +9,21 @@ from typing import Annotated
 import typer
 from msgspec.structs import replace
 
-from cluster.cli.options import ConfigFile, Json, Kubeconfig, SchedulerName, fail, option
+from cluster.cli import shared
+from cluster.cli.options import (
+    ConfigFile,
+    Json,
+    Kubeconfig,
+    LeaseNamespace,
+    SchedulerName,
+    fail,
+    option,
+)
 from cluster.explain import terminal
 from cluster.simulate import planning, plugin_kinds, sources, summary
 from cluster.simulate.objects import Inventory
 from cluster.simulate.scenario import Changes
+from cluster.simulate.verdict import DEFAULT_SCHEDULER
 from workers import config as configuration
 from workers.config.errors import InputError, printable, quote
 from workers.engine import SchedulerConfig, default_config
@@ -37,6 +47,10 @@ def command(
     ] = None,
     live: Annotated[bool, option("--live", "Start from the running cluster, read-only.")] = False,
     kubeconfig: Kubeconfig = None,
+    url: Annotated[
+        str, option("--redis", "With --live, for the leader's configuration.", metavar="URL")
+    ] = "",
+    lease_namespace: LeaseNamespace = "kube-system",
     namespace: Annotated[str, option("--namespace", "For objects that name none.")] = "default",
     add_nodes: Annotated[
         list[str] | None,
@@ -67,7 +81,14 @@ def command(
     tie_break: Annotated[TieBreak, option("--tie-break", "Among equals.")] = TieBreak.RANDOM,
     seed: Annotated[int, option("--seed", "For random ties.", min=0, max=2**63 - 1)] = 0,
     explain: Annotated[bool, option("--explain", "Say what would help pending pods.")] = False,
-    check: Annotated[bool, option("--check", "Exit with 1 if a pod stays pending.")] = False,
+    check: Annotated[
+        bool,
+        option("--check", "Exit with 1 if a pod is pending or down, or anything is unchecked."),
+    ] = False,
+    allow_unchecked: Annotated[
+        list[str] | None,
+        option("--allow-unchecked", "Accept that this was not checked.", metavar="WHAT"),
+    ] = None,
     json: Json = False,
 ) -> None:
     """Say whether pods would fit, and where. Needs no servers and changes nothing.
@@ -88,17 +109,24 @@ def command(
 
     try:
         copies, auto = _copies(add_nodes or [])
-        settings = replace(_load(config, scheduler_name), seed=seed, tie_break=tie_break.value)
+        settings = _load(config, scheduler_name) if config else None
         version = None if kubernetes_version is None else _version(kubernetes_version)
-        inventory = Inventory(plugin_kinds.of(settings))
         if live:
-            _read_cluster(kubeconfig, inventory)
+            settings, inventory = _read_cluster(
+                kubeconfig, settings, url, scheduler_name, lease_namespace
+            )
+        else:
+            settings = settings or default_config(scheduler_name)
+            inventory = Inventory(plugin_kinds.of(settings))
+        settings = replace(settings, seed=seed, tie_break=tie_break.value)
         inventory.version = version or inventory.version
         if warning := inventory.version.warning():
             inventory.note(warning)
         sources.read(files or [], inventory, namespace, allow_empty=not check)
         changes = Changes(copies, remove_nodes or (), fail_nodes or ())
-        answer = planning.answer(inventory, settings, scheduler_name, changes, auto, progress)
+        answer = planning.answer(
+            inventory, settings, scheduler_name, changes, auto, allow_unchecked or (), progress
+        )
     except InputError as error:
         fail(str(error))
 
@@ -108,7 +136,7 @@ def command(
         terminal.show_json(summary.as_json(answer, explain=explain))
     else:
         terminal.show(summary.as_sections(answer, explain=explain))
-    if check and answer.simulation.pending():
+    if check and not answer.is_all_clear:
         raise typer.Exit(1)
 
 
@@ -136,33 +164,54 @@ def _version(written: str) -> ServerVersion:
         raise InputError(f"--kubernetes-version: {error}") from None
 
 
-def _load(path: Path | None, scheduler_name: str) -> SchedulerConfig:
-    if path is None:
-        return default_config(scheduler_name)
+def _load(path: Path, scheduler_name: str) -> SchedulerConfig:
     loaded = configuration.load(path, scheduler_name)
     for warning in loaded.warnings:
         terminal.remark(warning)
-    for extender in loaded.config.extenders:
-        terminal.remark(
-            f"The extender {extender.url_prefix} is not asked, since a question can change its"
-            " state. Its pods are placed by the plugins alone."
-        )
     return loaded.config
 
 
-def _read_cluster(kubeconfig: Path | None, inventory: Inventory) -> None:
+def _read_cluster(
+    kubeconfig: Path | None,
+    given: SchedulerConfig | None,
+    url: str,
+    scheduler_name: str,
+    lease_namespace: str,
+) -> tuple[SchedulerConfig, Inventory]:
     # The API client is slow to import, and most simulations have no use for it.
     from cluster.kube.client import ApiClient, ApiError
     from cluster.kube.credentials import Credentials, CredentialsError
-    from cluster.simulate import live
+    from cluster.simulate import installed, live
 
-    async def read() -> None:
+    shared.keys(scheduler_name)
+    shared.namespace(lease_namespace)
+    redis = shared.redis_address(url) if url else None
+
+    async def read() -> tuple[SchedulerConfig, Inventory]:
         async with ApiClient(Credentials(kubeconfig)) as client:
+            config, problem = given, None
+            try:
+                config = config or await installed.read(
+                    client, redis, scheduler_name, lease_namespace
+                )
+            except installed.UnknownConfiguration as error:
+                problem = f"{error}; the default profile is used, and --config names another"
+            config = _beside_kube_scheduler(config or default_config(scheduler_name))
+            inventory = Inventory(plugin_kinds.of(config))
+            if problem:
+                inventory.cannot_check("configuration", "the leader's configuration", problem)
             await live.read(client, inventory)
+            return config, inventory
 
     try:
-        asyncio.run(read())
+        return asyncio.run(read())
     except CredentialsError as error:
         fail(printable(str(error)))
     except ApiError as error:
         fail(printable(f"cannot read the cluster: {error}"), code=1)
+
+
+def _beside_kube_scheduler(config: SchedulerConfig) -> SchedulerConfig:
+    """Unless Berth has replaced it, kube-scheduler's pods are not bound by Berth's profiles."""
+    theirs = default_config(DEFAULT_SCHEDULER).profiles
+    return replace(config, profiles={**theirs, **config.profiles})

@@ -98,10 +98,12 @@ class Admission:
             resources, path = container["resources"], (*path, "resources")
             _check_requests(resources, path)
             _check_ranges(resources, ranges, path)
-            for name in resources["requests"].keys() - resources["limits"].keys():
-                if name.startswith("hugepages-") or ("/" in name and "kubernetes.io/" not in name):
-                    self._inventory.note(
-                        f"{pod.origin}: the API server will want a limit for {name}"
+            for name, request in resources["requests"].items():
+                limit = resources["limits"].get(name)
+                exact = limit is not None and parse_quantity(limit) == parse_quantity(request)
+                if not (exact or _can_be_overcommitted(name)):
+                    self._inventory.down[pod.key] = (
+                        f"the API server refuses it without a limit for {name} equal to the request"
                     )
         for index, toleration in enumerate(spec["tolerations"]):
             path = ("spec", "tolerations", index)
@@ -124,6 +126,11 @@ class Admission:
 def tolerating(spec: Json, tolerations: list[Json]) -> Json:
     own = spec.get("tolerations", [])
     return spec | {"tolerations": own + [extra for extra in tolerations if extra not in own]}
+
+
+def _can_be_overcommitted(resource: str) -> bool:
+    is_extended = "/" in resource and "kubernetes.io/" not in resource
+    return not (is_extended or resource.startswith("hugepages-"))
 
 
 def _missing(kind: str, field: str, name: str, known: Json) -> FieldError:

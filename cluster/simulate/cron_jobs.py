@@ -7,14 +7,16 @@ from cluster.simulate.objects import Inventory, Json, Manifest
 
 
 def start(inventory: Inventory) -> None:
-    active = [cron for cron in inventory.all("CronJob") if not cron.spec.get("suspend")]
-    if stored := sum(cron.stored for cron in active):
+    everything = inventory.all("CronJob")
+    if stored := sum(cron.stored for cron in everything):
         inventory.note(f"no new run is simulated for the cluster's {counted(stored, 'CronJob')}")
-    written = [cron for cron in active if not cron.stored]
+    written = [cron for cron in everything if not cron.stored]
     _end_runs(
         inventory, [c for c in written if c.spec.get("concurrencyPolicy", "Allow") != "Allow"]
     )
     for cron in written:
+        if cron.spec.get("suspend"):
+            inventory.note(f"{cron.origin}: is suspended, and is simulated as resumed")
         metadata = {"name": f"{cron.name}-run", "namespace": cron.namespace}
         while f"{cron.namespace}/{metadata['name']}" in inventory["Job"]:
             metadata["name"] += "-x"

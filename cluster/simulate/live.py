@@ -11,7 +11,7 @@ _SUCCEEDED = {"fieldSelector": "status.phase=Succeeded"}
 
 
 async def read(client: ApiClient, inventory: Inventory) -> None:
-    """What a scheduler watches must be readable. Without the rest, the answer is only coarser."""
+    """What a scheduler watches must be readable. The rest may go unchecked."""
     try:
         inventory.version = await read_version(client)
     except UnknownVersion as error:
@@ -26,7 +26,7 @@ async def read(client: ApiClient, inventory: Inventory) -> None:
                 continue  # before Kubernetes 1.34
             if error.status != _FORBIDDEN or name in watched:
                 raise
-            inventory.note(f"you may not list {kind.plural}, so the cluster's are left out")
+            _forbidden(name, kind.plural, inventory)
     await _read_plugin_kinds(client, inventory)
 
 
@@ -39,9 +39,13 @@ async def _read_plugin_kinds(client: ApiClient, inventory: Inventory) -> None:
             if not kind.optional or error.status not in (_FORBIDDEN, _NOT_FOUND):
                 raise
             if error.status == _FORBIDDEN:
-                inventory.note(f"you may not list {kind.plural}, so the cluster's are left out")
+                _forbidden(name, kind.plural, inventory)
     if inventory.served & {SCHEDULER_PLUGINS, VOLCANO, KUBERNETES}:
         await _list(client, "Pod", model.KINDS["Pod"].path, _SUCCEEDED, inventory)
+
+
+def _forbidden(kind: str, plural: str, inventory: Inventory) -> None:
+    inventory.cannot_check(kind, f"the cluster's {plural}", "you may not list them")
 
 
 async def _list(

@@ -188,6 +188,15 @@ def subject(kind: str, namespace: object, name: object) -> str:
     return f"{kind} {key}".rstrip()
 
 
+@dataclass(frozen=True, slots=True)
+class Unchecked:
+    """Something that was not simulated, and could make the answer wrong."""
+
+    what: str  # the value of --allow-unchecked that accepts it
+    subject: str
+    reason: str
+
+
 class Inventory:
     """The objects of a cluster by kind and key, and remarks for the user."""
 
@@ -202,6 +211,9 @@ class Inventory:
         """Pods that hold no room any more, and still count for their gangs."""
         self.version = ServerVersion.of(DEFAULT_MINOR)
         self.notes: dict[str, None] = {}
+        self.unchecked: dict[Unchecked, None] = {}
+        self.down: dict[str, str] = {}
+        """The pods that would not run even with a node, and why."""
         self.refused: list[tuple[Manifest, str]] = []
         """Pods that the API server would not create, and why."""
         self.copied_from: dict[str, str] = {}
@@ -213,6 +225,7 @@ class Inventory:
         other.served = self.served
         other._objects = {kind: dict(objects) for kind, objects in self._objects.items()}
         other.version, other.notes = self.version, dict(self.notes)
+        other.unchecked = dict(self.unchecked)
         return other
 
     def __getitem__(self, kind: str) -> dict[str, Manifest]:
@@ -230,3 +243,6 @@ class Inventory:
 
     def note(self, remark: str) -> None:
         self.notes[remark] = None
+
+    def cannot_check(self, what: str, subject: object, reason: str) -> None:
+        self.unchecked[Unchecked(what, str(subject), reason)] = None

@@ -1,19 +1,20 @@
 """What becomes of pods when their nodes are removed, or fail."""
 
-from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import replace
 
-from cluster.explain.section import some
 from cluster.simulate import nodes
-from cluster.simulate.objects import Inventory, Manifest
+from cluster.simulate.objects import Inventory, Manifest, dig
 
 UNREACHABLE = "node.kubernetes.io/unreachable"
 _EVICTED_AT = "1970-01-01T00:00:00Z"  # any time will do
 
-_NOT_EVICTED = "tolerate an unreachable node for ever, so they stay on it, down"
-_NEEDS_DELETING = "are placed here, but their controller waits until you delete them or their node"
-_NEEDS_CREATING = "are placed here, but have no controller: you would have to create them again"
+_NOT_EVICTED = "it tolerates an unreachable node for ever, so it stays on it"
+_NEEDS_DELETING = "its controller waits until you delete it or its node"
+_MAY_NEED_DELETING = "its {} is not simulated, and may wait until you delete it or its node"
+_NEEDS_CREATING = "it has no controller, so you would have to create it again"
+_NEEDS_DETACHING = "its volume stays attached to the failed node until you delete it or that node"
+_REPLACE_TERMINATING_PODS = ("ReplicaSet", "ReplicationController", "Job")
 
 
 def remove(inventory: Inventory, gone: Collection[str]) -> None:
@@ -30,6 +31,8 @@ def remove(inventory: Inventory, gone: Collection[str]) -> None:
             inventory.remove(pod)
         else:
             inventory.put(_replacement(pod))
+            if pod.controller is None:
+                inventory.down[pod.key] = _NEEDS_CREATING
 
 
 def fail(inventory: Inventory, failed: Collection[str]) -> None:
@@ -44,24 +47,43 @@ def fail(inventory: Inventory, failed: Collection[str]) -> None:
         taints += [{"key": UNREACHABLE, "effect": effect} for effect in ("NoSchedule", "NoExecute")]
         inventory.put(node.updated(spec={"taints": taints}))
 
-    caveats = defaultdict(list)
+    stuck = _claims_attached_to(failed, inventory)
     for pod in inventory.all("Pod"):
         if pod.spec.get("nodeName") not in failed or pod.terminating or nodes.is_tied_to_node(pod):
             continue
         if _is_never_evicted(pod):
-            caveats[_NOT_EVICTED].append(pod.key)
+            inventory.down[pod.key] = _NOT_EVICTED
             continue
         inventory.put(_replacement(pod))
-        if pod.controller is None:
-            caveats[_NEEDS_CREATING].append(pod.key)
-        elif _is_replaced_only_once_gone(pod, inventory):
-            caveats[_NEEDS_DELETING].append(pod.key)
-        else:
-            evicted = {"name": f"{pod.name}.evicted", "uid": f"{pod.key}.evicted"}
-            evicted["deletionTimestamp"] = _EVICTED_AT
-            inventory.put(pod.updated(metadata=evicted))
-    for caveat, keys in caveats.items():
-        inventory.note(f"pods that {caveat}: {some(keys)}")
+        if reason := _why_not_replaced(pod, inventory):
+            inventory.down[pod.key] = reason
+            continue
+        evicted = {"name": f"{pod.name}.evicted", "uid": f"{pod.key}.evicted"}
+        evicted["deletionTimestamp"] = _EVICTED_AT
+        inventory.put(pod.updated(metadata=evicted))
+        claims = (dig(v, "persistentVolumeClaim", "claimName") for v in pod.spec.get("volumes", ()))
+        if any((pod.namespace, claim) in stuck for claim in claims):
+            inventory.down[pod.key] = _NEEDS_DETACHING
+
+
+def _claims_attached_to(failed: Collection[str], inventory: Inventory) -> set[tuple[str, str]]:
+    """Those whose volume can be attached to no second node."""
+    attached = {
+        dig(attachment.spec, "source", "persistentVolumeName")
+        for attachment in inventory.all("VolumeAttachment")
+        if attachment.spec.get("nodeName") in failed
+    }
+    exclusive = {
+        volume.name
+        for volume in inventory.all("PersistentVolume")
+        if volume.name in attached
+        and {"ReadWriteMany", "ReadOnlyMany"}.isdisjoint(volume.spec.get("accessModes", ()))
+    }
+    return {
+        (claim.namespace, claim.name)
+        for claim in inventory.all("PersistentVolumeClaim")
+        if claim.spec.get("volumeName") in exclusive
+    }
 
 
 def _replacement(pod: Manifest) -> Manifest:
@@ -78,8 +100,14 @@ def _is_never_evicted(pod: Manifest) -> bool:
     return False
 
 
-def _is_replaced_only_once_gone(pod: Manifest, inventory: Inventory) -> bool:
-    kind, name = pod.controller or ("", "")
+def _why_not_replaced(pod: Manifest, inventory: Inventory) -> str | None:
+    """None if its controller makes another as soon as the pod is terminating."""
+    if pod.controller is None:
+        return _NEEDS_CREATING
+    kind, name = pod.controller
     if kind == "Job" and (job := inventory["Job"].get(f"{pod.namespace}/{name}")):
-        return job.spec.get("podReplacementPolicy") == "Failed" or "podFailurePolicy" in job.spec
-    return kind == "StatefulSet"
+        waits = job.spec.get("podReplacementPolicy") == "Failed" or "podFailurePolicy" in job.spec
+        return _NEEDS_DELETING if waits else None
+    if kind == "StatefulSet":
+        return _NEEDS_DELETING
+    return None if kind in _REPLACE_TERMINATING_PODS else _MAY_NEED_DELETING.format(kind)

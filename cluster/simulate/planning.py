@@ -1,11 +1,11 @@
 """Answers a question about a cluster, with as many simulations as it takes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 
-from cluster.explain.section import counted, some
-from cluster.simulate import nodes, scenario
-from cluster.simulate.objects import Inventory
+from cluster.explain.section import counted
+from cluster.simulate import nodes, scenario, verdict
+from cluster.simulate.objects import Inventory, Unchecked
 from cluster.simulate.scenario import Changes
 from cluster.simulate.simulation import Simulation
 from cluster.simulate.sizing import Copies, Sizing, fewest_copies
@@ -16,7 +16,13 @@ from workers.engine import SchedulerConfig
 class Answer:
     simulation: Simulation
     notes: list[str]
-    sizing: Sizing | None = None
+    down: dict[str, str]
+    unchecked: list[Unchecked]
+    sizing: Sizing | None
+
+    @property
+    def is_all_clear(self) -> bool:
+        return not (self.simulation.pending() or self.down or self.unchecked)
 
 
 def answer(
@@ -25,6 +31,7 @@ def answer(
     scheduler_name: str,
     changes: Changes,
     auto: str | None,
+    allowed_unchecked: Collection[str],
     progress: Callable[[str], None],
 ) -> Answer:
     """`auto` names the nodes to add as few copies of as will do. `inventory` is left as it is."""
@@ -53,24 +60,17 @@ def answer(
         )
         changes = changes.adding(sizing.copies)
 
-    notes = [*simulation.inventory.notes, *_placed_on_failed_nodes(simulation)]
+    notes = list(simulation.inventory.notes)
     if changes.remove:
         outage = replace(changes, remove=(), fail=(*changes.fail, *changes.remove))
         notes.append(_compared_with_outage(simulation, simulate(outage)))
-    return Answer(simulation, notes, sizing)
-
-
-def _placed_on_failed_nodes(simulation: Simulation) -> list[str]:
-    failed = {usage.node.name for usage in simulation.usage() if usage.unreachable}
-    keys = [
-        key
-        for key, outcome in simulation.outcomes.items()
-        if outcome.node in failed
-        and not (outcome.pod.controller and outcome.pod.controller.kind == "DaemonSet")
-    ]
-    return (
-        [f"pods placed on an unreachable node, which they tolerate: {some(keys)}"] if keys else []
-    )
+    unchecked = []
+    for each in verdict.unchecked(simulation, config):
+        if each.what in allowed_unchecked:
+            notes.append(f"not checked: {each.subject}: {each.reason}")
+        else:
+            unchecked.append(each)
+    return Answer(simulation, notes, verdict.down(simulation), unchecked, sizing)
 
 
 def _compared_with_outage(removal: Simulation, outage: Simulation) -> str:

@@ -42,7 +42,5 @@ def note_missing_groups(inventory: Inventory, pods: list[Pod]) -> None:
         if not (inventory[pod.membership.kind] or pod.membership.kind in inventory.served)
     }
     if missing:
-        inventory.note(
-            "pods name PodGroups of a format that the input has none of, so they are placed "
-            f"one by one: {some(sorted(missing))}"
-        )
+        reason = "the input has no PodGroup of this format, so its pods are placed one by one"
+        inventory.cannot_check("PodGroup", some(sorted(missing)), reason)

@@ -20,6 +20,7 @@ from cluster.simulate.objects import (
     is_stored,
     subject,
 )
+from cluster.simulate.podless import is_podless
 from workers.config import documents, selectors, validation
 from workers.config.documents import Document
 from workers.config.errors import FieldError, FieldPath, InputError, nearest, quote, shorten, spell
@@ -144,14 +145,18 @@ class _Reader:
                 self.add(document, items, (*within, "items"), kind.removesuffix("List"))
                 return
             self.objects += 1
+            group = api_version.rpartition("/")[0]
             if brought := plugin_kinds.named(self._inventory, api_version, kind):
                 self._put(brought.name, value, origin, is_stored(metadata))
             elif api_version.startswith("resource.k8s.io/") and api_version != DEVICE_API:
-                self.unrelated[shorten(f"{kind} of {api_version}")] += 1
+                self._inventory.cannot_check(shorten(kind), origin, f"only {DEVICE_API} is read")
             elif _is_simulated(kind, api_version):
                 self._put(kind, value, origin, is_stored(metadata))
-            else:
+            elif is_podless(kind, group):
                 self.unrelated[shorten(kind)] += 1
+            else:
+                what = shorten(f"{kind}.{group}" if group else kind)
+                self._inventory.cannot_check(what, origin, "any pods that it makes are left out")
 
     def _put(self, kind: str, value: Json, origin: Origin, stored: bool) -> None:
         body, unknown = schema.check(kind, value, stored=stored)

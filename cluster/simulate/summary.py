@@ -7,6 +7,7 @@ from typing import Any
 
 from cluster.explain.obstacles import obstacles
 from cluster.explain.section import Section, counted, some
+from cluster.simulate.objects import Unchecked
 from cluster.simulate.planning import Answer
 from cluster.simulate.simulation import SimulatedPod, Simulation, Usage
 from cluster.simulate.sizing import Sizing
@@ -50,6 +51,11 @@ def as_json(answer: Answer, *, explain: bool) -> dict[str, Any]:
             }
             for usage in simulation.usage()
         ],
+        "down": [
+            dict(zip(("namespace", "name"), key.split("/"), strict=True), reason=reason)
+            for key, reason in answer.down.items()
+        ],
+        "unchecked": [asdict(each) for each in answer.unchecked],
         "notes": answer.notes,
         "auto": asdict(answer.sizing) if answer.sizing else None,
     }
@@ -78,16 +84,42 @@ def as_sections(answer: Answer, *, explain: bool) -> Iterator[Section]:
         if first.pod.key in explained:
             yield from obstacles(explained[first.pod.key])
 
-    total = counted(len(outcomes), "pod")
-    if not outcomes:
-        yield Section(lines=["No pod needs a node."])
-    elif len(placed) == len(outcomes):
-        yield Section(lines=[f"Everything fits: {total} placed."])
-    else:
-        hint = "" if explain else " Add --explain for what would help."
-        yield Section(lines=[f"{len(placed):,} of {total} placed.{hint}"])
+    yield from _down(answer.down)
+    if answer.unchecked:
+        yield _unchecked(answer.unchecked)
+
+    yield Section(lines=[_conclusion(answer, explain=explain)])
     if answer.sizing:
-        yield Section(lines=_advice(answer.sizing))
+        yield Section(lines=_advice(answer, answer.sizing))
+
+
+def _down(reasons: dict[str, str]) -> Iterator[Section]:
+    alike = defaultdict(list)
+    for key, reason in reasons.items():
+        alike[reason].append(key)
+    for reason, keys in alike.items():
+        yield Section(f"Down: {some(keys)}", [f"{reason[0].upper()}{reason[1:]}."])
+
+
+def _unchecked(everything: list[Unchecked]) -> Section:
+    lines = [f"{each.subject}: {each.reason}" for each in everything]
+    flags = " ".join(dict.fromkeys(f"--allow-unchecked {each.what}" for each in everything))
+    return Section("Not checked", [*lines, f"To accept that, add {flags}"])
+
+
+def _conclusion(answer: Answer, *, explain: bool) -> str:
+    pods, pending = len(answer.simulation.outcomes), len(answer.simulation.pending())
+    total = counted(pods, "pod")
+    if answer.is_all_clear:
+        return f"Everything fits: {total} placed." if pods else "No pod needs a node."
+    sentences = [f"{pods - pending:,} of {total} placed."] if pods else []
+    if answer.down:
+        sentences.append(f"{counted(len(answer.down), 'pod')} would be down.")
+    if answer.unchecked:
+        sentences.append("Not everything was checked.")
+    if pending and not explain:
+        sentences.append("Add --explain for what would help.")
+    return " ".join(sentences)
 
 
 def _devices(simulation: Simulation, outcome: SimulatedPod) -> list[str]:
@@ -101,13 +133,15 @@ def _remarks(simulation: Simulation, outcome: SimulatedPod) -> str:
     return ", ".join(remarks)
 
 
-def _advice(sizing: Sizing) -> list[str]:
+def _advice(answer: Answer, sizing: Sizing) -> list[str]:
     lines = []
     if added := [f"{counted(n, 'node')} like {like}" for like, n in sizing.copies.items() if n]:
         lines.append(f"Add {', '.join(added)}.")
     if sizing.unhelped:
         models = some(list(sizing.copies))
         lines.append(f"No number of nodes like {models} would help {some(sizing.unhelped)}.")
+    if answer.down or answer.unchecked:
+        lines.append("More nodes may be needed for what is down or was not checked.")
     return lines or ["No more nodes are needed."]
 
 

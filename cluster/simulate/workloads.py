@@ -80,7 +80,8 @@ class Controllers:
             except InputError as error:
                 if not workload.stored or (workload.kind, workload.key) in self._rolled_out:
                     raise
-                self._inventory.note(f"{error} (its missing pods are left out)")
+                reason = f"its missing pods are left out: {error}"
+                self._inventory.cannot_check(workload.kind, workload.origin, reason)
 
     def _workload_of(self, pod: Manifest) -> tuple[str, str] | None:
         """The pod's controller, or the Deployment above it if the input has that."""
@@ -184,8 +185,13 @@ class Controllers:
         if "completions" in spec:
             wanted = min(wanted, spec["completions"] - succeeded)
         finished = cron_jobs.is_finished(status)
-        if spec.get("suspend") or finished or (succeeded and "completions" not in spec):
+        if finished or (succeeded and "completions" not in spec):
             wanted = 0
+        elif spec.get("suspend") and workload.stored:
+            wanted = 0
+            self._inventory.cannot_check("Job", workload.origin, "it is suspended, and has no pods")
+        elif spec.get("suspend"):  # as for Kueue, which resumes it later
+            self._inventory.note(f"{workload.origin}: is suspended, and is simulated as resumed")
         self._drop(workload, pods[max(0, wanted) :])
         uid = reference(workload)["uid"].replace("/", ".")
         labels = {

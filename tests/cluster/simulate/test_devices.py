@@ -75,8 +75,9 @@ def test_a_class_serves_an_extended_resource():
 
 def test_what_is_missing_misspelt_or_too_old_is_named():
     old = d.template("gpu") | {"apiVersion": "resource.k8s.io/v1beta1"}
-    notes = "\n".join(simulate(*NODES, old, trainers(1))["notes"])
-    assert "ResourceClaimTemplate of resource.k8s.io/v1beta1" in notes
+    answer = simulate(*NODES, old, trainers(1))
+    assert answer["unchecked"][0]["reason"] == "only resource.k8s.io/v1 is read"
+    notes = "\n".join(answer["notes"])
     assert "no ResourceClaimTemplate default/gpu" in notes
     assert "resourceslices" in notes
     assert 'did you mean "count"' in refusal(*CLUSTER, d.claim("c", d.request(cuont=2)))

@@ -48,7 +48,7 @@ def test_each_format_is_all_or_nothing(gang):
 def test_a_group_of_another_format_does_not_count():
     result = simulate(*NODES, volcano(3)[0], *members(3))
     assert sum(bool(pod["node"]) for pod in result["pods"]) == 2
-    assert result["notes"][0].endswith("placed one by one: default/g")
+    assert result["unchecked"][0]["subject"] == "default/g"
 
 
 def test_a_misspelt_field_is_an_error():

@@ -63,22 +63,13 @@ def test_an_outage_says_which_pods_would_not_move_by_themselves():
     answer = simulate(*NODES, *pods, args=("--fail-nodes", ZONE_B))
     assert {pod["name"] for pod in answer["pods"]} == {"db-0", "bare"}
     assert {pod["node"] for pod in answer["pods"]} <= {"a1", "c1"}
-    waits, uncontrolled, stays = answer["notes"]
-    assert waits.endswith("until you delete them or their node: default/db-0")
-    assert uncontrolled.endswith("create them again: default/bare")
-    assert stays.endswith("stay on it, down: default/web-b2")
+    assert {pod["name"] for pod in answer["down"]} == {"db-0", "bare", "web-b2"}
 
 
 def test_an_evicted_pod_still_repels_its_replacement():
     pods = web("a1", "b1", "c1", affinity=o.pod_anti_affinity({"app": "web"}, o.ZONE))
     assert placements(*NODES, *pods, args=("--remove-nodes", "b1")) == {"web-b1": "b2"}
     assert placements(*NODES, *pods, args=("--fail-nodes", "b1")) == {"web-b1": None}
-
-
-def test_a_pod_that_lands_on_a_failed_node_is_pointed_out():
-    pod = o.pod("p", tolerations=[{"operator": "Exists"}])
-    [note] = simulate(o.node("n1"), pod, args=("--fail-nodes", "n1"))["notes"]
-    assert note == "pods placed on an unreachable node, which they tolerate: default/p"
 
 
 @pytest.mark.parametrize(("replicas", "copies"), [(3, 0), (4, 1), (9, 2), (10, 3), (40, 13)])

@@ -1,0 +1,53 @@
+"""The configuration of the Berth that runs in a live cluster."""
+
+import asyncio
+
+import redis
+
+from cluster.coordination.commit_log import CannotLead, Unconfirmed
+from cluster.coordination.view import RedisView
+from cluster.kube.client import ApiClient
+from cluster.kube.lease import LeaseStore
+from workers import config as configuration
+from workers.engine import SchedulerConfig, default_config
+from workers.keys import Keys
+from workers.outage import describe
+from workers.redis_address import RedisAddress
+
+_TIMEOUT = 3.0
+
+
+class UnknownConfiguration(Exception):
+    """Berth may be installed, and its configuration cannot be had."""
+
+
+async def read(
+    client: ApiClient, address: RedisAddress | None, name: str, lease_namespace: str
+) -> SchedulerConfig | None:
+    """None if no Berth of this name has ever led here."""
+    if address is not None:
+        return await _announced(address, name)
+    try:
+        stored = await LeaseStore(client, lease_namespace, name, "", timeout=_TIMEOUT).read()
+    except (Unconfirmed, CannotLead) as error:
+        raise UnknownConfiguration(str(error)) from error
+    if stored:
+        raise UnknownConfiguration("no --redis was given")
+    return None
+
+
+async def _announced(address: RedisAddress, name: str) -> SchedulerConfig:
+    try:
+        async with asyncio.timeout(2 * _TIMEOUT), address.async_client(_TIMEOUT) as client:
+            view = RedisView(client, Keys(name))
+            replica = await view.leader() or next(iter(await view.replicas()), None)
+    except (redis.RedisError, TimeoutError) as error:
+        raise UnknownConfiguration(f"cannot use Redis at {address}: {describe(error)}") from error
+    if replica is None:
+        raise UnknownConfiguration(f"Redis at {address} knows no replica of {name}")
+    if not replica.configuration:
+        return default_config(name)
+    try:
+        return configuration.loads(replica.configuration, name, source=replica.id).config
+    except configuration.ConfigError as error:
+        raise UnknownConfiguration(str(error)) from error
