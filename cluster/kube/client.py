@@ -1,4 +1,4 @@
-"""Requests to the API server as plain JSON, over the `kubernetes` package's asyncio transport.
+"""Requests to the API server as plain data, over the `kubernetes` package's asyncio transport.
 
 The package's generated models cost more than the scheduling itself and raise on a successful
 bind, so they are not used.
@@ -17,9 +17,9 @@ import aiohttp
 import msgspec
 import tenacity
 
-from cluster.kube import decoding, transport
+from cluster.kube import decoding, protobuf, transport
 from cluster.kube.credentials import Credentials, CredentialsError
-from cluster.kube.session import Session, read_answer
+from cluster.kube.session import Body, Session, read_answer
 from cluster.kube.write_pool import CONNECT_TIMEOUT, Answer
 
 Object = dict[str, Any]
@@ -27,9 +27,13 @@ Decoder = Callable[[bytes], Object]
 T = TypeVar("T")
 MERGE_PATCH = "MERGE-PATCH"
 """A method: PATCH with a plain JSON merge patch, which custom resources need."""
-_PATCH_TYPES = {
-    "PATCH": "application/strategic-merge-patch+json",
-    MERGE_PATCH: "application/merge-patch+json",
+GET_PROTOBUF, PUT_PROTOBUF = "GET-PROTOBUF", "PUT-PROTOBUF"
+_JSON = "application/json"
+_METHODS = {  # what each is in HTTP, what it sends, and what it accepts
+    "PATCH": ("PATCH", "application/strategic-merge-patch+json", _JSON),
+    MERGE_PATCH: ("PATCH", "application/merge-patch+json", _JSON),
+    GET_PROTOBUF: ("GET", _JSON, protobuf.MEDIA_TYPE),
+    PUT_PROTOBUF: ("PUT", protobuf.MEDIA_TYPE, _JSON),
 }
 
 ANY_VERSION = {"resourceVersion": "1", "resourceVersionMatch": "NotOlderThan"}
@@ -84,8 +88,9 @@ class ApiError(Exception):
     @classmethod
     def from_body(cls, status: int, body: bytes, retry_after: float = 0) -> Self:
         """A proxy, or the server's own flow control, may answer with plain text."""
+        decode = protobuf.decode_status if body.startswith(protobuf.MAGIC) else decoding.decode
         try:
-            read = msgspec.convert(decoding.decode(body), _Status)
+            read = msgspec.convert(decode(body), _Status)
             return cls._from_status(status, read, retry_after)
         except ValueError:
             text = " ".join(body[:200].decode(errors="replace").split())
@@ -228,7 +233,7 @@ class ApiClient:
         self,
         method: str,
         path: str,
-        body: Object | None = None,
+        body: Body = None,
         *,
         timeout: float = 10.0,
         throttled: bool = True,
@@ -350,10 +355,11 @@ class ApiClient:
 
 
 def _method_and_headers(method: str, traceparent: str) -> tuple[str, dict[str, str]]:
-    headers = {"Content-Type": _PATCH_TYPES.get(method, "application/json")}
+    method, sends, accepts = _METHODS.get(method) or (method, _JSON, _JSON)
+    headers = {"Content-Type": sends, "Accept": accepts}
     if traceparent:
         headers["traceparent"] = traceparent
-    return "PATCH" if method in _PATCH_TYPES else method, headers
+    return method, headers
 
 
 def _not_signed_in(error: CredentialsError) -> ApiError:

@@ -18,7 +18,10 @@ from workers import __version__
 _log = logging.getLogger("berth")
 _RENEW_EVERY = 30.0
 _RENEW_AT_MOST_EVERY = 2.0
-_HEADERS = [("User-Agent", f"berth/{__version__}"), ("Accept", "application/json")]
+_HEADERS = [("User-Agent", f"berth/{__version__}")]
+
+Body = Object | bytes | None
+"""An object is sent as JSON."""
 
 
 async def read_answer(response: aiohttp.ClientResponse) -> Answer:
@@ -53,7 +56,7 @@ class Session:
         method: str,
         path: str,
         headers: dict[str, str],
-        body: Object | None,
+        body: Body,
         limits: aiohttp.ClientTimeout,
     ) -> aiohttp.ClientResponse:
         """CredentialsError if no attempt to sign in has succeeded yet."""
@@ -68,13 +71,13 @@ class Session:
         return response
 
     async def write(
-        self, method: str, path: str, headers: dict[str, str], body: Object | None, timeout: float
+        self, method: str, path: str, headers: dict[str, str], body: Body, timeout: float
     ) -> Answer:
         """As `open` and a read of its answer, for a fraction of the CPU."""
         transport = self._transport or await self._first_transport()
         if transport.writes:
             lines = self._header_lines + header_lines(headers.items())
-            raw = b"" if body is None else msgspec.json.encode(body)
+            raw = msgspec.json.encode(body) if isinstance(body, dict) else body or b""
             return await transport.writes.send(method, path, lines, raw, timeout)
         limits = aiohttp.ClientTimeout(total=timeout, sock_connect=CONNECT_TIMEOUT)
         return await read_answer(await self.open(method, path, headers, body, limits))

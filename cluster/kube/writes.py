@@ -3,18 +3,22 @@
 Each names the UID or version of the object it means, so a late one cannot hit a successor.
 """
 
+import re
 from collections.abc import Mapping
 from datetime import UTC, datetime
 from typing import NamedTuple
 
 from cluster.coordination.commit_log import Intent
-from cluster.kube.client import MERGE_PATCH, ApiClient, Object
+from cluster.kube.client import GET_PROTOBUF, MERGE_PATCH, PUT_PROTOBUF, ApiClient, ApiError, Object
+from cluster.kube.stored_claim import API_VERSION, StoredClaim
 from workers.framework.points import Write
 from workers.model import Kind, Pod
 
 # The API server gives up on a write after this long. Admission webhooks may use 30 s of it.
 SERVER_TIMEOUT = 34
 FENCE_CONDITION = "berth/Fenced"
+_CLAIM = re.compile(rf"/apis/{re.escape(API_VERSION)}/namespaces/[^/]+/resourceclaims/")
+_REREADS = 5
 
 
 class Preconditions(NamedTuple):
@@ -49,7 +53,10 @@ class Writer:
         self._client = client
 
     async def patch(self, patch: Patch) -> None:
-        await self._send("PATCH" if patch.strategic else MERGE_PATCH, patch.path, patch.body())
+        if _CLAIM.match(patch.path):
+            await self._patch_claim(patch)
+        else:
+            await self._send("PATCH" if patch.strategic else MERGE_PATCH, patch.path, patch.body())
 
     async def bind(self, intent: Intent, annotations: dict[str, str], traceparent: str) -> None:
         metadata = _exactly(intent).metadata() | {"name": intent.name, "annotations": annotations}
@@ -125,7 +132,25 @@ class Writer:
         """A dry run, which meets the same throttling, roles and webhooks as a write."""
         await self._request(method, f"{path}?dryRun=All", lease, timeout=10, throttled=False)
 
-    # The only two ways out.
+    # The only ways out.
+
+    async def _patch_claim(self, patch: Patch) -> None:
+        """Applies the patch here, since the server would spoil the claim: see `stored_claim`.
+
+        The PUT names the UID and version that were read, so it is as conditional as the patch.
+        """
+        for rereads_left in reversed(range(_REREADS)):
+            stored = await self._client.send(GET_PROTOBUF, patch.path, timeout=SERVER_TIMEOUT + 2)
+            body = _patched_claim(stored, patch)
+            try:
+                await self._client.send(
+                    PUT_PROTOBUF, _with_timeout(patch.path), body, timeout=SERVER_TIMEOUT + 2
+                )
+                return
+            except ApiError as error:
+                # A patch that names no version is meant for whichever is the latest.
+                if patch.preconditions.resource_version or not (error.moved_on and rereads_left):
+                    raise
 
     async def _send(self, method: str, path: str, body: Object, traceparent: str = "") -> None:
         await self._client.send(
@@ -144,6 +169,9 @@ class NullWriter(Writer):
     def __init__(self) -> None:
         self._version = 0
 
+    async def _patch_claim(self, patch: Patch) -> None:
+        pass
+
     async def _send(self, method: str, path: str, body: Object, traceparent: str = "") -> None:
         pass
 
@@ -160,6 +188,18 @@ def plugin_patch(write: Write, kinds: Mapping[str, Kind]) -> Patch:
     path = "/".join(filter(None, (kinds[target.kind].path_of(target), write.subresource)))
     version = target.resource_version if write.same_version else 0
     return Patch(path, dict(write.patch), Preconditions(target.uid, version), strategic=False)
+
+
+def _patched_claim(stored: bytes, patch: Patch) -> bytes:
+    try:
+        claim = StoredClaim(stored)
+        body = claim.patched(patch.changes)
+    except (TypeError, ValueError) as error:
+        raise ApiError(422, f"cannot patch the claim: {error}", reason="Invalid") from None
+    if not patch.preconditions.metadata().items() <= claim.identity.items():
+        message = f'resourceclaim "{claim.name}" has been modified'
+        raise ApiError(409, message, reason="Conflict", name=claim.name)
+    return body
 
 
 def timestamp() -> str:

@@ -12,9 +12,9 @@ NEEDED = {
     "deviceclasses": ("list", "watch"),
     "devicetaintrules": ("list", "watch"),
     "resourceslices": ("list", "watch"),
-    "resourceclaims": ("list", "watch", "patch", "create"),
-    "resourceclaims/status": ("patch",),
-    "resourceclaims/binding": ("patch",),
+    "resourceclaims": ("list", "watch", "get", "update", "create"),
+    "resourceclaims/status": ("get", "update"),
+    "resourceclaims/binding": ("update",),
 }
 
 

@@ -37,11 +37,10 @@ NOT_SERVED = {
     (DEVICES, "resourceclaims/binding", "patch"),  # checked, from 1.36, on a write of the status
     (DEVICES, "resourceclaims/binding", "update"),
 }
-# Needed by some claims only.
-FOR_WHOLE_CLAIMS = {
-    (DEVICES, resource, verb)
-    for resource in ("resourceclaims", "resourceclaims/status")
-    for verb in ("get", "update")
+# A leader of 0.2 needs these until the rollout has replaced it.
+FOR_THE_LAST_RELEASE = {
+    (DEVICES, "resourceclaims", "patch"),
+    (DEVICES, "resourceclaims/status", "patch"),
 }
 OPEN_TO_ALL = {("authorization.k8s.io", "selfsubjectaccessreviews", "create")}
 
@@ -280,7 +279,7 @@ def test_every_granted_verb_is_used(cluster, installed):
             used.add((target.get("apiGroup", ""), resource, request["verb"]))
     if cluster.kubernetes_version == binaries.PREVIOUS_KUBERNETES:  # which lacks their API
         granted -= {rule for rule in granted if rule[0] == DEVICES and rule[2] != "list"}
-    assert granted - NOT_SERVED - FOR_WHOLE_CLAIMS == used - OPEN_TO_ALL - FOR_WHOLE_CLAIMS
+    assert granted - NOT_SERVED - FOR_THE_LAST_RELEASE == used - OPEN_TO_ALL
 
 
 def test_requests_get_the_priority_levels_of_kube_scheduler(cluster, installed):

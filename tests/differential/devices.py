@@ -86,6 +86,7 @@ class DeviceComparison:
 
     def __init__(self, sandbox, seed, tally):
         self.api, self.seed, self.tally = sandbox.api, seed, tally
+        self.gated = sandbox.device_gates
         world = DeviceWorld(seed, sandbox.device_gates)
         self.cases = [world.case(number) for number in range(PODS)]
         namespace, *rest = world.cluster
@@ -150,8 +151,8 @@ class DeviceComparison:
             verdict.message = verdict.message.replace(NO_CLAIMS, "").replace(_STILL, "")
         difference = describe(berth=ours, upstream=outcome.verdict)
         for claim in names if not difference else ():
-            written = _comparable(before[claim] | writes.get(claim, {}))
-            if written != (theirs := _comparable(self.claims[claim].get("status", {}))):
+            written = _comparable(before[claim] | writes.get(claim, {}), self.gated)
+            if written != (theirs := _comparable(self.claims[claim].get("status", {}), self.gated)):
                 difference += _diff(claim, written, theirs)
         self._count(case, ours, outcome, difference)
         if outcome.node:
@@ -224,12 +225,12 @@ def _diff(claim, ours, theirs):
     return " ".join(" ".join(lines).split()) + "\n"
 
 
-def _comparable(status):
+def _comparable(status, stamped):
     """Without what is random or depends on the time, and with quantities as numbers."""
     status = deepcopy({part: value for part, value in status.items() if value})
     allocation = status.get("allocation", {})
-    # Under its gate kube-scheduler stamps every allocation, but only binding conditions read it.
-    if allocation.pop("allocationTimestamp", None) and "bindingConditions" in json.dumps(status):
+    # Without its gate, the server drops the stamp.
+    if allocation.pop("allocationTimestamp", None) and stamped:
         allocation["allocationTimestamp"] = "some time"
     if config := dig(allocation, "devices.config"):  # kube-scheduler repeats entries
         distinct = {json.dumps(entry, sort_keys=True): entry for entry in config}

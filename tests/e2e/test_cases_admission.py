@@ -309,7 +309,7 @@ def test_a_bug_stays_with_the_pod_that_sets_it_off(scene, bug):
 
 def test_a_claim_that_cannot_be_fenced_holds_up_other_claims_only_for_a_while(scene):
     def annotate():
-        scene.api.patch("ResourceClaim", "locked", {"metadata": {"annotations": {"a": "b"}}})
+        scene.api.edit("ResourceClaim", "locked", lambda c: c["metadata"].update(labels={"a": "b"}))
 
     locked = devices.claim("locked")
     locked["metadata"]["finalizers"] = [FINALIZER]  # so its allocation could be on its way

@@ -64,7 +64,9 @@ def test_a_claim_that_ties_its_pod_to_the_wrong_node_is_allocated_again(scene):
     scene.submit(user("early", "c", nodeSelector={HOSTNAME: "n1"}))
     scene.bound("early")
     scene.api.delete("Pod", "early")
-    scene.set_status("ResourceClaim", "c", {"reservedFor": None})
+    unreserved = stored(scene, "c")
+    del unreserved["status"]["reservedFor"]
+    scene.api.replace(unreserved, "status")
     scene.submit(user("late", "c", nodeSelector={HOSTNAME: "n2"}))
     assert scene.bound("late") == "n2"
     assert allocated(stored(scene, "c")) == ["n2/a"]
@@ -127,6 +129,6 @@ def test_a_role_from_before_devices_gets_a_warning_and_schedules_other_pods(scen
     scene.submit(user("gpu"), pod("plain"))
     assert scene.bound("plain") == "n1"
     scene.pending("gpu", "does not let Berth list and watch", reason="SchedulerError")
-    assert "list, watch, patch, create on resourceclaims;" in replica.log_path.read_text()
+    assert "list, watch, get, update, create on resourceclaims;" in replica.log_path.read_text()
     api.patch("ClusterRole", "before-devices", {"rules": rules})
     assert scene.bound("gpu") == "n1"

@@ -57,6 +57,7 @@ def claim(name, *requests, **devices):
         }
         for i, request in enumerate(requests or [wanting()])
     ]
+    devices.setdefault("config", [{"opaque": {"driver": DRIVER, "parameters": {"for": name}}}])
     return _thing("ResourceClaim", name, {"devices": {"requests": named, **devices}})
 
 

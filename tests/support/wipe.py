@@ -80,7 +80,9 @@ def remove_all(api, kind):
         name, namespace = obj["metadata"]["name"], obj["metadata"].get("namespace")
         if name.startswith(BUILT_IN.get(kind, ())):
             return
-        if obj["metadata"].get("finalizers"):
+        if obj["metadata"].get("finalizers") and kind == "ResourceClaim":
+            api.edit(kind, name, lambda claim: claim["metadata"].pop("finalizers", None), namespace)
+        elif obj["metadata"].get("finalizers"):
             api.patch(kind, name, {"metadata": {"finalizers": None}}, namespace)
         # Orphaning, a ReplicationController's default, would wait for the garbage collector.
         options = {"gracePeriodSeconds": 0, "propagationPolicy": "Background"}

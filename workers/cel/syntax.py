@@ -3,14 +3,15 @@
 from collections.abc import Iterator
 from typing import Any, TypeAlias
 
-from google.protobuf import any_pb2, descriptor_pb2, descriptor_pool, message_factory
+from google.protobuf import any_pb2
+
+from workers.model.protobuf import define_messages
 
 Expr: TypeAlias = Any
 BIND = "#unused"
 """The variable of the loop that `cel.bind` becomes."""
 
-# From cel/expr/syntax.proto: number, name and type, with a star if repeated. Protobuf carries
-# along the fields that are not named here.
+# From cel/expr/syntax.proto.
 _MESSAGES = {
     "ParsedExpr": "2 expr Expr",
     "Expr": "2 id int64, 3 constant Constant, 4 ident Ident, 5 select Select, 6 call Call,"
@@ -26,26 +27,7 @@ _MESSAGES = {
     " 4 accu_init Expr, 5 condition Expr, 6 step Expr, 7 result Expr",
 }
 _TYPE_URL = "type.googleapis.com/cel.expr.ParsedExpr"
-
-
-def _define_messages() -> Any:
-    file = descriptor_pb2.FileDescriptorProto(name="syntax.proto")
-    for message_name, fields in _MESSAGES.items():
-        message = file.message_type.add(name=message_name)
-        for number, name, declared in map(str.split, fields.split(",")):
-            field = message.field.add(name=name, number=int(number))
-            kind = declared.removeprefix("*")
-            field.label = field.LABEL_OPTIONAL if kind == declared else field.LABEL_REPEATED
-            if kind in _MESSAGES:
-                field.type_name = kind
-            else:
-                field.type = field.Type.Value(f"TYPE_{kind.upper()}")
-    pool = descriptor_pool.DescriptorPool()
-    pool.Add(file)
-    return message_factory.GetMessageClass(pool.FindMessageTypeByName("ParsedExpr"))
-
-
-_ParsedExpr = _define_messages()
+_ParsedExpr = define_messages(_MESSAGES)["ParsedExpr"]
 
 
 def decode(serialized: bytes) -> Expr:

@@ -33,6 +33,11 @@ class PodClaim(Value, frozen=True):
     from_template: bool
 
 
+class DeviceToleration(Toleration, frozen=True, rename="camel", omit_defaults=True):
+    toleration_seconds: int | None = None
+    """The eviction controller reads it from the allocation. None is for ever, and 0 is at once."""
+
+
 class Request(Value, frozen=True, kw_only=True):
     """An `exactly` request, or one of the subrequests of `firstAvailable`."""
 
@@ -45,7 +50,7 @@ class Request(Value, frozen=True, kw_only=True):
     unknown_mode: str = ""
     """An `allocationMode` that a later Kubernetes has added."""
     admin_access: bool = False
-    tolerations: tuple[Toleration, ...] = ()
+    tolerations: tuple[DeviceToleration, ...] = ()
     capacity: Amounts = ()
 
     def is_among(self, names: tuple[str, ...]) -> bool:
@@ -86,7 +91,7 @@ class Allocation(Value, frozen=True):
     devices: tuple[AllocatedDevice, ...]
     node_selector: NodeSelector | None
     made: float
-    """Known only if a device has binding conditions."""
+    """0 unless the API server has binding conditions enabled."""
 
     @property
     def uses(self) -> tuple[DeviceUse, ...]:
@@ -151,7 +156,7 @@ class _Exact(Shape):
     allocation_mode: str = ""
     count: int = 1
     admin_access: bool = False
-    tolerations: tuple[Toleration, ...] = ()
+    tolerations: tuple[DeviceToleration, ...] = ()
     capacity: _CapacityRequests = field(default_factory=_CapacityRequests)
 
     def read(self, name: str, path: str) -> Request:

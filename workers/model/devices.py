@@ -102,6 +102,7 @@ class Device(Value, frozen=True, kw_only=True):
     binds_to_node: bool
     binding_conditions: tuple[str, ...]
     binding_failure_conditions: tuple[str, ...]
+    skip_node_operations: tuple[str, ...]
 
 
 class ResourceSlice(Record, frozen=True, kw_only=True):
@@ -222,11 +223,12 @@ class _Device(_NodeSelection):
     binding_failure_conditions: tuple[str, ...] = ()
     allow_multiple_allocations: bool = False
 
-    def read(self, driver: str, pool: str, reach: Reach | None, path: str) -> Device:
+    def read(self, spec: "_SliceSpec", reach: Reach | None, path: str) -> Device:
+        driver = share(spec.driver)
         attributes = (raw.read(qualified(name, driver)) for name, raw in self.attributes.items())
         capacities = (raw.read(name, f"{path}.capacity") for name, raw in self.capacity.items())
         return Device(
-            id=(driver, pool, share(self.name)),
+            id=(driver, spec.pool.name, share(self.name)),
             properties=Properties(
                 driver,
                 tuple(filter(None, attributes)),
@@ -242,6 +244,7 @@ class _Device(_NodeSelection):
             binds_to_node=self.binds_to_node,
             binding_conditions=self.binding_conditions,
             binding_failure_conditions=self.binding_failure_conditions,
+            skip_node_operations=spec.skip_node_operations,
         )
 
 
@@ -257,6 +260,7 @@ class _SliceSpec(_NodeSelection):
     per_device_node_selection: bool = False
     devices: tuple[_Device, ...] = ()
     shared_counters: tuple[_Counters, ...] = ()
+    skip_node_operations: tuple[str, ...] = ()
 
 
 class ResourceSliceShape(Shape):
@@ -273,7 +277,7 @@ class ResourceSliceShape(Shape):
             generation=spec.pool.generation,
             slice_count=spec.pool.resource_slice_count,
             devices=tuple(
-                device.read(driver, spec.pool.name, reach, f"spec.devices[{i}]")
+                device.read(spec, reach, f"spec.devices[{i}]")
                 for i, device in enumerate(spec.devices)
             ),
             counter_sets={c.name: c.read("spec.sharedCounters") for c in spec.shared_counters},

@@ -14,6 +14,7 @@ WORKLOAD = "gpu"  # each of its pods has a claim of the same name
 _CONTESTED = "contested.example.com"
 _OTHER, _OTHER_COUNT = "nic.example.com", 128  # enough devices for the workers to be asked
 _TICK = 0.1
+_CONFIG = [{"opaque": {"driver": devices.DRIVER, "parameters": {"sharing": "None"}}}]
 
 
 def installation(nodes: list[Object], reserved_node: str) -> list[Object]:
@@ -31,18 +32,17 @@ def installation(nodes: list[Object], reserved_node: str) -> list[Object]:
 def _gpu_claim(name: str) -> Object:
     """Its selector is its own, so that the workers have matching to do whenever a fault comes."""
     selector = f'device.attributes["{devices.DRIVER}"].model != "{name}"'
-    return devices.claim(name, devices.request("gpu", selector))
+    return devices.claim(name, devices.request("gpu", selector), config=_CONFIG)
 
 
 def contested_claim(name: str) -> Object:
-    return devices.claim(name, devices.request(of=_CONTESTED))
+    return devices.claim(name, devices.request(of=_CONTESTED), config=_CONFIG)
 
 
 def delete_claim(api: Api, name: str) -> None:
     """Deleted first, since the scheduler may yet add its finalizer."""
     api.delete("ResourceClaim", name)
-    if api.find("ResourceClaim", name):
-        api.patch("ResourceClaim", name, {"metadata": {"finalizers": None}})
+    api.edit("ResourceClaim", name, lambda claim: claim["metadata"].pop("finalizers", None))
 
 
 @contextlib.contextmanager

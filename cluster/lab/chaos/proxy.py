@@ -26,7 +26,7 @@ Handler = Callable[[Reader, Writer], Coroutine[Any, Any, None]]
 
 _CHUNK = 1 << 16
 _BIND = re.compile(rb"POST /api/v1/namespaces/[^/]+/pods/([^/]+)/binding")
-_CLAIM_STATUS = re.compile(rb"PATCH /apis/resource\S+/resourceclaims/([^/]+)/status")
+_CLAIM_STATUS = re.compile(rb"(?:PUT|PATCH) /apis/resource\S+/resourceclaims/([^/]+)/status")
 _POD_WATCH = re.compile(rb"GET /api/v1/pods\?\S*watch=")
 _LENGTH = re.compile(rb"\r\ncontent-length: *(\d+)", re.IGNORECASE)
 _BROKEN = (OSError, EOFError, RuntimeError)  # uvloop raises the last for a closed transport

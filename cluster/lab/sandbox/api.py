@@ -6,10 +6,13 @@ any that the server knows: "Pod", "Lease", or with its version, "events.k8s.io/v
 
 import base64
 import builtins
+import contextlib
 import http.client
+import json
 import ssl
 import tempfile
 import threading
+import zlib
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -92,7 +95,7 @@ class Api:
         headers: dict[str, str] | None = None,
         **query: object,
     ) -> Any:
-        """Any call. Returns decoded JSON, or text if the answer is not JSON."""
+        """Any call. Bytes are sent as they are. Returns decoded JSON, or else text."""
         response = self._send(method, path, body, headers, query)
         if "json" in response.headers.get("Content-Type", ""):
             return decode(response.data)
@@ -164,6 +167,22 @@ class Api:
     def replace(self, obj: Object, subresource: str = "") -> Object:
         replaced: Object = self.request("PUT", self.path(*_address(obj), subresource), obj)
         return replaced
+
+    def edit(
+        self, kind: str, name: str, change: Callable[[Object], object], namespace: str = "default"
+    ) -> None:
+        """Read, change in place and replace, unless the object is gone.
+
+        For a ResourceClaim, since the server cannot patch one whose parameters `encode` has spaced.
+        """
+        while found := self.find(kind, name, namespace):
+            change(found)
+            try:
+                self.replace(found)
+                return
+            except ApiError as error:
+                if error.status not in (404, 409):
+                    raise
 
     def patch(
         self,
@@ -239,7 +258,7 @@ class Api:
             response = self._pool.urlopen(
                 method,
                 path,
-                body=None if body is None else msgspec.json.encode(body),
+                body=body if isinstance(body, bytes | None) else encode(body),
                 headers=self._headers | {"Content-Type": "application/json"} | (headers or {}),
                 timeout=urllib3.Timeout(connect=10, read=stream_for + 90),
                 preload_content=not stream_for,
@@ -270,6 +289,20 @@ class Api:
                         resource = _Resource(prefix, entry["resource"], namespaced)
                         self._resources.setdefault(kind, resource)
                         self._resources[f"{prefix}/{kind}"] = resource
+
+
+def encode(body: object) -> bytes:
+    """About half of all objects are spelt as by the official Python client, and the rest compactly.
+
+    The server keeps some fields byte for byte, so one spelling alone would hide faults. The name
+    decides, so that a failure repeats.
+    """
+    metadata = body.get("metadata") if isinstance(body, dict) else None
+    name = metadata.get("name") if isinstance(metadata, dict) else None
+    if name and zlib.crc32(str(name).encode()) % 2:
+        with contextlib.suppress(TypeError):  # it has a `msgspec.Raw`, which is spelt already
+            return json.dumps(body).encode()
+    return msgspec.json.encode(body)
 
 
 def in_parallel(call: Callable[[T], R], items: Iterable[T]) -> list[R]:

@@ -21,9 +21,9 @@ def assume(claim: ResourceClaim, choices: Sequence[Choice], node: str, index: De
         written["devices"]["config"] = config
     if term := _node_term(devices, node):
         written["nodeSelector"] = {"nodeSelectorTerms": [term]}
-    if any(device.binding_conditions for device in devices):
-        now = datetime.fromtimestamp(index.cluster.now, UTC)
-        written["allocationTimestamp"] = now.strftime("%Y-%m-%dT%H:%M:%SZ")
+    # Always: where the server keeps it, kube-scheduler cannot share an allocation that lacks it.
+    now = datetime.fromtimestamp(index.cluster.now, UTC)
+    written["allocationTimestamp"] = now.strftime("%Y-%m-%dT%H:%M:%SZ")
     return Assumed(claim, msgspec.convert(written, AllocationShape).read(), written)
 
 
@@ -32,10 +32,8 @@ def _result(choice: Choice) -> Json:
     driver, pool, name = device.id
     optional = {
         "adminAccess": request.admin_access,
-        "tolerations": [
-            {field: value for field, value in msgspec.to_builtins(toleration).items() if value}
-            for toleration in request.tolerations
-        ],
+        "tolerations": msgspec.to_builtins(list(request.tolerations)),
+        "skipNodeOperations": list(device.skip_node_operations),
         "bindingConditions": list(device.binding_conditions),
         "bindingFailureConditions": list(device.binding_failure_conditions),
         "shareID": share is not None and str(uuid.uuid4()),

@@ -2,7 +2,7 @@
 
 import pytest
 
-from cluster.lab.sandbox import objects
+from cluster.lab.sandbox import devices, objects
 from cluster.lab.sandbox.api import Api, ApiError
 from cluster.lab.sandbox.errors import InputError
 from tests.support.wipe import wipe
@@ -67,3 +67,19 @@ def test_wiping_removes_namespaces_and_objects_with_finalizers(sandbox):
     assert api.list("Pod") == api.list("Node") == []
     assert api.find("Namespace", "team") is None
     assert api.find("PriorityClass", "high") is None
+
+
+def test_objects_are_spelt_in_two_ways_and_claims_can_be_edited_in_both(api):
+    config = [{"opaque": {"driver": devices.DRIVER, "parameters": {"a": 1}}}]
+    names = [f"claim-{number}" for number in range(8)]
+    api.create_many(devices.claim(name, config=config) for name in names)
+    patchable = set()
+    for name in names:
+        api.edit("ResourceClaim", name, lambda claim: claim["metadata"].update(labels={"a": "b"}))
+        assert api.get("ResourceClaim", name)["metadata"]["labels"] == {"a": "b"}
+        try:
+            patchable.add(bool(api.patch("ResourceClaim", name, {"metadata": {"labels": None}})))
+        except ApiError as error:
+            assert "field is immutable" in error.message
+            patchable.add(False)
+    assert patchable == {True, False}

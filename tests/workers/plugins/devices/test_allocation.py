@@ -113,6 +113,18 @@ def test_taints_and_taint_rules_need_tolerations():
     assert scene.get(tolerant, name="tolerant") == "a b"
 
 
+@pytest.mark.parametrize("limit", [{}, {"tolerationSeconds": 0}, {"tolerationSeconds": 30}])
+def test_an_allocation_carries_what_the_kubelet_and_the_eviction_controller_read(limit):
+    scene = Devices(offer("n1", "a", skipNodeOperations=["NodePrepareResources"]))
+    tolerations = [{"key": "broken", "operator": "Exists", "effect": "NoExecute", **limit}]
+    scene.ask(wanting(tolerations=tolerations))
+    allocation = scene.written()["allocation"]
+    [result] = allocation["devices"]["results"]
+    assert result["tolerations"] == tolerations
+    assert result["skipNodeOperations"] == ["NodePrepareResources"]
+    assert "allocationTimestamp" in allocation
+
+
 @pytest.mark.parametrize("own_slice", [False, True])
 def test_partitions_share_their_counters(own_slice):
     counters = {"sharedCounters": [{"name": "card", "counters": {"units": {"value": 4}}}]}
