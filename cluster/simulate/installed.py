@@ -10,9 +10,9 @@ from cluster.kube.client import ApiClient
 from cluster.kube.lease import LeaseStore
 from workers import config as configuration
 from workers.engine import SchedulerConfig, default_config
-from workers.keys import Keys
-from workers.outage import describe
-from workers.redis_address import RedisAddress
+from workers.redis.address import RedisAddress
+from workers.redis.keys import Keys
+from workers.runtime.outage import describe
 
 _TIMEOUT = 3.0
 
