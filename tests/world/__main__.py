@@ -1,0 +1,42 @@
+"""Play many seeded stories: python -m tests.world --seeds N [--first S]"""
+
+import argparse
+import sys
+import traceback
+from collections import defaultdict
+
+from tests.world.judge import Fault
+from tests.world.stories import Story
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m tests.world", description=__doc__)
+    parser.add_argument("--seeds", type=int, default=1000, help="how many stories to play")
+    parser.add_argument("--first", type=int, default=0, help="the first story's seed")
+    options = parser.parse_args()
+
+    failures, evictions = defaultdict(list), 0
+    for seed in range(options.first, options.first + options.seeds):
+        story = Story(seed)
+        try:
+            story.play()
+        except Fault as fault:
+            failures[fault.kind].append((len(story.world.story), seed, story, str(fault)))
+        except Exception as error:
+            found = (len(story.world.story), seed, story, traceback.format_exc(-4))
+            failures[type(error).__name__].append(found)
+        evictions += len(story.world.evicted)
+
+    for found in failures.values():
+        found.sort(key=lambda each: each[:2])
+        _, seed, story, what = found[0]
+        print(f"Seed {seed}", *story.world.story, f"{story.world.api.now:6g} s  {what}\n", sep="\n")
+    for kind, found in failures.items():
+        print(f"{kind}: {len(found)}, the shortest first:", *(each[1] for each in found[:12]))
+    clean = options.seeds - sum(map(len, failures.values()))
+    print(f"{clean} of {options.seeds} stories were clean. Berth evicted {evictions} pods.")
+    return 1 if failures else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

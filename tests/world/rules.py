@@ -1,0 +1,218 @@
+"""Quotas, and who may be evicted for whom.
+
+Most questions have two answers. `surely` asks what Berth must do, and counts every doubt against
+the unit. Without it they ask what Berth may do. Between the two, Berth is free.
+"""
+
+from itertools import combinations
+
+from tests.world.fit import Room, choices
+from tests.world.objects import CRITICAL
+from tests.world.view import total
+
+GUARANTEED, BORROWER, UNGOVERNED = "guaranteed", "borrower", "ungoverned"
+
+
+class Quotas:
+    """The quotas' sums, if the pods in `gone` had left and those in `held` had started."""
+
+    def __init__(self, view, gone=(), held=()):
+        self.terms = view.quotas
+        pods = [pod for pod in view.bound if pod not in gone] + list(held)
+        self.used = {team: total(p for p in pods if p.namespace == team) for team in self.terms}
+
+    def standing(self, team, asks):
+        if team not in self.terms:
+            return UNGOVERNED
+        if asks.keys() & self.terms[team]["min"].keys():
+            return BORROWER if self.over_min(team, asks) else GUARANTEED
+        lent = any(asks.keys() & terms["min"].keys() for terms in self.terms.values())
+        return BORROWER if lent else UNGOVERNED
+
+    def over_min(self, team, asks):
+        least, used = self.terms[team]["min"], self.used[team]
+        return {r for r in asks.keys() & least.keys() if used[r] + asks[r] > least[r]}
+
+    def problem(self, team, asks, surely=False):
+        if team not in self.terms:
+            return None
+        for resource, most in self.terms[team]["max"].items():
+            if resource in asks and self.used[team][resource] + asks[resource] > most:
+                return f"{team} would pass its max of {resource}"
+        capped = self.over_min(team, asks)
+        if capped and surely:
+            capped = asks.keys() & self.terms[team]["min"].keys()
+        for resource in capped:
+            pool = [each for each, terms in self.terms.items() if resource in terms["min"]]
+            spare = sum(self.terms[t]["min"][resource] - self.used[t][resource] for t in pool)
+            if asks[resource] > spare:
+                return f"{team} has no {resource} to borrow"
+        return None
+
+    def uncovered(self, team, asks, short):
+        """Whether a unit is outside its team's min: if anything is `short`, in one of those."""
+        if self.standing(team, asks) == GUARANTEED:
+            return False
+        if short is None:
+            return True
+        if asks.keys() & self.terms[team]["min"].keys():
+            return bool(self.over_min(team, asks) & short)
+        lent = {resource for terms in self.terms.values() for resource in terms["min"]}
+        return bool(asks.keys() & lent & short)
+
+
+def standing(view, unit, pods, surely, gone=()):
+    """Asked `surely`, a unit is guaranteed less often."""
+    if surely:
+        quotas = Quotas(view, gone, view.others_holds(unit))
+    else:
+        quotas = Quotas(view, view.leaving | set(gone))
+    return quotas.standing(unit.namespace, total(pods))
+
+
+def binding_holds(view, unit):
+    """The holds that may stand in the unit's way."""
+    return {
+        pod: node
+        for pod, node in view.others_holds(unit).items()
+        if view.priority(pod) >= unit.priority or pod.namespace in view.quotas
+    }
+
+
+def obstacle(view, unit, placement, gone, surely):
+    """Why the unit could not start like this once the pods in `gone` had left, or None."""
+    quotas = Quotas(view, gone, view.others_holds(unit) if surely else ())
+    return quotas.problem(unit.namespace, total(placement), surely) or Room(
+        view, gone, binding_holds(view, unit) if surely else ()
+    ).problem(placement)
+
+
+def free_placements(view, unit):
+    """The ways in which the unit could surely start now."""
+    quotas = Quotas(view, held=view.others_holds(unit))
+    room = Room(view, held=binding_holds(view, unit))
+    for pods in choices(unit):
+        if not quotas.problem(unit.namespace, total(pods), surely=True):
+            yield from room.placements(pods)
+
+
+# Victims
+
+
+def broken_gangs(view, victims):
+    gangs = dict.fromkeys(view.gangs[pod.group] for pod in victims if pod.group)
+    return [gang for gang in gangs if gang.need([p for p in gang.bound if p not in victims])]
+
+
+def protection(view, unit, placement, victims, surely):
+    """Why these victims, none of which is leaving, may not go for the unit, or None."""
+    if not unit.preempts:
+        return "the unit's preemptionPolicy is Never"
+    for gang in broken_gangs(view, victims):
+        if left := [pod for pod in gang.bound if pod not in victims]:
+            return f"{left} are left of a broken gang"
+    if unit.gang and set(unit.gang.bound) & set(victims):
+        return "they are of its own gang"
+    own = [pod for pod in victims if pod.namespace == unit.namespace]
+    guaranteed = standing(view, unit, placement, surely, own) == GUARANTEED
+    reclaims = standing(view, unit, placement, surely, () if surely else own) == GUARANTEED
+    for team in sorted({pod.namespace for pod in victims}):
+        pods = [pod for pod in victims if pod.namespace == team]
+        if team != unit.namespace and {team, unit.namespace} <= view.quotas.keys():
+            if not reclaims:
+                return f"only a guaranteed unit takes {pods} from another quota"
+            if not _borrowed(view, pods, _shortages(view, unit, placement, surely), surely):
+                return f"{team} does not borrow what is short with all of {pods}"
+        elif higher := [pod for pod in pods if view.priority(pod) >= unit.priority]:
+            return f"{higher} have no lower priority"
+        elif team in view.quotas:
+            exempt = guaranteed if team == unit.namespace else unit.priority >= CRITICAL
+            if not exempt and not _borrowed(view, pods, None, surely):
+                return f"the min of {team} covers some of {pods}"
+    return None
+
+
+def _shortages(view, unit, placement, surely):
+    room = Room(view, view.leaving) if surely else Room(view, held=view.others_holds(unit))
+    return {node: room.short(placement, node) for node in placement.values()}
+
+
+def _borrowed(view, victims, shortages, surely):
+    """Whether the victims, all of one team, are outside its min."""
+    team, broken = victims[0].namespace, broken_gangs(view, victims)
+    held = () if surely else view.holds
+
+    def uncovered(pods, gone):
+        whole = next((gang.bound for gang in broken if pods[0] in gang.bound), pods)
+        short = shortages and {r for pod in whole for r in shortages.get(pod.node, ())}
+        return Quotas(view, gone, held).uncovered(team, total(pods), short)
+
+    def cores(gang):
+        size = max(1, min(len(gang.bound), gang.need([])))
+        return map(list, combinations(gang.bound, size))
+
+    singles = [[pod] for pod in victims if not any(pod in gang.bound for gang in broken)]
+    if surely:  # no victim's replacement is guaranteed, even once all have gone
+        elastic = [gang for gang in broken if len(gang.bound) != gang.minimum]
+        units = singles + [core for gang in broken for core in cores(gang)]
+        units += [[pod] for gang in elastic for pod in gang.bound]
+        return all(uncovered(pods, view.leaving | set(victims)) for pods in units)
+
+    # In some order, each goes while the team is above its min. Giving one back only helps those
+    # that went before it, so it is enough to give back whichever could have been the last.
+    gone = view.leaving | set(victims)
+    waiting = [[pods] for pods in singles] + [list(cores(gang)) for gang in broken]
+    while waiting:
+        last = next((w for w in waiting if any(uncovered(pods, gone) for pods in w)), None)
+        if last is None:
+            return False
+        waiting.remove(last)
+        gone -= {pod for pods in last for pod in pods}
+    return True
+
+
+def plans(view, unit, allowed=lambda pod: True):
+    """The placements, each with its victims, by which the unit could surely make room."""
+    candidates = [
+        pod for pod in view.bound if not pod.leaving and allowed(pod) and _might_go(view, unit, pod)
+    ]
+    if not (candidates and unit.preempts):
+        return
+    emptied = Room(view, candidates, binding_holds(view, unit))
+    quotas = Quotas(view, candidates, view.others_holds(unit))
+    for pods in choices(unit):
+        if quotas.problem(unit.namespace, total(pods), surely=True):
+            continue
+        for placement in emptied.placements(pods):
+            for victims in _victim_sets(view, unit, placement, candidates):
+                if not (
+                    obstacle(view, unit, placement, victims, surely=True)
+                    or protection(view, unit, placement, victims, surely=True)
+                ):
+                    yield placement, victims
+
+
+def _might_go(view, unit, pod):
+    if unit.gang and pod in unit.gang.bound:
+        return False
+    if pod.namespace != unit.namespace and {pod.namespace, unit.namespace} <= view.quotas.keys():
+        quotas = Quotas(view, view.leaving | {pod})
+        return quotas.uncovered(pod.namespace, pod.asks, None) and any(
+            standing(view, unit, pods, surely=True) == GUARANTEED for pods in choices(unit)
+        )
+    return view.priority(pod) < unit.priority
+
+
+def _victim_sets(view, unit, placement, candidates, at_most=4):
+    """Pods on the members' nodes or in their quota, with the rest of each gang that they break."""
+    near = [
+        pod
+        for pod in candidates
+        if pod.node in placement.values() or pod.namespace == unit.namespace in view.quotas
+    ]
+    for size in range(1, at_most + 1):
+        for pods in combinations(near, size):
+            rest = [pod for gang in broken_gangs(view, pods) for pod in gang.bound]
+            victims = list(dict.fromkeys([*pods, *rest]))
+            if all(pod in candidates for pod in victims):
+                yield victims

@@ -1,0 +1,193 @@
+"""Seeded stories: a small cluster, a few dozen things that happen to it, and then a long quiet."""
+
+import random
+
+from cluster.lab.sandbox.objects import priority_class
+from tests.reference.objects import ZONE, dig, name, terminating
+from tests.world import objects
+from tests.world.judge import SMALL_CLUSTER
+from tests.world.objects import CRITICAL, NEVER, RACK, Job, Role, amounts
+from tests.world.world import World
+
+FEATURES = (
+    "gangs", "elastic", "roles", "topology", "affinity", "quotas", "cpu quotas", "priorities",
+    "budgets", "disks", "cards", "stuck victims", "nodes", "failovers",
+)  # fmt: skip
+_PRIORITIES = (0, 10, 20)
+_TEAMS = ("a", "b", "c")
+_QUIET = 1500  # long enough for a dead node's pods to be deleted, and for a turn at keeping room
+
+
+class Story:
+    """Each has only some of the features, so that failures come small as well as rich."""
+
+    def __init__(self, seed):
+        self.dice = dice = random.Random(seed)
+        richness = dice.choice((0.3, 0.5, 0.8))
+        often = {"gangs": 0.8, "priorities": 0.8, "quotas": 0.6}
+        self.features = {each for each in FEATURES if dice.random() < often.get(each, richness)}
+        classes = [priority_class(f"p{value}", value) for value in _PRIORITIES]
+        classes.append(priority_class("polite", 20, preemptionPolicy="Never"))
+        self.world = World(*classes, batch_size=dice.choice((1, 3, 64)))
+        self._nodes = self._jobs = 0
+
+    def play(self):
+        dice, world = self.dice, self.world
+        for _ in range(dice.randint(1, 5)):
+            self._add_node()
+        if "quotas" in self.features:
+            for team in _TEAMS[: dice.randint(2, 3)]:
+                self._set_quota(team)
+        if dice.random() < 0.7:  # evictions need a full cluster
+            for _ in range(self._nodes + 2):
+                self._submit(modest=True)
+                world.run(dice.choice((1, 11)))
+        steps = {self._submit: 12, self._finish: 2, self._cancel: 1, self._delete_pod: 1.5}
+        if "quotas" in self.features:
+            steps[self._edit_quota] = 1
+        if "nodes" in self.features:
+            steps |= {self._add_node: 1, self._lose_node: 1.5}
+        if "failovers" in self.features:
+            steps[self._fail_over] = 3
+        for _ in range(dice.randint(5, 20)):
+            dice.choices(list(steps), list(steps.values()))[0]()
+            if dice.random() < 0.85:
+                world.run(dice.choice((0, 1, 1, 3, 12, 12, 40, 320)))
+        world.run(_QUIET)
+
+    def _has(self, feature, chance):
+        return feature in self.features and self.dice.random() < chance
+
+    # Steps
+
+    def _add_node(self):
+        dice, world = self.dice, self.world
+        if len(world.api.all("Node")) >= SMALL_CLUSTER:
+            return
+        node, rack = f"n{self._nodes}", dice.randrange(3)
+        self._nodes += 1
+        sizes = {"gpu": dice.choice((2, 4, 4, 8)), "cpu": dice.choice((4, 8, 16))}
+        label = None if self._has("topology", 0.1) else f"r{rack}"
+        world.add(objects.node(node, zone=f"z{rack // 2}", rack=label, **sizes))
+        if self._has("cards", 0.8):
+            world.add(objects.cards(node, dice.choice((2, 4))))
+        if self._has("disks", 0.8):
+            world.add(*(objects.disk(node, number) for number in range(dice.randint(1, 3))))
+
+    def _lose_node(self):
+        if nodes := self.world.api.all("Node"):
+            node = self.dice.choice(nodes)
+            gone = dig(node, "spec.taints") or self.dice.random() < 0.3
+            (self.world.remove_node if gone else self.world.kill_node)(name(node))
+
+    def _set_quota(self, team):
+        dice = self.dice
+        gpus = dice.choice((0, 2, 2, 4, 4, 6, 8))
+        least = amounts(gpu=gpus)
+        if self._has("cpu quotas", 0.5):
+            least = amounts(dice.choice((2, 4, 8)), dice.choice((gpus, gpus, None)))
+        most = gpus + dice.choice((0, 2, 4)) if dice.random() < 0.4 else None
+        self.world.add(objects.quota(team, least, most))
+
+    def _edit_quota(self):
+        self._set_quota(self.dice.choice(_TEAMS))
+
+    def _fail_over(self):
+        self.world.fail_over(self.dice.choice((None, None, 0, 1, 1, 2)))
+
+    def _some_job(self):
+        jobs = list(self.world.controllers.jobs.values())
+        return self.dice.choice(jobs) if jobs else None
+
+    def _cancel(self):
+        if job := self._some_job():
+            self.world.cancel(job.name)
+
+    def _delete_pod(self):
+        if pods := self.world.api.all("Pod"):
+            self.world.delete_pod(name(self.dice.choice(pods)), replace=self.dice.random() < 0.6)
+
+    def _finish(self):
+        """One pod of a Job, or all of them. Then it may run again."""
+        world, job = self.world, self._some_job()
+        pods = world.controllers.pods(job.name) if job and job.owner == "Job" else []
+        running = [name(pod) for pod in pods if dig(pod, "spec.nodeName") and not terminating(pod)]
+        if running and not job.owner_per_role and self.dice.random() < 0.4:
+            world.finish(self.dice.choice(running))
+        elif running and len(running) == len(pods):
+            world.finish(*running)
+            if self.dice.random() < 0.6:
+                world.run(self.dice.choice((2, 30))).add(job)
+
+    def _submit(self, modest=False):
+        dice = self.dice
+        self._jobs += 1
+        team = dice.choice((*_TEAMS, "a", "b", "free")) if "quotas" in self.features else "free"
+        job = Job(f"j{self._jobs}", [self._role()], team, grace=dice.choice((0, 2, 5, 30)))
+        job.owner = dice.choice(("Job", "Job", "Job", "ReplicaSet", "StatefulSet", ""))
+        job.preempts = not self._has("priorities", 0.07)
+        if self._has("stuck victims", 0.2):
+            job.grace = dice.choice((400, NEVER))
+        if self._has("budgets", 0.4):
+            job.budget = dice.choice((0, 1))
+        if self._has("gangs", 0.5):
+            self._make_a_gang(job)
+        elif team == "free" and self._has("priorities", 0.08):
+            job.roles[0].priority = CRITICAL
+        if modest:
+            job.group_class = job.group_class and "p0"
+            for role in job.roles:
+                role.priority, role.gpu = min(role.priority, dice.choice((0, 10))), role.gpu or 1
+        self.world.add(job)
+
+    def _role(self):
+        dice = self.dice
+        role = Role(count=dice.choice((1, 1, 2, 2, 3)), gpu=dice.choice((0, 1, 1, 2, 2, 4)))
+        role.cpu = dice.choice((1, 1, 1, 2, 4))
+        role.priority = dice.choice(_PRIORITIES) if "priorities" in self.features else 0
+        role.zone = dice.choice(("z0", "z1")) if self._has("affinity", 0.15) else ""
+        role.apart = self._has("affinity", 0.2)
+        role.disk = self._has("disks", 0.25)
+        if self._has("cards", 0.25):
+            role.cards = dice.choice((1, 1, 2))
+            role.allocated_on = f"lost{self._jobs}" if dice.random() < 0.3 else ""
+        return role
+
+    def _make_a_gang(self, job):
+        dice, [workers] = self.dice, job.roles
+        workers.name, workers.count = "w", dice.randint(2, 4)
+        job.volcano = dice.random() < 0.5
+        if self._has("roles", 0.5):
+            head = self._role()
+            head.name, head.count = "h", dice.randint(1, min(2, 5 - workers.count))
+            head.priority = dice.choice((head.priority, workers.priority))
+            head.allocated_on = ""
+            job.roles.insert(dice.randrange(2), head)
+            job.owner_per_role = dice.random() < 0.5
+            workers.near = "h" if self._has("affinity", 0.4) else ""
+        if not workers.near and self._has("affinity", 0.25):
+            for role in job.roles:
+                role.near = "all"
+        job.minimum = size = sum(role.count for role in job.roles)
+        if self._has("elastic", 0.5):
+            job.minimum = dice.randint(1, size - 1)
+        if job.volcano:
+            self._add_volcanos_fields(job)
+        if self._has("topology", 0.5):
+            label = dice.choice((RACK, RACK, ZONE))
+            for role in job.roles:
+                setattr(role, dice.choice(("required", "required", "preferred")), label)
+            job.tied = dice.random() < 0.3
+        if dice.random() < 0.4:  # as operators do; it asks for no more than any minimum would
+            pods = [role for role in job.roles for _ in range(role.count)]
+            cpus, gpus = sorted(r.cpu for r in pods), sorted(r.gpu for r in pods)
+            job.min_resources = amounts(sum(cpus[: job.minimum]), sum(gpus[: job.minimum]) or None)
+
+    def _add_volcanos_fields(self, job):
+        if self._has("priorities", 0.5):
+            job.group_class = self.dice.choice(("p0", "p10", "p10", "p20", "p20", "polite"))
+        if self._has("roles", 0.6):
+            left = job.minimum
+            for role in job.roles:
+                role.minimum = self.dice.randint(0, min(left, role.count))
+                left -= role.minimum

@@ -1,0 +1,166 @@
+"""The cluster at one moment, read afresh from the API objects: its pods, gangs and units."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from tests.reference import resources
+from tests.reference.objects import annotations, dig, key, labels, name, namespace, terminating
+from tests.world import objects
+
+
+class Pod:
+    """The facts of one version of a pod."""
+
+    def __init__(self, obj):
+        spec, notes = obj["spec"], annotations(obj)
+        self.obj, self.uid = obj, obj["metadata"]["uid"]
+        self.key, self.name, self.namespace = key(obj), name(obj), namespace(obj)
+        self.labels, self.leaving = labels(obj), terminating(obj)
+        self.node = spec.get("nodeName", "")
+        self.nominated = dig(obj, "status.nominatedNodeName", "")
+        self.priority = spec.get("priority", 0)
+        self.asks = {resource: n for resource, n in resources.requests(obj).items() if n}
+        self.owner = next(iter(dig(obj, "metadata.ownerReferences", [])), {})
+        self.task = notes.get(objects.TASK, "")
+        self.group = None
+        if group := self.labels.get(objects.GROUP_LABEL):
+            self.group = "PodGroup", group, self.namespace
+        elif group := notes.get(objects.GROUP_ANNOTATION):
+            self.group = "VolcanoPodGroup", group, self.namespace
+        self.topology = notes.get(objects.REQUIRED_TOPOLOGY)
+        self.pod_set = (
+            self.group,
+            notes.get(objects.SET_GROUP) or (self.owner.get("uid"), self.task),
+        )
+        self.claim = next((c["resourceClaimName"] for c in spec.get("resourceClaims", [])), None)
+        self.disk = next((v["persistentVolumeClaim"] for v in spec.get("volumes", [])), None)
+
+    def __repr__(self):
+        return self.name
+
+
+def total(pods):
+    found = Counter()
+    for pod in pods:
+        for resource, amount in pod.asks.items():
+            found[resource] += amount
+    return found
+
+
+@dataclass(eq=False)
+class Gang:
+    group: dict
+    priority_class: dict | None
+    bound: list = field(default_factory=list)  # none of these is leaving
+    pending: list = field(default_factory=list)
+    succeeded: list = field(default_factory=list)  # in this run
+
+    @property
+    def minimum(self):
+        return self.group["spec"]["minMember"]
+
+    @property
+    def priority(self):
+        if self.priority_class:
+            return self.priority_class["value"]
+        return min(pod.priority for pod in self.bound + self.pending)
+
+    def need(self, running):
+        """How many more members it needs, if these run."""
+        started = running + self.succeeded
+        tasks = Counter(self.group["spec"].get("minTaskMember", {}))
+        lacking = tasks - Counter(pod.task for pod in started)
+        return max(self.minimum - len(started), lacking.total())
+
+
+@dataclass(eq=False)
+class Unit:
+    pods: list
+    need: int
+    priority: int
+    gang: Gang | None
+
+    @property
+    def namespace(self):
+        return self.pods[0].namespace
+
+    @property
+    def is_minimum(self):
+        return bool(self.gang and self.gang.need(self.gang.bound))
+
+    @property
+    def preempts(self):
+        policies = [pod.obj["spec"].get("preemptionPolicy") for pod in self.pods]
+        if self.gang and self.gang.priority_class:
+            policies.append(self.gang.priority_class.get("preemptionPolicy"))
+        return "Never" not in policies
+
+    def __repr__(self):
+        return "+".join(pod.name for pod in self.pods)
+
+
+class View:
+    """`holds` gives a node by pod UID. `known` keeps pods' facts from one view to the next."""
+
+    def __init__(self, api, holds, known):
+        self.api, self._known = api, known
+        self.nodes = {name(node): node for node in api.all("Node")}
+        self.pods = {key(obj): self._read(obj) for obj in api.all("Pod")}
+        self.bound = [pod for pod in self.pods.values() if pod.node]
+        self.pending = [pod for pod in self.pods.values() if not pod.node]
+        self.leaving = {pod for pod in self.bound if pod.leaving}
+        self.holds = {pod: holds[pod.uid] for pod in self.pending if pod.uid in holds}
+        self.quotas = {
+            namespace(quota): {
+                bound: dict(resources.whole_units(resources.amounts(quota["spec"].get(bound, {}))))
+                for bound in ("min", "max")
+            }
+            for quota in api.all("ElasticQuota")
+        }
+
+    def _read(self, obj):
+        version = obj["metadata"]["resourceVersion"]
+        if version not in self._known:
+            self._known[version] = Pod(obj)
+        return self._known[version]
+
+    @cached_property
+    def room(self):
+        return {name: resources.allocatable(node) for name, node in self.nodes.items()}
+
+    @cached_property
+    def gangs(self):
+        gangs = {}
+        for pod in self.pods.values():
+            if pod.group and not pod.leaving:
+                if pod.group not in gangs:
+                    group = self.api.get(*pod.group)
+                    named = self.api.get("PriorityClass", dig(group, "spec.priorityClassName"))
+                    gangs[pod.group] = Gang(group, named)
+                (gangs[pod.group].bound if pod.node else gangs[pod.group].pending).append(pod)
+        for pod in map(self._read, self.api.all("SucceededPod")):
+            gang = gangs.get(pod.group)
+            if gang and pod.owner and pod.owner in [p.owner for p in gang.bound + gang.pending]:
+                gang.succeeded.append(pod)
+        return gangs
+
+    def priority(self, pod):
+        gang = self.gangs.get(pod.group)
+        return gang.priority if gang else pod.priority
+
+    @cached_property
+    def units(self):
+        """By pod. A pod of a gang that has too few members is in none."""
+        units = {}
+        for pod in self.pending:
+            gang = self.gangs.get(pod.group)
+            if not (gang and gang.need(gang.bound)):
+                units[pod] = Unit([pod], 1, self.priority(pod), gang)
+            elif pod not in units and not gang.need(gang.bound + gang.pending):
+                unit = Unit(gang.pending, gang.need(gang.bound), gang.priority, gang)
+                units |= dict.fromkeys(gang.pending, unit)
+        return units
+
+    def others_holds(self, unit):
+        return {pod: node for pod, node in self.holds.items() if pod not in unit.pods}

@@ -1,0 +1,222 @@
+"""A cluster in virtual time, with Berth as its scheduler and a judge of all that Berth does."""
+
+import heapq
+from contextlib import contextmanager
+from itertools import count
+
+from tests.reference.objects import dig, key, labels, name, terminating
+from tests.world import objects
+from tests.world.api import Api
+from tests.world.controllers import Controllers
+from tests.world.driver import Leader
+from tests.world.judge import Fault, Judge
+from workers.engine import default_config
+
+_CYCLES_AT_MOST = 300  # in one instant
+_PREEMPTED = {"type": "DisruptionTarget", "status": "True", "reason": "PreemptionByScheduler"}
+
+
+class World:
+    """Whatever is done to it takes effect at the next `run`, which raises `Fault`."""
+
+    def __init__(self, *things, config=None, **leader_options):
+        self.api = Api()
+        self.story = []
+        self.evicted = []  # the victims' names
+        self.refusals = {}  # by pod name, the latest reason and message
+        self.dead = False
+        self._events, self._order = [], count()
+        self._config, self._leader_options = config or default_config(), leader_options
+        self._lease = []  # plans: the members' nodes by UID, and the victims
+        self._deletions_left = objects.NEVER
+        self.controllers = Controllers(self.api, self.later)
+        self.judge = Judge(self.api)
+        self.leader = Leader(self.api, self._config, self, **leader_options)
+        self.api.watchers.append(lambda *event: self.leader.inbox.append(event))
+        self.add(*objects.classes(), *things)
+
+    # What happens to it
+
+    def add(self, *things):
+        """API objects, which replace those of the same name, and jobs."""
+        self.judge.disturbed()
+        for thing in things:
+            if isinstance(thing, objects.Job):
+                self._tell(f"submit {thing}")
+                self.controllers.submit(thing)
+                continue
+            if summary := _summary(thing):
+                self._tell(f"{thing['kind']} {key(thing)}: {summary}")
+            if old := self.api.objects[thing["kind"]].get(key(thing)):
+                self.api.patch(old, {"spec": None})
+                self.api.patch(old, thing)
+            else:
+                self.api.create(thing)
+        return self
+
+    def cancel(self, job):
+        with self._step(f"cancel {job}"):
+            self.controllers.cancel(job)
+
+    def finish(self, *pods):
+        with self._step(f"{', '.join(pods)} succeed"):
+            for pod in pods:
+                self.controllers.succeed(self.pod(pod))
+
+    def delete_pod(self, pod, replace=True):
+        with self._step(f"delete {pod}{'' if replace else ' for good'}"):
+            self.controllers.delete(self.pod(pod), replace)
+
+    def kill_node(self, node):
+        with self._step(f"{node} dies"):
+            self.controllers.kill_node(self.api.get("Node", node))
+
+    def remove_node(self, node):
+        with self._step(f"{node} is removed"):
+            self.controllers.remove_node(self.api.get("Node", node))
+
+    def fail_over(self, after_deletions=None):
+        """Now, or once the leader has deleted so many more victims and is about to delete one."""
+        if after_deletions is not None:
+            self._deletions_left = after_deletions
+            return
+        self._tell("a new leader takes over")
+        self.dead, self._deletions_left = False, objects.NEVER
+        self.judge.new_leader()
+        plans = [(nodes, list(filter(None, map(self.api.latest, v)))) for nodes, v in self._lease]
+        self._lease = [(nodes, victims) for nodes, victims in plans if victims]
+        for _, victims in self._lease:
+            self._evict(victims)
+        resumed = [(nodes, [_uid(v) for v in victims]) for nodes, victims in self._lease]
+        self.leader = Leader(self.api, self._config, self, resumed, **self._leader_options)
+
+    @contextmanager
+    def _step(self, what):
+        self._tell(what)
+        self.judge.disturbed()
+        yield
+
+    # Time
+
+    def later(self, delay, action):
+        heapq.heappush(self._events, (self.api.now + delay, next(self._order), action))
+
+    def run(self, seconds=60):
+        end = self.api.now + seconds
+        try:
+            self._settle()
+            while self.api.now < end:
+                next_event = self._events[0][0] if self._events else end
+                self.api.now = min(end, next_event, self.leader.next_timer())
+                self._settle()
+        except Fault as fault:
+            fault.add_note("\n".join(self.story))
+            raise
+        return self
+
+    def _settle(self):
+        for _ in range(_CYCLES_AT_MOST):
+            while self._events and self._events[0][0] <= self.api.now:
+                heapq.heappop(self._events)[-1]()
+            self.judge.holds_are(self.leader.holds)
+            if not self.leader.cycle():
+                self.judge.at_rest(self.leader)
+                return
+            if self.dead:
+                self.fail_over()
+        raise Fault("busy", "the scheduler never comes to rest")
+
+    # The leader's writes. Each is judged before it lands.
+
+    def bind(self, nodes, writes):
+        self._tell(f"  bind {_pairs(nodes)}")
+        self.judge.binding(nodes)
+        for write in writes:
+            self.write(*write)
+        self._close_plans(nodes)
+        status = {"phase": "Running", "startTime": self.api.timestamp(), "nominatedNodeName": None}
+        for pod, node in nodes.items():
+            self.write("Pod", pod, {"spec": {"nodeName": node}, "status": status})
+
+    def refuse(self, pod, reason, message):
+        self.refusals[pod.partition("/")[2]] = reason, message
+
+    def nominate(self, nodes, victims, displaced):
+        pods = self.api.objects["Pod"]
+        changes = dict.fromkeys(sorted(displaced), "") | nodes
+        changes = {
+            pod: node
+            for pod, node in changes.items()
+            if pod in pods and node != dig(pods[pod], "status.nominatedNodeName", "")
+        }
+        nominees = {pod: node for pod, node in nodes.items() if node}
+        victims = [pods[victim] for victim in sorted(victims) if victim in pods]
+        if victims:
+            named = (name(v) + " (leaving)" * terminating(v) for v in victims)
+            self._tell(f"  evict {', '.join(named)} for {_pairs(nominees)}")
+        if news := {pod: n or "none" for pod, n in changes.items() if not (victims and n)}:
+            self._tell(f"  nominate {_pairs(news)}")
+        if victims:
+            self.judge.evicting(nominees, [key(victim) for victim in victims])
+        self._close_plans(changes)
+        for pod, node in changes.items():
+            self.write("Pod", pod, {"status": {"nominatedNodeName": node or None}})
+        if victims:
+            self._lease.append(({_uid(pods[pod]): n for pod, n in nominees.items()}, victims))
+            self._evict(victims)
+
+    def write(self, kind, obj_key, patch):
+        if obj := self.api.objects[kind].get(obj_key):
+            self.api.patch(obj, patch)
+
+    def _evict(self, victims):
+        for victim in (each for each in victims if not terminating(each)):
+            if self._deletions_left <= 0:
+                self._tell(f"  the leader dies before it deletes {name(victim)}")
+                self.dead = True
+                return
+            self._deletions_left -= 1
+            self.evicted.append(name(victim))
+            self.controllers.delete(
+                self.api.patch(victim, {"status": {"conditions": [_PREEMPTED]}})
+            )
+
+    def _close_plans(self, pods):
+        uids = {_uid(self.api.objects["Pod"][pod]) for pod in pods}
+        self._lease = [plan for plan in self._lease if uids.isdisjoint(plan[0])]
+
+    def _tell(self, what):
+        self.story.append(f"{self.api.now:6g} s  {what}")
+
+    # What a test may ask
+
+    def pod(self, pod_name):
+        [pod] = [pod for pod in self.api.all("Pod") if name(pod) == pod_name]
+        return pod
+
+    def running(self, job, role=None):
+        """The nodes of the job's pods that are bound and not leaving."""
+        pods = [p for p in self.controllers.pods(job) if role in (None, labels(p)["role"])]
+        return sorted(filter(None, (dig(p, "spec.nodeName") for p in pods if not terminating(p))))
+
+
+def _uid(obj):
+    return obj["metadata"]["uid"]
+
+
+def _pairs(nodes):
+    return ", ".join(f"{pod.partition('/')[2]} -> {node}" for pod, node in nodes.items())
+
+
+def _summary(thing):
+    match thing["kind"]:
+        case "Node":
+            room, where = thing["status"]["allocatable"], list(labels(thing).values())[1:]
+            return f"{room.get(objects.GPU, 0)} gpu, {room['cpu']} cpu, {' '.join(where)}"
+        case "ElasticQuota":
+            return str(thing["spec"]).replace(objects.GPU, "gpu").replace("'", "")
+        case "ResourceSlice":
+            return f"{len(thing['spec']['devices'])} cards"
+        case "PersistentVolume":
+            return "free"
+    return ""
