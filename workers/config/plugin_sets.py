@@ -36,6 +36,7 @@ _GROUP_POINTS = ("placementGenerate", "placementScore", "podGroupPostFilter")
 # The part of a `Plugin` that each point enables. A group takes the place of upstream's permit.
 _PARTS = {
     "preEnqueue": "pre_enqueue",
+    "queueSort": "queue_sort",
     "permit": "group",
     "filter": "filter",
     "score": "score",
@@ -45,7 +46,7 @@ _PARTS = {
 }
 # The points that upstream's plugins extend and Berth's do not.
 _OTHER_POINTS = {
-    "PrioritySort": ("queueSort",),
+    "Coscheduling": ("queueSort",),  # a gang is one item of the queue in any order
     "TaintToleration": ("preScore",),
     "NodeAffinity": ("preFilter", "preScore"),
     "NodePorts": ("preFilter",),
@@ -119,6 +120,8 @@ def resolve(plugins: dict[str, PluginSet], path: FieldPath, warn: Warn) -> Profi
 
     everywhere = _multi_point(plugins.get(_MULTI_POINT, PluginSet()))
     at = {point: _expand(point, plugins.get(point, PluginSet()), everywhere) for point in _POINTS}
+    if "CapacityScheduling" not in at["filter"]:  # quotas that are not enforced order nothing
+        at["queueSort"].pop("CapacityScheduling", None)
     _check_together(at, path, warn)
 
     def ours(point: str) -> tuple[str, ...]:
@@ -126,6 +129,7 @@ def resolve(plugins: dict[str, PluginSet], path: FieldPath, warn: Warn) -> Profi
 
     return Profile(
         pre_enqueue=tuple(dict.fromkeys(("SchedulingGates", *ours("preEnqueue")))),
+        queue_sort=ours("queueSort"),
         groups=ours("permit"),
         filters=ours("filter"),
         scores={name: at["score"][name] for name in ours("score")},
@@ -207,7 +211,7 @@ def _check_disabled(point: str, entries: tuple[Entry, ...], path: FieldPath, war
 
 def _check_together(at: dict[str, dict[str, int]], path: FieldPath, warn: Warn) -> None:
     for point, needed in (("queueSort", "PrioritySort"), ("bind", "DefaultBinder")):
-        if needed not in at[point]:
+        if not at[point]:
             raise FieldError((*path, point), f"{needed} must stay enabled: there is no other")
     for point in ("reserve", "preBind"):
         if "VolumeBinding" in at["filter"] and "VolumeBinding" not in at[point]:

@@ -121,6 +121,10 @@ class Engine:
                 key = group.name
         return Unit(key, pod.namespace, *rank)
 
+    def in_queue_order(self, units: Iterable[tuple[Unit, Collection[Pod]]]) -> Iterator[Unit]:
+        """Units, each given with its pods, as activeQ would hand them out. It is lazy."""
+        return self.state.queue_order.sort(units)
+
     def regated(self, keep_going: Callable[[], bool] = _always) -> list[Pod]:
         """The pods whose gate has changed or gone, because other objects have changed."""
         return self.state.gates.changed(keep_going)

@@ -18,6 +18,7 @@ from workers.framework.points import (
 )
 from workers.framework.profile import Profile
 from workers.framework.queries import RuleStep
+from workers.framework.queue_sort import QueueSort
 from workers.framework.registry import registry
 
 
@@ -27,6 +28,7 @@ class Pipeline:
         self.profile = profile
         self._made = made
         self.pre_enqueue: list[Step[PreEnqueue]] = []
+        self.queue_sort: list[Step[QueueSort]] = []
         self.groups: list[Step[Group]] = []
         self.filters: list[RuleStep] = []
         self.weights: dict[RuleStep, int] = {}
@@ -39,6 +41,7 @@ class Pipeline:
         """Why a plugin could not be made. It fails every pod of the profile."""
         try:
             self.pre_enqueue = [self._step(name, "pre_enqueue") for name in profile.pre_enqueue]
+            self.queue_sort = [self._step(name, "queue_sort") for name in profile.queue_sort]
             self.groups = [self._step(name, "group") for name in profile.groups]
             self.filters = [self._step(name, "filter") for name in profile.filters]
             for name, weight in profile.scores.items():

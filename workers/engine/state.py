@@ -5,6 +5,7 @@ import contextlib
 from workers.engine.classes import Classifier, Pipelines
 from workers.engine.gates import Gates
 from workers.engine.leader_evaluator import LeaderEvaluator
+from workers.engine.queue_order import QueueOrder
 from workers.engine.stopwatch import Stopwatch
 from workers.engine.ties import Ties
 from workers.engine.what_if import WhatIfTables
@@ -26,6 +27,7 @@ class EngineState:
         self.pods = PodTracker(cluster, self.is_ours, self.unreserve)
         self.nominations = self.pods.nominations
         self.gates = Gates(self.pipelines, cluster, limit)
+        self.queue_order = QueueOrder(self.pipelines, cluster, limit)
         self.evaluator = LeaderEvaluator(self.table, self.layout)
         self.what_if = WhatIfTables(cluster, self.nominations)
         self.ties = Ties(config, self.table, self.layout)

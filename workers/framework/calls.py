@@ -25,6 +25,7 @@ T = TypeVar("T")
 
 _POINT_NAMES = {
     "pre_enqueue": "PreEnqueue",
+    "queue_sort": "QueueSort",
     "group": "Group",
     "filter": "Filter",
     "score": "Score",

@@ -15,11 +15,13 @@ from workers.framework.points import (
     StatusWriter,
     VictimRule,
 )
+from workers.framework.queue_sort import QueueSort
 from workers.model import KINDS, Kind
 from workers.state.changes import Index
 
 POINTS: dict[str, tuple[type, ...]] = {
     "pre_enqueue": (PreEnqueue,),
+    "queue_sort": (QueueSort,),
     "group": (Group,),
     "filter": (Filter, ClusterFilter),
     "score": (Score, ClusterScore),
@@ -43,6 +45,7 @@ class Plugin:
     args: type[Args] = Args
     _: KW_ONLY
     pre_enqueue: type[PreEnqueue] | None = None
+    queue_sort: type[QueueSort] | None = None
     group: type[Group] | None = None
     other_score: type[ClusterScore[Any]] | None = None
     """Stands in for `score`, with its weight. At most one of them may have an input for a pod."""

@@ -21,6 +21,7 @@ class Profile(Struct, frozen=True, kw_only=True):
     """The plugins at each extension point, in the order in which they run."""
 
     pre_enqueue: tuple[str, ...] = defaults_at("pre_enqueue")
+    queue_sort: tuple[str, ...] = defaults_at("queue_sort")
     groups: tuple[str, ...] = defaults_at("group")
     filters: tuple[str, ...] = DEFAULT_FILTERS
     """A node is reported under the first filter that rejects it."""
@@ -36,7 +37,7 @@ class Profile(Struct, frozen=True, kw_only=True):
     def plugins(self) -> set[str]:
         """Those that are enabled at any point."""
         placing = {*self.groups, *self.filters, *self.scores, *self.post_filters}
-        return placing.union(self.pre_enqueue, self.reserve, self.pre_bind)
+        return placing.union(self.pre_enqueue, self.queue_sort, self.reserve, self.pre_bind)
 
     def args_of(self, plugin: str) -> Args:
         return self.args.get(plugin) or registry()[plugin].args()

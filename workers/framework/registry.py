@@ -21,6 +21,7 @@ class BuiltIn(NamedTuple):
 # In kube-scheduler's order, which is the order in which the filters run.
 BUILT_IN: Mapping[str, BuiltIn] = {
     "SchedulingGates": BuiltIn("scheduling_gates"),
+    "PrioritySort": BuiltIn("priority_sort"),
     "NodeUnschedulable": BuiltIn("node_unschedulable"),
     "NodeName": BuiltIn("node_name"),
     "TaintToleration": BuiltIn("taint_toleration", weight=3),

@@ -32,6 +32,8 @@ from workers.framework.points import (
     Waiting,
     Write,
 )
+from workers.framework.queue_sort import Lane, QueuedUnit, QueueSort
+from workers.framework.units import Unit
 from workers.model import Kind, Node, Pod, Record
 from workers.model.base import Metadata, Shape
 from workers.state.changes import Index
@@ -60,6 +62,7 @@ __all__ = [
     "Index",
     "Ints",
     "Kind",
+    "Lane",
     "Mask",
     "Metadata",
     "Node",
@@ -77,6 +80,8 @@ __all__ = [
     "PreBind",
     "PreEnqueue",
     "Progress",
+    "QueueSort",
+    "QueuedUnit",
     "Rank",
     "Ready",
     "Record",
@@ -87,6 +92,7 @@ __all__ = [
     "ScoreState",
     "Shape",
     "StatusWriter",
+    "Unit",
     "VictimRule",
     "Waiting",
     "Write",

@@ -26,6 +26,7 @@ from workers.framework.points import (
 from workers.model import Pod, format_quantity
 from workers.model.gangs import QUOTA_KINDS
 from workers.model.requests import Resources
+from workers.plugins.quota_order import QuotaOrder
 from workers.plugins.victim_search import VictimSearch
 from workers.state.cluster import NOMINATIONS, Cluster
 from workers.state.pod_index import Placement
@@ -240,6 +241,7 @@ class ReportUsage(StatusWriter):
 
 PLUGIN = Plugin(
     "CapacityScheduling",
+    queue_sort=QuotaOrder,
     filter=WithinQuota,
     post_filter=Reclaim,
     victims=OwnPodsOnly,

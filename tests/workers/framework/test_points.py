@@ -41,7 +41,7 @@ def switched_on(cluster):
 def test_only_the_kinds_that_plugins_need_are_watched():
     assert default_config().kinds.keys() >= KINDS.keys()
     bare = profile(filters=("NodePorts",), scores={}, post_filters=(), reserve=(), pre_bind=())
-    bare = replace(bare, pre_enqueue=(), groups=())
+    bare = replace(bare, pre_enqueue=(), queue_sort=(), groups=())
     assert list(Scene(profile=bare).engine.config.kinds) == ["Node", "Pod"]
 
 
