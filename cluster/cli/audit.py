@@ -71,6 +71,8 @@ def command(
             if watch or duration:
                 _record(audit, duration)
             result = audit.finish(settle)
+            if result.ok and not audit.has_seen_a_pod():
+                fail("no pod asks for this scheduler, so nothing was audited; see --scheduler-name")
     except AuditError as error:
         fail(str(error))
     typer.echo(result.summary())

@@ -19,6 +19,21 @@ from cluster.lab.audit.source import AuditError, Source, resources
 
 DEFAULT_LAG = 15.0
 _CATCH_UP_SECONDS = 60
+# The checks that would pass for want of a kind.
+_NEEDED_BY = {
+    "Lease": (Check.COMMIT_LOG, Check.SKEW, Check.AFFINITY, Check.INTENT_LEFT),
+    "Namespace": (Check.ANTI_AFFINITY, Check.AFFINITY),
+    "ElasticQuota": (Check.QUOTA,),
+    **dict.fromkeys(
+        ("PersistentVolume", "PersistentVolumeClaim", "CSINode", "VolumeAttachment"),
+        (Check.VOLUME_LIMITS,),
+    ),
+    **dict.fromkeys(("PodGroup", "Volcano PodGroup", "Kubernetes PodGroup"), (Check.PARTIAL_GANG,)),
+    **dict.fromkeys(
+        ("ResourceClaim", "ResourceSlice", "DeviceClass", "DeviceTaintRule"),
+        (Check.DEVICES, Check.CLAIMS),
+    ),
+}
 _NAME = re.compile(r"[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?")
 
 
@@ -71,10 +86,19 @@ class Audit:
             if self._queues:
                 self._queues.read()  # a wrong URL must show now, not at the end of a long day
             self._recorder.start()
+            self._refuse_blind_checks()
         except BaseException:
             self.close()
             raise
         self._started = time.time()
+
+    def _refuse_blind_checks(self) -> None:
+        kinds = [kind for kind in self._recorder.unreadable if set(_NEEDED_BY[kind]) - self._skip]
+        if blind := {check for kind in kinds for check in _NEEDED_BY[kind]} - self._skip:
+            flags = " ".join(f"--skip {check}" for check in sorted(blind))
+            raise AuditError(
+                f"not allowed to list {', '.join(kinds)}; grant that, or give berth audit {flags}"
+            )
 
     def close(self) -> None:
         self._recorder.close()
@@ -97,6 +121,12 @@ class Audit:
                     unschedulable += pod.reason in REFUSALS
                     waiting += pod.reason not in REFUSALS
         return Progress(bound, unschedulable, waiting)
+
+    def has_seen_a_pod(self) -> bool:
+        """Of the audited scheduler."""
+        with self._recorder.lock:
+            pods = self._recorder.read("Pod").pods.versions.values()
+            return any(versions[0].value.scheduler in self._profiles for versions in pods)
 
     def binds(self) -> list[Bind]:
         with self._recorder.lock:
@@ -189,8 +219,7 @@ class Audit:
         )
 
     def _notes(self, end: EndState, gaps: list[Gap], at_rest: bool) -> Iterator[str]:
-        pods = self._recorder.history.pods.versions.values()
-        if not any(versions[0].value.scheduler in self._profiles for versions in pods):
+        if not self.has_seen_a_pod():
             names = " or ".join(self._profiles)
             yield f"No pod asks for the scheduler {names}. Check --scheduler-name."
         if gaps:

@@ -8,7 +8,7 @@ import subprocess
 import pytest
 import urllib3
 
-from cluster.lab.audit import Audit, AuditError, Progress
+from cluster.lab.audit import Audit, AuditError, Check, Progress
 from cluster.lab.sandbox import Sandbox
 from cluster.lab.sandbox.members import BERTH
 from cluster.lab.sandbox.objects import node, pod
@@ -127,7 +127,7 @@ def test_lost_history_is_reported_and_its_outcome_still_judged():
     assert "History was lost" in result.summary()
 
 
-def test_reading_pods_and_nodes_is_enough_and_the_rest_is_noted(sandbox, api):
+def test_a_check_that_may_not_read_its_kinds_must_be_skipped(sandbox, api):
     api.create({"apiVersion": "v1", "kind": "ServiceAccount", "metadata": {"name": "auditor"}})
     kubeconfig = sandbox.write_kubeconfig("auditor", sandbox.service_account_token("auditor"))
     with pytest.raises(AuditError, match="403 Forbidden to /api/v1/pods"):
@@ -140,11 +140,14 @@ def test_reading_pods_and_nodes_is_enough_and_the_rest_is_noted(sandbox, api):
     api.create(meta | {"kind": "ClusterRole", "rules": rules})
     api.create(meta | {"kind": "ClusterRoleBinding", "subjects": subjects, "roleRef": role})
 
-    def audited():
-        with Audit(kubeconfig) as audit:
+    def audited(skip):
+        with Audit(kubeconfig, skip=skip) as audit:
             return audit.finish()
 
-    result = wait_until(audited, ignore=(AuditError,))
+    wait_until(lambda: audited(list(Check)), ignore=(AuditError,))
+    with pytest.raises(AuditError, match="not allowed to list Lease, Namespace") as refusal:
+        audited(())
+    result = audited([Check(name.strip()) for name in str(refusal.value).split("--skip")[1:]])
     assert result.ok
     assert "Not allowed to read Lease, Namespace" in result.summary()
 
@@ -178,6 +181,8 @@ def test_the_command_exits_0_on_a_clean_snapshot_and_2_on_bad_input(sandbox, api
     api.create_many([node("n"), pod("p", nodeName="n")])
     clean = sandbox.berth("audit")
     assert (clean.returncode, clean.stdout.splitlines()[-1]) == (0, "No violations.")
+    idle = sandbox.berth("audit", "--scheduler-name=brth")
+    assert (idle.returncode, "nothing was audited" in idle.stderr) == (2, True)
     missing = sandbox.berth("audit", f"--kubeconfig={tmp_path / 'none'}")
     assert missing.returncode == 2
     assert missing.stderr == f"berth: kubeconfig {tmp_path / 'none'} does not exist\n"
