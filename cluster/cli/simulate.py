@@ -20,7 +20,7 @@ from cluster.cli.options import (
     option,
 )
 from cluster.explain import terminal
-from cluster.simulate import planning, plugin_kinds, sources, summary
+from cluster.simulate import nodes, planning, plugin_kinds, sources, summary
 from cluster.simulate.objects import Inventory
 from cluster.simulate.scenario import Changes
 from cluster.simulate.verdict import DEFAULT_SCHEDULER
@@ -119,10 +119,10 @@ def command(
             settings = settings or default_config(scheduler_name)
             inventory = Inventory(plugin_kinds.of(settings))
         settings = replace(settings, seed=seed, tie_break=tie_break.value)
-        inventory.version = version or inventory.version
+        sources.read(files or [], inventory, namespace, allow_empty=not check)
+        inventory.version = version or nodes.kubelets_version(inventory)
         if warning := inventory.version.warning():
             inventory.note(warning)
-        sources.read(files or [], inventory, namespace, allow_empty=not check)
         changes = Changes(copies, remove_nodes or (), fail_nodes or ())
         answer = planning.answer(
             inventory, settings, scheduler_name, changes, auto, allow_unchecked or (), progress
@@ -145,13 +145,13 @@ def _copies(arguments: list[str]) -> tuple[dict[str, int], str | None]:
     copies: dict[str, int] = {}
     auto = None
     for argument in arguments:
-        nodes, _, count = argument.rpartition("=")
-        if nodes and count == "auto":
+        chosen, _, count = argument.rpartition("=")
+        if chosen and count == "auto":
             if auto is not None:
                 raise InputError("only one --add-nodes can be auto")
-            auto = nodes
-        elif nodes and count.isdecimal() and len(count) < 20:
-            copies[nodes] = copies.get(nodes, 0) + int(count)
+            auto = chosen
+        elif chosen and count.isdecimal() and len(count) < 20:
+            copies[chosen] = copies.get(chosen, 0) + int(count)
         else:
             raise InputError(f"--add-nodes takes NODE=COUNT or NODE=auto, not {quote(argument)}")
     return copies, auto

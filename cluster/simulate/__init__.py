@@ -5,7 +5,7 @@ live        a running cluster -> objects; `installed` finds the configuration of
 scenario    objects -> what the control plane would make of them, through `admission`, `nodes`,
             `outages`, `workloads`, `rollouts`, `quotas` and `volumes`
 simulation  the engine's decisions on the result; nothing else here calls the engine
-planning    answers that take several simulations, such as those of `sizing`
+planning    answers that take several simulations, such as those of `sizing` and `surges`
 verdict     the pods that would be down, and what could not be checked
 summary     an answer, in words or as JSON
 """

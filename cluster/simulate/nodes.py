@@ -30,21 +30,18 @@ def register(inventory: Inventory) -> None:
         inventory.put(
             node.updated(metadata={"labels": labels}, status={"allocatable": allocatable})
         )
-    _note_newer_kubelets(inventory)
+    if (newest := kubelets_version(inventory).minor) > (rules := inventory.version.minor):
+        inventory.note(f"nodes run Kubernetes 1.{newest}, and these are the rules of 1.{rules}")
 
 
-def _note_newer_kubelets(inventory: Inventory) -> None:
-    """No kubelet is newer than its control plane."""
-    newest = rules = inventory.version.minor
+def kubelets_version(inventory: Inventory) -> ServerVersion:
+    """The inventory's version, raised to its nodes': no kubelet is newer than its control plane."""
+    newest = inventory.version.minor
     for node in inventory.all("Node"):
         with suppress(ModelError):
             kubelet = dig(node.status, "nodeInfo", "kubeletVersion") or ""
             newest = max(newest, ServerVersion.parse(kubelet).minor)
-    if newest > rules:
-        inventory.note(
-            f"nodes run Kubernetes 1.{newest}, and these are the rules of 1.{rules}:"
-            f" pass --kubernetes-version 1.{newest}"
-        )
+    return ServerVersion.of(newest)
 
 
 def _kubelet_labels(node: Manifest) -> dict[str, str]:

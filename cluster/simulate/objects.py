@@ -3,11 +3,12 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from fractions import Fraction
 from typing import Any, TypeVar
 
 from workers import model
 from workers.config.documents import Document
-from workers.config.errors import FieldError, FieldPath, InputError, field_error, shorten
+from workers.config.errors import FieldError, FieldPath, InputError, field_error, quote, shorten
 from workers.model import ModelError, Record, ServerVersion, parse
 from workers.model.version import DEFAULT_MINOR
 
@@ -23,6 +24,7 @@ class Kind:
 
 
 DEVICE_API = "resource.k8s.io/v1"
+AUTOSCALER = "HorizontalPodAutoscaler"
 KINDS = {
     "Namespace": Kind("v1", "namespaces", False),
     "Node": Kind("v1", "nodes", False),
@@ -169,6 +171,15 @@ class Manifest:
         assert isinstance(record, record_type)
         return record
 
+    def share(self, total: int, *path: str, default: int | str = 0) -> Fraction:
+        """A field of the spec that is a count, or a percentage of `total`."""
+        value = default if (written := dig(self.spec, *path)) is None else written
+        digits = str(value).removesuffix("%")
+        if not (digits.isascii() and digits.isdecimal() and len(digits) < 10):
+            problem = f"expected a count or a percentage, got {quote(value)}"
+            raise self.origin.error(FieldError(("spec", *path), problem))
+        return Fraction(digits) if digits == str(value) else Fraction(int(digits) * total, 100)
+
     def with_body(self, body: Json) -> "Manifest":
         return replace(self, body=body)
 
@@ -205,7 +216,7 @@ class Inventory:
         self.served: set[str] = set()
         """Those of them that a live cluster serves, perhaps with no object yet."""
         self._objects: dict[str, dict[str, Manifest]] = {
-            kind: {} for kind in (*KINDS, *self.plugin_kinds)
+            kind: {} for kind in (*KINDS, AUTOSCALER, *self.plugin_kinds)
         }
         self.succeeded: list[Manifest] = []
         """Pods that hold no room any more, and still count for their gangs."""
@@ -214,6 +225,8 @@ class Inventory:
         self.unchecked: dict[Unchecked, None] = {}
         self.down: dict[str, str] = {}
         """The pods that would not run even with a node, and why."""
+        self.surges: dict[str, str] = {}
+        """The Deployments whose rollout begins with an extra pod, and that pod if it was made."""
         self.refused: list[tuple[Manifest, str]] = []
         """Pods that the API server would not create, and why."""
         self.copied_from: dict[str, str] = {}

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 
 from cluster.explain.section import counted
-from cluster.simulate import nodes, scenario, verdict
+from cluster.simulate import nodes, scenario, surges, verdict
 from cluster.simulate.objects import Inventory, Unchecked
 from cluster.simulate.scenario import Changes
 from cluster.simulate.simulation import Simulation
@@ -36,9 +36,9 @@ def answer(
 ) -> Answer:
     """`auto` names the nodes to add as few copies of as will do. `inventory` is left as it is."""
 
-    def simulate(changes: Changes) -> Simulation:
+    def simulate(changes: Changes, surging: Collection[str] = ()) -> Simulation:
         prepared = inventory.copy()
-        scenario.prepare(prepared, changes)
+        scenario.prepare(prepared, changes, surging)
         simulation = Simulation(prepared, config, scheduler_name)
         simulation.run()
         return simulation
@@ -70,7 +70,10 @@ def answer(
             notes.append(f"not checked: {each.subject}: {each.reason}")
         else:
             unchecked.append(each)
-    return Answer(simulation, notes, verdict.down(simulation), unchecked, sizing)
+    down = verdict.down(simulation)
+    if not simulation.pending():
+        down |= surges.stuck(simulation, lambda surging: simulate(changes, surging))
+    return Answer(simulation, notes, down, unchecked, sizing)
 
 
 def _compared_with_outage(removal: Simulation, outage: Simulation) -> str:

@@ -126,6 +126,19 @@ class Rollouts:
         return _placement(fresh) == _placement(pod.with_body(pod.body | {"spec": actual}))
 
 
+def begins_with_surge(workload: Manifest) -> bool:
+    """Whether no old pod goes until a new one runs, as by default with under four replicas."""
+    strategy, replicas = workload.spec.get("strategy") or {}, workload.spec.get("replicas", 1)
+    if workload.kind != "Deployment" or strategy.get("type") == "Recreate" or not replicas:
+        return False
+    unavailable, surge = (
+        workload.share(replicas, "strategy", "rollingUpdate", field, default="25%")
+        for field in ("maxUnavailable", "maxSurge")
+    )
+    # The first is rounded down, and the second up. If both are 0, one pod may be unavailable.
+    return unavailable < 1 and surge > 0
+
+
 def normalized(template: Json) -> object:
     """A template in the one form that it has both as written and as the API server stores it."""
     spec = dict(template["spec"])

@@ -1,15 +1,15 @@
 """Brings the objects that were read to the state in which a scheduler would meet them."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from cluster.simulate import devices, nodes, outages, volumes
+from cluster.simulate import devices, nodes, outages, unapplied, volumes
 from cluster.simulate.admission import Admission, containers
 from cluster.simulate.objects import Inventory, Manifest, Origin, dig
 from cluster.simulate.quotas import Quotas
 from cluster.simulate.selection import select
 from cluster.simulate.workloads import Controllers
-from workers.config.errors import FieldError, quote
 from workers.model import parse_selector
 
 _EPHEMERAL = "ephemeral-storage"
@@ -28,10 +28,11 @@ class Changes:
         return replace(self, add={**self.add, **more})
 
 
-def prepare(inventory: Inventory, changes: Changes) -> None:
+def prepare(inventory: Inventory, changes: Changes, surging: Collection[str] = ()) -> None:
+    """The rollouts of the `surging` Deployments get no further than their first new pod."""
     known_pods = devices.pod_uids(inventory)
     admission = Admission(inventory)
-    controllers = Controllers(inventory, admission)
+    controllers = Controllers(inventory, admission, surging)
     _admit_pods(inventory, admission)
     quotas = Quotas(inventory)
 
@@ -52,6 +53,7 @@ def prepare(inventory: Inventory, changes: Changes) -> None:
     devices.copy_slices(inventory)
     devices.release_claims(inventory, known_pods)
     devices.create_claims(inventory)
+    unapplied.report(inventory)
     _create_namespaces(inventory)
     for budget in inventory.all("PodDisruptionBudget"):
         if "disruptionsAllowed" not in budget.status:
@@ -98,12 +100,7 @@ def _disruptions_allowed(budget: Manifest, inventory: Inventory) -> int:
     healthy = sum(bool(pod.spec.get("nodeName")) for pod in pods)
 
     def amount(name: str) -> int:
-        value = budget.spec.get(name, 0)
-        digits = str(value).removesuffix("%")
-        if not (digits.isascii() and digits.isdecimal() and len(digits) < 10):
-            problem = f"expected a count or a percentage, got {quote(value)}"
-            raise budget.origin.error(FieldError(("spec", name), problem))
-        return int(digits) if digits == str(value) else -(-int(digits) * len(pods) // 100)
+        return math.ceil(budget.share(len(pods), name))
 
     if "maxUnavailable" in budget.spec:
         return max(0, healthy - max(0, len(pods) - amount("maxUnavailable")))

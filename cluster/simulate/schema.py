@@ -12,7 +12,7 @@ from typing import Annotated, Any, Literal, get_origin
 
 from msgspec import Meta, defstruct
 
-from cluster.simulate.objects import KINDS, Json
+from cluster.simulate.objects import AUTOSCALER, KINDS, Json
 from workers.config import selectors, validation
 from workers.config.errors import FieldError, FieldPath, nearest
 from workers.config.validation import INT32_MAX, NOT_EMPTY, Count
@@ -105,6 +105,8 @@ _RULES: dict[str, Any] = {
     "V1StatefulSetOrdinals.start": Count,
     "V1JobSpec.parallelism": Count,
     "V1JobSpec.completions": Count,
+    "V2HorizontalPodAutoscalerSpec.metrics": Any,
+    "V2HorizontalPodAutoscalerSpec.behavior": Any,
     "V1beta1DisruptionMode": dict[Literal["single", "all"], Any],
     "V1beta1PodGroupSchedulingPolicy.basic": dict[str, Any],
 }
@@ -213,6 +215,8 @@ def _object_type(kind: str, value: Json) -> Any:
         return _type("ResourceV1ResourceClaim")
     if kind in KINDS:
         return _type(f"V1{kind}")
+    if kind == AUTOSCALER:
+        return _type(f"{'V1' if value.get('apiVersion') == 'autoscaling/v1' else 'V2'}{kind}")
     if kind == "KubernetesPodGroup":
         return _type("V1beta1PodGroup")
     # Of an external plugin's kind, only its own reader knows more than the metadata.

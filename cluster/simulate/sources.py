@@ -11,6 +11,7 @@ from typing import Any
 from cluster.simulate import plugin_kinds, schema
 from cluster.simulate.applying import applied
 from cluster.simulate.objects import (
+    AUTOSCALER,
     DEVICE_API,
     KINDS,
     Inventory,
@@ -150,7 +151,7 @@ class _Reader:
                 self._put(brought.name, value, origin, is_stored(metadata))
             elif api_version.startswith("resource.k8s.io/") and api_version != DEVICE_API:
                 self._inventory.cannot_check(shorten(kind), origin, f"only {DEVICE_API} is read")
-            elif _is_simulated(kind, api_version):
+            elif _is_simulated(kind, api_version) or (group, kind) == ("autoscaling", AUTOSCALER):
                 self._put(kind, value, origin, is_stored(metadata))
             elif is_podless(kind, group):
                 self.unrelated[shorten(kind)] += 1

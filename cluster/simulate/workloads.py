@@ -5,7 +5,7 @@ The result is the state after any rollout, and with one run of each CronJob that
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from functools import cached_property
 from itertools import count, islice
@@ -14,8 +14,8 @@ import msgspec
 
 from cluster.simulate import cron_jobs, nodes
 from cluster.simulate.admission import Admission, tolerating
-from cluster.simulate.objects import KINDS, Inventory, Json, Manifest, dig, merged
-from cluster.simulate.rollouts import Rollouts
+from cluster.simulate.objects import AUTOSCALER, KINDS, Inventory, Json, Manifest, dig, merged
+from cluster.simulate.rollouts import Rollouts, begins_with_surge
 from workers.config.errors import FieldError, FieldPath, InputError
 from workers.model import Node, Pod, parse_selector
 
@@ -39,7 +39,10 @@ _HOST_NETWORK_TOLERATION = {
 
 
 class Controllers:
-    def __init__(self, inventory: Inventory, admission: Admission) -> None:
+    def __init__(
+        self, inventory: Inventory, admission: Admission, surging: Collection[str]
+    ) -> None:
+        self._surging = surging
         self._inventory = inventory
         self._admission = admission
         self._rollouts = Rollouts(inventory, admission)
@@ -53,6 +56,7 @@ class Controllers:
 
     def run(self) -> None:
         cron_jobs.start(self._inventory)
+        _scale_to_minimums(self._inventory)
         owned: dict[tuple[str, str, str], list[Manifest]] = defaultdict(list)
         for pod in self._inventory.all("Pod"):
             if (owner := self._workload_of(pod)) and not pod.terminating:
@@ -69,8 +73,13 @@ class Controllers:
         plans = []
         for kind, controller in controllers.items():
             for workload in filter(self._is_active, self._inventory.all(kind)):
-                current = self._current(workload, owned[workload.namespace, kind, workload.name])
-                plans.append((workload, controller(workload, current)))
+                existing = owned[workload.namespace, kind, workload.name]
+                if kind == "Deployment" and workload.key in self._surging:
+                    plans.append((workload, self._surge(workload, existing)))
+                else:
+                    plans.append(
+                        (workload, controller(workload, self._current(workload, existing)))
+                    )
         for workload, pods in plans:
             try:
                 for pod in pods:
@@ -110,6 +119,8 @@ class Controllers:
             self._inventory.note(
                 f"{workload.origin}: a changed template replaces {len(outdated)} of its pods"
             )
+            if begins_with_surge(workload) and any(pod.spec.get("nodeName") for pod in outdated):
+                self._inventory.surges[workload.key] = ""
             for pod in outdated:
                 self._inventory.remove(pod)
             pods = [pod for pod in pods if pod.key in self._inventory["Pod"]]
@@ -174,6 +185,14 @@ class Controllers:
         replica_set = Manifest("ReplicaSet", body, workload.origin)
         self._inventory["ReplicaSet"].setdefault(replica_set.key, replica_set)
         return self._replicas(workload, pods, replica_set)
+
+    def _surge(self, workload: Manifest, old: list[Manifest]) -> Iterator[Manifest]:
+        running = [pod for pod in old if pod.spec.get("nodeName")]
+        waiting = [pod for pod in old if not pod.spec.get("nodeName")]
+        self._drop(workload, waiting + running[workload.spec.get("replicas", 1) :])
+        [first] = self._deployment(workload.updated(spec={"replicas": 1}), [])
+        self._inventory.surges[workload.key] = first.key
+        return iter([first])
 
     def _job(self, workload: Manifest, pods: list[Manifest]) -> Iterator[Manifest]:
         spec, status = workload.spec, workload.status
@@ -275,6 +294,18 @@ class Controllers:
     @cached_property
     def _nodes(self) -> list[Node]:
         return [node.record(Node) for node in self._inventory.all("Node")]
+
+
+def _scale_to_minimums(inventory: Inventory) -> None:
+    """A chart with an autoscaler leaves `replicas` out, which would mean one pod."""
+    for autoscaler in inventory.all(AUTOSCALER):
+        kind, name = (dig(autoscaler.spec, "scaleTargetRef", field) for field in ("kind", "name"))
+        if kind not in ("Deployment", "StatefulSet", "ReplicaSet", "ReplicationController"):
+            continue
+        target = inventory[kind].get(f"{autoscaler.namespace}/{name}")
+        least = autoscaler.spec.get("minReplicas", 1)
+        if target and 0 < target.spec.get("replicas", 1) < least:  # 0 turns the autoscaler off
+            inventory.put(target.updated(spec={"replicas": least}))
 
 
 def reference(owner: Manifest) -> Json:

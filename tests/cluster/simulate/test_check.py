@@ -154,3 +154,70 @@ def test_a_pod_that_the_api_server_would_refuse_is_down(limits):
     pod["spec"]["containers"][0]["resources"]["limits"] = limits
     code, down, _ = check(o.node("n", resources={"example.com/gpu": 2}), pod)
     assert code == 1 and "limit for example.com/gpu" in down["p"]
+
+
+def edited(name, cpus, new_cpu, node="n1", **spec):
+    """A Deployment's running pods, and the Deployment with another request."""
+    labels = {"app": name}
+    pods = [
+        running(f"{name}-abc-{n}", node, cpu, f"ReplicaSet/{name}-abc", labels=labels)
+        for n, cpu in enumerate(cpus)
+    ]
+    return [*pods, workload("Deployment", o.pod(name, new_cpu), replicas=len(cpus), **spec)]
+
+
+@pytest.mark.parametrize(
+    ("cpus", "new_cpu", "strategy", "code"),
+    [
+        ([3], 2, {}, 1),
+        ([3], 1, {}, 0),
+        ([3], 2, {"type": "Recreate"}, 0),
+        ([3], 2, {"rollingUpdate": {"maxUnavailable": 1}}, 0),
+        ([3], 2, {"rollingUpdate": {"maxSurge": 0}}, 0),
+        ([1] * 4, "900m", {}, 0),
+        ([1] * 4, "900m", {"rollingUpdate": {"maxUnavailable": 0}}, 1),
+    ],
+)
+def test_a_rollout_that_may_stop_no_pod_needs_room_for_one_more(cpus, new_cpu, strategy, code):
+    found, down, _ = check(NODES[0], *edited("web", cpus, new_cpu, strategy=strategy))
+    assert found == len(down) == code
+    assert all("rollout of default/web" in why and "Insufficient" in why for why in down.values())
+
+
+def test_one_rollout_can_make_room_for_another():
+    assert check(NODES[0], *edited("a", [1], 2), *edited("b", [2], "500m")) == (0, {}, [])
+
+
+@pytest.mark.parametrize("version", ["v1", "v2"])
+@pytest.mark.parametrize(("least", "code"), [(2, 0), (3, 1)])
+def test_an_autoscalers_minimum_must_fit(version, least, code):
+    target = {"kind": "Deployment", "name": "web"}
+    spec = {"scaleTargetRef": target, "minReplicas": least, "maxReplicas": 9}
+    autoscaler = custom(f"autoscaling/{version}", "HorizontalPodAutoscaler") | {"spec": spec}
+    assert check(*NODES, workload("Deployment", o.pod("web", 4)), autoscaler)[0] == code
+
+
+@pytest.mark.parametrize(
+    ("kind", "spec", "is_unchecked"),
+    [
+        ("LimitRange", {"limits": [{"type": "Pod", "max": {"cpu": 1}}]}, True),
+        (
+            "LimitRange",
+            {"limits": [{"type": "Container", "maxLimitRequestRatio": {"cpu": 1}}]},
+            True,
+        ),
+        (
+            "LimitRange",
+            {"limits": [{"type": "PersistentVolumeClaim", "max": {"storage": 1}}]},
+            False,
+        ),
+        ("ResourceQuota", {"hard": {"count/jobs.batch": 0}}, True),
+        ("ResourceQuota", {"hard": {"count/deployments.apps": 0, "pods": 5}}, False),
+    ],
+)
+def test_a_rule_that_is_not_applied_is_unchecked_if_it_governs_a_new_object(
+    kind, spec, is_unchecked
+):
+    rule = custom("v1", kind) | {"spec": spec}
+    assert check(*NODES, rule, job(2))[2] == [kind] * is_unchecked
+    assert check(*NODES, rule, running("p", "n1"))[0] == 0

@@ -188,6 +188,38 @@ def test_an_outage_evicts_and_replaces_as_the_controllers_do(cluster, predict):
     assert_settles_on(cluster, predicted, "outage")
 
 
+@pytest.mark.parametrize(("replicas", "old_pods_left"), [(3, 3), (4, 3)])
+def test_a_rollout_is_stuck_if_the_controller_stops_no_old_pod(cluster, replicas, old_pods_left):
+    name = f"surge-{replicas}"
+
+    def web(cpu):
+        pod = o.pod("web", cpu, namespace=name, terminationGracePeriodSeconds=0)
+        return o.deployment(pod, replicas)
+
+    def pods(bound):
+        return [p for p in cluster.api.list("Pod", name) if ("nodeName" in p["spec"]) == bound]
+
+    def status():
+        return cluster.api.get("Deployment", "web", name)["status"]
+
+    apply(cluster, [o.namespace(name), web(1)])
+    cluster.api.create(o.node(name, replicas, taints=[o.taint("no-daemons")]))
+    wait_until(lambda: len(pods(bound=False)) == replicas)
+    bind_all(cluster, name, name)
+    ready = json.dumps({"status": {"conditions": [{"type": "Ready", "status": "True"}]}})
+    names = [pod["metadata"]["name"] for pod in pods(bound=True)]
+    cluster.kubectl("patch", "pod", *names, "-n", name, "--subresource=status", "-p", ready)
+    wait_until(lambda: status().get("availableReplicas") == replicas)
+
+    before = cluster.kubectl("get", "-n", name, "-o", "yaml", "po,deploy,rs")
+    is_stuck = bool(simulate(o.node(name, replicas), before, web("900m"))["down"])
+    apply(cluster, [web("900m")])
+    # One pod of surge, and one for each old pod that was stopped.
+    settled = (old_pods_left, replicas + 1 - old_pods_left)
+    wait_until(lambda: (len(pods(bound=True)), len(pods(bound=False))) == settled)
+    assert is_stuck == (old_pods_left == replicas)
+
+
 def test_a_cron_jobs_run_has_the_pods_of_a_real_one(cluster, predict):
     objects = [o.namespace("cron"), cron_job(o.pod("nightly", 2, namespace="cron"), parallelism=2)]
     predicted = predict(*objects, namespace="cron")

@@ -43,9 +43,10 @@ def test_what_is_no_version_is_refused(written):
     assert "not a Kubernetes version" in refusal(node("n"), args=version(written))
 
 
-def test_a_dump_of_a_newer_cluster_gets_a_hint():
+def test_a_dump_of_a_newer_cluster_gets_its_rules():
     newer = node("n")
     newer["status"]["nodeInfo"] = {"kubeletVersion": "v1.36.1-gke.100"}
-    text = stream([newer, pod("p")])
-    assert "pass --kubernetes-version 1.36" in run("-", input=text).stderr
-    assert "kubernetes-version" not in run("-", *version("1.36"), input=text).stderr
+    needy = pod("p", hostNetwork=True, hostUsers=False)
+    assert placements(newer, needy) == {"p": None}
+    assert placements(newer, needy, args=version("1.34")) == {"p": "n"}
+    assert "nodes run Kubernetes 1.36" in run("-", *version("1.34"), input=stream([newer])).stderr
