@@ -5,6 +5,7 @@ import base64
 import binascii
 import copy
 import dataclasses
+import logging
 import math
 import os
 import time
@@ -21,6 +22,7 @@ from cluster.kube.proxies import proxy_for
 from cluster.kube.transport import Route, tls_context
 from workers.runtime.outage import describe
 
+_log = logging.getLogger("berth")
 SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 _RENEW_AT = 0.8  # of the life of what a plugin issued
 
@@ -48,7 +50,7 @@ class Credentials:
         self._source = (
             "the pod's service account" if self._in_cluster else f"kubeconfig {self._paths}"
         )
-        self._context_name = ""
+        self.context_name = ""
         self._issued: Identity | None = None
         self._provider = Configuration()
         self._provider_settings: object = None
@@ -83,6 +85,8 @@ class Credentials:
         try:
             context = _service_account() if self._in_cluster else self._kubeconfig()
             server = _server(context.cluster)
+            if server.scheme == "http":
+                context = self._without_secrets(context)
             identity = Identity(_route(context, server), _headers(context.user))
         except (KubeconfigError, OSError, ValueError) as error:
             raise CredentialsError(f"cannot use {self._source}: {describe(error)}") from None
@@ -90,14 +94,27 @@ class Credentials:
         host = str(server).rstrip("/")
         if self.host not in ("", host):
             raise CredentialsError(f"{self._source} now names another server; restart to use it")
-        self.host, self._context_name = host, context.name
+        self.host, self.context_name = host, context.name
         return context, identity
+
+    def _without_secrets(self, context: Context) -> Context:
+        """As in kubectl, plain HTTP carries impersonation and nothing else of the user."""
+        user = context.user
+        public = User(
+            as_user=user.as_user,
+            as_uid=user.as_uid,
+            as_groups=user.as_groups,
+            as_user_extra=user.as_user_extra,
+        )
+        if public != user and not self.host:
+            _log.warning("The credentials of %s are not sent to its http:// server.", self._source)
+        return context._replace(user=public)
 
     def _kubeconfig(self) -> Context:
         paths = [Path(part).expanduser() for part in self._paths.split(os.pathsep) if part]
         if not (present := [path for path in paths if path.exists()]):
             raise CredentialsError(f"{self._source} does not exist")
-        return kubeconfig.load(present, self._context_name)
+        return kubeconfig.load(present, self.context_name)
 
     def _ask_provider(self, user: User) -> str:
         """The `kubernetes` package runs an `auth-provider`, and keeps its refreshed tokens."""
@@ -151,6 +168,8 @@ def _route(context: Context, server: URL) -> Route:
         server_name=cluster.tls_server_name,
         proxy=proxy,
     )
+    if route.authority and not route.verify:
+        raise ValueError("insecure-skip-tls-verify cannot be combined with a certificate authority")
     if route.certificate and not route.key:
         route = dataclasses.replace(route, key=route.certificate)  # one file may hold both
     tls_context(route)  # so that a bad certificate is reported now, and by name

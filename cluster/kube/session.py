@@ -82,6 +82,10 @@ class Session:
         limits = aiohttp.ClientTimeout(total=timeout, sock_connect=CONNECT_TIMEOUT)
         return await read_answer(await self.open(method, path, headers, body, limits))
 
+    async def socket(self, path: str, protocol: str) -> aiohttp.ClientWebSocketResponse:
+        transport = self._transport or await self._first_transport()
+        return await transport.socket(self._credentials.host + path, self._headers, protocol)
+
     async def _first_transport(self) -> Transport:
         await self._attempted.wait()
         if self._transport is None:

@@ -2,6 +2,7 @@
 
 import os
 import ssl
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -62,6 +63,19 @@ class Transport(RESTClientObject):  # type: ignore[misc]
         if self.writes:
             self.writes.close()
         await super().close()
+
+    async def socket(
+        self, url: str, headers: Mapping[str, str], protocol: str
+    ) -> aiohttp.ClientWebSocketResponse:
+        pool: aiohttp.ClientSession = self.pool_manager or self._create_pool_manager()
+        self.pool_manager: aiohttp.ClientSession | None = pool
+        return await pool.ws_connect(
+            url,
+            protocols=[protocol],
+            headers=headers,
+            proxy=self.proxy,
+            server_hostname=self.route.server_name or None,
+        )
 
     def _create_connector(self) -> aiohttp.TCPConnector:
         # Callers bound their own concurrency, so a Lease write never waits for a connection.

@@ -21,7 +21,7 @@ class Route(ApiRoute):
         self.hides_group_changes = False
         # The next pod events are replaced by the error that makes a client list again.
         self.expires_pod_watch = False
-        super().__init__(network, sandbox.control_plane.port, sandbox.api.tls)
+        super().__init__(network, sandbox.control_plane)
 
     def heal(self):
         self.loses_replies = self.expires_pod_watch = self.hides_group_changes = False

@@ -27,7 +27,7 @@ class Rollout:
         self.versions = {}
 
     def start_replica(self, id, version):
-        route = ApiRoute(self.network, self.sandbox.control_plane.port, self.api.tls)
+        route = ApiRoute(self.network, self.sandbox.control_plane)
         replica = self.sandbox.start_replica(
             id,
             self.config,

@@ -104,11 +104,10 @@ def _check_url(text: str, path: FieldPath) -> None:
 
 def _tls(entry: WrittenExtender, path: FieldPath) -> ExtenderTLS:
     tls = entry.tls_config
-    has_authority = bool(tls.ca_file or tls.ca_data)
-    if tls.insecure and has_authority:
+    if tls.insecure and (tls.ca_file or tls.ca_data):
         raise FieldError((*path, "insecure"), "cannot be combined with caFile or caData")
     return ExtenderTLS(
-        insecure=tls.insecure or (entry.enable_https and not has_authority),  # as upstream
+        insecure=tls.insecure,  # upstream also takes enableHTTPS without a CA to mean this
         server_name=tls.server_name,
         ca_file=tls.ca_file,
         cert_file=tls.cert_file,

@@ -1,6 +1,6 @@
 """An independent check of Berth's promises, from nothing but what the API server shows.
 
-No module here imports the scheduler, so a mistake in one of its rules cannot hide itself.
+It shares only signing in with the scheduler, so a mistake in a rule there cannot hide itself.
 """
 
 from cluster.lab.audit.profiles import read_profiles

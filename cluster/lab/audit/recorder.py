@@ -37,9 +37,9 @@ class Recorder:
                 stream.close()
 
     def close(self) -> None:
+        self._source.close()
         for stream in self._streams:
             stream.close()
-        self._source.close()
 
     def read(self, kind: str | None = None) -> History:
         """Bring the history, or one kind of it, up to what has been recorded."""

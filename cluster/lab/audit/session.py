@@ -68,8 +68,8 @@ class Audit:
         if any(Check.OVERCOMMIT in profile.unchecked for profile in self._profiles.values()):
             self._skip.add(Check.OVERCOMMIT)
         self._lag = lag
-        self._source = Source(kubeconfig)
         self._queues = Queues(redis_url, scheduler_name) if redis_url else None
+        self._source = Source(kubeconfig)
         self._recorder = Recorder(self._source, resources(lease_namespace, scheduler_name))
         self._marks: list[Fault] = []
         self._started = time.time()

@@ -1,14 +1,14 @@
 """Read-only access to an API server: the only requests that an audit makes are these GETs."""
 
-import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from urllib.parse import urlencode
 
 import msgspec
-import urllib3
-from kubernetes import client, config
 
+from cluster.kube.blocking import BlockingSession, Response, UnreachableError
 from cluster.lab.audit.decoding import decode
 
 WATCH_SECONDS = 120
@@ -76,16 +76,19 @@ class _Version(msgspec.Struct, rename="camel"):
 
 class Source:
     def __init__(self, kubeconfig: Path | None) -> None:
-        self._settings = credentials(kubeconfig)
-        self._pool = client.ApiClient(self._settings).rest_client.pool_manager
-        self.server = urllib3.util.parse_url(self._settings.host)._replace(auth=None).url
+        try:
+            self._session = BlockingSession(kubeconfig)
+        except UnreachableError as error:
+            raise AuditError(str(error)) from None
+        self.server = self._session.server
 
     def pages(self, resource: Resource, metadata_only: bool = False) -> Iterator[tuple[bytes, int]]:
         """The pages of one consistent list, each with the list's resourceVersion."""
         query = {"limit": str(_PAGE)}
         while True:
             accept = _METADATA_ONLY if metadata_only else "application/json"
-            body = self._get(resource, query, accept, stream=False).data
+            with self._get(resource, query, accept) as response:
+                body = response.read()
             try:
                 meta = decode(body, _Page).metadata
                 version = int(meta.version)
@@ -99,66 +102,41 @@ class Source:
     def minor_version(self) -> int | None:
         """Of the version that the server is, or emulates. None if it does not say."""
         try:
-            body = self._get(Resource("", "/version"), {}, "application/json", stream=False).data
-            version = decode(body, _Version)
+            with self._get(Resource("", "/version"), {}) as response:
+                version = decode(response.read(), _Version)
             return int((version.emulation_minor or version.minor).removesuffix("+"))
         except (RefusedError, ValueError):
             return None
 
-    def watch(self, resource: Resource, version: int) -> urllib3.HTTPResponse:
+    def watch(self, resource: Resource, version: int) -> Generator[bytes, None, None]:
         query = {
             "watch": "true",
             "resourceVersion": str(version),
             "allowWatchBookmarks": "true",
             "timeoutSeconds": str(WATCH_SECONDS),
         }
-        return self._get(resource, query, "application/json", stream=True)
+        with self._get(resource, query, silence=WATCH_SECONDS + 10) as response:
+            yield from iter(response.read_some, b"")
 
     def close(self) -> None:
-        self._pool.clear()
+        """Which ends every watch."""
+        self._session.close()
 
+    @contextmanager
     def _get(
-        self, resource: Resource, query: dict[str, str], accept: str, stream: bool
-    ) -> urllib3.HTTPResponse:
+        self,
+        resource: Resource,
+        query: dict[str, str],
+        accept: str = "application/json",
+        silence: float = 60,
+    ) -> Iterator[Response]:
+        path = f"{resource.path}?{urlencode({**resource.query, **query})}"
         headers = {"Accept": accept, "User-Agent": "berth-audit"}
-        # Asked for anew each time, since this is what refreshes a token.
-        headers |= {auth["key"]: auth["value"] for auth in self._settings.auth_settings().values()}
         try:
-            response: urllib3.HTTPResponse = self._pool.request(
-                "GET",
-                self._settings.host + resource.path,
-                fields={**resource.query, **query},
-                headers=headers,
-                retries=False,
-                preload_content=not stream,
-                timeout=urllib3.Timeout(connect=5, read=WATCH_SECONDS + 10 if stream else 60),
-            )
-        except urllib3.exceptions.HTTPError as error:
-            cause = error.__cause__ or error
-            raise AuditError(f"cannot reach the API server at {self.server}: {cause}") from None
-        if response.status != 200:
-            response.close()
-            raise RefusedError(
-                f"{self.server} answered {response.status} {response.reason} to {resource.path}",
-                response.status,
-            )
-        return response
-
-
-def credentials(kubeconfig: Path | None) -> client.Configuration:
-    settings = client.Configuration()
-    settings.connection_pool_maxsize = 24
-    chosen = str(kubeconfig or os.environ.get("KUBECONFIG", ""))
-    if kubeconfig and not kubeconfig.is_file():
-        raise AuditError(f"kubeconfig {kubeconfig} does not exist")
-    try:
-        if not chosen and "KUBERNETES_SERVICE_HOST" in os.environ:
-            config.load_incluster_config(settings)
-        else:
-            config.load_kube_config(chosen or None, None, settings, persist_config=False)
-    except config.ConfigException as error:
-        reason = str(error).splitlines()[0]
-        raise AuditError(f"cannot load kubeconfig {chosen or '~/.kube/config'}: {reason}") from None
-    except Exception as error:  # the loader lets anything through, and YAML errors quote the file
-        raise AuditError(f"{chosen} is not a kubeconfig ({type(error).__name__})") from None
-    return settings
+            with self._session.open("GET", path, headers, None, silence) as response:
+                if (status := response.status) != 200:
+                    answer = f"answered {status} {response.reason} to {resource.path}"
+                    raise RefusedError(f"{self.server} {answer}", status)
+                yield response
+        except UnreachableError as error:
+            raise AuditError(str(error)) from None

@@ -10,10 +10,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import suppress
 from enum import IntEnum
-
-import urllib3
 
 from cluster.lab.audit.decoding import decode
 from cluster.lab.audit.source import AuditError, RefusedError, Resource, Source
@@ -37,7 +34,6 @@ class Stream:
         self._file = tempfile.TemporaryFile(prefix="berth-audit-")  # noqa: SIM115
         self._written = self._replayed = 0
         self._version: int | None = None  # where the watch resumes; None asks for a list
-        self._response: urllib3.HTTPResponse | None = None
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._run, name=f"audit-{resource.kind}")
         self._thread.daemon = True
@@ -47,10 +43,8 @@ class Stream:
         self._thread.start()
 
     def close(self) -> None:
+        """Close the source first, which ends the watch."""
         self._stopped.set()
-        if (response := self._response) is not None:
-            with suppress(ValueError, RuntimeError, OSError):  # the watch has just ended
-                response.shutdown()
         if self._thread.is_alive():
             self._thread.join(1)  # one that is stuck in a request ends at its next write
         self._file.close()
@@ -72,7 +66,7 @@ class Stream:
                     self._list()
                 else:
                     self._watch(self._version)
-            except (AuditError, urllib3.exceptions.HTTPError, OSError) as error:
+            except (AuditError, OSError) as error:
                 if isinstance(error, RefusedError) and error.status == _GONE:
                     self._version = None
                 self._stopped.wait(_RETRY_SECONDS)
@@ -86,10 +80,10 @@ class Stream:
         self._version = version
 
     def _watch(self, version: int) -> None:
-        self._response = response = self._source.watch(self.resource, version)
+        chunks = self._source.watch(self.resource, version)
         partial = latest = b""
         try:
-            while not self._stopped.is_set() and (chunk := response.read1(1 << 20)):
+            for chunk in chunks:
                 lines, _, partial = (partial + chunk).rpartition(b"\n")
                 earlier, _, last = lines.rpartition(b"\n")
                 failed = last.startswith(b'{"type":"ERROR"')
@@ -100,7 +94,7 @@ class Stream:
                     status = decode(last)["object"]
                     raise RefusedError(status.get("message", ""), status.get("code", 500))
         finally:
-            response.close()
+            chunks.close()
             if latest:
                 event = decode(latest.rpartition(b"\n")[2])
                 self._version = int(event["object"]["metadata"]["resourceVersion"])

@@ -17,6 +17,7 @@ from typing import Any, Self, TypeVar
 
 import uvloop
 
+from cluster.lab.sandbox.control_plane import ControlPlane
 from cluster.lab.sandbox.processes import HOST, free_port
 
 T = TypeVar("T")
@@ -49,7 +50,7 @@ class Network:
         self._thread.join()
         self.loop.close()
 
-    def listen(self, handler: Handler) -> int:
+    def listen(self, handler: Handler, tls: ssl.SSLContext | None = None) -> int:
         async def serve(reader: Reader, writer: Writer) -> None:
             with contextlib.closing(writer), contextlib.suppress(*_BROKEN):
                 await handler(reader, writer)
@@ -61,7 +62,8 @@ class Network:
             task.add_done_callback(self._connections.discard)
 
         port = free_port()
-        self._servers.append(self._run(asyncio.start_server(accept, HOST, port, backlog=1024)))
+        starting = asyncio.start_server(accept, HOST, port, backlog=1024, ssl=tls)
+        self._servers.append(self._run(starting))
         return port
 
     def _run(self, coroutine: Coroutine[Any, Any, T]) -> T:
@@ -193,7 +195,7 @@ class _Exchange:
 class ApiRoute:
     """Plain HTTP in, TLS out. It adds no credentials: a request brings its own token."""
 
-    def __init__(self, network: Network, port: int, tls: ssl.SSLContext | None) -> None:
+    def __init__(self, network: Network, plane: ControlPlane) -> None:
         self.link = Gate(network)  # closed: a partition
         self.binds = Gate(network)
         self.claim_writes = Gate(network)  # to the status of ResourceClaims
@@ -208,10 +210,10 @@ class ApiRoute:
         self.claim_statuses = Counter[int]()
         self.lost_replies = 0
         self.refused = 0
-        self._port = port
-        self._tls = tls
+        self._port, self._tls = plane.port, plane.api.tls
         self._random = random.Random(0)
-        self.url = f"http://{HOST}:{network.listen(self._serve)}"
+        # No client sends its token over plain HTTP.
+        self.url = f"https://{HOST}:{network.listen(self._serve, plane.credentials.server_tls())}"
 
     async def _serve(self, from_client: Reader, to_client: Writer) -> None:
         await self.link.passed()

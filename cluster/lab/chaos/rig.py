@@ -148,7 +148,7 @@ class Rig:
 
     def _start_replica(self, number: int, network: Network) -> None:
         sandbox, redis, id = self.sandbox, self.sandbox.redis_servers, f"replica-{number}"
-        to_api = ApiRoute(network, sandbox.control_plane.port, self.api.tls)
+        to_api = ApiRoute(network, sandbox.control_plane)
         if self._use_service and number == 0:
             to_redis = RedisRoute(network, [self.redis_service.port], sentinels=())
             redis_url = f"redis://{HOST}:{to_redis.ports[self.redis_service.port]}"

@@ -60,9 +60,9 @@ class Api:
         self.token = token
         self.tls = tls
         self._headers = {"User-Agent": "berth-lab"}
-        if token:
-            self._headers["Authorization"] = f"Bearer {token}"
         secure = {"ssl_context": tls} if urlsplit(server).scheme == "https" else {}
+        if token and secure:
+            self._headers["Authorization"] = f"Bearer {token}"
         self._pool = urllib3.connection_from_url(
             server, maxsize=4 * _PARALLEL, retries=False, **secure
         )
@@ -71,12 +71,14 @@ class Api:
 
     @classmethod
     def from_kubeconfig(cls, path: Path) -> Self:
-        """For a kubeconfig with a token or a client certificate; exec plugins are not run."""
+        """For a token or a client certificate. Any other user is refused, not taken for these."""
         try:
             config = yaml.safe_load(path.read_text())
             context = _named(config, "context", config["current-context"])
             cluster = _named(config, "cluster", context["cluster"])
             user = _named(config, "user", context["user"])
+            if others := user.keys() & {"as", "auth-provider", "exec", "username"}:
+                raise ValueError(f"the lab's client cannot sign in with `{min(others)}`")
             token = user.get("token")
             if "tokenFile" in user:
                 token = (path.parent / user["tokenFile"]).read_text().strip()

@@ -4,6 +4,7 @@ import base64
 import datetime
 import ipaddress
 import secrets
+import ssl
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -50,6 +51,13 @@ class Credentials:
         token = secrets.token_hex(24)
         self.token_file.write_text(f"{known}{token},{user}\n")
         return token
+
+    def server_tls(self) -> ssl.SSLContext:
+        """For whatever stands in the API server's place."""
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.load_cert_chain(self.certificate, self.key)
+        context.num_tickets = 0  # a client that closes with one unread resets its last request
+        return context
 
     def write_kubeconfig(self, path: Path, server: str, token: str | None = None) -> Path:
         cluster = {"server": server}

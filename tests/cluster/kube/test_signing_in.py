@@ -4,16 +4,20 @@ import asyncio
 import base64
 import json
 import os
-import ssl
 import subprocess
 import time
 
 import pytest
 import uvloop
 import yaml
+from kubernetes.client import AuthenticationV1Api
 
+from cluster.kube.blocking import UnreachableError
 from cluster.kube.client import ApiClient, ApiError
 from cluster.kube.credentials import Credentials, CredentialsError
+from cluster.lab.audit import Audit, AuditError
+from cluster.lab.chaos.installation.api import Client
+from cluster.lab.chaos.proxy import Network
 from cluster.lab.sandbox import Sandbox
 from cluster.lab.sandbox.credentials import Credentials as Pki
 from tests.cluster.kube.following import until
@@ -98,9 +102,16 @@ def as_kubectl(plane):
     return json.loads(done.stdout)["status"]["userInfo"]
 
 
-def both(plane):
+def as_the_lab():
+    """`berth chaos` on an installation. `berth audit` has the same session."""
+    with Client(None) as api:
+        review = AuthenticationV1Api(api).create_self_subject_review({}, _preload_content=False)
+        return json.loads(review.data)["status"]["userInfo"]
+
+
+def all_three(plane):
     user = as_berth()
-    assert user == as_kubectl(plane)
+    assert user == as_kubectl(plane) == as_the_lab()
     return user["username"]
 
 
@@ -127,7 +138,7 @@ NO_PLUGIN = {"exec": {"apiVersion": VERSION, "command": "false", "interactiveMod
 )
 def test_fields(plane, write, user, cluster, name):
     write(user, cluster)
-    assert both(plane) == name
+    assert all_three(plane) == name
 
 
 def test_embedded_data(plane, write, tmp_path):
@@ -137,21 +148,21 @@ def test_embedded_data(plane, write, tmp_path):
     user = {"client-certificate-data": data("me.crt"), "client-key-data": data("me.key")}
     cluster = {"certificate-authority": None, "certificate-authority-data": data("ca.crt")}
     write(user, cluster)
-    assert both(plane) == CERTIFICATE_USER
+    assert all_three(plane) == CERTIFICATE_USER
 
 
 def test_of_several_files_the_first_wins(plane, write, tmp_path, monkeypatch):
     (tmp_path / "empty").touch()
     paths = [tmp_path / "absent", tmp_path / "empty", write(CERTIFICATE, name="a"), write(name="b")]
     monkeypatch.setenv("KUBECONFIG", os.pathsep.join(map(str, paths)))
-    assert both(plane) == CERTIFICATE_USER
+    assert all_three(plane) == CERTIFICATE_USER
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_file_saved_on_windows(plane, write, encoding):
     path = write()
     path.write_text(path.read_text(), encoding=encoding, newline="\r\n")
-    assert both(plane) == "admin"
+    assert all_three(plane) == "admin"
 
 
 @pytest.mark.parametrize(
@@ -164,6 +175,7 @@ def test_a_file_saved_on_windows(plane, write, encoding):
         ({"client-certificate": "me.crt", "client-key": "ca.crt"}, {}, "matching, unencrypted"),
         ({}, {"certificate-authority": "token"}, "not a PEM certificate"),
         ({}, {"proxy-url": "ftp://me:s3cret@127.0.0.1"}, "proxy-url must be"),
+        ({}, {"insecure-skip-tls-verify": True}, "cannot be combined with a certificate auth"),
         ({}, {"server": "127.0.0.1:1"}, "the server must be"),
     ],
 )
@@ -203,13 +215,54 @@ def test_the_server_must_have_the_expected_name(write):
         as_berth()
 
 
+def test_the_audit_is_who_the_kubeconfig_impersonates(write):
+    with pytest.raises(AuditError, match="403 Forbidden to /api/v1/pods"):
+        Audit(write({"tokenFile": "token", "as": "nobody"})).start()
+
+
+@pytest.mark.parametrize(
+    "user",
+    [
+        {"tokenFile": "token"},
+        {"username": "me", "password": "s3cret"},
+        {"auth-provider": {"name": "oidc", "config": {"id-token": "e30.e30.c2ln"}}},
+        NO_PLUGIN,
+    ],
+)
+def test_plain_http_carries_impersonation_and_no_credentials(plane, write, user, caplog):
+    heard = []
+
+    async def answer(reader, writer):
+        head = (await reader.readuntil(b"\r\n\r\n")).lower()
+        heard.append((b"authorization" in head, b"impersonate-user: zoe" in head))
+        writer.write(b"HTTP/1.1 200 OK\r\nConnection: close\r\nContent-Length: 2\r\n\r\n{}")
+
+    async def ask():
+        async with ApiClient(Credentials(None)) as client:
+            await client.request("GET", "/version")
+            await client.send("GET", "/version")
+
+    with Network() as network:
+        write(user | {"as": "zoe"}, {"server": f"http://127.0.0.1:{network.listen(answer)}"})
+        subprocess.run([plane.kubectl, "get", "--raw=/version"], check=True, capture_output=True)
+        uvloop.run(ask())
+    assert heard == [(False, True)] * 3
+    assert caplog.text.count("are not sent to its http:// server") == 1
+
+
+@pytest.mark.parametrize(("user", "status"), [({}, 404), ({"as": "nobody"}, 403)])
+def test_running_a_command_in_a_pod_is_signed_in_alike(write, user, status):
+    path = "/api/v1/namespaces/default/pods/absent/exec?command=true&stdout=true"
+    refusal = pytest.raises(UnreachableError, match=f"answered {status}")
+    with Client(write({"tokenFile": "token"} | user)) as api, refusal:
+        api.session.messages(path, "v4.channel.k8s.io", 60)
+
+
 # Proxies
 
 
 def proxy_to(plane, scheme):
-    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    tls.load_cert_chain(plane.credentials.certificate, plane.credentials.key)
-    return Proxy(scheme, plane.port, tls)
+    return Proxy(scheme, plane.port, plane.credentials.server_tls())
 
 
 def not_loopback(plane):
@@ -222,9 +275,9 @@ def test_proxy_variables(plane, write, monkeypatch, scheme):
     write(cluster=not_loopback(plane))
     with proxy_to(plane, scheme) as proxy:
         monkeypatch.setenv("HTTPS_PROXY", proxy.url)
-        assert (both(plane), proxy.tunnels) == ("admin", 2)
+        assert (all_three(plane), proxy.tunnels) == ("admin", 3)
         monkeypatch.setenv("no_proxy", ".svc, 0.0.0.0/8")
-        assert (both(plane), proxy.tunnels) == ("admin", 2)
+        assert (all_three(plane), proxy.tunnels) == ("admin", 3)
 
 
 @pytest.mark.parametrize("scheme", ["http", "socks5"])
@@ -232,7 +285,7 @@ def test_proxy_url_and_a_proxy_that_refuses(plane, write, monkeypatch, scheme):
     monkeypatch.setenv("NO_PROXY", "*")
     with proxy_to(plane, scheme) as proxy:
         write(cluster={"proxy-url": proxy.url})
-        assert (both(plane), proxy.tunnels) == ("admin", 2)
+        assert (all_three(plane), proxy.tunnels) == ("admin", 3)
         write(cluster={"proxy-url": proxy.url, "tls-server-name": "other.test"})
         with pytest.raises(ApiError, match="certificate verify failed"):
             as_berth()
@@ -297,9 +350,9 @@ def test_a_plugin_is_told_what_kubectl_tells_it(plane, plugin, tmp_path):
     note = r"""info=$(printf %s "$KUBERNETES_EXEC_INFO" | tr -d '\n')
     printf '["%s", "%s", %s]\n' "$1" "$A" "$info" >> told"""
     plugin(note, token=plane.credentials.token)
-    assert both(plane) == "admin"
-    by_berth, by_kubectl = map(json.loads, (tmp_path / "told").read_text().splitlines())
-    assert by_berth == by_kubectl
+    assert all_three(plane) == "admin"
+    by_berth, by_kubectl, by_the_lab = map(json.loads, (tmp_path / "told").read_text().splitlines())
+    assert by_berth == by_kubectl == by_the_lab
 
 
 def test_a_plugin_can_issue_a_certificate_and_is_run_again_before_it_expires(

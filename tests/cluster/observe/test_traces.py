@@ -146,7 +146,7 @@ class BindsOverheard(ApiRoute):
 
     def __init__(self, network, sandbox):
         self.heads = []
-        super().__init__(network, sandbox.control_plane.port, sandbox.api.tls)
+        super().__init__(network, sandbox.control_plane)
 
     async def _requests(self, from_client, *rest):
         async def read_head(separator):

@@ -21,12 +21,13 @@ async def _relay(source, sink, is_held):
 
 
 class SlowApi:
-    """Plain HTTP in, TLS out. The delays are in seconds, and may change at any time."""
+    """The delays are in seconds, and may change at any time."""
 
     def __init__(self, network, sandbox):
         self.heal()
         self._plane, self._tls = sandbox.control_plane, sandbox.api.tls
-        self.url = f"http://{HOST}:{network.listen(self._serve)}"
+        port = network.listen(self._serve, self._plane.credentials.server_tls())
+        self.url = f"https://{HOST}:{port}"
 
     def heal(self):
         self.reads = self.writes = 0

@@ -324,7 +324,7 @@ def test_extenders_are_read_as_kube_scheduler_reads_them(kube_scheduler):
     loaded = loads(HEADER + text + "\n" + args("NodeResourcesFit", "{ignoredResources: [a.io/z]}"))
     binder, ignorable = loaded.config.extenders
     assert (binder.timeout, binder.tls.insecure) == (5, False)
-    assert (ignorable.timeout, ignorable.tls.insecure) == (60.5, True)
+    assert (ignorable.timeout, ignorable.tls.insecure) == (60.5, False)
     fit = loaded.config.profiles["berth"].args["NodeResourcesFit"]
     assert fit.ignored_resources == ("a.io/x",)
     assert "a.io/z has no effect" in loaded.warnings[0]

@@ -7,20 +7,23 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from kubernetes import client, stream
-from kubernetes.stream.ws_client import ERROR_CHANNEL
+from kubernetes import client
 
-from cluster.lab.chaos.installation.api import SECONDS
+from cluster.kube.blocking import UnreachableError
+from cluster.lab.chaos.installation.api import SECONDS, Client
 from cluster.lab.chaos.installation.target import Fault
 from cluster.lab.sandbox.errors import InputError, LabError
 
 _LABEL = "app.kubernetes.io"
+_EXEC_PROTOCOL = "v4.channel.k8s.io"
+_STDERR, _STATUS = b"\2", b"\3"  # the first byte of each of its messages
 
 
 class HelmRelease:
-    def __init__(self, api: client.ApiClient, namespace: str, release: str, seed: int) -> None:
+    def __init__(self, api: Client, namespace: str, release: str, seed: int) -> None:
         self.name = f"the Helm release {release} in namespace {namespace}"
         self._core, self._namespace = client.CoreV1Api(api), namespace
+        self._session = api.session
         self._selector = f"{_LABEL}/name=berth,{_LABEL}/instance={release}"
         self._random = random.Random(seed)
         self._whole = Counter(_component(pod) for pod in self._pods())
@@ -69,39 +72,32 @@ class HelmRelease:
     @contextmanager
     def _step_down(self, leader: str) -> Iterator[None]:
         """Run `berth step-down` in the leader's pod."""
-        # `stream` alters the client that it is given while it runs, so it gets one of its own.
-        core = client.CoreV1Api(client.ApiClient(self._core.api_client.configuration))
-        process = stream.stream(
-            core.connect_get_namespaced_pod_exec,
-            leader,
-            self._namespace,
-            container="scheduler",
-            command=["berth", "step-down"],
-            stdout=True,
-            stderr=True,
-            _preload_content=False,
-        )
-        process.run_forever(timeout=SECONDS)
-        if process.is_open():
-            raise LabError(f"berth step-down did not end in {leader} within {SECONDS} s")
-        # `returncode` raises if the command never ran, as when the pod has just gone.
-        status = json.loads(process.read_channel(ERROR_CHANNEL) or "{}")
+        pod = f"/api/v1/namespaces/{self._namespace}/pods/{leader}"
+        query = "container=scheduler&command=berth&command=step-down&stdout=true&stderr=true"
+        try:
+            messages = self._session.messages(f"{pod}/exec?{query}", _EXEC_PROTOCOL, SECONDS)
+        except UnreachableError as error:
+            raise LabError(f"cannot run berth step-down in {leader}: {error}") from None
+
+        def said_on(channel: bytes) -> str:
+            parts = (message[1:] for message in messages if message.startswith(channel))
+            return b"".join(parts).decode(errors="replace").strip()
+
+        status = json.loads(said_on(_STATUS) or "{}")
         if status.get("status") != "Success":
-            cause = process.read_stderr(0).strip() or status.get("message", "the connection broke")
+            cause = said_on(_STDERR) or status.get("message", "the connection broke")
             raise LabError(f"berth step-down failed in {leader}: {cause}")
         yield
 
     def _delete(self, one_of: list[str]) -> None:
         name = self._random.choice(one_of)
-        self._core.delete_namespaced_pod(name, self._namespace, _request_timeout=SECONDS)
+        self._core.delete_namespaced_pod(name, self._namespace)
 
     def _names(self, component: str) -> list[str]:
         return sorted(pod.metadata.name for pod in self._pods() if _component(pod) == component)
 
     def _pods(self) -> list[Any]:
-        pods = self._core.list_namespaced_pod(
-            self._namespace, label_selector=self._selector, _request_timeout=SECONDS
-        )
+        pods = self._core.list_namespaced_pod(self._namespace, label_selector=self._selector)
         return [pod for pod in pods.items if not pod.metadata.deletion_timestamp]
 
 

@@ -4,11 +4,10 @@ import secrets
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
 
 from kubernetes import client
 
-from cluster.lab.chaos.installation.api import SECONDS, api_errors
+from cluster.lab.chaos.installation.api import api_errors
 from cluster.lab.chaos.installation.undoing import between
 from cluster.lab.sandbox import objects
 from cluster.lab.sandbox.errors import LabError
@@ -17,7 +16,6 @@ from cluster.lab.sandbox.waiting import repeating
 PER_SECOND = 10
 MOST = 50
 _ACCOUNT = "probe"
-_TIMEOUT: dict[str, Any] = {"_request_timeout": SECONDS}
 
 
 class Probes:
@@ -57,16 +55,16 @@ class Probes:
         account = {"metadata": {"name": _ACCOUNT}}
         with (
             between(
-                partial(core.create_namespace, {"metadata": {"name": name}}, **_TIMEOUT),
-                partial(core.delete_namespace, name, **_TIMEOUT),
+                partial(core.create_namespace, {"metadata": {"name": name}}),
+                partial(core.delete_namespace, name),
             ),
             between(
-                partial(scheduling.create_priority_class, never, **_TIMEOUT),
-                partial(scheduling.delete_priority_class, name, **_TIMEOUT),
+                partial(scheduling.create_priority_class, never),
+                partial(scheduling.delete_priority_class, name),
             ),
             between(
-                partial(core.create_namespaced_service_account, name, account, **_TIMEOUT),
-                partial(core.delete_collection_namespaced_pod, name, **_TIMEOUT),
+                partial(core.create_namespaced_service_account, name, account),
+                partial(core.delete_collection_namespaced_pod, name),
             ),
         ):
             yield
@@ -80,7 +78,7 @@ class Probes:
         """Why none is being bound."""
         if self._refusal:
             return f"pods cannot be created in {self.namespace}, since {self._refusal}"
-        for pod in self._core.list_namespaced_pod(self.namespace, **_TIMEOUT).items:
+        for pod in self._core.list_namespaced_pod(self.namespace).items:
             for condition in pod.status.conditions or ():
                 if (condition.type, condition.status) == ("PodScheduled", "False"):
                     return f"{condition.message} If the nodes are tainted, see --tolerate."
@@ -97,7 +95,7 @@ class Probes:
 
     def _replace_bound(self) -> None:
         core, name = self._core, self.namespace
-        core.delete_collection_namespaced_pod(name, field_selector="spec.nodeName!=", **_TIMEOUT)
-        page = core.list_namespaced_pod(name, limit=1, **_TIMEOUT)
+        core.delete_collection_namespaced_pod(name, field_selector="spec.nodeName!=")
+        page = core.list_namespaced_pod(name, limit=1)
         if len(page.items) + (page.metadata.remaining_item_count or 0) < MOST:
-            core.create_namespaced_pod(name, self._pod, **_TIMEOUT)
+            core.create_namespaced_pod(name, self._pod)

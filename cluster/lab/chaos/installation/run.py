@@ -8,7 +8,7 @@ from kubernetes import client
 
 from cluster.lab.audit import Audit, Result
 from cluster.lab.chaos.installation import probes
-from cluster.lab.chaos.installation.api import SECONDS, api_errors
+from cluster.lab.chaos.installation.api import api_errors
 from cluster.lab.chaos.installation.target import Target
 from cluster.lab.chaos.rig import Report, Row
 from cluster.lab.sandbox.errors import InputError, LabError
@@ -105,7 +105,7 @@ class Run:
 
     def _holder(self) -> str:
         leases = client.CoordinationV1Api(self._api)
-        lease = leases.read_namespaced_lease(*self._lease, _request_timeout=SECONDS)
+        lease = leases.read_namespaced_lease(*self._lease)
         return lease.spec.holder_identity or ""
 
 

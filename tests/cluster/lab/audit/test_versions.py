@@ -1,6 +1,7 @@
 """The audit judges by the rules of the server's version."""
 
 import random
+from contextlib import closing
 
 import pytest
 
@@ -79,5 +80,6 @@ def test_tolerations_that_compare(operator, tolerates):
 
 
 def test_the_version_is_the_servers(sandbox):
-    minor = Source(sandbox.kubeconfig).minor_version()
+    with closing(Source(sandbox.kubeconfig)) as source:
+        minor = source.minor_version()
     assert sandbox.kubernetes_version.startswith(f"1.{minor}.")

@@ -24,12 +24,12 @@ def network():
 @pytest.fixture
 def route(network, sandbox):
     sandbox.api.create(objects.pod("p"))
-    return ApiRoute(network, sandbox.control_plane.port, sandbox.api.tls)
+    return ApiRoute(network, sandbox.control_plane)
 
 
 @pytest.fixture
 def proxied(route, sandbox):
-    api = Api(route.url, sandbox.api.token, tls=None)
+    api = Api(route.url, sandbox.api.token, sandbox.api.tls)
     api.get("Pod", "p")
     return api
 
@@ -37,7 +37,8 @@ def proxied(route, sandbox):
 def test_a_held_bind_lands_after_its_sender_has_gone(route, sandbox):
     body = '{"metadata": {"name": "p"}, "target": {"name": "n"}}'
     route.binds.close()
-    with socket.create_connection((HOST, urlsplit(route.url).port)) as sender:
+    connection = socket.create_connection((HOST, urlsplit(route.url).port))
+    with sandbox.api.tls.wrap_socket(connection, server_hostname=HOST) as sender:
         sender.sendall(
             "POST /api/v1/namespaces/default/pods/p/binding HTTP/1.1\r\nHost: sandbox\r\n"
             f"Authorization: Bearer {sandbox.control_plane.credentials.token}\r\n"
