@@ -78,6 +78,7 @@ def _print_without_redis(problem: str, stored: Stored | None, as_json: bool) -> 
             "replicas": [],
             "workers": [],
             "queues": dict.fromkeys(QUEUES),
+            "stages": {},
             "stall": {"cause": problem, "seconds": None},
             "warnings": [],
             "redis_error": problem,
@@ -94,7 +95,8 @@ def _print(status: dict[str, Any]) -> None:
     console = Console(highlight=False)
     leader = f"{status['leader']} (epoch {status['epoch']})" if status["leader"] else "none"
     console.print(_plain(f"Leader  {leader}"))
-    console.print("Queues  " + ", ".join(f"{n} {name}" for name, n in status["queues"].items()))
+    counts = status["queues"] | {stage: n for stage, n in status["stages"].items() if n}
+    console.print(_plain("Queues  " + ", ".join(f"{n} {name}" for name, n in counts.items())))
     if stall := status["stall"]:
         duration = "" if stall["seconds"] is None else f"for {stall['seconds']:.0f} s: "
         console.print(_plain(f"Stall   {duration}{stall['cause']}"), soft_wrap=True)

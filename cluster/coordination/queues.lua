@@ -1,109 +1,63 @@
--- One exchange between the leader and its queues: apply its moves, then pop a batch.
+-- One exchange between the leader and its queues: apply its moves, end the backoffs that are due,
+-- and hand out the front of activeQ's lanes. cluster/queue/store.py says what each part means.
 --
--- A pod's ticket sorts in queue order and ends with its UID. It is in exactly one of active,
--- backoff, unschedulable and inflight. `early` is the part of backoff that an idle leader may
--- take ahead of time. In all three waiting sets, the score is the end of the pod's backoff.
+-- In `active` a ticket's score is its lane, so each lane is sorted by the tickets themselves.
+-- In the other sorted sets the score is the end of the unit's backoff.
 
 local lock, active, backoff, early, unschedulable, inflight, pods, sequence, decisions, times =
   unpack(KEYS)
-local token, moves, count, take_early = ARGV[1], cjson.decode(ARGV[2]), tonumber(ARGV[3]), ARGV[4]
-local decided, decision_limit, decision_ms = cjson.decode(ARGV[5]), tonumber(ARGV[6]), ARGV[7]
+local token, commands, ask = ARGV[1], cjson.decode(ARGV[2]), cjson.decode(ARGV[3])
 
 if redis.call('GET', lock) ~= token then return false end
 
-local time = redis.call('TIME')
-local now = time[1] * 1000 + math.floor(time[2] / 1000)
-
-local function uid_of(ticket) return string.match(ticket, '[^:]*$') end
-
-local function remove(ticket)
-  if redis.call('SREM', inflight, ticket) == 1 then return end
-  for _, queue in ipairs({active, backoff, early, unschedulable}) do
-    redis.call('ZREM', queue, ticket)
-  end
+for _, command in ipairs(commands) do
+  command[2] = KEYS[command[2]]
+  redis.call(unpack(command))
 end
 
-local function retry_at(ticket, due)
-  if due <= now then
-    redis.call('ZADD', active, 0, ticket)
-  else
-    redis.call('ZADD', backoff, due, ticket)
-    redis.call('ZADD', early, due, ticket)
-  end
-end
-
-for _, move in ipairs(moves) do
-  local verb, ticket, delay, history = unpack(move)
-  if verb == 'wake' then
-    local due = redis.call('ZSCORE', unschedulable, ticket)
-    if due then
-      redis.call('ZREM', unschedulable, ticket)
-      retry_at(ticket, tonumber(due))
-    end
-  else
-    remove(ticket)
-    if verb == 'drop' then
-      redis.call('HDEL', pods, uid_of(ticket))
-    elseif verb == 'add' or verb == 'hold' then
-      redis.call('HSETNX', pods, uid_of(ticket), history)
-    else
-      redis.call('HSET', pods, uid_of(ticket), history)
-    end
-    if verb == 'add' then redis.call('ZADD', active, 0, ticket)
-    elseif verb == 'hold' or verb == 'wait' then redis.call('SADD', inflight, ticket)
-    elseif verb == 'retry' then retry_at(ticket, now + delay)
-    elseif verb == 'fail' then redis.call('ZADD', backoff, now + delay, ticket)
-    elseif verb == 'park' then redis.call('ZADD', unschedulable, now + delay, ticket)
-    end
-  end
-end
-
-local function forget(uid)
-  redis.call('HDEL', decisions, uid)
-  redis.call('ZREM', times, uid)
-end
-
-for _, entry in ipairs(decided) do
-  local uid, decision = unpack(entry)
-  if decision == '' then
-    forget(uid)
-  else
-    redis.call('HSET', decisions, uid, decision)
-    redis.call('ZADD', times, now, uid)
-  end
-end
 local surplus = math.max(
-  redis.call('ZCARD', times) - decision_limit, redis.call('ZCOUNT', times, 0, now - decision_ms))
+  redis.call('ZCARD', times) - ask.decisions_kept,
+  redis.call('ZCOUNT', times, 0, ask.now - ask.decision_life))
 if surplus > 0 then
-  for _, uid in ipairs(redis.call('ZRANGE', times, 0, math.min(surplus, 1000) - 1)) do forget(uid) end
+  local uids = redis.call('ZRANGE', times, 0, math.min(surplus, 1000) - 1)
+  redis.call('HDEL', decisions, unpack(uids))
+  redis.call('ZREM', times, unpack(uids))
 end
+
+local promoted, lanes, listed = {}, ask.lanes, {}
+for _, lane in ipairs(lanes) do listed[lane] = true end
 
 local function promote(queue, due, limit)
-  for _, ticket in ipairs(redis.call('ZRANGE', queue, 0, due, 'BYSCORE', 'LIMIT', 0, limit)) do
+  for _, ticket in ipairs(redis.call('ZRANGE', queue, '-inf', due, 'BYSCORE', 'LIMIT', 0, limit)) do
+    local standing = redis.call('HGET', pods, string.match(ticket, '[^:]*$')) or ''
+    local lane = string.match(standing, '"lane":(%d+)') or '0'
     redis.call('ZREM', backoff, ticket)
     redis.call('ZREM', early, ticket)
-    redis.call('ZADD', active, 0, ticket)
+    redis.call('ZADD', active, lane, ticket)
+    promoted[#promoted + 1] = ticket
+    if not listed[lane] then listed[lane], lanes[#lanes + 1] = true, lane end
   end
 end
 
-local batch = {}
-if count > 0 then
-  promote(early, now, 1000)
-  -- Pods that keep failing are older than the rest and would fill every batch. They get a share.
-  promote(backoff, now, redis.call('ZCARD', active) == 0 and count or math.ceil(count / 8))
-  if take_early == '1' and redis.call('ZCARD', active) == 0 then promote(early, '+inf', count) end
-  local popped = redis.call('ZPOPMIN', active, count)
-  for i = 1, #popped, 2 do
-    redis.call('SADD', inflight, popped[i])
-    batch[#batch + 1] = {popped[i], redis.call('HGET', pods, uid_of(popped[i])) or ''}
-  end
+if ask.count > 0 then
+  promote(early, ask.now, ask.promoted_at_most)
+  -- Units that keep failing are older than the rest, and would fill every batch.
+  promote(backoff, ask.now, ask.idle and #promoted == 0 and ask.count or math.ceil(ask.count / 8))
+  if ask.idle and ask.early_retry and #promoted == 0 then promote(early, '+inf', ask.count) end
 end
 
-local next_due = redis.call('ZRANGE', backoff, 0, 0, 'WITHSCORES')[2]
+local fronts = {}
+for i, lane in ipairs(lanes) do
+  fronts[i] = redis.call('ZRANGE', active, lane, lane, 'BYSCORE', 'LIMIT', 0, ask.depth)
+end
+
 return {
   redis.call('INCR', sequence),
-  redis.call('ZCARD', active), redis.call('ZCARD', backoff), redis.call('ZCARD', unschedulable),
-  redis.call('SCARD', inflight), redis.call('ZCARD', early),
-  next_due and math.max(0, next_due - now) or -1,
-  batch,
+  promoted,
+  fronts,
+  {
+    redis.call('ZCARD', active), redis.call('ZCARD', backoff), redis.call('ZCARD', early),
+    redis.call('ZCARD', unschedulable), redis.call('SCARD', inflight),
+  },
+  redis.call('ZRANGE', backoff, 0, 0, 'WITHSCORES')[2] or 'inf',
 }

@@ -8,7 +8,9 @@ import msgspec
 import redis.asyncio
 
 from cluster.coordination.election import replica_of
-from cluster.coordination.queues import History, RecordedDecision, read_history, uid_of
+from cluster.coordination.queues import RecordedDecision, StoredPod, read_pod
+from cluster.queue.stages import Stage
+from cluster.queue.store import uid_of
 from workers.model import Pod
 from workers.redis import members
 from workers.redis import server as redis_server
@@ -16,6 +18,7 @@ from workers.redis.keys import Keys
 from workers.runtime.outage import describe
 
 QUEUES = ("active", "backoff", "unschedulable")
+_PER_REQUEST = 250  # few enough that reading a reply does not hold up a replica's event loop
 
 
 class WorkerReport(msgspec.Struct, frozen=True):
@@ -64,7 +67,7 @@ class ReplicaEntry(members.Member, frozen=True, kw_only=True):
     stalled: bool = False  # the wait has outlasted its --stall-after
     warnings: list[str] = msgspec.field(default_factory=list)
     events: EventProgress | None = None
-    deferred: int = 0  # pods that the leader has taken from activeQ, and has yet to try
+    stages: dict[str, int] = msgspec.field(default_factory=dict)  # the leader's pods in each
 
     def has_seen_beyond(self, watermark: int) -> bool:
         return self.watermark is None or self.watermark > watermark
@@ -86,8 +89,9 @@ def differences(replica: ReplicaEntry, others: Iterable[ReplicaEntry]) -> list[s
 
 class QueuePosition(msgspec.Struct, frozen=True):
     queue: Literal["active", "backoff", "unschedulable", "inflight"]
-    history: History
-    ahead: int | None = None  # pods before it, in activeQ
+    stage: str
+    history: StoredPod
+    ahead: int | None = None  # units before it, in its lane of activeQ
     backoff_left: float = 0.0
 
 
@@ -130,8 +134,14 @@ class RedisView:
         entry = next((replica for replica in replicas if replica.id == leader), None)
         reports = entry.workers if entry else {}
         unseen = WorkerReport(reason="the leader has not met it yet" if leader else "no leader")
-        queues = {name: await self._redis.zcard(getattr(self._keys, name)) for name in QUEUES}
-        queues["active"] += entry.deferred if entry else 0
+        stages = entry.stages if entry else {}
+        # Without a leader's word, the tickets are counted, of which a gang has only one.
+        queues = {
+            name: stages[name]
+            if name in stages
+            else await self._redis.zcard(getattr(self._keys, name))
+            for name in QUEUES
+        }
         return {
             "leader": leader,
             "epoch": max((replica.epoch for replica in replicas), default=0),
@@ -153,6 +163,7 @@ class RedisView:
                 for worker in await self.workers()
             ],
             "queues": queues,
+            "stages": stages,
             "stall": _stall(entry, replicas),
             "warnings": await self._warnings(entry, replicas),
         }
@@ -173,26 +184,47 @@ class RedisView:
         raw = await self._redis.hget(keys.pods, pod.uid)
         if not isinstance(raw, bytes):
             return None
-        history = read_history(raw)
+        stored = read_pod(raw)
+        head = stored.head or pod.uid
         for queue in ("unschedulable", "backoff", "active"):
             key = getattr(keys, queue)
-            pattern = f"*:{pod.uid}"
-            async for ticket, due_ms in self._redis.zscan_iter(key, pattern, count=10_000):
-                if uid_of(ticket.decode(errors="replace")) != pod.uid:
+            async for ticket, score in self._redis.zscan_iter(key, f"*:{head}", count=10_000):
+                if uid_of(ticket.decode(errors="replace")) != head:
                     continue
-                if queue == "active":
-                    ahead = await self._redis.zrank(key, ticket)
-                    return QueuePosition(queue, history, ahead if isinstance(ahead, int) else None)
-                return QueuePosition(queue, history, None, max(0.0, due_ms / 1000 - time.time()))
-        return QueuePosition("inflight", history)
+                if queue != "active":
+                    left = max(0.0, score / 1000 - time.time())
+                    return QueuePosition(queue, queue, stored, None, left)
+                rank = await self._redis.zrank(key, ticket)
+                in_other_lanes = await self._redis.zcount(key, "-inf", f"({score:.0f}")
+                ahead = max(0, rank - in_other_lanes) if isinstance(rank, int) else None
+                return QueuePosition(queue, queue, stored, ahead)
+        return QueuePosition("inflight", stored.stage, stored)
+
+    async def holding_room(self) -> dict[str, RecordedDecision]:
+        """By UID, the placements of the pods that are Reserved or Binding."""
+        tickets = self._redis.sscan_iter(self._keys.inflight, count=_PER_REQUEST)
+        uids = [uid_of(ticket.decode(errors="replace")) async for ticket in tickets]
+        held: dict[str, RecordedDecision] = {}
+        for start in range(0, len(uids), _PER_REQUEST):
+            some = uids[start : start + _PER_REQUEST]
+            pods: Any = await self._redis.hmget(self._keys.pods, some)
+            decisions: Any = await self._redis.hmget(self._keys.decisions, some)
+            for uid, pod, raw in zip(some, pods, decisions, strict=True):
+                holds = pod and read_pod(pod).stage in (Stage.RESERVED, Stage.BINDING)
+                if holds and (decision := _read_decision(raw)):
+                    held[uid] = decision
+        return held
 
     async def decision(self, uid: str) -> RecordedDecision | None:
         """The ranking recorded when the pod was placed, while it is still kept."""
-        raw = await self._redis.hget(self._keys.decisions, uid)
-        try:
-            return msgspec.json.decode(raw, type=RecordedDecision) if raw else None
-        except (msgspec.DecodeError, UnicodeDecodeError):
-            return None
+        return _read_decision(await self._redis.hget(self._keys.decisions, uid))
+
+
+def _read_decision(raw: bytes | str | None) -> RecordedDecision | None:
+    try:
+        return msgspec.json.decode(raw, type=RecordedDecision) if raw else None
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        return None
 
 
 def _stall(leader: ReplicaEntry | None, replicas: list[ReplicaEntry]) -> dict[str, Any] | None:

@@ -19,6 +19,7 @@ class Queue(Struct, frozen=True):
     attempts: int
     ahead: int | None
     backoff_seconds_left: float
+    stage: str = ""  # as `name`, but it tells paused, reserved and binding apart
 
 
 class Answer(Struct, kw_only=True):

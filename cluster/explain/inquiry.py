@@ -18,7 +18,6 @@ from cluster.coordination.view import RedisView
 from cluster.explain import report
 from cluster.explain.answer import Answer, Overview, Queue, State, trace_url
 from cluster.explain.groups import Grouping
-from cluster.explain.held import held_pods
 from cluster.explain.snapshot import Snapshot
 from cluster.explain.target import POD, Target
 from cluster.explain.waiting import volume_ties
@@ -207,7 +206,7 @@ class Inquiry:
                     config_text = replica.configuration
                     berth.jaeger_url = berth.jaeger_url or replica.jaeger_url
                 if leader:
-                    berth.leader, berth.held = leader.id, await held_pods(client, self._keys)
+                    berth.leader, berth.held = leader.id, await view.holding_room()
         try:
             if stored := await self._lease.read():
                 berth.last_leader, berth.intents = stored.holder or None, stored.log.intents
@@ -236,7 +235,11 @@ class Inquiry:
                 if not pod.node_name and (position := await view.position(pod)):
                     attempts = position.history.attempts
                     answer.queue = Queue(
-                        position.queue, attempts, position.ahead, position.backoff_left
+                        position.queue,
+                        attempts,
+                        position.ahead,
+                        position.backoff_left,
+                        position.stage,
                     )
                 return await view.decision(pod.uid)
         return None

@@ -196,6 +196,8 @@ def _queue(queue: Queue) -> str:
             return (
                 f"{where}. Next retry: when the cluster changes in a way that could help.{backoff}"
             )
+        case "inflight" if queue.stage == "paused":
+            return "It holds no room, and waits for an answer from an extender or the workers."
         case "inflight":
             return "The leader is placing it now."
 

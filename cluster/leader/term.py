@@ -4,21 +4,21 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import redis
 from opentelemetry import trace
 
 from cluster.coordination.commit_log import CommitLog
 from cluster.coordination.election import Change
-from cluster.coordination.queues import Queues
 from cluster.leader.binding.fencer import Fencer
 from cluster.leader.cycle.loop import Cycle
-from cluster.leader.cycle.outcomes import Outcomes
+from cluster.leader.cycle.parts import Parts
 from cluster.leader.fanout.fan_out import FanOut
 from cluster.leader.reporting.statuses import Statuses
 from cluster.leader.scope import Scope
 from cluster.leader.services import Services
+from cluster.queue.stages import Stage
 from workers import __version__
 
 _log = logging.getLogger("berth")
@@ -43,15 +43,6 @@ class Term:
             services.api_outage.failed,
             services.cache.claims,
         )
-        self.queues = Queues(
-            services.redis,
-            services.keys,
-            token,
-            initial_backoff=config.initial_backoff,
-            max_backoff=config.max_backoff,
-            early_retry=settings.early_retry,
-            rank=services.cache.engine.rank,
-        )
         self.fanout = FanOut(
             services.redis,
             services.publisher,
@@ -62,10 +53,8 @@ class Term:
             services.metrics,
             settings.worker_timeout,
         )
-        self.outcomes = Outcomes(services, self.log, self.queues, self.fencer, self._scope)
-        self._cycle = Cycle(
-            services, self.log, self._commit, self.queues, self.fanout, self.outcomes, self._scope
-        )
+        self.parts = Parts(services, token, self.log, self.fencer, self._scope)
+        self._cycle = Cycle(services, self.parts, self._commit, self.fanout, self._scope)
         self._services = services
         self._won = won
         self._caught_up = False
@@ -76,6 +65,15 @@ class Term:
         return self._cycle.decided_at
 
     @property
+    def pods_in(self) -> Mapping[Stage, int]:
+        """How many pending pods are in each stage. Until the queue is filled, all wait for that."""
+        if self._caught_up:
+            return self.parts.queue.units.pods_in
+        cache = self._services.cache
+        unfiled = {Stage.ACTIVE: len(cache.pending), Stage.GATED: len(cache.gated)}
+        return dict.fromkeys(Stage, 0) | unfiled
+
+    @property
     def waiting_on(self) -> str:
         """What keeps the term from deciding right now, in words that follow "waiting on"."""
         if not self.claimed:
@@ -83,7 +81,7 @@ class Term:
         if self.writing_since:
             return "a write of the Lease"
         if self._caught_up:
-            return self._cycle.intake.waiting_on
+            return self.parts.intake.waiting_on
         if unfenced := self.fencer.count_suspects():
             return f"the fencing of {unfenced} pending {'pod' if unfenced == 1 else 'pods'}"
         return "its pod watch, to catch up with the last leader"
@@ -94,14 +92,15 @@ class Term:
             await self._scope.run(self._lead())
         finally:
             cache.on_pod = None
-            self.outcomes.claims.step_down()
+            self.parts.claims.step_down()
+            self._services.events.forget_all()
             cache.engine.reset()
-            await self.outcomes.extenders.close()
+            await self.parts.extenders.close()
 
     async def _lead(self) -> None:
         await self._take_over()
         await asyncio.sleep(0)  # the first binds get the connections that are already open
-        self.outcomes.binder.give_up_inherited()
+        self.parts.binder.give_up_inherited()
         self._scope.create_task(self.fanout.run())
         self._scope.create_task(Statuses(self._services, self._scope).run())
         await self._cycle.run()
@@ -120,14 +119,9 @@ class Term:
                 await services.cache.apply()
                 inherited = await self.log.catch_up()
             self._caught_up = True
-            for intent in inherited:
-                if pod := services.cache.pod(intent.key):
-                    services.cache.engine.reserve(pod, intent.node)
-                self.outcomes.binder.inherit(intent, delegated=intent.uid in self.log.delegated)
-            services.cache.on_pod = self.outcomes.pod_changed
-            self.outcomes.take_over()
             with _tracer.start_as_current_span("reconcile"):
-                await self._cycle.intake.reconcile()
+                self._cycle.changes.take_over(inherited)
+                await self.parts.intake.restore()
             _log.info(
                 "Leading epoch %d, with %d inherited intents and %d pending pods.",
                 self.log.epoch,

@@ -24,6 +24,7 @@ STALL_CAUSES = (
     "takeover",
     "watch",
     "window",
+    "answer",
     "loop",
     "unknown",
 )

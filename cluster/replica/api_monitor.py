@@ -58,7 +58,7 @@ class ApiMonitor:
     def _check_pod_watch(self, term: Term | None, now: float) -> float | None:
         """Since when the watch has been silent about a write that succeeded, if that is long."""
         ttl, reflector = self._health.lock_ttl, self._services.cache.reflectors["Pod"]
-        unseen = term.outcomes.binder.unseen if term else {}
+        unseen = term.parts.binder.unseen if term else {}
         since = max(next(iter(unseen.values()), now), reflector.heard_at)
         if not unseen:
             self._reconnect_after = ttl

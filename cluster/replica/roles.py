@@ -132,6 +132,7 @@ class Replica:
                 "replicas": [],
                 "workers": [],
                 "queues": dict.fromkeys(QUEUES, 0),
+                "stages": {},
                 "warnings": self._warnings(),
                 "binds": 0,
                 "redis_error": describe(error),
@@ -220,14 +221,14 @@ class Replica:
         while True:
             now = time.monotonic()
             self._api.observe(now)
-            user = self._term.queues if self._term else self._presence
+            user = self._term.parts.intake if self._term else self._presence
             health.redis_failing_since = user.failing_since
             if self._elected is None:  # a role that will not end is as bad as a stalled loop
                 health.tick(now)
             await asyncio.sleep(TICK_EVERY)
 
     def _lock_or_queues_failing(self) -> bool:
-        return bool(self._elector.failure or (self._term and self._term.queues.failing_since))
+        return bool(self._elector.failure or (self._term and self._term.parts.intake.failing_since))
 
     def _heard_from_others(self) -> None:
         self._compare_with_others()
@@ -274,5 +275,5 @@ class Replica:
             stalled=self._stalls.stall() is not None,
             warnings=self._warnings(),
             events=self._scheduled.progress(cache.listed_at, cache.position),
-            deferred=self._term.outcomes.count_deferred() if self._term else 0,
+            stages={str(k): n for k, n in self._term.pods_in.items()} if self._term else {},
         )

@@ -14,6 +14,7 @@ from cluster.coordination.view import Stall
 from cluster.leader.services import Services
 from cluster.leader.term import Term
 from cluster.observe.health import Health
+from cluster.queue.stages import Stage
 from cluster.replica.api_monitor import ApiMonitor
 from cluster.replica.presence import Presence
 from workers.model import Pod
@@ -74,22 +75,24 @@ class StallDetector:
     def _pods_wait_for(self, term: Term) -> bool:
         if self._api.stale_watches.get("Pod") or term.writing_since:
             return True  # it sees no new pods meanwhile, so it has to assume so
-        if term.outcomes.count_deferred():
-            return True
-        pending, depths = self._services.cache.pending, term.queues.depths
-        not_resting = len(pending) - depths.backoff - depths.unschedulable
-        return not_resting > 0 and not_resting > sum(uid in term.outcomes for uid in pending)
+        return bool(
+            term.pods_in[Stage.ACTIVE] or term.pods_in[Stage.DECIDING] or term.pods_in[Stage.PAUSED]
+        )
 
     def _leaders_cause(self, term: Term) -> tuple[str, str]:
         services = self._services
         waiting = f"the leader is waiting on {term.waiting_on}"
         if term.writing_since or not term.claimed:
             return "lease", _with_detail(waiting, services.api_outage.cause)
-        if term.queues.failing_since:
+        if term.parts.intake.failing_since:
             return "redis", _with_detail(waiting, services.redis_outage.cause)
         if stale := [kind for kind, seconds in self._api.stale_watches.items() if seconds]:
             failing = f"the leader's watch of {stale[0]} objects is failing or silent"
             return "watch", _with_detail(failing, services.api_outage.cause)
+        if not term.waiting_on and term.pods_in[Stage.PAUSED]:
+            asked = (e.url_prefix for q in term.parts.questions.open.values() for e in q.extenders)
+            whom = ", ".join(dict.fromkeys(asked)) or "the workers that match devices"
+            return "answer", f"the leader is waiting on an answer from {whom}"
         if not term.waiting_on:
             return "unknown", "the leader knows of no cause; try berth step-down"
         # A term has no open intents until it has caught up.

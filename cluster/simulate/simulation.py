@@ -3,13 +3,17 @@
 Binds land and victims leave at once. A victim that has a controller comes back as a pending pod.
 """
 
-import heapq
 import math
 from collections import Counter
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
+from cluster.queue.batches import Batches
+from cluster.queue.driver import Driver
+from cluster.queue.history import Backoff
+from cluster.queue.stages import Stage
+from cluster.queue.store import MemoryStore, ticket_for
 from cluster.simulate import devices, nodes, plugin_kinds
 from cluster.simulate.objects import Inventory, Manifest
 from cluster.simulate.outages import UNREACHABLE
@@ -19,6 +23,8 @@ from workers.engine import (
     Explanation,
     Placed,
     SchedulerConfig,
+    Unfinished,
+    Unit,
     Unschedulable,
 )
 from workers.model import KINDS, Node, Pod, Record
@@ -70,8 +76,9 @@ class Simulation:
         )
         self._expected = {*usual, *config.profiles}
         self._arrival: dict[str, int] = {}
-        self._queue: list[tuple[int, bool, int, str]] = []
-        self._queued: set[str] = set()
+        # No time passes, so a woken unit must not back off, and one that failed is not tried again.
+        self._queue = Driver(self._engine, Backoff(after_rejection=False), clock=lambda: 0.0)
+        self._batches, self._store = Batches(self._queue, self._ticket), MemoryStore()
 
         for kind in KINDS:
             for manifest in inventory.all(kind):
@@ -95,12 +102,11 @@ class Simulation:
             self.outcomes[pod.key] = SimulatedPod(pod, message=f"not created: {reason}")
 
     def run(self) -> None:
-        while self._queue:
+        while self._queue.units.pods_in[Stage.ACTIVE]:
             self._cycle()
-            for pod in self._engine.woken():
-                self._enqueue(pod)
             for pod in self._engine.regated():
                 self._admit(pod)
+            self._queue.wake()
 
     def pending(self) -> list[str]:
         """The pods that needed a node and have none."""
@@ -140,27 +146,21 @@ class Simulation:
     def _admit(self, pod: Pod) -> None:
         if reason := self._engine.gate(pod):
             self.outcomes[pod.key].message = reason
-        else:
-            self._enqueue(pod)
+        self._queue.file(pod, gated=bool(reason))
 
-    def _enqueue(self, pod: Pod) -> None:
-        if pod.key not in self._queued:
-            self._queued.add(pod.key)
-            self._engine.unpark(pod.uid)
-            rank = self._engine.rank(pod)
-            priority, urgent = (rank.priority, rank.urgent) if rank else (pod.priority, False)
-            heapq.heappush(self._queue, (-priority, not urgent, self._arrival[pod.key], pod.key))
+    def _ticket(self, unit: Unit, head: Pod) -> str:
+        """New pods have no creation time, so the order of arrival stands for it."""
+        return ticket_for(unit._replace(created=1 + self._arrival[head.key]), head)
 
     def _cycle(self) -> None:
-        keys = [heapq.heappop(self._queue)[-1] for _ in range(min(_BATCH_SIZE, len(self._queue)))]
-        self._queued.difference_update(keys)
-        # A member of a group may have been placed with the others since it was queued.
-        pods = [self.outcomes[key].pod for key in keys if self.outcomes[key].node is None]
+        pods = [entry.head for entry in self._batches.take_from(self._store, _BATCH_SIZE)]
         decisions = []
         for together in self._engine.transactions(self._engine.plan(pods)):
-            decisions += [each for each in together if not isinstance(each, Asking)]
+            self._queue.decided(together)
+            decisions += [each for each in together if not isinstance(each, Asking | Unfinished)]
             if any(isinstance(each, Unschedulable) and each.victims for each in together):
                 break  # the victims must go before the next pod is judged
+        self._batches.end()
 
         self.claims.write(
             write
@@ -179,11 +179,7 @@ class Simulation:
                     if victim.uid not in evicted:  # each member of a gang names all its victims
                         evicted.add(victim.uid)
                         self._evict(victim, decision)
-                self._enqueue(decision.pod)
-        decided = {decision.pod.key for decision in decisions}
-        for pod in pods:
-            if pod.key not in decided:
-                self._enqueue(pod)
+                self._queue.wake_unit(self._queue.units.by_uid[decision.pod.uid])
 
     def _bind(self, placed: Placed) -> None:
         for write in placed.writes:
@@ -198,7 +194,8 @@ class Simulation:
                 claim = replace(claim, selected_node=write.node)
             self._engine.apply(claim)
         self._engine.forget_gate(placed.pod.uid)
-        self._engine.apply(replace(placed.pod, node_name=placed.node, nominated_node=""))
+        self._engine.apply(bound := replace(placed.pod, node_name=placed.node, nominated_node=""))
+        self._queue.remove(bound)
         outcome = self.outcomes[placed.pod.key]
         outcome.node, outcome.message = placed.node, ""
 

@@ -2,16 +2,16 @@
 
 from cluster.cli import main
 from cluster.leader.binding import fencer
-from cluster.leader.cycle.outcomes import Outcomes
+from cluster.leader.reporting.reporter import Reporter
 from workers.engine import Engine
 
-placed, plan = Outcomes.placed, Engine.plan
+placed, plan = Reporter._placed, Engine.plan
 
 
-def placed_with_a_bug(outcomes, attempt, decision):
-    if attempt.pod.labels.get("bug") == "placed":
+def placed_with_a_bug(reporter, move):
+    if move.entry.head.labels.get("bug") == "placed":
         raise RuntimeError("a bug in placed")
-    return placed(outcomes, attempt, decision)
+    return placed(reporter, move)
 
 
 def plan_with_a_bug(engine, pods, keep_going):
@@ -22,5 +22,5 @@ def plan_with_a_bug(engine, pods, keep_going):
 
 if __name__ == "__main__":
     fencer.WAIT_FOR_LATE_BINDS = fencer.WAIT_AT_FIRST_START = 1.0
-    Outcomes.placed, Engine.plan = placed_with_a_bug, plan_with_a_bug
+    Reporter._placed, Engine.plan = placed_with_a_bug, plan_with_a_bug
     main()

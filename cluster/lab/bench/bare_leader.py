@@ -36,6 +36,7 @@ from cluster.leader.settings import Settings
 from cluster.leader.term import Term
 from cluster.observe.metrics import FALLBACK_CAUSES, Metrics
 from cluster.observe.tracing import Tracing
+from cluster.queue.stages import Stage
 from workers.engine import default_config
 from workers.model import Record, parse
 from workers.redis.address import RedisAddress
@@ -170,9 +171,9 @@ class _Leader:
         while services.binds < len(self._backlog):
             if job.cap and services.binds and time.monotonic() - began > job.cap:
                 break
-            depths = self._term.queues.depths
-            if depths.unschedulable or depths.backoff:
-                sys.exit(f"{depths.unschedulable + depths.backoff} pods were not placed")
+            pods_in = self._term.pods_in
+            if refused := pods_in[Stage.UNSCHEDULABLE] + pods_in[Stage.BACKOFF]:
+                sys.exit(f"{refused} pods were not placed")
             await asyncio.sleep(_LOOK_EVERY)
         seconds, placed = time.monotonic() - began, services.binds
         spent = {name: amount - before[name] for name, amount in (await self._spent()).items()}

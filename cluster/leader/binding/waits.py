@@ -12,14 +12,16 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from cluster.coordination.queues import Queues, RecordedDecision
+from cluster.coordination.queues import RecordedDecision
 from cluster.kube.client import ApiError, retried
 from cluster.kube.writes import plugin_patch
 from cluster.leader.reporting.attempt import Attempt
 from cluster.leader.reporting.conditions import Conditions, Wanted
+from cluster.leader.reporting.reporter import Reporter
 from cluster.leader.scope import Scope
 from cluster.leader.services import Services
 from cluster.leader.write_queue import WriteQueue
+from cluster.queue.units import Units
 from workers.engine import Decision, Placed
 from workers.framework.points import Failure, Waiting
 from workers.model import Pod, kubernetes_minor
@@ -58,13 +60,19 @@ class Waits:
     """Times are the wall clock's, since a wait's age is kept in Redis for the next leader."""
 
     def __init__(
-        self, services: Services, queues: Queues, conditions: Conditions, scope: Scope
+        self,
+        services: Services,
+        units: Units,
+        reporter: Reporter,
+        conditions: Conditions,
+        scope: Scope,
     ) -> None:
         self.by_uid: dict[str, Wait] = {}  # the one checked longest ago comes first
         self._services = services
         self._engine = services.cache.engine
         self._kinds = services.settings.config.kinds
-        self._queues = queues
+        self._units = units
+        self._record = reporter.record
         self._conditions = conditions
         self._writes = WriteQueue(scope, slots=_SLOTS, per_namespace=_PER_NAMESPACE)
         self._checked_at = 0.0
@@ -103,10 +111,10 @@ class Waits:
                 return True
         return False
 
-    def drop(self, uid: str) -> bool:
+    def drop(self, uid: str) -> None:
         """The pod gives its room up. If that is before its group's binds, so do the others."""
         if (wait := self.by_uid.pop(uid, None)) is None:
-            return False
+            return
         if wait.group in self._unready:
             self._unready.remove(wait.group, uid)
             error = f"{wait.attempt.pod.name}, of the same group: {wait.error or 'it has left'}"
@@ -114,7 +122,6 @@ class Waits:
                 if other.group == wait.group:
                     other.error = other.error or error
                     self._unready.remove(wait.group, other.attempt.pod.uid)
-        return True
 
     def preempt(self, uid: str, preemptor: str) -> bool:
         """True if the victim only waits here, and so gives its room up without being deleted."""
@@ -124,15 +131,12 @@ class Waits:
         wait.error = wait.error or f"preempted by pod {preemptor} before it was bound"
         return True
 
-    def begin(self, attempt: Attempt, placed: Placed, record: RecordedDecision) -> None:
-        now, history, pod = time.time(), attempt.history, attempt.pod
-        attempt.history = history = replace(
-            history,
-            waiting_since=history.waiting_since or now,
-            timed_from=history.timed_from or now,
-        )
-        self._queues.wait(pod.uid, history)
-        first_event = history.waiting_since + _FIRST_EVENT_AFTER
+    def begin(self, attempt: Attempt, placed: Placed) -> None:
+        now, history, pod, record = time.time(), attempt.history, attempt.pod, attempt.record
+        assert record
+        since = history.waiting_since or now
+        self._note_times(attempt, waiting_since=since, timed_from=history.timed_from or now)
+        first_event = since + _FIRST_EVENT_AFTER
         wait = self.by_uid[pod.uid] = Wait(
             attempt, placed, record, bool(placed.writes), first_event
         )
@@ -217,12 +221,12 @@ class Waits:
         if waiting.what != wait.record.waiting_for:
             since = history.waiting_since
             wait.record = replace(wait.record, waiting_for=waiting.what, waiting_since=since)
-            self._queues.record(pod.uid, wait.record)
+            self._record(pod.uid, wait.record)
 
     def _finish(self, wait: Wait) -> None:
         attempt, uid = wait.attempt, wait.attempt.pod.uid
         attempt.pod, _ = self._services.cache.pending[uid]
-        attempt.history = replace(attempt.history, timed_from=0.0)
+        self._note_times(attempt, timed_from=0.0)
         began, attempt.decided = attempt.decided, time.time()
         self._conditions.forget(uid)
         self._services.metrics.extension_points.observe(
@@ -230,7 +234,12 @@ class Waits:
         )
         attempt.trace.span(wait.span, began, attempt.decided, error=wait.error)
         if wait.record.waiting_for:
-            self._queues.record(uid, replace(wait.record, waiting_for="", waiting_since=0.0))
+            self._record(uid, replace(wait.record, waiting_for="", waiting_since=0.0))
+
+    def _note_times(self, attempt: Attempt, **times: float) -> None:
+        entry = self._units.by_uid[attempt.pod.uid]
+        attempt.history = replace(entry.history, **times)
+        self._units.note(entry, attempt.history)
 
     async def _write(self, wait: Wait) -> None:
         for write in wait.placed.writes:

@@ -1,20 +1,19 @@
 """How many intents may be open, and whose.
 
 The window holds `--max-intents`. A namespace is slow while one of its intents is overdue. Its
-intents then leave the window for an allowance of its own, and its further pods are deferred until
-that has room. So neither its binds nor its backlog stand in another namespace's way.
+intents then leave the window for an allowance of its own, and its further pods wait in a side lane
+until that has room. So neither its binds nor its backlog stand in another namespace's way.
 """
 
-import heapq
 import logging
 import time
 from collections import Counter
+from collections.abc import Container
 
 from cachetools import TTLCache
 
 from cluster.coordination.commit_log import CommitLog, Intent
-from cluster.coordination.queues import History, ticket_for
-from workers.model import Pod
+from cluster.queue.units import Entry
 
 _log = logging.getLogger("berth")
 
@@ -23,6 +22,7 @@ _ONE_NAMESPACE = 1.5
 _ALL_NAMESPACES = 3
 _LEAST_ALLOWANCE = 8  # intents, so that every namespace gets on
 _DELEGATED = 128  # intents. They are outside the window, which a slow extender would fill.
+_LANE = "binds/"  # and the namespace
 _TOP_UP_EVERY = 0.25
 _REPORT_EVERY = 60.0
 
@@ -30,14 +30,12 @@ _REPORT_EVERY = 60.0
 class Window:
     def __init__(self, log: CommitLog, size: int) -> None:
         self.size = size
-        self.deferred: dict[str, History] = {}  # by pod UID
         self._log = log
         # Inherited intents are not among these, or a takeover would wait for them to be given up.
         self._own: set[str] = set()
         self._open: Counter[str] = Counter()  # by namespace
         self._overdue: dict[str, set[str]] = {}  # pod UIDs, by slow namespace
-        self._backlogs: dict[str, list[tuple[str, str]]] = {}  # heaps of ticket and UID
-        self._resumed_at = 0.0
+        self._topped_up_at = 0.0
         self._reported: TTLCache[str, bool] = TTLCache(maxsize=1024, ttl=_REPORT_EVERY)
 
     @property
@@ -54,10 +52,6 @@ class Window:
         return sum(len(uids) for uids in self._overdue.values())
 
     @property
-    def slow_namespaces(self) -> list[str]:
-        return list(self._overdue)
-
-    @property
     def free_for_delegated(self) -> int:
         return _DELEGATED - len(self._log.delegated)
 
@@ -70,6 +64,8 @@ class Window:
         self._log.add(intent)
         self._own.add(intent.uid)
         self._open[intent.namespace] += 1
+        if intent.namespace in self._overdue:
+            self._topped_up_at = time.monotonic()
 
     def open_delegated(self, intent: Intent) -> None:
         self._log.add(intent, delegated=True)
@@ -92,38 +88,26 @@ class Window:
         if intent.uid in self._own:
             self._overdue.setdefault(intent.namespace, set()).add(intent.uid)
 
-    def defer(self, pod: Pod, history: History) -> bool:
-        """Take a pod that has just been popped, if it must wait for its namespace's turn."""
-        namespace = pod.namespace
-        if namespace not in self._overdue and namespace not in self._backlogs:
-            return False
-        self.deferred[pod.uid] = history
-        heapq.heappush(self._backlogs.setdefault(namespace, []), (ticket_for(pod), pod.uid))
-        if namespace not in self._reported and self.free_for(namespace) <= 0:
+    def holding_up(self, lanes: Container[str]) -> str:
+        """A slow namespace whose lane is among these."""
+        return next((name for name in self._overdue if _LANE + name in lanes), "")
+
+    # What the queue calls.
+
+    def lane_for(self, entry: Entry) -> str:
+        return _LANE + entry.unit.namespace if entry.unit.namespace in self._overdue else ""
+
+    def allowance(self, lane: str, waiting: int, count: int) -> int | None:
+        if not lane.startswith(_LANE):
+            return None
+        namespace, half = lane.removeprefix(_LANE), (count + 1) // 2  # the rest is for the others
+        free = self.free_for(namespace)
+        if free <= 0 and namespace in self._overdue and namespace not in self._reported:
             self._reported[namespace] = True
             _log.info("Binds in namespace %s are slow, so its other pods wait for them.", namespace)
-        return True
-
-    def resume(self, limit: int) -> list[tuple[str, History]]:
-        """Up to `limit` deferred pods that may now be tried, each namespace's in queue order."""
-        resumed: list[tuple[str, History]] = []
-        patient = time.monotonic() - self._resumed_at < _TOP_UP_EVERY
-        for namespace, backlog in list(self._backlogs.items()):
-            free = min(self.free_for(namespace), limit - len(resumed))
-            # Topping an allowance up as each bind lands would cost a write of the Lease a pod.
-            if free <= 0 or (patient and free < min(len(backlog), limit)):
-                continue
-            while backlog and free:
-                _, uid = heapq.heappop(backlog)
-                if history := self.deferred.pop(uid, None):  # unless the pod has left since
-                    resumed.append((uid, history))
-                    free -= 1
-            del self._backlogs[namespace]
-            if backlog:
-                self._backlogs[namespace] = backlog  # the others go first next time
-        if resumed:
-            self._resumed_at = time.monotonic()
-        return resumed
+        # Topping an allowance up as each bind lands would cost a write of the Lease a pod.
+        patient = time.monotonic() - self._topped_up_at < _TOP_UP_EVERY
+        return 0 if patient and free < min(waiting, half) else min(free, half)
 
     def _allowance(self) -> int:
         least = min(_LEAST_ALLOWANCE, self.size)

@@ -1,62 +1,58 @@
-"""Which pods the leader tries next, and how many."""
+"""When the leader takes a batch from the queues in Redis, and how large a one."""
 
 import asyncio
 import time
-from collections.abc import Iterable
 
 import redis
-from msgspec.structs import replace
 
 from cluster.coordination.commit_log import CommitLog
-from cluster.coordination.queues import History, Queues
-from cluster.leader.cycle.outcomes import Outcomes
-from cluster.leader.reporting.attempt import Attempt
+from cluster.coordination.queues import RedisStore
+from cluster.leader.binding.window import Window
 from cluster.leader.services import Services
+from cluster.queue.batches import Batches
+from cluster.queue.driver import Driver
+from cluster.queue.units import Entry
 
 WINDOW_PATIENCE = 0.25
 _SEND_MOVES_WITHIN = 0.1
 _IDLE_EXCHANGE_EVERY = 1.0  # notices queues that were emptied behind our back
 _WATCH_FAILING_AT_MOST = 5.0
+_PAUSE_WITHOUT_REDIS = 0.1
 _FIRST_BATCH = 4
 
 
 class Intake:
     def __init__(
-        self, services: Services, log: CommitLog, queues: Queues, outcomes: Outcomes
+        self, services: Services, log: CommitLog, window: Window, queue: Driver, store: RedisStore
     ) -> None:
-        self._services = services
-        self._cache = services.cache
-        self._log = log
-        self._queues = queues
-        self._outcomes = outcomes
-        self._window = outcomes.window
-        self._slow_lane = outcomes.slow_lane
-        self._exchanged_at = 0.0
+        self.batches = Batches(queue)
+        self.batches.ledger.suspect = True  # what the store holds is an earlier leader's
+        self.failing_since: float | None = None  # monotonic; until an exchange succeeds again
         self.scheduled_at = 0.0
         # A term starts cold, with no synced worker and few connections. Its batches double from
         # a small one, so that the first bind does not wait for a full batch to be placed.
         self.batch_limit = min(_FIRST_BATCH, services.settings.batch_size)
+        self._services = services
+        self._log = log
+        self._window = window
+        self._units = queue.units
+        self._store = store
+        self._exchanged_at = 0.0
 
     @property
     def waiting_on(self) -> str:
-        if self._queues.failing_since:
+        if self.failing_since:
             return "Redis, which holds the queues"
         if kind := self._failing_watch():
             return f"the watch of {kind} objects, which is failing"
         if self._log.full or self._window.free <= 0:
             return f"a full window of {len(self._log.open)} open binds"
-        if self._window.deferred and (slow := self._window.slow_namespaces):
-            return f"slow binds in namespace {slow[0]}"
+        if namespace := self._window.holding_up(self._units.side_lanes):
+            return f"slow binds in namespace {namespace}"
         return ""
 
-    async def reconcile(self) -> None:
-        try:
-            await self._queues.reconcile(self._cache.pending, held=self._outcomes)
-        except redis.RedisError as error:
-            await self._without_redis(error)
-
     def room(self) -> int:
-        """How many pods the next batch may have."""
+        """How many units the next batch may have."""
         settings, now = self._services.settings, time.monotonic()
         if self._failing_watch():
             return 0
@@ -65,90 +61,44 @@ class Intake:
         crowded = free * 2 < settings.max_intents and now - self.scheduled_at < WINDOW_PATIENCE
         return 0 if crowded or self._log.full else max(0, min(free, self.batch_limit))
 
+    def exchange_in(self) -> float:
+        if self.batches.ledger.suspect:
+            return 0.0
+        unsent = self.batches.unsent or self._store.unsent
+        patience = _SEND_MOVES_WITHIN if unsent else _IDLE_EXCHANGE_EVERY
+        due = self._exchanged_at + patience - time.monotonic()
+        return min(due, self.batches.ready_in(room)) if (room := self.room()) else due
+
+    async def restore(self) -> None:
+        """Make the store hold exactly the pending units."""
+        try:
+            self.batches.restore(await self._store.reset())
+        except redis.RedisError as error:
+            await self._without_redis(error)
+
+    async def next_batch(self) -> list[Entry]:
+        if self.batches.ledger.suspect:
+            await self.restore()
+        if self.batches.ledger.suspect or self.exchange_in() > 0:
+            return []
+        self._exchanged_at = time.monotonic()
+        try:
+            reply = await self._store.exchange(self.batches.request(self.room()))
+        except redis.RedisError as error:
+            await self._without_redis(error)
+            return []
+        self.failing_since = None
+        return self.batches.take(reply)
+
     def _failing_watch(self) -> str:
         now = time.monotonic()
-        for kind, reflector in self._cache.reflectors.items():
+        for kind, reflector in self._services.cache.reflectors.items():
             if now - (reflector.failing_since or now) > _WATCH_FAILING_AT_MOST:
                 return kind
         return ""
 
-    def exchange_in(self) -> float:
-        patience = _IDLE_EXCHANGE_EVERY
-        if self._queues.unsent:
-            patience = 0.0 if self._slow_lane.pods else _SEND_MOVES_WITHIN
-        due = self._exchanged_at + patience - time.monotonic()
-        return min(due, self._queues.ready_in()) if self.room() else due
-
-    async def next_pods(self) -> list[tuple[str, History]]:
-        """Those that have waited for extenders come first: a reply only gets older."""
-        pods = await self._next_in_queues()
-        if not (self._outcomes.questions.any_due and self.room()):
-            return pods
-        return [entry for entry in self._outcomes.questions.due() if not self._defer(*entry)] + pods
-
-    async def _next_in_queues(self) -> list[tuple[str, History]]:
-        """The queue's next pods, and deferred ones whose turn has come. Neither starves."""
-        if self._outcomes.go_first:
-            return await self._unfinished_groups()
-        if self._slow_lane.pods and self._is_slow_lanes_turn():
-            return self._slow_lane.take(self.room())
-        resumed: list[tuple[str, History]] = []
-        if self._window.deferred and not self._queues.suspect:
-            room = self.room()
-            resumed = self._window.resume(room if self._queues.ready_in() else (room + 1) // 2)
-        popped = await self._pop(leaving_room_for=len(resumed))
-        return [entry for entry in popped if not self._defer(*entry)] + resumed
-
-    async def _unfinished_groups(self) -> list[tuple[str, History]]:
-        """Their members held room in the last leader's memory, so nobody may go before them."""
-        if self._queues.suspect:
-            await self.reconcile()
-        if self._queues.suspect or not self.room():
-            return []
-        first = self._outcomes.go_first
-        taken: list[tuple[str, History]] = []
-        while first and not taken:  # one member brings the rest of its group along
-            uid = first.pop()
-            if (pending := self._cache.pending.get(uid)) and uid not in self._outcomes:
-                pod, since = pending
-                self._queues.add(pod, since, held=True)
-                taken.append((uid, History(enqueued=since, since=since)))
-        return taken
-
-    def put_back(self, attempts: Iterable[Attempt]) -> None:
-        """These were taken for a batch, and not decided."""
-        for attempt in attempts:
-            if attempt.woken:
-                self._outcomes.woken_at[attempt.pod.uid] = attempt.woken
-            history = replace(attempt.history, attempts=attempt.history.attempts - 1)
-            if not self._slow_lane.admit(attempt.pod, history):
-                self._queues.add(attempt.pod, history.enqueued)
-
-    def _is_slow_lanes_turn(self) -> bool:
-        if self._queues.suspect or not self.room():
-            return False
-        # An exchange that is due goes first: it may bring other pods, or report the last batch.
-        idle = self.exchange_in() > 0 and not self._queues.unsent
-        return idle or self._slow_lane.overdue
-
-    def _defer(self, uid: str, history: History) -> bool:
-        pending = self._cache.pending.get(uid)
-        if pending is None:
-            return False
-        return self._slow_lane.admit(pending[0], history) or self._window.defer(pending[0], history)
-
-    async def _pop(self, leaving_room_for: int) -> list[tuple[str, History]]:
-        if self._queues.suspect:
-            await self.reconcile()
-        if self._queues.suspect or self.exchange_in() > 0:
-            return []
-        self._exchanged_at = time.monotonic()
-        try:
-            return await self._queues.pop(max(0, self.room() - leaving_room_for))
-        except redis.RedisError as error:
-            await self._without_redis(error)
-            return []
-
     async def _without_redis(self, error: redis.RedisError) -> None:
+        self.batches.ledger.suspect = True
+        self.failing_since = self.failing_since or time.monotonic()
         self._services.redis_outage.failed(error)
-        await asyncio.sleep(0.1)
+        await asyncio.sleep(_PAUSE_WITHOUT_REDIS)

@@ -1,96 +1,80 @@
 """Puts the engine's questions to extenders, while the cycle goes on with other pods.
 
-Pods that have the same extenders stand in one line, and one question of a line is open at a time.
-The next pod is decided again when its turn comes, so it is asked about the nodes that its
-predecessor has left, as in kube-scheduler. A waiting pod holds no room, and is in flight in Redis:
-a successor simply starts its attempt afresh.
+Units that have the same extenders stand in one line, which is a side lane of activeQ, and one
+question of a line is open at a time. The next unit is decided again when its turn comes, so it is
+asked about the nodes that its predecessor has left, as in kube-scheduler. A waiting unit holds no
+room, so a successor simply starts its attempt afresh.
 """
 
 import asyncio
 import contextlib
-import heapq
 import logging
 import time
-from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass, field
 
-from msgspec.structs import replace
 from opentelemetry.trace import SpanKind
 
-from cluster.coordination.queues import History, ticket_for
 from cluster.extenders.verbs import Extenders
 from cluster.kube.client import ApiError
-from cluster.leader.reporting.attempt import Attempt
 from cluster.leader.scope import Scope
 from cluster.leader.services import Services
+from cluster.observe.pod_trace import PodTrace
+from cluster.queue.driver import Driver
+from cluster.queue.lanes import FIRST
+from cluster.queue.stages import Stage
+from cluster.queue.units import Entry
 from workers.engine import ErrorReply, NodesReply, Question, Reply
-from workers.framework.extenders import Extender, binder_for
+from workers.framework.extenders import binder_for
 from workers.runtime.outage import describe
 
 _log = logging.getLogger("berth")
+_LINE = "extenders/"  # and their places in the configuration
 _WATCH_PATIENCE = 1.0
 _LOOK_EVERY = 0.002
 
 
-@dataclass(slots=True)
-class _Line:
-    asking: Sequence[str] = ()  # the UID of a pod, or those of a group
-    replied: tuple[Question, Reply] | None = None
-    waiting: list[tuple[str, list[str]]] = field(default_factory=list)  # a heap of ticket and UIDs
-
-    @property
-    def can_move(self) -> bool:
-        return bool(self.replied or (self.waiting and not self.asking))
-
-
 class Questions:
-    def __init__(self, services: Services, extenders: Extenders, scope: Scope) -> None:
-        self.pods: dict[str, History] = {}  # by UID, those that wait for a reply or for their turn
+    def __init__(
+        self, services: Services, queue: Driver, extenders: Extenders, scope: Scope
+    ) -> None:
+        self.open: dict[str, Question] = {}  # by line
         self._cache = services.cache
         self._configured = services.settings.config.extenders
+        self._queue = queue
         self._extenders = extenders
         self._scope = scope
-        self._lines: defaultdict[tuple[Extender, ...], _Line] = defaultdict(_Line)
-        self._called: set[str] = set()  # the UIDs that `due` last returned
+        self._replies: dict[str, Reply] = {}  # by line
 
-    @property
-    def any_due(self) -> bool:
-        return any(line.can_move for line in self._lines.values())
+    def count_pods(self) -> int:
+        """Those that wait for a reply, or for their turn to ask."""
+        staged = self._queue.units.staged
+        waiting = (*staged[Stage.PAUSED], *staged[Stage.ACTIVE]) if self._configured else ()
+        return sum(len(entry.pods) for entry in waiting if entry.side_lane.startswith(_LINE))
 
-    def ask(self, question: Question, attempts: Sequence[Attempt]) -> None:
-        """The attempts, of one pod or one group, go on when `due` returns them."""
-        for attempt in attempts:
-            history = attempt.history
-            self.pods[attempt.pod.uid] = replace(history, attempts=history.attempts - 1)
-        line, uids = self._lines[question.extenders], [attempt.pod.uid for attempt in attempts]
-        if line.asking or (line.waiting and self._called.isdisjoint(uids)):
-            heapq.heappush(line.waiting, (ticket_for(attempts[0].pod), uids))
-        else:
-            line.asking = uids
-            about = next(each for each in attempts if each.pod.uid == question.pod.uid)
-            self._scope.create_task(self._ask(line, question, about))
+    def ask(self, question: Question, entry: Entry, trace: PodTrace) -> None:
+        line = _LINE + ",".join(str(self._configured.index(each)) for each in question.extenders)
+        its_turn = entry.side_lane in (line, FIRST) or line not in self._queue.units.side_lanes
+        if line in self.open or not its_turn:
+            self._queue.line_up(entry, line)
+            return
+        self.open[line] = question
+        self._queue.pause(entry, lambda: self.open.get(line) is question, line)
+        self._scope.create_task(self._ask(line, question, trace))
 
-    def due(self) -> list[tuple[str, History]]:
-        """Between cycles: the pods that have their reply, each followed by the next in its line."""
-        due: list[tuple[str, History]] = []
-        for line in self._lines.values():
-            if line.replied:
-                self._cache.engine.reply(*line.replied)
-                due += self._take(line.asking)
-                line.asking, line.replied = (), None
-            while line.waiting and not line.asking:
-                if taken := self._take(heapq.heappop(line.waiting)[1]):
-                    due += taken
-                    break
-        self._called = {uid for uid, _ in due}
-        return due
+    def deliver(self) -> None:
+        """Between cycles: give the engine the replies, which ends their units' pause."""
+        while self._replies:
+            line, reply = self._replies.popitem()
+            self._cache.engine.reply(self.open.pop(line), reply)
 
-    def _take(self, uids: Sequence[str]) -> list[tuple[str, History]]:
-        """Those that have not left since."""
-        return [(uid, self.pods.pop(uid)) for uid in uids if uid in self.pods]
+    # What the queue calls.
 
-    async def _ask(self, line: _Line, question: Question, attempt: Attempt) -> None:
+    def lane_for(self, entry: Entry) -> str:
+        return ""  # only an attempt shows whether a unit needs to ask
+
+    def allowance(self, lane: str, waiting: int, count: int) -> int | None:
+        return int(lane not in self.open) if lane.startswith(_LINE) else None
+
+    async def _ask(self, line: str, question: Question, trace: PodTrace) -> None:
         started = time.time()
         try:
             reply = await self._extenders.answer(question)
@@ -99,7 +83,7 @@ class Questions:
         except Exception as error:  # a bug that one pod sets off must not end the term
             _log.exception("Asking the extenders about %s failed.", question.pod.key)
             reply = ErrorReply(f"internal error: {describe(error)}")
-        attempt.trace.span(
+        trace.span(
             "extenders",
             started,
             time.time(),
@@ -107,7 +91,7 @@ class Questions:
             error=reply.message if isinstance(reply, ErrorReply) else "",
             kind=SpanKind.CLIENT,
         )
-        line.replied = (question, reply)
+        self._replies[line] = reply
         self._cache.interrupt_wait()
 
     async def _see_changes(self, question: Question) -> None:

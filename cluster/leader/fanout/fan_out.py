@@ -12,13 +12,13 @@ from typing import Any
 
 import redis.asyncio
 
-from cluster.coordination.queues import uid_of
 from cluster.coordination.view import RedisView, WorkerReport
 from cluster.leader.cache import for_seconds
 from cluster.leader.fanout.publisher import Publisher
 from cluster.leader.fanout.worker_link import Channel, WorkerLink
 from cluster.leader.scope import Scope
 from cluster.observe.metrics import Metrics
+from cluster.queue.store import uid_of
 from workers import __version__
 from workers.engine import SHARDS, Batch, Engine, SchedulerConfig, shard_of
 from workers.engine.classes import PodClass
@@ -172,9 +172,9 @@ class FanOut:
         return found
 
     async def _look_ahead(self, count: int) -> None:
-        """Ask about the pods at the head of the queue, which stay in it. A wrong guess is safe."""
+        """Ask about the pods behind the batch, which Redis still shows. A wrong guess is safe."""
         try:
-            tickets: Any = await self._redis.zrange(self._keys.active, 0, count - 1)
+            tickets: Any = await self._redis.zrange(self._keys.active, count, 2 * count - 1)
         except redis.RedisError:  # the cycle reports the outage
             return
         uids = (uid_of(ticket.decode(errors="replace")) for ticket in tickets)

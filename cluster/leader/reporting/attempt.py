@@ -5,10 +5,11 @@ from dataclasses import dataclass
 
 from opentelemetry.trace import INVALID_SPAN_CONTEXT, SpanContext
 
-from cluster.coordination.queues import History
+from cluster.coordination.queues import RecordedDecision
 from cluster.observe.metrics import Metrics
 from cluster.observe.pod_spans import Attributes
 from cluster.observe.pod_trace import PodTrace
+from cluster.queue.history import History
 from workers.model import Pod
 
 
@@ -20,14 +21,8 @@ class Attempt:
     started: float  # wall-clock times, like all that end up in spans
     cycle: SpanContext = INVALID_SPAN_CONTEXT
     decided: float = 0.0
-    woken: float | None = None
-
-    def trace_wait(self, woken: float | None) -> None:
-        """Note when the pod left unschedulableQ.
-
-        Its wait is traced by `decide`, since a pod that a slow batch puts back goes on waiting.
-        """
-        self.woken = woken
+    woken: float | None = None  # when it left unschedulableQ
+    record: RecordedDecision | None = None  # once it is placed
 
     def decide(self, epoch: int, outcome: Attributes, error: str = "") -> None:
         self.decided = time.time()

@@ -14,8 +14,6 @@ from functools import partial
 from hashlib import blake2b
 from typing import Protocol
 
-from cachetools import LRUCache
-
 from cluster.kube.client import ApiError, Object, retried
 from cluster.kube.writes import Writer, micro_timestamp
 from cluster.leader.scope import Scope
@@ -30,8 +28,7 @@ _RESERVE = 10_000
 _SLOTS = 8
 _PER_NAMESPACE = 16
 _NOTE_BYTES = 1024
-_SERIES_KEPT = 10_000
-_SERIES_WRITE_EVERY = 60.0
+_SERIES_WRITE_EVERY = 1800.0  # as in client-go; an event expires an hour after its last write
 
 
 class OnFinish(Protocol):
@@ -64,8 +61,7 @@ class EventRecorder:
         self._queued = 0
         self._queued_in: Counter[str] = Counter()  # by namespace
         self._drained = asyncio.Event()
-        # The last failure, by pod UID.
-        self._series: LRUCache[str, _Event] = LRUCache(_SERIES_KEPT)
+        self._series: dict[str, _Event] = {}  # each pending pod's last failure, by UID
 
     async def run(self) -> None:
         """Until it is cancelled, which ends the writes."""
@@ -100,8 +96,11 @@ class EventRecorder:
         event = _new(pod, pod.scheduler_name, "Warning", "WaitingToBind", "Binding", truncate(note))
         self._enqueue(event)
 
-    def failed(self, pod: Pod, message: str) -> None:
-        """A repeat of the pod's last failure is counted on that event, as client-go does."""
+    def failed(self, pod: Pod, message: str, *, starts_series: bool = True) -> None:
+        """A repeat of the pod's last failure is counted on that event, as client-go does.
+
+        That writes the first repeat at once. Of a gang, only one member does so.
+        """
         note = truncate(message)
         event = self._series.get(pod.uid)
         if event is None or event.note != note:
@@ -109,11 +108,16 @@ class EventRecorder:
             self._series[pod.uid] = event
         else:
             event.count += 1
-        if event.count <= 2 or time.monotonic() - event.queued_at > _SERIES_WRITE_EVERY:
+        is_news = event.count == 1 or (event.count == 2 and starts_series)
+        if is_news or time.monotonic() - event.queued_at > _SERIES_WRITE_EVERY:
             self._enqueue(event)
 
     def forget(self, uid: str) -> None:
         self._series.pop(uid, None)
+
+    def forget_all(self) -> None:
+        """At the end of a term, since only a leader is told when a pod's wait is over."""
+        self._series.clear()
 
     def _enqueue(self, event: _Event, on_finish: OnFinish | None = None) -> None:
         event.queued_at, namespace = time.monotonic(), event.pod.namespace

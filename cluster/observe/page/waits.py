@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 import redis.asyncio
 
 from cluster.coordination.queues import RecordedDecision
-from cluster.explain.held import held_pods
+from cluster.coordination.view import RedisView
 from cluster.explain.waiting import Lookup, Waiting, waiting_of
 from workers.model import Pod
 from workers.redis.keys import Keys
@@ -19,7 +19,7 @@ _LIFETIME = 2.0
 
 class Waits:
     def __init__(self, find: Lookup, client: redis.asyncio.Redis, keys: Keys) -> None:
-        self._find, self._redis, self._keys = find, client, keys
+        self._find, self._view = find, RedisView(client, keys)
         self._held: Mapping[str, RecordedDecision] = {}
         self._reading = asyncio.Lock()
         self._read_at = -_LIFETIME
@@ -29,7 +29,7 @@ class Waits:
         async with self._reading:
             if time.monotonic() - self._read_at > _LIFETIME:
                 try:
-                    self._held = await held_pods(self._redis, self._keys)
+                    self._held = await self._view.holding_room()
                 except redis.RedisError as error:
                     # The page's banner reports the outage, and the claims still tell of waits.
                     _log.debug("The status page cannot read the leader's decisions: %s", error)

@@ -3,10 +3,7 @@
 import uuid
 
 from cluster.coordination.commit_log import CommitLog, Intent
-from cluster.coordination.queues import History
-from cluster.lab.sandbox import objects
 from cluster.leader.binding.window import Window
-from workers.model import parse
 
 
 def new_window(size=256):
@@ -31,7 +28,8 @@ def test_a_slow_namespace_leaves_the_window_until_its_binds_are_over():
     assert (len(intents), window.free, window.overdue) == (384, 256, 384)
     for intent in intents:
         window.closed(intent)
-    assert (window.free, window.free_for("slow"), window.slow_namespaces) == (256, 256, [])
+    assert (window.free, window.free_for("slow")) == (256, 256)
+    assert not window.holding_up({"binds/slow"})
 
 
 def test_slow_namespaces_leave_room_in_the_lease_even_with_the_longest_names():
@@ -41,16 +39,12 @@ def test_slow_namespaces_leave_room_in_the_lease_even_with_the_longest_names():
     assert not log.full
 
 
-def test_deferred_pods_resume_in_queue_order_as_the_allowance_frees():
-    _, window = new_window(size=2)
+def test_a_slow_namespaces_lane_opens_as_its_allowance_frees_and_gets_half_a_batch():
+    _, window = new_window(size=8)
     intents = fill(window, "slow")
-    history = History(enqueued=0, since=0)
-    for name, priority in {"low": 1, "high": 3, "deleted": 9, "medium": 2}.items():
-        pod = parse("Pod", objects.pod(name, namespace="slow", priority=priority))
-        assert window.defer(pod, history)
-    assert not window.defer(parse("Pod", objects.pod("elsewhere")), history)
-    del window.deferred["slow/deleted"]
-    assert window.resume(limit=10) == []
-    window.closed(intents[0])
-    window.closed(intents[1])
-    assert [uid for uid, _ in window.resume(limit=10)] == ["slow/high", "slow/medium"]
+    assert window.allowance("extenders/0", waiting=1, count=8) is None
+    assert window.holding_up({"binds/slow"}) == "slow"
+    assert window.allowance("binds/slow", waiting=100, count=8) == 0
+    for intent in intents[:6]:
+        window.closed(intent)
+    assert window.allowance("binds/slow", waiting=100, count=8) == 4

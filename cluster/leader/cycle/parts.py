@@ -1,0 +1,63 @@
+"""What a term's cycle works with, put together."""
+
+import time
+
+from cluster.coordination.commit_log import CommitLog
+from cluster.coordination.queues import RedisStore
+from cluster.extenders.objects import WholeObjects
+from cluster.extenders.verbs import Extenders
+from cluster.leader.binding.binder import Binder
+from cluster.leader.binding.claims import Claims
+from cluster.leader.binding.evictor import Evictor
+from cluster.leader.binding.fencer import Fencer
+from cluster.leader.binding.groups import Groups
+from cluster.leader.binding.preemptions import Preemptions
+from cluster.leader.binding.waits import Waits
+from cluster.leader.binding.window import Window
+from cluster.leader.cycle.intake import Intake
+from cluster.leader.cycle.questions import Questions
+from cluster.leader.reporting.conditions import Conditions
+from cluster.leader.reporting.reporter import Reporter
+from cluster.leader.scope import Scope
+from cluster.leader.services import Services
+from cluster.queue.driver import Driver
+from cluster.queue.history import Backoff
+from cluster.queue.stages import Stage
+from cluster.queue.units import Move
+
+
+class Parts:
+    def __init__(
+        self, services: Services, token: str, log: CommitLog, fencer: Fencer, scope: Scope
+    ) -> None:
+        settings, config, engine = (
+            services.settings,
+            services.settings.config,
+            services.cache.engine,
+        )
+        self.log, self.fencer = log, fencer
+        backoff = Backoff(config.initial_backoff, config.max_backoff, settings.early_retry)
+        self.queue = Driver(engine, backoff, time.time)
+        store = RedisStore(services.redis, services.keys, token)
+        conditions = Conditions(services, scope)
+        self.reporter = Reporter(services, log, conditions, store.record)
+        self.window = Window(log, settings.max_intents)
+        objects = WholeObjects(services.client, engine)
+        self.extenders = Extenders(config.extenders, objects, services.metrics)
+        self.questions = Questions(services, self.queue, self.extenders, scope)
+        self.intake = Intake(services, log, self.window, self.queue, store)
+        self.binder = Binder(services, self.window, fencer, self.extenders, scope)
+        self.waits = Waits(services, self.queue.units, self.reporter, conditions, scope)
+        self.claims = Claims(services, log, self.waits, scope)
+        evictor = Evictor(services, conditions, scope)
+        self.preemptions = Preemptions(services, evictor, self.waits, scope)
+        self.groups = Groups(services, log, evictor, scope)
+        self.queue.lanes.limits += (self.window, self.questions)
+        self.queue.listeners += (self._moved, self.reporter.moved)
+
+    def _moved(self, move: Move) -> None:
+        """Stop the work that was being done for the unit in its old stage."""
+        if move.old is Stage.RESERVED and move.new is not Stage.BINDING:
+            self.waits.drop(move.entry.head.uid)
+        if move.new is None or move.new is Stage.GATED:
+            self.preemptions.forget(move.entry.head.uid)

@@ -1,0 +1,1 @@
+"""The one owner of pending pods. It has no I/O, and is told the time."""

@@ -1,0 +1,245 @@
+"""Runs the queue against an engine: changes to pods and the engine's decisions become moves.
+
+The leader, `berth simulate` and tests in virtual time all use it in the same way:
+
+    driver.file(pod) or driver.remove(pod)          for each change, and for engine.regated()
+    driver.wake()
+    batch = batches.take_from(store, count)
+    for decisions in engine.transactions(engine.plan(entry.head for entry in batch)):
+        driver.decided(decisions)                   and `ready` for each pod to be bound
+    batches.end()
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+
+from cluster.queue.history import Backoff, History
+from cluster.queue.lanes import FIRST, SLOW, SideLanes
+from cluster.queue.stages import (
+    ACTIVE,
+    BACKOFF,
+    BINDING,
+    DECIDING,
+    GATED,
+    PAUSED,
+    RESERVED,
+    UNSCHEDULABLE,
+    Reason,
+    Stage,
+)
+from cluster.queue.units import Entry, Move, Units
+from workers.engine import Decision, Engine, Failed, Placed, Unfinished, Unit, Unschedulable
+from workers.model import Pod
+
+PARKED_AT_MOST = 300.0  # in case a change that helped was not recognised
+
+
+def _alone(pod: Pod) -> Unit:
+    return Unit(pod.uid, pod.namespace, pod.priority, pod.created, pod.name)
+
+
+class Driver:
+    def __init__(self, engine: Engine, backoff: Backoff, clock: Callable[[], float]) -> None:
+        self.engine, self.backoff, self.clock = engine, backoff, clock
+        self.units = Units()
+        self.lanes = SideLanes()
+        self.listeners: list[Callable[[Move], None]] = []
+        """Each hears of every move, once it has had its effects."""
+
+    def stage_of(self, uid: str) -> Stage | None:
+        entry = self.units.by_uid.get(uid)
+        return entry.stage if entry else None
+
+    def move(
+        self,
+        entry: Entry,
+        stage: Stage | None,
+        reason: Reason,
+        decisions: Sequence[Decision] = (),
+        side_lane: str | None = None,
+    ) -> None:
+        move = self.units.move(entry, stage, reason, decisions, side_lane)
+        engine, effects = self.engine, move.effects
+        for uid in entry.pods if any(effects) else ():
+            if effects.unpark:
+                engine.unpark(uid)
+            if effects.release_room:
+                engine.release(uid)
+            if effects.end_hold:
+                engine.clear_nomination(uid)
+            if effects.forget_replies:
+                engine.forget_replies(uid)
+        for listener in self.listeners:
+            listener(move)
+
+    # Pods come, change and go
+
+    def file(self, pod: Pod, *, gated: bool | None = None, since: float | None = None) -> None:
+        """For a pending pod that the engine has. `gated` saves asking the engine again."""
+        if gated is None:
+            gated = bool(self.engine.gate(pod))
+        if entry := self.units.by_uid.get(pod.uid):
+            entry.pods[pod.uid] = pod
+        if entry and (entry.stage is BINDING or (entry.stage is RESERVED and not gated)):
+            return  # its room was given to the pod as it was, and is checked again before a bind
+        if gated:
+            entry = self._regroup(pod.uid, _alone(pod)) if entry else self._admit(pod, _alone(pod))
+            if entry.stage is not GATED:
+                self.move(entry, GATED, Reason.GATED, side_lane="")
+            return
+        unit = self.engine.unit_of(pod)
+        if entry is None or entry.stage is GATED:
+            entry = entry or self._admit(pod, unit)
+            entry.history = History(since or self.clock(), since or self.clock())
+            self.move(entry, ACTIVE, Reason.ADDED)
+        if unit != entry.unit:
+            self._regroup(pod.uid, unit)
+
+    def remove(self, pod: Pod, *, as_intended: bool = False) -> None:
+        """The pod is bound, `as_intended` or not, or is being deleted."""
+        if pod.uid in self.units.by_uid:
+            self.engine.forget_gate(pod.uid)
+            entry = self._single_out(pod)
+            entry.pods[pod.uid] = pod
+            self.move(entry, None, Reason.BOUND if as_intended else Reason.LEFT)
+
+    def inherit(self, pod: Pod, node: str) -> None:
+        """An earlier leader's intent holds the node for the pod."""
+        self.engine.reserve(pod, node)
+        self.move(self._admit(pod, _alone(pod)), BINDING, Reason.INHERITED)
+
+    def hurry(self, uid: str) -> None:
+        if self.stage_of(uid) is ACTIVE:
+            self.move(self.units.by_uid[uid], ACTIVE, Reason.CHANGED_LANE, side_lane=FIRST)
+
+    def _admit(self, pod: Pod, unit: Unit) -> Entry:
+        return self.units.admit(pod, unit, self.clock())
+
+    def _single_out(self, pod: Pod) -> Entry:
+        entry = self.units.by_uid[pod.uid]
+        return entry if entry.unit.key == pod.uid else self._regroup(pod.uid, _alone(pod))
+
+    def _regroup(self, uid: str, unit: Unit) -> Entry:
+        source, target = self.units.by_uid[uid], self.units.by_key.get(unit.key)
+        if target is not source:  # what was refused is then not the unit that waits
+            self.wake_unit(source)
+            if target:
+                self.wake_unit(target)
+        # A member whose bind failed brings its backoff along, or the gang would never have one.
+        failed_more = target and source.history.errors > target.history.errors
+        if target and failed_more and source.stage is BACKOFF and target.stage in (ACTIVE, BACKOFF):
+            self.units.note(target, source.history)
+            if target.stage is ACTIVE:
+                self.move(target, BACKOFF, Reason.HELD_BACK)
+        return self.units.regroup(uid, unit)
+
+    def _refile(self, pods: Iterable[Pod]) -> None:
+        for pod in list(pods):
+            self.file(pod, gated=self.engine.gate_of(pod.uid) is not None)
+
+    # Between batches
+
+    def wake(self, keep_going: Callable[[], bool] = lambda: True) -> None:
+        """Queue the units that recent changes could help, and those whose wait is over."""
+        units, now = self.units, self.clock()
+        for pod in self.engine.woken(keep_going):
+            if woken := units.by_uid.get(pod.uid):
+                self.wake_unit(woken)
+        while overdue := units.overdue(now):
+            self.wake_unit(overdue, Reason.TIMED_OUT)
+        for entry in list(units.staged[PAUSED]):
+            if not (entry.awaits and entry.awaits()):
+                # One that held up a whole lane goes first, since the others there wait for it.
+                self.move(entry, ACTIVE, Reason.ANSWERED, side_lane=entry.side_lane and FIRST)
+
+    def wake_unit(self, entry: Entry, reason: Reason = Reason.WOKEN) -> None:
+        if entry.stage is UNSCHEDULABLE:
+            entry.woken_at = now = self.clock()
+            rested = entry.history.retry_at <= now or entry.unit.urgent
+            self.move(entry, ACTIVE if rested else BACKOFF, reason)
+
+    # Decisions
+
+    def decided(self, decisions: Sequence[Decision]) -> None:
+        """One of the engine's transactions. Each placed pod becomes a Reserved unit of its own.
+
+        Units that must ask an extender stay Deciding, for the caller to `pause` or `line_up`.
+        """
+        entries = {self._draw_in(each.pod): None for each in decisions}
+        others = []
+        for decision in decisions:
+            if isinstance(decision, Placed):
+                entry = self._single_out(self.units.by_uid[decision.pod.uid].pods[decision.pod.uid])
+                entry.history = entry.history.attempted()
+                self.move(entry, RESERVED, Reason.PLACED, (decision,), side_lane="")
+            else:
+                others.append(decision)
+        # The engine may have found other units than it was given, as when it placed a gang in part.
+        for entry in entries:
+            if entry.stage is DECIDING:
+                self._refile(entry.pods.values())
+        by_entry: dict[Entry, list[Decision]] = {}
+        for decision in others:
+            if self.stage_of(decision.pod.uid) is not GATED:
+                by_entry.setdefault(self._draw_in(decision.pod), []).append(decision)
+        for entry, own in by_entry.items():
+            self._conclude(entry, own)
+
+    def _draw_in(self, pod: Pod) -> Entry:
+        entry = self.units.by_uid[pod.uid]
+        if entry.stage is GATED:  # its gate has only just opened
+            self.engine.forget_gate(pod.uid)
+        if entry.stage is not DECIDING:
+            self.move(entry, DECIDING, Reason.DRAWN_IN)
+        return entry
+
+    def _conclude(self, entry: Entry, decisions: list[Decision]) -> None:
+        refusals = [each for each in decisions if isinstance(each, Unschedulable)]
+        if any(isinstance(each, Failed) for each in decisions):
+            self._fail(entry, decisions)
+        elif any(isinstance(each, Unfinished) for each in decisions):
+            self.move(entry, ACTIVE, Reason.PUT_BACK, side_lane=SLOW)
+        elif refusals:
+            now, history = self.clock(), entry.history.attempted()
+            entry.history = self.backoff.rejected(history, now, urgent=entry.unit.urgent)
+            entry.rejected_by = frozenset().union(*(each.plugins for each in refusals))
+            waits = (each.retry_after for each in refusals if each.retry_after)
+            entry.wake_at, entry.woken_at = now + min([PARKED_AT_MOST, *waits]), None
+            self.move(entry, UNSCHEDULABLE, Reason.REJECTED, refusals, side_lane="")
+
+    def pause(self, entry: Entry, awaits: Callable[[], bool], lane: str = "") -> None:
+        """Until `awaits` is false. `lane` is the side lane that waits for the same answer."""
+        entry.awaits = awaits
+        self.move(entry, PAUSED, Reason.ASKED, side_lane=lane)
+
+    def line_up(self, entry: Entry, lane: str) -> None:
+        self.move(entry, ACTIVE, Reason.PUT_BACK, side_lane=lane)
+
+    # After a decision
+
+    def ready(self, uid: str) -> None:
+        """The Reserved pod now has an intent."""
+        self.move(self.units.by_uid[uid], BINDING, Reason.READY)
+
+    def outdated(self, uid: str, *, at_once: bool = False) -> None:
+        """The pod's intent has ended without a bind, and without an error."""
+        entry = self.units.by_uid[uid]
+        if not at_once:
+            entry.history = self.backoff.outdated(entry.history, self.clock())
+        self.move(entry, ACTIVE if at_once else BACKOFF, Reason.OUTDATED)
+        self._refile(entry.pods.values())
+
+    def fail(self, uid: str, message: str) -> None:
+        """The pod's unit gets a SchedulerError, gives up its room, and sits out its backoff."""
+        entry = self.units.by_uid[uid]
+        self._fail(entry, [Failed(pod, message) for pod in entry.pods.values()])
+        self._refile(entry.pods.values())
+
+    def _fail(self, entry: Entry, decisions: Sequence[Decision]) -> None:
+        now, history = self.clock(), entry.history
+        overran = any(isinstance(each, Failed) and each.overran for each in decisions)
+        if overran:
+            self.lanes.mark_slow(entry.unit.namespace, now)
+        if entry.stage is DECIDING:
+            history = history.attempted(overran=overran)
+        entry.history = self.backoff.failed(history, now)
+        self.move(entry, BACKOFF, Reason.FAILED, decisions, side_lane=SLOW if overran else "")
