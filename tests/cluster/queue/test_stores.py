@@ -191,7 +191,7 @@ def test_the_stores_agree_and_the_stages_add_up_through_random_stories(in_redis)
         if (roll := dice.random()) < 0.3 and len(alive) < 25:
             labels = {"scheduling.x-k8s.io/pod-group": f"g{step % 3}"} if roll < 0.12 else {}
             namespace = "a" if labels else dice.choice("abc")
-            alive[f"p{step}"] = pod(f"p{step}", step % 2, namespace=namespace, labels=labels)
+            alive[f"p{step}"] = pod(f"p{step}", step % 2, cpu=1, namespace=namespace, labels=labels)
             rig.create(alive[f"p{step}"])
         elif roll < 0.45 and entry:
             rig.delete(alive.pop(entry.head.uid))
