@@ -48,7 +48,7 @@ class Extenders:
         except ExtenderError as error:
             return ErrorReply(str(error))
         except ApiError as error:
-            return ErrorReply(f"reading the objects to send to an extender: {error}")
+            return ErrorReply(f"reading the pod to send to an extender: {error}")
 
     async def bind(self, extender: Extender, intent: Intent) -> None:
         arguments = {
@@ -98,20 +98,22 @@ class Extenders:
     async def _prioritize(
         self, extender: Extender, pod: Object, nodes: Sequence[str]
     ) -> dict[str, int]:
-        arguments = await self._arguments(extender, pod, nodes)
-        with contextlib.suppress(ExtenderError), self._calling(extender, "prioritize"):
-            reply = await self._post_in_turn(extender, extender.prioritize_verb, arguments)
-            totals = dict.fromkeys(nodes, 0)
-            for entry in map(Fields, decode(reply, list[msgspec.Raw] | None) or ()):
-                if (host := entry.get("Host", str)) in totals:
-                    totals[host] += (entry.get("Score", int) or 0) * _SCORE_SCALE
+        with contextlib.suppress(ExtenderError):
+            arguments = await self._arguments(extender, pod, nodes)
+            with self._calling(extender, "prioritize"):
+                reply = await self._post_in_turn(extender, extender.prioritize_verb, arguments)
+                totals = dict.fromkeys(nodes, 0)
+                for entry in map(Fields, decode(reply, list[msgspec.Raw] | None) or ()):
+                    if (host := entry.get("Host", str)) in totals:
+                        totals[host] += (entry.get("Score", int) or 0) * _SCORE_SCALE
             return {n: max(-_SCORE_LIMIT, min(total, _SCORE_LIMIT)) for n, total in totals.items()}
         return {}  # as upstream, scores are never worth failing a pod for
 
     async def _arguments(self, extender: Extender, pod: Object, nodes: Sequence[str]) -> Object:
         if extender.node_cache_capable:
             return {"Pod": pod, "Nodes": None, "NodeNames": nodes}
-        listed = {"metadata": {}, "items": await self.objects.nodes(nodes)}
+        with self._reading_for(extender):
+            listed = {"metadata": {}, "items": await self.objects.nodes(nodes)}
         return {"Pod": pod, "Nodes": listed, "NodeNames": None}
 
     # Preempt
@@ -141,7 +143,8 @@ class Extenders:
         if extender.node_cache_capable:
             pods: list[Object] = [{"UID": victim.uid} for victim in victims.pods]
         else:
-            pods = await self.objects.pods(victims.pods)
+            with self._reading_for(extender):
+                pods = await self.objects.pods(victims.pods)
         return {"Pods": pods, "NumPDBViolations": victims.budget_violations}
 
     # Calls
@@ -149,6 +152,16 @@ class Extenders:
     async def _post_in_turn(self, extender: Extender, verb: str, arguments: Object) -> bytes:
         async with self._turns[extender]:
             return await self._clients[extender].post(verb, arguments)
+
+    @contextlib.contextmanager
+    def _reading_for(self, extender: Extender) -> Iterator[None]:
+        """An extender that cannot be sent what it needs has failed, so it may be ignored."""
+        try:
+            yield
+        except ApiError as error:
+            failure = ExtenderError(f"reading the objects to send to an extender: {error}")
+            self._outages[extender].failed(failure)
+            raise failure from error
 
     @contextlib.contextmanager
     def _calling(self, extender: Extender, verb: str) -> Iterator[None]:
