@@ -12,7 +12,8 @@ import msgspec
 
 from cluster.kube import decoding, pod_decoding, resources
 from cluster.kube.client import ANY_VERSION, ApiClient, ApiError, Object
-from cluster.kube.resources import is_absent, key_of, record_of
+from cluster.kube.forbidden import require_serving
+from cluster.kube.resources import key_of, record_of
 from workers.model import Kind, Pod, Record
 from workers.runtime.outage import Outage, describe
 
@@ -21,7 +22,8 @@ LOOK_AGAIN_EVERY = 10.0  # for an optional kind that is absent or broken
 ABSENT, UNKNOWN = 0, -1  # in place of a list's version
 _FIRST_PAUSE = 0.05
 _LONGEST_PAUSE = 1.0
-_GONE = 410
+_FORBIDDEN, _NOT_FOUND, _GONE, _BUSY = 403, 404, 410, 429
+_LOOKS = 10  # at the server, within `OPTIONAL_WAIT`
 _TIMEOUT = 504  # how the server refuses a resourceVersion from the future
 _TURN = 0.02  # how long a list is parsed before other tasks get a turn
 _NOTICEABLE_PAUSE = 0.1  # how long the server waits for a slow reader before it may hang up
@@ -39,7 +41,8 @@ class Sink(Protocol):
 class Reflector:
     """An optional kind is never `failing_since` any time, and is no part of an outage.
 
-    While it is absent or forbidden, it is empty. While it is broken, it stays as last seen.
+    While it is absent, it is empty. While it is forbidden or broken, it stays as last seen. With
+    nothing seen, it counts as empty only once the server has served others for `OPTIONAL_WAIT`.
     """
 
     def __init__(self, client: ApiClient, kind: Kind, sink: Sink, outage: Outage) -> None:
@@ -57,8 +60,12 @@ class Reflector:
         # A stale first list of pods is safe, since a takeover waits for the commit log's watermark.
         self._may_list_from_cache = self._of_pods
         self._doubted = False
-        self._listed = False
-        self._absent = False
+        self._served = False  # the sink has a real list
+        self._empty_for: ApiError | None = None  # why the sink was told that the kind is absent
+        self._refusal: ApiError | None = None  # the last list's 403, until it is believed
+        self._awaited = asyncio.Event()  # the sink has no list that still holds
+        self._awaited.set()
+        self._looks = 0  # in a row, that found the server well and this kind no further
         self._trouble_logged = False
         self._wanted = asyncio.Event()
         self._attempt: asyncio.Task[None] | None = None
@@ -70,7 +77,7 @@ class Reflector:
 
     async def run(self) -> None:
         if self.kind.optional:
-            await asyncio.gather(self._keep_following(), self._stop_holding_up_the_start())
+            await asyncio.gather(self._keep_following(), self._give_up_in_time())
         else:
             await self._keep_following()
 
@@ -109,7 +116,8 @@ class Reflector:
                 pause = _FIRST_PAUSE
             except ApiError as error:
                 self._failed(error)
-                patient = self.kind.optional and error.status not in (0, _GONE)
+                urgent = self._refusal or self._awaited.is_set() or error.status in (0, _GONE)
+                patient = self.kind.optional and not urgent
                 pause = min(pause, LOOK_AGAIN_EVERY if patient else _LONGEST_PAUSE)
                 await asyncio.sleep(error.retry_after)
                 with contextlib.suppress(TimeoutError):
@@ -118,7 +126,8 @@ class Reflector:
                 pause *= 2
 
     def _failed(self, error: ApiError) -> None:
-        if error.status in (_GONE, _TIMEOUT) or is_absent(self.kind, error):
+        may_be_absent = self.kind.optional and error.status in (_FORBIDDEN, _NOT_FOUND)
+        if error.status in (_GONE, _TIMEOUT) or may_be_absent:
             self._version = None  # only a list decides that a kind is absent
         if error.status == _GONE:
             return
@@ -126,7 +135,7 @@ class Reflector:
         if not self.kind.optional:
             self.failing_since = self.failing_since or time.monotonic()
             self._outage.failed(error)
-        elif not self._absent:
+        elif not self._empty_for:
             self._log_trouble(describe(error))
 
     def _log_trouble(self, cause: str) -> None:
@@ -134,19 +143,52 @@ class Reflector:
             self._trouble_logged = True
             _log.warning("Cannot follow the optional kind %s, retrying: %s", self.kind.name, cause)
 
-    async def _stop_holding_up_the_start(self) -> None:
-        """The wait begins once the server answers, as until then no kind can be listed."""
-        await self._client.answered.wait()
-        await asyncio.sleep(resources.OPTIONAL_WAIT)
-        if not self._listed:
-            self._log_trouble("no list in time, so it counts as empty for now")
-            self._sink.listed(self.kind.name, [], UNKNOWN)
+    async def _give_up_in_time(self) -> None:
+        """Time in which the server is down or starting does not count: no kind is listed then."""
+        while True:
+            await self._awaited.wait()
+            await asyncio.sleep(resources.OPTIONAL_WAIT / _LOOKS)
+            if not self._awaited.is_set():
+                continue
+            try:
+                await require_serving(self._client)
+            except ApiError:  # which the required kinds report
+                self._looks = 0
+            else:
+                self._looks += 1
+            if self._looks >= _LOOKS and self._awaited.is_set():
+                self._give_up()
+
+    def _give_up(self) -> None:
+        if self._refusal:
+            self._found_absent(self._refusal)
+        else:
+            _log.warning("No list of %s came in time, so it counts as empty.", self.kind.name)
+            self._tell([], UNKNOWN)
+
+    def _list_failed(self, error: ApiError) -> None:
+        believed = self._empty_for and self._empty_for.status == error.status
+        if error.status == _NOT_FOUND or believed:
+            self._found_absent(error)
+            return
+        forbidden = error.status == _FORBIDDEN
+        if error.status == _BUSY or (forbidden and not self._refusal):
+            self._looks = 0  # a restarted server is busy while it fills its caches
+        self._refusal = error if forbidden else None
+        if forbidden and not self._served:
+            self._awaited.set()
 
     def _found_absent(self, error: ApiError) -> None:
-        self._sink.listed(self.kind.name, [], ABSENT)
-        if not self._absent:
-            self._absent = self._listed = True
-            _log.info("Going on without any %s: %s", self.kind.name, describe(error))
+        if not self._empty_for or self._empty_for.status != error.status:
+            level = logging.WARNING if error.status == _FORBIDDEN else logging.INFO
+            _log.log(level, "Going on without any %s: %s", self.kind.name, describe(error))
+        self._served, self._empty_for = False, error
+        self._tell([], ABSENT)
+
+    def _tell(self, records: list[Record], version: int) -> None:
+        self._sink.listed(self.kind.name, records, version)
+        self._refusal = None
+        self._awaited.clear()
 
     async def _follow(self) -> None:
         if self._version is not None and self._doubted and await self._server_went_back():
@@ -155,8 +197,8 @@ class Reflector:
             try:
                 self._version = await self._list()
             except ApiError as error:
-                if is_absent(self.kind, error):
-                    self._found_absent(error)
+                if self.kind.optional:
+                    self._list_failed(error)
                 raise
         self._fell_behind = False
         try:
@@ -224,7 +266,7 @@ class Reflector:
         query = self.kind.query | (ANY_VERSION if self._may_list_from_cache else {})
         decode = pod_decoding.decode_page if self._of_pods else decoding.decode
         async for page in self._client.pages(self.kind.path, query, decode):
-            self._may_list_from_cache = False
+            self._may_list_from_cache, self._looks = False, 0
             version = _version_of(page)
             turn_ends = time.monotonic() + _TURN
             for item in page["items"] or ():
@@ -233,10 +275,10 @@ class Reflector:
                     turn_ends = time.monotonic() + _TURN
                 if record := self._read_item(item):
                     records.append(record)
-        self._sink.listed(kind, records, version)
-        if self._absent:
+        self._tell(records, version)
+        if self._empty_for:
             _log.info("%s is available now.", kind)
-        self._listed, self._absent = True, False
+        self._served, self._empty_for = True, None
         return version
 
     def _read_item(self, item: Object | msgspec.Raw) -> Record | None:

@@ -3,14 +3,17 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Callable, Iterable
+from functools import partial
+from http import HTTPStatus
 
 from cluster.kube.client import ApiClient, ApiError, Object
+from cluster.kube.forbidden import Forbidden, confirmed, require_serving
 from workers.model import Kind, ModelError, Record, parse_stored
 from workers.runtime.outage import describe
 from workers.state.overrun import PLUGIN_FAULTS
 
 _log = logging.getLogger("berth")
-OPTIONAL_WAIT = 5.0  # how long an optional kind that does not answer holds up the others
+OPTIONAL_WAIT = 5.0  # how long an optional kind that cannot be listed holds up the others
 
 
 def key_of(obj: Object) -> str:
@@ -29,11 +32,6 @@ def record_of(kind: Kind, obj: Object) -> Record | None:
         return None
 
 
-def is_absent(kind: Kind, error: ApiError) -> bool:
-    """Whether a list that failed like this counts as an empty one."""
-    return kind.optional and error.status in (403, 404)
-
-
 async def list_all(
     client: ApiClient, kinds: Iterable[Kind], on_served: Callable[[Kind], None] = lambda kind: None
 ) -> AsyncIterator[tuple[Kind, Object]]:
@@ -49,7 +47,22 @@ async def list_all(
 
 
 async def _list_optional(client: ApiClient, kind: Kind) -> list[Object] | None:
-    """All of the kind's objects, or None. Each page has `OPTIONAL_WAIT` to arrive."""
+    """All of the kind's objects, or None. Raises ApiError if the trouble is not this kind's."""
+    try:
+        return await confirmed(client, partial(_list_promptly, client, kind))
+    except ApiError as error:
+        if error.status == HTTPStatus.NOT_FOUND:
+            _log.info("Going on without any %s: %s", kind.name, describe(error))
+            return None
+        if error.status == HTTPStatus.FORBIDDEN and not isinstance(error, Forbidden):
+            raise
+        await require_serving(client)
+        _log.warning("Going on without any %s: %s", kind.name, describe(error))
+        return None
+
+
+async def _list_promptly(client: ApiClient, kind: Kind) -> list[Object]:
+    """Each page has `OPTIONAL_WAIT` to arrive."""
     objects: list[Object] = []
     try:
         async with asyncio.timeout(OPTIONAL_WAIT) as deadline:
@@ -57,10 +70,5 @@ async def _list_optional(client: ApiClient, kind: Kind) -> list[Object] | None:
                 objects += page["items"] or ()
                 deadline.reschedule(asyncio.get_running_loop().time() + OPTIONAL_WAIT)
     except TimeoutError:
-        _log.warning("Going on without any %s: no answer in time", kind.name)
-    except ApiError as error:
-        level = logging.INFO if is_absent(kind, error) else logging.WARNING
-        _log.log(level, "Going on without any %s: %s", kind.name, describe(error))
-    else:
-        return objects
-    return None
+        raise ApiError(0, "no answer in time") from None
+    return objects

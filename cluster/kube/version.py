@@ -1,10 +1,13 @@
 """Asks the API server which version of Kubernetes it is."""
 
+from functools import partial
+
 from cluster.kube.client import ApiClient, ApiError
+from cluster.kube.forbidden import Forbidden, confirmed
 from workers.model import ModelError, ServerVersion
 from workers.model.version import DEFAULT_MINOR
 
-_HIDDEN = (403, 404)
+_NOT_FOUND = 404
 _TIMEOUT = 10.0
 
 
@@ -22,11 +25,12 @@ async def read_version(client: ApiClient) -> ServerVersion:
 
     That bind would otherwise wait for its handshake among the dozens that a new term begins.
     """
+    ask = partial(client.read, "/version", _TIMEOUT, throttled=False)
     try:
-        return ServerVersion.read(await client.read("/version", _TIMEOUT, throttled=False))
+        return ServerVersion.read(await confirmed(client, ask))
     except ModelError as error:
         raise UnknownVersion(error) from error
     except ApiError as error:
-        if error.status in _HIDDEN:
+        if isinstance(error, Forbidden) or error.status == _NOT_FOUND:
             raise UnknownVersion(error) from error
         raise

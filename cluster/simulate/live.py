@@ -1,12 +1,15 @@
 """Reads a running cluster's objects. It only ever lists."""
 
+from functools import partial
+
 from cluster.kube.client import ApiClient, ApiError
+from cluster.kube.forbidden import Forbidden, confirmed
 from cluster.kube.version import UnknownVersion, read_version
 from cluster.simulate.objects import DEVICE_API, KINDS, Inventory, Manifest, Origin, subject
 from workers import model
 from workers.model.membership import KUBERNETES, SCHEDULER_PLUGINS, VOLCANO
 
-_FORBIDDEN, _NOT_FOUND = 403, 404
+_NOT_FOUND = 404
 _SUCCEEDED = {"fieldSelector": "status.phase=Succeeded"}
 
 
@@ -20,11 +23,12 @@ async def read(client: ApiClient, inventory: Inventory) -> None:
     for name, kind in KINDS.items():
         path = f"/{'apis' if '/' in kind.api_version else 'api'}/{kind.api_version}/{kind.plural}"
         try:
-            await _list(client, name, path, watched.get(name, {}), inventory)
+            query = watched.get(name, {})
+            await confirmed(client, partial(_list, client, name, path, query, inventory))
         except ApiError as error:
             if error.status == _NOT_FOUND and kind.api_version == DEVICE_API:
                 continue  # before Kubernetes 1.34
-            if error.status != _FORBIDDEN or name in watched:
+            if not isinstance(error, Forbidden) or name in watched:
                 raise
             _forbidden(name, kind.plural, inventory)
     await _read_plugin_kinds(client, inventory)
@@ -33,13 +37,13 @@ async def read(client: ApiClient, inventory: Inventory) -> None:
 async def _read_plugin_kinds(client: ApiClient, inventory: Inventory) -> None:
     for name, kind in inventory.plugin_kinds.items():
         try:
-            await _list(client, name, kind.path, kind.query, inventory)
+            await confirmed(client, partial(_list, client, name, kind.path, kind.query, inventory))
             inventory.served.add(name)
         except ApiError as error:
-            if not kind.optional or error.status not in (_FORBIDDEN, _NOT_FOUND):
-                raise
-            if error.status == _FORBIDDEN:
+            if kind.optional and isinstance(error, Forbidden):
                 _forbidden(name, kind.plural, inventory)
+            elif not (kind.optional and error.status == _NOT_FOUND):
+                raise
     if inventory.served & {SCHEDULER_PLUGINS, VOLCANO, KUBERNETES}:
         await _list(client, "Pod", model.KINDS["Pod"].path, _SUCCEEDED, inventory)
 

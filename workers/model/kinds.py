@@ -20,7 +20,7 @@ class Kind(NamedTuple):
     """Of its collection across all namespaces."""
     shape: type[Readable]
     optional: bool = False
-    """If the server does not serve it, or forbids it, there are simply no such objects."""
+    """If the server does not serve it, or never lets it be listed, there are no such objects."""
     field_selector: str = ""
     only_with: tuple[str, ...] = ()
     """It is not watched until one of these kinds is served."""

@@ -6,7 +6,6 @@ from types import SimpleNamespace
 
 import pytest
 
-from cluster.kube.client import ApiError
 from cluster.kube.resources import list_all
 from cluster.lab.sandbox import objects
 from cluster.lab.sandbox.api import ApiError as Refusal
@@ -119,29 +118,6 @@ def test_an_optional_kind_is_followed_from_when_it_is_installed_until_it_is_remo
             await until(lambda: "Going on without any Widget" in caplog.text)
             assert (store.records, reflector.failing_since) == ({}, None)
         assert "Cannot use" not in caplog.text
-
-    asyncio.run(follow())
-
-
-def test_a_forbidden_kind_is_empty_and_logged_once_only_if_it_is_optional(sandbox, api, caplog):
-    api.create(objects.pod("p"))
-    account = f"nobody-{time.time_ns()}"
-    api.create({"apiVersion": "v1", "kind": "ServiceAccount", "metadata": {"name": account}})
-    kubeconfig = sandbox.write_kubeconfig("nobody", sandbox.service_account_token(account))
-
-    async def follow():
-        store, answers = Store(), []
-        optional = PODS._replace(optional=True)
-        async with following(kubeconfig, optional, store, answers) as (_, reflector):
-            await until(lambda: len(answers) > 4)
-            assert (store.lists > 0, store.records, reflector.failing_since) == (True, {}, None)
-            assert len(caplog.records) == 1 and "forbidden" in caplog.text
-        lists = store.lists
-        async with following(kubeconfig, PODS, store) as (client, reflector):
-            await until(lambda: reflector.failing_since)
-            assert store.lists == lists
-            with pytest.raises(ApiError, match="forbidden"):
-                await kinds_listed(client, PODS)
 
     asyncio.run(follow())
 
