@@ -9,8 +9,6 @@ from cluster.lab.sandbox.objects import node, pod
 from tests.e2e.extender import Extender
 from tests.e2e.scene import Scene
 
-ROLE = f"{roles.NAMESPACE}:{roles.ACCOUNT}"
-
 
 @pytest.fixture
 def scene(sandbox):
@@ -23,7 +21,7 @@ def refusals(replica):
 
 
 def test_gangs_and_quotas_outlast_a_server_that_forbids_everything(scene):
-    """Without the binding, the seconds after the restart last as long as the test needs."""
+    """With the roles withdrawn, the seconds after the restart last as long as the test needs."""
     sandbox, api = scene.sandbox, scene.api
     api.create_many([node("n", cpu=8), gangs.pod_group("pair", 2)])
     api.create(gangs.elastic_quota("default", max={"cpu": 1}))
@@ -40,7 +38,7 @@ def test_gangs_and_quotas_outlast_a_server_that_forbids_everything(scene):
         return "counts as empty" in line or ("Going on without" in line and "forbidden" in line)
 
     check(running)
-    api.delete("ClusterRoleBinding", ROLE)
+    roles.withdraw(api)
     sandbox.restart_apiserver()
     starting = sandbox.start_replica("starting")
     starting.wait_for(lambda: min(map(refusals, (running, starting))) > 50)
@@ -52,11 +50,11 @@ def test_gangs_and_quotas_outlast_a_server_that_forbids_everything(scene):
 
 def test_an_ignorable_extender_that_cannot_be_sent_nodes_blocks_no_pod(scene, tmp_path):
     sandbox, api = scene.sandbox, scene.api
-    rules = api.get("ClusterRole", ROLE)["rules"]
+    rules = api.get("ClusterRole", roles.ROLE)["rules"]
     for rule in rules:
         if "get" in rule["verbs"] and "nodes" in rule["resources"]:
             rule["resources"].remove("nodes")
-    api.patch("ClusterRole", ROLE, {"rules": rules})
+    api.patch("ClusterRole", roles.ROLE, {"rules": rules})
     api.create_many([node("a"), node("b")])
     with Extender() as extender:
         strict = [{"name": "example.com/strict", "ignoredByScheduler": True}]

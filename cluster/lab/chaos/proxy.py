@@ -211,6 +211,7 @@ class ApiRoute:
         self.lost_replies = 0
         self.refused = 0
         self._port, self._tls = plane.port, plane.api.tls
+        self.forbidden = 0  # by the server itself
         self._random = random.Random(0)
         # No client sends its token over plain HTTP.
         self.url = f"https://{HOST}:{network.listen(self._serve, plane.credentials.server_tls())}"
@@ -277,6 +278,7 @@ class ApiRoute:
 
     async def _answers(self, from_server: Reader, to_client: Writer, exchange: _Exchange) -> None:
         while data := await from_server.read(_CHUNK):
+            self.forbidden += data.startswith(b"HTTP/1.1 403 ")
             if exchange.claim_status and not exchange.claim_status.done():
                 exchange.claim_status.set_result(int(data.split(maxsplit=2)[1]))
                 await asyncio.sleep(0)  # so that it is counted before a dead client ends this

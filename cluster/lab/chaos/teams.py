@@ -24,6 +24,21 @@ def installation() -> list[Object]:
     return [*map(objects.namespace, _TEAMS), *quotas]
 
 
+def hold_back(api: Api) -> None:
+    """Pods that fit anywhere, and that only a quota or a missing member keeps from being bound.
+
+    The teams' own pods also wait for room, so they may stay unbound though both are forgotten.
+    """
+    name = "held-back"
+    if api.find("Namespace", name):
+        return
+    api.create(objects.namespace(name))
+    api.create(gangs.elastic_quota(name, max={"memory": "1Ki"}))
+    api.create(gangs.pod_group("pair", 2, name))
+    api.create(gangs.member("half-of-a-pair", "pair", None, namespace=name))
+    api.create(objects.pod("over-its-quota", None, memory="2Ki", namespace=name))
+
+
 @dataclass
 class _Gang:
     team: str

@@ -11,6 +11,7 @@ import yaml
 from cluster.lab.sandbox.api import Api, Object, in_parallel
 
 NAMESPACE, ACCOUNT = "berth-sandbox", "berth"
+ROLE = f"{NAMESPACE}:{ACCOUNT}"
 RENDERED = Path(__file__).with_name("roles.yaml")
 _RBAC = "rbac.authorization.k8s.io"
 
@@ -24,6 +25,12 @@ def install(api: Api, scheduler_name: str) -> None:
             if rule.get("resourceNames") == ["berth"]:  # the Lease
                 rule["resourceNames"] = [scheduler_name]
     _apply(api, objects)
+
+
+def withdraw(api: Api) -> None:
+    """Until the next `install`, the replicas are refused as by a server that is starting."""
+    api.delete("ClusterRoleBinding", ROLE)
+    api.delete("RoleBinding", ROLE, "kube-system")
 
 
 def bind(api: Api, cluster_role: str) -> None:

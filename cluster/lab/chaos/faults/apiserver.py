@@ -3,15 +3,33 @@
 import json
 import time
 
+from cluster.lab.chaos import teams
 from cluster.lab.chaos.churn import contested_pod
 from cluster.lab.chaos.rig import DURATION, Rig
+from cluster.lab.sandbox import roles
+
+_READING_ROLES = 3  # seconds, as a server with a thousand ClusterRoles may take
 
 
 def restart_apiserver(rig: Rig) -> None:
-    """SIGKILL the API server, and start it again."""
-    with rig.inject():
-        rig.sandbox.control_plane.apiserver.restart()
-    rig.sandbox.control_plane.wait_ready()
+    """SIGKILL the API server. It starts again, and for some seconds forbids replicas everything."""
+
+    def forbidden() -> int:
+        return sum(routes.api.forbidden for routes in rig.routes.values())
+
+    sandbox, before = rig.sandbox, forbidden()
+    teams.hold_back(rig.api)
+    try:
+        with rig.inject():
+            # A sandbox has so few roles to read that the refusals would be over in a moment.
+            roles.withdraw(rig.api)
+            sandbox.control_plane.apiserver.restart()
+        sandbox.control_plane.wait_ready()
+        time.sleep(_READING_ROLES)
+    finally:
+        sandbox.control_plane.wait_ready()
+        roles.install(rig.api, sandbox.scheduler_name)
+    rig.last.evidence["requests forbidden"] = forbidden() - before
 
 
 def cut_apiserver(rig: Rig) -> None:

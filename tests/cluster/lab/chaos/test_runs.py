@@ -23,6 +23,7 @@ SHORT_RUN = [
     "delay-watch",
     "two-leaders",
     "freeze-leader",
+    "restart-apiserver",
     "cut-apiserver",
     "delete-lease",
     "future-watermark",
@@ -55,6 +56,7 @@ def test_a_short_run_breaks_no_promise(tmp_path):
     report = clean_run(tmp_path, *SHORT_RUN)
     rows = {row["fault"]: row for row in report["extra"]["Faults by kind"]}
     assert {kind: row["with binds in flight"] for kind, row in rows.items()} == Counter(SHORT_RUN)
+    assert int(rows["restart-apiserver"]["seen"].removesuffix(" requests forbidden"))
     assert "late binds answered 409" in rows["hold-binds"]["seen"]
     for kind in "switch-redis", "deep-objects", "slow-webhook":
         assert "ordinary pods bound within" in rows[kind]["seen"]
