@@ -1,5 +1,6 @@
 """What the chart renders, and what it refuses to."""
 
+import itertools
 import os
 import re
 import shutil
@@ -21,6 +22,7 @@ from tests.deploy.chart import (
 )
 from tests.upgrade.release import COMMIT
 from workers import __version__
+from workers.engine import default_config
 
 EXTERNAL = {"redis": {"external": {"urlSecret": "mine", "caSecret": "my-ca"}}}
 
@@ -223,3 +225,17 @@ def test_volcanos_groups_may_be_patched_only_in_volcanos_place(rendered):
     profiles = [{"schedulerName": "berth"}, {"schedulerName": "volcano"}]
     assert not may_patch(rendered)
     assert may_patch(render({"config": {"profiles": profiles}}))
+
+
+def test_replicas_and_shadows_may_watch_every_built_in_kind(rendered):
+    reader = yaml.safe_load_all((DEPLOY / "examples" / "shadow-reader.yaml").read_text())
+    for role in of_kind([*rendered, *reader], "ClusterRole"):
+        granted = {
+            (group, resource)
+            for rule in role["rules"]
+            if {"list", "watch"} <= set(rule["verbs"])
+            for group, resource in itertools.product(rule["apiGroups"], rule["resources"])
+        }
+        for kind in default_config("berth").kinds.values():
+            group = kind.path.split("/")[2] if kind.path.startswith("/apis/") else ""
+            assert (group, kind.plural) in granted, role["metadata"]["name"]
