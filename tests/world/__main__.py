@@ -23,7 +23,12 @@ def main():
         except Fault as fault:
             failures[fault.kind].append((len(story.world.story), seed, story, str(fault)))
         except Exception as error:
-            found = (len(story.world.story), seed, story, traceback.format_exc(-4))
+            found = (
+                len(story.world.story),
+                seed,
+                story,
+                "".join([*traceback.format_tb(error.__traceback__, -4), repr(error)]),
+            )
             failures[type(error).__name__].append(found)
         evictions += len(story.world.evicted)
 

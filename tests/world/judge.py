@@ -42,6 +42,7 @@ class Plan:
 class Judge:
     def __init__(self, api):
         self.api = api
+        self.must_evict = True  # false under a configuration that turns preemption off
         self._known, self._holds, self._born = {}, {}, {}
         self._plans = []
         self._hits = Counter()
@@ -196,7 +197,7 @@ class Judge:
         for placement in rules.free_placements(view, unit):
             if not self._may_wait(view, unit, placement):
                 raise Fault("could start", f"{placement}. {leader.why_not(unit.pods[0].uid)}")
-        if not any(pod.nominated for pod in unit.pods):
+        if self.must_evict and not any(pod.nominated for pod in unit.pods):
             for placement, evicted in rules.plans(view, unit):
                 if not self._may_wait(view, unit, placement):
                     why_not = leader.why_not(unit.pods[0].uid)
@@ -255,8 +256,8 @@ def _recount(view, leader):
     units = {tuple(sorted(p.name for p in u.pods)): u.priority for u in view.units.values()}
     queued = {tuple(sorted(names.get(u, u) for u in uids)): p for uids, p in leader.units().items()}
     compare("units and their priorities", queued, units)
-    gated = {pod.name for pod in view.pending if pod not in view.units}
-    compare("gated pods", {names.get(uid, uid) for uid in leader.gated()}, gated)
+    stages = Counter("Unschedulable" if pod in view.units else "Gated" for pod in view.pending)
+    compare("stages", leader.stages(), dict(stages))
     least, most = rules.Quotas(view).used, rules.Quotas(view, held=view.holds).used
     for team, reported in leader.quota_usage().items():
         for resource, amount in resources.whole_units(resources.amounts(reported)).items():

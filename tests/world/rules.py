@@ -114,7 +114,9 @@ def protection(view, unit, placement, victims, surely):
     if unit.gang and set(unit.gang.bound) & set(victims):
         return "they are of its own gang"
     own = [pod for pod in victims if pod.namespace == unit.namespace]
-    guaranteed = standing(view, unit, placement, surely, own) == GUARANTEED
+    at_home = standing(view, unit, placement, surely, own) == GUARANTEED or (
+        not surely and _nobody_would_reclaim(view, unit, placement, own)
+    )
     reclaims = standing(view, unit, placement, surely, () if surely else own) == GUARANTEED
     for team in sorted({pod.namespace for pod in victims}):
         pods = [pod for pod in victims if pod.namespace == team]
@@ -126,10 +128,20 @@ def protection(view, unit, placement, victims, surely):
         elif higher := [pod for pod in pods if view.priority(pod) >= unit.priority]:
             return f"{higher} have no lower priority"
         elif team in view.quotas:
-            exempt = guaranteed if team == unit.namespace else unit.priority >= CRITICAL
+            exempt = at_home if team == unit.namespace else unit.priority >= CRITICAL
             if not exempt and not _borrowed(view, pods, None, surely):
                 return f"the min of {team} covers some of {pods}"
     return None
+
+
+def _nobody_would_reclaim(view, unit, placement, gone):
+    """At its quota's limit a unit may take a guaranteed one's place to borrow, if that can last."""
+    team, asks = unit.namespace, total(placement)
+    if not Quotas(view, held=view.others_holds(unit)).problem(team, asks, surely=True):
+        return False
+    borrowed = Quotas(view, view.leaving | set(gone)).over_min(team, asks)
+    rivals = [pod for pod in [*view.pending, *view.leaving] if pod.namespace in view.quotas]
+    return not any(borrowed & pod.asks.keys() for pod in rivals if pod.namespace != team)
 
 
 def _shortages(view, unit, placement, surely):

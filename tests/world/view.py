@@ -52,6 +52,7 @@ def total(pods):
 class Gang:
     group: dict
     priority_class: dict | None
+    refused: bool  # its class is one that pods must have themselves, as none here does
     bound: list = field(default_factory=list)  # none of these is leaving
     pending: list = field(default_factory=list)
     succeeded: list = field(default_factory=list)  # in this run
@@ -137,7 +138,7 @@ class View:
                 if pod.group not in gangs:
                     group = self.api.get(*pod.group)
                     named = self.api.get("PriorityClass", dig(group, "spec.priorityClassName"))
-                    gangs[pod.group] = Gang(group, named)
+                    gangs[pod.group] = Gang(group, named, self._is_guarded(named, pod))
                 (gangs[pod.group].bound if pod.node else gangs[pod.group].pending).append(pod)
         for pod in map(self._read, self.api.all("SucceededPod")):
             gang = gangs.get(pod.group)
@@ -145,16 +146,24 @@ class View:
                 gang.succeeded.append(pod)
         return gangs
 
+    def _is_guarded(self, priority_class, pod):
+        quotas = [q for q in self.api.all("ResourceQuota") if namespace(q) == pod.namespace]
+        scopes = [s for q in quotas for s in dig(q, "spec.scopeSelector.matchExpressions", [])]
+        named = name(priority_class) if priority_class else ""
+        return named.startswith("system-") or any(named in scope["values"] for scope in scopes)
+
     def priority(self, pod):
         gang = self.gangs.get(pod.group)
         return gang.priority if gang else pod.priority
 
     @cached_property
     def units(self):
-        """By pod. A pod of a gang that has too few members is in none."""
+        """By pod. A pod of a gang that is refused, or has too few members, is in none."""
         units = {}
         for pod in self.pending:
             gang = self.gangs.get(pod.group)
+            if gang and gang.refused:
+                continue
             if not (gang and gang.need(gang.bound)):
                 units[pod] = Unit([pod], 1, self.priority(pod), gang)
             elif pod not in units and not gang.need(gang.bound + gang.pending):

@@ -1,8 +1,10 @@
 """A cluster in virtual time, with Berth as its scheduler and a judge of all that Berth does."""
 
 import heapq
+import logging
 from contextlib import contextmanager
 from itertools import count
+from logging.handlers import BufferingHandler
 
 from tests.reference.objects import dig, key, labels, name, terminating
 from tests.world import objects
@@ -10,7 +12,6 @@ from tests.world.api import Api
 from tests.world.controllers import Controllers
 from tests.world.driver import Leader
 from tests.world.judge import Fault, Judge
-from workers.engine import default_config
 
 _CYCLES_AT_MOST = 300  # in one instant
 _PREEMPTED = {"type": "DisruptionTarget", "status": "True", "reason": "PreemptionByScheduler"}
@@ -19,19 +20,19 @@ _PREEMPTED = {"type": "DisruptionTarget", "status": "True", "reason": "Preemptio
 class World:
     """Whatever is done to it takes effect at the next `run`, which raises `Fault`."""
 
-    def __init__(self, *things, config=None, **leader_options):
+    def __init__(self, *things, **leader_options):
         self.api = Api()
         self.story = []
         self.evicted = []  # the victims' names
         self.refusals = {}  # by pod name, the latest reason and message
         self.dead = False
         self._events, self._order = [], count()
-        self._config, self._leader_options = config or default_config(), leader_options
+        self._leader_options = leader_options
         self._lease = []  # plans: the members' nodes by UID, and the victims
         self._deletions_left = objects.NEVER
         self.controllers = Controllers(self.api, self.later)
         self.judge = Judge(self.api)
-        self.leader = Leader(self.api, self._config, self, **leader_options)
+        self.leader = Leader(self.api, self, **leader_options)
         self.api.watchers.append(lambda *event: self.leader.inbox.append(event))
         self.add(*objects.classes(), *things)
 
@@ -88,7 +89,7 @@ class World:
         for _, victims in self._lease:
             self._evict(victims)
         resumed = [(nodes, [_uid(v) for v in victims]) for nodes, victims in self._lease]
-        self.leader = Leader(self.api, self._config, self, resumed, **self._leader_options)
+        self.leader = Leader(self.api, self, resumed, **self._leader_options)
 
     @contextmanager
     def _step(self, what):
@@ -103,15 +104,24 @@ class World:
 
     def run(self, seconds=60):
         end = self.api.now + seconds
+        errors = BufferingHandler(capacity=10**6)
+        errors.setLevel(logging.ERROR)
+        logging.getLogger("berth").addHandler(errors)
         try:
             self._settle()
             while self.api.now < end:
                 next_event = self._events[0][0] if self._events else end
                 self.api.now = min(end, next_event, self.leader.next_timer())
                 self._settle()
-        except Fault as fault:
+        except Exception as fault:
             fault.add_note("\n".join(self.story))
             raise
+        finally:
+            logging.getLogger("berth").removeHandler(errors)
+            if (
+                errors.buffer
+            ):  # Berth survives a plugin's bug, which is the cause of whatever follows
+                raise Fault("error in the log", errors.format(errors.buffer[0]))
         return self
 
     def _settle(self):
@@ -141,7 +151,7 @@ class World:
     def refuse(self, pod, reason, message):
         self.refusals[pod.partition("/")[2]] = reason, message
 
-    def nominate(self, nodes, victims, displaced):
+    def nominate(self, nodes, victims=(), displaced=()):
         pods = self.api.objects["Pod"]
         changes = dict.fromkeys(sorted(displaced), "") | nodes
         changes = {
