@@ -6,6 +6,7 @@ import pytest
 
 from cluster.lab.sandbox import Sandbox, binaries
 from tests.support.wipe import wipe
+from workers.runtime import time_limit
 
 
 def pytest_addoption(parser):
@@ -25,6 +26,13 @@ def restore_logging(monkeypatch):
     monkeypatch.setattr(logging.root, "handlers", list(logging.root.handlers))
     yield
     logging.getLogger("berth").setLevel(logging.NOTSET)
+
+
+@pytest.fixture(autouse=True)
+def stop_the_time_limits_timer():
+    """The next test's timeout takes the signal over, which a running timer would not notice."""
+    yield
+    time_limit._timer._stop()
 
 
 @pytest.fixture(scope="session")

@@ -167,6 +167,9 @@ class Metrics:
         self.rejected_winners = counter(
             "berth_rejected_winners", "Nodes that won on a worker's word and failed on the leader."
         )
+        self.miscounts = counter(
+            "berth_miscounted_binds", "Binds refused because their node's sums failed a recount."
+        )
         self.stage_seconds = histogram(
             "berth_cycle_stage_duration_seconds",
             "Time in each stage of a cycle.",

@@ -6,6 +6,7 @@ from cluster.leader.reporting.reporter import Reporter
 from workers.engine import Engine
 
 placed, plan = Reporter._placed, Engine.plan
+miscounted = []
 
 
 def placed_with_a_bug(reporter, move):
@@ -17,6 +18,12 @@ def placed_with_a_bug(reporter, move):
 def plan_with_a_bug(engine, pods, keep_going):
     if any(pod.labels.get("bug") == "plan" for pod in pods):
         raise RuntimeError("a bug in plan")
+    if any(pod.labels.get("bug") == "sums" for pod in pods) and not miscounted:
+        cluster = engine.state.cluster
+        miscounted.extend(cluster.pods.by_uid.values())
+        for placement in miscounted:
+            cluster.table.infos[placement.row].add(placement.pod, -1)
+            cluster.table.changes.touch(placement.row)
     return plan(engine, pods, keep_going)
 
 

@@ -307,6 +307,15 @@ def test_a_bug_stays_with_the_pod_that_sets_it_off(scene, bug):
     assert scene.metric("berth_leadership_changes_total") == terms
 
 
+def test_wrong_sums_overcommit_no_node(scene):
+    scene.given(node("n1", 4), pod("full", 4, nodeName="n1"))
+    scene.submit(pod("odd", 1, labels={"bug": "sums"}))
+    scene.until(lambda: "Insufficient cpu" in events_about(scene, "odd"), "the recount")
+    assert "but the node table has" in events_about(scene, "odd")
+    assert scene.metric("berth_miscounted_binds_total") == 1
+    scene.pending("odd")
+
+
 def test_a_claim_that_cannot_be_fenced_holds_up_other_claims_only_for_a_while(scene):
     def annotate():
         scene.api.edit("ResourceClaim", "locked", lambda c: c["metadata"].update(labels={"a": "b"}))

@@ -8,19 +8,21 @@ that doubles a list thirty times is accepted, and would take all of the schedule
 import atexit
 import pickle
 import resource
+import selectors
 import signal
 import subprocess
 import sys
 from contextlib import suppress
-from io import BufferedReader
 
 import psutil
 
 from workers.cel.program import compile_selector
 from workers.model.devices import Properties
+from workers.state import overrun
 
 _CPU_SECONDS = 0.25
 _MEBIBYTES = 128
+_CHECK_EVERY = 0.01
 _CRASHED = f"it needs more than {_MEBIBYTES} MiB of memory, or crashes the runtime"
 _ENDINGS = {
     -signal.SIGPROF: f"it needs more than {_CPU_SECONDS} s of CPU",
@@ -42,7 +44,7 @@ class _Child:
             stdout=subprocess.PIPE,
             start_new_session=True,
         )
-        assert self._process.stdin and isinstance(self._process.stdout, BufferedReader)
+        assert self._process.stdin and self._process.stdout
         self._questions, self._answers = self._process.stdin, self._process.stdout
         self._started = False
         self._owes_answer = False
@@ -53,20 +55,26 @@ class _Child:
 
     def ask(self, source: str, device: Properties) -> bool | str:
         try:
-            if not self._started:
-                self._answers.peek()  # takes nothing, so it can be interrupted at any point
+            self._started = self._started or bool(self._receive())
             self._owes_answer = True
             self._questions.write(pickle.dumps((source, device)))
             self._questions.flush()
-            if not self._started:
-                self._started = pickle.load(self._answers)
-            answer: bool | str = pickle.load(self._answers)
+            answer = self._receive()
         except (EOFError, BrokenPipeError):
             if (status := self._process.wait()) in _ENDINGS:
                 raise TooCostly(_ENDINGS[status]) from None
             raise RuntimeError(f"the process for selectors ended with status {status}") from None
         self._owes_answer = False
         return answer
+
+    def _receive(self) -> bool | str:
+        """The child sends one message and then waits, so none is ever left in the buffer."""
+        with selectors.PollSelector() as poll:
+            poll.register(self._answers, selectors.EVENT_READ)
+            while not poll.select(_CHECK_EVERY):
+                overrun.check()
+        message: bool | str = pickle.load(self._answers)
+        return message
 
     def close(self) -> None:
         with suppress(BrokenPipeError), self._process:
@@ -77,7 +85,7 @@ _idle: list[_Child] = []
 
 
 def run_confined(source: str, device: Properties) -> bool | str:
-    """The pod's time limit can interrupt the wait. A child that is still starting outlives that."""
+    """The pod's time limit can end the wait. A child that is still starting outlives that."""
     child = _usable_child()
     try:
         return child.ask(source, device)

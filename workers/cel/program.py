@@ -17,7 +17,6 @@ from workers.cel import cost, reads, syntax
 from workers.cel.library import FUNCTIONS, quantity_value, semver_value
 from workers.cel.rewriting import Rewriter
 from workers.model.devices import Properties, qualified
-from workers.state.overrun import Overrun
 
 _CONFIG = """
 extensions:
@@ -30,7 +29,6 @@ extensions:
 """
 _NO_SUCH_KEY = re.compile(r'Key not found in map : "?(.*?)"?$')
 _STATUS_CODE = re.compile(r"^[A-Z_]+: (ERROR: )?| \[[A-Z_]+\]$")
-_overruns: list[Overrun] = []
 
 
 class Program(NamedTuple):
@@ -46,9 +44,6 @@ class Program(NamedTuple):
             value = result.value() if kind in (cel.Type.BOOL, cel.Type.ERROR) else None
         except (RuntimeError, ValueError) as error:  # such as too long a loop
             return f"CEL runtime error: {_plain(error)}"
-        finally:
-            if _overruns:
-                raise _overruns.pop()
         if kind == cel.Type.ERROR:
             return f"CEL runtime error: {_plain(value)}"
         if not isinstance(value, bool):
@@ -122,16 +117,7 @@ def _environment() -> cel.Env:
 
 
 def _callback(call: Callable[..., Any]) -> Callable[..., Any]:
-    """The runtime makes an error value of any exception. An overrun must not be cached as one."""
-
-    def called(*arguments: Any) -> Any:
-        try:
-            return call(*map(_from_runtime, arguments))
-        except Overrun as overrun:
-            _overruns[:] = [overrun]
-            raise
-
-    return called
+    return lambda *arguments: call(*map(_from_runtime, arguments))
 
 
 def _from_runtime(value: Any) -> Any:

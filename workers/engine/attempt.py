@@ -73,6 +73,7 @@ class Attempts:
     def decide(self, pod: Pod, cls: PodClass, terms: Terms = ALONE) -> Placed | Unschedulable:
         if cls.error:
             raise PluginError(cls.error, overran=cls.overran)
+        self._engine.limit.check()
         nominations = self._engine.nominations
         if not self._engine.table.count:
             return Unschedulable(pod, NO_NODES, frozenset(), nominated_node="")

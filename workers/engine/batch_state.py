@@ -67,6 +67,7 @@ class BatchState:
         return state
 
     def _start(self, query: Query) -> State:
+        self.engine.limit.check()
         step, cluster = query.step, self.engine.cluster
         assert isinstance(step.rule, ClusterFilter | ClusterScore)
         state = step.call_or_reject(step.rule.start, query.input, cluster)

@@ -25,6 +25,7 @@ from workers.engine.filter_runner import FilterRunner, PodRejected
 from workers.engine.gates import Gate
 from workers.engine.group_trial import Trial
 from workers.engine.placing import Placer
+from workers.engine.repair import guarded
 from workers.engine.replies import Answer
 from workers.engine.state import EngineState
 from workers.engine.unschedulable import UnschedulablePods
@@ -91,6 +92,7 @@ class Engine:
 
     def gate(self, pod: Pod) -> str:
         """Why a pending pod is not yet worth trying. Ask again whenever the pod changes."""
+        self.state.mend()
         return self.state.gates.check(pod)
 
     def forget_gate(self, uid: str) -> None:
@@ -127,6 +129,7 @@ class Engine:
 
     def regated(self, keep_going: Callable[[], bool] = _always) -> list[Pod]:
         """The pods whose gate has changed or gone, because other objects have changed."""
+        self.state.mend()
         return self.state.gates.changed(keep_going)
 
     # Deciding
@@ -136,6 +139,7 @@ class Engine:
         pods = list(pods)
         for pod in pods:
             self._pods.apply_if_new(pod)
+        self.state.mend()
         return plan(self.state, pods, keep_going)
 
     def transactions(
@@ -148,7 +152,12 @@ class Engine:
         consultations = self._consultations if ask_extenders and self.config.extenders else None
         for answer in answers:
             self.state.evaluator.learn(answer)
-        return Placer(self.state, self._parked, batch, consultations).transactions()
+        placer = Placer(self.state, self._parked, batch, consultations)
+        return guarded(self.state, placer.transactions(), self._give_up)
+
+    def _give_up(self, failure: Failed) -> None:
+        self.unpark(failure.pod.uid)
+        self.clear_nomination(failure.pod.uid)
 
     def place(
         self, batch: Batch, answers: Iterable[Answer] = ()
@@ -176,6 +185,18 @@ class Engine:
                 return pre_bind(self.state, placement.pod, placement.node)
         except (PluginError, Overrun) as error:
             return Failure(str(error))
+
+    def miscount(self, uid: str) -> str:
+        """Before a bind: how the sums that gave the pod its room are wrong, if they are.
+
+        The rebuild waits for the next decision, so that the rest of a group is checked as well.
+        """
+        if (node := self._pods.reserved.get(uid)) is None:
+            return "the pod holds no room"
+        table = self.state.table
+        problem = self._pods.roster.mismatch(node, table.infos[table.row_for(node)])
+        self.state.damage = self.state.damage or problem
+        return problem
 
     def reserve(self, pod: Pod, node: str) -> None:
         """Hold room that an earlier leader promised. No Reserve plugin is asked."""
@@ -312,9 +333,8 @@ class Engine:
         batch = plan(self.state, [pod], _always)
         if not batch.groups:
             return None
-        with self._cluster.quietly():
-            trial = Trial(self.state, Decider(self.state), batch, 0, only_asking=True)
-            return trial.run()
+        with self.state.transaction(), self._cluster.quietly():
+            return Trial(self.state, Decider(self.state), batch, 0, only_asking=True).run()
 
     @contextmanager
     def _lifted(self, pod: Pod) -> Iterator[None]:

@@ -63,15 +63,17 @@ class Decider:
                     decision = self.attempts.decide(pod, cls, terms)
                 return self._hold(decision, cls) if isinstance(decision, Placed) else decision
         except PluginError as error:
+            self._state.suspect(error)
             failure = Failed(pod, str(error), error.overran)
         except Overrun as overrun:
             failure = Failed(pod, f"deciding for the pod: {overrun}", overran=True)
         except Exception as error:
+            self._state.suspect(error)
             _log.exception("Scheduling %s failed.", pod.key)
             failure = Failed(pod, f"internal error: {error!r}"[:500])
         finally:
             self._state.stopwatch.stop()
-        if not cls.error:  # the work was cut off at some unknown point
+        if not (cls.error or self._state.damage):  # the work was cut off at some unknown point
             self._undo(pod)
             self._as_of = -1
         if failure.overran:  # so would the other pods of its class
@@ -93,6 +95,7 @@ class Decider:
 
     def _hold(self, decision: Placed, cls: PodClass) -> Placed:
         pod, node, state = decision.pod, decision.node, self._state
+        state.reserving[pod.uid] = pod
         writes: list[Write] = []
         for step in cls.pipeline.reserve:
             own_state = self._filter_state(cls, step.name)

@@ -114,6 +114,7 @@ class FilterRunner:
 
     @contextmanager
     def dry_run(self, row: int, *, nominees: bool = True) -> Iterator["DryRun"]:
+        self.engine.limit.check()
         info = self.engine.table.infos[row]
         ahead = self.engine.nominations.ahead_of(self.cls.priority, info.node.name)
         dry_run = DryRun(self, info.copy(), ahead if nominees else ())

@@ -59,6 +59,10 @@ class Gates:
             self._tokens[gate.step] = self._token(gate.step)
         return gate.reason
 
+    def look_again(self) -> None:
+        """At every pod that is held back, in the next calls of `changed`."""
+        self._due = deque(uid for uid, gate in self.held.items() if not gate.overran)
+
     @property
     def has_work(self) -> bool:
         return bool(self._due)

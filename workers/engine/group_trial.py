@@ -86,6 +86,7 @@ class Trial:
                 if outcome is None and self.removed:
                     raise PluginError(step.says("it kept placements that need evictions first"))
             except PluginError as error:
+                self._state.suspect(error)
                 outcome = Failed(group.members[0], str(error), error.overran)
             except Overrun as error:
                 outcome = Failed(

@@ -159,6 +159,7 @@ class Hints:
         return any(self._is_hinted(query) for query in parked.cls.filters if not query.step.local)
 
     def hint(self, parked: ParkedClass, *, everywhere: bool) -> QueueingHint:
+        self._state.limit.check()
         if parked.had_no_nodes:
             return QueueingHint.QUEUE if self._state.table.count else QueueingHint.SKIP
         if parked.cls.rejection:

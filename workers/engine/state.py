@@ -1,6 +1,8 @@
 """The engine's lasting state."""
 
 import contextlib
+import logging
+from collections.abc import Iterator
 
 from workers.engine.classes import Classifier, Pipelines
 from workers.engine.gates import Gates
@@ -9,12 +11,14 @@ from workers.engine.queue_order import QueueOrder
 from workers.engine.stopwatch import Stopwatch
 from workers.engine.ties import Ties
 from workers.engine.what_if import WhatIfTables
-from workers.framework.calls import PluginError
+from workers.framework.calls import PluginError, bug_behind
 from workers.framework.profile import SchedulerConfig
 from workers.model import Pod
 from workers.state.cluster import Cluster
 from workers.state.overrun import Unlimited
 from workers.state.pod_tracker import PodTracker
+
+_log = logging.getLogger("berth")
 
 
 class EngineState:
@@ -31,6 +35,10 @@ class EngineState:
         self.evaluator = LeaderEvaluator(self.table, self.layout)
         self.what_if = WhatIfTables(cluster, self.nominations)
         self.ties = Ties(config, self.table, self.layout)
+        self.damage = ""
+        """Why the state cannot be trusted until it has been rebuilt."""
+        self.reserving: dict[str, Pod] = {}
+        """By UID, the pods for which the transaction in hand has begun to hold room."""
 
     def classifier(self) -> Classifier:
         return Classifier(self.pipelines, self.cluster, self.limit)
@@ -47,7 +55,63 @@ class EngineState:
 
     def unreserve(self, pod: Pod) -> None:
         for step in reversed(self.pipelines[pod.scheduler_name].reserve):
-            # The failure is logged. The other plugins must still let go.
-            with contextlib.suppress(PluginError), self.limit:
-                for record in step.call(step.extension.unreserve, pod, self.cluster) or ():
-                    self.cluster.announce(record, None)
+            try:
+                with self.limit.afresh:
+                    for record in step.call(step.extension.unreserve, pod, self.cluster) or ():
+                        self.cluster.announce(record, None)
+            except PluginError as error:  # it is logged, and the other plugins must still let go
+                self.suspect(error)
+
+    # Recovering from bugs
+
+    def suspect(self, error: BaseException) -> None:
+        """For whoever catches an exception in a decision or a trial."""
+        if bug := bug_behind(error):
+            self.damage = self.damage or f"internal error: {bug!r}"[:500]
+
+    @contextlib.contextmanager
+    def transaction(self) -> Iterator[list[str]]:
+        """Around the trial of a unit. The list then has the damage that it did, if any.
+
+        In that case the room that it took has been released, and the state rebuilt.
+        """
+        self.mend()
+        damage: list[str] = []
+        listener, broken = self.cluster.listener, self.cluster.indexes.broken
+        broken_before = len(broken)
+        try:
+            yield damage
+        except BaseException as error:
+            self.damage = self.damage or f"internal error: {error!r}"[:500]
+            raise
+        finally:
+            if len(broken) > broken_before:
+                self.damage = next(reversed(broken.values()))
+            if self.damage:
+                damage.append(self.damage)
+                self.cluster.listener = listener
+                self.rebuild()
+            self.reserving.clear()
+
+    def mend(self) -> None:
+        """Rebuild if that is due. Not during a transaction."""
+        if self.damage or self.cluster.indexes.due:
+            self.rebuild()
+
+    def rebuild(self) -> None:
+        """Remake the table's sums and every index from the objects and the reservations."""
+        cluster, pods = self.cluster, self.pods
+        why = self.damage or "an index has failed"
+        _log.error("Counting all %d pods again: %s", len(cluster.records(Pod.kind)), why)
+        for uid in self.reserving:
+            pods.reserved.pop(uid, None)
+        with cluster.rebuilding(pods.reserved):
+            pods.place_again()
+        while self.reserving:
+            uid, pod = self.reserving.popitem()
+            self.unreserve(pod)
+            pods.nominate(uid, "")
+        self.evaluator = LeaderEvaluator(self.table, self.layout)
+        self.what_if = WhatIfTables(cluster, self.nominations)
+        self.gates.look_again()
+        self.damage = ""

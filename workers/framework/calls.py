@@ -16,6 +16,7 @@ from workers.framework.extension import Extension, Rejected
 from workers.framework.registry import is_external, registry
 from workers.model import Pod
 from workers.state.cluster import Cluster
+from workers.state.indexes import UnusableIndex
 from workers.state.overrun import PLUGIN_FAULTS, Overrun
 from workers.state.table import Change, Ints, Rows
 
@@ -36,6 +37,9 @@ _POINT_NAMES = {
     "victims": "VictimRule",
     "status": "StatusWriter",
 }
+_MEANT = (Overrun, Rejected, UnusableIndex)
+_BUILT_IN = "workers.plugins."
+_KEEPS_STATE = ("workers.state", "workers.engine")
 _log = logging.getLogger("berth")
 _logged: LRUCache[object, bool] = LRUCache(256)
 
@@ -46,6 +50,24 @@ class PluginError(Exception):
     def __init__(self, message: str, *, overran: bool = False) -> None:
         super().__init__(message)
         self.overran = overran
+
+
+def bug_behind(error: BaseException) -> BaseException | None:
+    """The exception, if one was raised in Berth's own code and was not meant to be.
+
+    What an outside plugin raises in its own code, and an overrun, leave the state whole.
+    """
+    if not isinstance(error, PluginError):
+        return None if isinstance(error, _MEANT) else error
+    while isinstance(error.__cause__, PluginError):
+        error = error.__cause__
+    if (cause := error.__cause__) is None or isinstance(cause, _MEANT):
+        return None
+    frames = traceback.walk_tb(cause.__traceback__)
+    modules: list[str] = [frame.f_globals.get("__name__", "") for frame, _ in frames]
+    # The first frame is the caller's. The second may be the engine's check of a plugin's result.
+    is_ours = any(module.startswith(_BUILT_IN) for module in modules)
+    return cause if is_ours or any(name.startswith(_KEEPS_STATE) for name in modules[2:]) else None
 
 
 class Step(Generic[E]):

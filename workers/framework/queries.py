@@ -9,6 +9,7 @@ from workers.framework.api import BaseFilter, Filter, Rule, Score
 from workers.framework.args import Args
 from workers.framework.calls import Step, integers
 from workers.framework.cluster_rules import DeviceFilter
+from workers.state import overrun
 from workers.state.overrun import PLUGIN_FAULTS
 from workers.state.table import Ints, NodeInfo, NodeTable, Rows
 
@@ -50,6 +51,7 @@ class Query:
     def on_node(self, info: NodeInfo) -> int:
         step = self.step
         try:
+            overrun.check()
             result = step.on_node(self.input, info)
             return self._checked([result], 1).item() if step.external else result
         except PLUGIN_FAULTS as error:
@@ -62,6 +64,7 @@ class Query:
         if not step.vectorised:
             return self._node_by_node([table.infos[row] for row in rows.tolist()])
         try:
+            overrun.check()
             result = step.on_rows(self.input, table, rows)
             return self._checked(result, len(rows)) if step.external else result
         except PLUGIN_FAULTS as error:
@@ -72,6 +75,7 @@ class Query:
         results: list[int] = []
         try:
             for info in infos:
+                overrun.check()
                 results.append(on_node(input, info))
             return self._checked(results, len(infos))
         except PLUGIN_FAULTS as error:

@@ -1,12 +1,16 @@
 """The plugins that a profile can name: the built-in ones, and those of installed packages."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import fields
 from functools import cache
 from importlib import import_module
 from importlib.metadata import EntryPoint, entry_points
 from typing import NamedTuple
 
+from workers.framework.extension import Extension
 from workers.framework.plugin import Plugin
+from workers.state.changes import Index
+from workers.state.overrun import interruptible
 
 ENTRY_POINT_GROUP = "berth.plugins"
 
@@ -87,7 +91,16 @@ def _load(point: EntryPoint) -> Plugin:
         raise PluginLoadError(f"{where} must be a Plugin named {point.name!r}")
     if problem := plugin.problem():
         raise PluginLoadError(f"{where}: {problem}")
+    interruptible.update(module.partition(".")[0] for module in (point.module, *_modules(plugin)))
     return plugin
+
+
+def _modules(plugin: Plugin) -> Iterator[str]:
+    """Where its parts are defined, which may be in a package that several plugins share."""
+    for part in (*(getattr(plugin, field.name) for field in fields(plugin)), *plugin.indexes):
+        for base in getattr(part, "__mro__", ()):
+            if issubclass(base, Extension | Index):
+                yield base.__module__
 
 
 @cache

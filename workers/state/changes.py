@@ -1,6 +1,7 @@
 """How the state announces its changes."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Collection
+from typing import TYPE_CHECKING, Self
 
 from workers.model import Pod, Record
 from workers.state.pod_index import Placement
@@ -23,6 +24,13 @@ class Index(Observer):
 
     def __init__(self, cluster: "Cluster") -> None:
         self.cluster = cluster
+
+    def carry_over(self, old: Self, reserved: Collection[str]) -> None:
+        """The index has been emptied for a rebuild, and will now hear of everything again.
+
+        Take from `old` what cannot be heard again: choices made for the pods with these UIDs,
+        which still hold room, and counters that must not go back.
+        """
 
     def pod_changed(self, old: Pod | None, new: Pod | None) -> None:
         """The watch has shown a pod added, changed or gone, whether or not it has a node."""

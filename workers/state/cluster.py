@@ -1,8 +1,7 @@
 """All that the leader knows of the cluster, as the plugins read it."""
 
-import logging
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -21,18 +20,16 @@ from workers.model import (
 from workers.model.groups import NAMESPACE_NAME
 from workers.state.changes import Index, Listener
 from workers.state.containers import add_count
-from workers.state.overrun import PLUGIN_FAULTS, Unlimited
+from workers.state.indexes import Indexes
+from workers.state.overrun import Unlimited
 from workers.state.pod_index import Placement, PodIndex
 from workers.state.selector_index import SelectorIndex
 from workers.state.shards import Layout, shard_of
 from workers.state.table import ABSENT, Change, Ints, NodeInfo, NodeTable
 
 R = TypeVar("R", bound=Record)
-IndexT = TypeVar("IndexT", bound=Index)
 NOMINATIONS = "Nomination"
 """Counts as a kind for `version_of`, and changes when a nomination is withdrawn."""
-_HOOKS = ("object_changed", "pod_moved", "pod_changed", "nomination_changed")
-_log = logging.getLogger("berth")
 
 
 class Cluster:
@@ -42,7 +39,7 @@ class Cluster:
         limit: Unlimited | None = None,
         scheduler_names: Collection[str] = (),
     ) -> None:
-        self._limit = limit or Unlimited()
+        self.limit = limit or Unlimited()
         self.objects: defaultdict[str, dict[str, Any]] = defaultdict(dict)
         self.scheduler_names = frozenset(scheduler_names)
         self.served: set[str] = set()
@@ -67,37 +64,14 @@ class Cluster:
             Service.kind: SelectorIndex(),
             PodDisruptionBudget.kind: SelectorIndex(),
         }
-        self._indexes: dict[type[Index], Any] = {}
-        for index in indexes:
-            self._indexes[index] = index(self)
-        self._calls = {hook: self._overriding(hook) for hook in _HOOKS}
-
-    def _overriding(self, hook: str) -> list[Callable[..., None]]:
-        inherited = getattr(Index, hook)
-        indexes = self._indexes.items()
-        return [
-            getattr(index, hook) for kind, index in indexes if getattr(kind, hook) is not inherited
-        ]
-
-    def tell_indexes(self, hook: str, subject: Record | None, *arguments: object) -> None:
-        for call in self._calls[hook]:
-            try:
-                with self._limit:
-                    call(*arguments)
-            except PLUGIN_FAULTS:
-                about = f"{subject.kind} {subject.key}" if subject else "nothing"
-                _log.exception("%s failed on %s, and goes on without it.", call.__qualname__, about)
+        self.indexes = Indexes(self, self.limit)
+        self.index, self.tell_indexes = self.indexes.get, self.indexes.tell
+        self.indexes.add(indexes)
 
     def set_served(self, kind: str, *, served: bool) -> None:
         if served != (kind in self.served):
             (self.served.add if served else self.served.remove)(kind)
             self.count_change(kind)
-
-    def index(self, kind: type[IndexT]) -> IndexT:
-        if kind not in self._indexes:
-            raise LookupError(f"no enabled plugin lists {kind.__name__} among its indexes")
-        index: IndexT = self._indexes[kind]
-        return index
 
     def version_of(self, kinds: Iterable[str] | None) -> int:
         """Moves with each lasting change to an object of these kinds, or with None of any kind."""
@@ -117,6 +91,49 @@ class Cluster:
             yield
         finally:
             self.listener, self._quiet = before
+
+    @contextmanager
+    def rebuilding(self, reserved: Collection[str]) -> Iterator[None]:
+        """Forget all that follows from the pods, and give the indexes every object again.
+
+        The caller then places the pods. Rows keep their numbers and are all marked as changed, so
+        whatever follows the table's journal, as the workers' copies do, comes right by itself.
+        """
+        self._quiet = False  # a trial may have been cut short
+        with self.quietly():
+            self.pods.clear()
+            self.nominees.clear()
+            self.term_keys.clear()
+            self.table.forget_pods()
+            self._replay(reserved)
+            yield
+        for name in list(self.table.row_of):
+            self.table.vacate(name)
+        self.version += 1
+        self.term_keys_added += 1
+        for kind in (*self.objects, NOMINATIONS):
+            self.count_change(kind)
+        for node in self.nodes():
+            self.listener.object_changed(None, node)
+
+    def _replay(self, reserved: Collection[str]) -> None:
+        """As at a start, an index finds in the cluster only the objects that it has heard of."""
+        known = [(records, records.copy()) for records in self.objects.values()]
+        try:
+            for records, _ in known:
+                records.clear()
+            self.indexes.start_over(reserved)
+            for records, before in known:
+                for key, record in before.items():
+                    records[key] = record
+                    if isinstance(record, Pod):
+                        self.tell_indexes("pod_changed", record, None, record)
+                        self.count_term_keys(record, Change.ADD)
+                    else:
+                        self.tell_indexes("object_changed", record, None, record)
+        finally:
+            for records, before in known:
+                records.update(before)
 
     @property
     def node_version(self) -> int:

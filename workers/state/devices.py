@@ -5,8 +5,8 @@ holds room, or a write that would allocate it is in the commit log. The last out
 """
 
 from collections import Counter
-from collections.abc import Hashable, Iterable
-from typing import Any, NamedTuple, cast
+from collections.abc import Collection, Hashable, Iterable
+from typing import Any, NamedTuple, Self, cast
 
 from workers.model import Pod, Record
 from workers.model.claims import Allocation, DeviceUse, OpenClaimIntent, ResourceClaim
@@ -66,6 +66,19 @@ class Devices(Index):
         self._extended: SetsByKey[str, str] = SetsByKey()
         self._uses: dict[str, tuple[DeviceUse, ...]] = {}
         self._drawn: dict[PoolId, Counter[CounterId]] = {}
+
+    def carry_over(self, old: Self, reserved: Collection[str]) -> None:
+        self._claims_of = {uid: its for uid, its in old._claims_of.items() if uid in reserved}
+        for claim_uid, pods in old.users.items():
+            if users := {uid: pod for uid, pod in pods.items() if uid in reserved}:
+                self.users[claim_uid] = users
+        self.assumed = {uid: each for uid, each in old.assumed.items() if uid in self.users}
+        for uid, assumed in self.assumed.items():
+            self._recount(assumed.claim.key, uid)
+        self.given_up, self.due, self.epoch = old.given_up, old.due, old.epoch + 1
+        for pool in old._pools.by_id.values():
+            for offer in pool.offers:
+                offer.device_set.outdated = True  # so that the workers drop their copies
 
     def claim(self, key: str) -> ResourceClaim | None:
         return cast("ResourceClaim | None", self.cluster.get(ResourceClaim.kind, key))

@@ -1,7 +1,8 @@
 """The members of each PodGroup, by what they count for."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Collection, Hashable, Iterator
 from dataclasses import dataclass, field
+from typing import Self
 
 from workers.model import Pod, Record
 from workers.model.gangs import PodGroup, PriorityClass, SucceededPod, Topology
@@ -49,6 +50,9 @@ class GangMembers(Index):
         self.settings_version = 0
         """The same for the objects that all gangs share."""
         self._members: dict[GangKey, Members] = {}
+
+    def carry_over(self, old: Self, reserved: Collection[str]) -> None:
+        self.settings_version = self.version = old.version + 1
 
     def of(self, key: GangKey) -> Members:
         """Do not write to the result."""

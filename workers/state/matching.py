@@ -7,12 +7,14 @@ import numpy as np
 
 from workers.model import NodeSelector, NodeTerm, Requirement, Selector, Taint, Toleration
 from workers.model.selectors import as_int64
+from workers.state import overrun
 from workers.state.table import Ints, Mask, NodeTable
 
 HARD_EFFECTS = ("NoSchedule", "NoExecute")
 
 
 def _meeting(table: NodeTable, requirement: Requirement) -> Mask:
+    overrun.check()
     operator = requirement.operator
     if not table.may_have(requirement.key):
         return np.full(len(table.infos), requirement.accepts(None))
@@ -46,6 +48,7 @@ def match_labels(table: NodeTable, selector: Selector) -> Mask:
 
 def rows_matching(table: NodeTable, selector: Selector) -> list[int]:
     """`match_labels` as a list, quick for a selector that picks few nodes by a label's value."""
+    overrun.check()
     anchor = next((r for r in selector.requirements if r.operator == "In"), None)
     if anchor is None:
         return list(match_labels(table, selector).nonzero()[0].tolist())

@@ -23,6 +23,12 @@ class Nominations:
         self.victims: dict[str, frozenset[str]] = {}
         """By preemptor's UID, the UIDs of the pods that the leader was told to evict."""
 
+    def clear(self) -> None:
+        """Forget what follows from the pods' status and from `unwritten`."""
+        self.node_of.clear()
+        self.priorities.clear()
+        self._by_node.clear()
+
     def set(self, pod: Pod, node: str) -> str:
         """Nominate the pod, or with "" withdraw it. Returns the node that it leaves, if any."""
         cluster, old = self._cluster, self.node_of.pop(pod.uid, "")

@@ -1,12 +1,36 @@
-"""How the engine, which has no clock, is told that a piece of work has had its time."""
+"""How the engine, which has no clock, is told that a piece of work has had its time.
+
+Berth's own code is never interrupted, since it could be left in the middle of a change. Its long
+loops call `check` instead, between steps that leave the state whole.
+"""
+
+import threading
+from contextlib import AbstractContextManager
 
 
 class Overrun(BaseException):
-    """Raised from a signal handler. It is no Exception, so that no plugin swallows it by habit."""
+    """It is no Exception, so that no plugin swallows it by habit."""
 
 
 PLUGIN_FAULTS = (Exception, SystemExit, GeneratorExit, Overrun)
 """All that a plugin can raise, short of the user's Ctrl-C."""
+
+interruptible: set[str] = set()
+"""The packages of outside plugins. They may never call `check`, so a signal raises in them."""
+
+
+class _WorkInHand(threading.local):
+    overrun = ""
+    """Set by the limit that is in force, once the time is up."""
+
+
+work = _WorkInHand()
+
+
+def check() -> None:
+    """Raise `Overrun` if the work in hand has had its time. Outside a limit it does nothing."""
+    if work.overrun:
+        raise Overrun(work.overrun)
 
 
 class Unlimited:
@@ -20,3 +44,11 @@ class Unlimited:
 
     def __exit__(self, *exception: object) -> None:
         pass
+
+    def check(self) -> None:
+        check()
+
+    @property
+    def afresh(self) -> AbstractContextManager[None]:
+        """For bookkeeping that must be done even if the work around it has had its time."""
+        return self

@@ -11,6 +11,7 @@ from msgspec import Struct
 from workers.model import Labels, Pod, PodSelector, Requirement
 from workers.model.base import Value
 from workers.model.selectors import is_among
+from workers.state import overrun
 from workers.state.containers import SetsByKey, add_count
 from workers.state.selector_index import SelectorIndex
 from workers.state.table import Change, Ints, NodeTable
@@ -90,14 +91,18 @@ class PodIndex:
         self._table = table
         self._namespace_labels = namespace_labels
         self.by_uid: dict[str, Placement] = {}
+        self.clear()
+
+    def clear(self) -> None:
+        self.by_uid.clear()
         self.by_row: SetsByKey[int, Placement] = SetsByKey()
         self.priorities: dict[int, int] = {}
         self._by_namespace: SetsByKey[str, Placement] = SetsByKey()
         self._by_label: dict[str, SetsByKey[str, Placement]] = {}
         """By key, then by value."""
         self._terminating: set[Placement] = set()
-        self._kept = _KeptCounts(namespace_labels)
-        self.terms = TermIndex(self.selects, namespace_labels)
+        self._kept = _KeptCounts(self._namespace_labels)
+        self.terms = TermIndex(self.selects, self._namespace_labels)
 
     def add(self, placement: Placement) -> None:
         pod = placement.pod
@@ -187,6 +192,7 @@ class PodIndex:
 
     def _find(self, selection: PodSelection) -> tuple[set[Placement], int]:
         """The matching pods, and how many it took to look at. Sets do the work, not a loop."""
+        overrun.check()
         required: list[Alternatives] = []
         excluded: Alternatives = [] if selection.with_terminating else [self._terminating]
         for selector in selection.selectors:

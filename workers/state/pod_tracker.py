@@ -8,6 +8,7 @@ from workers.model.version import GATED_NOMINEES
 from workers.state.cluster import NOMINATIONS, Cluster
 from workers.state.nominations import Nominations
 from workers.state.pod_index import Placement
+from workers.state.roster import Roster
 from workers.state.table import Change
 
 
@@ -20,8 +21,9 @@ class PodTracker:
     ) -> None:
         self.pending: dict[str, Pod] = {}
         """By UID, the pods that the API server shows without a node."""
-        self.reserved: set[str] = set()
-        """Those of them that hold room on a node."""
+        self.reserved: dict[str, str] = {}
+        """The nodes of those of them that hold room."""
+        self.roster = Roster()
         self.nominations = Nominations(cluster)
         self._cluster = cluster
         self._pods: dict[str, Pod] = cluster.objects[Pod.kind]
@@ -39,6 +41,8 @@ class PodTracker:
             self.delete(pod.key)
             old = None
         self._pods[pod.key] = pod
+        if old:
+            self.roster.remove(old.node_name, old.uid)
         self._cluster.count_change(Pod.kind)
         self._cluster.tell_indexes("pod_changed", pod, old, pod)
         if pod.spec.affinity_terms:
@@ -71,12 +75,23 @@ class PodTracker:
 
     def delete(self, key: str) -> None:
         if pod := self._pods.pop(key, None):
+            self.roster.remove(pod.node_name, pod.uid)
             self._cluster.count_change(Pod.kind)
             self._cluster.tell_indexes("pod_changed", pod, pod, None)
             self._cluster.count_term_keys(pod, Change.REMOVE)
             self._leave_pending(pod)
             if placement := self._placements.get(pod.uid):
                 self._cluster.unplace(placement)
+
+    def place_again(self) -> None:
+        """While the cluster is `rebuilding`."""
+        self.roster.clear()
+        for pod in self._pods.values():
+            if node := pod.node_name or self.reserved.get(pod.uid):
+                self._occupy(pod, node, None)
+        self.nominations.clear()
+        for pod in self.pending.values():
+            self._sync_nomination(pod)
 
     def _leave_pending(self, pod: Pod) -> None:
         if self.pending.pop(pod.uid, None) or pod.uid in self.reserved:
@@ -87,6 +102,7 @@ class PodTracker:
             self._sync_nomination(pod)
 
     def _occupy(self, pod: Pod, node: str, placement: Placement | None) -> None:
+        self.roster.add(node, pod)
         if placement is not None:
             old = placement.pod
             if placement.node == node and _footprint(old) == _footprint(pod):
@@ -106,8 +122,8 @@ class PodTracker:
             if pod.uid in self.reserved and placement.node != node:
                 raise ValueError(f"{pod.key} already holds room on {placement.node}")
             return
-        self.reserved.add(pod.uid)
-        self._cluster.place(self.pending.get(pod.uid, pod), node)
+        self.reserved[pod.uid] = node
+        self._occupy(self.pending.get(pod.uid, pod), node, None)
         self._cluster.listener.pending_pod_changed(pod, None)
         self._sync_nomination(pod)
 
@@ -153,7 +169,7 @@ class PodTracker:
 
     def _end_reservation(self, pod: Pod) -> None:
         if pod.uid in self.reserved:
-            self.reserved.remove(pod.uid)
+            self.roster.remove(self.reserved.pop(pod.uid), pod.uid)
             self._on_reservation_end(pod)
 
     def _sync_nomination(self, pod: Pod) -> None:

@@ -1,7 +1,8 @@
 """What each namespace with an ElasticQuota uses. Other namespaces cost nothing."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
+from typing import Self
 
 from workers.model import Pod, Record
 from workers.model.gangs import ElasticQuota
@@ -42,6 +43,9 @@ class QuotaUsage(Index):
         self.version = 0
         """Moves when a quota's terms change."""
         self._keys: SetsByKey[str, str] = SetsByKey()
+
+    def carry_over(self, old: Self, reserved: Collection[str]) -> None:
+        self.version = old.version + 1
 
     def object_changed(self, old: Record | None, new: Record | None) -> None:
         if not isinstance(changed := new or old, ElasticQuota):

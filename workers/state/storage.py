@@ -1,7 +1,7 @@
 """Storage as the volume plugins see it: the API's objects, under the choices not yet written."""
 
-from collections.abc import Iterator
-from typing import Any, ClassVar
+from collections.abc import Collection, Iterator
+from typing import Any, ClassVar, Self
 
 from msgspec import Struct, structs
 
@@ -96,6 +96,16 @@ class Storage(Index):
         self.users_by_row: SetsByKey[int, Placement] = SetsByKey()
         self.stale = Journal()
         """The rows whose attached volumes or limits may have changed."""
+
+    def carry_over(self, old: Self, reserved: Collection[str]) -> None:
+        self._choices = {uid: made for uid, made in old._choices.items() if uid in reserved}
+        for uid, choices in self._choices.items():
+            for choice in choices:
+                self._choosers.add(choice.claim.key, uid)
+                if isinstance(choice, BindVolume):
+                    self._choosers.add(choice.volume.name, uid)
+        self._writers = {key: uid for key, uid in old._writers.items() if uid in self._choices}
+        self._selection_seen = old._selection_seen & self._choosers.keys()
 
     def claim(self, key: str) -> PersistentVolumeClaim | None:
         claim = self._claims.get(key)

@@ -369,6 +369,15 @@ class NodeTable:
         if info.node is ABSENT and not info.pods:
             self._free.append(self.row_of.pop(name))
 
+    def forget_pods(self) -> None:
+        """Empty every row's sums, and drop every column."""
+        self.infos[:] = [NodeInfo(info.node, info.row) for info in self.infos]
+        self._free = sorted(set(range(len(self.infos))).difference(self.row_of.values()))
+        for info in self.infos:
+            self.changes.touch(info.row)
+        for cache in ("_column_for", "_grouping_for", "_image_column_for", "_result_for"):
+            vars(self).pop(cache, None)
+
     def replace(self, info: NodeInfo) -> None:
         self.infos[info.row] = info
         self.node_changes.touch(info.row)

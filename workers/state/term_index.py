@@ -8,6 +8,7 @@ import numpy as np
 from cachetools import FIFOCache
 
 from workers.model import AffinityTerm, Labels, PodSelector
+from workers.state import overrun
 from workers.state.containers import add_count
 from workers.state.selector_index import SelectorIndex
 from workers.state.table import Ints
@@ -119,7 +120,11 @@ class TermIndex:
             kept.tests_since_read = 0
             return list(kept.by_effect.values())
         candidates = self._index.candidates(namespace, labels)
-        found = [self._placed[t] for t in candidates if self._selects(t.pods, namespace, labels)]
+        found = []
+        for term in candidates:
+            overrun.check()
+            if self._selects(term.pods, namespace, labels):
+                found.append(self._placed[term])
         if len(candidates) <= _MANY or len(labels) > _MANY:
             return found
         kept = self._kept[key] = _KeptSums(namespace, labels, tests_to_sum=len(candidates))

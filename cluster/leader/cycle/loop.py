@@ -111,12 +111,17 @@ class Cycle:
         for wait in self._parts.waits.finished(self._may_bind) if self._intake.room() else ():
             if wait.error:
                 self._queue.fail(wait.attempt.pod.uid, wait.error)
-            else:
-                self._open(wait.attempt, wait.placed)
+            elif self._open(wait.attempt, wait.placed):
                 placed.append(wait.attempt)
         return placed
 
-    def _open(self, attempt: Attempt, placed: Placed) -> None:
+    def _open(self, attempt: Attempt, placed: Placed) -> bool:
+        """False if the pod has failed instead."""
+        if problem := self._cache.engine.miscount(attempt.pod.uid):
+            _log.error("Refusing to bind %s: %s.", attempt.pod.key, problem)
+            self._metrics.miscounts.inc()
+            self._queue.fail(attempt.pod.uid, f"internal error: {problem}")
+            return False
         self._parts.groups.opening(attempt.pod, placed.group)
         intent = intent_for(attempt.pod, placed.node)
         if self._is_delegated(attempt.pod):
@@ -124,6 +129,7 @@ class Cycle:
         else:
             self._window.open(intent)
         self._queue.ready(intent.uid)
+        return True
 
     def _is_delegated(self, pod: Pod) -> bool:
         return bool(self._extenders and binder_for(pod, self._extenders))
@@ -249,8 +255,7 @@ class Cycle:
         if wait or (outside_the_batch_limit and not self._may_bind(attempt.pod)):
             self._parts.waits.begin(attempt, placed)
             return False
-        self._open(attempt, placed)
-        return True
+        return self._open(attempt, placed)
 
     def _fail_unexpectedly(self, pods: list[Pod], error: BaseException) -> None:
         _log.error("Scheduling %s failed.", pods[0].key, exc_info=error)

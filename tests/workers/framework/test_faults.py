@@ -118,17 +118,54 @@ def test_the_traceback_and_the_node_are_logged_once(with_plugin, caplog):
     assert caplog.text.count("in reject_node") == 1
 
 
-class BrokenIndex(Index):
+class Names(Index):
+    rebuilds = 0
+
+    def __init__(self, cluster):
+        super().__init__(cluster)
+        self.placed = set()
+
+    def carry_over(self, old, reserved):
+        Names.rebuilds += 1
+
     def pod_moved(self, placement, change):
-        misbehave(placement.pod.name)
+        if change > 0:
+            misbehave(placement.pod.name)
+        self.placed ^= {placement.pod.name}
+
+
+class ReadsNames(InFilter):
+    def prepare(self, pod, cluster):
+        if pod.name.startswith("reads"):
+            ReadsNames.saw = set(cluster.index(Names).placed)
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-def test_a_pod_on_which_an_index_fails_is_still_counted(with_plugin, fault, caplog):
-    parts = {"filter": InPrepare, "indexes": (BrokenIndex,)}
-    scene = with_plugin(node("n"), on("n", fault, 3), limit=TimeLimit(0.2), **parts)
-    assert scene.nodes(pod("big", 2), pod("small", 1)) == [None, "n"]
-    assert f"BrokenIndex.pod_moved failed on Pod default/{fault}" in caplog.text
+def test_an_index_that_keeps_failing_fails_only_the_pods_that_read_it(with_plugin, fault):
+    Names.rebuilds = 0
+    odd, parts = on("n", fault, 2), {"filter": ReadsNames, "indexes": (Names,)}
+    scene = with_plugin(node("n"), odd, limit=TimeLimit(0.1), **parts)
+    assert scene.nodes(pod("big", 3), pod("small", 1)) == [None, "n"]
+    for second in range(8):
+        scene.engine.set_time(second)
+        failed = scene.one(pod("reads", 1))
+        assert f"Names.pod_moved failed on Pod default/{fault}" in failed.message
+    assert Names.rebuilds == 4  # after 0, 1, 3 and 7 seconds
+
+    scene.delete(odd)
+    scene.engine.set_time(15)
+    assert (scene.nodes(pod("reads", 1)), ReadsNames.saw) == (["n"], {"small"})
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_pod_whose_placement_fails_an_index_is_set_aside_alone(with_plugin, fault):
+    parts = {"filter": ReadsNames, "indexes": (Names,)}
+    scene = with_plugin(node("n"), limit=TimeLimit(0.1), **parts)
+    _, failed, after = scene.place(pod("before", 1), pod(fault, 2), pod("after", 3))
+    assert failed.overran and "Names.pod_moved failed" in failed.message
+    assert after.node == "n"
+    scene.one(pod("reads"))
+    assert ReadsNames.saw == {"before", "after"}
 
 
 class GpuShare(Score[int]):

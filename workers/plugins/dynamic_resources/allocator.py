@@ -14,6 +14,7 @@ from workers.model.devices import Attribute, DeviceId
 from workers.model.version import SELECTOR_ERROR_DETAILS, UNSOUND_POOLS_ARE_SKIPPED
 from workers.plugins.dynamic_resources.candidates import Candidate, candidates, fits
 from workers.plugins.dynamic_resources.selection import Matcher, selectors_of
+from workers.state import overrun
 from workers.state.device_pools import CounterId, Offer, Pool
 from workers.state.devices import Devices
 
@@ -136,6 +137,7 @@ class Allocator:
                 for candidate in found[position:]:
                     self._raise_if_faulty(claim, request, candidate)
                 return
+            overrun.check()
             self._steps_left -= 1
             if self._steps_left < 0:
                 raise OutOfSteps
@@ -148,6 +150,7 @@ class Allocator:
 
     def _candidates_for(self, claim: int, request: Request) -> list[Candidate] | None:
         """With those on which a selector failed, since that counts only if they are reached."""
+        overrun.check()
         if request not in self._candidates:
             every = candidates(request, self._offers_for(request), self._index, self._matcher)
             if request.count is None:

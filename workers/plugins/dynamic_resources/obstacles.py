@@ -12,6 +12,7 @@ from workers.plugins.dynamic_resources.allocator import AllocationError, OutOfSt
 from workers.plugins.dynamic_resources.candidates import Candidate, Refusal, candidates, untolerated
 from workers.plugins.dynamic_resources.searches import Problem
 from workers.plugins.dynamic_resources.selection import Matcher
+from workers.state import overrun
 from workers.state.device_pools import Pool
 from workers.state.devices import Devices
 
@@ -39,6 +40,7 @@ class Obstacles:
 
     def estimate(self) -> float:
         """Their distance, from each request taken alone and with no search."""
+        overrun.check()
         requests = [each for claim in self._claims for each in claim.spec.requests]
         nearest = (min(_distance(one, self._members(one)) for one in each) for each in requests)
         return sum(nearest) or 1.0

@@ -18,6 +18,7 @@ from workers.plugins.dynamic_resources.allocator import (
     OutOfSteps,
 )
 from workers.plugins.dynamic_resources.selection import Matcher
+from workers.state import overrun
 from workers.state.device_pools import Offer
 from workers.state.devices import Devices
 from workers.state.table import ABSENT, Mask, Rows
@@ -44,7 +45,7 @@ class Problem(NamedTuple):
 
 
 class Searches:
-    """The time limit may interrupt `refresh` at any line, and the next call goes on from there."""
+    """The time limit may end `refresh` at any row, and the next call goes on from there."""
 
     def __init__(self, problem: Problem, index: Devices) -> None:
         self.problem = problem
@@ -82,6 +83,7 @@ class Searches:
         infos, pools = self._index.cluster.table.infos, self._index.pools()
         known: dict[tuple[Offer, ...], tuple[int, int, bool]] = {}
         for row in rows.tolist():
+            overrun.check()
             node = infos[row].node
             offers = () if node is ABSENT else pools.offers_for(node)
             if offers not in known:

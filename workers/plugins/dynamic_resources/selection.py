@@ -2,6 +2,7 @@
 
 from workers.model.claims import Request
 from workers.model.devices import Properties
+from workers.state import overrun
 from workers.state.device_pools import Offer
 from workers.state.device_set import Misses, Selectors
 from workers.state.devices import Devices
@@ -32,4 +33,5 @@ def selectors_of(request: Request, index: Devices) -> Selectors:
 def picks(selector: str, device: Properties) -> bool | str:
     from workers.plugins.dynamic_resources import cel  # 60 MB that most clusters never need
 
+    overrun.check()
     return cel.evaluate(selector, device)

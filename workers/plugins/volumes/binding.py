@@ -32,6 +32,7 @@ from workers.plugins.volumes.rule import (
     Volumes,
     volumes_of,
 )
+from workers.state import overrun
 from workers.state.cluster import Cluster
 from workers.state.matching import match_any, rows_matching
 from workers.state.storage import BindVolume, SelectNode, Storage, VolumeWrite
@@ -118,6 +119,7 @@ class Bindings(FixedState):
 
     def _match(self, reaches: Sequence[Reach]) -> list[PersistentVolume | None]:
         """Smallest claim first, each takes the smallest volume that is left."""
+        overrun.check()
         taken: set[str] = set()
         chosen = []
         for offers in self._offers:
@@ -189,6 +191,7 @@ def _by_size(volume: PersistentVolume) -> tuple[int, str]:
 
 def _offers(claim: Claim, cluster: Cluster) -> dict[Reach, list[PersistentVolume]]:
     """The volumes that suit the claim, by node affinity and smallest first."""
+    overrun.check()
     offers: dict[Reach, list[PersistentVolume]] = {}
     for volume in sorted(cluster.index(Storage).volumes_for(claim), key=_by_size):
         if (

@@ -8,6 +8,7 @@ import numpy as np
 from workers.framework.cluster_rules import ScoreState
 from workers.model import CSIDriver, PersistentVolume, PersistentVolumeClaim, Pod
 from workers.plugins.utilization import UtilizationPoint, on_curve
+from workers.state import overrun
 from workers.state.cluster import Cluster
 from workers.state.matching import rows_matching
 from workers.state.storage import Storage
@@ -36,6 +37,7 @@ class CapacityScores(ScoreState):
         if (score := self._by_volumes(usual)) is not None:
             self._scores[:] = score
         for matches, rows in by_row:
+            overrun.check()
             score = self._by_volumes(matches)
             self._scores[rows] = by_pools[rows] if score is None else score
 
