@@ -349,3 +349,32 @@ def test_a_bind_in_doubt_keeps_its_room_through_a_takeover_and_refusals(scene, s
     assert {request["Node"] for request in sharing.asked("/bind")} == {"n1"}
     assert len(sharing.asked("/filter")) == 1
     assert condition(scene.pod("second"), "PodScheduled")["status"] == "False"
+
+
+def test_pods_in_line_for_an_extender_are_shown_as_they_are(scene, site):
+    answer, sandbox = threading.Event(), scene.sandbox
+    site.sharing.verbs = {
+        "/filter": lambda request: answer.wait(60) and {"NodeNames": names(request)},
+        "/bind": partial(bind, scene.api),
+    }
+    scene.given(node("n0", 32))
+    pods = [needing(f"p{n}", [SHARE]) for n in range(21)]
+    try:
+        scene.submit(*pods)
+        scene.until(lambda: scene.metric("berth_pods_awaiting_extenders") == 21, "the line")
+        shown = {q: scene.metric("scheduler_pending_pods", queue=q) for q in ("active", "paused")}
+        assert shown == {"active": 20, "paused": 1}
+        scene.until(lambda: sandbox.status()["queues"]["active"] == 20, "status to show the line")
+        assert "1 paused" in sandbox.berth("status").stdout
+        first, last = (
+            json.loads(sandbox.berth("explain", n, "--json").stdout) for n in ("p0", "p20")
+        )
+        assert (first["queue"]["stage"], first["waiting"]) == ("paused", None)
+        assert (last["queue"]["stage"], last["queue"]["ahead"], last["waiting"]) == (
+            "active",
+            19,
+            None,
+        )
+    finally:
+        answer.set()
+    assert {scene.bound(name(each)) for each in pods} == {"n0"}

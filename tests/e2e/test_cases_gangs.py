@@ -165,3 +165,29 @@ def test_a_team_borrows_gives_back_and_sees_its_usage(scene):
     scene.until(lambda: on_nodes(scene, "a") == set(names), "the guaranteed gang")
     scene.until(lambda: used("a") == used("b") == "8", "the usage to be written")
     assert len(on_nodes(scene, "b")) == 2
+
+
+def test_a_repeated_refusal_costs_no_request_for_each_member(scene):
+    def writes():
+        return scene.metric("rest_client_requests_total", method="PATCH") + scene.metric(
+            "rest_client_requests_total", method="POST"
+        )
+
+    def refusals():
+        return scene.metric("berth_group_attempts_total", result="refused")
+
+    def events():
+        return scene.api.list("Event", fieldSelector="reason=FailedScheduling")
+
+    fleet(scene, 1)
+    names = gang(scene, "big", 16)
+    for name in names:
+        scene.pending(name, "needs 16 pods placed together")
+    scene.until(lambda: {e["involvedObject"]["name"] for e in events()} >= set(names), "events")
+    before = writes()
+    for round in range(3):
+        tried = refusals()
+        scene.label("Pod", names[0], {"round": str(round)})  # a change to a member wakes the gang
+        scene.until(lambda: refusals() > tried, "another attempt")  # noqa: B023
+    scene.until(lambda: any("series" in each for each in events()), "the series")
+    assert writes() - before <= 1

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import tomllib
 from pathlib import Path
 
@@ -156,3 +157,22 @@ def test_a_wait_for_a_dead_provisioner_is_reported_and_timed_across_leaders(scen
         "p", f"timed out after {TIMEOUT} s waiting for {awaited}", reason="SchedulerError"
     )
     scene.until(lambda: scene.metric("berth_oldest_waiting_pod_age_seconds") > TIMEOUT, "the age")
+
+
+def test_a_gang_that_overruns_backs_off_and_is_logged_once_an_attempt(scene):
+    scene.given(node("n1"))
+    leader = scene.sandbox.wait_leader()
+    labels = {"together": "slow", "size": "12", "fault": "hang"}
+    scene.api.create_many([pod(f"s{n}", labels=labels) for n in range(12)])
+    uid = scene.pod("s11")["metadata"]["uid"]
+
+    def failed_twice():
+        stored = scene.sandbox.redis_servers.client().hget(scene.sandbox.key("pods"), uid)
+        return (history := json.loads(stored or "{}")).get("errors", 0) >= 2 and history
+
+    history = scene.until(failed_twice, "a second overrun")
+    scene.pending("s11", "set aside", reason="SchedulerError")
+    assert history["backoff"] == 2 ** (history["errors"] - 1)
+    logged = re.findall(r"Cannot schedule (?:slow|default/s\d+): ", leader.log())
+    assert history["errors"] <= len(logged) <= history["errors"] + 2 < 12
+    scene.api.delete_all("Pod", "default")
