@@ -122,8 +122,8 @@ class RedisStore:
                 arguments["ZADD", shelf] += (str(score), ticket)
         for uid, standing in request.pods.items():
             if standing:
-                history, stage, lane, head = standing
-                fields: Any = (*astuple(history), stage, lane, "" if head == uid else head)
+                head = "" if standing.head == uid else standing.head
+                fields: Any = (*astuple(standing.history), standing.stage, standing.lane, head)
                 arguments["HSET", "pods"] += (uid, _text(StoredPod(*fields)))
             else:
                 arguments["HDEL", "pods"].append(uid)

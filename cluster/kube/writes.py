@@ -207,7 +207,7 @@ def timestamp() -> str:
 
 
 def micro_timestamp() -> str:
-    return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
+    return datetime.now(UTC).isoformat(timespec="microseconds").replace("+00:00", "Z")
 
 
 def _path(pod: Pod | Intent) -> str:

@@ -20,6 +20,7 @@ from cluster.queue.stages import (
     BINDING,
     DECIDING,
     GATED,
+    NO_EFFECTS,
     PAUSED,
     RESERVED,
     UNSCHEDULABLE,
@@ -59,7 +60,7 @@ class Driver:
     ) -> None:
         move = self.units.move(entry, stage, reason, decisions, side_lane)
         engine, effects = self.engine, move.effects
-        for uid in entry.pods if any(effects) else ():
+        for uid in entry.pods if effects is not NO_EFFECTS else ():
             if effects.unpark:
                 engine.unpark(uid)
             if effects.release_room:
@@ -78,44 +79,47 @@ class Driver:
         if gated is None:
             gated = bool(self.engine.gate(pod))
         if entry := self.units.by_uid.get(pod.uid):
-            entry.pods[pod.uid] = pod
+            entry.update(pod)
         if entry and (entry.stage is BINDING or (entry.stage is RESERVED and not gated)):
             return  # its room was given to the pod as it was, and is checked again before a bind
         if gated:
-            entry = self._regroup(pod.uid, _alone(pod)) if entry else self._admit(pod, _alone(pod))
+            entry = self._regroup(pod.uid, _alone(pod)) if entry else self._admit(pod)
             if entry.stage is not GATED:
                 self.move(entry, GATED, Reason.GATED, side_lane="")
             return
         unit = self.engine.unit_of(pod)
         if entry is None or entry.stage is GATED:
-            entry = entry or self._admit(pod, unit)
-            entry.history = History(since or self.clock(), since or self.clock())
+            since = since or self.clock()
+            if entry:
+                entry.history = History(since, since)
+            else:
+                entry = self.units.admit(pod, unit, since)
             self.move(entry, ACTIVE, Reason.ADDED)
         if unit != entry.unit:
             self._regroup(pod.uid, unit)
 
     def remove(self, pod: Pod, *, as_intended: bool = False) -> None:
         """The pod is bound, `as_intended` or not, or is being deleted."""
-        if pod.uid in self.units.by_uid:
-            self.engine.forget_gate(pod.uid)
-            entry = self._single_out(pod)
-            entry.pods[pod.uid] = pod
+        if entry := self.units.by_uid.get(pod.uid):
+            if entry.stage is GATED:
+                self.engine.forget_gate(pod.uid)
+            entry = self._single_out(entry, pod)
+            entry.update(pod)
             self.move(entry, None, Reason.BOUND if as_intended else Reason.LEFT)
 
     def inherit(self, pod: Pod, node: str) -> None:
         """An earlier leader's intent holds the node for the pod."""
         self.engine.reserve(pod, node)
-        self.move(self._admit(pod, _alone(pod)), BINDING, Reason.INHERITED)
+        self.move(self._admit(pod), BINDING, Reason.INHERITED)
 
     def hurry(self, uid: str) -> None:
         if self.stage_of(uid) is ACTIVE:
             self.move(self.units.by_uid[uid], ACTIVE, Reason.CHANGED_LANE, side_lane=FIRST)
 
-    def _admit(self, pod: Pod, unit: Unit) -> Entry:
-        return self.units.admit(pod, unit, self.clock())
+    def _admit(self, pod: Pod) -> Entry:
+        return self.units.admit(pod, _alone(pod), self.clock())
 
-    def _single_out(self, pod: Pod) -> Entry:
-        entry = self.units.by_uid[pod.uid]
+    def _single_out(self, entry: Entry, pod: Pod) -> Entry:
         return entry if entry.unit.key == pod.uid else self._regroup(pod.uid, _alone(pod))
 
     def _regroup(self, uid: str, unit: Unit) -> Entry:
@@ -164,11 +168,13 @@ class Driver:
 
         Units that must ask an extender stay Deciding, for the caller to `pause` or `line_up`.
         """
-        entries = {self._draw_in(each.pod): None for each in decisions}
+        entries: dict[Entry, None] = {}
         others = []
         for decision in decisions:
+            entry = self._draw_in(decision.pod)
+            entries[entry] = None
             if isinstance(decision, Placed):
-                entry = self._single_out(self.units.by_uid[decision.pod.uid].pods[decision.pod.uid])
+                entry = self._single_out(entry, decision.pod)
                 entry.history = entry.history.attempted()
                 self.move(entry, RESERVED, Reason.PLACED, (decision,), side_lane="")
             else:

@@ -5,11 +5,11 @@ answer does not add up, it is `suspect`, and is written afresh from the units.
 """
 
 import math
-from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import lru_cache
 from hashlib import blake2b
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from cluster.queue.stages import ACTIVE, BACKOFF, GATED, UNSCHEDULABLE
 from cluster.queue.store import SHELVES, Reply, Request, Shelf, Standing, uid_of
@@ -17,6 +17,7 @@ from cluster.queue.units import Entry, Units
 from workers.engine import Unit
 from workers.framework.queue_sort import QueuedUnit
 from workers.model import Pod
+from workers.state.containers import add_count
 
 Lane = tuple[str, str]
 """A side lane's name, and that of the lane which QueueSort gives. Either may be empty."""
@@ -30,7 +31,7 @@ def _number(lane: Lane) -> int:
     return 0 if lane == _COMMON else int.from_bytes(digest)
 
 
-class _Slot(NamedTuple):
+class _Slot(Struct, gc=False):
     ticket: str
     shelves: tuple[Shelf, ...]
     lane: Lane
@@ -50,7 +51,7 @@ class Ledger:
         self.sizes: dict[Shelf, int] = dict.fromkeys(SHELVES, 0)
         self._units, self._lane_of, self._ticket_for = units, lane_of, ticket_for
         self._slots: dict[Entry, _Slot] = {}
-        self._lanes: Counter[Lane] = Counter()  # tickets in activeQ
+        self._lanes: dict[Lane, int] = {}  # tickets in activeQ
         # The first tickets of each lane. A front stays good until a ticket joins its lane, so a
         # batch reads only the lanes that changed, however many there are.
         self._fronts: dict[Lane, dict[str, Entry]] = {}
@@ -60,7 +61,8 @@ class Ledger:
         units = self._units
         units.departed += stored
         units.changed.update(dict.fromkeys(units.by_key.values()))
-        self._slots = {entry: slot._replace(shelves=()) for entry, slot in self._slots.items()}
+        for slot in self._slots.values():
+            slot.shelves = ()
         self._lanes.clear()
         self._fronts.clear()
         self.sizes, self.suspect = dict.fromkeys(SHELVES, 0), False
@@ -69,8 +71,8 @@ class Ledger:
         """Add what has changed since the last request."""
         units = self._units
         request.pods.update(dict.fromkeys(units.departed))
-        slots = [(entry, self._vacate(entry, request)) for entry in units.changed]
-        for entry, old in slots:
+        for entry in units.changed:
+            old = self._vacate(entry, request)
             if entry.stage is GATED:
                 request.pods.update(dict.fromkeys(entry.pods if old else ()))
             elif entry.stage:
@@ -92,7 +94,7 @@ class Ledger:
         for entry in promoted:
             slot = self._slots[entry]
             self._count(slot, -1)
-            self._slots[entry] = slot = slot._replace(shelves=("active",))
+            slot.shelves = ("active",)
             self._count(slot, +1)
         for tickets in reply.fronts:
             front = {ticket: entry for ticket in tickets if (entry := self._find(ticket, "active"))}
@@ -121,10 +123,9 @@ class Ledger:
             self._count(slot, -1)
             for shelf in slot.shelves:
                 request.remove.append((shelf, slot.ticket))
-            if front := self._fronts.get(slot.lane):
-                front.pop(slot.ticket, None)
-                if not front:
-                    del self._fronts[slot.lane]
+            front = self._fronts.get(slot.lane)
+            if front and front.pop(slot.ticket, None) and not front:
+                del self._fronts[slot.lane]
         return slot
 
     def _shelve(self, entry: Entry, old: _Slot | None, request: Request) -> None:
@@ -134,12 +135,13 @@ class Ledger:
             ticket = old.ticket  # a unit keeps its place, though its pod's version moves
         else:
             ticket, head = self._ticket_for(unit, entry.head), entry.head.uid
-        lane, score = _COMMON, int(history.retry_at * 1000)
+        lane, number = _COMMON, 0
         if stage is ACTIVE or stage is BACKOFF:
             lane = (entry.side_lane, self._lane_of(unit, entry.pods.values()))
+            number = _number(lane)
         shelves: tuple[Shelf, ...] = ("inflight",)
         if stage is ACTIVE:
-            shelves, score = ("active",), _number(lane)
+            shelves = ("active",)
             self._fronts.pop(lane, None)
         elif stage is BACKOFF:
             shelves = ("backoff",) if history.errors else ("backoff", "early")
@@ -147,9 +149,10 @@ class Ledger:
             shelves = ("unschedulable",)
         self._slots[entry] = slot = _Slot(ticket, shelves, lane, unit)
         self._count(slot, +1)
+        score = number if stage is ACTIVE else int(history.retry_at * 1000)
         for shelf in shelves:
             request.add.append((shelf, ticket, score))
-        standing = Standing(history, stage, _number(lane), head)
+        standing = Standing(history, stage, number, head)
         for uid in entry.pods:
             request.pods[uid] = standing
 
@@ -157,9 +160,7 @@ class Ledger:
         for shelf in slot.shelves:
             self.sizes[shelf] += change
             if shelf == "active":
-                self._lanes[slot.lane] += change
-                if not self._lanes[slot.lane]:
-                    del self._lanes[slot.lane]
+                add_count(self._lanes, slot.lane, change)
 
 
 def _queued(front: dict[str, Entry]) -> Iterator[QueuedUnit]:

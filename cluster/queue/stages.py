@@ -88,8 +88,13 @@ class IllegalMove(RuntimeError):
     """A bug in whoever asked for it."""
 
 
-def check(old: Stage | None, new: Stage | None, reason: Reason) -> Effects:
-    sources, targets, effects = RULES[reason]
-    if old not in sources or new not in targets:
-        raise IllegalMove(f"no unit goes from {old} to {new} for the reason {reason}")
-    return effects if old else Effects()  # a newcomer keeps the nomination that its status shows
+NO_EFFECTS = Effects()
+
+MOVES: Mapping[tuple[Stage | None, Stage | None, Reason], Effects] = {
+    # A newcomer keeps the nomination that its status shows.
+    (old, new, reason): rule.effects if old and any(rule.effects) else NO_EFFECTS
+    for reason, rule in RULES.items()
+    for old in rule.sources
+    for new in rule.targets
+}
+"""Every move that is allowed."""

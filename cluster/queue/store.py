@@ -10,6 +10,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from msgspec import Struct
+
 from cluster.queue.history import History
 from cluster.queue.stages import Stage
 from workers.engine import Unit
@@ -34,7 +36,7 @@ def uid_of(ticket: str) -> str:
     return ticket.rpartition(":")[2]
 
 
-class Standing(NamedTuple):
+class Standing(Struct, frozen=True, gc=False):
     """What is stored for each pod."""
 
     history: History

@@ -1,16 +1,16 @@
 """Every pending unit, with its stage. Nothing else knows where a pending pod is."""
 
 import bisect
-from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
-from cluster.queue import stages
+from msgspec import Struct
+
 from cluster.queue.history import History
-from cluster.queue.stages import ACTIVE, UNSCHEDULABLE, Effects, Reason, Stage
+from cluster.queue.stages import ACTIVE, MOVES, UNSCHEDULABLE, Effects, IllegalMove, Reason, Stage
 from workers.engine import Decision, Unit
 from workers.model import Pod
+from workers.state.containers import add_count
 
 
 @dataclass(slots=True, eq=False)
@@ -19,6 +19,7 @@ class Entry:
 
     unit: Unit
     pods: dict[str, Pod]  # by UID
+    head: Pod  # one of them, which stands for all
     history: History
     stage: Stage | None = None
     side_lane: str = ""  # the one in which it waits whenever it is Active, if any
@@ -27,13 +28,13 @@ class Entry:
     wake_at: float = 0.0  # at the latest, while Unschedulable
     woken_at: float | None = None  # since its last attempt
 
-    @property
-    def head(self) -> Pod:
-        """It stands for the whole unit."""
-        return next(iter(self.pods.values()))
+    def update(self, pod: Pod) -> None:
+        self.pods[pod.uid] = pod
+        if pod.uid == self.head.uid:
+            self.head = pod
 
 
-class Move(NamedTuple):
+class Move(Struct, frozen=True, gc=False):
     entry: Entry
     old: Stage | None
     new: Stage | None
@@ -50,7 +51,7 @@ class Units:
         self.staged: dict[Stage, dict[Entry, None]] = {stage: {} for stage in Stage}
         """In the order in which they came to the stage."""
         self.pods_in: dict[Stage, int] = dict.fromkeys(Stage, 0)
-        self.side_lanes: Counter[str] = Counter()
+        self.side_lanes: dict[str, int] = {}
         """How many units are Active in each, and under "" how many in none."""
         self.changed: dict[Entry, None] = {}
         self.departed: list[str] = []
@@ -59,7 +60,8 @@ class Units:
 
     def admit(self, pod: Pod, unit: Unit, since: float) -> Entry:
         """A unit of this one pod, which has no stage until its first move."""
-        entry = Entry(unit._replace(key=pod.uid), {pod.uid: pod}, History(since, since))
+        alone = unit if unit.key == pod.uid else unit._replace(key=pod.uid)
+        entry = Entry(alone, {pod.uid: pod}, pod, History(since, since))
         self.by_uid[pod.uid] = self.by_key[pod.uid] = entry
         return entry
 
@@ -73,7 +75,8 @@ class Units:
     ) -> Move:
         """The only way to another stage. Raises `IllegalMove` unless the table allows it."""
         old = entry.stage
-        effects = stages.check(old, stage, reason)
+        if (effects := MOVES.get((old, stage, reason))) is None:
+            raise IllegalMove(f"no unit goes from {old} to {stage} for the reason {reason}")
         self._unlist(entry)
         entry.stage = stage
         if side_lane is not None:
@@ -90,7 +93,7 @@ class Units:
         """Put the pod in that unit. A new one starts where the pod is, and with its history."""
         source, target = self.by_uid[uid], self.by_key.get(unit.key)
         if target is not source:
-            target = target or self._twin_of(source, unit)
+            target = target or self._twin_of(source, unit, source.pods[uid])
             self._unlist(source)
             self._unlist(target)
             target.pods[uid] = source.pods.pop(uid)
@@ -98,6 +101,8 @@ class Units:
             if not source.pods:
                 del self.by_key[source.unit.key]
                 source.stage = None
+            elif source.head.uid == uid:
+                source.head = next(iter(source.pods.values()))
             self._list(source)
             self._list(target)
         target.unit = unit
@@ -117,8 +122,8 @@ class Units:
     def next_alarm(self) -> float:
         return self._alarms[0][0] if self._alarms else float("inf")
 
-    def _twin_of(self, entry: Entry, unit: Unit) -> Entry:
-        twin = self.by_key[unit.key] = replace(entry, unit=unit, pods={})
+    def _twin_of(self, entry: Entry, unit: Unit, head: Pod) -> Entry:
+        twin = self.by_key[unit.key] = replace(entry, unit=unit, pods={}, head=head)
         self._list(twin)
         return twin
 
@@ -128,7 +133,7 @@ class Units:
             self.staged[stage][entry] = None
             self.pods_in[stage] += len(entry.pods)
             if stage is ACTIVE:
-                self.side_lanes[entry.side_lane] += 1
+                add_count(self.side_lanes, entry.side_lane, 1)
             elif stage is UNSCHEDULABLE:
                 bisect.insort(self._alarms, (entry.wake_at, entry.unit.key))
 
@@ -137,8 +142,6 @@ class Units:
             del self.staged[stage][entry]
             self.pods_in[stage] -= len(entry.pods)
             if stage is ACTIVE:
-                self.side_lanes[entry.side_lane] -= 1
-                if not self.side_lanes[entry.side_lane]:
-                    del self.side_lanes[entry.side_lane]
+                add_count(self.side_lanes, entry.side_lane, -1)
             elif stage is UNSCHEDULABLE:
                 del self._alarms[bisect.bisect_left(self._alarms, (entry.wake_at, entry.unit.key))]

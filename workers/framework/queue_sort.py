@@ -6,7 +6,9 @@ comes out of different plugins is merged in priority order again.
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
+
+from msgspec import Struct
 
 from workers.framework.extension import Extension
 from workers.framework.units import Unit
@@ -14,7 +16,7 @@ from workers.model import Pod
 from workers.state.cluster import Cluster
 
 
-class QueuedUnit(NamedTuple):
+class QueuedUnit(Struct, frozen=True, order=True, gc=False):
     place: Any
     """Sorts by priority, then age. No two units have the same."""
     unit: Unit

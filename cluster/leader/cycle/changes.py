@@ -9,7 +9,7 @@ from cluster.leader.binding.binder import Binding
 from cluster.leader.cache import for_seconds
 from cluster.leader.cycle.parts import Parts
 from cluster.leader.services import Services
-from cluster.queue.stages import Stage
+from cluster.queue.stages import UNSCHEDULABLE
 from workers.model import Pod
 
 _WAKE_FOR_AT_MOST = 0.02  # in one cycle; the engine goes on from there in the next
@@ -44,7 +44,7 @@ class Changes:
         parts.claims.settle()
         for attempt, problem in parts.preemptions.stopped():
             entry = queue.units.by_uid.get(attempt.pod.uid)
-            if entry and problem and entry.stage is Stage.UNSCHEDULABLE:
+            if entry and problem and entry.stage is UNSCHEDULABLE:
                 queue.fail(attempt.pod.uid, problem)
             elif entry:
                 queue.wake_unit(entry)
@@ -65,7 +65,7 @@ class Changes:
             if binding:
                 self._unbound(binding)
                 parts.groups.released(uid, binding.intent.node)
-            parts.reporter.pod_changed(uid, queue.stage_of(uid))
+            parts.reporter.pod_changed(uid, gated=not pending)
         elif uid not in self._log.open:
             pod = replace(pod, node_name="") if gone else pod
             queue.remove(pod, as_intended=bool(binding and pod.node_name == binding.intent.node))

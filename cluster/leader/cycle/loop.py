@@ -18,7 +18,7 @@ from cluster.leader.fanout.fan_out import FanOut
 from cluster.leader.reporting.attempt import Attempt
 from cluster.leader.scope import Scope
 from cluster.leader.services import Services
-from cluster.queue.stages import Stage
+from cluster.queue.stages import DECIDING, GATED, RESERVED, UNSCHEDULABLE
 from cluster.queue.units import Entry
 from workers import __version__
 from workers.engine import Asking, Decision, Placed, Unschedulable
@@ -203,7 +203,7 @@ class Cycle:
     def _pause_for_workers(self) -> None:
         keys = []
         for uid, items in self._fanout.overdue().items():
-            if (entry := self._queue.units.by_uid[uid]).stage is Stage.DECIDING:
+            if (entry := self._queue.units.by_uid[uid]).stage is DECIDING:
                 self._queue.pause(entry, partial(_any_unanswered, items))
                 keys.append(entry.head.key)
         if keys:
@@ -217,7 +217,7 @@ class Cycle:
         try:
             return next(transactions, [])
         except (Exception, Overrun) as error:  # units are decided in order, so it met the first
-            undecided = [pod for pod in pods if self._queue.stage_of(pod.uid) is Stage.DECIDING]
+            undecided = [pod for pod in pods if self._queue.stage_of(pod.uid) is DECIDING]
             self._fail_unexpectedly(undecided[:1] or pods[-1:], error)
             return []
 
@@ -230,15 +230,15 @@ class Cycle:
             together, refused = parts.waits.holds_back(decisions), []
             for decision in decisions:
                 entry = queue.units.by_uid[uid := decision.pod.uid]
-                if (entry.stage is Stage.GATED) != (uid in self._cache.gated):
+                if (entry.stage is GATED) != (uid in self._cache.gated):
                     self._cache.track(entry.pods[uid])  # the engine saw its gate move first
                 if isinstance(decision, Placed):
                     if self._open_or_wait(self._attempts[uid], decision, wait=together):
                         placed.append(self._attempts[uid])
-                elif isinstance(decision, Unschedulable) and entry.stage is Stage.UNSCHEDULABLE:
+                elif isinstance(decision, Unschedulable) and entry.stage is UNSCHEDULABLE:
                     parts.claims.ask_for(decision.claim_writes)
                     refused.append((self._attempts[uid], decision))
-                elif isinstance(decision, Asking) and entry.stage is Stage.DECIDING:
+                elif isinstance(decision, Asking) and entry.stage is DECIDING:
                     about = self._attempts[decision.question.pod.uid]
                     parts.questions.ask(decision.question, entry, about.trace)
             if refused:
@@ -261,9 +261,9 @@ class Cycle:
         _log.error("Scheduling %s failed.", pods[0].key, exc_info=error)
         for pod in pods:
             if self._queue.stage_of(pod.uid) in (
-                Stage.DECIDING,
-                Stage.RESERVED,
-                Stage.UNSCHEDULABLE,
+                DECIDING,
+                RESERVED,
+                UNSCHEDULABLE,
             ):
                 try:
                     self._queue.fail(pod.uid, f"internal error: {describe(error)}")

@@ -22,7 +22,7 @@ from cluster.leader.scope import Scope
 from cluster.leader.services import Services
 from cluster.queue.driver import Driver
 from cluster.queue.history import Backoff
-from cluster.queue.stages import Stage
+from cluster.queue.stages import BINDING, GATED, RESERVED
 from cluster.queue.units import Move
 
 
@@ -57,7 +57,7 @@ class Parts:
 
     def _moved(self, move: Move) -> None:
         """Stop the work that was being done for the unit in its old stage."""
-        if move.old is Stage.RESERVED and move.new is not Stage.BINDING:
+        if move.old is RESERVED and move.new is not BINDING:
             self.waits.drop(move.entry.head.uid)
-        if move.new is None or move.new is Stage.GATED:
+        if move.new is None or move.new is GATED:
             self.preemptions.forget(move.entry.head.uid)

@@ -10,7 +10,7 @@ from cluster.leader.reporting.attempt import Attempt
 from cluster.leader.reporting.conditions import Conditions, Wanted
 from cluster.leader.services import Services
 from cluster.observe.pod_trace import PodTrace
-from cluster.queue.stages import Reason, Stage
+from cluster.queue.stages import BINDING, DECIDING, GATED, Reason
 from cluster.queue.units import Entry, Move
 from workers.engine import Decision, Failed, Placed, Unschedulable
 
@@ -62,9 +62,9 @@ class Reporter:
             placed = any(isinstance(each, Placed) for each in transaction)
             self._metrics.group_attempts.labels("placed" if placed else "refused").inc()
 
-    def pod_changed(self, uid: str, stage: Stage | None) -> None:
+    def pod_changed(self, uid: str, *, gated: bool) -> None:
         """Its status or its gate may no longer be as it was reported."""
-        if stage is Stage.GATED:
+        if gated:
             self._gates_due.setdefault(uid, time.monotonic() + _REPORT_GATES_AFTER)
         else:
             self._conditions.check(uid)
@@ -92,7 +92,7 @@ class Reporter:
         self._conditions.forget(uid)
         if move.effects.end_hold:
             self._conditions.want(uid, Wanted(nominated_node=""))
-        self.pod_changed(uid, move.new)
+        self.pod_changed(uid, gated=True)
 
     def _woken(self, move: Move) -> None:
         event = "ClusterEvent" if move.reason is Reason.WOKEN else "UnschedulableTimeout"
@@ -130,10 +130,10 @@ class Reporter:
 
     def _refused(self, move: Move) -> None:
         entry, first = move.entry, move.decisions[0]
-        set_aside = move.old is Stage.DECIDING and entry.history.overran
+        set_aside = move.old is DECIDING and entry.history.overran
         for decision in move.decisions:
             attempt = self._attempt_of(entry, decision.pod.uid)
-            if move.old is Stage.DECIDING:
+            if move.old is DECIDING:
                 self._metrics.algorithm_seconds.observe(time.time() - attempt.started)
             if isinstance(decision, Unschedulable):
                 self._unschedulable(attempt, decision, speaks_for_unit=decision is first)
@@ -179,7 +179,7 @@ class Reporter:
 
     def _left(self, move: Move) -> None:
         pod, latest = move.entry.head, self.attempts.pop(move.entry.head.uid, None)
-        attempt = latest if move.old is Stage.BINDING else None
+        attempt = latest if move.old is BINDING else None
         self._conditions.forget(pod.uid)
         self._events.forget(pod.uid)
         if move.reason is Reason.BOUND:
@@ -189,7 +189,7 @@ class Reporter:
             if attempt:
                 attempt.measure(self._metrics, "scheduled")
         trace = attempt.trace if attempt else PodTrace(self._services.tracing, pod)
-        if trace.sampled and move.old is not Stage.GATED:
+        if trace.sampled and move.old is not GATED:
             bound = {"berth.result": "bound", "k8s.node.name": pod.node_name}
             trace.finish(
                 attempt.history.enqueued if attempt else pod.created,
