@@ -4,8 +4,10 @@ Each names the UID or version of the object it means, so a late one cannot hit a
 """
 
 import re
+import time
 from collections.abc import Mapping
 from datetime import UTC, datetime
+from functools import lru_cache
 from typing import NamedTuple
 
 from cluster.coordination.commit_log import Intent
@@ -202,12 +204,18 @@ def _patched_claim(stored: bytes, patch: Patch) -> bytes:
     return body
 
 
+@lru_cache(maxsize=1)
+def _second(since_epoch: int) -> str:
+    return datetime.fromtimestamp(since_epoch, UTC).strftime("%Y-%m-%dT%H:%M:%S")
+
+
 def timestamp() -> str:
-    return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+    return f"{_second(int(time.time()))}Z"
 
 
 def micro_timestamp() -> str:
-    return datetime.now(UTC).isoformat(timespec="microseconds").replace("+00:00", "Z")
+    seconds, micros = divmod(time.time_ns() // 1000, 1_000_000)
+    return f"{_second(seconds)}.{micros:06}Z"
 
 
 def _path(pod: Pod | Intent) -> str:

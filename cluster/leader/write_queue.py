@@ -5,6 +5,7 @@ write that proves slow gives its slot to the next and counts only against its ow
 """
 
 import asyncio
+import time
 from collections import Counter, deque
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
@@ -35,6 +36,9 @@ class WriteQueue:
         self._waiting: dict[str, deque[_Job]] = {}  # by namespace, in the order of their turns
         self._running: Counter[str] = Counter()  # by namespace, slow ones included
         self._in_slots: set[_Job] = set()
+        # When each running write will be slow, soonest first. One timer serves them all.
+        self._slow_at: dict[_Job, float] = {}
+        self._timing = False
         self._leaving: deque[_Job] = deque()  # slow, and yet to give their slots up
 
     @property
@@ -82,17 +86,29 @@ class WriteQueue:
                 await asyncio.sleep(0)  # a write may have had no reason to yield
 
     async def _run(self, job: _Job) -> None:
-        timer = asyncio.get_running_loop().call_later(SLOW_AFTER, self._proved_slow, job)
+        self._slow_at[job] = time.monotonic() + SLOW_AFTER
+        if not self._timing:
+            self._find_slow()
         try:
             result = await job.write()
         finally:
-            timer.cancel()
+            self._slow_at.pop(job, None)
         if not job.result.cancelled():
             job.result.set_result(result)
         self._in_slots.discard(job)
         self._running[job.namespace] -= 1
         if not self._running[job.namespace]:
             del self._running[job.namespace]
+
+    def _find_slow(self) -> None:
+        now, self._timing = time.monotonic(), False
+        for job, slow_at in list(self._slow_at.items()):
+            if slow_at > now:
+                self._timing = True
+                asyncio.get_running_loop().call_later(slow_at - now, self._find_slow)
+                return
+            del self._slow_at[job]
+            self._proved_slow(job)
 
     def _proved_slow(self, job: _Job) -> None:
         if job.on_slow:

@@ -53,7 +53,7 @@ class SideLanes:
 
     def diversion(self, entry: Entry, now: float) -> str:
         """For a unit that is in no side lane."""
-        if self._is_slow(entry.unit.namespace, now):
+        if self._slow_until and self._is_slow(entry.unit.namespace, now):
             return SLOW
         for limit in self.limits:
             if lane := limit.lane_for(entry):

@@ -103,7 +103,7 @@ class Engine:
         return self.state.gates.held.get(uid)
 
     def warnings(self, pod: Pod) -> list[str]:
-        steps = self.state.pipelines[pod.scheduler_name].pre_enqueue
+        steps = self.state.pipelines[pod.scheduler_name].warning
         said = [self._ask(step, step.extension.warning, pod) for step in steps]
         return [str(warning) for warning in said if warning]
 

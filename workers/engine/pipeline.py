@@ -55,6 +55,12 @@ class Pipeline:
             self.status_writers = self._wherever_enabled("status")
         except PluginError as error:
             self.error = str(error)
+        self.warning = [
+            step
+            for step in self.pre_enqueue
+            if type(step.extension).warning is not PreEnqueue.warning
+        ]
+        """Those of `pre_enqueue` that ever warn."""
         self._total_weights: dict[int, int] = {}
         self.has_external = any(step.external for step in (*self.filters, *self.weights))
 
