@@ -209,7 +209,7 @@ def test_the_stores_agree_and_the_stages_add_up_through_random_stories(in_redis)
         for stage in Stage:
             assert units.pods_in[stage] == sum(e.stage is stage for e in units.by_uid.values())
         holding = {entry.head.uid for entry in units.staged[Stage.RESERVED]}
-        assert holding == rig.engine.state.pods.reserved
+        assert holding == set(rig.engine.state.pods.reserved)
     seen = {str(move.reason) for move in rig.moves}
     assert seen >= {"gated", "backed_off", "rejected", "woken", "placed", "outdated", "failed"}
 
