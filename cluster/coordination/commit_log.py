@@ -24,12 +24,15 @@ import msgspec
 from msgspec.structs import replace
 
 from cluster.coordination.claim_log import NO_CLAIMS, ClaimIntent, ClaimLog, Claims
+from cluster.coordination.plan_log import OpenPlan
 
 FORMAT = 2
 """The newest that this code reads. It writes format 1 whenever that can hold the log."""
 
 # An object's annotations may total 256 KiB; the rest is slack for one more batch entry.
 _MAX_BYTES = 240_000
+# These leave 56,000 for intents, which is a default window of pods with long names.
+_CLAIMS_SHARE, PLANS_SHARE, GROUPS_SHARE = 80_000, 72_000, 32_000
 _FIRST_PAUSE = 0.05
 _LONGEST_PAUSE = 1.0
 _RELIST_AFTER = 1.0
@@ -77,6 +80,7 @@ class Log(msgspec.Struct, frozen=True):
     lease: str = ""
     # See `ClaimLog.watermark`. A Berth that knows no claims drops it, which is safe.
     claim_watermark: int | None = None
+    plans: tuple[OpenPlan, ...] = ()
     # Format 2
     claims: tuple[ClaimIntent, ...] = ()
     groups: tuple[OpenGroup, ...] = ()
@@ -174,6 +178,7 @@ class CommitLog:
     ) -> None:
         self.open: dict[str, Intent] = {}  # by pod UID, in order of decision
         self.groups: dict[str, OpenGroup] = {}  # by name
+        self.plans: dict[OpenPlan, None] = {}  # oldest first
         self.delegated: set[str] = set()  # a subset of the keys of `open`
         self.claims = ClaimLog(claims, self.open)
         self._store = store
@@ -202,17 +207,19 @@ class CommitLog:
     def half_full(self) -> bool:
         return self._bytes > _MAX_BYTES // 2
 
+    def has_room(self, size: int) -> bool:
+        return self._bytes + self.claims.bytes + size <= _MAX_BYTES
+
     def has_room_for(self, intent: ClaimIntent) -> bool:
         """Claims get a third of the Lease, or else one intent at a time."""
-        claims = self.claims.bytes + intent.size
-        within_share = claims <= _MAX_BYTES // 3 or not self.claims.open
-        return within_share and self._bytes + claims <= _MAX_BYTES
+        within_share = self.claims.bytes + intent.size <= _CLAIMS_SHARE or not self.claims.open
+        return within_share and self.has_room(intent.size)
 
     @property
     def outdated(self) -> bool:
-        """The Lease lists intents that have all been closed since, or groups that have been."""
+        """The Lease lists records that have been closed since: of intents, all of them."""
         stored = self._stored.log
-        if stored.claims and not self.claims.open:
+        if (stored.claims and not self.claims.open) or len(stored.plans) > len(self.plans):
             return True
         return (not self.open and bool(stored.intents)) or len(stored.groups) > len(self.groups)
 
@@ -250,6 +257,8 @@ class CommitLog:
                 # watermark now lies in the future.
                 await self._pods.relist()
                 break
+        for plan in self._stored.log.plans:
+            self.open_plan(plan)
         delegated = set(self._stored.log.delegated)
         for intent in self._stored.log.intents:
             self.add(intent, delegated=intent.uid in delegated)
@@ -275,6 +284,14 @@ class CommitLog:
 
     def close_group(self, name: str) -> None:
         self._bytes -= self.groups.pop(name).size
+
+    def open_plan(self, plan: OpenPlan) -> None:
+        self.plans[plan] = None
+        self._bytes += plan.size
+
+    def close_plan(self, plan: OpenPlan) -> None:
+        del self.plans[plan]
+        self._bytes -= plan.size
 
     def settle(self, uid: str) -> Intent | None:
         """Close the pod's intent if the watch has shown it changed or gone."""
@@ -303,6 +320,7 @@ class CommitLog:
             format=2 if self.claims.open or self.groups or self.delegated else 1,
             delegated=tuple(sorted(self.delegated)),
             groups=tuple(self.groups.values()),
+            plans=tuple(self.plans),
             claims=tuple(self.claims.open.values()),
             claim_watermark=self.claims.watermark,
             intents=tuple(self.open.values()),

@@ -1,6 +1,7 @@
 """The fault proxy, with more faults that only the end-to-end cases need."""
 
 import json
+import re
 from types import SimpleNamespace
 
 from cluster.lab.chaos.proxy import ApiRoute, Gate
@@ -11,6 +12,7 @@ _STATUS = {
     "reason": "Expired",
     "message": "too old resource version",
 }
+_DELETE_POD = re.compile(rb"DELETE /api/v1/namespaces/[^/]+/pods/([^ ?]+)")
 _EXPIRED = json.dumps({"type": "ERROR", "object": _STATUS}).encode() + b"\n"
 
 
@@ -18,6 +20,9 @@ class Route(ApiRoute):
     def __init__(self, network, sandbox):
         self.node_reads = Gate(network)
         self.group_watch = Gate(network)
+        self.deletes = Gate(network)  # of pods. While it is closed, `deletes_let_by` more pass.
+        self.deletes_let_by = 0
+        self.deleted = []  # the names in those requests, held or not
         self.hides_group_changes = False
         # The next pod events are replaced by the error that makes a client list again.
         self.expires_pod_watch = False
@@ -26,8 +31,13 @@ class Route(ApiRoute):
     def heal(self):
         self.loses_replies = self.expires_pod_watch = self.hides_group_changes = False
         self.bind_statuses.clear()
-        for gate in (self.binds, self.pod_watch, self.node_reads, self.group_watch):
+        self.deleted.clear()
+        for gate in (self.binds, self.pod_watch, self.node_reads, self.group_watch, self.deletes):
             gate.open()
+
+    def hold_deletes(self, *, after):
+        self.deletes_let_by = after
+        self.deletes.close()
 
     async def _requests(self, from_client, *rest):
         async def read_head(separator):
@@ -36,6 +46,11 @@ class Route(ApiRoute):
                 await self.node_reads.passed()
             if b"/podgroups?" in head.partition(b"\r")[0]:
                 await self.group_watch.passed()
+            if delete := _DELETE_POD.match(head):
+                self.deleted.append(delete[1].decode())
+                self.deletes_let_by -= 1
+                if self.deletes_let_by < 0:
+                    await self.deletes.passed()
             return head
 
         reader = SimpleNamespace(readuntil=read_head, readexactly=from_client.readexactly)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from cluster.lab.sandbox.processes import clean_environment
 
-COMMIT = "b80375a"
+COMMIT = "4fca2be"
 WORKING_TREE = Path(__file__).parents[2]
 HERE = Path(__file__).parent
 

@@ -5,10 +5,12 @@ import json
 import pytest
 
 from cluster.lab.audit import Audit
-from cluster.lab.chaos.proxy import ApiRoute, Network
+from cluster.lab.chaos.proxy import Network
 from cluster.lab.sandbox import objects
 from cluster.lab.sandbox.follower import Follower
 from cluster.lab.sandbox.waiting import wait_until
+from tests.e2e.route import Route
+from tests.e2e.scene import Scene, held, priority_classes
 from tests.upgrade.release import configuration, profile_with
 
 INTENTS = 8
@@ -16,7 +18,7 @@ PODS = 3 * INTENTS
 
 
 class Rollout:
-    """Replicas of either version, each behind a proxy that can hold its binds."""
+    """Replicas of either version, each behind a proxy that can hold its writes."""
 
     def __init__(self, sandbox, network, config):
         self.sandbox = sandbox
@@ -27,7 +29,7 @@ class Rollout:
         self.versions = {}
 
     def start_replica(self, id, version):
-        route = ApiRoute(self.network, self.sandbox.control_plane)
+        route = Route(self.network, self.sandbox)
         replica = self.sandbox.start_replica(
             id,
             self.config,
@@ -81,6 +83,30 @@ class Rollout:
         assert set(route.bind_statuses) == {409}
         self.api.create(objects.node(parked))
         assert sandbox.wait_bound(parked) == parked
+
+    def hand_over_evictions(self, stage, leader, successor, stop):
+        """Stop the leader when two of four victims are terminating. Returns the Lease's log."""
+        scene, route = Scene(self.sandbox), self.routes[leader]
+        successor.wait_ready()
+        assert self.sandbox.wait_leader() is leader
+        victims = [f"{stage}-victim-{i}" for i in range(4)]
+        scene.given(objects.node(stage, cpu=5))
+        scene.submit(*(held(objects.pod(name, 1, nodeName=stage)) for name in victims))
+        scene.submit(objects.pod(f"{stage}-spared", 1, nodeName=stage, priorityClassName="medium"))
+        route.hold_deletes(after=2)
+        here = {objects.HOSTNAME: stage}
+        scene.submit(objects.pod(stage, 4, priorityClassName="high", nodeSelector=here))
+        scene.until(lambda: sum(map(scene.is_terminating, victims)) == 2, "two evictions")
+        log = self.sandbox.commit_log()
+
+        stop()
+        assert self.sandbox.wait_leader(other_than=leader) is successor
+        for name in sorted(victims, key=scene.is_terminating, reverse=True):
+            scene.wait_evicted(name)
+            scene.let_go(name)
+        assert scene.bound(stage) == stage
+        assert not scene.is_terminating(f"{stage}-spared")
+        return log
 
     def check_workers(self, leader, usable):
         """The workers that the leader may use answer it, and it can read their answers."""
@@ -143,3 +169,18 @@ def test_an_upgrade_and_a_rollback_break_no_promise(sandbox, rollout, released, 
     for member, version in rollout.versions.items():
         assert member.log().startswith(version.announcement)
         assert "Traceback" not in member.log()
+
+
+def test_either_version_finishes_the_others_evictions(sandbox, rollout, released, current):
+    sandbox.api.create_many(priority_classes())
+    old = rollout.start_replica("old", released)
+    assert sandbox.wait_leader(timeout=120) is old
+    new = rollout.start_replica("new", current)
+    log = rollout.hand_over_evictions("upgrade", old, new, stop=old.kill)
+    assert "plans" not in log
+
+    back = rollout.start_replica("rolled-back", released)
+    log = rollout.hand_over_evictions("rollback", new, back, stop=new.kill)
+    assert (log["format"], len(log["plans"])) == (1, 1)
+    assert "The Lease is new or was lost" not in new.log() + back.log()
+    assert "Traceback" not in old.log() + new.log() + back.log()

@@ -1,15 +1,15 @@
-"""Evicts the victims that the engine chose. Their room is freed by the watch alone."""
+"""Makes the writes that evict a plan's victims. Their room is freed by the watch alone."""
 
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from typing import TypeVar, cast
 
 from cluster.kube.client import ApiError, retried
-from cluster.leader.reporting.attempt import Attempt
-from cluster.leader.reporting.conditions import Conditions
+from cluster.leader.reporting.conditions import Conditions, Wanted
 from cluster.leader.scope import Scope
 from cluster.leader.services import Services
 from cluster.leader.write_queue import WriteQueue
@@ -21,15 +21,32 @@ _PER_NAMESPACE = 64
 _CONFLICTS_AT_MOST = 10
 _WAIT_FOR_THE_WATCH = 2.0
 _LOOK_EVERY = 0.01
-_VICTIMS_NAMED = 64
+_PAUSES_FOR_A_BROKEN_GANG = (1, 2, 4, 8, 16, 32)  # together, longer than an API server's restart
 
 T = TypeVar("T")
-Nominee = tuple[Attempt, str]
-"""A preemptor's attempt, and the node that it is nominated to."""
+
+
+@dataclass(eq=False)
+class Plan:
+    preemptor: str
+    """The UID of the first nominee, who may have gone by now."""
+    scheduler_name: str
+    nominees: Sequence[tuple[Pod, str]]
+    """The unit's pods, each with its node."""
+    victims: Sequence[Pod]
+    over: bool = False
+    """A nominee has left, or has another plan. This is final, so an untouched gang stays whole."""
+    broken: set[Hashable] = field(default_factory=set)
+    """The gangs that may have lost a member. The rest of one is of no use to anyone."""
 
 
 class EvictionFailed(Exception):
     pass
+
+
+def gang_of(pod: Pod) -> Hashable:
+    """A pod outside any gang is one by itself."""
+    return (pod.membership.kind, pod.membership.key) if pod.membership else pod.uid
 
 
 class Evictor:
@@ -40,35 +57,48 @@ class Evictor:
         self._conditions = conditions
         self._queue = WriteQueue(scope, slots=_SLOTS, per_namespace=_PER_NAMESPACE)
 
-    async def evict(self, nominees: Sequence[Nominee], victims: Sequence[Pod]) -> bool:
+    def is_wanted(self, plan: Plan) -> bool:
+        """A unit's hold ends whole, so one nominee speaks for all."""
+        plan.over = plan.over or self._waiting(*plan.nominees[0]) is None
+        return not plan.over
+
+    def node_of(self, victim: Pod) -> str:
+        return victim.node_name or self._cache.engine.state.pods.reserved.get(victim.uid, "no node")
+
+    def adopt(self, plan: Plan) -> None:
+        """An earlier leader has nominated its pods, and may have begun on any of its gangs."""
+        plan.broken.update(gang_of(victim) for victim in plan.victims if victim.membership)
+        for pod, node in plan.nominees:
+            self._conditions.note(pod.uid, Wanted(nominated_node=node))
+
+    async def nominate(self, plan: Plan) -> bool:
         """False if a nominee stopped waiting for its node first. Raises EvictionFailed."""
-        (attempt, node), started, problem = nominees[0], time.time(), ""
-        names = ", ".join(victim.key for victim in victims[:_VICTIMS_NAMED])
+        return all(await _all_of(self._nominate(pod, node) for pod, node in plan.nominees))
 
-        def wanted() -> bool:
-            return all(self._waiting(each.pod, its_node) for each, its_node in nominees)
+    async def see_nominations(self, plan: Plan) -> None:
+        """Until the watch shows them. The log's watermark then makes a successor see them too."""
+        deadline = time.monotonic() + _WAIT_FOR_THE_WATCH
+        for pod, node in plan.nominees:
+            await _until(partial(self._shows_nomination, pod, node), deadline)
 
-        try:
-            # The nominations go first, so that a successor keeps the room that is being made.
-            nominating = (self._nominate(each.pod, its_node) for each, its_node in nominees)
-            if not all(await _all_of(nominating)):
-                return False
-            _log.info(
-                "Preempting %s on %s for %s.",
-                names,
-                node,
-                attempt.pod.key,
-                extra={"trace_id": attempt.trace.id},
-            )
-            evicting = (self._preempt(victim, attempt.pod, node, wanted) for victim in victims)
-            await _all_of(evicting)
-            return wanted()
-        except EvictionFailed as failure:
-            problem = str(failure)
-            raise
-        finally:
-            attributes = {"k8s.node.name": node, "berth.victims": names}
-            attempt.trace.span("preempt", started, time.time(), {**attributes}, error=problem)
+    async def evict(self, plan: Plan, victims: Iterable[Pod]) -> None:
+        """Tries each of them, and then raises EvictionFailed for the first that failed."""
+        await _all_of(self._preempt(victim, plan) for victim in victims)
+
+    async def finish_broken_gangs(self, plan: Plan, victims: Sequence[Pod]) -> None:
+        """After a failure. It is no longer for the preemptor's sake, who gets another attempt."""
+        problem = None
+        for pause in _PAUSES_FOR_A_BROKEN_GANG:
+            left = [pod for pod in victims if gang_of(pod) in plan.broken and self._runs(pod)]
+            if not left:
+                return
+            await asyncio.sleep(pause)
+            try:
+                await self.evict(plan, left)
+                return
+            except EvictionFailed as failure:
+                problem = failure
+        _log.error("Leaving the rest of an evicted gang running: %s", problem)
 
     async def roll_back(self, members: Sequence[Pod], why: str) -> None:
         """Delete the bound members of a group. The caller tries again for any that remain."""
@@ -93,6 +123,14 @@ class Evictor:
             return pending[0]
         return None
 
+    def _shows_nomination(self, preemptor: Pod, node: str) -> bool:
+        pod = self._waiting(preemptor, node)
+        return pod is None or pod.nominated_node == node
+
+    def _runs(self, victim: Pod) -> bool:
+        pod = self._cache.pod(victim.key)
+        return pod is not None and pod.uid == victim.uid and not pod.terminating
+
     async def _nominate(self, preemptor: Pod, node: str) -> bool:
         """True once the API server has shown the preemptor alive and nominated."""
         error = None
@@ -106,8 +144,11 @@ class Evictor:
                 return True
             if not _gone(error):
                 break
-            await self._next_version(pod)
+            await _until(partial(self._has_changed, pod), time.monotonic() + _WAIT_FOR_THE_WATCH)
         raise EvictionFailed(f"nominating node {node}: {error}")
+
+    def _has_changed(self, pod: Pod) -> bool:
+        return self._cache.pod(pod.key) is not pod
 
     async def _patch(self, pod: Pod, node: str) -> ApiError | None:
         status = self._conditions.due(pod) | {"nominatedNodeName": node}
@@ -117,22 +158,20 @@ class Evictor:
             return error
         return None
 
-    async def _next_version(self, pod: Pod) -> None:
-        deadline = time.monotonic() + _WAIT_FOR_THE_WATCH
-        while self._cache.pod(pod.key) is pod and time.monotonic() < deadline:  # noqa: ASYNC110
-            await asyncio.sleep(_LOOK_EVERY)
+    async def _preempt(self, victim: Pod, plan: Plan) -> None:
+        def must_go() -> bool:
+            return self._runs(victim) and (gang_of(victim) in plan.broken or self.is_wanted(plan))
 
-    async def _preempt(
-        self, victim: Pod, preemptor: Pod, node: str, wanted: Callable[[], bool]
-    ) -> None:
         async def mark_and_delete() -> None:
-            # A webhook can make either write take long, so the need is checked before each. Once
-            # a gang has lost a member, though, the rest of it is of no use to anyone.
-            if victim.membership or wanted():
-                await self._writer.mark_preempted(victim, preemptor.scheduler_name)
-            if victim.membership or wanted():
+            # A webhook can make either write take long, so the need is checked before each.
+            if must_go():
+                await self._writer.mark_preempted(victim, plan.scheduler_name)
+            if must_go():
+                if victim.membership:
+                    plan.broken.add(gang_of(victim))
                 await self._writer.delete(victim)
-                self._events.preempted(victim, preemptor, victim.node_name or node)
+                node = self.node_of(victim)
+                self._events.preempted(victim, plan.preemptor, plan.scheduler_name, node)
 
         async def write() -> ApiError | None:
             try:
@@ -143,6 +182,11 @@ class Evictor:
 
         if error := await self._queue.submit(victim.namespace, write):
             raise EvictionFailed(f"preempting {victim.key}: {error}")
+
+
+async def _until(condition: Callable[[], bool], deadline: float) -> None:
+    while not condition() and time.monotonic() < deadline:  # noqa: ASYNC110
+        await asyncio.sleep(_LOOK_EVERY)
 
 
 async def _all_of(jobs: Iterable[Awaitable[T]]) -> list[T]:

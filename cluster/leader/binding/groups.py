@@ -10,7 +10,10 @@ import logging
 import time
 from collections.abc import Iterator
 
-from cluster.coordination.commit_log import CommitLog, OpenGroup
+from cachetools import TTLCache
+
+from cluster.coordination.commit_log import GROUPS_SHARE, CommitLog, OpenGroup
+from cluster.coordination.shares import Share
 from cluster.kube.client import ApiError
 from cluster.kube.resources import record_of
 from cluster.leader.binding.evictor import Evictor
@@ -26,6 +29,7 @@ from workers.model import Pod
 _log = logging.getLogger("berth")
 _READ_WITHIN = 0.5
 _CHECK_EVERY = 0.05
+_REPORT_EVERY = 60.0
 
 
 class Groups:
@@ -36,9 +40,11 @@ class Groups:
         self._log = log
         self._evictor = evictor
         self._scope = scope
+        self._share = Share(GROUPS_SHARE)
         self._group_of: dict[str, str] = {}  # by pod UID, for members that have had an intent
         self._members: dict[str, dict[str, Pod]] = {}  # the same, by group
         self._rolling_back: dict[str, asyncio.Task[None]] = {}
+        self._kept_waiting: TTLCache[str, bool] = TTLCache(maxsize=4096, ttl=_REPORT_EVERY)
         self._checked_at = 0.0
 
     async def confirm(self, batch: Batch) -> None:
@@ -67,24 +73,42 @@ class Groups:
         if not current:
             planned.error = f"{group.name} has just changed, and the watch has yet to show how"
 
+    def has_room_for(self, pod: Pod, terms: GroupTerms | None) -> bool:
+        """Whether the pod's group, if it needs a new record in the Lease, can have one."""
+        if (record := self._new_record(terms)) is None:
+            return True
+        if has_room := self._share.has_room(pod.namespace, record.size):
+            self._kept_waiting.pop(record.name, None)
+        elif record.name not in self._kept_waiting:
+            self._kept_waiting[record.name] = True
+            note = f"{record.name} waits until earlier groups are bound, or time out."
+            _log.info("%s", note)
+            self._services.events.waiting(pod, note)
+        return has_room
+
+    def _new_record(self, terms: GroupTerms | None) -> OpenGroup | None:
+        if terms is None or not terms.timeout or terms.name in self._log.groups:
+            return None
+        now = time.time()
+        return OpenGroup(terms.plugin, terms.name, now, now + terms.timeout, terms.roll_back)
+
     def opening(self, pod: Pod, terms: GroupTerms | None) -> None:
         """The pod is about to get an intent."""
-        if terms is None:
-            return
-        if terms.timeout and terms.name not in self._log.groups:
-            now = time.time()
-            record = OpenGroup(terms.plugin, terms.name, now, now + terms.timeout, terms.roll_back)
+        if record := self._new_record(terms):
+            self._share.take(record.name, pod.namespace, record.size)
             self._log.open_group(record)
-        if terms.name in self._log.groups:
+        if terms and terms.name in self._log.groups:
             self._follow(pod, terms.name)
 
     def inherit(self) -> Iterator[Pod]:
         """The pending members of the groups that an earlier leader had begun to bind."""
         for record in self._log.groups.values():
-            if progress := self._engine.group_progress(record.plugin, record.name):
-                for pod in progress.pending:
-                    self._follow(pod, record.name)
-                    yield pod
+            progress = self._engine.group_progress(record.plugin, record.name)
+            members = (*progress.pending, *progress.bound) if progress else ()
+            self._share.take(record.name, members[0].namespace if members else "", record.size)
+            for pod in progress.pending if progress else ():
+                self._follow(pod, record.name)
+                yield pod
 
     def released(self, uid: str, node: str) -> None:
         """A pod's intent has ended without a bind. A member keeps its node for its next attempt."""
@@ -128,6 +152,7 @@ class Groups:
 
     def _close(self, record: OpenGroup, result: str) -> None:
         self._log.close_group(record.name)
+        self._share.give_back(record.name)
         self._rolling_back.pop(record.name, None)
         members = self._members.pop(record.name, {})
         for uid in members:

@@ -24,7 +24,7 @@ from cluster.leader.write_queue import WriteQueue
 from cluster.queue.units import Units
 from workers.engine import Decision, Placed
 from workers.framework.points import Failure, Waiting
-from workers.model import Pod, kubernetes_minor
+from workers.model import kubernetes_minor
 from workers.model.version import NOMINATION_BEFORE_BIND, PREEMPTION_ENDS_A_WAIT
 from workers.runtime.outage import describe
 from workers.state.containers import SetsByKey
@@ -145,7 +145,7 @@ class Waits:
         if placed.writes:
             self._writes.submit(pod.namespace, partial(self._write, wait))
 
-    def finished(self, may_bind: Callable[[Pod], bool]) -> Iterator[Wait]:
+    def finished(self, may_bind: Callable[[Placed], bool]) -> Iterator[Wait]:
         """Waits that are over, with an error or with the pod, as it is now, still fitting."""
         started, due = time.monotonic(), list(self._soon)
         if self._next_round_in() <= 0:
@@ -166,7 +166,7 @@ class Waits:
             if time.monotonic() - started > _CHECK_FOR_AT_MOST:
                 break
 
-    def _is_over(self, wait: Wait, may_bind: Callable[[Pod], bool]) -> bool:
+    def _is_over(self, wait: Wait, may_bind: Callable[[Placed], bool]) -> bool:
         pod = wait.attempt.pod
         progress = Failure(wait.error) if wait.error else self._engine.pre_bind(pod.uid)
         wait.next_check = 0.0
@@ -185,7 +185,7 @@ class Waits:
             if wait.group in self._unready:
                 self._nominate(wait)
                 return False
-            if self._nomination_is_due(wait) or not may_bind(pod):
+            if self._nomination_is_due(wait) or not may_bind(wait.placed):
                 return False
             if problem := self._engine.recheck(pod.uid):
                 wait.error = f"after waiting, the pod no longer fits {wait.placed.node}: {problem}"

@@ -9,7 +9,7 @@ from cluster.leader.binding.binder import Binding
 from cluster.leader.cache import for_seconds
 from cluster.leader.cycle.parts import Parts
 from cluster.leader.services import Services
-from cluster.queue.stages import UNSCHEDULABLE
+from cluster.queue.stages import ACTIVE, UNSCHEDULABLE
 from workers.model import Pod
 
 _WAKE_FOR_AT_MOST = 0.02  # in one cycle; the engine goes on from there in the next
@@ -35,17 +35,22 @@ class Changes:
             self._queue.file(pod, gated=True)
         cache.on_pod = self.pod_changed
         parts.claims.take_over()
+        parts.preemptions.take_over(self._waiting_with)
         # They held room in the last leader's memory, so nobody may go before them.
         for pod in parts.groups.inherit():
             self._queue.hurry(pod.uid)
 
+    def _waiting_with(self, uid: str) -> Iterable[Pod]:
+        entry = self._queue.units.by_uid.get(uid)
+        return entry.pods.values() if entry and entry.stage is ACTIVE else ()
+
     def between_cycles(self) -> None:
         parts, queue = self._parts, self._queue
         parts.claims.settle()
-        for attempt, problem in parts.preemptions.stopped():
-            entry = queue.units.by_uid.get(attempt.pod.uid)
+        for uid, problem in parts.preemptions.stopped():
+            entry = queue.units.by_uid.get(uid)
             if entry and problem and entry.stage is UNSCHEDULABLE:
-                queue.fail(attempt.pod.uid, problem)
+                queue.fail(uid, problem)
             elif entry:
                 queue.wake_unit(entry)
         while parts.binder.abandoned:

@@ -76,7 +76,7 @@ class Cycle:
         batch = await intake.next_batch()
         placed = self._finish_waits()
         if not batch and not placed:
-            await self._commit_claims()
+            await self._commit_due()
             return None
         attempts = [
             attempt for entry in batch for uid in entry.pods if (attempt := self._attempts.get(uid))
@@ -91,7 +91,7 @@ class Cycle:
             if placed:
                 await self._commit_and_bind(placed)
             else:
-                await self._commit_claims()
+                await self._commit_due()
         intake.scheduled_at = time.monotonic()
         await asyncio.sleep(0)  # a batch of slow pods may have had no other reason to yield
         return span.get_span_context()
@@ -134,7 +134,10 @@ class Cycle:
     def _is_delegated(self, pod: Pod) -> bool:
         return bool(self._extenders and binder_for(pod, self._extenders))
 
-    def _may_bind(self, pod: Pod) -> bool:
+    def _may_bind(self, placed: Placed) -> bool:
+        pod = placed.pod
+        if not self._parts.groups.has_room_for(pod, placed.group):
+            return False
         if self._is_delegated(pod):
             return not self._log.full and self._window.free_for_delegated > 0
         return not self._log.full and self._window.free_for(pod.namespace) > 0
@@ -252,7 +255,7 @@ class Cycle:
         """True if the pod now has an intent."""
         # The batch has room for one bind a unit, and an extender's line knows of no slow binds.
         outside_the_batch_limit = placed.group or self._extenders
-        if wait or (outside_the_batch_limit and not self._may_bind(attempt.pod)):
+        if wait or (outside_the_batch_limit and not self._may_bind(placed)):
             self._parts.waits.begin(attempt, placed)
             return False
         return self._open(attempt, placed)
@@ -270,17 +273,19 @@ class Cycle:
                 except Exception:  # a move has its effects before anything is reported
                     _log.exception("Reporting that failed too.")
 
-    async def _commit_claims(self) -> None:
-        if self._parts.claims.open_due():
+    async def _commit_due(self, *, anyway: bool = False) -> None:
+        """Writes to claims, and evictions, wait for the Lease as binds do."""
+        waiting = self._parts.claims, self._parts.preemptions
+        due = [each.open_due() for each in waiting]
+        if anyway or any(due):
             await self._commit()
-            self._parts.claims.send_committed()
+            for each in waiting:
+                each.send_committed()
 
     async def _commit_and_bind(self, placed: list[Attempt]) -> None:
-        self._parts.claims.open_due()
         with self._stage("commit") as span:
             span.set_attribute("berth.open_intents", len(self._log.open))
-            await self._commit()
-        self._parts.claims.send_committed()
+            await self._commit_due(anyway=True)
         now, epoch, binds = time.time(), self._log.epoch, []
         for attempt in placed:
             attempt.trace.span("commit", attempt.decided, now)

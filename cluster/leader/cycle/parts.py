@@ -50,7 +50,7 @@ class Parts:
         self.waits = Waits(services, self.queue.units, self.reporter, conditions, scope)
         self.claims = Claims(services, log, self.waits, scope)
         evictor = Evictor(services, conditions, scope)
-        self.preemptions = Preemptions(services, evictor, self.waits, scope)
+        self.preemptions = Preemptions(services, log, evictor, self.waits, scope)
         self.groups = Groups(services, log, evictor, scope)
         self.queue.lanes.limits += (self.window, self.questions)
         self.queue.listeners += (self._moved, self.reporter.moved)

@@ -79,9 +79,9 @@ class EventRecorder:
         event.name = _name(pod, blake2b(pod.uid.encode(), digest_size=8).hexdigest())
         self._enqueue(event, on_finish)
 
-    def preempted(self, victim: Pod, preemptor: Pod, node: str) -> None:
-        note = f"Preempted by pod {preemptor.uid} on node {node}"
-        event = _new(victim, preemptor.scheduler_name, "Normal", "Preempted", "Preempting", note)
+    def preempted(self, victim: Pod, preemptor: str, scheduler_name: str, node: str) -> None:
+        note = f"Preempted by pod {preemptor} on node {node}"
+        event = _new(victim, scheduler_name, "Normal", "Preempted", "Preempting", note)
         self._enqueue(event)
 
     def rolled_back(self, pod: Pod, why: str) -> None:
