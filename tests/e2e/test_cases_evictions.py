@@ -37,8 +37,8 @@ def fail_over(scene, pair):
 
 def test_a_successor_finishes_a_reclaim_and_evicts_no_others(scene, pair):
     scene.given(*priority_classes(), namespace("owner"), *(node(f"n{i}", 4) for i in range(3)))
-    scene.api.create(elastic_quota("owner", {"cpu": 12}, {"cpu": 12}))
-    scene.api.create(elastic_quota("default", {"cpu": 0}, {"cpu": 12}))
+    scene.api.create(elastic_quota("owner", {"cpu": 19}, {"cpu": 20}))
+    scene.api.create(elastic_quota("default", {"cpu": 1}, {"cpu": 20}))
     for team in ("owner", "default"):
         scene.until(lambda t=team: dig(scene.api.get(ELASTIC_QUOTA, t, t), "status.used"), team)
     borrowers = [f"b{i}" for i in range(12)]
@@ -98,6 +98,7 @@ def test_a_victim_that_is_already_terminating_is_left_alone(scene, pair):
     scene.given(*priority_classes(), node("n", 4))
     scene.submit(*(held(pod(name, 2, nodeName="n")) for name in ("leaving", "staying")))
     scene.api.delete("Pod", "leaving")
+    pair.route.deleted.clear()
     scene.submit(pod("urgent", 4, priorityClassName="high"))
     scene.wait_evicted("staying")
     scene.settle()

@@ -1,4 +1,4 @@
-"""Two plugins that use all of the released plugin API. They must go on working as they are."""
+"""Two plugins that use all of release 0.1's plugin API. They must go on working as they are."""
 
 from workers.plugins import (
     MAX_SCORE,

@@ -70,12 +70,17 @@ def check_out(directory):
 
 
 def install_plugins(release, directory):
-    """The released example and `every_name.py`, with the metadata that pip would write."""
-    example = release / "examples" / "new-pool"
-    project = tomllib.loads((example / "pyproject.toml").read_text())["project"]
-    for source in example / "berth_new_pool.py", HERE / "every_name.py":
+    """The released examples and the tests' own plugins, with the metadata that pip would write."""
+    examples = [release / "examples" / name for name in ("new-pool", "licenses")]
+    sources = [source for example in examples for source in example.glob("berth_*.py")]
+    for source in (*sources, HERE / "every_name.py", HERE / "every_point.py"):
         (directory / source.name).write_text(source.read_text())
-    points = project["entry-points"]["berth.plugins"] | {
+    points = {}
+    for example in examples:
+        project = tomllib.loads((example / "pyproject.toml").read_text())["project"]
+        points |= project["entry-points"]["berth.plugins"]
+    points |= {
+        "Crews": "every_point:PLUGIN",
         "Quiet": "every_name:QUIET",
         "Roomy": "every_name:ROOMY",
     }

@@ -199,9 +199,9 @@ class Preemptions:
             await self._evictor.evict(plan, plan.victims)
             return
         await self._evictor.see_nominations(plan)
-        last = None
+        last: OpenPlan | None = None
         for victims in in_parts((gang_of(victim), victim) for victim in plan.victims):
-            if last in self._carried_out:
+            if last and last in self._carried_out:
                 self._close(last)
             if (last := await self._write(plan, victims)) is None:
                 return

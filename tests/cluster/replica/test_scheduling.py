@@ -164,7 +164,17 @@ def test_the_epoch_rises_though_the_lease_and_every_replica_are_lost(sandbox, ap
     assert [each["berth/epoch"] for each in annotations] == ["1", "2"]
 
 
-def test_a_format_1_lease_is_taken_over_with_its_intents(sandbox, api):
+FORMAT_2 = {
+    "format": 2,
+    "claim_watermark": 0,
+    "groups": [["Coscheduling", "PodGroup default/gone", 1.7e9, 1.8e9, True]],
+    "claims": [["default", "gone", "u", 7, [[["driver", "pool", "a"], [["memory", 5]]]], ["v"]]],
+    "delegated": [],
+}
+
+
+@pytest.mark.parametrize("more", [{}, FORMAT_2], ids=["format 1", "format 2"])
+def test_a_released_lease_is_taken_over_with_its_intents(sandbox, api, more):
     api.create(objects.node("n"))
     pod = api.create(objects.pod("p"))["metadata"]
     metadata = {"name": "berth", "namespace": "kube-system"}
@@ -177,7 +187,7 @@ def test_a_format_1_lease_is_taken_over_with_its_intents(sandbox, api):
         "intents": [["default", "p", pod["uid"], version, "n"]],
         "lease": lease["metadata"]["uid"],
     }
-    annotations = {"berth/commit-log": json.dumps(log)}
+    annotations = {"berth/commit-log": json.dumps(log | more)}
     api.patch("Lease", "berth", {"metadata": {"annotations": annotations}}, "kube-system")
 
     replica = sandbox.start_replica("r")
@@ -186,3 +196,5 @@ def test_a_format_1_lease_is_taken_over_with_its_intents(sandbox, api):
     assert bound["metadata"]["annotations"]["berth/epoch"] == "42"
     assert f"resourceVersion {version} " in condition(bound, "berth/Fenced")["message"]
     assert "with 1 inherited intents" in replica.log()
+    wait_until(lambda: sandbox.commit_log()["format"] == 1, "the other records to be closed")
+    assert replica.metrics().value("berth_groups_total", result="deleted") == bool(more)
