@@ -60,6 +60,7 @@ class Claims:
         self._view.on_change = self._on_change
         for intent in self._log.open.values():
             self._hold(intent)
+            self._changed[intent.key] = None  # perhaps before this term began
             self._scope.create_task(self._give_up(intent, in_doubt=True))
         self.settle()
         self._scope.create_task(self._catch_up())
