@@ -117,6 +117,11 @@ class ApiError(Exception):
         return self.status in (0, 401, 408, 429) or self.status >= 500
 
     @property
+    def in_doubt(self) -> bool:
+        """The write was not clearly refused, so it may have been made, or be made yet."""
+        return self.status in (0, 408) or self.status >= 500
+
+    @property
     def moved_on(self) -> bool:
         """The object is gone, or is no longer the version that the request named.
 

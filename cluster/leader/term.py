@@ -11,7 +11,7 @@ from opentelemetry import trace
 
 from cluster.coordination.commit_log import CommitLog
 from cluster.coordination.election import Change
-from cluster.leader.binding.fencer import Fencer
+from cluster.leader.binding.fencer import PodFencer
 from cluster.leader.cycle.loop import Cycle
 from cluster.leader.cycle.parts import Parts
 from cluster.leader.fanout.fan_out import FanOut
@@ -33,7 +33,7 @@ class Term:
         self.writing_since: float | None = None
         # Everything that the term starts runs in this scope, and so ends with it.
         self._scope = Scope()
-        self.fencer = Fencer(services, self._scope)
+        self.fencer = PodFencer(services, self._scope)
         self.log = CommitLog(
             services.lease,
             services.cache,

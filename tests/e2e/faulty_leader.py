@@ -1,7 +1,8 @@
-"""`berth` with short waits for pods that cannot be fenced, and bugs that a pod's label sets off."""
+"""`berth` with short waits, little room in the Lease, and bugs that a pod's label sets off."""
 
 from cluster.cli import main
-from cluster.leader.binding import fencer
+from cluster.coordination import plan_log
+from cluster.leader.binding import doubt, fencer, groups, preemptions
 from cluster.leader.reporting.reporter import Reporter
 from workers.engine import Engine
 
@@ -28,6 +29,8 @@ def plan_with_a_bug(engine, pods, keep_going):
 
 
 if __name__ == "__main__":
-    fencer.WAIT_FOR_LATE_BINDS = fencer.WAIT_AT_FIRST_START = 1.0
+    plan_log.VICTIMS_AT_ONCE = 2
+    groups.GROUPS_SHARE, preemptions.PLANS_SHARE = 350, 400  # one record a namespace
+    doubt.WAIT_FOR_LATE_WRITES = fencer.WAIT_AT_FIRST_START = 1.0
     Reporter._placed, Engine.plan = placed_with_a_bug, plan_with_a_bug
     main()

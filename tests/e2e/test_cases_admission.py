@@ -7,6 +7,7 @@ import pytest
 
 from cluster.lab.sandbox.api import ApiError
 from cluster.lab.sandbox.devices import FINALIZER
+from cluster.lab.sandbox.gangs import member, pod_group
 from cluster.lab.sandbox.objects import HOSTNAME, namespace, node, pod
 from cluster.lab.sandbox.webhook import Webhook
 from tests.e2e import faulty_leader, storage
@@ -307,6 +308,40 @@ def test_a_bug_stays_with_the_pod_that_sets_it_off(scene, bug):
     assert scene.metric("berth_leadership_changes_total") == terms
 
 
+def test_a_namespaces_gangs_take_only_their_share_of_the_lease(scene):
+    def submit_gang(name, namespace="default"):
+        scene.api.create(pod_group(name, 2, namespace))
+        scene.submit(*(member(f"{name}{i}", name, 1, namespace=namespace) for i in range(2)))
+
+    scene.given(node("n1", 8), namespace("other"))
+    with Webhook(scene.sandbox, ["pods/binding"], refusal="not yet", names=["stuck1"]):
+        submit_gang("stuck")
+        scene.bound("stuck0")
+        submit_gang("next")
+        said = "waits until earlier groups are bound"
+        scene.until(
+            lambda: said in events_about(scene, "next0") + events_about(scene, "next1"), said
+        )
+        submit_gang("free", "other")
+        scene.bound("free1", "other")
+        assert "nodeName" not in scene.pod("next0")["spec"]
+    for name in ("stuck1", "next0", "next1"):
+        scene.bound(name)
+
+
+def test_large_plans_are_carried_out_in_parts_and_wait_for_their_share_of_the_lease(scene):
+    scene.given(*priority_classes(), node("a", 5), node("b", 5))
+    low = {"terminationGracePeriodSeconds": 0}
+    scene.submit(*(pod(f"{n}{i}", 1, nodeName=n, **low) for n in "ab" for i in range(5)))
+    with Webhook(scene.sandbox, ["pods"], operations=["DELETE"], delay=HELD) as webhook:
+        scene.submit(pod("first", 5, priorityClassName="high"))
+        scene.until(lambda: webhook.holding == 2, "the first part")
+        scene.submit(pod("second", 5, priorityClassName="high"))
+        scene.until(lambda: "room in the Lease" in events_about(scene, "second"), "the wait")
+        assert (webhook.holding, len(scene.sandbox.commit_log()["plans"])) == (2, 1)
+    assert {scene.bound("first"), scene.bound("second")} == {"a", "b"}
+
+
 def test_wrong_sums_overcommit_no_node(scene):
     scene.given(node("n1", 4), pod("full", 4, nodeName="n1"))
     scene.submit(pod("odd", 1, labels={"bug": "sums"}))
@@ -328,4 +363,4 @@ def test_a_claim_that_cannot_be_fenced_holds_up_other_claims_only_for_a_while(sc
     with policy(scene, "resourceclaims", allowed, annotate, group="resource.k8s.io"):
         replica = lose_the_lease(scene, devices.user("free"))
         assert scene.bound("free") == "n1"
-        assert "without fencing 1 ResourceClaims, such as default/locked" in replica.log()
+        assert "without fencing 1 ResourceClaims (default/locked)" in replica.log()

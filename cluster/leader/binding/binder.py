@@ -1,7 +1,9 @@
 """Sends committed binds, and gives up the ones that fail.
 
 The room stays reserved until the watch shows the pod changed, so a failure is answered by making
-that change happen: a fence. Only the intent of a pod that cannot be fenced ends any other way.
+that change happen: a fence. Some binds cannot be fenced: those of a pod whose status a policy
+locks, and every bind that an extender makes, since it binds by UID alone. While one of those is in
+doubt, the only safe step is to ask for the same node again.
 """
 
 import asyncio
@@ -14,22 +16,23 @@ from functools import partial
 from opentelemetry.trace import SpanKind
 
 from cluster.coordination.commit_log import Intent
+from cluster.extenders.client import ExtenderError
 from cluster.extenders.verbs import Extenders
 from cluster.kube.client import ApiError, retried
-from cluster.leader.binding import fencer
-from cluster.leader.binding.delegated_binds import DelegatedBinds
-from cluster.leader.binding.fencer import Fence, Fencer
+from cluster.leader.binding import doubt
+from cluster.leader.binding.fencer import Fence, PodFencer
 from cluster.leader.binding.window import Window
 from cluster.leader.reporting.attempt import Attempt
 from cluster.leader.scope import Scope
 from cluster.leader.services import Services
 from cluster.leader.write_queue import WriteQueue
+from cluster.observe.pod_spans import Attributes
+from workers.framework.extenders import Extender, binder_for
 from workers.model import Pod
 
 _log = logging.getLogger("berth")
 _SLOTS = 32
 _BIND_ATTEMPTS = 3
-_LONGEST_PAUSE = 10.0
 _ANNOTATION_LIMIT = 256 * 1024
 
 
@@ -55,7 +58,12 @@ def annotations_for(pod: Pod, epoch: int, trace_id: str) -> dict[str, str]:
 
 class Binder:
     def __init__(
-        self, services: Services, window: Window, fencer: Fencer, extenders: Extenders, scope: Scope
+        self,
+        services: Services,
+        window: Window,
+        fencer: PodFencer,
+        extenders: Extenders,
+        scope: Scope,
     ) -> None:
         self.bindings: dict[str, Binding] = {}  # by pod UID, oldest first
         # When the API server said that a pod had changed, for those that the watch has yet to show.
@@ -66,7 +74,9 @@ class Binder:
         self._metrics = services.metrics
         self._window = window
         self._fencer = fencer
-        self._delegated = DelegatedBinds(services, extenders)
+        self._events = services.events
+        self._extenders = extenders
+        self._configured = services.settings.config.extenders
         self._scope = scope
         per_namespace = max(_SLOTS, window.largest_allowance)
         self._queue = WriteQueue(scope, slots=_SLOTS, per_namespace=per_namespace)
@@ -77,7 +87,7 @@ class Binder:
         """Only for an intent that is in the Lease."""
         if delegated:
             binding = self.bindings[intent.uid] = Binding(intent, attempt, {}, delegated=True)
-            return self._scope.create_task(self._delegate(binding))
+            return self._scope.create_task(self._bind(binding))
         annotations = annotations_for(attempt.pod, epoch, attempt.trace.id)
         binding = self.bindings[intent.uid] = Binding(intent, attempt, annotations)
         return self._queue.submit(
@@ -92,8 +102,7 @@ class Binder:
     def give_up_inherited(self) -> None:
         for binding in self.bindings.values():
             if binding.attempt is None:
-                end = self._see_through if binding.delegated else self._give_up
-                self._scope.create_task(end(binding))
+                self._scope.create_task(self._see_through(binding))
 
     def settle(self, uid: str) -> Binding | None:
         self.unseen.pop(uid, None)
@@ -102,17 +111,34 @@ class Binder:
             self._window.closed(binding.intent)
         return binding
 
-    async def _delegate(self, binding: Binding) -> None:
-        await self._delegated.send(binding)
-        self._scope.create_task(self._see_through(binding))
-
-    async def _see_through(self, binding: Binding) -> None:
-        if not await self._delegated.see_through(binding):
-            self._abandon(binding)
+    # Sending
 
     async def _bind(self, binding: Binding) -> None:
-        if not await self._try_to_bind(binding):
-            self._scope.create_task(self._give_up(binding))
+        if binding.delegated:
+            await self._ask_extender(binding)
+        elif await self._try_to_bind(binding):
+            return
+        self._scope.create_task(self._see_through(binding))
+
+    async def _ask_extender(self, binding: Binding) -> None:
+        if binding.settled:
+            return
+        if extender := self._extender_for(binding):
+            started, result = time.time(), "bound"
+            try:
+                await self._extenders.bind(extender, binding.intent)
+            except ExtenderError as error:
+                binding.error = f"binding rejected: {error}"
+                result = "unknown" if error.in_doubt else "refused"
+            self._note(binding, result, started, binding.error, {})
+        if extender is None or (binding.error and extender.ignorable):
+            binding.error = ""
+            await self._try_to_bind(binding)
+
+    def _extender_for(self, binding: Binding) -> Extender | None:
+        """None also if the intent is from a leader with another configuration."""
+        pod = self._cache.pod(binding.intent.key)
+        return binder_for(pod, self._configured) if pod and binding.delegated else None
 
     async def _try_to_bind(self, binding: Binding) -> bool:
         try:
@@ -134,55 +160,90 @@ class Binder:
             return
         trace = binding.attempt.trace if binding.attempt else None
         parent = trace.traceparent(busy=self._queue.busy) if trace else ""
-        started, status, message = time.time(), 201, ""
+        # A delegated intent covers every version of the pod.
+        intent = (
+            binding.intent._replace(resource_version=0) if binding.delegated else binding.intent
+        )
+        started, result, status, message = time.time(), "bound", 201, ""
         try:
-            await self._writer.bind(binding.intent, binding.annotations, parent)
+            await self._writer.bind(intent, binding.annotations, parent)
         except ApiError as error:
             status, message = error.status, str(error)
-            if _result(status) == "unknown":
-                binding.in_doubt_at = time.monotonic()
+            refusal = "conflict" if status in (404, 409) else "refused"
+            result = "unknown" if error.in_doubt else refusal
             raise
         finally:
-            self._metrics.binds.labels(_result(status)).inc()
+            self._note(binding, result, started, message, {"http.response.status_code": status})
             if binding.attempt:
                 self._metrics.extension_points.observe(
                     "Bind", binding.attempt.pod, time.time() - started, failed=bool(message)
                 )
-            if trace:
-                trace.span(
-                    "bind",
-                    started,
-                    time.time(),
-                    {"k8s.node.name": binding.intent.node, "http.response.status_code": status},
-                    error=message,
-                    kind=SpanKind.CLIENT,
-                )
 
-    async def _give_up(self, binding: Binding) -> None:
-        pause = 0.1
-        while not binding.settled:
-            fence = await self._fencer.fence(binding.intent, partial(self._overdue, binding))
-            if fence is Fence.CHANGED:
-                self._expect_change(binding)
-                pause = max(pause, 1.0)  # a proxy may have answered in the server's name
-            elif fence is Fence.REFUSED and self._is_open_question(binding):
-                self._overdue(binding)
-                if _no_bind_can_land(binding):
+    def _note(
+        self, binding: Binding, result: str, started: float, error: str, more: Attributes
+    ) -> None:
+        self._metrics.binds.labels(result).inc()
+        # An extender that says yes may still bind later.
+        if result == "unknown" or (result == "bound" and binding.delegated):
+            binding.in_doubt_at = time.monotonic()
+        if binding.attempt:
+            attributes = {"k8s.node.name": binding.intent.node, **more}
+            binding.attempt.trace.span(
+                "bind", started, time.time(), attributes, error=error, kind=SpanKind.CLIENT
+            )
+
+    # Ending the doubt
+
+    async def _see_through(self, binding: Binding) -> None:
+        """After the first try, or a takeover, until the watch shows the intent closed."""
+        if binding.delegated and binding.in_doubt_at is not None:
+            await asyncio.sleep(doubt.FIRST_PAUSE)  # the watch will most likely show the pod bound
+        async for _ in doubt.tries():
+            if binding.settled:
+                return
+            stays_open = self._is_unbound if binding.delegated else self._resists_a_fence
+            if await stays_open(binding) and not binding.settled:
+                extender = self._extender_for(binding)
+                timeout = extender.timeout if extender else 0
+                if binding.error and not doubt.may_still_land(binding.in_doubt_at, timeout):
                     self._abandon(binding)
                     return
                 await self._bind_again(binding)
-            await asyncio.sleep(pause)
-            pause = min(2 * pause, _LONGEST_PAUSE)
 
-    def _is_open_question(self, binding: Binding) -> bool:
-        """Neither the watch nor the API server has said that the pod changed."""
-        return not binding.settled and binding.intent.uid not in self.unseen
+    async def _resists_a_fence(self, binding: Binding) -> bool:
+        fence = await self._fencer.fence(binding.intent, partial(self._overdue, binding))
+        if fence is Fence.CHANGED:  # a proxy may have answered in the server's name, so go on
+            self._expect_change(binding)
+        elif fence is Fence.REFUSED and binding.intent.uid not in self.unseen:
+            self._overdue(binding)
+            return True
+        return False
+
+    async def _is_unbound(self, binding: Binding) -> bool:
+        """By the API server's own word, since the watch may lag behind a bind."""
+        pod = self._cache.pod(binding.intent.key)
+        try:
+            found = await self._extenders.objects.pod(pod) if pod else None
+        except ApiError as error:
+            _log.warning("Cannot tell whether %s is bound: %s", binding.intent.key, error)
+            return False
+        return found is not None and not found["spec"].get("nodeName")
 
     async def _bind_again(self, binding: Binding) -> None:
-        """The one safe way to end the doubt without a fence: the room is held for this bind."""
-        intent = binding.intent
-        if self._cache.engine.recheck(intent.uid) is None:
-            await self._queue.submit(intent.namespace, partial(self._try_to_bind, binding))
+        """It is safe, since the room is held for this very bind."""
+        intent, binding.error = binding.intent, ""
+        if problem := self._cache.engine.recheck(intent.uid):
+            binding.error = f"the pod no longer fits {intent.node}: {problem}"
+        else:
+            _log.info("%s is still unbound. Binding it to %s again.", intent.key, intent.node)
+            if binding.delegated:
+                await self._ask_extender(binding)
+            else:
+                await self._queue.submit(intent.namespace, partial(self._try_to_bind, binding))
+        if binding.error and not binding.settled and (pod := self._cache.pod(intent.key)):
+            note = f"Keeps its room on {intent.node}, since an earlier bind may yet land"
+            _log.warning("%s: %s: %s", intent.key, note, binding.error)
+            self._events.waiting(pod, f"{note}: {binding.error}")
 
     def _abandon(self, binding: Binding) -> None:
         if binding.in_doubt_at is not None:
@@ -204,17 +265,3 @@ class Binder:
     def _expect_change(self, binding: Binding) -> None:
         if not binding.settled:
             self.unseen.setdefault(binding.intent.uid, time.monotonic())
-
-
-def _no_bind_can_land(binding: Binding) -> bool:
-    """Every bind was refused outright, or the last that was not has had its time."""
-    since = binding.in_doubt_at
-    return since is None or time.monotonic() - since > fencer.WAIT_FOR_LATE_BINDS
-
-
-def _result(status: int) -> str:
-    if status == 201:
-        return "bound"
-    if status in (404, 409):
-        return "conflict"
-    return "unknown" if status in (0, 408) or status >= 500 else "refused"

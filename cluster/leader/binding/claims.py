@@ -6,7 +6,6 @@ never retried on a fresh version. It leads to a new intent, and a new commit.
 
 import asyncio
 import logging
-import time
 from collections import deque
 from collections.abc import Sequence
 from functools import partial
@@ -15,24 +14,22 @@ from cluster.coordination.claim_log import ClaimIntent
 from cluster.coordination.commit_log import CommitLog
 from cluster.kube.client import ApiError, retried
 from cluster.kube.writes import Patch, Preconditions
-from cluster.leader.binding import fencer
+from cluster.leader.binding import doubt
+from cluster.leader.binding.fencer import ClaimFencer, path_of
 from cluster.leader.binding.waits import Waits
 from cluster.leader.scope import Scope
 from cluster.leader.services import Services
 from cluster.leader.write_queue import WriteQueue
 from workers.framework.claim_writes import ClaimWrite
-from workers.model.claims import CLAIMS_BEHIND, DeviceUse, OpenClaimIntent, ResourceClaim
-from workers.model.kinds import DEVICE_KINDS
+from workers.model.claims import CLAIMS_BEHIND, DeviceUse, OpenClaimIntent
 from workers.state.containers import add_count
 from workers.state.table import Change
 
 _log = logging.getLogger("berth")
-FENCE_ANNOTATION = "berth/fenced"
 _SLOTS = 32
 _OPEN_PER_NAMESPACE = 192  # so that one namespace's slow writes leave room in the Lease
 _ATTEMPTS = 3
-_FIRST_PAUSE = 0.1
-_LONGEST_PAUSE = 10.0
+_CHECK_FENCES_EVERY = 0.1
 _WAIT_FOR_THE_WATCH = 5.0  # a write that never shows was undone by a webhook
 
 
@@ -47,6 +44,7 @@ class Claims:
         self._waits = waits
         self._scope = scope
         self._queue = WriteQueue(scope, slots=_SLOTS, per_namespace=2 * _SLOTS)
+        self._fencer = ClaimFencer(services, scope)
         self._changed: dict[str, None] = {}  # keys
         self._asked: list[ClaimWrite] = []  # by PostFilter plugins
         self._uncommitted: list[tuple[ClaimWrite, ClaimIntent]] = []
@@ -87,6 +85,7 @@ class Claims:
                 closed.append(intent)
         for intent in closed:
             add_count(self._open, intent.namespace, Change.REMOVE)
+            self._fencer.forget(intent.uid)
             self._engine.delete(OpenClaimIntent.kind, intent.uid)
             self._changed[intent.key] = None
             self._cache.interrupt_wait()  # a gate may have opened
@@ -173,7 +172,7 @@ class Claims:
         writer = self._services.writer
         try:
             if write.creates:
-                collection = _path(write.claim).rpartition("/")[0]
+                collection = path_of(write.claim).rpartition("/")[0]
                 await retried(writer.create, collection, dict(write.patch), attempts=_ATTEMPTS)
             else:
                 await retried(writer.patch, _patch(write), attempts=_ATTEMPTS)
@@ -190,7 +189,7 @@ class Claims:
             try:
                 await self._services.writer.patch(_patch(write))
             except ApiError as error:
-                in_doubt |= error.status in (0, 408) or error.status >= 500
+                in_doubt |= error.in_doubt
                 raise
 
         pause = _WAIT_FOR_THE_WATCH
@@ -219,32 +218,10 @@ class Claims:
             self._refused.append(intent)
             self._cache.interrupt_wait()
             return
-        pause, reported = _FIRST_PAUSE, False
-        while self._is_open(intent):
-            problem = await self._fence(intent)
-            if problem and not reported:
-                reported = True
-                _log.warning("Cannot fence ResourceClaim %s, so it waits: %s", intent.key, problem)
-            await asyncio.sleep(pause)
-            pause = min(2 * pause, _LONGEST_PAUSE)
-
-    def _fence(self, intent: ClaimIntent) -> asyncio.Future[str]:
-        """Annotates the claim itself, since a write to its status discards metadata."""
-
-        async def annotate() -> str:
-            changes = {
-                "metadata": {"annotations": {FENCE_ANNOTATION: str(intent.resource_version)}}
-            }
-            exactly = Preconditions(intent.uid, intent.resource_version)
-            try:
-                await self._services.writer.patch(
-                    Patch(_path(intent), changes, exactly, strategic=False)
-                )
-            except ApiError as error:
-                return "" if error.moved_on else str(error)
-            return ""
-
-        return self._queue.submit(intent.namespace, annotate)
+        async for _ in doubt.tries():
+            if not self._is_open(intent):
+                return
+            await self._fencer.fence(intent)
 
     # Taking over
 
@@ -254,34 +231,16 @@ class Claims:
 
     async def _fence_all(self, suspects: Sequence[ClaimIntent]) -> None:
         """As with pods, one that resists is waited for only while a late write could be served."""
-        pause, progress_at = _FIRST_PAUSE, time.monotonic()
-        while suspects:
-            await asyncio.gather(*map(self._fence, suspects))
-            await asyncio.sleep(pause)
-            pause, now = min(2 * pause, 1.0), time.monotonic()
-            left = [intent for intent in suspects if self._view.unchanged(intent)]
-            silent = now - self._services.client.heard_at > self._services.settings.lock_ttl
-            if silent or len(left) < len(suspects):
-                progress_at = now
-            suspects = left
-            if suspects and now - progress_at > fencer.WAIT_FOR_LATE_BINDS:
-                _log.error(
-                    "Going on without fencing %d ResourceClaims, such as %s. If an earlier "
-                    "leader's write to one is still on its way, a device can be given out twice.",
-                    len(suspects),
-                    suspects[0].key,
-                )
-                await self._view.relist()  # so that every write which has landed is counted
-                return
-
-
-def _path(claim: ResourceClaim | ClaimIntent) -> str:
-    group, _, plural = DEVICE_KINDS[ResourceClaim.kind].path.rpartition("/")
-    return f"{group}/namespaces/{claim.namespace}/{plural}/{claim.name}"
+        self._fencer.fence_all(suspects, first_start=False)
+        while self._fencer.count_suspects() and not self._fencer.waited_enough():  # noqa: ASYNC110
+            await asyncio.sleep(_CHECK_FENCES_EVERY)
+        if left := list(filter(self._view.unchanged, suspects)):
+            await self._view.relist()  # so that every write which has landed is counted
+        self._fencer.go_on_without(list(filter(self._view.unchanged, left)))
 
 
 def _patch(write: ClaimWrite) -> Patch:
     claim = write.claim
-    path = "/".join(filter(None, (_path(claim), write.subresource)))
+    path = "/".join(filter(None, (path_of(claim), write.subresource)))
     exactly = Preconditions(claim.uid, claim.resource_version)
     return Patch(path, dict(write.patch), exactly, strategic=False)

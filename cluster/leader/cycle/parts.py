@@ -9,7 +9,7 @@ from cluster.extenders.verbs import Extenders
 from cluster.leader.binding.binder import Binder
 from cluster.leader.binding.claims import Claims
 from cluster.leader.binding.evictor import Evictor
-from cluster.leader.binding.fencer import Fencer
+from cluster.leader.binding.fencer import PodFencer
 from cluster.leader.binding.groups import Groups
 from cluster.leader.binding.preemptions import Preemptions
 from cluster.leader.binding.waits import Waits
@@ -28,7 +28,7 @@ from cluster.queue.units import Move
 
 class Parts:
     def __init__(
-        self, services: Services, token: str, log: CommitLog, fencer: Fencer, scope: Scope
+        self, services: Services, token: str, log: CommitLog, fencer: PodFencer, scope: Scope
     ) -> None:
         settings, config, engine = (
             services.settings,
