@@ -2,8 +2,7 @@
 
 import time
 
-from prometheus_client import Histogram
-
+from cluster.observe.histogram import Histogram
 from workers.engine.stopwatch import SUCCESS, Stopwatch
 from workers.model import Pod
 

@@ -1,20 +1,18 @@
 """A replica's metrics: kube-scheduler's names and buckets where they mean the same."""
 
 from functools import cache
-from typing import TypeVar
 
 from prometheus_client import (
     CollectorRegistry,
     Counter,
     Gauge,
-    Histogram,
     ProcessCollector,
     disable_created_metrics,
 )
 
 from cluster.observe.extension_points import ExtensionPointTimer
+from cluster.observe.histogram import Histogram
 
-M = TypeVar("M", Counter, Histogram)
 FALLBACK_CAUSES = ("no_worker", "unsynced", "late", "malformed", "error")
 STALL_CAUSES = (
     "no_leader",
@@ -33,7 +31,7 @@ BIND_RESULTS = ("bound", "conflict", "refused", "unknown")
 
 def new_registry() -> CollectorRegistry:
     disable_created_metrics()  # type: ignore[no-untyped-call]
-    registry = CollectorRegistry()
+    registry = CollectorRegistry(auto_describe=True)
     ProcessCollector(registry=registry)
     return registry
 
@@ -42,7 +40,7 @@ def dropped_spans(registry: CollectorRegistry) -> Counter:
     return Counter("berth_dropped_spans", "Spans that reached no collector.", registry=registry)
 
 
-def _remembering_labels(metric: M) -> M:
+def _remembering_labels(metric: Counter) -> Counter:
     """Finding a series costs more than counting in it, and none of these is ever removed."""
     metric.labels = cache(metric.labels)  # type: ignore[method-assign]
     return metric
@@ -63,8 +61,8 @@ class Metrics:
             return Gauge(name, help, labels, registry=registry)
 
         def histogram(name: str, help: str, buckets: list[float], *labels: str) -> Histogram:
-            made = Histogram(name, help, labels, registry=registry, buckets=buckets)
-            return _remembering_labels(made)
+            registry.register(made := Histogram(name, help, buckets, labels))
+            return made
 
         self.attempts = counter(
             "scheduler_schedule_attempts", "Attempts, by result.", "result", "profile"

@@ -38,22 +38,37 @@ def root_of(uid: str) -> SpanContext:
 class PodTrace:
     """The part of a pod's trace that one attempt writes."""
 
-    __slots__ = ("_bind_sent", "_ended", "_pod", "_reached", "_tracing", "id", "root", "sampled")
+    __slots__ = (
+        "_bind_sent",
+        "_digest",
+        "_ended",
+        "_pod",
+        "_reached",
+        "_root",
+        "_tracing",
+        "id",
+        "sampled",
+    )
 
     def __init__(self, tracing: Tracing, pod: Pod) -> None:
-        digest = _digest(pod.uid)
-        number = int.from_bytes(digest[:16])
+        self._digest = digest = _digest(pod.uid)
         self.id = digest[:16].hex()
-        self.sampled = tracing.samples(number)
-        flags = _SAMPLED if self.sampled else TraceFlags()
-        self.root = SpanContext(
-            number, int.from_bytes(digest[16:]), is_remote=False, trace_flags=flags
-        )
+        self.sampled = tracing.samples(int.from_bytes(digest[:16]))
+        self._root: SpanContext | None = None
         self._tracing = tracing
         self._pod = pod
         self._reached = math.inf  # the end of the latest stage, once there is one
         self._ended = math.inf
         self._bind_sent = False
+
+    @property
+    def root(self) -> SpanContext:
+        """Made on demand, since a pod that is not sampled seldom needs it."""
+        if self._root is None:
+            ids = int.from_bytes(self._digest[:16]), int.from_bytes(self._digest[16:])
+            flags = _SAMPLED if self.sampled else TraceFlags()
+            self._root = SpanContext(*ids, is_remote=False, trace_flags=flags)
+        return self._root
 
     def span(
         self,

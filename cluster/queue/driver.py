@@ -43,8 +43,12 @@ class Driver:
         self.engine, self.backoff, self.clock = engine, backoff, clock
         self.units = Units()
         self.lanes = SideLanes()
-        self.listeners: list[Callable[[Move], None]] = []
-        """Each hears of every move, once it has had its effects."""
+        self._listeners: dict[Reason, list[Callable[[Move], None]]] = {each: [] for each in Reason}
+
+    def listen(self, listener: Callable[[Move], None], *reasons: Reason) -> None:
+        """It hears of each move for one of these reasons, once that has had its effects."""
+        for reason in reasons:
+            self._listeners[reason].append(listener)
 
     def stage_of(self, uid: str) -> Stage | None:
         entry = self.units.by_uid.get(uid)
@@ -69,7 +73,7 @@ class Driver:
                 engine.clear_nomination(uid)
             if effects.forget_replies:
                 engine.forget_replies(uid)
-        for listener in self.listeners:
+        for listener in self._listeners[reason]:
             listener(move)
 
     # Pods come, change and go
@@ -103,8 +107,9 @@ class Driver:
         if entry := self.units.by_uid.get(pod.uid):
             if entry.stage is GATED:
                 self.engine.forget_gate(pod.uid)
-            entry = self._single_out(entry, pod)
             entry.update(pod)
+            if entry.unit.key != pod.uid:
+                entry = self._regroup(pod.uid, _alone(pod))
             self.move(entry, None, Reason.BOUND if as_intended else Reason.LEFT)
 
     def inherit(self, pod: Pod, node: str) -> None:
@@ -118,9 +123,6 @@ class Driver:
 
     def _admit(self, pod: Pod) -> Entry:
         return self.units.admit(pod, _alone(pod), self.clock())
-
-    def _single_out(self, entry: Entry, pod: Pod) -> Entry:
-        return entry if entry.unit.key == pod.uid else self._regroup(pod.uid, _alone(pod))
 
     def _regroup(self, uid: str, unit: Unit) -> Entry:
         source, target = self.units.by_uid[uid], self.units.by_key.get(unit.key)
@@ -174,7 +176,8 @@ class Driver:
             entry = self._draw_in(decision.pod)
             entries[entry] = None
             if isinstance(decision, Placed):
-                entry = self._single_out(entry, decision.pod)
+                if entry.unit.key != decision.pod.uid:
+                    entry = self._regroup(decision.pod.uid, _alone(decision.pod))
                 entry.history = entry.history.attempted()
                 self.move(entry, RESERVED, Reason.PLACED, (decision,), side_lane="")
             else:

@@ -22,7 +22,7 @@ from cluster.leader.scope import Scope
 from cluster.leader.services import Services
 from cluster.queue.driver import Driver
 from cluster.queue.history import Backoff
-from cluster.queue.stages import BINDING, GATED, RESERVED
+from cluster.queue.stages import Reason
 from cluster.queue.units import Move
 
 
@@ -53,11 +53,12 @@ class Parts:
         self.preemptions = Preemptions(services, log, evictor, self.waits, scope)
         self.groups = Groups(services, log, evictor, scope)
         self.queue.lanes.limits += (self.window, self.questions)
-        self.queue.listeners += (self._moved, self.reporter.moved)
+        self.queue.listen(self._end_wait, Reason.GATED, Reason.FAILED, Reason.LEFT)
+        self.queue.listen(self._forget_evictions, Reason.GATED, Reason.LEFT, Reason.BOUND)
+        self.reporter.follow(self.queue)
 
-    def _moved(self, move: Move) -> None:
-        """Stop the work that was being done for the unit in its old stage."""
-        if move.old is RESERVED and move.new is not BINDING:
-            self.waits.drop(move.entry.head.uid)
-        if move.new is None or move.new is GATED:
-            self.preemptions.forget(move.entry.head.uid)
+    def _end_wait(self, move: Move) -> None:
+        self.waits.drop(move.entry.head.uid)
+
+    def _forget_evictions(self, move: Move) -> None:
+        self.preemptions.forget(move.entry.head.uid)

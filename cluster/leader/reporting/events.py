@@ -75,8 +75,8 @@ class EventRecorder:
     def scheduled(self, pod: Pod, on_finish: OnFinish | None = None) -> None:
         """A pod is bound only once. So all replicas name its event alike, and one write lands."""
         note = f"Successfully assigned {pod.key} to {pod.node_name}"
-        event = _new(pod, pod.scheduler_name, "Normal", "Scheduled", "Binding", note)
-        event.name = _name(pod, blake2b(pod.uid.encode(), digest_size=8).hexdigest())
+        suffix = blake2b(pod.uid.encode(), digest_size=8).hexdigest()
+        event = _new(pod, pod.scheduler_name, "Normal", "Scheduled", "Binding", note, suffix)
         self._enqueue(event, on_finish)
 
     def preempted(self, victim: Pod, preemptor: str, scheduler_name: str, node: str) -> None:
@@ -191,13 +191,11 @@ async def _forever() -> None:
     await asyncio.Event().wait()
 
 
-def _new(pod: Pod, controller: str, type: str, reason: str, action: str, note: str) -> _Event:
-    name = _name(pod, f"{time.time_ns():x}")
+def _new(
+    pod: Pod, controller: str, type: str, reason: str, action: str, note: str, suffix: str = ""
+) -> _Event:
+    name = f"{pod.name[:230].rstrip('.-')}.{suffix or format(time.time_ns(), 'x')}"
     return _Event(pod, controller, type, reason, action, note, micro_timestamp(), name)
-
-
-def _name(pod: Pod, suffix: str) -> str:
-    return f"{pod.name[:230].rstrip('.-')}.{suffix}"
 
 
 def truncate(note: str) -> str:

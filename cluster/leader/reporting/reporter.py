@@ -10,6 +10,7 @@ from cluster.leader.reporting.attempt import Attempt
 from cluster.leader.reporting.conditions import Conditions, Wanted
 from cluster.leader.services import Services
 from cluster.observe.pod_trace import PodTrace
+from cluster.queue.driver import Driver
 from cluster.queue.stages import BINDING, DECIDING, GATED, Reason
 from cluster.queue.units import Entry, Move
 from workers.engine import Decision, Failed, Placed, Unschedulable
@@ -37,23 +38,15 @@ class Reporter:
         self._events = services.events
         self._conditions = conditions
         self._gates_due: dict[str, float] = {}  # when, by UID, soonest first
-        self._handlers: dict[Reason, Callable[[Move], None]] = {
-            Reason.ADDED: self._added,
-            Reason.GATED: self._gated,
-            Reason.TAKEN: self._taken,
-            Reason.DRAWN_IN: self._taken,
-            Reason.PLACED: self._placed,
-            Reason.REJECTED: self._refused,
-            Reason.FAILED: self._refused,
-            Reason.WOKEN: self._woken,
-            Reason.TIMED_OUT: self._woken,
-            Reason.BOUND: self._left,
-            Reason.LEFT: self._left,
-        }
 
-    def moved(self, move: Move) -> None:
-        if handler := self._handlers.get(move.reason):
-            handler(move)
+    def follow(self, queue: Driver) -> None:
+        queue.listen(self._added, Reason.ADDED)
+        queue.listen(self._gated, Reason.GATED)
+        queue.listen(self._taken, Reason.TAKEN, Reason.DRAWN_IN)
+        queue.listen(self._placed, Reason.PLACED)
+        queue.listen(self._refused, Reason.REJECTED, Reason.FAILED)
+        queue.listen(self._woken, Reason.WOKEN, Reason.TIMED_OUT)
+        queue.listen(self._left, Reason.BOUND, Reason.LEFT)
 
     def decided(self, transaction: Sequence[Decision]) -> None:
         """A gang counts once, however many moves it made."""

@@ -3,7 +3,7 @@
 from cluster.queue.batches import Batches
 from cluster.queue.driver import Driver
 from cluster.queue.history import Backoff
-from cluster.queue.stages import Stage
+from cluster.queue.stages import Reason, Stage
 from cluster.queue.store import MemoryStore
 from tests.workers.engine.scene import Scene, record
 from workers.engine import Failed, Unschedulable
@@ -18,7 +18,7 @@ class Rig(Scene):
         self.now, self.store, self.moves = now, store or MemoryStore(), []
         self.engine.set_served("PodGroup", served=True)
         self.queue = Driver(self.engine, backoff, lambda: self.now)
-        self.queue.listeners.append(self.moves.append)
+        self.queue.listen(self.moves.append, *Reason)
         self.batches = Batches(self.queue)
         self.create(*objects)
         self.batches.restore(self.store.reset())
