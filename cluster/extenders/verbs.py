@@ -14,7 +14,7 @@ from cluster.kube.client import ApiError, Object
 from cluster.observe.metrics import Metrics
 from workers.engine import ErrorReply, NodesReply, Question, Refusal, Reply, VictimsReply
 from workers.framework.extenders import Extender
-from workers.framework.points import Victims
+from workers.framework.points import NodeVictims
 from workers.runtime.outage import Outage
 
 _SCORE_SCALE = 10  # extenders score up to 10, and plugins up to 100
@@ -127,8 +127,12 @@ class Extenders:
         return VictimsReply(candidates)
 
     async def _preempt(
-        self, extender: Extender, question: Question, pod: Object, candidates: Mapping[str, Victims]
-    ) -> dict[str, Victims]:
+        self,
+        extender: Extender,
+        question: Question,
+        pod: Object,
+        candidates: Mapping[str, NodeVictims],
+    ) -> dict[str, NodeVictims]:
         described = await asyncio.gather(
             *(self._describe(extender, v) for v in candidates.values())
         )
@@ -139,7 +143,7 @@ class Extenders:
             reply = Fields(await self._post_in_turn(extender, extender.preempt_verb, arguments))
             return dict(_returned_victims(extender, question, reply))
 
-    async def _describe(self, extender: Extender, victims: Victims) -> Object:
+    async def _describe(self, extender: Extender, victims: NodeVictims) -> Object:
         if extender.node_cache_capable:
             pods: list[Object] = [{"UID": victim.uid} for victim in victims.pods]
         else:
@@ -198,7 +202,7 @@ def _returned_nodes(extender: Extender, reply: Fields) -> list[str]:
 
 def _returned_victims(
     extender: Extender, question: Question, reply: Fields
-) -> Iterator[tuple[str, Victims]]:
+) -> Iterator[tuple[str, NodeVictims]]:
     for node, raw in (reply.get("NodeNameToMetaVictims", dict[str, msgspec.Raw]) or {}).items():
         listed, residents = Fields(raw), question.residents.get(node, {})
         uids = dict.fromkeys(victim.get("UID", str) or "" for victim in listed.objects("Pods"))
@@ -209,6 +213,6 @@ def _returned_victims(
             )
         if uids:
             pods = tuple(residents[uid] for uid in uids)
-            yield node, Victims(pods, listed.get("NumPDBViolations", int) or 0)
+            yield node, NodeVictims(pods, listed.get("NumPDBViolations", int) or 0)
         elif not extender.ignorable:
             raise ExtenderError(f'expected at least one victim pod on node "{quoted(node)}"')

@@ -239,6 +239,7 @@ class Cache:
             for name, needed in self._needed.items():
                 if kind in self.reflectors[name].kind.only_with and not needed.is_set():
                     needed.set()
+                    self.engine.set_served(name, served=False)  # until it has been listed
                     if not self._ever_synced:
                         self._unlisted.add(name)
         else:

@@ -108,7 +108,7 @@ class Metrics:
         )
         self.preemptions = counter("scheduler_preemption_attempts", "Searches for victims.")
         self.victims = histogram(
-            "scheduler_preemption_victims", "Victims of one preemption.", _doubling(1, 7)
+            "scheduler_preemption_victims", "NodeVictims of one preemption.", _doubling(1, 7)
         )
         self.cache_sizes = [  # Kubernetes 1.34 renamed it
             gauge(name, "Objects in the cache.", "type")

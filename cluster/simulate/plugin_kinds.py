@@ -26,7 +26,13 @@ def named(inventory: Inventory, api_version: str, written: str) -> Kind | None:
 def records(inventory: Inventory, config: SchedulerConfig) -> Iterator[Record]:
     """What the plugins watch beyond the built-in kinds."""
     kinds = config.kinds
-    also_simulated = ("PriorityClass", "DeviceClass", "ResourceSlice", "ResourceClaim")
+    also_simulated = (
+        "PriorityClass",
+        "ResourceQuota",
+        "DeviceClass",
+        "ResourceSlice",
+        "ResourceClaim",
+    )
     for name in (*inventory.plugin_kinds, *also_simulated):
         for manifest in inventory.all(name) if name in kinds else ():
             yield manifest.record(Record, kinds[name])

@@ -13,6 +13,7 @@ rules:
       - pods
       - namespaces
       - services
+      - resourcequotas
       - replicationcontrollers
       - persistentvolumes
       - persistentvolumeclaims

@@ -107,10 +107,10 @@ def test_a_minimum_that_the_watch_has_not_shown_yet_still_counts(scene, pair):
     assert not on_nodes(scene)
 
 
-def test_a_member_that_succeeded_counts(scene):
-    fleet(scene, 2)
-    gang(scene, "g", 2)
-    scene.until(lambda: len(on_nodes(scene)) == 2, "the gang")
+def test_a_member_that_succeeded_counts_while_another_of_its_run_goes_on(scene):
+    fleet(scene, 3)
+    gang(scene, "g", 3)
+    scene.until(lambda: len(on_nodes(scene)) == 3, "the gang")
     scene.set_status("Pod", "g0", {"phase": "Succeeded"})
     scene.set_status("Pod", "g1", {"phase": "Failed"})
     scene.submit(member("replacement", "g", 4))

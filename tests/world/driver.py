@@ -129,7 +129,7 @@ class Leader:
 
     def holds(self):
         """The node on which room is kept for each pod, by UID."""
-        return dict(self.engine.state.nominations.node_of)
+        return dict(self.engine.state.holds.node_of)
 
     def node_sums(self):
         table = self.engine.state.table

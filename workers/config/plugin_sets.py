@@ -127,13 +127,18 @@ def resolve(plugins: dict[str, PluginSet], path: FieldPath, warn: Warn) -> Profi
     def ours(point: str) -> tuple[str, ...]:
         return tuple(name for name in at[point] if _has_part(name, point))
 
+    # Whoever turns DefaultPreemption off means that nothing be evicted, unless they say otherwise.
+    points = (plugins.get(point, PluginSet()) for point in ("postFilter", _MULTI_POINT))
+    named = {entry.name for written in points for entry in written.enabled}
+    silenced = set() if "DefaultPreemption" in at["postFilter"] else {"CapacityScheduling"} - named
+
     return Profile(
         pre_enqueue=tuple(dict.fromkeys(("SchedulingGates", *ours("preEnqueue")))),
         queue_sort=ours("queueSort"),
         groups=ours("permit"),
         filters=ours("filter"),
         scores={name: at["score"][name] for name in ours("score")},
-        post_filters=ours("postFilter"),
+        post_filters=tuple(name for name in ours("postFilter") if name not in silenced),
         reserve=ours("reserve"),
         pre_bind=ours("preBind"),
     )

@@ -1,21 +1,19 @@
 """One pod's scheduling attempt. It decides, and leaves acting on the decision to its caller."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from msgspec import structs
 
 from workers.engine.batch_state import BatchState
 from workers.engine.classes import PodClass
 from workers.engine.consultation import Consultation
-from workers.engine.decisions import Placed, Unschedulable
+from workers.engine.decisions import Placed, RankedNode
 from workers.engine.diagnosis import Diagnosis
+from workers.engine.failed_attempt import FailedAttempt
 from workers.engine.feasibility import Feasibility
 from workers.engine.filter_runner import FilterRunner, PodRejected
-from workers.engine.post_filter import FailedAttempt, run_post_filters
 from workers.engine.scoring import Scoring
-from workers.engine.stopwatch import SUCCESS, UNSCHEDULABLE
+from workers.engine.stopwatch import UNSCHEDULABLE
 from workers.framework.calls import PluginError
 from workers.framework.cluster_rules import FilterState
 from workers.framework.messages import NO_NODES
@@ -29,16 +27,13 @@ RANKED = 3
 class Terms(NamedTuple):
     """How a pod is to be tried."""
 
-    post_filter: bool = True
     within: Mask | None = None
-    rest: Sequence[Pod] | None = None
-    """See `FailedAttempt`."""
+    nominated: str = ""
+    """A node to take if it passes, with no others scored."""
+    nowhere_else: bool = False
     tentative: bool = False
     """For a member of a group: it holds room even if extenders have yet to be asked."""
     consultation: Consultation | None = None
-
-
-ALONE = Terms()
 
 
 def _narrow(pod: Pod, rows: Rows, terms: Terms) -> Rows:
@@ -70,25 +65,17 @@ class Attempts:
         if self._unaided:
             self._unaided.forget(cls, queries)
 
-    def decide(self, pod: Pod, cls: PodClass, terms: Terms = ALONE) -> Placed | Unschedulable:
+    def decide(self, pod: Pod, cls: PodClass, terms: Terms) -> Placed | FailedAttempt:
+        """The pod's own hold must be lifted."""
         if cls.error:
             raise PluginError(cls.error, overran=cls.overran)
         self._engine.limit.check()
-        nominations = self._engine.nominations
         if not self._engine.table.count:
-            return Unschedulable(pod, NO_NODES, frozenset(), nominated_node="")
-        if pod.uid not in nominations.node_of:
-            return self._decide_and_recheck(pod, cls, "", terms)
-        with nominations.lifted(pod) as node:
-            return self._decide_and_recheck(pod, cls, node, terms)
-
-    def _decide_and_recheck(
-        self, pod: Pod, cls: PodClass, nominated_node: str, terms: Terms
-    ) -> Placed | Unschedulable:
-        """Neither a winner nor a refusal may rest on devices that only a worker has matched."""
-        decision = self._decide(pod, cls, nominated_node, terms)
-        if not cls.device_filters or (isinstance(decision, Unschedulable) and decision.rejection):
+            return FailedAttempt(self._engine, pod, cls, Diagnosis(0, [], NO_NODES))
+        decision = self._decide(pod, cls, terms)
+        if not cls.device_filters or (isinstance(decision, FailedAttempt) and decision.rejection):
             return decision
+        # Neither a winner nor a refusal may rest on devices that only a worker has matched.
         table, every = self._engine.table, self._engine.layout.rows()
         rows = np.array([table.row_of[decision.node]]) if isinstance(decision, Placed) else every
         if not (wrong := self._recheck(cls, rows)):
@@ -96,7 +83,7 @@ class Attempts:
         self.rejected_winners.append(table.infos[wrong[0]].node.name)
         self._recheck(cls, every)
         self.forget(cls, [query for query in cls.filters + cls.scores if not query.step.local])
-        return self._decide(pod, cls, nominated_node, terms)
+        return self._decide(pod, cls, terms)
 
     def _recheck(self, cls: PodClass, rows: Rows) -> list[int]:
         wrong: list[int] = []
@@ -106,21 +93,14 @@ class Attempts:
             wrong += query.step.call(state.recheck, rows)
         return wrong
 
-    def _decide(
-        self, pod: Pod, cls: PodClass, nominated_node: str, terms: Terms
-    ) -> Placed | Unschedulable:
+    def _decide(self, pod: Pod, cls: PodClass, terms: Terms) -> Placed | FailedAttempt:
         table, consultation = self._engine.table, terms.consultation
-        stopwatch = self._engine.stopwatch
+        stopwatch, nominated_node = self._engine.stopwatch, terms.nominated
         try:
             runner = FilterRunner(cls, self.batch)
         except PodRejected as rejected:
             stopwatch.lap("PreFilter", UNSCHEDULABLE)
-            diagnosis = Diagnosis.of_all(self._engine.layout.rows(), rejected.rejection)
-            decision = self._refuse(pod, cls, nominated_node, None, diagnosis, terms)
-            rejection = rejected.rejection
-            return structs.replace(
-                decision, rejection=rejection, reason=rejection.reason, cluster_wide=True
-            )
+            return FailedAttempt.rejected(self._engine, pod, cls, rejected.rejection)
         stopwatch.lap("PreFilter")
 
         row = table.row_of.get(nominated_node)
@@ -132,6 +112,8 @@ class Attempts:
         ):
             stopwatch.lap("Filter")
             return Placed(pod, nominated_node, (), feasible=1)
+        if terms.nowhere_else:
+            return FailedAttempt(self._engine, pod, cls, Diagnosis(table.count, []), runner)
 
         feasibility = self.feasibility(cls)
         rows = feasibility.rows(runner)
@@ -142,12 +124,7 @@ class Attempts:
             query.step.call(state.confirm, rows)
         feasible, rows = rows, _narrow(pod, rows, terms)
         if len(rows):
-            if (scoring := self._scoring.get(cls)) is None:
-                scoring = self._scoring[cls] = Scoring(cls, self.batch)
-            rating = scoring.rate(rows)
-            for extender, scores in consultation.scores(rows) if consultation else ():
-                rating.add(extender.url_prefix, scores, extender.weight)
-            ranking = rating.ranking(pod, RANKED)
+            ranking = self._rank(pod, cls, rows, consultation)
             stopwatch.lap("Score")
             winner = ranking[0].node
             if runner.passes_locally(table.row_of[winner]):
@@ -157,31 +134,23 @@ class Attempts:
             self.rejected_winners.append(winner)
         if self.batch.rests_on_replies:
             # Replies crossed Redis. Neither a refused winner nor an eviction may rest on them.
-            return self.without_replies()._decide(pod, cls, nominated_node, terms)
+            return self.without_replies()._decide(pod, cls, terms)
         diagnosis = feasibility.diagnose(runner, nominated_node)
         if consultation and len(feasible):
             rejections = diagnosis.rejections + consultation.rejections(feasible)
             diagnosis = Diagnosis(table.count, rejections)
-        return self._refuse(pod, cls, nominated_node, runner, diagnosis, terms)
+        failed = FailedAttempt(self._engine, pod, cls, diagnosis, runner)
+        return failed.on_terms(terms.within, consultation)
 
-    def _refuse(
-        self,
-        pod: Pod,
-        cls: PodClass,
-        nominated_node: str,
-        runner: FilterRunner | None,
-        diagnosis: Diagnosis,
-        terms: Terms,
-    ) -> Unschedulable:
-        attempt = FailedAttempt(self._engine, pod, cls, nominated_node, runner, diagnosis)
-        if not terms.post_filter:
-            return attempt.refusal()
-        attempt.rest, attempt.consultation = terms.rest, terms.consultation
-        if terms.within is not None:
-            attempt.resolvable = attempt.resolvable[terms.within.take(attempt.resolvable)]
-        decision = run_post_filters(attempt, cls)
-        self._engine.stopwatch.lap("PostFilter", SUCCESS if decision.victims else UNSCHEDULABLE)
-        return decision
+    def _rank(
+        self, pod: Pod, cls: PodClass, rows: Rows, consultation: Consultation | None
+    ) -> tuple[RankedNode, ...]:
+        if (scoring := self._scoring.get(cls)) is None:
+            scoring = self._scoring[cls] = Scoring(cls, self.batch)
+        rating = scoring.rate(rows)
+        for extender, scores in consultation.scores(rows) if consultation else ():
+            rating.add(extender.url_prefix, scores, extender.weight)
+        return rating.ranking(pod, RANKED)
 
     def without_replies(self) -> "Attempts":
         if self._unaided is None:

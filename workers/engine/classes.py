@@ -4,10 +4,11 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from workers.engine.decisions import PodRejection
+from msgspec import Struct
+
 from workers.engine.pipeline import Pipeline
 from workers.framework.calls import PluginError, Step
-from workers.framework.extension import Rejected
+from workers.framework.extension import UNSCHEDULABLE, Rejected
 from workers.framework.profile import SchedulerConfig
 from workers.framework.queries import Query, RuleStep
 from workers.model import Pod, limits
@@ -17,6 +18,18 @@ from workers.state.overrun import PLUGIN_FAULTS, Unlimited
 
 Tokens = Mapping[Step[Any], Hashable]
 """Plugins' wake tokens at some moment."""
+
+
+class PodRejection(Struct, frozen=True):
+    """A plugin's reason to reject a pod before any node is looked at."""
+
+    plugin: str
+    message: str
+    reason: str = UNSCHEDULABLE
+
+    @classmethod
+    def of(cls, plugin: str, rejected: Rejected) -> "PodRejection":
+        return cls(plugin, str(rejected), rejected.reason)
 
 
 @dataclass(eq=False, slots=True)
@@ -93,7 +106,9 @@ class Classifier:
 
     def tokens(self, pipeline: Pipeline) -> Tokens:
         if pipeline not in self._tokens:
-            steps = [step for step in pipeline.steps() if step not in pipeline.pre_enqueue]
+            steps = [
+                s for s in pipeline.steps() if s not in (*pipeline.pre_enqueue, *pipeline.groups)
+            ]
             with self._limit:
                 self._tokens[pipeline] = {
                     step: step.wake_token(self._cluster) for step in steps if step.may_wake

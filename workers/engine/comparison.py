@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from workers.engine.admission import denial_of
 from workers.engine.batch_state import BatchState
 from workers.engine.feasibility import Feasibility
 from workers.engine.filter_runner import FilterRunner, PodRejected
@@ -43,7 +44,10 @@ class Comparison:
         except PodRejected as rejected:
             self.rule = f"{rejected.rejection.plugin}: {rejected}"
             return
-        with state.nominations.lifted(pod):
+        with state.holds.lifted([pod.uid]):
+            if denial := denial_of(state, [pod]):
+                self.rule = f"{denial.step.name}: {denial.rejected}"
+                return
             if verdict := runner.verdict(state.table.row_of[node]):
                 self.rule = f"{verdict.query.step.name}: {', '.join(verdict.reasons)}"
             self._rows = rows = Feasibility(cls, batch).rows(runner)

@@ -15,7 +15,7 @@ from msgspec import Struct
 from workers.engine.diagnosis import NodeRejection
 from workers.framework.calls import PluginError
 from workers.framework.extenders import Extender, deciding_for
-from workers.framework.points import Victims
+from workers.framework.points import NodeVictims
 from workers.model import Pod
 from workers.state.cluster import Cluster
 from workers.state.table import Ints, Rows
@@ -43,7 +43,7 @@ class NodesReply(Struct, frozen=True):
 class VictimsReply(Struct, frozen=True):
     """From the preempt verb: by node, the candidates that are left."""
 
-    approved: Mapping[str, Victims]
+    approved: Mapping[str, NodeVictims]
 
 
 class ErrorReply(Struct, frozen=True):
@@ -59,7 +59,7 @@ class Question(Struct, frozen=True):
     pod: Pod
     consultation: "Consultation"
     nodes: tuple[str, ...] = ()
-    candidates: Mapping[str, Victims] = {}
+    candidates: Mapping[str, NodeVictims] = {}
     residents: Mapping[str, Mapping[str, Pod]] = {}
     """By UID, the pods on each candidate's node, of which the extender may name any."""
 
@@ -82,8 +82,8 @@ class Consultation:
         self._passed: frozenset[str] = frozenset()
         self._refused: dict[str, Refusal] = {}
         self._scores: Mapping[Extender, Mapping[str, int]] = {}
-        self._proposed: Mapping[str, Victims] = {}
-        self._approved: Mapping[str, Victims] | None = None
+        self._proposed: Mapping[str, NodeVictims] = {}
+        self._approved: Mapping[str, NodeVictims] | None = None
         self._error = ""
         self._outdated = 0
 
@@ -152,7 +152,7 @@ class Consultation:
     def reviews_victims(self) -> bool:
         return any(extender.preempt_verb for extender in self.extenders)
 
-    def review(self, pod: Pod, candidates: Mapping[str, Victims]) -> Mapping[str, Victims]:
+    def review(self, pod: Pod, candidates: Mapping[str, NodeVictims]) -> Mapping[str, NodeVictims]:
         """The candidates as the extenders would have them. None is left while they are asked."""
         # The verb takes one pod and the real cluster, so it cannot judge a group's plan.
         if self._tentative or self.question:
@@ -169,7 +169,9 @@ class Consultation:
         self._ask(Question(pod, self, candidates=candidates, residents=residents))
         return {}
 
-    def _still_holds(self, node: str, approved: Victims, candidates: Mapping[str, Victims]) -> bool:
+    def _still_holds(
+        self, node: str, approved: NodeVictims, candidates: Mapping[str, NodeVictims]
+    ) -> bool:
         """The plugins need what they needed when the extender was asked, and its victims remain."""
         if node not in candidates or _uids(candidates[node]) != _uids(self._proposed[node]):
             return False
@@ -211,5 +213,5 @@ class Consultations:
         self._by_uid.clear()
 
 
-def _uids(victims: Victims) -> set[str]:
+def _uids(victims: NodeVictims) -> set[str]:
     return {pod.uid for pod in victims.pods}

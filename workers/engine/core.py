@@ -6,11 +6,12 @@ from typing import Any, TypeVar
 
 from msgspec import structs
 
+from workers.engine.admission import denial_of
 from workers.engine.attempt import Attempts, Terms
 from workers.engine.batch import Batch, plan
 from workers.engine.batch_state import BatchState
 from workers.engine.consultation import Consultations, Question, Reply
-from workers.engine.decider import Decider, pre_bind
+from workers.engine.decider import pre_bind
 from workers.engine.decisions import (
     Asking,
     Decision,
@@ -18,26 +19,29 @@ from workers.engine.decisions import (
     Failed,
     Gated,
     Placed,
+    Unfinished,
     Unschedulable,
 )
 from workers.engine.explain import Explanation, evaluate, explain, held_back, with_its_group
 from workers.engine.filter_runner import FilterRunner, PodRejected
 from workers.engine.gates import Gate
-from workers.engine.group_trial import Trial
 from workers.engine.placing import Placer
 from workers.engine.repair import guarded
 from workers.engine.replies import Answer
 from workers.engine.state import EngineState
-from workers.engine.unschedulable import UnschedulablePods
+from workers.engine.unit_attempt import Planner
+from workers.engine.waking.parked import ParkedUnits
 from workers.framework.calls import PluginError, Step
 from workers.framework.claim_writes import ClaimWrite, ClaimWriter
+from workers.framework.evictions import Demand
 from workers.framework.extenders import deciding_for
-from workers.framework.groups import GroupProgress, GroupRefusal, PodGroup, Rank
+from workers.framework.groups import GroupProgress, Rank
 from workers.framework.points import Failure, Progress, Write
 from workers.framework.profile import SchedulerConfig
 from workers.framework.units import Unit
 from workers.model import Pod, Record, ServerVersion
 from workers.state.cluster import Cluster
+from workers.state.holds import Hold, Reason
 from workers.state.overrun import Overrun, Unlimited
 from workers.state.table import ABSENT, Change
 
@@ -55,7 +59,8 @@ class Engine:
         self.config = config
         self.state = EngineState(config, limit or Unlimited())
         self._cluster, self._pods = self.state.cluster, self.state.pods
-        self._parked = self._cluster.listener = UnschedulablePods(self.state)
+        self._parked = self._cluster.listener = ParkedUnits(self.state)
+        self._holds, self._planner = self.state.holds, Planner()
         self._consultations = Consultations(
             config.extenders, self._cluster, lambda: self._parked.events
         )
@@ -93,7 +98,9 @@ class Engine:
     def gate(self, pod: Pod) -> str:
         """Why a pending pod is not yet worth trying. Ask again whenever the pod changes."""
         self.state.mend()
-        return self.state.gates.check(pod)
+        if reason := self.state.gate(pod):
+            self._parked.forget(pod.uid)
+        return reason
 
     def forget_gate(self, uid: str) -> None:
         self.state.gates.held.pop(uid, None)
@@ -109,28 +116,28 @@ class Engine:
 
     def rank(self, pod: Pod) -> Rank | None:
         """For a member of a group, the group's place in the queue."""
-        for step in self.state.pipelines[pod.scheduler_name].groups:
-            if isinstance(rank := self._ask(step, step.extension.rank, pod), Rank):
-                return rank
-        return None
+        return self.state.units.rank(pod)
 
     def unit_of(self, pod: Pod) -> Unit:
         """For a pending pod that holds no room and that no gate holds back."""
-        key, rank = pod.uid, self.rank(pod) or Rank(pod.priority, pod.created, pod.name)
-        for step in self.state.pipelines[pod.scheduler_name].groups:
-            group = self._ask(step, step.extension.group_of, pod)
-            if isinstance(group, PodGroup) and (len(group.members) > 1 or group.source):
-                key = group.name
-        return Unit(key, pod.namespace, *rank)
+        return self.state.units.of(pod)
 
     def in_queue_order(self, units: Iterable[tuple[Unit, Collection[Pod]]]) -> Iterator[Unit]:
         """Units, each given with its pods, as activeQ would hand them out. It is lazy."""
         return self.state.queue_order.sort(units)
 
     def regated(self, keep_going: Callable[[], bool] = _always) -> list[Pod]:
-        """The pods whose gate has changed or gone, because other objects have changed."""
-        self.state.mend()
-        return self.state.gates.changed(keep_going)
+        """The pending pods whose gate or unit has changed, because other objects have."""
+        state = self.state
+        self.state.settle()
+        changed = {pod.uid: pod for pod in state.gates.changed(keep_going)}
+        for uid, unit in state.units.doubtful():
+            pod = self._pods.pending.get(uid)
+            if pod is None or pod.terminating or uid in self._pods.reserved:
+                continue
+            if uid not in state.gates.held and (self.gate(pod) or self.unit_of(pod) != unit):
+                changed[uid] = pod
+        return list(changed.values())
 
     # Deciding
 
@@ -139,7 +146,8 @@ class Engine:
         pods = list(pods)
         for pod in pods:
             self._pods.apply_if_new(pod)
-        self.state.mend()
+        self.state.settle()
+        self._adopt_nominations()
         return plan(self.state, pods, keep_going)
 
     def transactions(
@@ -152,7 +160,7 @@ class Engine:
         consultations = self._consultations if ask_extenders and self.config.extenders else None
         for answer in answers:
             self.state.evaluator.learn(answer)
-        placer = Placer(self.state, self._parked, batch, consultations)
+        placer = Placer(self.state, self._planner, self._parked, batch, consultations)
         return guarded(self.state, placer.transactions(), self._give_up)
 
     def _give_up(self, failure: Failed) -> None:
@@ -161,7 +169,7 @@ class Engine:
 
     def place(
         self, batch: Batch, answers: Iterable[Answer] = ()
-    ) -> Iterator[Placed | Unschedulable | Failed | Gated]:
+    ) -> Iterator[Placed | Unschedulable | Failed | Gated | Unfinished]:
         for decisions in self.transactions(batch, answers):
             for decision in decisions:
                 assert not isinstance(decision, Asking)
@@ -206,15 +214,35 @@ class Engine:
         self._pods.release(uid)
 
     def keep_room(self, uid: str, node: str) -> None:
-        """Hold the node for a pending pod as a nomination would, without its status saying so."""
-        self._pods.nominate(uid, node)
+        """Hold the node for a pending pod without its status saying so. With "", stop that."""
+        if not node:
+            self._holds.end(uid)
+        elif pod := self._pods.pending.get(uid):
+            self._holds.begin(Hold({uid: node}, Reason.BINDING, self._cluster.priority_of(pod)))
 
     def resume_evictions(self, nodes: Mapping[str, str], victims: Collection[str]) -> None:
         """Adopt an earlier leader's plan: its members' nodes by UID, and its victims' UIDs."""
-        for uid, node in nodes.items():
-            self._pods.nominate(uid, node)
-            if uid in self._pods.pending:
-                self._pods.nominations.victims[uid] = frozenset(victims)
+        self.state.settle()
+        pending, placements = self._pods.pending, self._cluster.pods.by_uid
+        if not (
+            nodes := {uid: node for uid, node in nodes.items() if self.state.awaits_a_node(uid)}
+        ):
+            return
+        pods = [pending[uid] for uid in nodes]
+        ranked = [structs.replace(pod, priority=self._cluster.priority_of(pod)) for pod in pods]
+        with self._holds.lifted(nodes):
+            priority = self.state.hold_priority(Demand.of(ranked))
+        leaving = {uid: placements[uid].node for uid in victims if uid in placements}
+        self._holds.begin(Hold(dict(nodes), Reason.NOMINATION, priority, leaving))
+
+    def _adopt_nominations(self) -> None:
+        """Those that only the pods' status tells of become their units' holds."""
+        by_unit: dict[str, dict[str, str]] = {}
+        for uid in filter(self.state.awaits_a_node, sorted(self._holds.inherited)):
+            unit = self.unit_of(self._pods.pending[uid])
+            by_unit.setdefault(unit.key, {})[uid] = self._holds.node_of[uid]
+        for nodes in by_unit.values():
+            self.resume_evictions(nodes, ())
 
     def group_progress(self, plugin: str, name: str) -> GroupProgress | None:
         for pipeline in self.state.pipelines.values():
@@ -226,6 +254,7 @@ class Engine:
 
     def status_writes(self) -> list[Write]:
         """What plugins want written to objects' status."""
+        self.state.settle()
         pipelines = self.state.pipelines.values()
         steps = {step.name: step for each in pipelines for step in each.status_writers}
         writes: list[Write] = []
@@ -252,14 +281,16 @@ class Engine:
             return None
 
     def clear_nomination(self, uid: str) -> None:
-        self._pods.nominate(uid, "")
+        """End the hold that the pod has a part in."""
+        self._holds.end(uid)
 
     def preemption_failed(self, uid: str) -> None:
         """Its victims no longer count as leaving. Retrying the pod is up to the caller."""
-        self._pods.nominations.victims.pop(uid, None)
+        self._holds.spare_victims(uid)
 
     def woken(self, keep_going: Callable[[], bool] = _always) -> list[Pod]:
         """Unpark and return pods that the changes so far could help."""
+        self.state.settle()
         return self._parked.woken(keep_going)
 
     @property
@@ -272,7 +303,8 @@ class Engine:
 
     def reset(self) -> None:
         """Forget all that this leader decided and the API server does not show."""
-        self._parked = self._cluster.listener = UnschedulablePods(self.state)
+        self._parked = self._cluster.listener = ParkedUnits(self.state)
+        self._planner = Planner()
         self._pods.forget_decisions()
         self._consultations.clear()
 
@@ -291,7 +323,10 @@ class Engine:
                 with self.state.limit:
                     runner = FilterRunner(cls, BatchState(self.state))
                     verdict = runner.verdict(placement.row, nominees=False)
-                    return ", ".join(verdict.reasons) if verdict else cls.error or None
+                    if verdict or cls.error:
+                        return ", ".join(verdict.reasons) if verdict else cls.error
+                    denial = denial_of(self.state, [placement.pod])
+                    return str(denial.rejected) if denial else None
             except (PodRejected, PluginError, Overrun) as error:
                 return str(error)
 
@@ -305,18 +340,19 @@ class Engine:
         with self._lifted(pod):
             cls = self.state.classifier().class_of(pod)
             with self.state.limit:
-                Attempts(BatchState(self.state)).decide(pod, cls, Terms(post_filter=False))
+                Attempts(BatchState(self.state)).decide(pod, cls, Terms())
 
     def explain(self, pod: Pod) -> Explanation:
         state = self.state
-        with self._lifted(pod):
+        with self._lifted(pod), state.transaction():
             found = explain(state, pod)
         if pod.node_name:
             return found
         if gate := state.gates.reason(pod):
             found = held_back(found, gate)
-        elif state.awaits_a_node(pod.uid) and (refusal := self._group_refusal(pod)):
-            found = with_its_group(found, refusal)
+        elif state.awaits_a_node(pod.uid):
+            with state.transaction():
+                found = with_its_group(state, pod, found)
         details: list[str] = []
         for step in state.pipelines[pod.scheduler_name].steps():
             with suppress(PluginError), state.limit:
@@ -329,15 +365,9 @@ class Engine:
         unique = tuple(dict.fromkeys(map(str, details)))
         return structs.replace(found, details=unique)
 
-    def _group_refusal(self, pod: Pod) -> GroupRefusal | Failed | None:
-        batch = plan(self.state, [pod], _always)
-        if not batch.groups:
-            return None
-        with self.state.transaction(), self._cluster.quietly():
-            return Trial(self.state, Decider(self.state), batch, 0, only_asking=True).run()
-
     @contextmanager
     def _lifted(self, pod: Pod) -> Iterator[None]:
+        self.state.settle()
         placement = self._cluster.pods.by_uid.get(pod.uid)
         with self._cluster.quietly():
             if placement:

@@ -8,7 +8,8 @@ from workers.engine.attempt import Attempts, Terms
 from workers.engine.batch_state import BatchState
 from workers.engine.classes import PodClass
 from workers.engine.consultation import Consultation, Consultations, Question
-from workers.engine.decisions import Asking, Failed, Placed, Unschedulable
+from workers.engine.decisions import Failed, Placed
+from workers.engine.failed_attempt import FailedAttempt
 from workers.engine.state import EngineState
 from workers.framework.calls import CheckedState, PluginError
 from workers.framework.cluster_rules import FilterState
@@ -53,7 +54,7 @@ class Decider:
 
     def decide(
         self, pod: Pod, cls: PodClass, terms: Terms
-    ) -> Placed | Unschedulable | Failed | Asking:
+    ) -> Placed | FailedAttempt | Failed | Question:
         self._state.stopwatch.start(pod)
         try:
             with self._state.limit:
@@ -82,7 +83,7 @@ class Decider:
 
     def _consult(
         self, pod: Pod, cls: PodClass, terms: Terms, consultation: Consultation | None
-    ) -> Placed | Unschedulable | Asking:
+    ) -> Placed | FailedAttempt | Question:
         if consultation is None:
             return self.attempts.decide(pod, cls, terms)
         consultation.begin_try(tentative=terms.tentative)
@@ -90,7 +91,7 @@ class Decider:
         if terms.tentative:
             self.questions[pod.uid] = consultation.question
         elif consultation.question:
-            return Asking(pod, consultation.question)
+            return consultation.question
         return decision
 
     def _hold(self, decision: Placed, cls: PodClass) -> Placed:

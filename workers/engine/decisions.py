@@ -1,29 +1,14 @@
 """What the engine says about a pod."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
+from workers.engine.consultation import Question
 from workers.framework.claim_writes import ClaimWrite
-from workers.framework.extension import UNSCHEDULABLE, Rejected
+from workers.framework.extension import UNSCHEDULABLE
 from workers.framework.points import Write
 from workers.model import Pod
-
-if TYPE_CHECKING:
-    from workers.engine.consultation import Question
-
-
-class PodRejection(Struct, frozen=True):
-    """A plugin's reason to reject a pod before any node is looked at."""
-
-    plugin: str
-    message: str
-    reason: str = UNSCHEDULABLE
-
-    @classmethod
-    def of(cls, plugin: str, rejected: Rejected) -> "PodRejection":
-        return cls(plugin, str(rejected), rejected.reason)
 
 
 class GroupTerms(Struct, frozen=True):
@@ -58,7 +43,7 @@ class Placed(Struct, frozen=True):
 
 
 class Unschedulable(Struct, frozen=True):
-    """No node fits. The pod is parked until a change could help it."""
+    """Its unit cannot start, and is parked until a change could help it."""
 
     pod: Pod
     message: str
@@ -68,13 +53,8 @@ class Unschedulable(Struct, frozen=True):
     """None keeps the pod's nomination, and "" clears it."""
     victims: tuple[Pod, ...] = ()
     displaced: tuple[Pod, ...] = ()
-    """Pods of lower priority that lose their nomination to the same node."""
+    """Pods of lower priority that lose their nominations to it."""
     preemption_tried: bool = False
-    unfinished: bool = False
-    """A PostFilter ran out of time, so the pod is woken at once."""
-    rejection: PodRejection | None = None
-    cluster_wide: bool = False
-    """A cluster-wide filter had a say, so a change in one place may open a node elsewhere."""
     reason: str = UNSCHEDULABLE
     """For the pod's PodScheduled condition."""
     retry_after: float = 0
@@ -94,7 +74,7 @@ class Failed(Struct, frozen=True):
 
 
 class Gated(Struct, frozen=True):
-    """A PreEnqueue plugin holds the pod back again. `Engine.ungated` will return it."""
+    """A PreEnqueue plugin holds the pod back again. `Engine.regated` will return it."""
 
     pod: Pod
     message: str
@@ -104,7 +84,7 @@ class Asking(Struct, frozen=True):
     """Extenders must be asked first. Give `Engine.reply` their reply, and place the pod again."""
 
     pod: Pod
-    question: "Question"
+    question: Question
     """All the members of a group wait for the same one."""
 
 
@@ -114,7 +94,7 @@ class Unfinished(Struct, frozen=True):
     pod: Pod
 
 
-Decision = Placed | Unschedulable | Failed | Gated | Asking
+Decision = Placed | Unschedulable | Failed | Gated | Asking | Unfinished
 
 
 class Evaluation(Struct, frozen=True):

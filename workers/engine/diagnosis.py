@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from workers.engine.decisions import PodRejection
+from workers.engine.classes import PodRejection
 from workers.engine.filter_runner import Verdict
 from workers.framework.messages import unavailable
 from workers.state.table import Rows

@@ -6,21 +6,24 @@ from contextlib import contextmanager
 import numpy as np
 from msgspec import Struct, structs
 
-from workers.engine.attempt import Attempts
+from workers.engine.admission import denial_of
+from workers.engine.attempt import Attempts, Terms
+from workers.engine.batch import plan
 from workers.engine.batch_state import BatchState
-from workers.engine.classes import PodClass
+from workers.engine.classes import PodClass, PodRejection
+from workers.engine.consultation import Question
+from workers.engine.decider import Decider
 from workers.engine.decisions import (
     Evaluation,
-    Failed,
     Placed,
-    PodRejection,
     RankedNode,
-    Unschedulable,
 )
 from workers.engine.feasibility import Feasibility
 from workers.engine.filter_runner import FilterRunner, PodRejected, Verdict
 from workers.engine.scoring import Scoring
 from workers.engine.state import EngineState
+from workers.engine.trial import Pause
+from workers.engine.unit_attempt import Planner, UnitAttempt
 from workers.framework.api import (
     IMPOSSIBLE,
     PINNED_ELSEWHERE,
@@ -30,8 +33,8 @@ from workers.framework.api import (
     Obstacle,
     distance_of,
 )
-from workers.framework.calls import PluginError
-from workers.framework.groups import GroupRefusal
+from workers.framework.calls import PluginError, Step
+from workers.framework.groups import Group, GroupRefusal, PodGroup
 from workers.framework.messages import NO_NODES
 from workers.framework.queries import Query
 from workers.model import Pod
@@ -42,6 +45,7 @@ _NAMED_NODES = 20
 _NAMED_VICTIMS = 10
 _SHORTLIST = 12
 _NEAREST = 5
+_CUT_SHORT = "The search for a plan takes longer than an explanation may."
 _OBSTACLES_NAMED = 8
 
 
@@ -97,9 +101,12 @@ def evaluate(state: EngineState, pod: Pod) -> Evaluation:
     cls, batch, infos = state.classifier().class_of(pod), BatchState(state), state.table.infos
     if cls.error:
         raise PluginError(cls.error)
-    with state.nominations.lifted(pod) as nominated_node:
+    with state.holds.lifted([pod.uid]) as nominated:
+        nominated_node = nominated.get(pod.uid, "")
         try:
             runner = FilterRunner(cls, batch)
+            if denial := denial_of(state, [pod]):
+                raise PodRejected(denial.rejection)
         except PodRejected as rejected:
             names = (infos[row].node.name for row in state.layout.rows())
             return Evaluation(dict.fromkeys(names, (str(rejected),)), {})
@@ -120,21 +127,52 @@ def evaluate(state: EngineState, pod: Pod) -> Evaluation:
 
 
 def explain(state: EngineState, pod: Pod) -> Explanation:
+    """For the pod alone, whatever its group would do."""
     cls, attempts = state.classifier().class_of(pod), Attempts(BatchState(state))
     try:
-        with state.limit:
-            decision = attempts.decide(pod, cls)
-            if isinstance(decision, Unschedulable) and decision.rejection:
-                return _rejected(state, decision, decision.rejection)
-            if not state.table.count:
-                return Explanation(
-                    pod=pod.key, nodes=0, message=NO_NODES, smallest_change="add a node"
-                )
-            with state.nominations.lifted(pod) as nominated_node:
-                survey = _Survey(attempts.feasibility(cls), FilterRunner(cls, attempts.batch))
-                return _account(survey, decision, cls, nominated_node)
+        if not state.table.count and not cls.error:
+            return Explanation(pod=pod.key, nodes=0, message=NO_NODES, smallest_change="add a node")
+        with state.limit, state.holds.lifted([pod.uid]) as nominated:
+            terms = Terms(nominated=nominated.get(pod.uid, ""))
+            decision = denial_of(state, [pod]) or attempts.decide(pod, cls, terms)
+        if isinstance(decision, Placed):
+            return _fits(state, decision, _survey(state, pod, cls).rules())
+        attempt = _only_asking(state, None, PodGroup(pod.key, [pod], 1), [cls])
+        refusal = _outcome(attempt)
+        assert refusal is not None
+        outlook = _outlook(refusal, attempt, terms.nominated)
+        if rejection := attempt.findings.rejection:
+            return _rejected(state, pod, refusal, rejection, outlook)
+        with state.limit, state.holds.lifted([pod.uid]):
+            return _account(_survey(state, pod, cls), pod, refusal, outlook)
     except (PluginError, Overrun) as error:
         return Explanation(pod=pod.key, nodes=state.table.count, message=str(error), error=True)
+
+
+def _survey(state: EngineState, pod: Pod, cls: PodClass) -> "_Survey":
+    with state.limit, state.holds.lifted([pod.uid]):
+        batch = BatchState(state)
+        return _Survey(Feasibility(cls, batch), FilterRunner(cls, batch))
+
+
+def _only_asking(
+    state: EngineState, step: Step[Group] | None, group: PodGroup, classes: list[PodClass]
+) -> UnitAttempt:
+    planner = Planner()
+    findings = planner.findings_for(group, 0)
+    attempt = UnitAttempt(state, Decider(state), planner, findings, step, group, classes)
+    attempt.only_asking = True
+    return attempt
+
+
+def _outcome(attempt: UnitAttempt) -> GroupRefusal | None:
+    try:
+        outcome = attempt.run()
+    except Pause:
+        said = attempt.first_refusal or attempt.findings.no_fit
+        return GroupRefusal(f"{said.message} {_CUT_SHORT}" if said else _CUT_SHORT)
+    assert not isinstance(outcome, Question)
+    return outcome
 
 
 def held_back(alone: Explanation, gate: str) -> Explanation:
@@ -142,11 +180,18 @@ def held_back(alone: Explanation, gate: str) -> Explanation:
     return structs.replace(alone, gate=gate, message=message)
 
 
-def with_its_group(alone: Explanation, refusal: GroupRefusal | Failed) -> Explanation:
+def with_its_group(state: EngineState, pod: Pod, alone: Explanation) -> Explanation:
     """What would help one pod says little about its group, so the group's outlook replaces it."""
+    batch = plan(state, [pod], lambda: True)
+    if (planned := batch.groups.get(0)) is None:
+        return alone
+    try:
+        refusal = _outcome(_only_asking(state, planned.step, planned.group, batch.class_of))
+    except (PluginError, Overrun) as error:
+        return structs.replace(alone, message=str(error), feasible=0, ranking=(), error=True)
+    if refusal is None:
+        return alone
     refused = structs.replace(alone, message=refusal.message, feasible=0, ranking=())
-    if isinstance(refusal, Failed):
-        return structs.replace(refused, error=True)
     outlook: PreemptionOutlook | None
     if victims := tuple(victim.key for victim in refusal.victims):
         more = len(victims) - _NAMED_VICTIMS
@@ -162,30 +207,38 @@ def with_its_group(alone: Explanation, refusal: GroupRefusal | Failed) -> Explan
     )
 
 
-def _rejected(state: EngineState, decision: Unschedulable, rejection: PodRejection) -> Explanation:
+def _rejected(
+    state: EngineState,
+    pod: Pod,
+    refusal: GroupRefusal,
+    rejection: PodRejection,
+    outlook: PreemptionOutlook,
+) -> Explanation:
+    no_help = PreemptionOutlook(False, "evicting pods would not change that")
+    return Explanation(
+        pod=pod.key,
+        nodes=state.table.count,
+        message=refusal.message,
+        rules=(_failed_rule(state, rejection.plugin, rejection.message, state.table.live()),),
+        smallest_change=f"no node can help until this is resolved: {rejection.message}",
+        preemption=outlook if outlook.helps else no_help,
+    )
+
+
+def _fits(state: EngineState, decision: Placed, rules: tuple[FailedRule, ...]) -> Explanation:
     return Explanation(
         pod=decision.pod.key,
         nodes=state.table.count,
-        message=decision.message,
-        rules=(_failed_rule(state, rejection.plugin, rejection.message, state.table.live()),),
-        smallest_change=f"no node can help until this is resolved: {rejection.message}",
-        preemption=PreemptionOutlook(False, "evicting pods would not change that"),
+        message=f"fits now, and would go to {decision.node}",
+        feasible=decision.feasible,
+        ranking=decision.ranking,
+        rules=rules,
     )
 
 
 def _account(
-    survey: "_Survey", decision: Placed | Unschedulable, cls: PodClass, nominated_node: str
+    survey: "_Survey", pod: Pod, refusal: GroupRefusal, outlook: PreemptionOutlook
 ) -> Explanation:
-    state, key = survey.state, decision.pod.key
-    if isinstance(decision, Placed):
-        return Explanation(
-            pod=key,
-            nodes=state.table.count,
-            message=f"fits now, and would go to {decision.node}",
-            feasible=decision.feasible,
-            ranking=decision.ranking,
-            rules=survey.rules(),
-        )
     ranked = survey.nearest()
     node, obstacles = ranked[0]
     possible = [
@@ -201,14 +254,14 @@ def _account(
         if distance_of(obstacles) < PINNED_ELSEWHERE and _is_only_candidate(ranked):
             change = f"let it go to other nodes: it is tied to {node}, which {worst.detail}"
     return Explanation(
-        pod=key,
-        nodes=state.table.count,
-        message=decision.message,
+        pod=pod.key,
+        nodes=survey.state.table.count,
+        message=refusal.message,
         rules=survey.rules(),
         nearest=tuple(possible[:_NEAREST]),
         smallest_change=change,
         notes=notes,
-        preemption=_outlook(decision, cls, nominated_node),
+        preemption=outlook,
     )
 
 
@@ -228,21 +281,23 @@ def _near_miss(node: str, obstacles: list[Obstacle]) -> NearMiss:
     )
 
 
-def _outlook(decision: Unschedulable, cls: PodClass, nominated_node: str) -> PreemptionOutlook:
-    if node := decision.nominated_node:
-        victims = tuple(victim.key for victim in decision.victims)
+def _outlook(refusal: GroupRefusal, attempt: UnitAttempt, nominated: str) -> PreemptionOutlook:
+    demand = attempt.demand
+    if node := next(iter((refusal.nominations or {}).values()), ""):
+        victims = tuple(victim.key for victim in refusal.victims)
         detail = f"evicting {', '.join(victims)} would make room on {node}"
         return PreemptionOutlook(True, detail, node, victims)
-    if not decision.preemption_tried:
-        return PreemptionOutlook(False, "preemption is off in this profile")
-    if not cls.may_preempt:
-        return PreemptionOutlook(False, "the pod's preemptionPolicy is Never")
-    if decision.unfinished:
+    if refusal.message.endswith(_CUT_SHORT):
         return PreemptionOutlook(False, "the search for victims was cut short")
-    if node is None and nominated_node:
-        detail = f"the pod is waiting for its victims to leave {nominated_node}"
-        return PreemptionOutlook(True, detail, nominated_node)
-    return PreemptionOutlook(False, f"evicting pods of priority below {cls.priority} opens no node")
+    if not attempt.findings.preemption_tried:
+        return PreemptionOutlook(False, "preemption is off in this profile")
+    if not demand.may_preempt:
+        return PreemptionOutlook(False, "the pod's preemptionPolicy is Never")
+    if refusal.nominations is None and nominated:
+        detail = f"the pod is waiting for its victims to leave {nominated}"
+        return PreemptionOutlook(True, detail, nominated)
+    detail = f"evicting pods of priority below {demand.priority} opens no node"
+    return PreemptionOutlook(False, detail)
 
 
 def _failed_rule(state: EngineState, plugin: str, reason: str, failing: Mask) -> FailedRule:
@@ -317,7 +372,7 @@ class _Survey:
     def _obstacles(self, row: int) -> list[Obstacle]:
         if row in self._held:
             node = self.state.table.infos[row].node.name
-            ahead = self.state.nominations.ahead_of(self._runner.cls.priority, node)
+            ahead = self.state.holds.ahead_of(self._runner.cls.priority, node)
             names = ", ".join(sorted(pod.key for pod in ahead))
             return [Obstacle(f"holds its room for {names}", f"outrank or delete {names}")]
         failed = [verdict for verdict, mask in self._failing.items() if mask[row]]

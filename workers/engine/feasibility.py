@@ -72,8 +72,8 @@ class Feasibility:
     def rows(self, runner: FilterRunner) -> Rows:
         """The same object as last time, if the set cannot have changed."""
         self._catch_up()
-        nominations = self.batch.engine.nominations
-        if not (runner.checks or nominations.node_of or self._on_demand):
+        holds = self.batch.engine.holds
+        if not (runner.checks or holds.node_of or self._on_demand):
             if self._rows is None:
                 self._rows = _true_rows(self._fits)
             return self._rows
@@ -84,7 +84,7 @@ class Feasibility:
         for query in self._on_demand:
             rows = mask.nonzero()[0]
             mask[rows] = self.batch.values(query, rows) == 0
-        if nominations.node_of:
+        if holds.node_of:
             for _, rows in self.held_for_nominees(runner, mask):
                 mask[rows] = False
         return self._rows_of(mask)
@@ -97,9 +97,9 @@ class Feasibility:
 
     def held_for_nominees(self, runner: FilterRunner, among: Mask) -> list[tuple[Verdict, Rows]]:
         """The rows that have nominees to count and fail once they are counted."""
-        nominations = self.batch.engine.nominations
-        rows = (among & nominations.rows_ahead_of(self.cls.priority)).nonzero()[0]
-        left, failures = runner.screen(rows, evicted=False)
+        holds = self.batch.engine.holds
+        rows = (among & holds.rows_ahead_of(self.cls.priority)).nonzero()[0]
+        left, failures = runner.screen(rows, None)
         if len(rows) >= WORTH_A_TABLE and runner.is_all_screened():
             left = left[runner.rows_with_reactions().take(left)]
         known = {} if runner.checks else self._held
@@ -124,7 +124,7 @@ class Feasibility:
     def _rejections(self, runner: FilterRunner, nominated_node: str) -> Iterator[NodeRejection]:
         left = self.batch.live.copy()
         yield from self._unnamed(left, nominated_node)
-        if self.batch.engine.nominations.node_of:
+        if self.batch.engine.holds.node_of:
             for verdict, rows in self.held_for_nominees(runner, left):
                 left[rows] = False
                 yield NodeRejection.of(verdict, rows)

@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from workers.engine.batch_state import BatchState
-from workers.engine.classes import PodClass
-from workers.engine.decisions import PodRejection
+from workers.engine.classes import PodClass, PodRejection
 from workers.engine.what_if import WORTH_A_TABLE
 from workers.framework.cluster_rules import Checks, ClusterFilter, FilterState
 from workers.framework.extension import Rejected
@@ -72,14 +71,14 @@ class FilterRunner:
         info = self.engine.table.infos[row]
         return not any(query.on_node(info) for query in self.cls.filters if query.step.local)
 
-    def screen(self, rows: Rows, *, evicted: bool) -> tuple[Rows, list[tuple[Verdict, Rows]]]:
+    def screen(self, rows: Rows, below: int | None) -> tuple[Rows, list[tuple[Verdict, Rows]]]:
         """Split off, all at once, rows that fail a leading node-local filter in a what-if table.
 
-        The rows that are left may still fail.
+        Pods of a priority `below` count as gone. The rows that are left may still fail.
         """
         if len(rows) < WORTH_A_TABLE:
             return rows, []
-        table = self.engine.what_if.table(rows, self.cls.priority, evicted=evicted)
+        table = self.engine.what_if.table(rows, self.cls.priority, below)
         failures = []
         for query in takewhile(lambda query: query.step.local, self.cls.filters):
             if query.step.dynamic:
@@ -99,10 +98,10 @@ class FilterRunner:
     def rows_with_reactions(self) -> Mask:
         """The rows with a nominee that one of the cluster-wide filters reacts to."""
         rows = np.zeros(len(self._batch.live), np.bool_)
-        for query in self.states if self.engine.nominations.node_of else ():
+        for query in self.states if self.engine.holds.node_of else ():
             step = query.step
             assert isinstance(step.rule, ClusterFilter)
-            rows |= step.call(self.engine.nominations.rows_with, step, step.rule.reacts_to)
+            rows |= step.call(self.engine.holds.rows_with, step, step.rule.reacts_to)
         return rows
 
     def has_cluster_wide_say(self) -> bool:
@@ -112,11 +111,21 @@ class FilterRunner:
         with self.dry_run(row, nominees=nominees) as dry_run:
             return dry_run.verdict()
 
+    def could_pass(self, node: str, *, alone: bool) -> bool:
+        """Whether the node passes, or might once pods leave. Fellows may bring the rest."""
+        row = self.engine.table.row_of.get(node)
+        if row is None or not self._batch.live[row]:
+            return False
+        verdict = self.verdict(row)
+        if verdict is None or not (alone or verdict.query.step.local):
+            return True
+        return verdict.query.resolvable(verdict.code)
+
     @contextmanager
     def dry_run(self, row: int, *, nominees: bool = True) -> Iterator["DryRun"]:
         self.engine.limit.check()
         info = self.engine.table.infos[row]
-        ahead = self.engine.nominations.ahead_of(self.cls.priority, info.node.name)
+        ahead = self.engine.holds.ahead_of(self.cls.priority, info.node.name)
         dry_run = DryRun(self, info.copy(), ahead if nominees else ())
         try:
             yield dry_run

@@ -5,16 +5,18 @@ from typing import Any
 
 from msgspec import json
 
+from workers.framework.api import Rule
 from workers.framework.calls import PluginError, Step
 from workers.framework.claim_writes import ClaimWriter
+from workers.framework.evictions import EvictionPolicy, VictimRule
 from workers.framework.groups import Group
+from workers.framework.limits import Limit
 from workers.framework.points import (
     PostFilter,
     PreBind,
     PreEnqueue,
     Reserve,
     StatusWriter,
-    VictimRule,
 )
 from workers.framework.profile import Profile
 from workers.framework.queries import RuleStep
@@ -32,7 +34,10 @@ class Pipeline:
         self.groups: list[Step[Group]] = []
         self.filters: list[RuleStep] = []
         self.weights: dict[RuleStep, int] = {}
-        self.post_filters: list[Step[PostFilter]] = []
+        self.limits: list[Step[Limit]] = []
+        self.policies: list[Step[EvictionPolicy]] = []
+        self.remedies: list[Step[PostFilter] | None] = []
+        """The PostFilters in order. None stands for the planner, where the last policy is."""
         self.reserve: list[Step[Reserve]] = []
         self.pre_bind: list[Step[PreBind]] = []
         self.victim_rules: list[Step[VictimRule]] = []
@@ -43,12 +48,14 @@ class Pipeline:
             self.pre_enqueue = [self._step(name, "pre_enqueue") for name in profile.pre_enqueue]
             self.queue_sort = [self._step(name, "queue_sort") for name in profile.queue_sort]
             self.groups = [self._step(name, "group") for name in profile.groups]
-            self.filters = [self._step(name, "filter") for name in profile.filters]
+            for step in (self._step(name, "filter") for name in profile.filters):
+                (self.filters if isinstance(step, RuleStep) else self.limits).append(step)
             for name, weight in profile.scores.items():
                 self.weights[self._step(name, "score")] = weight
                 if registry()[name].other_score:
                     self.weights[self._step(name, "other_score")] = weight
-            self.post_filters = [self._step(name, "post_filter") for name in profile.post_filters]
+            for name in profile.post_filters:
+                self._add_remedy(self._step(name, "post_filter"))
             self.reserve = [self._step(name, "reserve") for name in profile.reserve]
             self.pre_bind = [self._step(name, "pre_bind") for name in profile.pre_bind]
             self.victim_rules = self._wherever_enabled("victims")
@@ -63,6 +70,19 @@ class Pipeline:
         """Those of `pre_enqueue` that ever warn."""
         self._total_weights: dict[int, int] = {}
         self.has_external = any(step.external for step in (*self.filters, *self.weights))
+        post_filters = list(filter(None, self.remedies))
+        self.own_post_filters = [step for step in post_filters if not step.external]
+        self.outside_post_filters = [step for step in post_filters if step.external]
+        self.remedy_steps: list[Step[Any]] = [*post_filters, *self.policies, *self.victim_rules]
+        """All that have a say in what could be done for a unit that does not fit."""
+        self.has_outside_remedies = any(s.external for s in (*self.limits, *self.remedy_steps))
+
+    def _add_remedy(self, step: Step[Any]) -> None:
+        if isinstance(step.extension, EvictionPolicy):
+            self.policies.append(step)
+            self.remedies = [*filter(None, self.remedies), None]
+        else:
+            self.remedies.append(step)
 
     @property
     def allocates_claims(self) -> bool:
@@ -76,7 +96,8 @@ class Pipeline:
 
     def steps(self) -> list[Step[Any]]:
         """Those that can refuse a pod or hold it back."""
-        return [*self.pre_enqueue, *self.groups, *self.filters, *self.weights, *self.post_filters]
+        rules: list[Step[Any]] = [*self.filters, *self.limits, *self.weights]
+        return [*self.pre_enqueue, *self.groups, *rules, *self.remedy_steps]
 
     def _wherever_enabled(self, point: str) -> list[Any]:
         names = sorted(self.profile.plugins)
@@ -93,6 +114,7 @@ class Pipeline:
         args = self.profile.args_of(name)
         key = (name, point, json.encode(args))
         if key not in self._made:
-            kind = RuleStep if point in ("filter", "score", "other_score") else Step
+            part = getattr(registry()[name], point)
+            kind = RuleStep if part and issubclass(part, Rule) else Step
             self._made[key] = kind(name, point, args)
         return self._made[key]

@@ -1,13 +1,15 @@
-"""Places a batch: turns each decision into held room, a parked pod or a failure."""
+"""Places a batch: turns each unit's attempt into held room, a parked unit or a failure."""
 
-from collections.abc import Iterable, Iterator
+import logging
+from collections.abc import Iterator, Mapping, Sequence
 
 from msgspec import structs
 
-from workers.engine.attempt import ALONE
+from workers.engine.admission import Denial, denial_of
+from workers.engine.attempt import Terms
 from workers.engine.batch import Batch, PlannedGroup
 from workers.engine.classes import PodClass
-from workers.engine.consultation import Consultations
+from workers.engine.consultation import Consultations, Question
 from workers.engine.decider import Decider
 from workers.engine.decisions import (
     Asking,
@@ -16,14 +18,25 @@ from workers.engine.decisions import (
     Gated,
     GroupTerms,
     Placed,
+    Unfinished,
     Unschedulable,
 )
-from workers.engine.group_trial import Trial
 from workers.engine.state import EngineState
-from workers.engine.unschedulable import UnschedulablePods
-from workers.framework.groups import GroupRefusal
+from workers.engine.trial import Pause
+from workers.engine.unit_attempt import Planner, UnitAttempt
+from workers.engine.waking.parked import ParkedUnits, Reasons
+from workers.framework.calls import PluginError
+from workers.framework.evictions import Demand
+from workers.framework.groups import GroupRefusal, PodGroup
+from workers.framework.limits import OverLimit, Shortfall
+from workers.framework.messages import same_cause
 from workers.model import Pod
+from workers.state.holds import Hold, Reason
+from workers.state.overrun import Overrun
 from workers.state.table import Change
+
+_log = logging.getLogger("berth")
+_ALONE = Terms()
 
 
 class Placer:
@@ -32,11 +45,12 @@ class Placer:
     def __init__(
         self,
         state: EngineState,
-        parked: UnschedulablePods,
+        planner: Planner,
+        parked: ParkedUnits,
         batch: Batch,
         consultations: Consultations | None,
     ) -> None:
-        self._state, self._parked, self._batch = state, parked, batch
+        self._state, self._planner, self._parked, self._batch = state, planner, parked, batch
         self._cluster = state.cluster
         self._consultations = consultations
         self._decider = Decider(state, consultations, use_replies=True)
@@ -52,7 +66,11 @@ class Placer:
         turn = 0
         while turn < len(batch.pods):
             pod, cls = batch.pods[turn], batch.class_of[turn]
-            decisions = self._place_group(turn) if turn in batch.groups else [self._place(pod, cls)]
+            if planned := batch.groups.get(turn):
+                classes = batch.class_of[turn : turn + len(planned.group.members)]
+                decisions = self._place_group(planned, classes)
+            else:
+                decisions = self._place_lone(pod, cls)
             if turn == last_turn[cls]:
                 done = [query for query in cls.filters + cls.scores if last_user[query] is cls]
                 self._decider.attempts.forget(cls, done)
@@ -68,119 +86,209 @@ class Placer:
         """A reply serves for one attempt. The next one asks again."""
         for decision in decisions:
             uid = decision.pod.uid
-            if isinstance(decision, Asking):
-                self._parked.unpark(uid)
-            elif (consultation := consultations.end(uid)) and consultation.objected:
+            if isinstance(decision, Asking | Unfinished):
+                continue
+            if (consultation := consultations.end(uid)) and consultation.objected:
                 self._parked.wake_on_any_event(uid, since=consultation.events)
 
-    def _place(self, pod: Pod, cls: PodClass) -> Decision:
+    def _place_lone(self, pod: Pod, cls: PodClass) -> list[Decision]:
+        state = self._state
         if placement := self._cluster.pods.by_uid.get(pod.uid):
-            return Failed(pod, f"the pod already holds room on {placement.node}")
-        if not self._state.is_ours(pod):
-            return self._fail(Failed(pod, f"no profile is named {pod.scheduler_name!r}"))
-        if reason := self._state.gates.check(pod):
-            self._parked.unpark(pod.uid)
-            return Gated(pod, reason)
-        decision = self._decider.decide(pod, cls, ALONE)
-        if isinstance(decision, Unschedulable):
-            self._nominate(decision, decision.nominated_node, decision.victims)
-            self._parked.park(decision, cls)
-        return self._fail(decision) if isinstance(decision, Failed) else decision
+            return [Failed(pod, f"the pod already holds room on {placement.node}")]
+        self._parked.forget(pod.uid)
+        if not state.is_ours(pod):
+            return self._fail([pod], f"no profile is named {pod.scheduler_name!r}")
+        if reason := state.gate(pod):
+            return [Gated(pod, reason)]
+        first = None
+        try:
+            # Nearly every pod fits at once, and then a trial would be all cost and no use.
+            if pod.uid not in state.holds.of and not denial_of(state, [pod]):
+                first = self._decider.decide(pod, cls, _ALONE)
+        except PluginError as error:
+            return self._fail([pod], str(error), overran=error.overran)
+        if isinstance(first, Placed):
+            return [first]
+        if isinstance(first, Failed):
+            return self._fail([pod], first.message, overran=first.overran)
+        if isinstance(first, Question):
+            return [Asking(pod, first)]
+        attempt = self._attempt(None, PodGroup(pod.key, [pod], 1), [cls])
+        if first:
+            attempt.note_refusal(pod, first, None)
+        return self._run(attempt, None)
 
-    def _fail(self, failure: Failed) -> Failed:
-        self._parked.unpark(failure.pod.uid)
-        self._state.pods.nominate(failure.pod.uid, "")
-        return failure
-
-    def _nominate(self, decision: Unschedulable, node: str | None, victims: Iterable[Pod]) -> None:
-        pods = self._state.pods
-        if node is not None:
-            pods.nominate(decision.pod.uid, node)
-        if node and victims:
-            pods.nominations.evict(decision.pod, victims)
-        for rival in decision.displaced:
-            pods.nominate(rival.uid, "")
-            self._parked.wake(rival.uid)
-
-    # A group
-
-    def _place_group(self, turn: int) -> list[Decision]:
-        planned = self._batch.groups[turn]
-        group, members = planned.group, planned.group.members
+    def _place_group(self, planned: PlannedGroup, classes: list[PodClass]) -> list[Decision]:
+        group = planned.group
+        for pod in group.members:
+            self._parked.forget(pod.uid)
         if planned.error:
-            return [self._fail(Failed(pod, planned.error)) for pod in members]
-        with self._cluster.quietly():
-            trial = Trial(self._state, self._decider, self._batch, turn, only_asking=False)
-            outcome = trial.run()
-        if isinstance(outcome, Failed):
-            return [self._fail(structs.replace(outcome, pod=pod)) for pod in members]
-        if trial.question:
-            return [Asking(pod, trial.question) for pod in members]
-        terms = GroupTerms(planned.step.name, group.name, group.timeout, group.roll_back)
-        decisions: list[Decision] = []
-        victims = tuple(outcome.victims) if outcome else ()
-        # Then nothing that helps only the others can help the group.
-        blocked = (
-            outcome is not None
-            and not outcome.nominations
-            and len(members) - len(trial.fit_nowhere) < group.minimum <= len(members)
+            return self._fail(group.members, planned.error)
+        return self._run(self._attempt(planned, group, classes), planned)
+
+    def _attempt(
+        self, planned: PlannedGroup | None, group: PodGroup, classes: list[PodClass]
+    ) -> UnitAttempt:
+        findings = self._planner.findings_for(group, self._parked.events)
+        step = planned.step if planned else None
+        return UnitAttempt(
+            self._state, self._decider, self._planner, findings, step, group, classes
         )
-        for pod, cls in zip(members, self._batch.class_of[turn:], strict=False):
-            decision: Decision | None = trial.decisions.get(pod.uid) or trial.refusals.get(pod.uid)
-            if isinstance(decision, Placed):
-                decision = structs.replace(decision, group=terms)
-                self._announce(decision, trial.nominated_node(pod))
-            elif isinstance(decision, Failed) and not (outcome and outcome.nominations):
-                self._fail(decision)
+
+    def _run(self, attempt: UnitAttempt, planned: PlannedGroup | None) -> list[Decision]:
+        pods, stopwatch = attempt.group.members, self._state.stopwatch
+        try:
+            outcome = attempt.run()
+            if isinstance(outcome, Question):
+                return [Asking(pod, outcome) for pod in pods]
+            if outcome is None:
+                return self._keep(attempt, planned)
+            return self._refuse(attempt, planned, outcome)
+        except Pause:
+            self._planner.pause(attempt.findings)
+            return [Unfinished(pod) for pod in pods]
+        except PluginError as error:
+            self._state.suspect(error)
+            return self._fail(pods, str(error), overran=error.overran)
+        except Overrun as error:
+            return self._fail(pods, f"deciding for {attempt.group.name}: {error}", overran=True)
+        except Exception as error:
+            _log.exception("Scheduling %s failed.", attempt.group.name)
+            self._state.suspect(error)
+            return self._fail(pods, f"internal error: {error!r}"[:500])
+        finally:
+            stopwatch.stop()
+
+    def _fail(self, pods: Sequence[Pod], message: str, *, overran: bool = False) -> list[Decision]:
+        for pod in pods:
+            self._parked.unpark(pod.uid)
+            self._state.holds.end(pod.uid)
+        return [Failed(pod, message, overran) for pod in pods]
+
+    def _keep(self, attempt: UnitAttempt, planned: PlannedGroup | None) -> list[Decision]:
+        """A member that the group stands without gets an attempt of its own next."""
+        terms = _terms_of(planned)
+        decisions: list[Decision] = []
+        for pod in attempt.group.members:
+            if placed := attempt.decisions.get(pod.uid):
+                self._cluster.announce_move(self._cluster.pods.by_uid[pod.uid], Change.ADD)
+                decisions.append(structs.replace(placed, group=terms))
             else:
-                decision = self._refusal(pod, planned, trial, outcome, terms)
-                self._nominate(decision, _node_for(pod, outcome), victims)
-                self._parked.park(decision, cls, planned.step)
-                if blocked and pod.uid not in trial.fit_nowhere:
-                    self._parked.leave_to_its_group(pod.uid)
-            decisions.append(decision)
+                decisions.append(Unfinished(pod))
         return decisions
 
-    def _announce(self, placed: Placed, nominated_node: str) -> None:
-        self._parked.unpark(placed.pod.uid)
-        self._cluster.announce_move(self._cluster.pods.by_uid[placed.pod.uid], Change.ADD)
-        if nominated_node not in ("", placed.node):
-            self._cluster.listener.room_freed(nominated_node)
+    def _refuse(
+        self, attempt: UnitAttempt, planned: PlannedGroup | None, refusal: GroupRefusal
+    ) -> list[Decision]:
+        findings, pods, terms = attempt.findings, attempt.group.members, _terms_of(planned)
+        displaced = self._hold(attempt, refusal)
+        self._park(attempt, planned, refusal)
+        alone = attempt.first_refusal
+        plugins = alone.plugins if alone else frozenset([terms.plugin] if terms else ())
+        message, shown = str(refusal.message), pods[0].scheduled_condition
+        if planned and shown and same_cause(shown.message, message):
+            message = shown.message
+        victims = tuple(refusal.victims)
+        decisions: list[Decision] = []
+        for pod in pods:
+            if isinstance(own := attempt.refusals.get(pod.uid), Failed) and not refusal.nominations:
+                decisions.append(own)
+                continue
+            node = None if refusal.nominations is None else refusal.nominations.get(pod.uid, "")
+            first = pod is pods[0]
+            decisions.append(
+                Unschedulable(
+                    pod,
+                    message,
+                    plugins,
+                    nominated_node="" if refusal.unannounced else node,
+                    victims=victims if node else (),
+                    displaced=displaced if first else (),
+                    preemption_tried=findings.preemption_tried and first,
+                    reason=refusal.reason,
+                    retry_after=refusal.retry_after,
+                    claim_writes=tuple(findings.claim_writes) if first else (),
+                    group=terms,
+                )
+            )
+        return decisions
 
-    def _refusal(
-        self,
-        pod: Pod,
-        planned: PlannedGroup,
-        trial: Trial,
-        refusal: GroupRefusal | None,
-        terms: GroupTerms,
-    ) -> Unschedulable:
-        plugins = frozenset([planned.step.name])
-        if refusal is None:
-            # The group stands without this pod, which gets an attempt of its own next.
-            own = trial.refusals.get(pod.uid)
-            if not isinstance(own, Unschedulable):
-                own = Unschedulable(pod, f"{terms.name} was placed without this pod.", plugins)
-            return structs.replace(own, unfinished=bool(trial.decisions), group=terms)
-        node = _node_for(pod, refusal)
-        rivals = self._state.nominations.on(node) if node and refusal.victims else ()
-        return Unschedulable(
-            pod,
-            str(refusal.message),
-            plugins,
-            nominated_node="" if refusal.unannounced else node,
-            victims=tuple(refusal.victims) if node else (),
-            displaced=tuple(rival for rival in rivals if rival.priority < pod.priority),
-            preemption_tried=bool(refusal.victims) and pod is planned.group.members[0],
-            rejection=trial.rejection,
-            cluster_wide=True,
-            reason=refusal.reason,
-            retry_after=refusal.retry_after,
-            group=terms,
-        )
+    def _hold(self, attempt: UnitAttempt, refusal: GroupRefusal) -> tuple[Pod, ...]:
+        """Make the unit's hold what the refusal says. Returns the pods that lose theirs to it."""
+        holds, nodes = self._state.holds, refusal.nominations
+        if nodes is None:
+            return ()
+        nodes = {uid: node for uid, node in nodes.items() if node and uid in attempt.class_of}
+        for uid in attempt.class_of.keys() - nodes.keys():
+            holds.end(uid)
+        if not nodes:
+            return ()
+        priority, placements = attempt.demand.priority, self._cluster.pods.by_uid
+        displaced: tuple[Pod, ...] = ()
+        if not refusal.unannounced:
+            displaced = self._displace(nodes, priority)
+            pods = [pod for pod in attempt.group.members if pod.uid in nodes]
+            with holds.lifted(nodes):
+                priority = self._state.hold_priority(Demand.of(pods))
+        victims = {pod.uid: placements[pod.uid].node for pod in refusal.victims}
+        reason = Reason.STARVATION if refusal.unannounced else Reason.NOMINATION
+        holds.begin(Hold(nodes, reason, priority, victims))
+        return displaced
+
+    def _displace(self, nodes: Mapping[str, str], priority: int) -> tuple[Pod, ...]:
+        holds, pending = self._state.holds, self._state.pods.pending
+        rivals = {
+            uid: pending[uid]
+            for node in dict.fromkeys(nodes.values())
+            for rival in holds.on(node)
+            if rival.priority < priority and rival.uid not in nodes
+            for uid in holds.of[rival.uid].nodes
+        }
+        for uid in rivals:
+            holds.end(uid)
+        return tuple(rivals.values())
+
+    def _park(
+        self, attempt: UnitAttempt, planned: PlannedGroup | None, refusal: GroupRefusal
+    ) -> None:
+        findings, pods = attempt.findings, attempt.group.members
+        reasons = Reasons(attempt.demand, planned.step if planned else None)
+        holds_room = any(pod.uid in self._state.holds.of for pod in pods)
+        doubt = findings.was_paused or any(s.met_a_limit for s in findings.searches.values())
+        denial = findings.denial
+        if attempt.members.has_a_choice:  # whatever is open to any choice is open to the leanest
+            leanest, at_least = attempt.members.leanest, attempt.group.at_least
+            reasons.demand = reasons.demand._replace(total=Demand.of(leanest, at_least).total)
+            with self._state.holds.lifted(attempt.class_of):
+                denial = denial and denial_of(self._state, leanest, (), at_least)
+            doubt = findings.was_paused or (doubt and not denial)
+        if denial:
+            reasons.limit, reasons.shortfalls = denial.step, self._unmet(denial, held=holds_room)
+            reasons.by_nodes = denial.may_be_relieved(attempt.evictable.below)
+        elif not planned:
+            reasons.first = attempt.first_refusal
+        elif not holds_room and findings.no_fit and (shortfall := attempt.shortfall()):
+            reasons.shortfalls, reasons.by_nodes = [shortfall], False
+        # Then nothing that helps only the others can help the group.
+        if not holds_room and len(pods) - len(findings.fit_nowhere) < attempt.group.minimum:
+            reasons.waits_for = findings.fit_nowhere
+        self._parked.park(pods, attempt.class_of, reasons)
+        if (
+            doubt
+        ):  # a pause may have hidden a change, and no gauge speaks for all choices of members
+            self._parked.wake_on_any_event(pods[0].uid, since=findings.began_at)
+
+    def _unmet(self, denial: Denial, *, held: bool) -> list[Shortfall]:
+        """The gauges already count what a unit holds, so then they need only be out of debt."""
+        if not isinstance(denial.rejected, OverLimit):
+            return []
+        until = (Shortfall(gauge, 0 if held else needed) for gauge, needed in denial.rejected.until)
+        read = denial.step.call
+        return [each for each in until if read(each.gauge.read, self._cluster) < each.needed]
 
 
-def _node_for(pod: Pod, refusal: GroupRefusal | None) -> str | None:
-    if refusal is None or refusal.nominations is None:
+def _terms_of(planned: PlannedGroup | None) -> GroupTerms | None:
+    if planned is None:
         return None
-    return refusal.nominations.get(pod.uid, "")
+    group = planned.group
+    return GroupTerms(planned.step.name, group.name, group.timeout, group.roll_back)

@@ -10,8 +10,10 @@ from workers.engine.leader_evaluator import LeaderEvaluator
 from workers.engine.queue_order import QueueOrder
 from workers.engine.stopwatch import Stopwatch
 from workers.engine.ties import Ties
+from workers.engine.units import Units
 from workers.engine.what_if import WhatIfTables
 from workers.framework.calls import PluginError, bug_behind
+from workers.framework.evictions import Demand
 from workers.framework.profile import SchedulerConfig
 from workers.model import Pod
 from workers.state.cluster import Cluster
@@ -29,11 +31,12 @@ class EngineState:
         self.cluster = cluster = Cluster(config.indexes, limit, config.profiles)
         self.table, self.layout = cluster.table, cluster.layout
         self.pods = PodTracker(cluster, self.is_ours, self.unreserve)
-        self.nominations = self.pods.nominations
+        self.holds = self.pods.holds
         self.gates = Gates(self.pipelines, cluster, limit)
+        self.units = Units(self.pipelines, cluster, limit)
         self.queue_order = QueueOrder(self.pipelines, cluster, limit)
         self.evaluator = LeaderEvaluator(self.table, self.layout)
-        self.what_if = WhatIfTables(cluster, self.nominations)
+        self.what_if = WhatIfTables(cluster, self.holds)
         self.ties = Ties(config, self.table, self.layout)
         self.damage = ""
         """Why the state cannot be trusted until it has been rebuilt."""
@@ -45,6 +48,21 @@ class EngineState:
 
     def is_ours(self, pod: Pod) -> bool:
         return pod.scheduler_name in self.pipelines
+
+    def gate(self, pod: Pod) -> str:
+        """Why a pending pod is held back. Its unit then keeps no room."""
+        if (reason := self.gates.check(pod)) and pod.uid not in self.holds.inherited:
+            self.holds.end(pod.uid)
+        return reason
+
+    def hold_priority(self, demand: Demand) -> int:
+        """The highest priority that must leave a nomination's room alone. Lift the hold first."""
+        priority = demand.priority
+        for step in self.pipelines[demand.pods[0].scheduler_name].policies:
+            with contextlib.suppress(PluginError), self.limit:  # logged, and its own is safe
+                said = step.call(step.extension.keeps_room_from, demand, self.cluster)
+                priority = max(priority, step.returning(int, said))
+        return priority
 
     def awaits_a_node(self, uid: str) -> bool:
         """Whether the pod is ours to place, and nothing holds it back."""
@@ -93,6 +111,11 @@ class EngineState:
                 self.rebuild()
             self.reserving.clear()
 
+    def settle(self) -> None:
+        """After a run of changes, and before anything is decided or woken."""
+        self.mend()
+        self.cluster.settle()
+
     def mend(self) -> None:
         """Rebuild if that is due. Not during a transaction."""
         if self.damage or self.cluster.indexes.due:
@@ -110,8 +133,9 @@ class EngineState:
         while self.reserving:
             uid, pod = self.reserving.popitem()
             self.unreserve(pod)
-            pods.nominate(uid, "")
+            self.holds.end(uid)
         self.evaluator = LeaderEvaluator(self.table, self.layout)
-        self.what_if = WhatIfTables(cluster, self.nominations)
+        self.what_if = WhatIfTables(cluster, self.holds)
+        cluster.settle()
         self.gates.look_again()
         self.damage = ""

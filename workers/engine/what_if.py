@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from cachetools import LRUCache
 
-from workers.framework.points import ANY_PRIORITY
+from workers.framework.evictions import ANY_PRIORITY
 from workers.state.cluster import Cluster
-from workers.state.nominations import Nominations
+from workers.state.holds import Holds
 from workers.state.table import Change, NodeInfo, NodeTable, Rows
 
 WORTH_A_TABLE = 32
@@ -22,26 +22,26 @@ class _WhatIf:
 
 
 class WhatIfTables:
-    def __init__(self, cluster: Cluster, nominations: Nominations) -> None:
-        self._cluster, self._nominations = cluster, nominations
+    def __init__(self, cluster: Cluster, holds: Holds) -> None:
+        self._cluster, self._holds = cluster, holds
         self._tables: LRUCache[tuple[int | None, int], _WhatIf] = LRUCache(12)
 
     def without_lower(self, row: int, priority: int) -> NodeInfo:
         info = self._cluster.table.infos[row].copy()
         for placement in self._cluster.pods.on(row):
-            if placement.pod.priority < priority:
+            if placement.priority < priority:
                 info.add(placement.pod, Change.REMOVE)
         return info
 
-    def table(self, rows: Rows, priority: int, *, evicted: bool) -> NodeTable:
-        """With the nominees that rank no lower, and if `evicted` without the pods that do.
+    def table(self, rows: Rows, priority: int, below: int | None) -> NodeTable:
+        """With the nominees that rank no lower, and without the pods of a priority `below`.
 
         It is right for these rows. The others may be out of date.
         """
         real = self._cluster.table
         # Priorities with no pod's between them see the same table, however many they are.
-        victims_below = _next_up(priority, self._cluster.pods.priorities) if evicted else None
-        nominees_from = _next_up(priority, self._nominations.priorities)
+        victims_below = None if below is None else _next_up(below, self._cluster.pods.priorities)
+        nominees_from = _next_up(priority, self._holds.priorities)
         key = (victims_below, nominees_from)
         if key not in self._tables:
             everything = set(range(len(real.infos)))
@@ -57,7 +57,7 @@ class WhatIfTables:
                 info = real.infos[row].copy()
             else:
                 info = self.without_lower(row, victims_below)
-            for nominee in self._nominations.ahead_of(nominees_from, info.node.name):
+            for nominee in self._holds.ahead_of(nominees_from, info.node.name):
                 info.add(nominee)
             table.replace(info)
             what_if.stale.remove(row)

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from workers.framework.extension import Extension
 from workers.model import Pod
+from workers.model.requests import Resources
 from workers.state.cluster import Cluster
 from workers.state.table import Ints, NodeInfo, NodeTable, Rows
 
@@ -104,6 +105,10 @@ class Filter(BaseFilter[Input]):
         """`reject_node` for each of these rows."""
         infos = table.infos
         return np.array([self.reject_node(input, infos[row]) for row in rows.tolist()])
+
+    def takes(self, input: Input) -> Resources:
+        """What each such pod uses up of a node's allocatable, if this filter enforces that."""
+        return ()
 
     def only_nodes(self, input: Input) -> frozenset[str] | None:
         """The only nodes that can pass, if the input names them."""

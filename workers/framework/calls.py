@@ -112,6 +112,12 @@ class Step(Generic[E]):
         except PluginError:  # logged, and doubt wakes
             return cluster.version_of(None)
 
+    def wake_token_of(self, pod: Pod, cluster: Cluster) -> Hashable:
+        try:
+            return self.call(self.extension.wake_token_of, pod, cluster)
+        except PluginError:
+            return cluster.version_of(None)
+
     def blame(self, error: BaseException, node: str = "") -> PluginError:
         """Each place that raises gets its traceback logged once, however many pods meet it."""
         if isinstance(error, PluginError):  # another plugin's, met in a dry run
@@ -173,6 +179,13 @@ class CheckedState(FilterState, ScoreState):
 
     def recheck(self, rows: Rows) -> list[int]:
         return self._step.call(lambda: list(map(int, self.state.recheck(rows))))
+
+    def copies(self, rows: Rows) -> Ints | None:
+        def read() -> Ints | None:
+            counts = self.state.copies(rows)
+            return None if counts is None else integers(counts, len(rows), scores=False)
+
+        return self._step.call(read)
 
     def obstacles(self, row: int) -> Iterable[Obstacle]:
         return self._step.call(lambda: list(self.state.obstacles(row)))

@@ -45,6 +45,10 @@ class FilterState(State):
         """Of a `DeviceFilter`: redo what workers matched on these rows, and list the wrong ones."""
         return ()
 
+    def copies(self, rows: Rows) -> Ints | None:
+        """About how many such pods each of these rows, which pass, would take. It ranks domains."""
+        return None
+
     def obstacles(self, row: int) -> Iterable[Obstacle]:
         return ()
 

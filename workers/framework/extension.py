@@ -50,6 +50,10 @@ class Extension:
         """Changes whenever the pods that it holds back are worth another look."""
         return cluster.version_of(self.woken_by)
 
+    def wake_token_of(self, pod: Pod, cluster: Cluster) -> Hashable:
+        """A finer hint, for this pod's unit alone. It is read only when `wake_token` moves."""
+        return self.wake_token(cluster)
+
     def explain_pod(self, pod: Pod, cluster: Cluster) -> Iterable[str]:
         """Sentences of background on a pending pod, for `berth explain`."""
         return ()

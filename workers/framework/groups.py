@@ -1,7 +1,7 @@
 """The Group extension point: pods that are placed in one transaction, or not at all."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from msgspec import structs
@@ -9,16 +9,28 @@ from msgspec import structs
 from workers.framework.extension import UNSCHEDULABLE, Extension
 from workers.model import Pod, Record
 from workers.state.cluster import Cluster
+from workers.state.pod_index import Placement
 from workers.state.table import Mask, Rows
 
 MAX_GROUP_SIZE = 2000
+
+
+class PodSet(NamedTuple):
+    """Members that belong in one topology domain, such as a rack."""
+
+    uids: Collection[str]
+    levels: Sequence[tuple[str, ...]]
+    """The node labels that tell its domains apart, the narrowest last. Then each wider level's."""
+    required: bool
+    anchors: Sequence[int] = ()
+    """The rows of the set's pods that are placed already. They fix the domain."""
 
 
 class PodGroup(NamedTuple):
     name: str
     """Unique among the plugin's groups, and shown to people."""
     members: Sequence[Pod]
-    """Pending pods, in the order in which to try them."""
+    """Pending pods, those that are most wanted first."""
     minimum: int
     """Unless this many of them fit, none is placed."""
     priority: int | None = None
@@ -29,6 +41,12 @@ class PodGroup(NamedTuple):
     """Binds are not atomic. For this long, leaders see to it that the rest follow the first."""
     roll_back: bool = False
     """Whether to delete the bound members if the group is still short after that."""
+    parts: Sequence[tuple[Collection[str], int]] = ()
+    """Minimums within the minimum: of these UIDs, that many. No pod is in two."""
+    sets: Sequence[PodSet] = ()
+    at_least: Mapping[str, int] = {}
+    """Resources that limits must leave it, even if its members ask for less."""
+    may_preempt: bool = True
 
 
 class Rank(NamedTuple):
@@ -46,6 +64,12 @@ class GroupProgress(NamedTuple):
     """How many more members must be bound."""
     bound: Sequence[Pod]
     pending: Sequence[Pod]
+
+
+class Plan(NamedTuple):
+    nodes: Mapping[str, str]
+    """By members' UIDs."""
+    victims: Sequence[Pod]
 
 
 class GroupTrial(Protocol):
@@ -66,6 +90,15 @@ class GroupTrial(Protocol):
 
     @property
     def running_out_of_time(self) -> bool: ...
+
+    def fit(self) -> "GroupRefusal | None":
+        """Berth's own search: place the minimum on free room, then all other members that fit."""
+
+    def may_evict(self, placement: Placement) -> bool:
+        """Whether some policy lets the group evict that pod."""
+
+    def plan_without(self, leaves: Callable[[Placement], bool]) -> "Plan | None":
+        """Where the minimum would fit if such pods left, counting on as few as it can."""
 
     def nominated_node(self, pod: Pod) -> str: ...
 
@@ -109,22 +142,27 @@ class Group(Extension, ABC):
     def group_of(self, pod: Pod, cluster: Cluster) -> PodGroup | None:
         """The pods, this one among them, to place in one transaction."""
 
+    def name_of(self, pod: Pod, cluster: Cluster) -> str | None:
+        """The name that `group_of` would give, or "" if the pod would be its only member.
+
+        It is asked for every pending pod, so it pays to make it quicker than `group_of`.
+        """
+        group = self.group_of(pod, cluster)
+        return group and group.name
+
     def place(self, group: PodGroup, trial: GroupTrial) -> GroupRefusal | None:
-        """None keeps the trial's placements. A refusal undoes them without trace."""
-        fitting = sum(trial.place(member) for member in group.members)
-        if fitting >= group.minimum:
-            return None
-        needs = f"{group.name} needs {group.minimum} pods placed together"
-        if len(group.members) < group.minimum:
-            return GroupRefusal(f"{needs}, and only {len(group.members)} are pending.")
-        return GroupRefusal(f"{needs}, and only {fitting} would fit. {trial.why_not()}")
+        """None keeps the trial's placements. A refusal undoes them without trace.
+
+        Evictions are planned only for a group that `trial.fit` has refused.
+        """
+        return trial.fit()
+
+    def keep_room(self, group: PodGroup, trial: GroupTrial, refusal: GroupRefusal) -> GroupRefusal:
+        """The last word on a group that is short of room and cannot evict."""
+        return refusal
 
     def rank(self, pod: Pod, cluster: Cluster) -> Rank | None:
         return None
-
-    def wake_token_of(self, pod: Pod, cluster: Cluster) -> Hashable:
-        """A finer hint than `wake_token`, for this pod's group alone."""
-        return self.wake_token(cluster)
 
     def progress(self, name: str, cluster: Cluster) -> GroupProgress | None:
         """For a group with a `timeout`. None if there is no such group any more."""

@@ -6,14 +6,15 @@ from typing import Any
 from workers.framework.api import BaseFilter, Filter, Rule, Score
 from workers.framework.args import Args
 from workers.framework.cluster_rules import ClusterFilter, ClusterScore
+from workers.framework.evictions import EvictionPolicy, VictimRule
 from workers.framework.groups import Group
+from workers.framework.limits import Limit
 from workers.framework.points import (
     PostFilter,
     PreBind,
     PreEnqueue,
     Reserve,
     StatusWriter,
-    VictimRule,
 )
 from workers.framework.queue_sort import QueueSort
 from workers.model import KINDS, Kind
@@ -23,10 +24,10 @@ POINTS: dict[str, tuple[type, ...]] = {
     "pre_enqueue": (PreEnqueue,),
     "queue_sort": (QueueSort,),
     "group": (Group,),
-    "filter": (Filter, ClusterFilter),
+    "filter": (Filter, ClusterFilter, Limit),
     "score": (Score, ClusterScore),
     "other_score": (ClusterScore,),
-    "post_filter": (PostFilter,),
+    "post_filter": (PostFilter, EvictionPolicy),
     "reserve": (Reserve,),
     "pre_bind": (PreBind,),
     "victims": (VictimRule,),
@@ -40,7 +41,7 @@ class Plugin:
     """What an entry point of the group `berth.plugins` refers to."""
 
     name: str
-    filter: type[BaseFilter[Any]] | None = None
+    filter: type[BaseFilter[Any] | Limit] | None = None
     score: type[Rule[Any]] | None = None
     args: type[Args] = Args
     _: KW_ONLY
@@ -49,7 +50,7 @@ class Plugin:
     group: type[Group] | None = None
     other_score: type[ClusterScore[Any]] | None = None
     """Stands in for `score`, with its weight. At most one of them may have an input for a pod."""
-    post_filter: type[PostFilter] | None = None
+    post_filter: type[PostFilter | EvictionPolicy] | None = None
     reserve: type[Reserve] | None = None
     pre_bind: type[PreBind] | None = None
     victims: type[VictimRule] | None = None

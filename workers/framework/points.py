@@ -13,13 +13,11 @@ from msgspec import Struct
 
 from workers.framework.claim_writes import ClaimWrite
 from workers.framework.cluster_rules import FilterState
+from workers.framework.evictions import ANY_PRIORITY
 from workers.framework.extension import Extension
 from workers.model import Pod, Record
 from workers.state.cluster import Cluster
 from workers.state.table import Mask, Rows
-
-ANY_PRIORITY = 2**31
-"""Above the priority of every pod."""
 
 
 class Held(NamedTuple):
@@ -131,33 +129,6 @@ class DryRun(Protocol):
         """None if the incoming pod would fit now."""
 
 
-class VictimRule(Extension):
-    """Has a say in every PostFilter's choice of victims."""
-
-    def is_active(self, cluster: Cluster) -> bool:
-        return True
-
-    def concerns(self, victim: Pod, cluster: Cluster) -> bool:
-        """Whether `priority_of`, `is_spare` and `entailed` have anything to say about the pod."""
-        return False
-
-    def priority_of(self, victim: Pod, cluster: Cluster) -> int | None:
-        """The priority that a preemptor must be above, if it is not the victim's own."""
-        return None
-
-    def protects(self, victim: Pod, preemptor: Pod, cluster: Cluster) -> bool:
-        """Whether priority alone must not make this pod a victim of that one."""
-        return False
-
-    def is_spare(self, victim: Pod, cluster: Cluster) -> bool:
-        """Such a pod goes before the others of its priority."""
-        return False
-
-    def entailed(self, victims: Sequence[Pod], cluster: Cluster) -> Iterable[Pod]:
-        """The pods, on any node, that must go if these do."""
-        return ()
-
-
 class VictimRules(Protocol):
     """All the profile's rules at once, for one preemptor."""
 
@@ -172,8 +143,8 @@ class VictimRules(Protocol):
         """False if no rule has anything to say about any pod."""
 
 
-class Victims(NamedTuple):
-    """Those on one node."""
+class NodeVictims(NamedTuple):
+    """Those on one node, as an extender sees them."""
 
     pods: tuple[Pod, ...]
     budget_violations: int
@@ -188,7 +159,9 @@ class FailedAttempt(Protocol):
     """The nodes on which removing pods might help."""
     rest: Sequence[Pod] | None
     """For a member of a group, the members that must fit after it. None for any other pod."""
-    victim_rules: "VictimRules"
+
+    @property
+    def victim_rules(self) -> "VictimRules": ...
 
     @property
     def awaits_victims(self) -> bool:
@@ -201,7 +174,7 @@ class FailedAttempt(Protocol):
     def needs_review(self) -> bool:
         """An extender has a say in the pod's victims, so candidates must go through `review`."""
 
-    def review(self, candidates: Mapping[str, Victims]) -> Mapping[str, Victims]:
+    def review(self, candidates: Mapping[str, NodeVictims]) -> Mapping[str, NodeVictims]:
         """By node, the candidates that are left, perhaps with other victims."""
 
     def rejected_by(self, plugin: str) -> Rows:
@@ -233,6 +206,8 @@ class PostFilterResult(NamedTuple):
 
 
 class PostFilter(Extension, ABC):
+    """For a remedy of the plugin's own. To say who may be evicted, write an `EvictionPolicy`."""
+
     @abstractmethod
     def post_filter(self, attempt: FailedAttempt) -> PostFilterResult:
         """Changes nothing. The first plugin that names a node is the last to be asked."""

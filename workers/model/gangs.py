@@ -4,6 +4,7 @@ A CRD may have been installed with a looser schema than its makers', so every fi
 here. A faulty object is still read: its `problem` is what its pods are told.
 """
 
+import math
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
@@ -73,6 +74,20 @@ class Topology(Record, frozen=True, kw_only=True):
 class PriorityClass(Record, frozen=True, kw_only=True):
     kind: ClassVar[str] = "PriorityClass"
     value: int
+    may_preempt: bool = True
+
+
+class ResourceQuota(Record, frozen=True, kw_only=True):
+    kind: ClassVar[str] = "ResourceQuota"
+    scopes: tuple[tuple[str, tuple[str, ...]], ...]
+    """Its requirements on a pod's priority class, each an operator with its values."""
+
+    def is_scoped_to(self, priority_class: str) -> bool:
+        return bool(self.scopes) and all(
+            operator == "Exists"
+            or (operator != "DoesNotExist" and (priority_class in values) == (operator == "In"))
+            for operator, values in self.scopes
+        )
 
 
 class SucceededPod(Record, frozen=True, kw_only=True):
@@ -80,6 +95,9 @@ class SucceededPod(Record, frozen=True, kw_only=True):
 
     kind: ClassVar[str] = "SucceededPod"
     membership: Membership | None
+    controller_uid: str
+    ran_until: float
+    """When its last container ended."""
 
 
 def _at(value: Any, path: str, kind: type, default: Any) -> Any:
@@ -236,9 +254,43 @@ class TopologyShape(Shape):
 class PriorityClassShape(Shape):
     metadata: Metadata
     value: int = 0
+    preemption_policy: str = ""
 
     def read(self) -> PriorityClass:
-        return PriorityClass(**self.metadata.identity(namespaced=False), value=self.value)
+        identity, never = (
+            self.metadata.identity(namespaced=False),
+            self.preemption_policy == "Never",
+        )
+        return PriorityClass(**identity, value=self.value, may_preempt=not never)
+
+
+class _Scope(Shape):
+    scope_name: str = ""
+    operator: str = ""
+    values: tuple[str, ...] = ()
+
+
+class _ScopeSelector(Shape):
+    match_expressions: tuple[_Scope, ...] = ()
+
+
+class _Scopes(Shape):
+    scopes: tuple[str, ...] = ()
+    scope_selector: _ScopeSelector | None = None
+
+
+class ResourceQuotaShape(Shape):
+    metadata: Metadata
+    spec: _Scopes = field(default_factory=_Scopes)
+
+    def read(self) -> ResourceQuota:
+        selector = self.spec.scope_selector or _ScopeSelector()
+        written = [
+            *(_Scope(scope_name=name, operator="Exists") for name in self.spec.scopes),
+            *selector.match_expressions,
+        ]
+        scopes = [(s.operator, s.values) for s in written if s.scope_name == PriorityClass.kind]
+        return ResourceQuota(**self.metadata.identity(namespaced=True), scopes=tuple(scopes))
 
 
 class _GroupName(Shape):
@@ -249,14 +301,44 @@ class _FinishedSpec(Shape):
     scheduling_group: _GroupName | None = None
 
 
+class _Terminated(Shape):
+    finished_at: str | None = None
+
+
+class _State(Shape):
+    terminated: _Terminated | None = None
+
+
+class _ContainerStatus(Shape):
+    state: _State | None = None
+
+
+class _FinishedStatus(Shape):
+    container_statuses: tuple[_ContainerStatus, ...] = ()
+
+
 class SucceededPodShape(Shape):
     metadata: Metadata
     spec: _FinishedSpec = field(default_factory=_FinishedSpec)
+    status: _FinishedStatus = field(default_factory=_FinishedStatus)
 
     def read(self) -> SucceededPod:
         group = self.spec.scheduling_group
         membership = read_membership(self.metadata, group.pod_group_name if group else "")
-        return SucceededPod(**self.metadata.identity(namespaced=True), membership=membership)
+        controller = self.metadata.controller()
+        return SucceededPod(
+            **self.metadata.identity(namespaced=True),
+            membership=membership,
+            controller_uid=controller.uid if controller else "",
+            ran_until=self._ran_until(has_controller=controller is not None),
+        )
+
+    def _ran_until(self, *, has_controller: bool) -> float:
+        """Where no kubelet has said, only a controller can tell two runs apart."""
+        states = (status.state for status in self.status.container_statuses)
+        ends = (state.terminated.finished_at for state in states if state and state.terminated)
+        unknown = -math.inf if has_controller else math.inf
+        return max((timestamp(end, "finishedAt") for end in ends if end), default=unknown)
 
 
 _FORMATS = (SCHEDULER_PLUGINS, VOLCANO, KUBERNETES)
@@ -291,7 +373,14 @@ GANG_KINDS = (
         "/apis/scheduling.k8s.io/v1/priorityclasses",
         PriorityClassShape,
         optional=True,
-        only_with=(VOLCANO,),
+        only_with=(VOLCANO, KUBERNETES),
+    ),
+    Kind(
+        ResourceQuota.kind,
+        "/api/v1/resourcequotas",
+        ResourceQuotaShape,
+        optional=True,
+        only_with=(VOLCANO, KUBERNETES),
     ),
     Kind(
         SucceededPod.kind,

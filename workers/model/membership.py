@@ -1,6 +1,6 @@
 """The PodGroup that a pod names, in whichever format it does so."""
 
-from workers.model.base import Metadata, Value
+from workers.model.base import Labels, Metadata, Value
 
 # The `kind` of each format's records. All three APIs call it PodGroup.
 SCHEDULER_PLUGINS = "PodGroup"
@@ -12,6 +12,8 @@ _GROUP_ANNOTATION = "scheduling.k8s.io/group-name"
 _TASK = "volcano.sh/task-spec"
 _REQUIRED_TOPOLOGY = "kueue.x-k8s.io/podset-required-topology"
 _PREFERRED_TOPOLOGY = "kueue.x-k8s.io/podset-preferred-topology"
+_TIED_SETS = "kueue.x-k8s.io/podset-group-name"
+_SLICES = "kueue.x-k8s.io/podset-slice-required-topology"
 _PLACED_BY_KUEUE = "kueue.x-k8s.io/podset"
 
 
@@ -21,8 +23,10 @@ class Membership(Value, frozen=True):
     """The PodGroup's namespace and name."""
     task: str = ""
     topology: str = ""
-    """A node label. The members that name the same one share a domain of it."""
+    """A node label. The members of one pod set that name the same one share a domain of it."""
     topology_required: bool = False
+    tied_to: str = ""
+    """Pod sets with the same name here share one domain."""
 
 
 def read_membership(meta: Metadata, named_in_spec: str) -> Membership | None:
@@ -40,4 +44,21 @@ def read_membership(meta: Metadata, named_in_spec: str) -> Membership | None:
         return Membership(kind, key, task)
     required = annotations.get(_REQUIRED_TOPOLOGY, "")
     topology = required or annotations.get(_PREFERRED_TOPOLOGY, "")
-    return Membership(kind, key, task, topology[:320], bool(required))
+    tied_to = annotations.get(_TIED_SETS, "")[:253]
+    return Membership(kind, key, task, topology[:320], bool(required), tied_to)
+
+
+def unhonoured_wish(labels: Labels, annotations: Labels, *, in_a_group: bool) -> str:
+    """Names a topology annotation of a pending pod that will have no effect."""
+    if not annotations or _PLACED_BY_KUEUE in labels:
+        return ""
+    if _SLICES in annotations:
+        return f"The annotation {_SLICES} is ignored: Berth does not place slices"
+    wish = next(
+        (key for key in (_REQUIRED_TOPOLOGY, _PREFERRED_TOPOLOGY) if key in annotations), ""
+    )
+    return (
+        f"The annotation {wish} is ignored: the pod is in no PodGroup"
+        if wish and not in_a_group
+        else ""
+    )

@@ -111,6 +111,8 @@ class Pod(Record, frozen=True, kw_only=True):
     """Marked as a scheduler's victim."""
     started: float
     """0 until a kubelet has accepted it."""
+    time_limit: int = 0
+    """Its activeDeadlineSeconds."""
     nominated_node: str
     scheduled_condition: Condition | None
 
@@ -150,6 +152,7 @@ class _Spec(Shape):
     tolerations: tuple[Toleration, ...] = ()
     topology_spread_constraints: tuple[SpreadShape, ...] = ()
     volumes: list[VolumeShape] = field(default_factory=list)
+    active_deadline_seconds: int = 0
     host_network: bool = False
     host_users: bool = True
 
@@ -293,6 +296,7 @@ class PodShape(Shape):
             terminating=bool(meta.deletion_timestamp),
             preempted=preempted,
             started=timestamp(status.start_time, "status.startTime"),
+            time_limit=raw.active_deadline_seconds,
             nominated_node=status.nominated_node_name,
             scheduled_condition=scheduled,
         )

@@ -12,8 +12,28 @@ from workers.framework.cluster_rules import (
     FilterState,
     ScoreState,
 )
-from workers.framework.extension import Objects, Rejected
-from workers.framework.groups import Group, GroupProgress, GroupRefusal, GroupTrial, PodGroup, Rank
+from workers.framework.evictions import (
+    SYSTEM_PRIORITY,
+    Demand,
+    EvictionPolicy,
+    Guard,
+    Permit,
+    VictimRule,
+    Victims,
+)
+from workers.framework.extension import SCHEDULER_ERROR, Objects, Rejected
+from workers.framework.groups import (
+    MAX_GROUP_SIZE,
+    Group,
+    GroupProgress,
+    GroupRefusal,
+    GroupTrial,
+    Plan,
+    PodGroup,
+    PodSet,
+    Rank,
+)
+from workers.framework.limits import Gauge, Limit, OverLimit, Shortfall
 from workers.framework.plugin import Plugin
 from workers.framework.points import (
     FailedAttempt,
@@ -28,7 +48,6 @@ from workers.framework.points import (
     Ready,
     Reserve,
     StatusWriter,
-    VictimRule,
     Waiting,
     Write,
 )
@@ -42,27 +61,35 @@ from workers.state.pod_index import Placement
 from workers.state.table import Change, Domains, Ints, Mask, NodeInfo, NodeTable, Rows
 
 __all__ = [
+    "MAX_GROUP_SIZE",
     "MAX_SCORE",
+    "SCHEDULER_ERROR",
+    "SYSTEM_PRIORITY",
     "Args",
     "Change",
     "Checks",
     "Cluster",
     "ClusterFilter",
     "ClusterScore",
+    "Demand",
     "Domains",
+    "EvictionPolicy",
     "FailedAttempt",
     "Failure",
     "Filter",
     "FilterState",
+    "Gauge",
     "Group",
     "GroupProgress",
     "GroupRefusal",
     "GroupTrial",
+    "Guard",
     "Held",
     "Index",
     "Ints",
     "Kind",
     "Lane",
+    "Limit",
     "Mask",
     "Metadata",
     "Node",
@@ -70,11 +97,15 @@ __all__ = [
     "NodeTable",
     "Objects",
     "Obstacle",
+    "OverLimit",
     "Patch",
+    "Permit",
     "Placement",
+    "Plan",
     "Plugin",
     "Pod",
     "PodGroup",
+    "PodSet",
     "PostFilter",
     "PostFilterResult",
     "PreBind",
@@ -91,9 +122,11 @@ __all__ = [
     "Score",
     "ScoreState",
     "Shape",
+    "Shortfall",
     "StatusWriter",
     "Unit",
     "VictimRule",
+    "Victims",
     "Waiting",
     "Write",
     "scale_to_max",

@@ -84,6 +84,9 @@ class Fit(Filter[Resources]):
             or name.partition("/")[0] in self.args.ignored_resource_groups
         )
 
+    def takes(self, input: Resources) -> Resources:
+        return ("pods", 1), *input
+
     def reject_node(self, input: Resources, info: NodeInfo) -> int:
         allocatable, requested = info.node.allocatable, info.requested
         code = 0 if info.pods < allocatable.get("pods", 0) else _TOO_MANY_PODS

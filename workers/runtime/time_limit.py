@@ -11,6 +11,8 @@ are in use, and entering a limit costs no system call.
 import atexit
 import signal
 import threading
+import time
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from types import FrameType
 
@@ -31,6 +33,10 @@ class TimeLimit(Unlimited):
         self._thread_is_main = threading.current_thread() is threading.main_thread()
         self._afresh = _Afresh(self)
         self.ticks = 0
+
+    def timer(self, share: float) -> Callable[[], bool]:
+        deadline = time.monotonic() + share * self._seconds
+        return lambda: time.monotonic() < deadline
 
     def __enter__(self) -> None:
         if self._thread_is_main:

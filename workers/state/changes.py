@@ -38,6 +38,9 @@ class Index(Observer):
     def nomination_changed(self, pod: Pod, change: Change) -> None:
         """A pod began or ceased to hold room by a nomination."""
 
+    def settle(self) -> None:
+        """A run of changes has ended, and no trial is open. Work that they share belongs here."""
+
 
 class Listener(Observer):
     """Hears of the changes that last."""
@@ -46,4 +49,7 @@ class Listener(Observer):
         """With None, the pod no longer waits: it holds room, is bound, or is gone."""
 
     def room_freed(self, node: str) -> None:
-        """A nominated pod no longer holds room on the node."""
+        """Room on the node is no longer held, or can be had by more preemptors."""
+
+    def hold_ended(self, uid: str) -> None:
+        """The pod has lost the room that was kept for it."""

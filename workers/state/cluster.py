@@ -30,6 +30,7 @@ from workers.state.table import ABSENT, Change, Ints, NodeInfo, NodeTable
 R = TypeVar("R", bound=Record)
 NOMINATIONS = "Nomination"
 """Counts as a kind for `version_of`, and changes when a nomination is withdrawn."""
+_LOST = ("node.kubernetes.io/unreachable", "node.kubernetes.io/not-ready")
 
 
 class Cluster:
@@ -44,10 +45,16 @@ class Cluster:
         self.scheduler_names = frozenset(scheduler_names)
         self.served: set[str] = set()
         """The kinds that the API server lets the scheduler read."""
+        self.unread: set[str] = set()
+        """The kinds that it has asked for in vain."""
         self.now = 0.0
         """The wall clock, as the leader last gave it."""
         self.nominees: dict[str, Pod] = {}
         """By UID, the pods that hold room by a nomination."""
+        self.ranks: dict[str, int] = {}
+        """By UID, the priorities that stand in for pods' own."""
+        self.evicted: set[str] = set()
+        """The UIDs of the victims of plans that are being carried out."""
         self.table = NodeTable()
         self.layout = Layout(self.table)
         self.pods = PodIndex(self.table, self.namespace_labels)
@@ -69,6 +76,7 @@ class Cluster:
         self.indexes.add(indexes)
 
     def set_served(self, kind: str, *, served: bool) -> None:
+        (self.unread.discard if served else self.unread.add)(kind)
         if served != (kind in self.served):
             (self.served.add if served else self.served.remove)(kind)
             self.count_change(kind)
@@ -162,9 +170,46 @@ class Cluster:
         """By row, the lowest priority among its pods. An empty row's is above every priority."""
 
         def lowest(info: NodeInfo) -> int:
-            return min([placed.pod.priority for placed in self.pods.on(info.row)], default=2**40)
+            return min([placed.priority for placed in self.pods.on(info.row)], default=2**40)
 
         return self.table.column("lowest priority", lowest, self.table.changes)
+
+    def is_lost(self, node: str) -> bool:
+        """Whether its kubelet is gone or silent, so that its pods cannot be counted on to stop."""
+        record: Node | None = self.objects[Node.kind].get(node)
+        return record is None or any(taint.key in _LOST for taint in record.taints)
+
+    def priority_of(self, pod: Pod) -> int:
+        return self.ranks.get(pod.uid, pod.priority)
+
+    def rank(self, pod: Pod, priority: int) -> None:
+        """Give a pod its group's priority. For `Index.settle`."""
+        if priority != self.priority_of(pod):
+            self.ranks[pod.uid] = priority
+            if placement := self._restate(pod.uid):
+                self.listener.room_freed(placement.node)  # for those who now outrank it
+
+    def set_evicted(self, uid: str, *, evicted: bool) -> None:
+        (self.evicted.add if evicted else self.evicted.discard)(uid)
+        self._restate(uid)
+
+    def _restate(self, uid: str) -> Placement | None:
+        """Tell the indexes what a pod now counts as. The sums of its node stay as they are."""
+        if (placement := self.pods.by_uid.get(uid)) is None:
+            return None
+        pod = placement.pod
+        priority, leaving = self.priority_of(pod), pod.terminating or uid in self.evicted
+        if (priority, leaving) != (placement.priority, placement.leaving):
+            self.tell_indexes("pod_moved", pod, placement, Change.REMOVE)
+            add_count(self.pods.priorities, placement.priority, Change.REMOVE)
+            add_count(self.pods.priorities, priority, Change.ADD)
+            placement.priority, placement.leaving = priority, leaving
+            self.table.changes.touch(placement.row)
+            self.tell_indexes("pod_moved", pod, placement, Change.ADD)
+        return placement
+
+    def settle(self) -> None:
+        self.tell_indexes("settle", None)
 
     def store(self, kind: str, key: str, new: Record | None) -> None:
         """Keep or drop an object other than a pod. A new resourceVersion alone is no change."""
@@ -214,7 +259,8 @@ class Cluster:
             self.term_keys_added += 1
 
     def place(self, pod: Pod, node: str) -> Placement:
-        placement = Placement(pod, node, self.table.row_for(node))
+        leaving = pod.terminating or pod.uid in self.evicted
+        placement = Placement(pod, node, self.table.row_for(node), self.priority_of(pod), leaving)
         self.pods.add(placement)
         self._count(placement, Change.ADD)
         return placement

@@ -5,6 +5,7 @@ loops call `check` instead, between steps that leave the state whole.
 """
 
 import threading
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 
 
@@ -38,6 +39,10 @@ class Unlimited:
 
     running_out = False
     """Work that can stop early with a useful result should do so now."""
+
+    def timer(self, share: float) -> Callable[[], bool]:
+        """Whether there is time left, of that share of the limit. For work of many pieces."""
+        return lambda: not self.running_out
 
     def __enter__(self) -> None:
         pass

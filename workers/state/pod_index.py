@@ -28,6 +28,10 @@ class Placement(Struct, eq=False, gc=False):
     pod: Pod
     node: str
     row: int
+    priority: int
+    """As a victim: its own, or its group's."""
+    leaving: bool
+    """It is terminating, or is about to be evicted."""
 
 
 class PodSelection(Value, frozen=True):
@@ -115,6 +119,7 @@ class PodIndex:
             by_value.add(value, placement)
         if pod.terminating:
             self._terminating.add(placement)
+        add_count(self.priorities, placement.priority, Change.ADD)
         self._count(pod, placement.row, Change.ADD)
 
     def remove(self, placement: Placement) -> None:
@@ -128,10 +133,10 @@ class PodIndex:
             if not by_value:
                 del self._by_label[key]
         self._terminating.discard(placement)
+        add_count(self.priorities, placement.priority, Change.REMOVE)
         self._count(pod, placement.row, Change.REMOVE)
 
     def _count(self, pod: Pod, row: int, change: Change) -> None:
-        add_count(self.priorities, pod.priority, change)
         for kept in self._kept.index.candidates(pod.namespace, pod.labels):
             kept.cost_since_read += kept.cost_per_update
             if kept.cost_since_read > kept.cost_to_count or row >= len(kept.by_row):

@@ -1,12 +1,11 @@
 """Follows each pod from pending, through nominated or reserved, to bound and gone."""
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
 from workers.model import Pod, kubernetes_minor
 from workers.model.version import GATED_NOMINEES
-from workers.state.cluster import NOMINATIONS, Cluster
-from workers.state.nominations import Nominations
+from workers.state.cluster import Cluster
+from workers.state.holds import Holds
 from workers.state.pod_index import Placement
 from workers.state.roster import Roster
 from workers.state.table import Change
@@ -24,7 +23,7 @@ class PodTracker:
         self.reserved: dict[str, str] = {}
         """The nodes of those of them that hold room."""
         self.roster = Roster()
-        self.nominations = Nominations(cluster)
+        self.holds = Holds(cluster, self._may_be_nominated)
         self._cluster = cluster
         self._pods: dict[str, Pod] = cluster.objects[Pod.kind]
         self._placements = cluster.pods.by_uid
@@ -62,7 +61,7 @@ class PodTracker:
             self._cluster.unplace(placement)  # only a restored backup makes a bound pod pending
         if old:
             self._cluster.listener.pending_pod_changed(old, pod)
-        self._sync_nomination(pod)
+        self.holds.sync(pod.uid)
 
     def recount(self) -> None:
         """The server's version has changed, and with it what resized and gated pods hold."""
@@ -82,6 +81,7 @@ class PodTracker:
             self._leave_pending(pod)
             if placement := self._placements.get(pod.uid):
                 self._cluster.unplace(placement)
+            self._cluster.ranks.pop(pod.uid, None)
 
     def place_again(self) -> None:
         """While the cluster is `rebuilding`."""
@@ -89,17 +89,13 @@ class PodTracker:
         for pod in self._pods.values():
             if node := pod.node_name or self.reserved.get(pod.uid):
                 self._occupy(pod, node, None)
-        self.nominations.clear()
-        for pod in self.pending.values():
-            self._sync_nomination(pod)
+        self.holds.count_again(self.pending)
 
     def _leave_pending(self, pod: Pod) -> None:
         if self.pending.pop(pod.uid, None) or pod.uid in self.reserved:
             self._end_reservation(pod)
             self._cluster.listener.pending_pod_changed(pod, None)
-            self.nominations.unwritten.pop(pod.uid, None)
-            self.nominations.victims.pop(pod.uid, None)
-            self._sync_nomination(pod)
+            self.holds.forget(pod.uid)
 
     def _occupy(self, pod: Pod, node: str, placement: Placement | None) -> None:
         self.roster.add(node, pod)
@@ -125,70 +121,31 @@ class PodTracker:
         self.reserved[pod.uid] = node
         self._occupy(self.pending.get(pod.uid, pod), node, None)
         self._cluster.listener.pending_pod_changed(pod, None)
-        self._sync_nomination(pod)
+        self.holds.sync(pod.uid)
 
     def release(self, uid: str) -> None:
         if uid in self.reserved:
             placement = self._placements[uid]
             self._end_reservation(placement.pod)
             self._cluster.unplace(placement)
-            if pod := self.pending.get(uid):
-                self._sync_nomination(pod)
-
-    def nominate(self, uid: str, node: str) -> None:
-        """With "", withdraw the pod's nomination."""
-        if pod := self.pending.get(uid):
-            self.nominations.unwritten[uid] = node
-            self.nominations.victims.pop(uid, None)
-            self._sync_nomination(pod)
-
-    @contextmanager
-    def without_nominations(self, uids: Iterable[str]) -> Iterator[None]:
-        unwritten = self.nominations.unwritten
-        pods = [self.pending[uid] for uid in uids if uid in self.nominations.node_of]
-        before = {pod.uid: self.nominations.node_of[pod.uid] for pod in pods}
-        for pod in pods:
-            unwritten[pod.uid] = ""
-            self._sync_nomination(pod)
-        try:
-            yield
-        finally:
-            for pod in pods:
-                unwritten[pod.uid] = before[pod.uid]
-                self._sync_nomination(pod)
+            self.holds.sync(uid)
 
     def forget_decisions(self) -> None:
         """Keep only what the API server shows."""
-        self.nominations.victims.clear()
-        unwritten = list(self.nominations.unwritten)
-        self.nominations.unwritten.clear()
         for uid in list(self.reserved):
             self.release(uid)
-        for uid in unwritten:
-            self._sync_nomination(self.pending[uid])
+        self.holds.forget_decisions()
 
     def _end_reservation(self, pod: Pod) -> None:
         if pod.uid in self.reserved:
             self.roster.remove(self.reserved.pop(pod.uid), pod.uid)
             self._on_reservation_end(pod)
 
-    def _sync_nomination(self, pod: Pod) -> None:
-        """Make the pod hold the room that its status, or a newer decision, nominates it for."""
-        nominations, uid = self.nominations, pod.uid
-        node = nominations.unwritten.get(uid, pod.nominated_node)
-        if node == pod.nominated_node:
-            nominations.unwritten.pop(uid, None)
-        if node and not self._may_be_nominated(pod):
-            node = ""
-        if (node or uid in nominations.node_of) and (left := nominations.set(pod, node)):
-            self._cluster.count_change(NOMINATIONS)
-            self._cluster.listener.room_freed(left)
-
-    def _may_be_nominated(self, pod: Pod) -> bool:
-        waits = pod.uid in self.pending and pod.uid not in self.reserved
-        if pod.gated and kubernetes_minor(self._cluster) < GATED_NOMINEES:
-            return False
-        return waits and self._is_ours(pod) and not pod.terminating
+    def _may_be_nominated(self, uid: str) -> Pod | None:
+        pod = self.pending.get(uid)
+        if pod is None or pod.terminating or uid in self.reserved or not self._is_ours(pod):
+            return None
+        return None if pod.gated and kubernetes_minor(self._cluster) < GATED_NOMINEES else pod
 
 
 def _footprint(pod: Pod) -> tuple[object, ...]:

@@ -336,6 +336,9 @@ class NodeTable:
             ("allocatable", resource), lambda info: info.node.allocatable.get(resource, 0)
         )
 
+    def pod_counts(self) -> Ints:
+        return self.column("pod count", lambda info: info.pods, self.changes)
+
     def requested(self, resource: str) -> Ints:
         return self.column(
             ("requested", resource),

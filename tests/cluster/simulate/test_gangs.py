@@ -56,9 +56,11 @@ def test_a_misspelt_field_is_an_error():
     assert "spec.max.cpu" in refusal(elastic_quota("default", max={"cpu": "lots"}))
 
 
-def test_members_that_have_succeeded_count():
+def test_members_that_have_succeeded_count_while_their_run_goes_on():
     done = stored(member("done", "g", nodeName="n1")) | {"status": {"phase": "Succeeded"}}
-    assert None not in placements(*NODES, pod_group("g", 3), done, *members(2)).values()
+    beside = stored(member("beside", "g", nodeName="n1"))
+    assert placements(*NODES, pod_group("g", 3), done, beside, *members(1))["g0"]
+    assert not any(placements(*NODES, pod_group("g", 3), done, *members(2)).values())
 
 
 def test_a_topology_gives_the_wider_level():

@@ -124,7 +124,10 @@ def test_preemption_and_optional_plugins():
     assert profile("").post_filters
     assert not profile(plugins("{postFilter: {disabled: [{name: '*'}]}}")).post_filters
     without = profile(plugins("{multiPoint: {disabled: [{name: DefaultPreemption}]}}"))
-    assert without.post_filters == ("DynamicResources", "CapacityScheduling")
+    assert without.post_filters == ("DynamicResources",)  # so nothing is evicted, even for a quota
+    only = "{disabled: [{name: DefaultPreemption}], enabled: [{name: CapacityScheduling}]}"
+    for point in ("multiPoint", "postFilter"):
+        assert "CapacityScheduling" in profile(plugins(f"{{{point}: {only}}}")).post_filters
     avoid = profile(plugins("{score: {enabled: [{name: NodePreferAvoidPods, weight: 10000}]}}"))
     assert avoid.scores["NodePreferAvoidPods"] == 10000
 

@@ -15,7 +15,7 @@ from workers.engine import (
     VictimsReply,
 )
 from workers.framework.extenders import Extender
-from workers.framework.points import Victims
+from workers.framework.points import NodeVictims
 from workers.model import parse
 from workers.model.gangs import GANG_KINDS
 
@@ -125,7 +125,7 @@ def test_the_extender_may_drop_candidates_and_add_victims():
     urgent = managed(priority=9)
     question = scene.one(urgent).question
     assert question.candidates.keys() == {"a", "b"}
-    both = Victims(tuple(question.residents["b"].values()), 0)
+    both = NodeVictims(tuple(question.residents["b"].values()), 0)
     scene.engine.reply(question, VictimsReply({"b": both}))
     decision = scene.one(urgent)
     assert (decision.nominated_node, [victim.name for victim in decision.victims]) == (

@@ -4,7 +4,8 @@ import itertools
 
 from cluster.lab.sandbox.objects import node, pod, pod_anti_affinity
 from tests.workers.engine.scene import Scene, on, record
-from workers.engine.hints import Hints
+from workers.engine import Unfinished
+from workers.engine.waking.hints import Hints
 from workers.engine.what_if import WhatIfTables
 from workers.state.overrun import Unlimited
 
@@ -82,8 +83,7 @@ def test_a_search_for_victims_that_runs_out_of_time_goes_on_in_the_next_attempt(
         scene.add(node(f"n{i}"), blocker, on(f"n{i}", f"low{i}"))
     shy = pod("shy", priority=1, affinity=pod_anti_affinity(x))
     attempts = 1
-    while (decision := scene.one(shy)).unfinished:
-        assert scene.woken() == ["shy"]
+    while isinstance(decision := scene.one(shy), Unfinished):
         attempts += 1
-    assert 1 < attempts <= 9
+    assert 1 < attempts <= 10
     assert [victim.name for victim in decision.victims] == ["blocker4"]

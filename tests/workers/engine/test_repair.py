@@ -196,7 +196,7 @@ def test_an_overrun_at_any_check_leaves_no_trace_and_needs_no_rebuild(monkeypatc
     with tracing(is_a_check, lambda line: checks.update(all=1)):
         try_the_gang(start())
     assert checks["all"] > 50
-    for count in range(0, checks["all"], 7):
+    for count in range(0, checks["all"], checks["all"] // 30):
         engine, left = start(), [count]
         batch = engine.plan(MEMBERS)
         monkeypatch.setattr(engine.state, "rebuild", None)

@@ -18,7 +18,7 @@ from tests.workers.plugins.gangs import (
     nodes,
     running,
 )
-from workers.engine import Placed
+from workers.engine import Placed, Unfinished
 
 VOLCANO = "scheduling.k8s.io/group-name"
 
@@ -57,9 +57,10 @@ def test_all_that_fit_are_bound_largest_first_and_under_every_filter():
     shy = {"affinity": pod_anti_affinity({LABEL: "g"})}
     scene = Gangs(node("big", 8), node("small", 2), node("tiny", 2), group("g", 2))
     gang = [*members("g", 3, cpu=2, **shy), *members("g", 4, cpu=8, first=3, **shy)]
-    bound = scene.bound(*gang)
-    assert (bound["g3"], len(bound)) == ("big", 3)
-    assert len(scene.woken()) == 1  # the last gets an attempt of its own
+    first, *others, last = scene.decide(*gang)
+    assert (first.pod.name, first.node) == ("g3", "big")
+    assert {each.node for each in others} == {"small", "tiny"}
+    assert isinstance(last, Unfinished)  # it gets an attempt of its own
 
 
 @pytest.mark.parametrize(
@@ -344,5 +345,5 @@ def test_a_gang_is_not_woken_by_room_that_helps_only_the_members_that_fit():
     scene.delete(other)
     assert scene.woken() == []
     scene.add(node("big", 8))
-    assert scene.woken() == ["g2"]
+    assert scene.woken() == ["g0", "g1", "g2"]
     assert len(scene.bound(*large)) == 3

@@ -21,7 +21,8 @@ def pods(namespace, count, cpu=4, **fields):
             3,
             "ElasticQuota a/quota would pass its min, with no cpu to borrow",
         ),
-        ([quota("a", None, 16), quota("b", 4)], 1, "with no cpu to borrow"),
+        ([quota("a", None, 16), quota("b", 4)], 4, "its max of 16 cpu"),  # b's min is not a's
+        ([quota("a", "0", 16), quota("b", 4)], 1, "with no cpu to borrow"),
         ([quota("a", 4, 8), quota("b", 99)], 2, "its max of 8 cpu"),
         ([quota("a", None, 4), quota("a", None, 99, name="younger")], 1, "its max of 4 cpu"),
     ],

@@ -1,15 +1,24 @@
 """What a gang means outside its own placement: at the queue's door, as a victim, and in status."""
 
+from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from datetime import UTC, datetime
 
-from workers.framework.extension import SCHEDULER_ERROR
-from workers.framework.points import Held, Patch, PreEnqueue, StatusWriter, VictimRule, Write
-from workers.model import Pod
-from workers.model.membership import KUBERNETES, SCHEDULER_PLUGINS, VOLCANO
+from workers.model.membership import KUBERNETES, SCHEDULER_PLUGINS, VOLCANO, unhonoured_wish
+from workers.plugins import (
+    SCHEDULER_ERROR,
+    Cluster,
+    Held,
+    Patch,
+    Pod,
+    PreEnqueue,
+    StatusWriter,
+    VictimRule,
+    Write,
+)
 from workers.plugins.coscheduling.gang import Gang, title
-from workers.state.cluster import Cluster
-from workers.state.gang_members import GangMembers
+from workers.plugins.coscheduling.index import Gangs
+from workers.plugins.coscheduling.members import task_of
 
 WAITING_FOR_GANG = "WaitingForGang"
 _FORMATS = (SCHEDULER_PLUGINS, VOLCANO, KUBERNETES)
@@ -18,22 +27,22 @@ _INITIALLY_SCHEDULED = "PodGroupInitiallyScheduled"
 
 class EnoughMembers(PreEnqueue):
     def wake_token(self, cluster: Cluster) -> Hashable:
-        return cluster.index(GangMembers).version, frozenset(cluster.served.intersection(_FORMATS))
+        return cluster.index(Gangs).version, frozenset(cluster.served.intersection(_FORMATS))
 
     def pre_enqueue(self, pod: Pod, cluster: Cluster) -> Held | None:
         """The messages give no count, or each new member would rewrite every other's status."""
         if pod.membership is None or pod.membership.kind not in cluster.served:
             return None
-        if (gang := Gang.of(pod, cluster)) is None:
+        if (gang := cluster.index(Gangs).of(pod)) is None:
             return Held(WAITING_FOR_GANG, f"waiting for {title(pod.membership)} to exist")
         spec, members = gang.group.spec, gang.members
-        if spec.problem:
-            return Held(SCHEDULER_ERROR, f"{gang.title}: {spec.problem}")
+        if problem := spec.problem or gang.standing.problem:
+            return Held(SCHEDULER_ERROR, f"{gang.title}: {problem}")
         if members.started + len(members.pending) < spec.min_member:
             message = f"waiting for {gang.title} to have {spec.min_member} members"
             return Held(WAITING_FOR_GANG, message)
         if spec.min_by_task:
-            short = gang.short_by_task([*members.bound.values(), *members.pending.values()])
+            short = gang.short_by_task(members.bound, members.pending)
             if task := next(iter(short), None):
                 return Held(
                     WAITING_FOR_GANG, f"waiting for {gang.title} to have all of task {task}"
@@ -42,7 +51,7 @@ class EnoughMembers(PreEnqueue):
 
     def warning(self, pod: Pod, cluster: Cluster) -> str:
         if pod.membership is None or pod.membership.kind in cluster.served:
-            return ""
+            return unhonoured_wish(pod.labels, pod.annotations, in_a_group=bool(pod.membership))
         return (
             f"The pod is scheduled alone, and not with {title(pod.membership)}: that API is not"
             " served, or Berth may not read it"
@@ -51,7 +60,7 @@ class EnoughMembers(PreEnqueue):
     def explain_pod(self, pod: Pod, cluster: Cluster) -> Iterator[str]:
         if warning := self.warning(pod, cluster):
             yield f"{warning}."
-        if (gang := Gang.of(pod, cluster)) is None:
+        if (gang := cluster.index(Gangs).of(pod)) is None:
             return
         members, minimum = gang.members, gang.group.spec.min_member
         succeeded = members.started - len(members.bound)
@@ -74,28 +83,20 @@ class WholeGangs(VictimRule):
     def concerns(self, victim: Pod, cluster: Cluster) -> bool:
         return victim.membership is not None
 
-    def priority_of(self, victim: Pod, cluster: Cluster) -> int | None:
-        gang = Gang.of(victim, cluster)
-        return gang.priority(cluster) if gang and not victim.terminating else None
-
-    def protects(self, victim: Pod, preemptor: Pod, cluster: Cluster) -> bool:
-        ours, theirs = preemptor.membership, victim.membership
-        return bool(ours and theirs and (ours.kind, ours.key) == (theirs.kind, theirs.key))
-
     def is_spare(self, victim: Pod, cluster: Cluster) -> bool:
-        gang = Gang.of(victim, cluster)
+        gang = cluster.index(Gangs).of(victim)
         return bool(gang and gang.have > gang.group.spec.min_member and not _breaks(gang, [victim]))
 
-    def entailed(self, victims: Sequence[Pod], cluster: Cluster) -> Iterator[Pod]:
+    def together(self, victims: Sequence[Pod], cluster: Cluster) -> Iterator[Sequence[Pod]]:
         by_gang: dict[tuple[str, str], list[Pod]] = {}
         for victim in victims:
-            if victim.membership and not victim.terminating:
-                by_gang.setdefault((victim.membership.kind, victim.membership.key), []).append(
-                    victim
-                )
-        for key, lost in by_gang.items():
-            if (gang := Gang.find(key, cluster)) and _breaks(gang, lost):
-                yield from (placement.pod for placement in gang.members.placed.values())
+            if membership := victim.membership:
+                by_gang.setdefault((membership.kind, membership.key), []).append(victim)
+        for key, pods in by_gang.items():
+            if gang := cluster.index(Gangs).find(key):
+                placed = gang.members.placed
+                if (lost := [pod for pod in pods if pod.uid in placed]) and _breaks(gang, lost):
+                    yield [cluster.pods.by_uid[uid].pod for uid in placed]
 
 
 def _breaks(gang: Gang, lost: Sequence[Pod]) -> bool:
@@ -104,9 +105,9 @@ def _breaks(gang: Gang, lost: Sequence[Pod]) -> bool:
         return spec.evicted_whole
     if gang.have - len(lost) < spec.min_member:
         return True
-    gone = {pod.uid for pod in lost}
-    left = (each.pod for uid, each in gang.members.placed.items() if uid not in gone)
-    return bool(spec.min_by_task and gang.short_by_task(left))
+    have = gang.members.placed.by_task + gang.members.finished
+    left = have - Counter(map(task_of, lost)) if spec.min_by_task else have
+    return any(left[task] < least for task, least in spec.min_by_task)
 
 
 class ReportPhase(StatusWriter):
@@ -114,13 +115,13 @@ class ReportPhase(StatusWriter):
         # Volcano's jobs make no pods until their group is past Pending. Without a profile of that
         # name, the groups are the real Volcano's to admit.
         for key in cluster.records(VOLCANO) if "volcano" in cluster.scheduler_names else ():
-            gang = Gang.find((VOLCANO, key), cluster)
+            gang = cluster.index(Gangs).find((VOLCANO, key))
             if gang and gang.group.phase in ("", "Pending", "Inqueue"):
                 phase = "Running" if _is_whole(gang) else "Inqueue"
                 if phase != gang.group.phase:
                     yield Patch(gang.group, {"status": {"phase": phase}})
         for key in cluster.records(KUBERNETES):
-            gang = Gang.find((KUBERNETES, key), cluster)
+            gang = cluster.index(Gangs).find((KUBERNETES, key))
             if gang and _is_whole(gang) and _is_ours(gang, cluster):
                 yield from _mark_scheduled(gang, cluster.now)
 

@@ -199,6 +199,17 @@ class Allocations(FilterState, ScoreState):
                 preferences += needs.searches.preferences * needs.rows
         return scale_to_max(preferences.take(rows))
 
+    def copies(self, rows: Rows) -> Ints | None:
+        """By the number of devices alone, whatever the selectors say."""
+        index, infos, pools = self._index, self._table.infos, self._index.pools()
+        counts = np.full(len(rows), MAX_CONSUMERS, np.int64)
+        for position, row in enumerate(rows.tolist()):
+            requests = (each for c in self.needs_on(row).unallocated for each in c.spec.requests)
+            if wanted := sum(min(request.count or 1 for request in each) for each in requests):
+                devices = (d for offer in pools.offers_for(infos[row].node) for d in offer.devices)
+                counts[position] = sum(not index.is_taken_whole(d.id) for d in devices) // wanted
+        return counts
+
     def obstacles(self, row: int) -> Iterable[Obstacle]:
         code = self.reject_row(row)
         if code >= INSUFFICIENT and self._extended:

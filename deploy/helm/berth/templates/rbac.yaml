@@ -103,6 +103,10 @@ rules:
   - apiGroups: [scheduling.k8s.io]
     resources: [priorityclasses]
     verbs: [list, watch]
+  # A PodGroup must not get a priority class that a ResourceQuota denies to its pods.
+  - apiGroups: [""]
+    resources: [resourcequotas]
+    verbs: [list, watch]
   - apiGroups: [kueue.x-k8s.io]
     resources: [topologies]
     verbs: [list, watch]

@@ -5,25 +5,30 @@ pods could go there is asked of the filters themselves, so the two cannot drift.
 """
 
 from bisect import bisect_left
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from typing import Any, NamedTuple
 
 import numpy as np
 from msgspec import structs
 
 from workers.engine.batch_state import BatchState
-from workers.engine.classes import PodClass, Tokens
-from workers.engine.decisions import PodRejection
+from workers.engine.classes import PodClass, PodRejection, Tokens
 from workers.engine.feasibility import Feasibility
 from workers.engine.filter_runner import FilterRunner, PodRejected
+from workers.engine.planning.evictable import Evictable
 from workers.engine.results import FEW_ROWS
 from workers.engine.state import EngineState
 from workers.framework.api import Filter
+from workers.framework.calls import Step
 from workers.framework.cluster_rules import ClusterFilter
-from workers.framework.points import ANY_PRIORITY
+from workers.framework.evictions import ANY_PRIORITY, Demand
+from workers.framework.limits import Limit
 from workers.framework.queries import Query
 from workers.model import Node, Pod, Record
+from workers.state.holds import Hold
+from workers.state.pod_index import Placement
 from workers.state.table import ABSENT, Change, Mask, NodeInfo, NodeTable
 
 _MAX_DRY_RUNS = 64
@@ -42,7 +47,13 @@ class ParkedClass:
 
     cls: PodClass
     key: Hashable
-    tokens: Tokens
+    demand: Demand
+    """That of any of their units."""
+    limit: Step[Limit] | None
+    by_nodes: bool
+    tokens: Tokens = field(default_factory=dict)
+    own_tokens: dict[Step[Any], Hashable] = field(default_factory=dict)
+    """The finer ones of its limit and its remedies."""
     pods: dict[str, Pod] = field(default_factory=dict)
     rejection: PodRejection | None = None
     had_no_nodes: bool = False
@@ -52,6 +63,7 @@ class ParkedClass:
     """Every node fails a filter that ignores its pods, so only a change to a node can help."""
 
     def __post_init__(self) -> None:
+        self.steps = {query.step for query in self.cls.filters}
         self.local = [query for query in self.cls.filters if query.step.local]
         self.by_room = [
             query
@@ -66,14 +78,15 @@ class Changes:
     """The names of nodes that changed, or on which room came free."""
     moves: dict[Hashable, tuple[Pod, Change]] = field(default_factory=dict)
     records: list[Record] = field(default_factory=list)
-    node_changed: bool = False
+    edited: set[str] = field(default_factory=set)
+    """The names of nodes that changed themselves."""
     everywhere: bool = False
     """The topology changed, or more than is worth listing. No hint is needed."""
 
     def note_object(self, old: Record | None, new: Record | None) -> None:
         if isinstance(node := new or old, Node):
             self.nodes.add(node.name)
-            self.node_changed = True
+            self.edited.add(node.name)
             self.everywhere |= not (
                 isinstance(old, Node)
                 and isinstance(new, Node)
@@ -94,7 +107,7 @@ class Changes:
             self.nodes | other.nodes,
             self.moves | other.moves,
             self.records + other.records,
-            self.node_changed or other.node_changed,
+            self.edited | other.edited,
             self.everywhere or other.everywhere,
         )
         both._bound()
@@ -106,6 +119,13 @@ class Changes:
     def _bound(self) -> None:
         if self.everywhere or len(self.moves) + len(self.records) > _MAX_CHANGES:
             self.moves, self.records, self.everywhere = {}, [], True
+
+
+class _Victims(NamedTuple):
+    """Those that some remedy might evict for a class."""
+
+    below: int
+    may_go: Callable[[Placement], bool]
 
 
 class _ChangedNodes:
@@ -166,7 +186,7 @@ class Hints:
             return QueueingHint.SKIP
         if parked.needs_another_node:
             static = [query for query in parked.local if not query.step.dynamic]
-            if not (self.changes.node_changed and self._changed_nodes(None).passing(static)):
+            if not (self.changes.edited and self._changed_nodes(None).passing(static)):
                 return QueueingHint.SKIP
             parked.needs_another_node = False
         try:
@@ -192,13 +212,18 @@ class Hints:
             )
         return hinted
 
-    def _victims_below(self, parked: ParkedClass) -> int | None:
-        pod, cluster = next(iter(parked.pods.values())), self._state.cluster
-        if pod.priority != parked.cls.priority:  # it has its group's
-            pod = structs.replace(pod, priority=parked.cls.priority)
-        steps = parked.cls.pipeline.post_filters
-        said = (step.call(step.extension.victims_below, pod, cluster) for step in steps)
-        return max((priority for priority in said if priority is not None), default=None)
+    def _victims(self, parked: ParkedClass) -> _Victims | None:
+        demand, pipeline, cluster = parked.demand, parked.cls.pipeline, self._state.cluster
+        steps = pipeline.outside_post_filters
+        said = (step.call(step.extension.victims_below, demand.pods[0], cluster) for step in steps)
+        other = max((priority for priority in said if priority is not None), default=None)
+        evictable = Evictable.by_policy(demand, pipeline, cluster)
+        if evictable.below is None or not evictable.has_any():
+            return None if other is None else _Victims(other, lambda each: each.priority < other)
+        if other is None:
+            return _Victims(evictable.below, evictable.may_go)
+        below = max(other, evictable.below)
+        return _Victims(below, lambda each: each.priority < below)
 
     def _changed_nodes(self, without_below: int | None) -> _ChangedNodes:
         state = self._state
@@ -221,8 +246,8 @@ class Hints:
     def _on_changed_nodes(self, parked: ParkedClass) -> QueueingHint:
         if not self.changes.nodes:
             return QueueingHint.SKIP
-        victims_below = self._victims_below(parked)
-        changed = self._changed_nodes(victims_below)
+        victims = self._victims(parked)
+        changed = self._changed_nodes(victims.below if victims else None)
         if any(query.on_node(changed.roomiest) for query in parked.by_room):
             return QueueingHint.SKIP
         if not (rows := changed.passing(parked.local)):
@@ -230,7 +255,7 @@ class Hints:
         batch = BatchState(self._state)
         runner = FilterRunner(parked.cls, batch)
         parked.cluster_wide |= runner.has_cluster_wide_say()
-        return self._try(runner, [row for row in rows if batch.live[row]], victims_below)
+        return self._try(runner, [row for row in rows if batch.live[row]], victims)
 
     def _anywhere(self, parked: ParkedClass) -> QueueingHint:
         batch = BatchState(self._state)
@@ -238,39 +263,44 @@ class Hints:
         if parked.rejection or len(feasibility.rows(runner)):
             return QueueingHint.QUEUE  # if it is no longer rejected, its status is out of date
         parked.cluster_wide |= runner.has_cluster_wide_say()
-        if (victims_below := self._victims_below(parked)) is None:
+        if (victims := self._victims(parked)) is None:
             return QueueingHint.SKIP
         rows = feasibility.diagnose(runner, "").resolvable
-        rows = rows[self._state.cluster.lowest_priorities().take(rows) < victims_below]
-        if victims_below <= parked.cls.priority:
-            rows, _ = runner.screen(rows, evicted=True)
-        return self._try(runner, rows.tolist(), victims_below)
+        rows = rows[self._state.cluster.lowest_priorities().take(rows) < victims.below]
+        rows, _ = runner.screen(rows, victims.below)
+        return self._try(runner, rows.tolist(), victims)
 
-    def _try(self, runner: FilterRunner, rows: list[int], below: int | None) -> QueueingHint:
+    def _try(self, runner: FilterRunner, rows: list[int], victims: _Victims | None) -> QueueingHint:
         if len(rows) > _MAX_DRY_RUNS and runner.checks:
             return QueueingHint.QUEUE
         if any(not runner.verdict(row) for row in rows):
             return QueueingHint.QUEUE
-        if below is not None and any(self._fits_without(runner, row, below) for row in rows):
+        if victims and any(self._fits_without(runner, row, victims) for row in rows):
             return QueueingHint.QUEUE_TO_EVICT
         return QueueingHint.SKIP
 
-    def _fits_without(self, runner: FilterRunner, row: int, below: int) -> bool:
+    def _fits_without(self, runner: FilterRunner, row: int, victims: _Victims) -> bool:
         with runner.dry_run(row) as dry_run:
             for placement in self._state.cluster.pods.on(row):
-                if placement.pod.priority < below:
+                if victims.may_go(placement):
                     dry_run.remove(placement.pod)
             return not dry_run.verdict()
 
 
-def nomination_settled(state: EngineState, pod: Pod, cls: PodClass) -> bool:
-    """Whether a nominated pod has anything better to do than to wait for its victims."""
-    with state.nominations.lifted(pod) as node:
-        if not state.nominations.awaits_victims(pod, node):
+def is_settled(state: EngineState, hold: Hold) -> bool:
+    """Whether a hold's owner has anything better to do than to wait for its room."""
+    holds, table = state.holds, state.table
+    if hold.announced and not holds.awaits_victims(hold, only_its_own=True):
+        return True
+    for uid, node in hold.nodes.items():
+        if node not in table.row_of:
             return True
-        row, batch = state.table.row_of[node], BatchState(state)
-        try:
-            verdict = FilterRunner(cls, batch).verdict(row) if batch.live[row] else None
-        except PodRejected:
-            return True
-        return not (verdict and verdict.query.resolvable(verdict.code))
+        info = table.infos[table.row_of[node]].copy()
+        for nominee in holds.ahead_of(hold.priority, node):
+            info.add(nominee)
+        allocatable = info.node.allocatable
+        # A resource that the node does not have is served by devices, or is ignored.
+        asked = (name for name, _ in state.pods.pending[uid].held.resources if name in allocatable)
+        if any(info.requested.get(name, 0) > allocatable[name] for name in asked):
+            return False
+    return True

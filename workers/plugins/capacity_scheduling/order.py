@@ -12,8 +12,8 @@ from typing import Any
 from workers.framework.queue_sort import Lane, QueuedUnit, QueueSort
 from workers.framework.units import Unit
 from workers.model import Pod
+from workers.plugins.capacity_scheduling.usage import QuotaUsage, Usage
 from workers.state.cluster import Cluster
-from workers.state.quota_usage import QuotaUsage, Usage
 
 _GUARANTEED = -1.0  # sorts before every borrower's share
 

@@ -1,0 +1,199 @@
+"""Which pods one unit may evict, and how much harm that would do."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+from workers.engine.pipeline import Pipeline
+from workers.engine.victim_rules import VictimRules
+from workers.framework.evictions import ANY_PRIORITY, Demand, Guard, Permit, Victims
+from workers.model import Pod, PodDisruptionBudget
+from workers.state.cluster import Cluster
+from workers.state.pod_index import Placement
+
+_BELOW_ALL = -ANY_PRIORITY - 1
+
+
+class Harm(NamedTuple):
+    """Compared field by field, and less is better. For a lone pod it is kube-scheduler's order."""
+
+    budgets_broken: int = 0
+    highest_priority: int = _BELOW_ALL
+    pods_by_priority: int = 0
+    """The number of pods first, then the sum of their priorities."""
+    pods: int = 0
+    not_spare: int = 0
+    work_lost: float = -math.inf
+    """Less for a later start of the most important victim."""
+
+    def plus(self, other: "Harm") -> "Harm":
+        top = max(
+            (self.highest_priority, self.work_lost), (other.highest_priority, other.work_lost)
+        )
+        return Harm(
+            self.budgets_broken + other.budgets_broken,
+            top[0],
+            self.pods_by_priority + other.pods_by_priority,
+            self.pods + other.pods,
+            self.not_spare + other.not_spare,
+            top[1],
+        )
+
+
+NO_HARM = Harm()
+
+
+def started(pod: Pod) -> float:
+    """A pod that has not started is the youngest."""
+    return pod.started or math.inf
+
+
+def flatten(victims: Victims) -> list[Pod]:
+    return [pod for pods in victims for pod in pods]
+
+
+class Evictable:
+    """The union of the policies' permits, under the victim rules. It follows the cluster."""
+
+    evicts = True
+
+    def __init__(
+        self, demand: Demand, permits: Sequence[Permit], rules: VictimRules, cluster: Cluster
+    ) -> None:
+        self.demand, self.permits, self.rules = demand, permits, rules
+        self.below = max((permit.below for permit in permits), default=None)
+        """No victim has this priority or more. None if there can be no victim."""
+        self.as_kube_scheduler = False
+        """For a lone pod that no rule concerns. Pods that are leaving then count like others."""
+        self.spent: Counter[str] = Counter()
+        """By key, what the plan in hand and others under way take from each disruption budget."""
+        self._cluster = cluster
+        self._own = {pod.uid for pod in demand.pods}
+
+    @classmethod
+    def by_policy(cls, demand: Demand, pipeline: Pipeline, cluster: Cluster) -> "Evictable":
+        steps = pipeline.policies if demand.may_preempt else ()
+        permits = [
+            step.returning(Permit, permit)
+            for step in steps
+            if (permit := step.call(step.extension.permit, demand, cluster))
+        ]
+        return cls(demand, permits, VictimRules(demand.pods[0], pipeline, cluster), cluster)
+
+    def key(self) -> Hashable:
+        return tuple((permit.below, permit.only is None) for permit in self.permits)
+
+    def has_any(self) -> bool:
+        """False if no pod anywhere has a low enough priority."""
+        below = self.below
+        return below is not None and any(each < below for each in self._cluster.pods.priorities)
+
+    def enough_nodes(self, nodes: int) -> int:
+        return max((permit.enough_nodes(nodes) for permit in self.permits), default=0)
+
+    def may_go(self, placement: Placement) -> bool:
+        pod, rules = placement.pod, self.rules
+        if pod.uid in self._own:
+            return False
+        if self.is_free(pod) and self._cluster.is_lost(placement.node):
+            return False  # it may never stop
+        for below, only, _ in self.permits:
+            if placement.priority >= below:
+                continue
+            if only(placement) if only else not rules.active or self._outranks(pod, below):
+                return True
+        return False
+
+    def _outranks(self, victim: Pod, priority: int) -> bool:
+        return self.rules.priority_of(victim) < priority and not self.rules.protect(victim)
+
+    def is_free(self, pod: Pod) -> bool:
+        """It is leaving anyway, so counting on it does no harm."""
+        if not (pod.terminating or pod.uid in self._cluster.evicted):
+            return False
+        return not self.as_kube_scheduler or self.rules.concern([pod])
+
+    @cached_property
+    def _guards(self) -> list[Guard]:
+        return self.rules.guards(self.demand)
+
+    def allows(self, victims: Victims, short: Collection[str]) -> bool:
+        """Of pods that may each go."""
+        return all(guard(victims, short) for guard in self._guards)
+
+    def importance(self, pod: Pod) -> tuple[bool, int, float, str]:
+        """The most important first."""
+        return self.is_free(pod), -self.rules.priority_of(pod), started(pod), pod.key
+
+    def harm(self, victims: Sequence[Pod], budgets_broken: int | None = None) -> Harm:
+        """Of pods that are still on their nodes."""
+        if not (lost := [pod for pod in victims if not self.is_free(pod)]):
+            return NO_HARM
+        lost.sort(key=self.importance)
+        priorities = [self.rules.priority_of(pod) for pod in lost]
+        return Harm(
+            len(self.over_budget(lost)) if budgets_broken is None else budgets_broken,
+            priorities[0],
+            sum(priorities) + 2**31 * len(lost),
+            len(lost),
+            sum(not self.rules.is_spare(pod) for pod in lost) if self.rules.active else len(lost),
+            -started(lost[0]),
+        )
+
+    # Disruption budgets
+
+    def over_budget(self, by_importance: Iterable[Pod]) -> set[str]:
+        """The UIDs of those whose eviction would overdraw a budget, if all before them go too."""
+        over: set[str] = set()
+        taken: Counter[str] = Counter()
+        for pod in by_importance if self._cluster.records(PodDisruptionBudget.kind) else ():
+            for budget in () if self.is_free(pod) else self._budgets_of(pod):
+                taken[budget.key] += 1
+                if taken[budget.key] + self.spent[budget.key] > budget.disruptions_allowed:
+                    over.add(pod.uid)
+        return over
+
+    def begin_plan(self) -> None:
+        """Budgets do not show yet the victims of other plans that are still to be deleted."""
+        self.spent = Counter()
+        if self.as_kube_scheduler or not self._cluster.records(PodDisruptionBudget.kind):
+            return
+        placements = self._cluster.pods.by_uid
+        for uid in self._cluster.evicted:
+            if uid in placements and not (pod := placements[uid].pod).terminating:
+                self.spent.update(budget.key for budget in self._budgets_of(pod))
+
+    def spend(self, victims: Iterable[Pod]) -> None:
+        for pod in victims if self._cluster.records(PodDisruptionBudget.kind) else ():
+            if not self.is_free(pod):
+                self.spent.update(budget.key for budget in self._budgets_of(pod))
+
+    def _budgets_of(self, pod: Pod) -> list[PodDisruptionBudget]:
+        budgets = self._cluster.selecting(PodDisruptionBudget, pod)
+        return [budget for budget in budgets if pod.name not in budget.disrupted_pods]
+
+
+class Leavers(Evictable):
+    """Pods that are expected to leave of their own accord. The fewer to wait for, the better."""
+
+    evicts = False
+
+    def __init__(
+        self, demand: Demand, leaves: Callable[[Placement], bool], cluster: Cluster
+    ) -> None:
+        no_rules = VictimRules(demand.pods[0], None, cluster)
+        super().__init__(demand, [Permit(ANY_PRIORITY, leaves)], no_rules, cluster)
+
+    def key(self) -> Hashable:
+        return None
+
+    def may_go(self, placement: Placement) -> bool:
+        return not self._cluster.is_lost(placement.node) and super().may_go(placement)
+
+    def harm(self, victims: Sequence[Pod], budgets_broken: int | None = None) -> Harm:
+        return Harm(pods=sum(not self.is_free(pod) for pod in victims))
+
+    def over_budget(self, by_importance: Iterable[Pod]) -> set[str]:
+        return set()

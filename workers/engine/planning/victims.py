@@ -1,0 +1,140 @@
+"""The least harmful victims that make room for one pod on one node."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from workers.engine.failed_attempt import FailedAttempt
+from workers.engine.planning.evictable import Evictable, Harm, flatten, started
+from workers.framework.evictions import Victims
+from workers.framework.points import Verdict
+from workers.model import Pod
+
+
+class Candidate(NamedTuple):
+    harm: Harm
+    victims: Victims
+    short: frozenset[str]
+    """The resources that the node lacks for the pod."""
+
+
+def select(attempt: FailedAttempt, row: int, evictable: Evictable) -> Candidate | Verdict | None:
+    """The verdict if the pod would not fit even so, and None if nobody there may go."""
+    pods = [each.pod for each in attempt.cluster.pods.on(row) if evictable.may_go(each)]
+    if not pods:
+        return None
+    pods.sort(key=evictable.importance)
+    if evictable.as_kube_scheduler and not evictable.rules.concern(pods):
+        over = evictable.over_budget(pods)
+        pods.sort(key=lambda pod: pod.uid not in over)
+        victims = _reprieve(attempt, row, [(pod,) for pod in pods])
+        if not isinstance(victims, list):
+            return victims
+        broken = sum(pod.uid in over for (pod,) in victims)
+        return Candidate(evictable.harm(flatten(victims), broken), victims, frozenset())
+    return _Choice(attempt, row, evictable).among(pods)
+
+
+def _reprieve(attempt: FailedAttempt, row: int, pool: Victims) -> list[Sequence[Pod]] | Verdict:
+    """Take them all off the node, then put back in turn each set that still leaves room."""
+    with attempt.dry_run(row) as dry_run:
+        for pod in flatten(pool):
+            dry_run.remove(pod)
+        if verdict := dry_run.verdict():
+            return verdict
+        victims = []
+        for pods in pool:
+            for pod in pods:
+                dry_run.add(pod)
+            if dry_run.verdict():
+                for pod in pods:
+                    dry_run.remove(pod)
+                victims.append(pods)
+        return victims
+
+
+def _short_of(attempt: FailedAttempt, row: int) -> frozenset[str]:
+    info = attempt.cluster.table.infos[row].copy()
+    for nominee in attempt.engine.holds.ahead_of(attempt.cls.priority, info.node.name):
+        info.add(nominee)
+    free = {
+        name: whole - info.requested.get(name, 0) for name, whole in info.node.allocatable.items()
+    }
+    requests = attempt.pod.spec.requests.resources
+    return frozenset(name for name, amount in requests if amount > free.get(name, 0))
+
+
+class _Choice:
+    """Where victims take others with them, or may not all go, no one order of reprieve is best."""
+
+    def __init__(self, attempt: FailedAttempt, row: int, evictable: Evictable) -> None:
+        self._attempt, self._row, self._evictable = attempt, row, evictable
+        self._rules = evictable.rules
+        self._short = _short_of(attempt, row)
+
+    def among(self, pods: list[Pod]) -> Candidate | Verdict | None:
+        found: list[Candidate] = []
+        for order in self._orders(pods):
+            result = self._from(order)
+            if isinstance(result, Candidate):
+                found.append(result)
+            elif result:
+                return result
+            if not isinstance(result, Candidate) or any(len(each) > 1 for each in result.victims):
+                for singly in (True, False):
+                    narrower = self._from(self._allowed_together(order, singly=singly))
+                    found += [narrower] if isinstance(narrower, Candidate) else []
+        return min(found, key=lambda candidate: candidate.harm, default=None)
+
+    def _orders(self, pods: list[Pod]) -> Iterator[list[Pod]]:
+        """To keep the oldest, then to keep the most, then to keep the largest."""
+        evictable, rules = self._evictable, self._rules
+        over = evictable.over_budget(pods)
+        standing = {
+            pod.uid: (
+                evictable.is_free(pod),
+                pod.uid not in over,
+                -rules.priority_of(pod),
+                not rules.entailed([pod]),
+                rules.is_spare(pod),
+            )
+            for pod in pods
+        }
+        sizes = {pod.uid: self._size(pod) for pod in pods}
+        for sign in (0, 1, -1) if len(set(sizes.values())) > 1 else (0,):
+            yield sorted(pods, key=lambda p: (standing[p.uid], sign * sizes[p.uid], started(p)))
+
+    def _size(self, pod: Pod) -> float:
+        wanted = self._attempt.pod.spec.requests
+        return sum(pod.held.get(name) / wanted.get(name) for name in self._short)
+
+    def _allowed_together(self, order: list[Pod], *, singly: bool) -> list[Pod]:
+        """As many as may all go, the least important first. If `singly`, with nobody else."""
+        pool: list[Pod] = []
+        for pod in reversed(order):
+            sets = self._rules.together([pod, *pool])
+            alone = all(len(each) == 1 for each in sets)
+            if (alone or not singly) and self._evictable.allows(sets, self._short):
+                pool.insert(0, pod)
+        return pool
+
+    def _from(self, pool: list[Pod]) -> Candidate | Verdict | None:
+        """None if the victims that this order gives may not all go."""
+        chosen = _reprieve(self._attempt, self._row, [(pod,) for pod in pool])
+        if not isinstance(chosen, list):
+            return chosen
+        sets = self._rules.together(flatten(chosen))
+        if len(sets) > 1 and any(len(each) > 1 for each in sets):
+            sets = self._still_needed(sets)
+        if not self._evictable.allows(sets, self._short):
+            return None
+        return Candidate(self._evictable.harm(flatten(sets)), sets, self._short)
+
+    def _still_needed(self, sets: list[Sequence[Pod]]) -> list[Sequence[Pod]]:
+        """A set that goes whole may free more of the node than was asked of it."""
+        placements = self._attempt.cluster.pods.by_uid
+        sets.sort(key=self._evictable.harm, reverse=True)
+        here = [[pod for pod in each if placements[pod.uid].row == self._row] for each in sets]
+        needed = _reprieve(self._attempt, self._row, here)
+        if not isinstance(needed, list):
+            return sets
+        return [each for each, part in zip(sets, here, strict=True) if part in needed]

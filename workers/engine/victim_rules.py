@@ -1,0 +1,71 @@
+"""All of a profile's victim rules at once, for one preemptor."""
+
+from collections.abc import Hashable, Iterable, Sequence
+
+from workers.engine.pipeline import Pipeline
+from workers.framework.evictions import Demand, Guard
+from workers.model import Pod
+from workers.state.cluster import Cluster
+
+
+class VictimRules:
+    """The engine's side of `points.VictimRules`."""
+
+    def __init__(self, preemptor: Pod, pipeline: Pipeline | None, cluster: Cluster) -> None:
+        """Without a pipeline there are no rules."""
+        self._preemptor, self._cluster = preemptor, cluster
+        steps = pipeline.victim_rules if pipeline else ()
+        self._steps = [step for step in steps if step.call(step.extension.is_active, cluster)]
+        self.active = bool(self._steps)
+
+    def token(self) -> Hashable:
+        """Equal for preemptors about whom the rules say the same."""
+        pod, cluster = self._preemptor, self._cluster
+        return tuple(
+            (step.wake_token_of(pod, cluster), pod.uid if step.external else "")
+            for step in self._steps
+        )
+
+    def concern(self, victims: Iterable[Pod]) -> bool:
+        return self.active and any(
+            step.call(step.extension.concerns, pod, self._cluster)
+            for pod in victims
+            for step in self._steps
+        )
+
+    def priority_of(self, victim: Pod) -> int:
+        priority = self._cluster.priority_of(victim)
+        for step in self._steps:
+            said = step.call(step.extension.priority_of, victim, self._cluster)
+            priority = priority if said is None else max(priority, said)
+        return priority
+
+    def protect(self, victim: Pod) -> bool:
+        return any(
+            step.call(step.extension.protects, victim, self._preemptor, self._cluster)
+            for step in self._steps
+        )
+
+    def guards(self, demand: Demand) -> list[Guard]:
+        said = (step.call(step.extension.guard, demand, self._cluster) for step in self._steps)
+        return list(filter(None, said))
+
+    def is_spare(self, victim: Pod) -> bool:
+        return any(s.call(s.extension.is_spare, victim, self._cluster) for s in self._steps)
+
+    def together(self, victims: Sequence[Pod]) -> list[Sequence[Pod]]:
+        """These and all that they entail, in sets that go together."""
+        sets: list[Sequence[Pod]] = []
+        seen: set[str] = set()
+        for step in self._steps:
+            found: list[Sequence[Pod]] = []
+            step.call(found.extend, step.call(step.extension.together, victims, self._cluster))
+            for pods in found:
+                if new := {pod.uid: pod for pod in pods if pod.uid not in seen}:
+                    seen.update(new)
+                    sets.append(tuple(new.values()))
+        return sets + [(pod,) for pod in victims if pod.uid not in seen]
+
+    def entailed(self, victims: Sequence[Pod]) -> list[Pod]:
+        named = {pod.uid for pod in victims}
+        return [pod for pods in self.together(victims) for pod in pods if pod.uid not in named]

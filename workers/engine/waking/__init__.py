@@ -1,0 +1,1 @@
+"""Which parked units a change could help."""

@@ -1,0 +1,370 @@
+"""The units that cannot start. They listen to the state, and are woken when a change could help.
+
+One that lacks a sum waits until the sum is large enough. The others are held against each change,
+by class. Looking at one class is one step, and a caller may stop between any two steps. Namespaces
+take turns, so that one with thousands of parked pods does not delay another's wake-up.
+"""
+
+import logging
+from collections import deque
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import reduce
+from operator import or_
+from typing import Any
+
+from msgspec import structs
+
+from workers.engine.classes import PodClass, Tokens
+from workers.engine.failed_attempt import FailedAttempt
+from workers.engine.state import EngineState
+from workers.engine.units import GroupWatch
+from workers.engine.waking.hints import Changes, Hints, ParkedClass, QueueingHint, is_settled
+from workers.engine.waking.shortfalls import Shortfalls
+from workers.framework.calls import PluginError, Step
+from workers.framework.evictions import Demand, EvictionPolicy
+from workers.framework.groups import Group
+from workers.framework.limits import Limit, Shortfall
+from workers.framework.queries import RuleStep
+from workers.model import Pod, Record
+from workers.state.changes import Listener
+from workers.state.holds import Hold
+from workers.state.overrun import PLUGIN_FAULTS
+from workers.state.pod_index import Placement
+from workers.state.table import Change
+
+_log = logging.getLogger("berth")
+_MAX_UNSEEN = 64
+Steps = Iterator[None]
+
+
+@dataclass
+class Reasons:
+    """Why a unit is parked, as far as that tells what could help it."""
+
+    demand: Demand
+    group: Step[Group] | None
+    limit: Step[Limit] | None = None
+    """The one that has refused it."""
+    shortfalls: Sequence[Shortfall] = ()
+    by_nodes: bool = True
+    """Whether a change to a node could help it, though no shortfall were met."""
+    first: FailedAttempt | None = None
+    """For a lone pod, what the nodes said."""
+    waits_for: Collection[str] = ()
+    """If any, the members that must be helped before any other matters."""
+
+
+@dataclass(eq=False, slots=True)
+class _Parked:
+    uids: list[str]
+    is_group: bool
+    class_of: dict[str, ParkedClass] = field(default_factory=dict)
+    """For one pod of each of its classes, by UID."""
+
+
+@dataclass(eq=False)
+class _Namespace:
+    classes: dict[Hashable, ParkedClass] = field(default_factory=dict)
+    by_nodes: int = 0
+    """How many of them a change to a node could help."""
+    unseen: list[Hints] = field(default_factory=list)
+    """The changes that its classes have yet to be held against."""
+    sweeping: bool = False
+
+
+class ParkedUnits(Listener):
+    def __init__(self, state: EngineState) -> None:
+        self.events = 0
+        """How many changes to the cluster it has been told of."""
+        self._state = state
+        self._unit_of: dict[str, _Parked] = {}
+        self._namespaces: dict[str, _Namespace] = {}
+        self._groups: GroupWatch[_Parked] = GroupWatch(state.cluster, state.limit)
+        self._shortfalls = Shortfalls(state)
+        self._woken_by_any: dict[_Parked, int] = {}
+        """For units that no hint can speak for, the `events` that they have seen."""
+        self._due: dict[_Parked, None] = {}
+        self._holds_due: dict[Hold, bool] = {}
+        """Those whose nodes have seen a change, and whether to the node itself."""
+        self._changes = Changes()
+        self._as_of = 0
+        self._tokens: list[Tokens] = []
+        self._sweeps: deque[Steps] = deque()
+        self._classifier = state.classifier()
+
+    def park(self, pods: Sequence[Pod], class_of: Mapping[str, PodClass], why: Reasons) -> None:
+        unit = _Parked([pod.uid for pod in pods], is_group=why.group is not None)
+        self._unit_of.update(dict.fromkeys(unit.uids, unit))
+        watched = [pod for pod in pods if pod.uid in why.waits_for] or pods
+        for cls, pod in {class_of[pod.uid]: pod for pod in reversed(watched)}.items():
+            parked = self._join(unit, pod, cls, why.demand, why.limit, by_nodes=why.by_nodes)
+            parked.cluster_wide |= why.first.cluster_wide if why.first else True
+            if first := why.first:
+                static = {query.step.name for query in parked.local if not query.step.dynamic}
+                parked.rejection, parked.had_no_nodes = first.rejection, not first.plugins
+                parked.needs_another_node = bool(first.plugins) and first.plugins <= static
+        if why.group:
+            self._groups.add(why.group, unit, pods[0])
+        if why.shortfalls:
+            self._shortfalls.add(unit.uids[0], pods, why.limit, why.shortfalls)
+
+    def _join(
+        self,
+        unit: _Parked,
+        pod: Pod,
+        cls: PodClass,
+        demand: Demand,
+        limit: Step[Limit] | None,
+        *,
+        by_nodes: bool,
+    ) -> ParkedClass:
+        # An outside plugin may read more of a pod than the filters do.
+        alone = pod.uid if cls.pipeline.has_outside_remedies else ""
+        asked = (tuple(demand.total.items()), demand.may_preempt)
+        key = (cls.filter_key(), asked, limit, by_nodes, alone)
+        namespace = self._namespaces.setdefault(pod.namespace, _Namespace())
+        if (parked := namespace.classes.get(key)) is None:
+            parked = namespace.classes[key] = ParkedClass(cls, key, demand, limit, by_nodes)
+            parked.tokens, namespace.by_nodes = cls.tokens, namespace.by_nodes + by_nodes
+            with self._state.limit:
+                for step in filter(None, (limit, *cls.pipeline.remedy_steps)):
+                    parked.own_tokens[step] = step.wake_token_of(pod, self._state.cluster)
+        parked.pods[pod.uid], unit.class_of[pod.uid] = pod, parked
+        return parked
+
+    def _leave(self, unit: _Parked, uid: str) -> None:
+        parked = unit.class_of.pop(uid)
+        name = parked.pods.pop(uid).namespace
+        if not parked.pods:
+            namespace = self._namespaces[name]
+            del namespace.classes[parked.key]
+            namespace.by_nodes -= parked.by_nodes
+            if not namespace.classes:
+                del self._namespaces[name]
+
+    def unpark(self, uid: str) -> None:
+        """The pod's whole unit."""
+        if unit := self._unit_of.get(uid):
+            for member in unit.uids:
+                del self._unit_of[member]
+            for member in list(unit.class_of):
+                self._leave(unit, member)
+            self._due.pop(unit, None)
+            self._woken_by_any.pop(unit, None)
+            self._groups.remove(unit)
+            self._shortfalls.remove(unit.uids[0])
+
+    def forget(self, uid: str) -> None:
+        """The pod is being tried, or waits no longer."""
+        self.unpark(uid)
+        self._shortfalls.attempted(uid)
+
+    def wake(self, uid: str) -> None:
+        if unit := self._unit_of.get(uid):
+            self._due[unit] = None
+
+    def wake_on_any_event(self, uid: str, *, since: int) -> None:
+        if unit := self._unit_of.get(uid):
+            self._woken_by_any[unit] = since
+
+    # Listening
+
+    def object_changed(self, old: Record | None, new: Record | None) -> None:
+        self.events += 1
+        if self._unit_of:
+            self._changes.note_object(old, new)
+
+    def pod_moved(self, placement: Placement, change: Change) -> None:
+        self.events += 1
+        if self._unit_of:
+            self._changes.note_move(placement.pod, placement.node, change)
+            holds = self._state.holds
+            for waiter in holds.on(placement.node) if change is Change.ADD else ():
+                if placement.priority > waiter.priority and not holds.of[waiter.uid].announced:
+                    self.wake(waiter.uid)  # the room that is kept for it may never be enough now
+
+    def room_freed(self, node: str) -> None:
+        self.events += 1
+        if self._unit_of:
+            self._changes.nodes.add(node)
+
+    def hold_ended(self, uid: str) -> None:
+        self.wake(uid)
+
+    def pending_pod_changed(self, old: Pod, new: Pod | None) -> None:
+        unit = self._unit_of.get(old.uid)
+        if new is None or new.terminating:
+            self._shortfalls.attempted(old.uid)
+            if unit and len(unit.uids) > 1:  # the others must hear of it
+                self._due[unit] = None
+            else:
+                self.unpark(old.uid)
+        elif unit:
+            if parked := unit.class_of.get(new.uid):
+                parked.pods[new.uid] = new
+            read = (new.spec, new.labels, new.annotations, new.controller)
+            if read != (old.spec, old.labels, old.annotations, old.controller):
+                self._due[unit] = None
+
+    # Waking
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._sweeps or self._due or self._holds_due or self._shortfalls.has_work)
+
+    def woken(self, keep_going: Callable[[], bool]) -> list[Pod]:
+        for uid in self._shortfalls.met():
+            self.wake(uid)
+        if not self._unit_of:
+            self._changes, self._holds_due = Changes(), {}
+            self._sweeps.clear()
+            return []
+        self._classifier = self._state.classifier()
+        self._due.update({u: None for u, seen in self._woken_by_any.items() if seen != self.events})
+        self._due.update(dict.fromkeys(self._groups.changed()))
+        self._deal_out_changes()
+        while self._sweeps or self._holds_due:
+            if self._holds_due:
+                self._check_hold(*self._holds_due.popitem())
+            if self._sweeps:
+                sweep = self._sweeps.popleft()
+                for _ in sweep:
+                    self._sweeps.append(sweep)
+                    break
+            if not keep_going():
+                break
+        units, pending = list(self._due), self._state.pods.pending
+        for unit in units:
+            self.unpark(unit.uids[0])
+        pods = (pending.get(uid) for unit in units for uid in unit.uids)
+        return [pod for pod in pods if pod and not pod.terminating]
+
+    def _deal_out_changes(self) -> None:
+        state, changes = self._state, self._changes
+        version = state.cluster.version_of(None)
+        if not changes and version == self._as_of:
+            return
+        hints, self._changes, self._as_of = Hints(state, changes), Changes(), version
+        for node in changes.nodes if state.holds.of else ():
+            for hold in state.holds.concerning(node):
+                self._holds_due[hold] = self._holds_due.get(hold, False) or node in changes.edited
+        tokens = [self._classifier.tokens(pipeline) for pipeline in state.pipelines.values()]
+        tokens_moved, self._tokens = tokens != self._tokens, tokens
+        for namespace in self._namespaces.values():
+            if not (namespace.by_nodes or tokens_moved):
+                continue
+            namespace.unseen.append(hints)
+            if len(namespace.unseen) > _MAX_UNSEEN:
+                namespace.unseen = [self._merged(namespace.unseen)]
+            if not namespace.sweeping:
+                namespace.sweeping = True
+                self._sweeps.append(self._sweep(namespace))
+
+    def _merged(self, unseen: list[Hints]) -> Hints:
+        if len(unseen) == 1:
+            return unseen[0]  # shared with the other namespaces, and so is what it works out
+        return Hints(self._state, reduce(or_, (hints.changes for hints in unseen)))
+
+    def _sweep(self, namespace: _Namespace) -> Steps:
+        while namespace.unseen:
+            hints, namespace.unseen = self._merged(namespace.unseen), []
+            for parked in list(namespace.classes.values()):
+                if parked.pods:
+                    yield from self._visit(parked, hints)
+        namespace.sweeping = False
+
+    def _visit(self, parked: ParkedClass, hints: Hints) -> Steps:
+        old, tokens = parked.tokens, self._classifier.tokens(parked.cls.pipeline)
+        parked.tokens, everywhere = tokens, False
+        moved = [step for step in tokens if tokens[step] != old[step]] if tokens != old else []
+        for step in moved:
+            if step in parked.own_tokens and self._has_moved(step, parked):
+                if parked.by_nodes and not parked.limit and step in parked.cls.pipeline.policies:
+                    everywhere = True
+                else:
+                    self._wake_all(parked)
+        # Only a step that has had a part in the refusal can undo it.
+        rejecting = parked.cls.rejection.plugin if parked.cls.rejection else ""
+        if rules := [
+            s
+            for s in moved
+            if isinstance(s, RuleStep) and (s in parked.steps or s.name == rejecting)
+        ]:
+            everywhere |= parked.cluster_wide and not all(step.local for step in rules)
+            yield from self._prepare_again(parked, hints)
+        if parked.pods and parked.by_nodes and (hints.changes or everywhere):
+            self._ask_filters(parked, hints, everywhere=everywhere)
+        yield
+
+    def _has_moved(self, step: Step[Any], parked: ParkedClass) -> bool:
+        """Whether a limit, or a remedy, may now say something else about the class."""
+        cluster, pod = self._state.cluster, parked.demand.pods[0]
+        if parked.limit and not parked.by_nodes and step is not parked.limit:
+            return False  # no eviction would get it within its limit
+        with self._state.limit:
+            token, old = step.wake_token_of(pod, cluster), parked.own_tokens[step]
+            parked.own_tokens[step] = token
+            if token == old or not isinstance(step.extension, EvictionPolicy):
+                return token != old
+            try:
+                return bool(step.call(step.extension.permit, parked.demand, cluster))
+            except PluginError:  # logged, and doubt wakes
+                return True
+
+    def _prepare_again(self, parked: ParkedClass, hints: Hints) -> Steps:
+        """Some inputs are drawn from the cluster as well as from the pod, and may have changed."""
+        joined: dict[ParkedClass, None] = {}
+        for uid in list(parked.pods):
+            if uid not in parked.pods or (unit := self._unit_of[uid]) in self._due:
+                continue
+            pod = parked.pods[uid]
+            cls = self._classifier.class_of(structs.replace(pod, priority=parked.cls.priority))
+            differs = cls.filter_key() != parked.cls.filter_key()
+            if (
+                cls.error
+                or unit in self._woken_by_any
+                or cls.rejection != parked.cls.rejection
+                or (differs and (unit.is_group or not parked.by_nodes))
+            ):
+                self._due[unit] = None
+            elif differs:
+                self._leave(unit, uid)
+                other = self._join(unit, pod, cls, parked.demand, parked.limit, by_nodes=True)
+                other.rejection, other.had_no_nodes = parked.rejection, parked.had_no_nodes
+                other.cluster_wide |= parked.cluster_wide
+                other.needs_another_node = False
+                joined[other] = None
+            yield
+        for other in joined:
+            if other.pods:
+                self._ask_filters(other, hints, everywhere=True)
+                yield
+
+    def _ask_filters(self, parked: ParkedClass, hints: Hints, *, everywhere: bool) -> None:
+        holds = self._state.holds
+        try:
+            with self._state.limit:
+                everywhere = everywhere or hints.looks_everywhere(parked)
+                hint = hints.hint(parked, everywhere=everywhere)
+        except PLUGIN_FAULTS:  # the attempt will meet it again, and report it
+            _log.debug("A queueing hint failed.", exc_info=True)
+            hint = QueueingHint.QUEUE
+        if hint is QueueingHint.SKIP and not everywhere:
+            return
+        for uid in parked.pods:
+            hold = holds.of.get(uid)
+            if hint is QueueingHint.QUEUE or (
+                hint is QueueingHint.QUEUE_TO_EVICT and not (hold and holds.awaits_victims(hold))
+            ):
+                self.wake(uid)
+            elif hold and everywhere:  # the filters counted its own room as taken
+                self._holds_due.setdefault(hold, False)
+
+    def _wake_all(self, parked: ParkedClass) -> None:
+        self._due.update({self._unit_of[uid]: None for uid in parked.pods})
+
+    def _check_hold(self, hold: Hold, node_edited: bool) -> None:
+        uid = next(iter(hold.nodes))
+        if self._state.holds.of.get(uid) is hold and (node_edited or is_settled(self._state, hold)):
+            self.wake(uid)

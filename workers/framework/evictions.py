@@ -1,0 +1,107 @@
+"""Who may be evicted for whom. Plugins say only that: one planner finds the least harmful plan."""
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from workers.framework.extension import Extension
+from workers.model import Pod
+from workers.state.cluster import Cluster
+from workers.state.pod_index import Placement
+
+ANY_PRIORITY = 2**31
+"""Above the priority of every pod."""
+SYSTEM_PRIORITY = 2_000_000_000
+"""That of system-cluster-critical. Only Kubernetes' own classes reach it."""
+
+Victims = Sequence[Sequence[Pod]]
+"""Pods to evict, in sets that go together: a lone pod, or all that is left of a gang."""
+Guard = Callable[[Victims, Collection[str]], bool]
+"""Whether these may all go, from a node that is short of those resources."""
+
+
+class Demand(NamedTuple):
+    """The pods that must start together, and what they ask for."""
+
+    pods: Sequence[Pod]
+    total: Mapping[str, int]
+    priority: int
+    may_preempt: bool
+
+    @classmethod
+    def of(
+        cls, pods: Sequence[Pod], at_least: Mapping[str, int] = {}, *, may_preempt: bool = True
+    ) -> "Demand":
+        """The pods have their unit's priority."""
+        total = Counter(dict(pods[0].spec.requests.resources))
+        for pod in pods[1:]:
+            total.update(dict(pod.spec.requests.resources))
+        may_preempt = may_preempt and all(pod.spec.may_preempt for pod in pods)
+        return cls(pods, total | Counter(at_least), pods[0].priority, may_preempt)
+
+    @property
+    def namespace(self) -> str:
+        return self.pods[0].namespace
+
+
+class Permit(NamedTuple):
+    """The pods that one policy lets one unit evict."""
+
+    below: int
+    """All of them have a lower priority than this."""
+    only: Callable[[Placement], bool] | None = None
+    """Which of those. Without it, priority is the sole ground, and a `VictimRule` may protect."""
+    enough_nodes: Callable[[int], int] = lambda nodes: 100
+    """Of this many nodes, how many with a possible plan to compare."""
+
+
+class EvictionPolicy(Extension, ABC):
+    """Stands at `post_filter`. A plan may take victims from all of a profile's policies."""
+
+    @abstractmethod
+    def permit(self, demand: Demand, cluster: Cluster) -> Permit | None:
+        """Asked only for a unit that may preempt. Its own hold does not count meanwhile."""
+
+    def keeps_room_from(self, demand: Demand, cluster: Cluster) -> int:
+        """The highest priority that must leave the unit's nominated room alone.
+
+        It must cover every victim's, or their replacements would take the room back.
+        """
+        return demand.priority
+
+
+class VictimRule(Extension):
+    """Has a say in every choice of victims."""
+
+    def is_active(self, cluster: Cluster) -> bool:
+        return True
+
+    def concerns(self, victim: Pod, cluster: Cluster) -> bool:
+        """Whether any method but `protects` has anything to say about the pod."""
+        return False
+
+    def priority_of(self, victim: Pod, cluster: Cluster) -> int | None:
+        """The priority that a preemptor must be above, if it is more than the victim's own."""
+        return None
+
+    def protects(self, victim: Pod, preemptor: Pod, cluster: Cluster) -> bool:
+        """Whether priority alone must not make this pod a victim of that one."""
+        return False
+
+    def guard(self, demand: Demand, cluster: Cluster) -> Guard | None:
+        """For limits on victims taken together. When it is called they are still on their nodes."""
+        return None
+
+    def is_spare(self, victim: Pod, cluster: Cluster) -> bool:
+        """Such a pod goes before the others of its priority."""
+        return False
+
+    def entailed(self, victims: Sequence[Pod], cluster: Cluster) -> Iterable[Pod]:
+        """The pods, on any node, that must go if these do."""
+        return ()
+
+    def together(self, victims: Sequence[Pod], cluster: Cluster) -> Iterable[Sequence[Pod]]:
+        """`entailed`, in sets that have nothing to do with each other."""
+        if entailed := list(self.entailed(victims, cluster)):
+            yield [*entailed, *(pod for pod in victims if self.concerns(pod, cluster))]

@@ -1,0 +1,238 @@
+"""Holds: room that is kept for a unit which cannot take it yet."""
+
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from enum import Enum
+
+from msgspec import structs
+
+from workers.model import Pod
+from workers.state.cluster import NOMINATIONS, Cluster
+from workers.state.containers import SetsByKey, add_count
+from workers.state.pod_index import Placement
+from workers.state.table import Change, Mask, NodeInfo
+
+_NOBODY = -(2**40)
+
+
+class Reason(Enum):
+    NOMINATION = "its victims are making way for it"
+    STARVATION = "it has waited long"
+    BINDING = "its bind has failed, and its group is partly bound"
+
+
+@dataclass(eq=False, slots=True)
+class Hold:
+    """It ends whole: when any of its pods is placed, leaves, is gated or is refused anew."""
+
+    nodes: dict[str, str]
+    """By the UIDs of its owners, which are pods of one unit."""
+    reason: Reason
+    priority: int
+    """The room is kept from units of this priority or lower."""
+    victims: dict[str, str] = field(default_factory=dict)
+    """The nodes, by UID, of the pods that are being evicted for it."""
+
+    @property
+    def announced(self) -> bool:
+        """Whether the pods' status names the nodes. Autoscalers add no node for such pods."""
+        return self.reason is Reason.NOMINATION
+
+
+class Holds:
+    """Follows the pods' nominations, and this leader's decisions that they do not show yet."""
+
+    def __init__(self, cluster: Cluster, waiting: Callable[[str], Pod | None]) -> None:
+        """`waiting` gives the pod of a UID, if it may hold room by a nomination."""
+        self.of: dict[str, Hold] = {}
+        """By the UID of each of its pods."""
+        self.inherited: set[str] = set()
+        """The UIDs of pods whose hold is known only from their status."""
+        self.node_of: dict[str, str] = {}
+        """As `of`, but for the holds that are lifted."""
+        self.priorities: dict[int, int] = {}
+        """How many pods hold room at each."""
+        self._cluster, self._waiting = cluster, waiting
+        self._by_node: dict[str, dict[str, Pod]] = {}
+        """The pods have their hold's priority."""
+        self._with_victims_on: SetsByKey[str, Hold] = SetsByKey()
+        self._evicted_for: SetsByKey[str, Hold] = SetsByKey()
+        self._unwritten: dict[str, str] = {}
+        """By UID, decisions that the watch has not shown yet. They outrank the pod's status."""
+        self._lifted: set[str] = set()
+
+    # Changes
+
+    def begin(self, hold: Hold) -> None:
+        for uid in hold.nodes:
+            if old := self.of.get(uid):
+                self._close(old, but_for=hold.nodes)
+        for uid, node in hold.nodes.items():
+            self.of[uid], self._unwritten[uid] = hold, node
+        for uid, node in hold.victims.items():
+            self._with_victims_on.add(node, hold)
+            self._evicted_for.add(uid, hold)
+            self._cluster.set_evicted(uid, evicted=True)
+        for uid in hold.nodes:
+            self.sync(uid)
+
+    def end(self, uid: str) -> None:
+        """End the hold that the pod has a part in, if any."""
+        if hold := self.of.get(uid):
+            self._close(hold)
+
+    def spare_victims(self, uid: str) -> None:
+        """The evictions for the pod's hold have stopped, so its victims are not leaving."""
+        if hold := self.of.get(uid):
+            self._spare(hold)
+
+    def sync(self, uid: str) -> None:
+        """Make the pod hold the room that its status, or a newer decision, nominates it for."""
+        if uid in self._lifted:
+            return
+        pod, node = self._waiting(uid), ""
+        if pod:
+            node = self._unwritten.get(uid, pod.nominated_node)
+            if node == pod.nominated_node:
+                self._unwritten.pop(uid, None)
+        if (hold := self.of.get(uid)) and hold.nodes[uid] != node:
+            self._unwritten.pop(uid, None)
+            self._close(hold, but_for=(uid,))
+        if pod and node and uid not in self.of:
+            self.of[uid] = Hold({uid: node}, Reason.NOMINATION, self._cluster.priority_of(pod))
+            self.inherited.add(uid)
+        left = self._withdraw(uid)
+        if pod and node:
+            self._nominate(pod, node)
+        if left not in ("", node):
+            self._announce_free(left)
+
+    def forget(self, uid: str) -> None:
+        """The pod is bound or gone."""
+        self._unwritten.pop(uid, None)
+        self.sync(uid)
+
+    def forget_decisions(self) -> None:
+        """Keep only what the pods' status shows."""
+        uids = {*self.of, *self._unwritten}
+        for uid in uids:
+            self.end(uid)
+        self._unwritten.clear()
+        for uid in uids:
+            self.sync(uid)
+
+    def count_again(self, uids: Iterable[str]) -> None:
+        """While the cluster is `rebuilding`, for the pending pods."""
+        for derived in (self.node_of, self.priorities, self._by_node, self._lifted):
+            derived.clear()
+        for uid in uids:
+            self.sync(uid)
+
+    @contextmanager
+    def lifted(self, uids: Iterable[str]) -> Iterator[dict[str, str]]:
+        """Hide these pods' own room while they are judged. Gives their nodes by UID."""
+        nodes = {uid: self._withdraw(uid) for uid in uids if uid in self.node_of}
+        self._lifted.update(nodes)
+        try:
+            yield nodes
+        finally:
+            self._lifted.difference_update(nodes)
+            for uid, node in nodes.items():
+                self.sync(uid)
+                if self.node_of.get(uid) != node:
+                    self._announce_free(node)
+
+    def _close(self, hold: Hold, but_for: Collection[str] = ()) -> None:
+        self._spare(hold)
+        for uid in hold.nodes:
+            del self.of[uid]
+            self.inherited.discard(uid)
+        for uid in hold.nodes:
+            if uid not in but_for:
+                self._unwritten[uid] = ""
+                self.sync(uid)
+                self._cluster.listener.hold_ended(uid)
+
+    def _spare(self, hold: Hold) -> None:
+        victims, hold.victims = hold.victims, {}
+        for uid, node in victims.items():
+            self._with_victims_on.remove(node, hold)
+            self._evicted_for.remove(uid, hold)
+            self._cluster.set_evicted(uid, evicted=uid in self._evicted_for)
+
+    def _nominate(self, pod: Pod, node: str) -> None:
+        if (priority := self.of[pod.uid].priority) != pod.priority:
+            pod = structs.replace(pod, priority=priority)
+        self.node_of[pod.uid] = node
+        self._by_node.setdefault(node, {})[pod.uid] = self._cluster.nominees[pod.uid] = pod
+        self._count(pod, node, Change.ADD)
+
+    def _withdraw(self, uid: str) -> str:
+        if node := self.node_of.pop(uid, ""):
+            pod = self._by_node[node].pop(uid)
+            del self._cluster.nominees[uid]
+            if not self._by_node[node]:
+                del self._by_node[node]
+            self._count(pod, node, Change.REMOVE)
+        return node
+
+    def _count(self, pod: Pod, node: str, change: Change) -> None:
+        add_count(self.priorities, pod.priority, change)
+        self._cluster.tell_indexes("nomination_changed", pod, pod, change)
+        if (row := self._cluster.table.row_of.get(node)) is not None:
+            self._cluster.table.changes.touch(row)
+
+    def _announce_free(self, node: str) -> None:
+        self._cluster.count_change(NOMINATIONS)
+        self._cluster.listener.room_freed(node)
+
+    # Questions
+
+    def on(self, node: str) -> Collection[Pod]:
+        pods = self._by_node.get(node)
+        return pods.values() if pods else ()
+
+    def ahead_of(self, priority: int, node: str) -> list[Pod]:
+        """The pods whose room a unit of this priority must leave alone."""
+        return [pod for pod in self.on(node) if pod.priority >= priority]
+
+    def rows_ahead_of(self, priority: int) -> Mask:
+        def highest(info: NodeInfo) -> int:
+            return max((pod.priority for pod in self.on(info.node.name)), default=_NOBODY)
+
+        table = self._cluster.table
+        return table.column("top nominee", highest, table.changes) >= priority
+
+    def rows_with(self, key: Hashable, test: Callable[[Pod], bool]) -> Mask:
+        """The rows held for a pod that passes the test. The key names the test."""
+
+        def found(info: NodeInfo) -> bool:
+            return any(map(test, self.on(info.node.name)))
+
+        table = self._cluster.table
+        return table.column(("nominee", key), found, table.changes).astype(bool)
+
+    def concerning(self, node: str) -> set[Hold]:
+        """Those that keep room on the node, or wait for a victim there."""
+        return {self.of[pod.uid] for pod in self.on(node)}.union(
+            self._with_victims_on.get(node, ())
+        )
+
+    def awaits_victims(self, hold: Hold, *, only_its_own: bool = False) -> bool:
+        """Whether pods are on their way out for it. One on a lost node may never get there."""
+        cluster = self._cluster
+        placements, rows = cluster.pods.by_uid, cluster.table.row_of
+        if any(uid in placements and not cluster.is_lost(n) for uid, n in hold.victims.items()):
+            return True
+
+        def makes_way(placement: Placement) -> bool:
+            pod = placement.pod
+            if pod.uid in cluster.evicted and not only_its_own:
+                return True  # for another unit, whose room counts twice meanwhile
+            # An earlier leader's victims bear the mark that kube-scheduler's do.
+            return pod.terminating and pod.preempted and placement.priority < hold.priority
+
+        nodes = (node for node in set(hold.nodes.values()) if not cluster.is_lost(node))
+        residents = (each for node in nodes for each in cluster.pods.on(rows[node]))
+        return hold.announced and any(map(makes_way, residents))
