@@ -20,8 +20,8 @@ from cluster.cli.options import (
     SchedulerName,
     fail,
 )
-from cluster.coordination.commit_log import CannotLead, Stored, Unconfirmed
-from cluster.coordination.view import QUEUES, RedisView
+from cluster.coordination.commit_log import Stored
+from cluster.coordination.view import QUEUES, RedisView, leader_in, led_by
 from workers.config.errors import printable
 from workers.redis.address import RedisAddress
 from workers.redis.keys import Keys
@@ -35,15 +35,21 @@ def command(
     lease_namespace: LeaseNamespace = "kube-system",
     as_json: Json = False,
 ) -> None:
-    """Show the leader, replicas, workers, queues and any stall. Exits 1 without Redis."""
+    """Show the leader, replicas, workers, queues and any stall.
+
+    Without Redis it asks the Lease, and exits 1 unless a leader is at work.
+    """
     address, keys = shared.redis_address(url), shared.keys(scheduler_name)
     try:
         status = asyncio.run(_from_redis(address, keys))
     except redis.exceptions.RedisError as error:
-        problem = f"cannot use Redis at {address}, so nothing is being scheduled: {describe(error)}"
-        stored = asyncio.run(_lease(kubeconfig, shared.namespace(lease_namespace), scheduler_name))
-        _print_without_redis(problem, stored, as_json)
-        fail(problem, 1)
+        status = _without_redis(f"cannot use Redis at {address}: {describe(error)}")
+    if not status["leader"]:
+        namespace = shared.namespace(lease_namespace)
+        status, stored = asyncio.run(_with_lease(status, kubeconfig, namespace, scheduler_name))
+        if not status["leader"] and "redis_error" in status:
+            _print_last_leader(status, stored, as_json)
+            fail(f"{status['redis_error'].rstrip('.')}; no leader is seen to work without it", 1)
     if as_json:
         typer.echo(json.dumps(status, indent=2))
     else:
@@ -55,34 +61,48 @@ async def _from_redis(address: RedisAddress, keys: Keys) -> dict[str, Any]:
         return await RedisView(client, keys).status()
 
 
-async def _lease(kubeconfig: Path | None, namespace: str, name: str) -> Stored | None:
-    # Imported here because they take longer to load than a healthy status takes to print.
-    from cluster.kube.client import ApiClient
-    from cluster.kube.credentials import Credentials, CredentialsError
-    from cluster.kube.lease import LeaseStore
+def _without_redis(problem: str) -> dict[str, Any]:
+    return {
+        "leader": None,
+        "epoch": None,
+        "last_leader": None,
+        "replicas": [],
+        "workers": [],
+        "queues": dict.fromkeys(QUEUES),
+        "stages": {},
+        "stall": {"cause": problem, "seconds": None},
+        "warnings": [],
+        "without_redis": "",
+        "redis_error": problem,
+    }
 
+
+async def _with_lease(
+    status: dict[str, Any], kubeconfig: Path | None, namespace: str, name: str
+) -> tuple[dict[str, Any], Stored | None]:
+    # Imported here because it takes longer to load than a healthy status takes to print.
+    from cluster.cli import by_lease
+
+    problem = status.get("redis_error")
     try:
-        async with ApiClient(Credentials(kubeconfig)) as client:
-            return await LeaseStore(client, namespace, name, "", timeout=3).read()
-    except (CredentialsError, Unconfirmed, CannotLead) as error:
-        typer.echo(f"berth: cannot ask the API server instead: {error}", err=True)
-        return None
+        async with by_lease.opened(kubeconfig, namespace, name) as lease:
+            stored = await lease.read()
+            alone = stored and stored.notice and stored.notice.without_redis
+            leader = leader_in(await by_lease.renewed(lease, stored)) if problem or alone else None
+    except by_lease.NoLease as error:
+        typer.echo(f"berth: cannot ask the API server who leads: {error}", err=True)
+        return status, None
+    if problem and stored:
+        status = status | {"epoch": stored.log.epoch, "last_leader": stored.holder}
+    if leader:
+        status = led_by(leader, status)
+        if problem:
+            status["warnings"].append(f"Only the leader is listed, since this command {problem}")
+    return status, stored
 
 
-def _print_without_redis(problem: str, stored: Stored | None, as_json: bool) -> None:
+def _print_last_leader(status: dict[str, Any], stored: Stored | None, as_json: bool) -> None:
     if as_json:
-        status: dict[str, Any] = {
-            "leader": None,
-            "epoch": stored and stored.log.epoch,
-            "last_leader": stored and stored.holder,
-            "replicas": [],
-            "workers": [],
-            "queues": dict.fromkeys(QUEUES),
-            "stages": {},
-            "stall": {"cause": problem, "seconds": None},
-            "warnings": [],
-            "redis_error": problem,
-        }
         typer.echo(json.dumps(status, indent=2))
     elif stored:
         typer.echo(

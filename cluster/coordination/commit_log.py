@@ -24,6 +24,7 @@ import msgspec
 from msgspec.structs import replace
 
 from cluster.coordination.claim_log import NO_CLAIMS, ClaimIntent, ClaimLog, Claims
+from cluster.coordination.notice import Notice
 from cluster.coordination.plan_log import OpenPlan
 
 FORMAT = 2
@@ -92,6 +93,8 @@ class Stored(NamedTuple):
     resource_version: str
     log: Log
     holder: str
+    notice: Notice | None = None
+    step_down: str = ""  # the token of a term that has been asked to end
 
 
 class Unconfirmed(Exception):
@@ -223,14 +226,19 @@ class CommitLog:
             return True
         return (not self.open and bool(stored.intents)) or len(stored.groups) > len(self.groups)
 
-    async def claim(self, last_epoch: int = 0) -> None:
-        """Swap in this term's token. From here on, no earlier leader can commit."""
+    async def claim(self, last_epoch: int = 0, only_version: str | None = None) -> None:
+        """Swap in this term's token. From here on, no earlier leader can commit.
+
+        With `only_version`, give up if anyone has written the Lease since. "" means no Lease.
+        """
         while True:
             try:
                 current = await self._store.read()
                 if current and current.log.token == self._token:
                     self._stored = current  # an unanswered swap of ours went through
                     return
+                if only_version not in (None, current.resource_version if current else ""):
+                    raise CannotLead("another replica wrote the Lease first")
                 old = current.log if current else Log()
                 claimed = replace(
                     old,
@@ -341,6 +349,16 @@ class CommitLog:
                     return
             except Unconfirmed as error:
                 await self._back_off(error)
+
+    async def renew(self) -> None:
+        """Write the Lease as it is, as a sign of life. One attempt, which may overlap a commit."""
+        before = self._stored
+        try:
+            after = await self._store.swap(before, before.log)
+        except Outraced:
+            after = await self.verify()
+        if self._stored is before:
+            self._stored = after
 
     async def verify(self) -> Stored:
         """Read the Lease, and raise CannotLead unless it is still this term's."""

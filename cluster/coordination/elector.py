@@ -1,12 +1,13 @@
 """Runs the election on a thread of its own, so that renewal never waits behind scheduling."""
 
+import contextlib
 import queue
-import secrets
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
 
-from cluster.coordination.election import POLL_EVERY, Change, Election, LockUnavailable
+from cluster.coordination.election import POLL_EVERY, Change, Election, LockUnavailable, Vacancy
 from cluster.coordination.lock import STEP_DOWN, RedisLock
 from workers.redis.address import RedisAddress
 from workers.redis.keys import Keys
@@ -14,27 +15,29 @@ from workers.runtime.outage import Outage
 
 
 class Elector(threading.Thread):
-    """`unfit` and `on_change` are called on this thread."""
+    """The functions that it is given are called on this thread."""
 
     def __init__(
         self,
         *,
         address: RedisAddress,
         keys: Keys,
-        replica_id: str,
+        candidate: str,
         ttl: float,
         outage: Outage,
         unfit: Callable[[], str | None],
         on_change: Callable[[Change], None],
+        vetoed: Callable[[], bool] = lambda: False,
+        holder_lives: Callable[[], bool] = lambda: False,
     ) -> None:
         super().__init__(name="elector", daemon=True)
-        candidate = f"{replica_id}/{secrets.token_hex(8)}"
-        self._lock = RedisLock(address.client(ttl / 2), keys, candidate, ttl, outage)
-        self._election = Election(self._lock, candidate, ttl, time.monotonic)
+        self._lock = RedisLock(address.client(ttl / 2), keys, candidate, ttl, outage, vetoed)
+        self.election = Election(self._lock, candidate, ttl, time.monotonic)
         self._unfit = unfit
+        self._holder_lives = holder_lives
         self._on_change = on_change
         # Not a SimpleQueue: it waits for ever if a signal comes past its timeout, after a pause.
-        self._resignations: queue.Queue[tuple[str | None, str]] = queue.Queue()
+        self._orders: queue.Queue[Callable[[], None]] = queue.Queue()
         self._stopping = False
 
     @property
@@ -46,37 +49,43 @@ class Elector(threading.Thread):
     def warning(self) -> str:
         return self._lock.warning
 
+    def adopt(self, token: str, vacancy: Vacancy) -> None:
+        self._orders.put(partial(self.election.adopt, token, vacancy))
+
     def resign(self, token: str, reason: str) -> None:
-        self._resignations.put((token, reason))
+        self._orders.put(partial(self._resign, token, reason))
 
     def stop(self) -> None:
         self._stopping = True
-        self._resignations.put((None, ""))
+        self._orders.put(lambda: None)
 
     def run(self) -> None:
         while not self._stopping:
-            self._report(self._election.step(self._unfit()))
+            self._report(self.election.step(self._unfit(), self._holder_lives()))
             self._wait()
-        self._report(self._election.resign("this replica is shutting down"))
+        self._report(self.election.resign("this replica is shutting down"))
         self._lock.close()
 
     def _wait(self) -> None:
         """A standby listens for the lock's release, and a leader for a reason to resign."""
-        leading = self._election.token
+        leading = self.election.token
+        patience = POLL_EVERY
         try:
             message = self._lock.listen(0 if leading else POLL_EVERY)
-            if leading and message == STEP_DOWN + leading:
-                self._report(self._election.resign("it was asked to step down"))
             if not leading:
-                return
+                patience = 0
+            elif message == STEP_DOWN + leading:
+                self._resign(leading, "it was asked to step down")
         except LockUnavailable:
-            self._election.disconnected()
-        try:
-            token, reason = self._resignations.get(timeout=POLL_EVERY)
-        except queue.Empty:
-            return
-        if token and token == self._election.token:
-            self._report(self._election.resign(reason))
+            self.election.disconnected()
+        with contextlib.suppress(queue.Empty):
+            while True:
+                self._orders.get(timeout=patience)()
+                patience = 0
+
+    def _resign(self, token: str, reason: str) -> None:
+        if token == self.election.token:
+            self._report(self.election.resign(reason))
 
     def _report(self, change: Change | None) -> None:
         if change is not None:

@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import redis
@@ -44,8 +44,16 @@ class RedisLock:
     """
 
     def __init__(
-        self, client: redis.Redis, keys: Keys, candidate: str, ttl: float, outage: Outage
+        self,
+        client: redis.Redis,
+        keys: Keys,
+        candidate: str,
+        ttl: float,
+        outage: Outage,
+        vetoed: Callable[[], bool] = lambda: False,
     ) -> None:
+        """While `vetoed`, this Redis is not ours to use, and counts as unreachable."""
+        self._vetoed = vetoed
         self.failure = ""  # why the last request failed, if it did
         self.warning = ""
         self._redis = client
@@ -57,6 +65,7 @@ class RedisLock:
         self._subscription: Any = None
         self._subscribe_at = self._verify_at = self._retry_at = 0.0
         self._pause_after_refusal = min(ttl / 4, 1.0)
+        self._pause_in_an_outage = min(ttl / 8, 0.25)
 
     def inspect(self, evict: str) -> Holder | None:
         with self._connected():
@@ -104,7 +113,7 @@ class RedisLock:
     @contextlib.contextmanager
     def _connected(self) -> Iterator[None]:
         """Subscribes first, so that a holder never looks disconnected while it is not."""
-        if time.monotonic() < self._retry_at:
+        if time.monotonic() < self._retry_at or self._vetoed():
             raise LockUnavailable
         try:
             if self._subscription is None and time.monotonic() >= self._subscribe_at:
@@ -113,6 +122,8 @@ class RedisLock:
                 self._verify_subscription()
             yield
         except (redis.RedisError, OSError) as error:
+            if self.failure:  # asking three Sentinels at every poll would cost a leader its pace
+                self._retry_at = time.monotonic() + self._pause_in_an_outage
             self.failure = describe(error)
             self._outage.failed(error)
             self.close()

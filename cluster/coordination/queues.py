@@ -4,6 +4,7 @@ Release 0.2 uses the same keys. It ignores lanes and stages, and gives a ticket 
 gang that lacks one, so either release can take over from the other.
 """
 
+import asyncio
 import math
 import time
 from collections import defaultdict
@@ -15,7 +16,6 @@ import msgspec
 import redis.asyncio
 from msgspec.structs import astuple
 
-from cluster.coordination.commit_log import CannotLead
 from cluster.queue.history import History
 from cluster.queue.store import PROMOTED_AT_MOST, SHELVES, Reply, Request
 from workers.engine import RankedNode
@@ -33,6 +33,10 @@ _ARGUMENTS_IN_A_SCRIPT = 10_000
 
 Command = list[str | int]
 """A verb, the number of a key, and arguments."""
+
+
+class LockLost(Exception):
+    """Redis does not have this term's lock."""
 
 
 class StoredPod(History, frozen=True, omit_defaults=True, gc=False):
@@ -70,9 +74,13 @@ def _strings(raw: list[bytes]) -> list[str]:
 
 
 class RedisStore:
-    """`MemoryStore`'s twin. Its methods raise redis.RedisError, or CannotLead without the lock."""
+    """`MemoryStore`'s twin. Its methods raise redis.RedisError, or LockLost."""
 
-    def __init__(self, client: redis.asyncio.Redis, keys: Keys, token: str) -> None:
+    def __init__(
+        self, client: redis.asyncio.Redis, keys: Keys, token: str, patience: float | None = None
+    ) -> None:
+        """`patience` bounds each script, however many Sentinels must be asked first."""
+        self._patience = patience
         self._decisions: dict[str, RecordedDecision | None] = {}
         self._redis: Any = client  # its types allow for decoded replies, which are off
         self._keys = keys
@@ -88,6 +96,8 @@ class RedisStore:
     def record(self, uid: str, decision: RecordedDecision | None) -> None:
         """With the next exchange, keep a decision for `berth explain`, or with None forget it."""
         self._decisions[uid] = decision
+        if len(self._decisions) > 2 * DECISIONS_KEPT:  # Redis has been away for long
+            self._decisions = dict(list(self._decisions.items())[-DECISIONS_KEPT:])
 
     async def reset(self) -> dict[str, History]:
         """Drop every ticket, and return the histories, by pod UID."""
@@ -152,8 +162,13 @@ class RedisStore:
             "decision_life": DECISION_LIFE_SECONDS * 1000,
         }
         arguments: Any = [self._token, msgspec.json.encode(commands), msgspec.json.encode(ask)]
-        if not (reply := await self._script(keys=self._key_names, args=arguments)):
-            raise CannotLead("the lock is gone from Redis, or another replica has it")
+        try:
+            async with asyncio.timeout(self._patience):
+                reply = await self._script(keys=self._key_names, args=arguments)
+        except TimeoutError:
+            raise redis.TimeoutError(f"no answer within {self._patience:g} s") from None
+        if not reply:
+            raise LockLost("the lock is gone from Redis, or another replica has it")
         sequence, promoted, fronts, sizes, next_due = reply
         # A gap means that Redis failed over and forgot writes which it had acknowledged.
         forgetful = self._sequence is not None and sequence != self._sequence + 1

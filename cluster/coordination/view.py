@@ -7,6 +7,7 @@ from typing import Any, Literal
 import msgspec
 import redis.asyncio
 
+from cluster.coordination.commit_log import Stored
 from cluster.coordination.election import replica_of
 from cluster.coordination.queues import RecordedDecision, StoredPod, read_pod
 from cluster.queue.stages import Stage
@@ -18,6 +19,7 @@ from workers.redis.keys import Keys
 from workers.runtime.outage import describe
 
 QUEUES = ("active", "backoff", "unschedulable")
+_BRIEF = 300  # characters
 _PER_REQUEST = 250  # few enough that reading a reply does not hold up a replica's event loop
 
 
@@ -68,9 +70,58 @@ class ReplicaEntry(members.Member, frozen=True, kw_only=True):
     warnings: list[str] = msgspec.field(default_factory=list)
     events: EventProgress | None = None
     stages: dict[str, int] = msgspec.field(default_factory=dict)  # the leader's pods in each
+    without_redis: str = ""  # why, if it leads without
 
     def has_seen_beyond(self, watermark: int) -> bool:
         return self.watermark is None or self.watermark > watermark
+
+
+def in_brief(entry: ReplicaEntry) -> msgspec.Raw:
+    """For the Lease, where room is scarce."""
+    fields = ("id", "version", "ready", "epoch", "listen", "ui", "binds", "stalled", "stages")
+    brief = {name: getattr(entry, name) for name in fields} | {
+        "events": entry.events,
+        "reason": entry.reason[:_BRIEF],
+        "wait": entry.wait and msgspec.structs.replace(entry.wait, cause=entry.wait.cause[:_BRIEF]),
+        "warnings": [warning[:_BRIEF] for warning in entry.warnings[:3]],
+    }
+    return msgspec.Raw(msgspec.json.encode(brief))
+
+
+def leader_in(stored: Stored | None) -> ReplicaEntry | None:
+    """The Lease's holder, as it describes itself there."""
+    if not (stored and stored.notice):
+        return None
+    for entry in members.decode([bytes(stored.notice.replica)], ReplicaEntry):
+        return msgspec.structs.replace(entry, without_redis=stored.notice.without_redis)
+    return None
+
+
+def led_by(leader: ReplicaEntry, status: dict[str, Any]) -> dict[str, Any]:
+    """A status in which Redis shows no leader, completed with the one that the Lease shows."""
+    others = [replica for replica in status["replicas"] if replica["id"] != leader.id]
+    warnings = [*_alone(leader), *status["warnings"], *leader.warnings]
+    return status | {
+        "leader": leader.id,
+        "epoch": max(leader.epoch, status["epoch"] or 0),
+        "replicas": [_row(leader, "leader"), *others],
+        "queues": {name: leader.stages.get(name, 0) for name in QUEUES},
+        "stages": leader.stages,
+        "stall": _stall(leader, [leader]),
+        "warnings": list(dict.fromkeys(warnings)),
+        "without_redis": leader.without_redis,
+    }
+
+
+def _alone(leader: ReplicaEntry | None) -> list[str]:
+    if leader and leader.without_redis:
+        return [f"{leader.id} leads without Redis, which is slower: {leader.without_redis}"]
+    return []
+
+
+def _row(replica: ReplicaEntry, role: str) -> dict[str, Any]:
+    fields = ("ready", "reason", "version", "listen", "ui")
+    return {"id": replica.id, "role": role} | {name: getattr(replica, name) for name in fields}
 
 
 def differences(replica: ReplicaEntry, others: Iterable[ReplicaEntry]) -> list[str]:
@@ -146,15 +197,7 @@ class RedisView:
             "leader": leader,
             "epoch": max((replica.epoch for replica in replicas), default=0),
             "replicas": [
-                {
-                    "id": replica.id,
-                    "role": "leader" if replica.id == leader else "standby",
-                    "ready": replica.ready,
-                    "reason": replica.reason,
-                    "version": replica.version,
-                    "listen": replica.listen,
-                    "ui": replica.ui,
-                }
+                _row(replica, "leader" if replica.id == leader else "standby")
                 for replica in replicas
             ],
             "workers": [
@@ -166,13 +209,15 @@ class RedisView:
             "stages": stages,
             "stall": _stall(entry, replicas),
             "warnings": await self._warnings(entry, replicas),
+            "without_redis": entry.without_redis if entry else "",
         }
 
     async def _warnings(
         self, leader: ReplicaEntry | None, replicas: list[ReplicaEntry]
     ) -> list[str]:
         refusal = await self.write_refusal()
-        found = [f"Writes to Redis fail: {describe(refusal)}"] if refusal else []
+        found = _alone(leader)
+        found += [f"Writes to Redis fail: {describe(refusal)}"] if refusal else []
         found += [warning for replica in replicas for warning in replica.warnings]
         if replicas:
             found += differences(leader or replicas[0], replicas)

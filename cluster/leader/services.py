@@ -1,5 +1,7 @@
 """What a replica keeps for its whole life and lends to each of its terms."""
 
+import time
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import redis.asyncio
@@ -34,3 +36,7 @@ class Services:
     tracing: Tracing
     epoch: int = 0  # the highest seen, so that it keeps rising if Redis and the Lease are lost
     binds: int = 0
+    lock_renewed_at: Callable[[], float] = time.monotonic  # for the running term
+
+    def holds_lock(self) -> bool:
+        return time.monotonic() - self.lock_renewed_at() < self.settings.lock_ttl

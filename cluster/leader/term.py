@@ -4,13 +4,14 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import AsyncIterator, Iterator, Mapping
 
 import redis
 from opentelemetry import trace
 
-from cluster.coordination.commit_log import CommitLog
+from cluster.coordination.commit_log import CommitLog, Unconfirmed
 from cluster.coordination.election import Change
+from cluster.coordination.lease_election import RENEW_EVERY
 from cluster.leader.binding.fencer import PodFencer
 from cluster.leader.cycle.loop import Cycle
 from cluster.leader.cycle.parts import Parts
@@ -23,6 +24,15 @@ from workers import __version__
 
 _log = logging.getLogger("berth")
 _tracer = trace.get_tracer("berth", __version__)
+_WAIT_FOR_REDIS = 0.5
+
+
+@contextlib.asynccontextmanager
+async def _if_redis_answers() -> AsyncIterator[None]:
+    """For what a takeover can do without. `Presence` reports the outage."""
+    with contextlib.suppress(redis.RedisError, TimeoutError):
+        async with asyncio.timeout(_WAIT_FOR_REDIS):
+            yield
 
 
 class Term:
@@ -58,6 +68,8 @@ class Term:
         self._services = services
         self._won = won
         self._caught_up = False
+        self._turn_to_write = asyncio.Lock()  # or a renewal would make a commit fail and repeat
+        self._written_at = 0.0
 
     @property
     def decided_at(self) -> float:
@@ -101,7 +113,7 @@ class Term:
         await self._take_over()
         await asyncio.sleep(0)  # the first binds get the connections that are already open
         self.parts.binder.give_up_inherited()
-        self._scope.create_task(self.fanout.run())
+        self._scope.create_task(self.fanout.run(self._services.holds_lock))
         self._scope.create_task(Statuses(self._services, self._scope).run())
         await self._cycle.run()
 
@@ -113,6 +125,7 @@ class Term:
             _tracer.start_span("election", start_time=vacant_since, attributes=reason).end(now)
             with _tracer.start_as_current_span("claim"):
                 await self._claim()
+            self._scope.create_task(self._keep_renewing())
             if self.log.recovering:
                 _log.info("The Lease is new or was lost, so every pending pod is fenced first.")
             with _tracer.start_as_current_span("catch-up"):
@@ -129,6 +142,7 @@ class Term:
                 len(services.cache.pending),
             )
             span.set_attributes({"berth.epoch": self.log.epoch, "berth.inherited": len(inherited)})
+            span.set_attribute("berth.without_redis", bool(self.parts.stores.without_redis))
             with _tracer.start_as_current_span("first cycle") as first:
                 if cycle := await self._cycle.once():
                     first.add_link(cycle)
@@ -136,21 +150,40 @@ class Term:
 
     async def _claim(self) -> None:
         """Redis has a copy of the epoch, so that it keeps rising if the Lease is lost."""
-        services, copy = self._services, None
-        with contextlib.suppress(redis.RedisError):
-            copy = await services.redis.zscore(services.keys.epoch, "latest")
+        services, copy, vacancy = self._services, None, self._won.vacancy
+        if not vacancy:
+            async with _if_redis_answers():
+                copy = await services.redis.zscore(services.keys.epoch, "latest")
         with self._writing():
-            await self.log.claim(max(services.epoch, int(copy or 0)))
+            last_epoch = max(services.epoch, int(copy or 0))
+            await self.log.claim(last_epoch, vacancy.resource_version if vacancy else None)
         self.claimed, services.epoch = True, self.log.epoch
-        with contextlib.suppress(redis.RedisError):
-            await services.redis.zadd(services.keys.epoch, {"latest": self.log.epoch}, gt=True)
+        services.metrics.terms.inc()
+        if not vacancy:
+            async with _if_redis_answers():
+                await services.redis.zadd(services.keys.epoch, {"latest": self.log.epoch}, gt=True)
 
     async def _commit(self) -> None:
         with self._writing():
-            await self.log.commit()
+            async with self._turn_to_write:
+                await self.log.commit()
+
+    async def _keep_renewing(self) -> None:
+        """Shows the replicas without Redis that this term lives. A commit does that too."""
+        every = RENEW_EVERY * self._services.settings.lock_ttl
+        while True:
+            await asyncio.sleep(self._written_at + every - time.monotonic())
+            try:
+                async with self._turn_to_write:
+                    if time.monotonic() - self._written_at >= every:
+                        await self.log.renew()
+                        self._written_at = time.monotonic()
+            except Unconfirmed as error:
+                self._services.api_outage.failed(error)
+                await asyncio.sleep(max(every / 2, error.retry_after))
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:
         self.writing_since = time.monotonic()
         yield
-        self.writing_since = None
+        self.writing_since, self._written_at = None, time.monotonic()

@@ -14,7 +14,6 @@ _PAUSES_KEPT = 1000
 
 # In lock TTLs.
 _LOOP_STALLED_AFTER = 2
-_REDIS_UNUSABLE_AFTER = 2
 _API_SILENT_AFTER = 1
 _WRITE_OR_WATCH_STALLED_AFTER = 2.5
 _SLOW_PROBE_REMEMBERED_FOR = 2
@@ -33,7 +32,7 @@ class Health:
     probe_slow_at: float = float("-inf")  # when a probe of the API server was last late or failing
     writing_since: float | None = None
     watch_stale_since: float | None = None
-    redis_failing_since: float | None = None
+    redis_veto: str = ""  # why the Redis that answers must not be used
     others_fit_since: dict[str, float] = field(default_factory=dict)
     barred: str = ""  # why this replica must not lead, however the others are
     _bars: dict[str, str] = field(default_factory=dict)
@@ -52,10 +51,10 @@ class Health:
         blocked = sum(end - max(start, since) for start, end in self._pauses if end > since)
         return max(0.0, self.ticked_at - since - blocked)
 
-    def bar(self, check: str, reason: str, level: int = logging.WARNING) -> None:
+    def bar(self, check: str, reason: str) -> None:
         """Keep this replica from leading until that check calls `lift`."""
         if self._bars.get(check) != reason:
-            _log.log(level, "Will not lead while %s.", reason)
+            _log.warning("Will not lead while %s.", reason)
         self._bars[check] = reason
         self.barred = next(iter(self._bars.values()))
 
@@ -91,6 +90,10 @@ class Health:
             return self._api_trouble(patience=self.lock_ttl)
         return None
 
+    def unfit_alone(self) -> str | None:
+        """Without Redis nothing is known of the others, so they get a chance to do better."""
+        return self._unable() or self._watch_trouble(patience=self.lock_ttl)
+
     def doubt(self) -> str | None:
         """What the others are told. It trips sooner, so a shared outage is known to be shared."""
         if reason := self._unable() or self._api_trouble(patience=self.lock_ttl / 2):
@@ -102,8 +105,6 @@ class Health:
     def _unable(self) -> str | None:
         if time.monotonic() - self.ticked_at > _LOOP_STALLED_AFTER * self.lock_ttl:
             return "its event loop has stalled"
-        if self.waited(self.redis_failing_since) > _REDIS_UNUSABLE_AFTER * self.lock_ttl:
-            return "it cannot use the queues in Redis"
         return self.unready() or self.barred or None
 
     def _api_trouble(self, patience: float) -> str | None:
@@ -111,6 +112,9 @@ class Health:
             return "the API server is not answering it"
         if self.waited(self.writing_since) > _WRITE_OR_WATCH_STALLED_AFTER * patience:
             return "it cannot write the Lease"
+        return self._watch_trouble(patience)
+
+    def _watch_trouble(self, patience: float) -> str | None:
         if self.waited(self.watch_stale_since) > _WRITE_OR_WATCH_STALLED_AFTER * patience:
             return "its watch has stalled"
         return None

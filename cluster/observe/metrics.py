@@ -154,6 +154,9 @@ class Metrics:
             "berth_watch_stale_seconds", "How long a watch has been failing or stalled.", "kind"
         )
         self.redis_up = gauge("berth_redis_up", "1 while Redis answers.")
+        self.without_redis = gauge(
+            "berth_leading_without_redis", "1 on a leader that keeps its queues in memory."
+        )
         self.workers = gauge("berth_workers", "Workers that the leader knows.", "state")
         self.shards = counter("berth_shard_evaluations", "Shards evaluated, by whom.", "by")
         self.fallbacks = counter(

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import logging
-import time
 from collections.abc import Callable
 
 import msgspec
@@ -41,7 +40,6 @@ class Presence:
         self.others: list[ReplicaEntry] = []
         self.lock_holder: str | None = None
         self.listed = False  # its latest announcement went through
-        self.failing_since: float | None = None
         self.warnings: list[str] = []
         self._services = services
         self._health = health
@@ -54,7 +52,8 @@ class Presence:
         self._checked = self._has_claimed = False
         self._rival_deadline: int | None = None
         self._differences: list[str] = []
-        health.bar("redis", "it has not yet claimed Redis for this cluster", logging.DEBUG)
+        self._copied_epoch = 0
+        health.redis_veto = "it has not yet claimed Redis for this cluster"
 
     @property
     def leader(self) -> ReplicaEntry | None:
@@ -72,10 +71,8 @@ class Presence:
             except redis.RedisError as error:
                 self.others, self.lock_holder = [], None
                 self.listed = self._checked = False
-                self.failing_since = self.failing_since or time.monotonic()
+                self._copied_epoch = 0
                 self._services.redis_outage.failed(error)
-            else:
-                self.failing_since = None
             on_update()
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(members.ANNOUNCE_EVERY / 2):
@@ -106,7 +103,11 @@ class Presence:
         self._log_differences(entry)
         if refusal := await self._view.write_refusal():
             services.redis_outage.failed(refusal)
-        elif not self._others_failing():
+            return
+        if entry.epoch > self._copied_epoch:  # this Redis may have missed the term's claim
+            await services.redis.zadd(services.keys.epoch, {"latest": entry.epoch}, gt=True)
+            self._copied_epoch = entry.epoch
+        if not self._others_failing():
             services.redis_outage.recovered()
 
     async def _check_server(self) -> None:
@@ -131,11 +132,11 @@ class Presence:
         services = self._services
         namespace = services.cache.engine.get("Namespace", "kube-system")
         if namespace is None:
-            return True  # still listing, and barred until it knows
+            return True  # still listing, and the lock is vetoed until it knows
         rival = await self._claim([services.keys.cluster], [namespace.uid, _CLAIM_LAPSE_MS])
         if rival is None:
             self._has_claimed, self._rival_deadline = True, None
-            self._health.lift("redis")
+            self._health.redis_veto = ""
             return True
         cluster, deadline = rival
         problem = (
@@ -146,7 +147,8 @@ class Presence:
         if renewed and not self._has_claimed:
             raise preflight.Refused(f"{problem}; give each cluster its own Redis or database")
         self._rival_deadline = deadline
-        self._health.bar("redis", problem)
+        self._health.redis_veto = problem
+        services.redis_outage.failed(problem)
         return False
 
     def _log_differences(self, entry: ReplicaEntry) -> None:

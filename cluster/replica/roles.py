@@ -12,8 +12,9 @@ import redis
 
 from cluster.coordination.commit_log import CannotLead
 from cluster.coordination.election import Change
-from cluster.coordination.elector import Elector
-from cluster.coordination.view import QUEUES, RedisView, ReplicaEntry
+from cluster.coordination.lease_election import DURATION
+from cluster.coordination.notice import Notice
+from cluster.coordination.view import QUEUES, RedisView, ReplicaEntry, in_brief, led_by
 from cluster.leader.reporting import gauges
 from cluster.leader.scope import Scope
 from cluster.leader.services import Services
@@ -23,6 +24,7 @@ from cluster.observe.metrics import STALL_CAUSES
 from cluster.observe.pod_trace import trace_id
 from cluster.replica import device_access, preflight
 from cluster.replica.api_monitor import ApiMonitor
+from cluster.replica.leadership import Leadership
 from cluster.replica.presence import Presence
 from cluster.replica.scheduled_events import ScheduledEvents
 from cluster.replica.stall import StallDetector
@@ -35,6 +37,7 @@ from workers.runtime.outage import describe
 _log = logging.getLogger("berth")
 _STANDBY_APPLIES_EVERY = 0.02
 _STANDBY_REHEARSES_EVERY = 0.5
+_PAGE_WAITS_FOR_REDIS = 1.0
 
 
 class Replica:
@@ -49,25 +52,13 @@ class Replica:
         self._term: Term | None = None
         self._role: asyncio.Task[None] | None = None
         self._elected: Change | None = None
-        self._loop = loop = asyncio.get_running_loop()
-
-        def on_change(change: Change) -> None:
-            with contextlib.suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(self._change_role, change)
-
-        self._elector = Elector(
-            address=settings.redis,
-            keys=services.keys,
-            replica_id=settings.id,
-            ttl=settings.lock_ttl,
-            outage=services.redis_outage,
-            unfit=health.unfit,
-            on_change=on_change,
-        )
-        self._api = ApiMonitor(services, health, lambda: self._term, self._elector.resign)
+        self._loop = asyncio.get_running_loop()
+        self._leadership = Leadership(services, health, self._scope, self._change_role)
+        self._elector = self._leadership.elector
+        self._api = ApiMonitor(services, health, lambda: self._term, self._leadership.resign)
         self._presence = Presence(services, health, self._entry, self._lock_or_queues_failing)
         self._stalls = StallDetector(
-            services, health, self._presence, self._api, lambda: self._term
+            services, health, self._presence, self._leadership, self._api, lambda: self._term
         )
         self._scheduled = ScheduledEvents(settings.id, services.events.scheduled)
         services.cache.on_bound = self._scheduled.bound
@@ -101,8 +92,7 @@ class Replica:
 
     async def _serve_until(self, stop: asyncio.Event) -> None:
         await stop.wait()
-        self._elector.stop()  # first, so that a standby leads while we tidy up
-        await asyncio.to_thread(self._elector.join, timeout=1)
+        await self._leadership.stop()  # first, so that a standby leads while we tidy up
         self._scheduled.write_all()
         await self._services.events.drain(1)
 
@@ -123,9 +113,10 @@ class Replica:
 
     async def status(self) -> dict[str, Any]:
         try:
-            status, leader = await self._view.status(), await self._view.leader()
+            async with asyncio.timeout(_PAGE_WAITS_FOR_REDIS):
+                status, leader = await self._view.status(), await self._view.leader()
             status |= {"binds": leader.binds if leader else 0, "redis_error": ""}
-        except redis.RedisError as error:
+        except (redis.RedisError, TimeoutError) as error:
             status = {
                 "leader": None,
                 "epoch": self._services.epoch,
@@ -135,8 +126,11 @@ class Replica:
                 "stages": {},
                 "warnings": self._warnings(),
                 "binds": 0,
-                "redis_error": describe(error),
+                "redis_error": self._services.redis_outage.cause or describe(error),
+                "without_redis": "",
             }
+        if not status["leader"] and (leader := self._leadership.leader):
+            status = led_by(leader, status) | {"binds": leader.binds}
         if not self._presence.listed:  # so Redis has no word of what this replica sees
             stall = self._stalls.stall()
             status["stall"] = stall.as_json() if stall else None
@@ -203,14 +197,14 @@ class Replica:
     async def _lead(self, token: str, won: Change) -> None:
         self._term = term = Term(self._services, token, won)
         self._stalls.term_began(term)
-        self._services.metrics.terms.inc()
+        self._update_notice()
         try:
             await term.run()
         except CannotLead as reason:
-            self._elector.resign(token, str(reason))
+            self._leadership.resign(token, str(reason))
         except Exception:
             _log.exception("The term failed.")
-            self._elector.resign(token, "an internal error")
+            self._leadership.resign(token, "an internal error")
         finally:
             self._term = None
 
@@ -221,18 +215,32 @@ class Replica:
         while True:
             now = time.monotonic()
             self._api.observe(now)
-            user = self._term.parts.intake if self._term else self._presence
-            health.redis_failing_since = user.failing_since
             if self._elected is None:  # a role that will not end is as bad as a stalled loop
                 health.tick(now)
+            self._leadership.step(self._stalls.wait.seconds if self._stalls.wait else 0)
+            if self._term:
+                self._update_notice()
             await asyncio.sleep(TICK_EVERY)
 
+    def _update_notice(self) -> None:
+        entry = self._entry()
+        self._services.lease.notice = Notice(
+            duration=DURATION * self._settings.lock_ttl,
+            without_redis=entry.without_redis,
+            default_profile=not entry.configuration,
+            replica=in_brief(entry),
+        )
+
     def _lock_or_queues_failing(self) -> bool:
-        return bool(self._elector.failure or (self._term and self._term.parts.intake.failing_since))
+        return bool(self._elector.failure or (self._term and self._term.parts.stores.without_redis))
 
     def _heard_from_others(self) -> None:
         self._compare_with_others()
-        self._scheduled.update(self._presence.others, self._presence.lock_holder)
+        leader = self._leadership.leader
+        if not self._presence.listed and leader and leader.id != self._settings.id:
+            self._scheduled.leave_to(leader)
+        else:
+            self._scheduled.update(self._presence.others, self._presence.lock_holder)
 
     def _compare_with_others(self) -> None:
         """A standby counts as a better leader only if it does better at what troubles this one."""
@@ -276,4 +284,5 @@ class Replica:
             warnings=self._warnings(),
             events=self._scheduled.progress(cache.listed_at, cache.position),
             stages={str(k): n for k, n in self._term.pods_in.items()} if self._term else {},
+            without_redis=self._term.parts.stores.without_redis[:300] if self._term else "",
         )

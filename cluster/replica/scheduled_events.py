@@ -59,6 +59,10 @@ class ScheduledEvents:
             if not any(each.after < pod.resource_version <= each.through for each in announced):
                 self._write_or_keep(pod)
 
+    def leave_to(self, leader: ReplicaEntry) -> None:
+        """Without Redis, only the leader's progress is known, from the Lease. So it writes."""
+        self.update([leader], leader=self._id)  # which puts this replica last
+
     def write_all(self) -> None:
         """For a replica that stops, since the writer may have gone unnoticed."""
         self._paused_until = 0.0

@@ -16,6 +16,7 @@ from cluster.leader.term import Term
 from cluster.observe.health import Health
 from cluster.queue.stages import Stage
 from cluster.replica.api_monitor import ApiMonitor
+from cluster.replica.leadership import Leadership
 from cluster.replica.presence import Presence
 from workers.model import Pod
 
@@ -30,6 +31,7 @@ class StallDetector:
         services: Services,
         health: Health,
         presence: Presence,
+        leadership: Leadership,
         api: ApiMonitor,
         current_term: Callable[[], Term | None],
     ) -> None:
@@ -37,6 +39,7 @@ class StallDetector:
         self._services = services
         self._health = health
         self._presence = presence
+        self._leadership = leadership
         self._api = api
         self._current_term = current_term
         self._since: float | None = None
@@ -84,8 +87,6 @@ class StallDetector:
         waiting = f"the leader is waiting on {term.waiting_on}"
         if term.writing_since or not term.claimed:
             return "lease", _with_detail(waiting, services.api_outage.cause)
-        if term.parts.intake.failing_since:
-            return "redis", _with_detail(waiting, services.redis_outage.cause)
         if stale := [kind for kind, seconds in self._api.stale_watches.items() if seconds]:
             failing = f"the leader's watch of {stale[0]} objects is failing or silent"
             return "watch", _with_detail(failing, services.api_outage.cause)
@@ -99,7 +100,7 @@ class StallDetector:
         return "window" if term.log.open else "takeover", waiting
 
     def _as_standby(self, now: float) -> Stall | None:
-        leader = self._presence.leader
+        leader = self._presence.leader or self._leadership.leader
         if leader and self._api.lease_holder in (None, leader.id):
             self._untried = set()
             self._since = now - leader.wait.seconds if leader.wait else None
@@ -124,8 +125,6 @@ class StallDetector:
 
     def _standbys_cause(self) -> tuple[str, str]:
         services, holder = self._services, self._presence.lock_holder
-        if services.redis_outage.ongoing:
-            return "redis", f"no leader can be elected: {services.redis_outage.cause}"
         if holder and self._presence.leader:
             return "no_leader", (
                 f"{holder} holds the lock but not this cluster's Lease; "
@@ -137,6 +136,11 @@ class StallDetector:
             return "watch", _with_detail(f"no replica leads: {unready}", services.api_outage.cause)
         if self._health.barred:
             return "barred", f"no replica will lead while {self._health.barred}"
+        if services.redis_outage.ongoing and not self._health.doubt():
+            return (
+                "redis",
+                f"no leader has been elected without Redis: {services.redis_outage.cause}",
+            )
         return "no_leader", _with_detail("no replica leads", self._health.doubt() or "")
 
     def _report(self, now: float) -> None:

@@ -31,6 +31,8 @@ async def read(
         stored = await LeaseStore(client, lease_namespace, name, "", timeout=_TIMEOUT).read()
     except (Unconfirmed, CannotLead) as error:
         raise UnknownConfiguration(str(error)) from error
+    if stored and stored.notice and stored.notice.default_profile:
+        return default_config(name)
     if stored:
         raise UnknownConfiguration("no --redis was given")
     return None

@@ -156,6 +156,20 @@ tests:
       - alertname: BerthRedisDown
         eval_time: 8m
         exp_alerts:
-          - exp_labels: {severity: critical}
+          - exp_labels: {severity: warning}
             exp_annotations:
               summary: No Berth replica can use Redis.
+
+  - name: the leader is without Redis for a moment, then for long
+    interval: 1m
+    input_series:
+      - {series: 'berth_leading_without_redis{job="berth",pod="a"}', values: 1x2 0x2 1x10}
+      - {series: 'berth_leading_without_redis{job="berth",pod="b"}', values: 0x16}
+    alert_rule_test:
+      - {alertname: BerthLeadsWithoutRedis, eval_time: 8m}
+      - alertname: BerthLeadsWithoutRedis
+        eval_time: 13m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: Berth's leader runs without Redis, so it has no workers and fails over more slowly.

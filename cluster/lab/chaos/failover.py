@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from cluster.lab.chaos import faults
+from cluster.lab.chaos.faults import outages
 from cluster.lab.chaos.mix import fault_order
 from cluster.lab.chaos.pod_states import SeenBind
 from cluster.lab.chaos.rig import WORKERS, Injection, Report, Rig, Row, Settings
@@ -21,6 +22,7 @@ REPEATS = 5
 _BIND_DELAY = 0.4
 _RUN_UP = 0.25
 _POD_SLOTS = 200_000
+_RATE_WITHOUT_REDIS = 70  # percent of the usual rate
 
 
 def _to_new_leader(injection: Injection, binds: list[SeenBind]) -> float:
@@ -56,8 +58,12 @@ TARGETS = {
     "cut-redis": (3, _TAKEOVER),
     "cut-apiserver": (3, _TAKEOVER),
     "fail-over-redis": (2, _PROMOTION),
-    "restart-redis": (3, _REBUILD),
+    "restart-redis": (3, _PAUSE),
     "flush-redis": (3, _REBUILD),
+    "kill-redis": (3, _PAUSE),
+    "silence-redis": (3, _PAUSE),
+    "kill-redis-then-leader": (6, _PAUSE),
+    "power-off-node": (6, _PAUSE),
     "kill-worker": (1, _PAUSE),
     "kill-all-workers": (1, _PAUSE),
     "freeze-worker": (1, _PAUSE),
@@ -76,10 +82,22 @@ class _Backlog:
 
     def refill(self) -> None:
         """Returns when Berth is whole again, has its backlog, and binds at full speed."""
-        rig, size = self._rig, self._rig.settings.backlog
-        for member in rig.members:
+        for member in self._rig.members:
             member.wait_ready()
-        rig.sandbox.wait_workers(WORKERS)
+        self._rig.sandbox.wait_workers(WORKERS)
+        self._fill()
+
+    def rate(self, *, with_redis: bool) -> float:
+        """Binds a second, while the first half of a backlog is bound."""
+        rig = self._rig
+        self.delay_binds(_BIND_DELAY)
+        self.refill() if with_redis else self._fill()
+        began, half = time.time(), len(rig.pods.waiting) // 2
+        rig.wait(lambda: len(rig.pods.waiting) <= half, "half of the backlog to be bound")
+        return len(rig.pods.binds_since(began)) / (time.time() - began)
+
+    def _fill(self) -> None:
+        rig, size = self._rig, self._rig.settings.backlog
         # One round, with a margin for what is bound meanwhile; the report gives the real size.
         missing = max(0, size - len(rig.pods.waiting))
         numbers = list(itertools.islice(self._numbers, missing * 3 // 2))
@@ -95,7 +113,8 @@ def failover(settings: Settings, kinds: Sequence[str] = tuple(TARGETS)) -> Repor
     order = fault_order(kinds, settings.faults or REPEATS * len(kinds), settings.seed)
     nodes = settings.nodes or NODES
     cluster = objects.fleet(nodes, cpu=2000, pods=max(110, _POD_SLOTS // nodes))
-    with Rig(settings, cluster, Sandbox(sentinel="fail-over-redis" in order)) as rig:
+    sentinel = "fail-over-redis" in order or "power-off-node" in order
+    with Rig(settings, cluster, Sandbox(sentinel=sentinel)) as rig:
         backlog = _Backlog(rig)
         rig.before_injection = backlog.refill
         with rig.recording_failure():
@@ -103,10 +122,33 @@ def failover(settings: Settings, kinds: Sequence[str] = tuple(TARGETS)) -> Repor
                 backlog.delay_binds(_BIND_DELAY)
                 faults.run(rig, kind)
                 settings.on_progress(done, len(order))
+            if repeats := order.count("kill-redis"):
+                rig.tables["Binds a second"] = [_rates(rig, backlog, repeats)]
         by_kind = {k: [s for s in rig.injections if s.kind == k and s.ended] for k in kinds}
         rows = [_row(rig, kind, injections) for kind, injections in by_kind.items() if injections]
         rig.tables[f"Seconds to recover, at {nodes:,} nodes"] = rows
         return rig.report()
+
+
+def _new_terms(rig: Rig, injection: Injection) -> int:
+    binds = (bind for bind in rig.pods.binds_since(injection.at) if bind.at <= injection.ended)
+    return max(bind.epoch for bind in binds) - injection.epoch
+
+
+def _rates(rig: Rig, backlog: _Backlog, repeats: int) -> Row:
+    """The two are measured in turns, so that a drift in the machine's speed touches both."""
+    usual, alone = [], []
+    for _ in range(repeats):
+        usual.append(backlog.rate(with_redis=True))
+        outages.kill_servers(rig)
+        alone.append(backlog.rate(with_redis=False))
+        outages.start_servers(rig)
+    return {
+        "with Redis": round(statistics.median(usual)),
+        "without": round(statistics.median(alone)),
+        "percent": round(100 * statistics.median(alone) / statistics.median(usual)),
+        "target": _RATE_WITHOUT_REDIS,
+    }
 
 
 def _row(rig: Rig, kind: str, injections: list[Injection]) -> Row:
@@ -124,6 +166,7 @@ def _row(rig: Rig, kind: str, injections: list[Injection]) -> Row:
         "p50": round(statistics.median(times), 2),
         "worst": round(max(times), 2),
         "target": target,
+        "new terms": sum(_new_terms(rig, injection) for injection in injections),
         "least backlog": min(injection.backlog for injection in injections),
         "measured": what,
     }

@@ -8,11 +8,13 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
+from http import HTTPStatus
 from typing import Generic, TypeVar
 
 from cluster.coordination.claim_log import ClaimIntent
 from cluster.coordination.commit_log import Intent
 from cluster.kube.client import ApiError, retried
+from cluster.kube.forbidden import Forbidden, confirmed
 from cluster.kube.writes import Patch, Preconditions
 from cluster.leader.binding import doubt
 from cluster.leader.scope import Scope
@@ -131,10 +133,16 @@ class Fencer(ABC, Generic[IntentT]):
             return Fence.CHANGED
         started = time.monotonic()
         try:
-            changed = await retried(self._write, intent, attempts=2)
+            write = partial(retried, self._write, intent, attempts=2)
+            changed = await confirmed(self._services.client, write)
         except ApiError as error:
             if error.moved_on:
                 return Fence.CHANGED
+            if error.status == HTTPStatus.FORBIDDEN and not isinstance(error, Forbidden):
+                # A server that is starting forbids everything, which says nothing of this object.
+                self._services.api_outage.failed(error)
+                self._progress_at = time.monotonic()
+                return Fence.UNANSWERED
             self._report(intent, str(error))
             # 500 is how the server says that a webhook which fails closed did not answer.
             refused = not error.transient or error.status == 500

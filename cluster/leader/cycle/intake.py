@@ -1,13 +1,10 @@
-"""When the leader takes a batch from the queues in Redis, and how large a one."""
+"""When the leader takes a batch from the queues, and how large a one."""
 
-import asyncio
 import time
 
-import redis
-
 from cluster.coordination.commit_log import CommitLog
-from cluster.coordination.queues import RedisStore
 from cluster.leader.binding.window import Window
+from cluster.leader.cycle.stores import Stores
 from cluster.leader.services import Services
 from cluster.queue.batches import Batches
 from cluster.queue.driver import Driver
@@ -17,17 +14,15 @@ WINDOW_PATIENCE = 0.25
 _SEND_MOVES_WITHIN = 0.1
 _IDLE_EXCHANGE_EVERY = 1.0  # notices queues that were emptied behind our back
 _WATCH_FAILING_AT_MOST = 5.0
-_PAUSE_WITHOUT_REDIS = 0.1
 _FIRST_BATCH = 4
 
 
 class Intake:
     def __init__(
-        self, services: Services, log: CommitLog, window: Window, queue: Driver, store: RedisStore
+        self, services: Services, log: CommitLog, window: Window, queue: Driver, store: Stores
     ) -> None:
         self.batches = Batches(queue)
         self.batches.ledger.suspect = True  # what the store holds is an earlier leader's
-        self.failing_since: float | None = None  # monotonic; until an exchange succeeds again
         self.scheduled_at = 0.0
         # A term starts cold, with no synced worker and few connections. Its batches double from
         # a small one, so that the first bind does not wait for a full batch to be placed.
@@ -41,8 +36,6 @@ class Intake:
 
     @property
     def waiting_on(self) -> str:
-        if self.failing_since:
-            return "Redis, which holds the queues"
         if kind := self._failing_watch():
             return f"the watch of {kind} objects, which is failing"
         if self._log.full or self._window.free <= 0:
@@ -71,24 +64,18 @@ class Intake:
 
     async def restore(self) -> None:
         """Make the store hold exactly the pending units."""
-        try:
-            self.batches.restore(await self._store.reset())
-        except redis.RedisError as error:
-            await self._without_redis(error)
+        self.batches.restore(await self._store.reset())
 
     async def next_batch(self) -> list[Entry]:
-        if self.batches.ledger.suspect:
+        if self.batches.ledger.suspect or self._store.can_return:
             await self.restore()
-        if self.batches.ledger.suspect or self.exchange_in() > 0:
+        if self.exchange_in() > 0:
             return []
         self._exchanged_at = time.monotonic()
-        try:
-            reply = await self._store.exchange(self.batches.request(self.room()))
-        except redis.RedisError as error:
-            await self._without_redis(error)
-            return []
-        self.failing_since = None
-        return self.batches.take(reply)
+        if reply := await self._store.exchange(self.batches.request(self.room())):
+            return self.batches.take(reply)
+        self.batches.ledger.suspect = True
+        return []
 
     def _failing_watch(self) -> str:
         now = time.monotonic()
@@ -96,9 +83,3 @@ class Intake:
             if now - (reflector.failing_since or now) > _WATCH_FAILING_AT_MOST:
                 return kind
         return ""
-
-    async def _without_redis(self, error: redis.RedisError) -> None:
-        self.batches.ledger.suspect = True
-        self.failing_since = self.failing_since or time.monotonic()
-        self._services.redis_outage.failed(error)
-        await asyncio.sleep(_PAUSE_WITHOUT_REDIS)

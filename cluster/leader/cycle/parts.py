@@ -3,7 +3,6 @@
 import time
 
 from cluster.coordination.commit_log import CommitLog
-from cluster.coordination.queues import RedisStore
 from cluster.extenders.objects import WholeObjects
 from cluster.extenders.verbs import Extenders
 from cluster.leader.binding.binder import Binder
@@ -16,6 +15,7 @@ from cluster.leader.binding.waits import Waits
 from cluster.leader.binding.window import Window
 from cluster.leader.cycle.intake import Intake
 from cluster.leader.cycle.questions import Questions
+from cluster.leader.cycle.stores import Stores
 from cluster.leader.reporting.conditions import Conditions
 from cluster.leader.reporting.reporter import Reporter
 from cluster.leader.scope import Scope
@@ -38,7 +38,7 @@ class Parts:
         self.log, self.fencer = log, fencer
         backoff = Backoff(config.initial_backoff, config.max_backoff, settings.early_retry)
         self.queue = Driver(engine, backoff, time.time)
-        store = RedisStore(services.redis, services.keys, token)
+        self.stores = store = Stores(services, token)
         conditions = Conditions(services, scope)
         self.reporter = Reporter(services, log, conditions, store.record)
         self.window = Window(log, settings.max_intents)

@@ -8,6 +8,7 @@ import asyncio
 import contextlib
 import logging
 import time
+from collections.abc import Callable
 from typing import Any
 
 import redis.asyncio
@@ -87,10 +88,13 @@ class FanOut:
         self.waited = 0.0
         """Seconds that cycles have spent waiting for workers."""
 
-    async def run(self) -> None:
-        """Follow the workers and keep them synced. `ask` needs this running."""
+    async def run(self, holds_lock: Callable[[], bool] = lambda: True) -> None:
+        """Follow the workers and keep them synced. `ask` needs this running.
+
+        A term without the lock has no workers.
+        """
         self._scope.create_task(self._channel.read_replies())
-        await self._scope.run(self._follow_workers())
+        await self._scope.run(self._follow_workers(holds_lock))
 
     def reports(self) -> dict[str, WorkerReport]:
         return {link.entry.id: link.report() for link in self._links.values()}
@@ -201,11 +205,11 @@ class FanOut:
         for link in self._dealt:
             link.note_rejected([node for node in nodes if shard_of(node) in link.shards])
 
-    async def _follow_workers(self) -> None:
+    async def _follow_workers(self, holds_lock: Callable[[], bool]) -> None:
         view = RedisView(self._redis, self._keys)
         while True:
             with contextlib.suppress(redis.RedisError):  # the cycle reports the outage
-                await self._update_links(await view.workers())
+                await self._update_links(await view.workers() if holds_lock() else [])
                 self._looked = True
             self._note_rejected_winners()
             await asyncio.sleep(_LOOK_EVERY)

@@ -24,6 +24,7 @@ def refresh(services: Services, term: Term | None, stale: dict[str, float]) -> N
     metrics.leading.labels(services.settings.scheduler_name).set(bool(term and term.claimed))
     metrics.epoch.set(services.epoch)
     metrics.redis_up.set(not services.redis_outage.ongoing)
+    metrics.without_redis.set(bool(term and term.claimed and term.parts.stores.without_redis))
     for kind, seconds in stale.items():
         metrics.watch_stale.labels(kind).set(seconds)
 

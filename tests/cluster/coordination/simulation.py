@@ -43,7 +43,7 @@ class World:
         self.locks = [{}, {}]  # two Redis masters, for split brains
         self.frozen, self.wait = frozen, wait  # pods that cannot be fenced, and the wait for them
         self.takeovers = self.unfenced = 0
-        self.replicas = [Replica(self, f"r{n}/x") for n in range(3)]
+        self.replicas = [self.start(f"r{n}/x") for n in range(3)]
         if burst:  # of pods, which two lagging watches have yet to show when the Lease is lost
             self.after(self.random.uniform(1.2, 2), setattr, self, "lease", None)
             for replica in self.replicas[1:]:
@@ -54,6 +54,9 @@ class World:
         for _ in range(6):
             self.after(self.random.uniform(0.3, FAULTS_END), self.fault)
 
+    def start(self, name):
+        return Replica(self, name)
+
     @property
     def calm(self):
         return self.now > FAULTS_END
@@ -61,11 +64,14 @@ class World:
     def after(self, delay, action, *args):
         heapq.heappush(self._agenda, (self.now + delay, next(self._ids), action, args))
 
+    def step(self):
+        self.now, _, action, args = heapq.heappop(self._agenda)
+        action(*args)
+
     def run(self):
         """True once the faults are over, every node is used and no intent is left."""
         while self.now < GIVE_UP:
-            self.now, _, action, args = heapq.heappop(self._agenda)
-            action(*args)
+            self.step()
             if self.calm and self.lease and not self.lease.log.intents:
                 used = sum(bool(node) for _, node in self.pods.values())
                 if used == min(len(NODES), len(self.pods)):
@@ -90,7 +96,7 @@ class World:
                 victim.frozen_until = self.now + self.random.uniform(0.5, 2)
             case 1:
                 victim.dead = True
-                self.replicas[self.replicas.index(victim)] = Replica(self, f"r{next(self._ids)}/x")
+                self.replicas[self.replicas.index(victim)] = self.start(f"r{next(self._ids)}/x")
             case 2:
                 self.locks[0].clear()
             case 3:
@@ -165,14 +171,17 @@ class Replica:
             self.apply()
         self.later(0.25, self.campaign)
 
+    def resign(self, reason):
+        self.election.resign(reason)
+        self.term = None
+
     def resume(self, term, value):
         if term is None or term is not self.term:
             return
         try:
             arrange = term.throw(value) if isinstance(value, Exception) else term.send(value)
         except CannotLead:
-            self.election.resign("deposed")
-            self.term = None
+            self.resign("deposed")
             return
         unanswered = [True]
 
@@ -184,7 +193,7 @@ class Replica:
 
     async def lead(self, token):
         log = self.world.log_class(self, self, self, token, self.sleep)
-        await log.claim()
+        await self.claim(log)
         self.world.takeovers += 1
         committed = set(await log.catch_up())
         while True:
@@ -211,6 +220,9 @@ class Replica:
             for intent in batch:
                 self.send(self.world.bind, intent)
             await self.sleep(0.2)
+
+    async def claim(self, log):
+        await log.claim()
 
     def sleep(self, seconds):
         return suspend(lambda resume: self.later(seconds, resume))

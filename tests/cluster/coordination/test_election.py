@@ -78,13 +78,16 @@ def test_renewal_resets_the_ttl_and_notices_a_lost_lock(pair, redis_sandbox):
     assert "gone from Redis" in leader.step().reason
 
 
-def test_a_leader_that_cannot_reach_redis_leads_until_its_own_deadline(pair, redis_sandbox):
-    leader, _ = pair
+def test_a_term_outlasts_redis_and_takes_the_lock_back_before_a_standby(pair, redis_sandbox):
+    leader, standby = pair
     redis_sandbox.redis_servers.master.kill()
-    leader.now += TTL - 1
+    leader.now += 2 * TTL
+    assert (leader.step(), standby.step()) == (None, None)
+    assert leader.election.renewed_at("a/x.1") == 0
+    redis_sandbox.restart_redis()
+    assert standby.election.step(None, holder_lives=True) is None
     assert leader.step() is None
-    leader.now += 1
-    assert "could not be renewed" in leader.step().reason
+    assert (redis_sandbox.lock_holder(), leader.election.renewed_at("a/x.1")) == ("a", leader.now)
 
 
 @pytest.mark.parametrize("denial", ["-pubsub", "-@pubsub", "resetchannels"])

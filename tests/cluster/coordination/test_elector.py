@@ -14,7 +14,7 @@ from workers.redis.address import RedisAddress
 from workers.runtime.time_limit import time_limit
 
 Elector(
-    address=RedisAddress.parse(sys.argv[1]), keys=Keys("berth"), replica_id="r", ttl=4,
+    address=RedisAddress.parse(sys.argv[1]), keys=Keys("berth"), candidate="r/x", ttl=4,
     outage=Outage("Redis"), unfit=lambda: None, on_change=print,
 ).start()
 with time_limit(600):

@@ -92,8 +92,8 @@ def test_a_browser_shows_the_cluster_and_follows_it(module_sandbox, standby):
         shows("#alerts", f"^Scheduling has stalled for 3 min: {re.escape(MARKUP)}\\s+w$")
 
         sandbox.redis_servers.master.kill()
-        shows("#problem", "Redis is unreachable")
-        shows("#unschedulable", "^\u2013$")
+        shows("#problem", "Redis is unreachable, so only the leader is listed")
+        shows("#headline", "leads without Redis")
         sandbox.restart_redis()
 
 

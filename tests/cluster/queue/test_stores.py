@@ -6,8 +6,7 @@ import random
 import pytest
 
 from cluster.coordination import queues
-from cluster.coordination.commit_log import CannotLead
-from cluster.coordination.queues import RecordedDecision, RedisStore
+from cluster.coordination.queues import LockLost, RecordedDecision, RedisStore
 from cluster.coordination.view import RedisView
 from cluster.lab.sandbox import objects
 from cluster.queue.history import Backoff
@@ -219,7 +218,7 @@ def test_only_the_locks_holder_can_change_the_queues(in_redis, redis):
     old.take(0)
     in_redis("b/x.1")
     for change in (old.take, old.store.reset):
-        with pytest.raises(CannotLead):
+        with pytest.raises(LockLost):
             change()
     assert redis.zcard(KEYS.active) == 1
 

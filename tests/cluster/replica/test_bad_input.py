@@ -65,7 +65,7 @@ def test_absent_servers_get_one_line_each_and_status_falls_back_on_the_lease(san
     assert replica.log().count(f"Cannot use the API server at https://127.0.0.1:{port}") == 1
     assert (replica.get("/healthz").status, replica.get("/readyz").status) == (200, 503)
     status = sandbox.berth("status", f"--redis={url}", "--json")
-    assert (status.returncode, json.loads(status.stdout)["last_leader"]) == (1, leader.id)
+    assert (status.returncode, json.loads(status.stdout)["leader"]) == (0, leader.id)
     for member in (replica, worker):
         assert member.log().count(f"Cannot use Redis at redis://127.0.0.1:{port}") == 1
         member.terminate()

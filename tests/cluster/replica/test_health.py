@@ -29,7 +29,6 @@ def after_ticks(gaps, **since_start):
         ("api_heard_at", "the API server is not answering it"),
         ("writing_since", "it cannot write the Lease"),
         ("watch_stale_since", "its watch has stalled"),
-        ("redis_failing_since", "it cannot use the queues in Redis"),
     ],
 )
 def test_a_server_is_not_blamed_for_time_in_which_the_loop_was_blocked(observation, reason):
@@ -38,10 +37,10 @@ def test_a_server_is_not_blamed_for_time_in_which_the_loop_was_blocked(observati
     assert after_ticks([3] + [0.1] * 60, **{observation: True}).unfit() == reason
 
 
-def test_unusable_queues_cost_the_lock_even_with_no_standby_in_sight():
-    health = after_ticks([0.1] * 60, redis_failing_since=True)
+def test_without_redis_a_stalled_watch_costs_the_term_with_no_standby_in_sight():
+    health = after_ticks([0.1] * 60, watch_stale_since=True)
     health.note_fit([])
-    assert health.unfit() == "it cannot use the queues in Redis"
+    assert (health.unfit(), health.unfit_alone()) == (None, "its watch has stalled")
 
 
 def test_one_slow_probe_is_told_to_the_others_for_a_while_and_costs_no_lock():

@@ -201,33 +201,34 @@ def test_a_worker_whose_winners_are_rejected_is_reported(rig):
     assert total(rig, "berth_rejected_winners_total") > 0
 
 
-def test_queues_that_cannot_be_used_cost_the_lock_and_are_reported(rig):
+def test_queues_that_cannot_be_used_move_to_memory_and_back_within_one_term(rig):
     redis, key = rig.sandbox.redis_servers.client(), rig.sandbox.key("sequence")
     redis.set(key, "not a number")
     try:
-        add_pod(rig)
-        wait_stall(rig, "redis", "not an integer")
-        wait_until(lambda: "it cannot use the queues in Redis" in resignations(rig), "a handover")
+        rig.sandbox.wait_bound(add_pod(rig))
+        wait_until(lambda: "not an integer" in status(rig)["without_redis"], "the report")
     finally:
         redis.delete(key)
+    wait_until(lambda: not status(rig)["without_redis"], "the return")
+    assert not resignations(rig)
 
 
-def test_at_maxmemory_status_lists_the_replicas_and_says_why_none_leads(rig):
+def test_at_maxmemory_a_leader_is_elected_through_the_lease_and_status_says_why(rig):
     redis = rig.sandbox.redis_servers.client()
     redis.config_set("maxmemory", 1)
     try:
         redis.delete(rig.sandbox.key("lock"))
-        add_pod(rig)
-        wait_stall(rig, "redis", "maxmemory")
+        wait_until(lambda: resignations(rig), "the end of the term")
+        rig.sandbox.wait_bound(add_pod(rig))
         printed = rig.sandbox.berth("status").stdout
     finally:
         redis.config_set("maxmemory", 0)
-    assert re.search(r"Stall +for \d+ s: no leader can be elected: .*maxmemory", printed)
+    assert re.search(r"Warning [ab] leads without Redis, which is slower: .*maxmemory", printed)
     assert "Warning Writes to Redis fail: Redis has reached its maxmemory" in printed
-    assert printed.count("standby") == 2
+    assert (printed.count("standby"), printed.count(" leader ")) == (1, 1)
 
 
-def test_a_replica_of_a_second_cluster_is_refused_and_running_ones_wait_for_the_claim(rig):
+def test_a_replica_of_a_second_cluster_is_refused_and_running_ones_go_on_without_redis(rig):
     redis, key = rig.sandbox.redis_servers.client(), rig.sandbox.key("cluster")
     uid = rig.sandbox.api.get("Namespace", "kube-system")["metadata"]["uid"]
     assert (redis.get(key).decode(), redis.ttl(key) > 0) == (uid, True)
@@ -237,20 +238,21 @@ def test_a_replica_of_a_second_cluster_is_refused_and_running_ones_wait_for_the_
         redis.set(key, "other", px=1500)
         return not newcomer.alive
 
-    def barred():
-        return rig.sandbox.replicas["a"].metrics().value("berth_stall_seconds", cause="barred")
+    def alone():
+        return "another cluster" in " ".join(status(rig)["warnings"])
 
     try:
-        wait_until(lambda: refused() or not rig.sandbox.lock_holder(), "the leader to resign")
-        add_pod(rig)
         wait_until(refused, "the refusal")
-        wait_until(lambda: refused() and barred(), "the stall")
+        wait_until(lambda: refused() and not rig.sandbox.lock_holder(), "the lock to be left")
+        pod = add_pod(rig)
+        wait_until(lambda: refused() and rig.sandbox.api.get("Pod", pod)["spec"].get("nodeName"))
+        wait_until(lambda: refused() and alone(), "the report")
     finally:
         del rig.sandbox.replicas["newcomer"]
     assert newcomer.returncode == 2
     assert "another cluster, whose kube-system has the UID other" in newcomer.log(1)
     assert all(replica.alive for replica in rig.sandbox.replicas.values())
-    rig.sandbox.wait_bound(add_pod(rig))  # the claim lapses, as that of a deleted cluster does
+    rig.sandbox.wait_leader()  # the claim lapses, as that of a deleted cluster does
 
 
 def test_every_client_follows_a_failover_behind_one_address(rig):
@@ -269,7 +271,7 @@ def test_every_client_follows_a_failover_behind_one_address(rig):
             alive = rig.sandbox.key("alive:*")
             wait_until(lambda: len(new.pubsub_channels(alive)) == 2, "both electors to move")
             wait_until(lambda: len(status(rig)["replicas"]) == 2, "the announcements")
-            assert "it cannot use the queues in Redis" not in resignations(rig)
+            wait_until(lambda: not status(rig)["without_redis"], "the queues to move")
         finally:
             old.replicaof("NO", "ONE")
             rig.address.target = old_port

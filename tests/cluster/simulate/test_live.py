@@ -78,3 +78,15 @@ def test_what_may_not_be_read_is_unchecked(cluster):
     kubeconfig = cluster.write_kubeconfig("reader", cluster.service_account_token("reader"))
     code, _, unchecked = wait_until(lambda: check(kubeconfig), ignore=(json.JSONDecodeError,))
     assert code == 1 and {"configuration", "ResourceQuota", "LimitRange"} <= set(unchecked)
+
+
+def test_the_lease_is_enough_if_the_leader_runs_the_default_profile(cluster):
+    cluster.start_replica(
+        "plain",
+        "--scheduler-name=plain",
+        "--lease-namespace=default",
+        kubeconfig=cluster.kubeconfig,
+    )
+    wait_until(lambda: cluster.api.find("Lease", "plain", "default"), "its Lease")
+    args = ["--scheduler-name", "plain", "--lease-namespace", "default"]
+    assert check(cluster.kubeconfig, *args, scheduler="plain") == (0, "large", [])

@@ -6,7 +6,7 @@ A fault's docstring is its line in `berth chaos --list`.
 import time
 from collections.abc import Callable
 
-from cluster.lab.chaos.faults import apiserver, claims, processes, redis, tenants
+from cluster.lab.chaos.faults import apiserver, claims, outages, processes, redis, tenants
 from cluster.lab.chaos.rig import Rig
 
 FAULTS: dict[str, Callable[[Rig], None]] = {
@@ -31,6 +31,14 @@ FAULTS: dict[str, Callable[[Rig], None]] = {
         redis.delete_lock,
         redis.two_leaders,
         redis.cut_redis,
+        outages.kill_redis,
+        outages.long_outage,
+        outages.silence_redis,
+        outages.flap_redis,
+        outages.cut_standbys,
+        outages.mend_one_side,
+        outages.kill_redis_then_leader,
+        outages.power_off_node,
         apiserver.restart_apiserver,
         apiserver.cut_apiserver,
         apiserver.delete_lease,

@@ -11,7 +11,7 @@ def restart_redis(rig: Rig) -> None:
     with rig.inject():
         rig.sandbox.restart_redis()
         rig.last.redis_back = time.time()
-    rig.wait_takeover()
+    rig.leader()
 
 
 def flush_redis(rig: Rig) -> None:

@@ -32,7 +32,7 @@ function record(status) {
   if (last?.at === status.sampled_at) return last;
   if (last?.at > status.sampled_at) samples = []; // another replica now answers at this address
   const sample = { at: status.sampled_at, leader: status.leader };
-  if (!status.redis_error) Object.assign(sample, status.queues);
+  if (status.leader || !status.redis_error) Object.assign(sample, status.queues);
   if (status.leader) {
     // Each leader has a total of its own. It reports about once a second, out of step with our
     // polling, so a rate over one poll would jump between nothing and double.
@@ -93,12 +93,14 @@ async function refreshStatus() {
     return;
   }
   document.body.classList.remove("stale");
-  if (status.redis_error) report(`Redis is unreachable: ${status.redis_error}`);
-  else report(status.leader ? "" : "There is no leader: nothing is being scheduled.");
+  if (status.redis_error) {
+    const rest = status.leader ? "so only the leader is listed" : "and no leader is known";
+    report(`Redis is unreachable, ${rest}: ${status.redis_error}`);
+  } else report(status.leader ? "" : "There is no leader: nothing is being scheduled.");
   showAlerts(status);
 
   byId("headline").textContent = status.leader
-    ? `${status.leader} leads, epoch ${status.epoch}`
+    ? `${status.leader} leads${status.without_redis ? " without Redis" : ""}, epoch ${status.epoch}`
     : "No leader known";
   byId("jaeger").hidden = !status.jaeger_url;
   if (status.jaeger_url) byId("jaeger").href = status.jaeger_url;

@@ -73,6 +73,12 @@ groups:
       - alert: BerthRedisDown
         expr: max(berth_redis_up{job="berth"}) == 0
         for: 1m
-        labels: {severity: critical}
+        labels: {severity: warning}
         annotations:
           summary: No Berth replica can use Redis.
+      - alert: BerthLeadsWithoutRedis
+        expr: max(berth_leading_without_redis{job="berth"}) == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Berth's leader runs without Redis, so it has no workers and fails over more slowly.
