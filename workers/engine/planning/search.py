@@ -187,7 +187,7 @@ class Search:
         while self._open:
             tier, _, _, branch = heapq.heappop(self._open)
             if self._is_worth_following(branch):
-                if tier < 0 or self._effort <= self._bound():
+                if tier < 0 or self._effort + self.members.minimum <= self._bound(tier):
                     self._path = branch.path
                     return True
                 self.cut_short, self._open = True, []
@@ -211,10 +211,12 @@ class Search:
         cost = self._best.cost
         return Cost(cost.top_priority, NO_HARM, -branch.most_members, looseness) < cost
 
-    def _bound(self) -> int:
+    def _bound(self, tier: int) -> int:
         small = len(self.members.all) <= FEW and self.trial.cluster.table.count <= FEW
         if self._best is None:
             base = _FOR_A_SMALL_UNIT if small else _TO_FIND_A_PLAN
         else:
             base = _TO_BETTER_A_PLAN
-        return base + 2 * self.members.minimum + min(2 * self._domains_effort, _FOR_DOMAINS_AT_MOST)
+        # Other domains and second thoughts are worth a few more dives, however large the unit.
+        dives = 4 * self.members.minimum if tier == 0 or self._best is None else 0
+        return base + dives + min(2 * self._domains_effort, _FOR_DOMAINS_AT_MOST) * (tier == 0)
