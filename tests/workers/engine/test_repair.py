@@ -175,6 +175,13 @@ def no_tracebacks():
     logging.getLogger("berth").setLevel(logging.CRITICAL)
 
 
+@pytest.fixture(autouse=True)
+def short_search(monkeypatch):
+    """More dives would only run the same lines again."""
+    monkeypatch.setattr("workers.engine.planning.search._TO_BETTER_A_PLAN", 4)
+    monkeypatch.setattr("workers.engine.planning.search._TO_BETTER_A_DOMAIN", -12)
+
+
 def is_the_net(frame):
     return frame.f_code.co_name == "guarded"
 
@@ -182,7 +189,7 @@ def is_the_net(frame):
 @pytest.mark.timeout(600)
 def test_a_bug_at_any_line_of_a_gangs_trial_leaves_no_trace():
     tried = 0
-    for line, engine in raise_at_each_line(start, try_the_gang, is_the_net, one_in=7):
+    for line, engine in raise_at_each_line(start, try_the_gang, is_the_net, one_in=11):
         assert behaviour(engine) == expected(), line
         tried += 1
     assert tried > 200

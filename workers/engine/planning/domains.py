@@ -40,7 +40,8 @@ def choices(
     """For the set's pods that are still to be placed, of which a plan needs `needed`.
 
     The domain that takes most goes first, then the tightest. If pods of a priority `below` may
-    be evicted, the one with most free room does. The first may be too small, to show by how much.
+    be evicted, the one that looks least harmful does. A sole choice may be too small, so that the
+    attempt shows by how much.
     """
     state, table, pod = trial.state, trial.cluster.table, pods[0]
     classes = dict.fromkeys(trial.class_of[each.uid] for each in pods)
@@ -54,6 +55,10 @@ def choices(
         codes, size, code_of = domains_of(table, pod_set.levels[level])
         free = _room(trial, pod, least, feasible, codes, size)
         order = np.lexsort((free, -np.minimum(free, len(pods))))
+        if below is not None:
+            order = order.take(
+                _likely_harm(trial, least, rows, most, codes, needed, order).argsort(kind="stable")
+            )
         if (anchored := np.bincount(codes.take(list(pod_set.anchors)), minlength=1)[1:]).any():
             order = np.array([anchored.argmax() + 1])
         order = order[np.isin(order, codes.take(usable)) & (order > 0)]
@@ -64,6 +69,27 @@ def choices(
         # The way out comes second, so that a bounded search always has a plan in hand.
         return [*whole[:1], Domain(len(pod_set.levels)), *whole[1:]]
     return [domain for domain in found if domain.room >= needed] or found[:1]
+
+
+def _likely_harm(
+    trial: Trial, shape: Shape, rows: Rows, most: Ints, codes: Ints, needed: int, order: Ints
+) -> Ints:
+    """A rank for each domain in `order`, by the priority and number of the pods in the way.
+
+    Only so many domains get a whole plan, and this says which.
+    """
+    cluster = trial.cluster
+    free = copies(trial.state, shape, rows, None)
+    lacking = (needed - np.bincount(codes.take(rows), free, len(order))).tolist()
+    priorities, pods = cluster.lowest_priorities().take(rows), cluster.table.pod_counts().take(rows)
+    gains, harms = most - free, [(-(2**40), 0)] * len(order)
+    for i in np.lexsort((pods / np.maximum(most, 1), priorities)).tolist():
+        code = codes.item(rows.item(i))
+        if lacking[code] > 0 and (gain := gains.item(i)) > 0:
+            lacking[code] -= gain
+            harms[code] = (priorities.item(i), harms[code][1] + pods.item(i))
+    ranks = {harm: rank for rank, harm in enumerate(sorted(set(harms)))}
+    return np.array([ranks[harms[code]] for code in order.tolist()])
 
 
 def few_domains(

@@ -22,7 +22,8 @@ from workers.framework.evictions import Victims
 
 # The bound, in members placed. A placement costs from 0.1 ms, on free room, to about 1 ms.
 _TO_FIND_A_PLAN = 2_000
-_TO_BETTER_A_PLAN = 300
+_TO_BETTER_A_PLAN = 120
+_TO_BETTER_A_DOMAIN = 800
 _FOR_DOMAINS_AT_MOST = 40_000
 _FOR_A_SMALL_UNIT = 200_000
 """More than five unlike pods can need on six nodes, so that the answer for them is exact."""
@@ -93,6 +94,7 @@ class Search:
                 dive.go_on()
                 self._judge(dive)
             self._effort += len(self._path.moves) + 1
+            self.thorough &= self._effort < self._bound(tier=1)
             self._path = None
         if evictable or not self._best:
             trial.roll_back()
@@ -155,6 +157,7 @@ class Search:
             cost = cost._replace(harm=finished.harm)
             self._think_again(finished.elsewhere)
         if self._best is None or cost < self._best.cost:
+            self._effort *= self._best is not None  # bettering a plan has a bound of its own
             self._best, self._best_is_checked = Found(cost, path, victims), True
         if path.whole_or_nothing:
             self._open.clear()
@@ -212,11 +215,10 @@ class Search:
         return Cost(cost.top_priority, NO_HARM, -branch.most_members, looseness) < cost
 
     def _bound(self, tier: int) -> int:
+        """Other domains and second thoughts are worth a few more dives, however large the unit."""
+        dives = 4 * self.members.minimum
+        if self._best:
+            return _TO_BETTER_A_PLAN + (dives + _TO_BETTER_A_DOMAIN if tier == 0 else 0)
         small = len(self.members.all) <= FEW and self.trial.cluster.table.count <= FEW
-        if self._best is None:
-            base = _FOR_A_SMALL_UNIT if small else _TO_FIND_A_PLAN
-        else:
-            base = _TO_BETTER_A_PLAN
-        # Other domains and second thoughts are worth a few more dives, however large the unit.
-        dives = 4 * self.members.minimum if tier == 0 or self._best is None else 0
-        return base + dives + min(2 * self._domains_effort, _FOR_DOMAINS_AT_MOST) * (tier == 0)
+        for_domains = min(2 * self._domains_effort, _FOR_DOMAINS_AT_MOST)
+        return (_FOR_A_SMALL_UNIT if small else _TO_FIND_A_PLAN) + dives + for_domains

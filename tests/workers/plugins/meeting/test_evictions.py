@@ -90,7 +90,9 @@ def test_a_gang_of_eight_takes_eight_gpus_and_no_more():
 
 
 def test_a_budget_is_counted_over_the_whole_plan():
-    world = World(*nodes(3), job("db", 2, gpu=4, budget=1), job("web", gpu=4, priority=5, owner="")).run()
+    world = World(
+        *nodes(3), job("db", 2, gpu=4, budget=1), job("web", gpu=4, priority=5, owner="")
+    ).run()
     world.add(gang("train", 2, gpu=4, priority=9)).run(1)
     assert (jobs_hit(world), len(world.evicted)) == (["db", "web"], 2)
 
