@@ -16,14 +16,25 @@ from tests.reference.objects import key
 from tests.world.api import EPOCH
 from workers.engine import Engine, Failed, Placed, Unschedulable, default_config
 from workers.model import Pod, parse
+from workers.state.overrun import Unlimited
+
+
+class _Hasty(Unlimited):
+    """A limit under which a search pauses whenever `pauses` says so, and nothing overruns."""
+
+    def __init__(self, pauses):
+        self._pauses = pauses
+
+    def timer(self, share):
+        return lambda: share > 1 or not self._pauses()
 
 
 class Leader:
     """`writer` makes its writes, and `plans` are those that an earlier leader left in the Lease."""
 
-    def __init__(self, api, writer, plans=(), *, config=None, batch_size=8):
+    def __init__(self, api, writer, plans=(), *, config=None, batch_size=8, pauses=None):
         self.api, self.writer, self.batch_size = api, writer, batch_size
-        self.engine = Engine(config or default_config())
+        self.engine = Engine(config or default_config(), pauses and _Hasty(pauses))
         self.kinds = self.engine.config.kinds
         self.inbox = []
         self.queue = driver.Driver(self.engine, Backoff(), lambda: EPOCH + api.now)

@@ -187,8 +187,8 @@ def _size(claim):
 
 def _allocated_on(view, pod):
     """An allocation on a node that is lost binds nobody: the scheduler must take it back."""
-    node = view.nodes.get(pool := _pool(_claim(view, pod)))
-    return pool if node and not dig(node, "spec.taints") else None
+    pool = _pool(_claim(view, pod))
+    return pool if view.is_alive(pool) else None
 
 
 def _cards_wanted(view, pods, node):

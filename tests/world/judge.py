@@ -37,6 +37,7 @@ class Plan:
     pods: list
     priority: int
     guaranteed: bool
+    victims_nodes: set
 
 
 class Judge:
@@ -44,6 +45,7 @@ class Judge:
         self.api = api
         self.must_evict = True  # false under a configuration that turns preemption off
         self._known, self._holds, self._born = {}, {}, {}
+        self._refused_at, self._bound_at = {}, {}  # versions, by the pod's key
         self._plans = []
         self._hits = Counter()
         self._nodes_came_at = 0
@@ -73,7 +75,7 @@ class Judge:
         if obj["kind"] == "Node" and new and not dig(new, "spec.taints"):
             self._nodes_came_at = self.api.now
         elif obj["kind"] == "Node":
-            self._excuse(lambda plan: name(obj) in plan.nodes.values())
+            self._excuse(lambda plan: name(obj) in {*plan.nodes.values(), *plan.victims_nodes})
         elif obj["kind"] == "ElasticQuota":
             self._excuse(lambda plan: True)
         elif obj["kind"] == "Pod" and not old:
@@ -100,6 +102,10 @@ class Judge:
                     raise Fault("wrong members", f"{better} have higher priorities")
         self._excuse(lambda plan: any(pod.uid in plan.nodes for pod in unit.pods))
         self._takes_room(view, unit, placement)
+        self._bound_at |= dict.fromkeys(nodes, self.api.version)
+
+    def refusing(self, key):
+        self._refused_at[key] = self.api.version
 
     def evicting(self, nodes, victim_keys):
         view = self._view()
@@ -122,7 +128,8 @@ class Judge:
         if running or mine:
             guaranteed = rules.standing(view, unit, placement, surely=True) == rules.GUARANTEED
             by_uid = {pod.uid: node for pod, node in placement.items()}
-            self._plans.append(Plan(by_uid, list(placement), unit.priority, guaranteed))
+            hosts = {pod.node for pod in named}
+            self._plans.append(Plan(by_uid, list(placement), unit.priority, guaranteed, hosts))
 
     def _unit_of(self, view, placement):
         units = {view.units.get(pod) for pod in placement}
@@ -198,6 +205,9 @@ class Judge:
             if not self._may_wait(view, unit, placement):
                 raise Fault("could start", f"{placement}. {leader.why_not(unit.pods[0].uid)}")
         if self.must_evict and not any(pod.nominated for pod in unit.pods):
+            tried = self._refused_at.get(unit.pods[0].key, 0)
+            since = (pod for pod in view.bound if self._bound_at.get(pod.key, -1) >= tried)
+            unit.bound_since_its_attempt = frozenset(since)
             for placement, evicted in rules.plans(view, unit):
                 if not self._may_wait(view, unit, placement):
                     why_not = leader.why_not(unit.pods[0].uid)

@@ -81,6 +81,7 @@ def binding_holds(view, unit):
 
 def obstacle(view, unit, placement, gone, surely):
     """Why the unit could not start like this once the pods in `gone` had left, or None."""
+    gone = [pod for pod in gone if view.is_alive(pod.node)]
     quotas = Quotas(view, gone, view.others_holds(unit) if surely else ())
     return quotas.problem(unit.namespace, total(placement), surely) or Room(
         view, gone, binding_holds(view, unit) if surely else ()
@@ -145,7 +146,10 @@ def _nobody_would_reclaim(view, unit, placement, gone):
 
 
 def _shortages(view, unit, placement, surely):
-    room = Room(view, view.leaving) if surely else Room(view, held=view.others_holds(unit))
+    if surely:  # a bind wakes nobody, though it may be what makes a resource short
+        room = Room(view, view.leaving | unit.bound_since_its_attempt)
+    else:
+        room = Room(view, held=view.others_holds(unit))
     return {node: room.short(placement, node) for node in placement.values()}
 
 

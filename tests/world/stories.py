@@ -28,7 +28,9 @@ class Story:
         self.features = {each for each in FEATURES if dice.random() < often.get(each, richness)}
         classes = [priority_class(f"p{value}", value) for value in _PRIORITIES]
         classes.append(priority_class("polite", 20, preemptionPolicy="Never"))
-        self.world = World(*classes, batch_size=dice.choice((1, 3, 64)))
+        haste = random.Random(seed)
+        pauses = (lambda: haste.random() < 0.3) if seed % 4 == 3 else None
+        self.world = World(*classes, batch_size=dice.choice((1, 3, 64)), pauses=pauses)
         self._nodes = self._jobs = 0
 
     def play(self):

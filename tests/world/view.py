@@ -81,6 +81,7 @@ class Unit:
     need: int
     priority: int
     gang: Gang | None
+    bound_since_its_attempt: frozenset = frozenset()
 
     @property
     def namespace(self):
@@ -170,6 +171,9 @@ class View:
                 unit = Unit(gang.pending, gang.need(gang.bound), gang.priority, gang)
                 units |= dict.fromkeys(gang.pending, unit)
         return units
+
+    def is_alive(self, node):
+        return node in self.nodes and not dig(self.nodes[node], "spec.taints")
 
     def others_holds(self, unit):
         return {pod: node for pod, node in self.holds.items() if pod not in unit.pods}

@@ -149,6 +149,7 @@ class World:
             self.write("Pod", pod, {"spec": {"nodeName": node}, "status": status})
 
     def refuse(self, pod, reason, message):
+        self.judge.refusing(pod)
         self.refusals[pod.partition("/")[2]] = reason, message
 
     def nominate(self, nodes, victims=(), displaced=()):

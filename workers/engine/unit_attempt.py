@@ -168,14 +168,24 @@ class UnitAttempt(Trial):
         others_may = members.has_a_choice and not (
             denial and denial_of(self.state, members.leanest[:1], (), self.group.at_least)
         )
-        if self.lone:
-            if not denial and self.place(members.all[0].pod):
+        with self.state.holds.lifted(self._outranked()):
+            if self.lone:
+                if not denial and self.place(members.all[0].pod):
+                    return None
+            elif (not denial or others_may) and self._search("fit", None):
                 return None
-        elif (not denial or others_may) and self._search("fit", None):
-            return None
         findings.no_fit = self._say_why_not(denial)
         findings.fit_nowhere = self.fit_nowhere
         return findings.no_fit
+
+    def _outranked(self) -> list[str]:
+        """Once its victims are gone, the nominees from whom its room was kept must give way."""
+        hold, holds = self._hold, self.state.holds
+        if not hold or holds.awaits_victims(hold):
+            return []
+        rivals = (pod for node in set(hold.nodes.values()) for pod in holds.on(node))
+        own = self.class_of[self.group.members[0].uid].priority
+        return [pod.uid for pod in rivals if own <= pod.priority < hold.priority]
 
     def _say_why_not(self, denial: Denial | None) -> GroupRefusal:
         group, minimum = self.group, self.members.minimum

@@ -17,6 +17,7 @@ from msgspec import structs
 
 from workers.engine.classes import PodClass, Tokens
 from workers.engine.failed_attempt import FailedAttempt
+from workers.engine.planning.evictable import Evictable
 from workers.engine.state import EngineState
 from workers.engine.units import GroupWatch
 from workers.engine.waking.hints import Changes, Hints, ParkedClass, QueueingHint, is_settled
@@ -28,7 +29,7 @@ from workers.framework.limits import Limit, Shortfall
 from workers.framework.queries import RuleStep
 from workers.model import Pod, Record
 from workers.state.changes import Listener
-from workers.state.holds import Hold
+from workers.state.holds import Hold, Reason
 from workers.state.overrun import PLUGIN_FAULTS
 from workers.state.pod_index import Placement
 from workers.state.table import Change
@@ -366,5 +367,18 @@ class ParkedUnits(Listener):
 
     def _check_hold(self, hold: Hold, node_edited: bool) -> None:
         uid = next(iter(hold.nodes))
-        if self._state.holds.of.get(uid) is hold and (node_edited or is_settled(self._state, hold)):
+        if self._state.holds.of.get(uid) is hold and (
+            node_edited or is_settled(self._state, hold) or self._may_evict_the_rest(uid, hold)
+        ):
             self.wake(uid)
+
+    def _may_evict_the_rest(self, uid: str, hold: Hold) -> bool:
+        """No hint sees the room that a starving unit has gained, since the unit itself holds it."""
+        if hold.reason is not Reason.STARVATION or not (unit := self._unit_of.get(uid)):
+            return False
+        parked, cluster = next(iter(unit.class_of.values())), self._state.cluster
+        try:
+            with self._state.limit, self._state.holds.lifted(hold.nodes):
+                return Evictable.by_policy(parked.demand, parked.cls.pipeline, cluster).has_any()
+        except PluginError:  # logged, and doubt wakes
+            return True

@@ -80,7 +80,8 @@ class WithinQuota(Limit):
         if usage.quota.problem:
             problem = f"ElasticQuota {usage.quota.key}: {usage.quota.problem}"
             raise Rejected(problem).because(SCHEDULER_ERROR)
-        freed = held_by(p for pods in victims for p in pods if p.namespace == demand.namespace)
+        ours = (pod for pods in victims for pod in pods if pod.namespace == demand.namespace)
+        freed = held_by(pod for pod in ours if _can_stop(cluster.pods.by_uid[pod.uid], cluster))
         above = rules.borrowed(usage, demand.total, freed)
         if excess := rules.excess_of(usage, demand.total, quotas, freed):
             raise _over(usage, demand, excess, cluster)
@@ -119,6 +120,11 @@ class WithinQuota(Limit):
                 yield f"Borrowing {resource}: {', '.join(named)}."
 
 
+def _can_stop(placement: Placement, cluster: Cluster) -> bool:
+    """A pod on a lost node counts against its quota long after it is deleted."""
+    return not cluster.is_lost(placement.node)
+
+
 def _over(usage: Usage, demand: Demand, excess: rules.Excess, cluster: Cluster) -> Rejected:
     resource, priority, wanted = excess.resource, demand.priority, demand.total
 
@@ -127,7 +133,8 @@ def _over(usage: Usage, demand: Demand, excess: rules.Excess, cluster: Cluster) 
         for each in (
             cluster.pods.in_namespace(demand.namespace) if usage.below(below, resource) else ()
         ):
-            if each.priority < below and (amount := each.pod.held.get(resource)):
+            amount = each.pod.held.get(resource)
+            if amount and each.priority < below and _can_stop(each, cluster):
                 yield each, amount
 
     if excess.over_max:

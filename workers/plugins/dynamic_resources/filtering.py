@@ -27,6 +27,7 @@ from workers.plugins.dynamic_resources.selection import picks, selectors_of
 from workers.state.cluster import Cluster
 from workers.state.device_set import DeviceSet, Selectors
 from workers.state.devices import Devices
+from workers.state.table import Mask
 
 _REASONS = {
     CANNOT_ALLOCATE: "cannot allocate all claims",
@@ -122,12 +123,13 @@ class Deallocation(PostFilter):
             return PostFilterResult(node="")
         rejected = attempt.rejected_by("DynamicResources")
         for claim in claims:
-            in_the_way = ~reach_of(claim, self.args, index) | claim.for_extended_resources
+            reach = reach_of(claim, self.args, index)
+            in_the_way = ~reach | claim.for_extended_resources
             if (
                 claim.allocation
                 and claim.uid not in index.users
                 and all(consumer.uid == pod.uid for consumer in claim.reserved_for)
-                and in_the_way.take(rejected).any()
+                and (in_the_way.take(rejected).any() or _is_stranded(reach, attempt.cluster))
             ):
                 cleared = {"status": {"allocation": None, "reservedFor": None, "devices": None}}
                 write = ClaimWrite(claim=claim, patch=cleared, releases=(pod.uid,))
@@ -137,3 +139,9 @@ class Deallocation(PostFilter):
 
     def victims_below(self, pod: Pod, cluster: Cluster) -> None:
         return None
+
+
+def _is_stranded(reach: Mask, cluster: Cluster) -> bool:
+    """Then it is in the way even on full nodes, where another filter answers first."""
+    infos = cluster.table.infos
+    return all(cluster.is_lost(infos[row].node.name) for row in reach.nonzero()[0])
