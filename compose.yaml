@@ -109,7 +109,7 @@ services:
   nodes:
     <<: *berth
     init: true
-    entrypoint: [python, -m, cluster.lab.sandbox.kubelets, --kubeconfig=/pki/kubeconfig, "--nodes=${NODES:-50}"]
+    entrypoint: [python, -m, cluster.lab.kubelets, --kubeconfig=/pki/kubeconfig, "--nodes=${NODES:-50}"]
     volumes: [pki:/pki:ro]
     depends_on:
       kube-apiserver-ready: {condition: service_completed_successfully}

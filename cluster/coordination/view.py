@@ -61,19 +61,15 @@ class ReplicaEntry(members.Member, frozen=True, kw_only=True):
     jaeger_url: str = ""
     configuration: str = ""  # the text of its --config
     workers: dict[str, WorkerReport] = msgspec.field(default_factory=dict)
-    # Release 0.1 announces none of these.
     settings: dict[str, str] = msgspec.field(default_factory=dict)  # Settings.shared
-    watermark: int | None = None  # the highest resourceVersion of a pod that it has applied
+    watermark: int = 0  # the highest resourceVersion of a pod that it has applied
     lease_writable: bool = True  # shown by a dry run, which it makes while the leader is in trouble
     wait: Stall | None = None
     stalled: bool = False  # the wait has outlasted its --stall-after
     warnings: list[str] = msgspec.field(default_factory=list)
-    events: EventProgress | None = None
+    events: EventProgress = EventProgress(0, 0, 0)
     stages: dict[str, int] = msgspec.field(default_factory=dict)  # the leader's pods in each
     without_redis: str = ""  # why, if it leads without
-
-    def has_seen_beyond(self, watermark: int) -> bool:
-        return self.watermark is None or self.watermark > watermark
 
 
 def in_brief(entry: ReplicaEntry) -> msgspec.Raw:
@@ -128,12 +124,8 @@ def differences(replica: ReplicaEntry, others: Iterable[ReplicaEntry]) -> list[s
     """A sentence for each of the others that is configured otherwise."""
     found = []
     for other in others:
-        if replica.settings and other.settings:
-            ours, theirs = replica.settings, other.settings
-            names = [name for name in ours if theirs.get(name, ours[name]) != ours[name]]
-        else:
-            names = ["--config"] if replica.configuration != other.configuration else []
-        if names:
+        ours, theirs = replica.settings, other.settings
+        if names := [name for name in ours if theirs.get(name, ours[name]) != ours[name]]:
             found.append(f"Replicas {replica.id} and {other.id} differ in {', '.join(names)}")
     return found
 

@@ -248,7 +248,7 @@ class Replica:
         services.epoch = max([services.epoch, *(other.epoch for other in others)])
         fit = [other for other in others if not other.reason]
         if self._api.pod_watch_silent:
-            fit = [other for other in fit if other.has_seen_beyond(services.cache.watermark)]
+            fit = [other for other in fit if other.watermark > services.cache.watermark]
         if self._health.waited(self._health.writing_since) > self._settings.lock_ttl:
             fit = [other for other in fit if other.lease_writable]
         self._health.note_fit(other.id for other in fit)

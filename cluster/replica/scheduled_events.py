@@ -35,12 +35,10 @@ class ScheduledEvents:
         self._paused_until = 0.0
         self._writers: list[tuple[str, EventProgress]] = []  # that go before this replica
         self._moved_at: dict[tuple[str, EventProgress], float] = {}
-        self._leader_writes_its_own = False
 
     def bound(self, pod: Pod) -> None:
         """The watch has shown a pod that Berth bound."""
-        if not self._leader_writes_its_own:
-            self._write_or_keep(pod)
+        self._write_or_keep(pod)
 
     def progress(self, listed_at: int, position: int) -> EventProgress:
         """This replica has seen each bind after its latest list, up to its watch's position."""
@@ -50,10 +48,8 @@ class ScheduledEvents:
 
     def update(self, others: Sequence[ReplicaEntry], leader: str | None) -> None:
         """After each exchange of announcements. `others` is empty if that failed."""
-        # Release 0.1 announces no progress, and writes an event for each bind that it makes.
-        self._leader_writes_its_own = any(o.id == leader and o.events is None for o in others)
         self._choose_writers(others, leader)
-        announced = [other.events for other in others if other.events]
+        announced = [other.events for other in others]
         for _ in range(len(self._kept)):
             pod = self._kept.popleft()
             if not any(each.after < pod.resource_version <= each.through for each in announced):
@@ -74,7 +70,7 @@ class ScheduledEvents:
         before = [
             (other.id, other.events)
             for other in others
-            if other.events and other.ready and (other.id == leader, other.id) < own_rank
+            if other.ready and (other.id == leader, other.id) < own_rank
         ]
         moved_at = self._moved_at if self._kept else {}  # an idle writer is not a stuck one
         self._moved_at = {writer: moved_at.get(writer, now) for writer in before}

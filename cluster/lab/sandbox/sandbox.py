@@ -184,7 +184,7 @@ class Sandbox:
         return self.spawn("kubelets", self._kubelets_command(heartbeat))
 
     def _kubelets_command(self, heartbeat: float) -> Command:
-        module = [sys.executable, "-P", "-m", "cluster.lab.sandbox.kubelets"]
+        module = [sys.executable, "-P", "-m", "cluster.lab.kubelets"]
         return [*module, f"--kubeconfig={self.kubeconfig}", f"--heartbeat={heartbeat}"]
 
     def start_replica(

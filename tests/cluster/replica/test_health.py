@@ -65,9 +65,6 @@ def test_a_replica_is_barred_until_every_check_is_satisfied():
     [
         ({"configuration": "a: 1 # the same", "settings": {"profiles": "x", "newer": "y"}}, ""),
         ({"configuration": "a: 1", "settings": {"profiles": "y"}}, "profiles"),
-        # As release 0.1 announces itself.
-        ({"configuration": "a: 1"}, ""),
-        ({"configuration": "a: 2"}, "--config"),
     ],
 )
 def test_replicas_are_compared_by_what_their_configurations_mean(other, difference):

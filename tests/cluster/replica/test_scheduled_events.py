@@ -98,13 +98,6 @@ def test_a_writer_that_the_api_server_does_not_answer_is_passed_over():
     assert replicas.written == [("a", 1)]
 
 
-def test_a_leader_of_the_first_release_is_left_to_write_its_own():
-    replicas = Replicas("b")
-    replicas.members["b"].events.update([entry("a")], "a")
-    replicas.bind()
-    assert replicas.settle() == []
-
-
 @pytest.mark.parametrize("seed", range(5))
 def test_no_event_is_lost_while_one_replica_that_saw_the_bind_lives(seed):
     chance = random.Random(seed)

@@ -3,7 +3,7 @@
 They keep nodes Ready, admit or reject bound pods, report them Running, and finish deletions.
 Never point them at a real cluster: they would answer for its real nodes too.
 
-    python -m cluster.lab.sandbox.kubelets --kubeconfig FILE --nodes 50
+    python -m cluster.lab.kubelets --kubeconfig FILE --nodes 50
 """
 
 import datetime
