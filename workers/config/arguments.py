@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 
-from workers.config import selectors
+from workers.config import scheduler_plugins, selectors
 from workers.config.errors import FieldError, FieldPath, field_error
 from workers.config.plugin_sets import Warn, check_name
 from workers.config.validation import NOT_EMPTY, Fields, check
@@ -40,11 +40,17 @@ def read(
     seen = set()
     for index, (name, written) in enumerate(entries):
         where = (*path, index, "args")
+        if lacking := scheduler_plugins.passed_over(name):
+            warn((*path, index), lacking)
+            continue
         check_name(name, (*path, index, "name"))
         if name in seen:
             raise FieldError((*path, index, "name"), f"{name} is configured twice")
         seen.add(name)
-        args = _checked(name, written, where)
+        idle = scheduler_plugins.IDLE_ARGUMENTS.get(name, {})
+        for field in sorted(idle.keys() & written.keys()):
+            warn((*where, field), idle[field])
+        args = _checked(name, {k: v for k, v in written.items() if k not in idle}, where)
         if name in ("NodeResourcesFit", "NodeResourcesBalancedAllocation"):
             _settle_resources(args, where, warn)
         if name in registry():

@@ -7,7 +7,9 @@ resolved, so that a configuration either means the same here, or is warned about
 from collections.abc import Callable
 from typing import Annotated
 
+from workers.config import scheduler_plugins
 from workers.config.errors import FieldError, FieldPath, quote, suggest
+from workers.config.scheduler_plugins import CAPACITY
 from workers.config.validation import NOT_EMPTY, Count, Fields, refuse_unknown
 from workers.engine import DEFAULT_SCORES, Profile, installed_plugins, registry
 from workers.framework.registry import BUILT_IN, PluginLoadError
@@ -46,7 +48,7 @@ _PARTS = {
 }
 # The points that upstream's plugins extend and Berth's do not.
 _OTHER_POINTS = {
-    "Coscheduling": ("queueSort",),  # a gang is one item of the queue in any order
+    **scheduler_plugins.POINTS,
     "TaintToleration": ("preScore",),
     "NodeAffinity": ("preFilter", "preScore"),
     "NodePorts": ("preFilter",),
@@ -98,6 +100,8 @@ class PluginSet(Fields, frozen=True):
 def check_name(name: str, path: FieldPath) -> None:
     if name in _RETIRED:
         raise FieldError(path, f"Kubernetes has retired {name}; use {_RETIRED[name]}")
+    if refusal := scheduler_plugins.refusal(name):
+        raise FieldError(path, refusal)
     known = {*registry(), *_OTHER_POINTS}
     if name not in known:
         raise FieldError(path, f"no plugin {quote(name)} is installed; {suggest(name, known)}")
@@ -119,7 +123,11 @@ def resolve(plugins: dict[str, PluginSet], path: FieldPath, warn: Warn) -> Profi
         _check_disabled(point, written.disabled, (*path, point, "disabled"), warn)
 
     everywhere = _multi_point(plugins.get(_MULTI_POINT, PluginSet()))
+    # scheduler-plugins' two do their checks at preFilter, so to name one there is to want it.
+    wanted = _weights(plugins.get("preFilter", PluginSet()))
+    everywhere |= {name: 1 for name in scheduler_plugins.POINTS if name in wanted}
     at = {point: _expand(point, plugins.get(point, PluginSet()), everywhere) for point in _POINTS}
+    _restore_what_was_displaced(at, plugins, everywhere)
     if "CapacityScheduling" not in at["filter"]:  # quotas that are not enforced order nothing
         at["queueSort"].pop("CapacityScheduling", None)
     _check_together(at, path, warn)
@@ -142,6 +150,32 @@ def resolve(plugins: dict[str, PluginSet], path: FieldPath, warn: Warn) -> Profi
         reserve=ours("reserve"),
         pre_bind=ours("preBind"),
     )
+
+
+def _restore_what_was_displaced(
+    at: dict[str, dict[str, int]], plugins: dict[str, PluginSet], everywhere: dict[str, int]
+) -> None:
+    """scheduler-plugins' files disable defaults whose work its own plugins take over.
+
+    Berth's plugins leave that work to the defaults, which must stay for the file to mean the same.
+    """
+
+    def fell_to_the_wildcard(name: str, point: str) -> bool:
+        disabled = {entry.name for entry in plugins.get(point, PluginSet()).disabled}
+        return name in everywhere and _EVERYTHING in disabled and name not in disabled
+
+    sorters = {*at["queueSort"], *filter(scheduler_plugins.passed_over, everywhere)}
+    has_its_own = any(_has_part(name, "queueSort") for name in sorters - {CAPACITY})
+    if not has_its_own and sorters.intersection(scheduler_plugins.SORTERS):
+        at["queueSort"] = {"PrioritySort": 1} | at["queueSort"]
+        if fell_to_the_wildcard(CAPACITY, "queueSort"):
+            at["queueSort"][CAPACITY] = 1
+    if CAPACITY in at["postFilter"] and fell_to_the_wildcard("DefaultPreemption", "postFilter"):
+        usual = [name for name in _DEFAULTS if _has_part(name, "postFilter")]
+        usual = [
+            name for name in usual if name == CAPACITY or fell_to_the_wildcard(name, "postFilter")
+        ]
+        at["postFilter"] = dict.fromkeys(usual, 1) | at["postFilter"]
 
 
 def _has_part(name: str, point: str) -> bool:
@@ -190,6 +224,9 @@ def _check_enabled(point: str, entries: tuple[Entry, ...], path: FieldPath, warn
     seen = set()
     for index, entry in enumerate(entries):
         name, where = entry.name, (*path, index, "name")
+        if lacking := scheduler_plugins.passed_over(name):
+            warn((*path, index), lacking)
+            continue
         check_name(name, where)
         if name in seen:
             raise FieldError(where, f"{name} is enabled twice")
@@ -197,6 +234,8 @@ def _check_enabled(point: str, entries: tuple[Entry, ...], path: FieldPath, warn
         if point != _MULTI_POINT and not _extends(name, point):
             offered = ", ".join(other for other in _POINTS if _extends(name, other))
             raise FieldError(where, f"{name} has no {point} step, only {offered}")
+        if point != "preFilter" and point in scheduler_plugins.POINTS.get(name, ()):
+            warn((*path, index), scheduler_plugins.IDLE_STEP[name])
         if entry.weight and not (point in ("score", _MULTI_POINT) and _extends(name, "score")):
             warn((*path, index, "weight"), "only a score has a weight")
 
@@ -208,7 +247,7 @@ def _check_disabled(point: str, entries: tuple[Entry, ...], path: FieldPath, war
             warn((*path, index), f"Kubernetes has retired {name}")
         elif name in _ALWAYS_ON:
             warn((*path, index), _ALWAYS_ON[name])
-        elif name != _EVERYTHING:
+        elif name != _EVERYTHING and not scheduler_plugins.is_lacking(name):
             check_name(name, (*path, index, "name"))
             if point != _MULTI_POINT and not _extends(name, point):
                 warn((*path, index), f"{name} has no {point} step")
