@@ -54,22 +54,12 @@ def cluster(request, tmp_path_factory):
         flags.append("--feature-gates=DRAExtendedResource=true")
     with Sandbox(redis=False, kubernetes_version=request.param, apiserver_args=flags) as sandbox:
         sandbox.audit_log = policy.with_name("log")
-        stand_ins = [crd(VOLCANO, "PodGroup", "podgroups"), crd(KUEUE, "Topology", "topologies")]
+        stand_ins = [
+            gangs.stand_in_crd(VOLCANO, "PodGroup", "podgroups"),
+            gangs.stand_in_crd(KUEUE, "Topology", "topologies", "Cluster"),
+        ]
         gangs.install_crds(sandbox.api, stand_ins)
         yield sandbox
-
-
-def crd(api_version, kind, plural):
-    group, version = api_version.split("/")
-    schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
-    spec = {
-        "group": group,
-        "scope": "Cluster" if kind == "Topology" else "Namespaced",
-        "names": {"kind": kind, "plural": plural},
-        "versions": [{"name": version, "served": True, "storage": True, "schema": schema}],
-    }
-    metadata = {"name": f"{plural}.{group}"}
-    return {"kind": "CustomResourceDefinition", "metadata": metadata, "spec": spec}
 
 
 @pytest.fixture(scope="module")

@@ -33,6 +33,13 @@ class GroupName(NamedTuple):
         return f"{self.kind} {self.key}"
 
 
+class PodSet(NamedTuple):
+    """Members of a gang that must share one value of a node label."""
+
+    label: str
+    name: tuple[str, ...]
+
+
 class Pod(NamedTuple):
     uid: str
     key: str
@@ -53,6 +60,9 @@ class Pod(NamedTuple):
     finished: bool
     succeeded: bool
     group: GroupName | None
+    controller: str  # such as "Job default/train"
+    pod_set: PodSet | None
+    evicted_by: str  # the scheduler that preempted it
     nominated: str
     reason: str  # of the condition PodScheduled=False
     epoch: int | None
@@ -68,6 +78,13 @@ def read_pod(pod: Json, minor: int = DEFAULT_MINOR) -> Pod:
         for condition in status.get("conditions") or ()
         if condition["type"] == "PodScheduled" and condition["status"] == "False"
     ]
+    evicted_by = [
+        condition.get("message", "").partition(":")[0]
+        for condition in status.get("conditions") or ()
+        if condition.get("reason") == "PreemptionByScheduler" and condition["status"] == "True"
+    ]
+    owners = [owner for owner in meta.get("ownerReferences") or () if owner.get("controller")]
+    controller = f"{owners[0]['kind']} {namespace}/{owners[0]['name']}" if owners else ""
     return Pod(
         uid=meta.get("uid", ""),
         key=f"{namespace}/{meta['name']}",
@@ -94,6 +111,9 @@ def read_pod(pod: Json, minor: int = DEFAULT_MINOR) -> Pod:
         finished=status.get("phase") in ("Succeeded", "Failed"),
         succeeded=status.get("phase") == "Succeeded",
         group=_group_name(meta, spec),
+        controller=controller,
+        pod_set=_pod_set(meta, controller),
+        evicted_by=evicted_by[0] if evicted_by else "",
         nominated=status.get("nominatedNodeName", ""),
         reason=reasons[0] if reasons else "",
         epoch=int(epoch) if epoch.isdecimal() and len(epoch) < 19 else None,
@@ -110,6 +130,16 @@ def _group_name(meta: Json, spec: Json) -> GroupName | None:
         if name:
             return GroupName(kind, f"{meta['namespace']}/{name}")
     return None
+
+
+def _pod_set(meta: Json, controller: str) -> PodSet | None:
+    annotations = meta.get("annotations") or {}
+    label = annotations.get("kueue.x-k8s.io/podset-required-topology")
+    if not label or "kueue.x-k8s.io/podset" in (meta.get("labels") or {}):  # Kueue has placed it
+        return None
+    if tie := annotations.get("kueue.x-k8s.io/podset-group-name"):
+        return PodSet(label, (tie,))
+    return PodSet(label, (controller, annotations.get("volcano.sh/task-spec", "")))
 
 
 class Group(NamedTuple):

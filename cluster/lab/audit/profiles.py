@@ -18,7 +18,7 @@ _CHECKS_OF_FILTER = {
     "InterPodAffinity": (Check.AFFINITY, Check.ANTI_AFFINITY),
     "PodTopologySpread": (Check.SKEW,),
     "CapacityScheduling": (Check.QUOTA,),
-    "Coscheduling": (Check.PARTIAL_GANG,),
+    "Coscheduling": (Check.PARTIAL_GANG, Check.GANG_TOPOLOGY),
     "DynamicResources": (Check.CLAIMS,),
 }
 _FILTERS = _CHECKS_OF_FILTER.keys() | {"NodeAffinity", "NodeUnschedulable", "TaintToleration"}
@@ -174,7 +174,7 @@ def _profile(written: _Profile, extenders: tuple[str, ...]) -> Profile:
 
     def filters(name: str) -> bool:
         everywhere = point("multiPoint").runs(name, inherited=True)
-        return point("group" if name == "Coscheduling" else "filter").runs(name, everywhere)
+        return point("permit" if name == "Coscheduling" else "filter").runs(name, everywhere)
 
     def args(name: str) -> _Args:
         given = {plugin.name: plugin.args for plugin in written.plugin_config if filters(name)}

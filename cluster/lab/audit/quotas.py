@@ -87,7 +87,10 @@ class QuotaRoom:
             holds_room = pod.node or pod.nominated or (has_claims and not pod.reason)
             if pod.namespace in self._quotas and holds_room and not pod.finished:
                 self._used[pod.namespace].update(pod.requests)
-        self._all_used = resources.total(self._used.values())
+        self._all_used = resources.total(
+            {name: self._used[namespace][name] for name in quota.min}
+            for namespace, quota in self._quotas.items()
+        )
         self._all_min = resources.total(quota.min for quota in self._quotas.values())
 
     def may_refuse(self, pods: Sequence[Pod]) -> bool:
@@ -97,8 +100,13 @@ class QuotaRoom:
         asked, used = _asked(pods), self._used[quota.namespace]
         if any(used[name] + asked[name] > quota.max[name] for name in asked.keys() & quota.max):
             return True
-        shared = asked.keys() & self._all_min
-        borrows = any(used[name] + asked[name] > quota.min.get(name, 0) for name in shared)
-        return borrows and any(
-            self._all_used[name] + asked[name] > self._all_min[name] for name in shared
-        )
+        if own := asked.keys() & quota.min:
+            borrows = any(used[name] + asked[name] > quota.min[name] for name in own)
+            return borrows and any(self._exceeds_pool(name, asked[name]) for name in own)
+        # It can only borrow, and what it has borrowed so far is not in the pool's sum.
+        lent = asked.keys() & self._all_min
+        return any(self._exceeds_pool(name, used[name] + asked[name]) for name in lent)
+
+    def _exceeds_pool(self, resource: str, amount: int) -> bool:
+        """The pool is the sum over the quotas whose min names the resource."""
+        return self._all_used[resource] + amount > self._all_min[resource]

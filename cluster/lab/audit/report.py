@@ -25,6 +25,8 @@ _MEANING = {
     Check.DEVICES: ("No device, share or counter is given out twice", "allocations"),
     Check.CLAIMS: ("The pod's ResourceClaims are allocated, in reach and reserved for it", "binds"),
     Check.COMMIT_LOG: ("An intent in the Lease announced the bind", "binds"),
+    Check.EVICTION_LOOP: ("No pod's replacements are evicted over and over", "evictions"),
+    Check.GANG_TOPOLOGY: ("A pod set that requires one domain stays in one", "binds"),
     Check.OVERCOMMIT: ("At the end, no node is over its allocatable", "nodes"),
     Check.LOST_POD: ("At the end, every pod is bound or marked Unschedulable", "pods"),
     Check.WOULD_FIT: ("At the end, no Unschedulable pod would fit", "pods"),

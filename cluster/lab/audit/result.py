@@ -24,6 +24,8 @@ class Check(StrEnum):
     DEVICES = "devices"
     CLAIMS = "claims"
     COMMIT_LOG = "commit-log"
+    EVICTION_LOOP = "eviction-loop"
+    GANG_TOPOLOGY = "gang-topology"
     OVERCOMMIT = "overcommit"
     LOST_POD = "lost-pod"
     WOULD_FIT = "would-fit"

@@ -10,6 +10,7 @@ from typing import Self
 from cluster.lab.audit import timeline
 from cluster.lab.audit.at_bind import BindChecks
 from cluster.lab.audit.at_end import EndState, awaits_a_node
+from cluster.lab.audit.evictions import EvictionLoops
 from cluster.lab.audit.objects import REFUSALS
 from cluster.lab.audit.profiles import DEFAULT, Profiles
 from cluster.lab.audit.queues import Queues
@@ -185,11 +186,18 @@ class Audit:
         self, checks: BindChecks, end: EndState, unfinished: list[Violation], at_rest: bool
     ) -> Result:
         history, ended = self._recorder.history, time.time()
-        found = [*checks.violations, *end.overcommitted(), *unfinished]
+        loops = EvictionLoops(history, self._profiles)
+        in_sets, strays = end.gangs.check_topology()
+        found = [*checks.violations, *loops.by_controller.values(), *strays]
+        found += [*end.overcommitted(), *unfinished]
         violations = [each for each in found if each.check not in self._skip]
         pods, binds, gaps = self.progress(), self.binds(), timeline.gaps(history)
         leaders = timeline.leaders(history)
-        judged = checks.judged | {Check.OVERCOMMIT: len(history.nodes.current)}
+        judged = checks.judged | {
+            Check.OVERCOMMIT: len(history.nodes.current),
+            Check.EVICTION_LOOP: loops.judged,
+            Check.GANG_TOPOLOGY: in_sets,
+        }
         if at_rest:
             judged[Check.LOST_POD] = pods.bound + pods.unschedulable + pods.waiting
             judged[Check.WOULD_FIT] = end.tested

@@ -11,6 +11,7 @@ from cluster.lab.sandbox.api import Api, ApiError, Object
 from cluster.lab.sandbox.waiting import wait_until
 
 API_VERSION = "scheduling.x-k8s.io/v1alpha1"
+VOLCANO = "scheduling.volcano.sh/v1beta1"
 POD_GROUP = f"{API_VERSION}/PodGroup"  # with its version, since other APIs have the same kind
 ELASTIC_QUOTA = f"{API_VERSION}/ElasticQuota"
 GROUP_LABEL = "scheduling.x-k8s.io/pod-group"
@@ -34,6 +35,23 @@ def install_crds(api: Api, crds: Sequence[Object] = ()) -> None:
         return all(api.path(kind) for kind in kinds)
 
     wait_until(served, "the custom resources to be served", ignore=(ApiError,))
+
+
+def stand_in_crd(api_version: str, kind: str, plural: str, scope: str = "Namespaced") -> Object:
+    """For another project's kind. It accepts any fields."""
+    group, version = api_version.split("/")
+    schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
+    return {
+        "apiVersion": "apiextensions.k8s.io/v1",
+        "kind": "CustomResourceDefinition",
+        "metadata": {"name": f"{plural}.{group}"},
+        "spec": {
+            "group": group,
+            "scope": scope,
+            "names": {"kind": kind, "plural": plural},
+            "versions": [{"name": version, "served": True, "storage": True, "schema": schema}],
+        },
+    }
 
 
 def pod_group(name: str, min_member: int, namespace: str = "default", **spec: Any) -> Object:

@@ -1,5 +1,6 @@
 """Concise builders of Kubernetes objects, as the plain dicts that the API server takes."""
 
+import uuid
 from collections.abc import Mapping
 from typing import Any
 
@@ -90,6 +91,14 @@ def deployment(template: Object, replicas: int) -> Object:
             "template": {"metadata": {"labels": labels}, "spec": template["spec"]},
         },
     }
+
+
+def owned(pod: Object, kind: str, name: str, api_version: str = "batch/v1") -> Object:
+    """Gives the pod a controller. That need not exist, since the sandbox collects no garbage."""
+    uid = str(uuid.uuid5(uuid.NAMESPACE_DNS, name))
+    owner = {"apiVersion": api_version, "kind": kind, "name": name, "uid": uid, "controller": True}
+    pod["metadata"]["ownerReferences"] = [owner]
+    return pod
 
 
 def namespace(name: str, labels: Labels | None = None) -> Object:

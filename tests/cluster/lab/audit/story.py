@@ -55,6 +55,11 @@ class Story:
             pod.setdefault(part, {}).update(fields)
         self._event("MODIFIED", pod)
 
+    def evict(self, name):
+        condition = {"type": "DisruptionTarget", "status": "True", "message": "berth: preempting"}
+        self.change(name, status={"conditions": [condition | {"reason": "PreemptionByScheduler"}]})
+        self.delete(name)
+
     def wait(self):
         """Long enough for every change so far to have reached the scheduler."""
         self.now += LAG + 1

@@ -5,7 +5,7 @@ import pytest
 from cluster.lab.audit.at_end import EndState
 from cluster.lab.audit.profiles import read_profiles
 from cluster.lab.sandbox.gangs import elastic_quota, member, pod_group
-from cluster.lab.sandbox.objects import node, pod
+from cluster.lab.sandbox.objects import node, owned, pod
 from tests.cluster.lab.audit.story import Story, lease, refused
 
 PARTIAL = [("partial-gang", "PodGroup default/g")]
@@ -158,3 +158,76 @@ def test_a_new_max_counts_once_the_scheduler_must_have_seen_it(before):
 def test_a_pod_waits_for_a_quota_only_while_it_has_no_room(reason, cpu, lent, expected):
     quotas = [elastic_quota("default", {"cpu": 1}, {"cpu": 3}), elastic_quota("b", {"cpu": lent})]
     assert at_end(Story(node("n", 8), *quotas, refused(pod("p", cpu), reason))) == expected
+
+
+@pytest.mark.parametrize(
+    ("own", "others", "expected"),
+    [
+        ({"memory": "1Gi"}, {"cpu": 1}, [("lost-pod", "p")]),  # the other's cpu is nothing to it
+        ({"example.com/gpu": 1}, {"cpu": 1}, []),  # with none of its own it can only borrow
+        ({"example.com/gpu": 1}, {"cpu": 2}, [("lost-pod", "p")]),
+    ],
+)
+def test_a_min_covers_only_the_resources_that_it_names(own, others, expected):
+    quotas = [elastic_quota("default", own), elastic_quota("b", others)]
+    waiting = refused(pod("p", 2, "1Gi"), "QuotaExceeded")
+    assert at_end(Story(node("n", 8), *quotas, waiting)) == expected
+
+
+def test_the_pool_leaves_out_the_quotas_that_do_not_name_the_resource():
+    quotas = [elastic_quota(name, {"cpu": 1}) for name in ("default", "b")]
+    outsider = [elastic_quota("c", {"memory": "1Gi"}), pod("big", 5, namespace="c", nodeName="n")]
+    story = Story(node("n", 8), *quotas, *outsider, refused(pod("p", 2), "QuotaExceeded"))
+    assert at_end(story) == [("lost-pod", "p")]
+
+
+@pytest.mark.parametrize(("job", "expected"), [("first", []), ("second", PARTIAL)])
+def test_a_succeeded_member_counts_only_for_its_own_run(job, expected):
+    story = gang_with()
+    for name in "abc":
+        story.place(owned(member(name, "g"), "Job", "first"), "n")
+    for name in "abc":
+        story.change(name, status={"phase": "Succeeded"})
+    story.place(owned(member("d", "g"), "Job", job), "n")
+    story.commit()
+    assert at_end(story) == expected and not excuses(story)
+
+
+def test_a_succeeded_member_counts_while_one_that_ran_beside_it_runs():
+    story = gang_with("a", "b", "c")
+    story.change("a", status={"phase": "Succeeded"})
+    assert at_end(story) == [] and not excuses(story)
+
+
+def test_a_gang_is_evicted_whole_or_only_above_its_minimum():
+    story = gang_with("a", "b", "c", "d")
+    story.evict("d")
+    assert at_end(story) == []
+    story.evict("c")
+    assert at_end(story) == PARTIAL
+    story.evict("a")
+    story.evict("b")
+    assert at_end(story) == []
+
+
+@pytest.mark.parametrize(
+    ("second", "annotations", "first_leaves", "strays"),
+    [
+        ("one", {}, False, 1),
+        ("one", {}, True, 0),
+        ("two", {}, False, 0),
+        ("two", {"kueue.x-k8s.io/podset-group-name": "tied"}, False, 1),
+    ],
+)
+def test_each_controllers_pods_stay_in_one_rack(second, annotations, first_leaves, strays):
+    story = Story(*(node(name, labels={"rack": name}) for name in "xy"), pod_group("g", 1))
+    for name, job in (("x", "one"), ("y", second)):
+        one = owned(member(name, "g"), "Job", job)
+        required = {"kueue.x-k8s.io/podset-required-topology": "rack"}
+        one["metadata"]["annotations"] = required | annotations
+        story.add(one)
+        story.change(name, spec={"nodeName": name})
+        if first_leaves:
+            story.delete(name)
+    judged, found = EndState(story.history, story.profiles, None).gangs.check_topology()
+    assert (judged, len(found)) == (2, strays)
