@@ -28,6 +28,9 @@ Handler = Callable[[Reader, Writer], Coroutine[Any, Any, None]]
 _CHUNK = 1 << 16
 _BIND = re.compile(rb"POST /api/v1/namespaces/[^/]+/pods/([^/]+)/binding")
 _CLAIM_STATUS = re.compile(rb"(?:PUT|PATCH) /apis/resource\S+/resourceclaims/([^/]+)/status")
+_EVICTION = re.compile(
+    rb"(?:DELETE|PATCH(?=.*PreemptionByScheduler)) /api/v1/namespaces/([^/]+)/pods/([^/? ]+)", re.S
+)
 _POD_WATCH = re.compile(rb"GET /api/v1/pods\?\S*watch=")
 _LENGTH = re.compile(rb"\r\ncontent-length: *(\d+)", re.IGNORECASE)
 _BROKEN = (OSError, EOFError, RuntimeError)  # uvloop raises the last for a closed transport
@@ -200,6 +203,9 @@ class ApiRoute:
         self.binds = Gate(network)
         self.claim_writes = Gate(network)  # to the status of ResourceClaims
         self.pod_watch = Gate(network)
+        self.evictions = Gate(network)
+        self.one_victim_in: set[str] = set()  # namespaces whose other victims stop at that gate
+        self.first_victim = b""
         self.bind_delay = 0.0
         self.loses_replies = False  # binds take effect, and their connections then break
         self.refusal: int | None = None  # the status that about half of all requests get
@@ -242,8 +248,18 @@ class ApiRoute:
                 await self._bind(bind[1].decode(), request, to_server, exchange)
             elif write := _CLAIM_STATUS.match(request):
                 await self._write_claim(write[1].decode(), request, to_server, exchange)
+            elif self._is_later_victim(request):
+                await self.evictions.passed()
+                return  # the request is lost with its sender
             else:
                 to_server.write(request)
+
+    def _is_later_victim(self, request: bytes) -> bool:
+        eviction = _EVICTION.match(request)
+        if not eviction or eviction[1].decode() not in self.one_victim_in:
+            return False
+        self.first_victim = self.first_victim or eviction[2]
+        return eviction[2] != self.first_victim
 
     async def _bind(self, pod: str, request: bytes, to_server: Writer, exchange: _Exchange) -> None:
         """Sees the bind through to its answer, even if the sender has died meanwhile."""

@@ -324,8 +324,10 @@ class Rig:
             api.refusal = None
             api.loses_replies = False
             api.bind_delay = 0
-            for gate in (api.link, api.binds, api.claim_writes, api.pod_watch, redis.link):
+            api.one_victim_in = set()
+            for gate in (api.link, api.binds, api.claim_writes, api.evictions, api.pod_watch):
                 gate.open()
+            redis.link.open()
         for member in self.members:
             member.thaw()
 

@@ -6,7 +6,15 @@ A fault's docstring is its line in `berth chaos --list`.
 import time
 from collections.abc import Callable
 
-from cluster.lab.chaos.faults import apiserver, claims, outages, processes, redis, tenants
+from cluster.lab.chaos.faults import (
+    apiserver,
+    claims,
+    evictions,
+    outages,
+    processes,
+    redis,
+    tenants,
+)
 from cluster.lab.chaos.rig import Rig
 
 FAULTS: dict[str, Callable[[Rig], None]] = {
@@ -55,6 +63,15 @@ FAULTS: dict[str, Callable[[Rig], None]] = {
         tenants.huge_pending_pods,
         tenants.many_odd_pods,
         tenants.slow_webhook,
+        evictions.slow_gang,
+        evictions.urgent_borrowers,
+        evictions.urgent_at_limit,
+        evictions.teams_in_turn,
+        evictions.group_priority,
+        evictions.gang_as_victim,
+        evictions.gang_spared,
+        evictions.cheapest_rack,
+        evictions.budget_of_one,
     )
 }
 

@@ -66,6 +66,13 @@ def test_a_short_run_breaks_no_promise(tmp_path):
     assert "hold-binds" in (tmp_path / "mix.html").read_text()
 
 
+def test_a_failover_in_mid_eviction_changes_no_plan(tmp_path):
+    report = clean_run(tmp_path, "urgent-borrowers", "gang-as-victim", "cheapest-rack", "--rate=5")
+    assert all("1 failovers" in row["seen"] for row in report["extra"]["Faults by kind"])
+    assert report["judged"]["eviction-loop"] == 14
+    assert report["judged"]["gang-topology"] == 2
+
+
 def test_the_replicas_and_the_audit_follow_a_configuration(tmp_path):
     """The node that it rules out stays empty, and the audit blames no pending pod on that."""
     spared, other = (each["metadata"]["name"] for each in tight_cluster(12)[:2])
