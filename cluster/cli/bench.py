@@ -13,6 +13,7 @@ import typer
 from cluster.cli.options import fail, option
 from cluster.lab.audit import AuditError
 from cluster.lab.bench import (
+    contention,
     decisions,
     gangs,
     latency,
@@ -46,6 +47,9 @@ _PARTS: dict[Part, Callable[[Settings, Images], Iterator[Row]]] = {
     Part.MEMORY: memory.measure,
     Part.GANGS: gangs.measure,
     Part.LARGE_GANG: decisions.large_gang,
+    Part.WAITING_GANGS: contention.gpu_frees,
+    Part.QUOTAS: contention.quotas,
+    Part.EVICTING_GANG: contention.evicting_gang,
     Part.PACKING: decisions.packing,
     Part.SHADOW: shadow.measure,
 }

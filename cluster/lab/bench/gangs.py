@@ -1,23 +1,21 @@
 """What gangs cost: two clusters take turns, with the same pods, and one of them has gangs."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack
 from dataclasses import replace
 
-from cluster.lab.bench import meters, turns, workloads
+from cluster.lab.bench import meters, workloads
 from cluster.lab.bench.images import Images
 from cluster.lab.bench.meters import Row
-from cluster.lab.bench.settings import Contender, Settings
-from cluster.lab.bench.timed_run import LONG_TIMEOUTS, fresh_run, start_together
+from cluster.lab.bench.settings import Settings
+from cluster.lab.bench.timed_run import run_in_turns
 from cluster.lab.bench.workloads import Workload
-from cluster.lab.sandbox import gangs, terminal
+from cluster.lab.sandbox import gangs
 
 _SIZE = 8
 _PODS_PER_STUCK_GANG = 40
 
 
 def measure(settings: Settings, images: Images) -> Iterator[Row]:
-    settings = replace(settings, berth_flags=(*LONG_TIMEOUTS, *settings.berth_flags))
     plain = workloads.build("identical", settings)
     churning = replace(plain, churn=True)
     pairs = {
@@ -28,11 +26,11 @@ def measure(settings: Settings, images: Images) -> Iterator[Row]:
         for name, (plain, with_gangs) in pairs.items():
             before: Row = {"workload": name, "case": "without gangs", "run": number}
             after: Row = before | {"case": "with gangs"}
-            pair = [(before, plain), (after, with_gangs)]
+            pair = [(before, plain, settings), (after, with_gangs, settings)]
             if number % 2 == 0:
                 pair.reverse()  # neither always goes first
             with meters.void_on_failure(before, after):
-                _run_pair(pair, images, settings)
+                run_in_turns(pair, images)
             if not (before["void"] or after["void"]):
                 after["percent_of_rate"] = (
                     100 * after["pods_per_second"] / before["pods_per_second"]
@@ -62,17 +60,3 @@ def _beside_stuck_gangs(plain: Workload) -> Workload:
         setup += [gangs.member(f"{name}-large", name, workloads.NODE_CPU + 1)]
         setup += [gangs.member(f"{name}-{member}", name) for member in range(_SIZE - 1)]
     return replace(plain, setup=setup, stuck=sum(each["kind"] == "Pod" for each in setup))
-
-
-def _run_pair(pair: list[tuple[Row, Workload]], images: Images, settings: Settings) -> None:
-    prepared = [(workload, images.prepare(workload)) for _, workload in pair]
-    with ExitStack() as stack:
-        runs = [
-            stack.enter_context(fresh_run(Contender.BERTH, workload, image, settings))
-            for workload, image in prepared
-        ]
-        start_together(runs, pair[0][1])
-        with terminal.progress_bar(Contender.BERTH) as advance:
-            timed = turns.in_turn([run.measurement(advance) for run in runs])
-        for (row, _), run, figures in zip(pair, runs, timed, strict=True):
-            row |= run.audited(figures)

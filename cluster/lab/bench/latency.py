@@ -62,12 +62,7 @@ class Stopwatch:
 
         waits = wait_until(all_bound, "the pods to be bound", timeout=120, interval=0.25)
         self._sent.clear()
-        return {
-            "timed_pods": len(waits),
-            "p50_ms": meters.percentile(waits, 0.5),
-            "p99_ms": meters.percentile(waits, 0.99),
-            "max_ms": max(waits),
-        }
+        return meters.waits_row(waits)
 
 
 def steady(settings: Settings, images: Images) -> Iterator[Row]:

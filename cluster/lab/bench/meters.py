@@ -32,6 +32,15 @@ def percentile(values: Sequence[float], share: float) -> float:
     return sorted(values)[max(0, math.ceil(share * len(values)) - 1)]
 
 
+def waits_row(milliseconds: Sequence[float]) -> Row:
+    return {
+        "timed_pods": len(milliseconds),
+        "p50_ms": percentile(milliseconds, 0.5),
+        "p99_ms": percentile(milliseconds, 0.99),
+        "max_ms": max(milliseconds),
+    }
+
+
 def shard_counts(replicas: Iterable[Member]) -> ShardCounts:
     counts = ShardCounts()
     for replica in replicas:

@@ -11,12 +11,11 @@ from typing import NamedTuple
 
 import msgspec
 
-from cluster.lab.bench import meters, slow_scores, turns, workloads
+from cluster.lab.bench import meters, slow_scores, workloads
 from cluster.lab.bench.images import Images
 from cluster.lab.bench.meters import Row
 from cluster.lab.bench.settings import Contender, Settings
-from cluster.lab.bench.timed_run import fresh_run
-from cluster.lab.sandbox import terminal
+from cluster.lab.bench.timed_run import run_alone
 
 _NODES, _PODS, _CAP = 2000, 2500, 8.0
 _ENTRY_POINTS = f"""[berth.plugins]
@@ -61,13 +60,7 @@ def _measure(settings: Settings, images: Images, cases: list[_Case]) -> Iterator
                         cap=settings.cap or _CAP,
                         berth_env={**settings.berth_env, **_install(Path(site), case)},
                     )
-                    image = images.prepare(workload)
-                    with fresh_run(Contender.BERTH, workload, image, own) as run:
-                        run.lateness_counts = True
-                        run.start()
-                        with terminal.progress_bar(Contender.BERTH) as advance:
-                            figures = turns.alone(run.follow(advance))
-                        row |= run.audited(figures)
+                    row |= run_alone(Contender.BERTH, workload, images, own, late_ok=True)
                 yield row
         counts.reverse()  # neither always goes first
 

@@ -20,6 +20,9 @@ class Part(StrEnum):
     MEMORY = "memory"
     GANGS = "gangs"
     LARGE_GANG = "large-gang"
+    WAITING_GANGS = "waiting-gangs"
+    QUOTAS = "quotas"
+    EVICTING_GANG = "evicting-gang"
     PACKING = "packing"
     SHADOW = "shadow"
 

@@ -5,10 +5,10 @@ import os
 from collections.abc import Iterator
 
 from cluster.lab.bench import meters, turns, workloads
-from cluster.lab.bench.images import Images
+from cluster.lab.bench.images import Images, audited_sandbox
 from cluster.lab.bench.meters import Row
 from cluster.lab.bench.settings import Contender, Settings
-from cluster.lab.bench.timed_run import fresh_run
+from cluster.lab.bench.timed_run import TimedRun
 from cluster.lab.sandbox import Sandbox, terminal
 from cluster.lab.sandbox.members import BERTH
 from cluster.lab.sandbox.processes import Process
@@ -23,8 +23,9 @@ def measure(settings: Settings, images: Images) -> Iterator[Row]:
             row: Row = {"workload": name, "run": number}
             with (
                 meters.void_on_failure(row),
-                fresh_run(Contender.BERTH, workload, images.prepare(workload), settings) as run,
+                audited_sandbox(images.prepare(workload)) as (sandbox, audit),
             ):
+                run = TimedRun(sandbox, audit, Contender.BERTH, workload, settings)
                 shadow = _start(run.sandbox)
                 listed = meters.cpu_seconds([shadow])
                 run.start()

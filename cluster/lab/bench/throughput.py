@@ -2,12 +2,11 @@
 
 from collections.abc import Iterator
 
-from cluster.lab.bench import meters, turns, workloads
+from cluster.lab.bench import meters, workloads
 from cluster.lab.bench.images import Images
 from cluster.lab.bench.meters import Row
 from cluster.lab.bench.settings import Contender, Settings
-from cluster.lab.bench.timed_run import fresh_run
-from cluster.lab.sandbox import terminal
+from cluster.lab.bench.timed_run import run_alone
 
 
 def measure(settings: Settings, images: Images) -> Iterator[Row]:
@@ -23,13 +22,7 @@ def measure(settings: Settings, images: Images) -> Iterator[Row]:
         for name, contender in order:
             workload = workloads.build(name, settings)
             row: Row = {"workload": name, "contender": contender, "run": number}
-            with (
-                meters.void_on_failure(row),
-                fresh_run(contender, workload, images.prepare(workload), settings) as run,
-            ):
-                run.start()
-                with terminal.progress_bar(contender) as advance:
-                    figures = turns.alone(run.follow(advance))
-                row |= run.audited(figures)
+            with meters.void_on_failure(row):
+                row |= run_alone(contender, workload, images, settings)
             yield row
         schedulers.reverse()  # neither always goes first

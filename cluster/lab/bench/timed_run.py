@@ -6,19 +6,19 @@ binds until then are left out. It closes at the last bind, or at the cap.
 """
 
 import sys
-from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from pathlib import Path
+from collections.abc import Callable, Generator, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import replace
 
 from cluster.lab.audit import Audit
-from cluster.lab.bench import ceiling, meters, workloads
-from cluster.lab.bench.images import audited_sandbox
+from cluster.lab.bench import ceiling, meters, turns, workloads
+from cluster.lab.bench.images import Images, audited_sandbox
 from cluster.lab.bench.meters import Row
 from cluster.lab.bench.settings import Contender, Settings
 from cluster.lab.bench.turns import Clock, Measurement, Steps
 from cluster.lab.bench.workloads import Workload
 from cluster.lab.chaos.replay import ShardCounts
-from cluster.lab.sandbox import Sandbox, objects
+from cluster.lab.sandbox import Sandbox, objects, terminal
 from cluster.lab.sandbox.errors import LabError
 from cluster.lab.sandbox.members import Member
 from cluster.lab.sandbox.processes import Process
@@ -47,14 +47,6 @@ def window(times: Sequence[float], opens: float, cap: float | None) -> tuple[int
     return len(inside), max(inside, default=opens) - opens
 
 
-@contextmanager
-def fresh_run(
-    contender: Contender, workload: Workload, image: Path, settings: Settings
-) -> Iterator["TimedRun"]:
-    with audited_sandbox(image) as (sandbox, audit):
-        yield TimedRun(sandbox, audit, contender, workload, settings)
-
-
 class TimedRun:
     def __init__(
         self,
@@ -66,7 +58,6 @@ class TimedRun:
     ) -> None:
         self.sandbox = sandbox
         self.lateness_counts = False
-        """If set, late shards are part of the result. Otherwise they void the run."""
         self._clock = Clock()
         self._audit = audit
         self._contender = contender
@@ -95,7 +86,7 @@ class TimedRun:
                 sandbox.api.delete("Pod", "probe")
 
     def follow(self, advance: OnProgress) -> Steps:
-        if self._contender == Contender.BERTH:  # not before: `start_together` holds the lock
+        if self._contender == Contender.BERTH:  # not before: `run_in_turns` holds the lock
             self._processes["leader"] = [self.sandbox.wait_leader()]
         synced_at, shards = yield from self._wait_for_workers()
         workload = self._workload
@@ -280,15 +271,45 @@ def start_on_backlog(sandbox: Sandbox, settings: Settings) -> None:
         replica.wait_ready(timeout=1800)
 
 
-def start_together(runs: Sequence[TimedRun], workload: Workload) -> None:
-    """A leader starts on a backlog at once, so the locks are held until all are ready."""
-    held = [run.sandbox for run in runs] if workload.backlog else []
-    for sandbox in held:
-        sandbox.redis_servers.client().set(sandbox.key("lock"), "bench")
-    for run in runs:
+def run_alone(
+    contender: Contender,
+    workload: Workload,
+    images: Images,
+    settings: Settings,
+    *,
+    late_ok: bool = False,
+) -> Row:
+    """With `late_ok`, late shards are part of the result. Otherwise they void the run."""
+    with audited_sandbox(images.prepare(workload)) as (sandbox, audit):
+        run = TimedRun(sandbox, audit, contender, workload, settings)
+        run.lateness_counts = late_ok
         run.start()
-    for sandbox in held:
-        sandbox.redis_servers.client().delete(sandbox.key("lock"))
+        with terminal.progress_bar(contender) as advance:
+            figures = turns.alone(run.follow(advance))
+        return run.audited(figures)
+
+
+def run_in_turns(sides: Sequence[tuple[Row, Workload, Settings]], images: Images) -> None:
+    """Berth on several clusters, which take turns on the CPU. Fills in each side's row."""
+    prepared = [images.prepare(workload) for _, workload, _ in sides]
+    with ExitStack() as stack:
+        runs = []
+        for (_, workload, settings), image in zip(sides, prepared, strict=True):
+            patient = replace(settings, berth_flags=(*LONG_TIMEOUTS, *settings.berth_flags))
+            sandbox, audit = stack.enter_context(audited_sandbox(image))
+            runs.append(TimedRun(sandbox, audit, Contender.BERTH, workload, patient))
+        # A leader starts on a backlog at once, so the locks are held until all are ready.
+        held = [run.sandbox for run in runs] if sides[0][1].backlog else []
+        for sandbox in held:
+            sandbox.redis_servers.client().set(sandbox.key("lock"), "bench")
+        for run in runs:
+            run.start()
+        for sandbox in held:
+            sandbox.redis_servers.client().delete(sandbox.key("lock"))
+        with terminal.progress_bar(Contender.BERTH) as advance:
+            timed = turns.in_turn([run.measurement(advance) for run in runs])
+        for (row, _, _), run, figures in zip(sides, runs, timed, strict=True):
+            row |= run.audited(figures)
 
 
 def _churning(sandbox: Sandbox, workload: Workload, clock: Clock) -> AbstractContextManager[None]:

@@ -3,22 +3,19 @@
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from pathlib import Path
 
-from cluster.lab.bench import meters, turns, workloads
+from cluster.lab.bench import meters, workloads
 from cluster.lab.bench.images import Images
 from cluster.lab.bench.meters import Row
-from cluster.lab.bench.settings import Contender, Settings
-from cluster.lab.bench.timed_run import LONG_TIMEOUTS, fresh_run, start_together
+from cluster.lab.bench.settings import Settings
+from cluster.lab.bench.timed_run import run_in_turns
 from cluster.lab.bench.workloads import Workload
-from cluster.lab.sandbox import terminal
 from cluster.lab.sandbox.collector import Collector
 
 _OFF = {"OTEL_TRACES_EXPORTER": "none"}
 
 
 def measure(settings: Settings, images: Images) -> Iterator[Row]:
-    settings = replace(settings, berth_flags=(*LONG_TIMEOUTS, *settings.berth_flags))
     for number in settings.run_numbers(default=3):
         for name in settings.workloads or ("identical",):
             workload = workloads.build(name, settings)
@@ -27,7 +24,7 @@ def measure(settings: Settings, images: Images) -> Iterator[Row]:
             # Neither always goes first.
             pair = (untraced, traced) if number % 2 else (traced, untraced)
             with meters.void_on_failure(*pair):
-                _run_pair(pair, workload, images.prepare(workload), settings)
+                _run_pair(pair, workload, images, settings)
             if not (untraced["void"] or traced["void"]):
                 traced |= costs(untraced, traced)
             yield from pair
@@ -46,19 +43,16 @@ def costs(untraced: Row, traced: Row) -> Row:
     }
 
 
-def _run_pair(pair: Sequence[Row], workload: Workload, image: Path, settings: Settings) -> None:
+def _run_pair(pair: Sequence[Row], workload: Workload, images: Images, settings: Settings) -> None:
     with ExitStack() as stack:
         collectors = [stack.enter_context(Collector()) for _ in pair]
-        runs = []
+        sides = []
         for row, collector in zip(pair, collectors, strict=True):
             tracing = collector.variables if row["case"] == "traced" else _OFF
             own = replace(settings, berth_env={**settings.berth_env, **tracing})
-            runs.append(stack.enter_context(fresh_run(Contender.BERTH, workload, image, own)))
-        start_together(runs, workload)
-        with terminal.progress_bar(Contender.BERTH) as advance:
-            timed = turns.in_turn([run.measurement(advance) for run in runs])
-        for row, run, figures, collector in zip(pair, runs, timed, collectors, strict=True):
-            row |= run.audited(figures)
+            sides.append((row, workload, own))
+        run_in_turns(sides, images)
+        for row, collector in zip(pair, collectors, strict=True):
             row["pods_traced"] = sum(span.name == "schedule" for span in collector.spans())
             if row["case"] == "traced" and row["pods_traced"] < row["binds"]:
                 row["void"] = row["void"] or "spans were dropped"

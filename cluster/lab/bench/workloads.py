@@ -1,6 +1,5 @@
 """The clusters and pods that are measured. Both schedulers get the very same objects."""
 
-import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -74,11 +73,10 @@ def _deployments(nodes: int, pods: int) -> Workload:
     for first in range(0, pods, _DEPLOYMENT_SIZE):
         name, count = f"app-{first // _DEPLOYMENT_SIZE}", min(_DEPLOYMENT_SIZE, pods - first)
         replica_sets.append(objects.deployment(objects.pod(name), count) | {"kind": "ReplicaSet"})
-        owner = {"apiVersion": "apps/v1", "kind": "ReplicaSet", "name": name, "controller": True}
-        owner["uid"] = str(uuid.uuid5(uuid.NAMESPACE_DNS, name))  # schedulers go by the name
         for number in range(first, first + count):
-            backlog.append(plain(number, {"app": name}))
-            backlog[-1]["metadata"]["ownerReferences"] = [owner]
+            backlog.append(
+                objects.owned(plain(number, {"app": name}), "ReplicaSet", name, "apps/v1")
+            )
     return Workload(fleet(nodes), backlog, setup=replica_sets)
 
 

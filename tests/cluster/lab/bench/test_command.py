@@ -61,6 +61,14 @@ def test_without_an_api_server_the_pods_go_through_redis_and_a_worker(tmp_path):
     assert run["void"] == ""
 
 
+def test_the_contended_cases_reach_their_ends(tmp_path):
+    alone = ("--replicas=1", "--workers=0", PATIENT)
+    parts = bench(tmp_path, "waiting-gangs", "quotas", "evicting-gang", "--pods=16", *alone)
+    runs = [run for part in parts.values() for run in part["runs"]]
+    assert [(run.get("void", ""), run["timed_pods"] > 0) for run in runs] == [("", True)] * 7
+    assert [run["victims"] for run in parts["evicting-gang"]["runs"]] == [12, 12]
+
+
 def test_the_api_server_accepts_every_workload(api):
     for name in SYNTHETIC:
         workload = build(name, Settings(nodes=2, pods=4))
