@@ -1,7 +1,7 @@
 """A real term on real Redis and workers, whose Writer writes nothing.
 
-In place of the API server, each change to a pod or a quota comes straight back as the watch would bring it,
-and is parsed and applied on the leader's time.
+In place of the API server, each change to a pod or a quota comes straight back as the watch
+would bring it, and is parsed and applied on the leader's time.
 """
 
 import asyncio
@@ -37,7 +37,7 @@ from workers.runtime.outage import Outage
 from workers.runtime.time_limit import TimeLimit
 
 _SYNC_SECONDS = 120
-_NO_CLIENT = cast("ApiClient", None)  # no watch is started, and nothing else reads
+_NO_CLIENT = cast("ApiClient", None)  # no watch is started
 
 
 class Job(msgspec.Struct):
@@ -59,7 +59,7 @@ class Echo(NullWriter):
         self.deletions = 0
         self.pods: dict[str, Object] = {}  # by key
         self.bound_at: dict[str, float] = {}  # by key, in the order of the binds
-        self._quotas: dict[str, Object] = {}  # by the path of their status
+        self._others: dict[str, Object] = {}  # by path
         self._cache = cache
         self._kinds = settings.config.kinds
         self._created = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
@@ -72,8 +72,8 @@ class Echo(NullWriter):
         record = parse(self._kinds[obj["kind"]], obj)
         if obj["kind"] == "Pod":
             self.pods[record.key] = obj
-        elif obj["kind"] == "ElasticQuota":
-            self._quotas[f"{self._kinds['ElasticQuota'].path_of(record)}/status"] = obj
+        else:
+            self._others[self._kinds[obj["kind"]].path_of(record)] = obj
         return record
 
     def announce(self, records: Iterable[Record]) -> None:
@@ -101,9 +101,14 @@ class Echo(NullWriter):
 
     async def patch(self, patch: Patch) -> None:
         await super().patch(patch)
-        if quota := self._quotas.get(patch.path):
-            quota |= patch.changes
-            self.show(quota)
+        if obj := self._others.get(patch.path.removesuffix("/status")):
+            obj |= patch.changes
+            self.show(obj)
+
+    async def read(self, path: str, timeout: float) -> Object:
+        """For the client. A leader reads a PodGroup again before it binds the gang."""
+        self.requests += 1
+        return self._others[path]
 
     async def delete(self, victim: Pod) -> None:
         await super().delete(victim)
@@ -135,7 +140,7 @@ class BareLeader:
         self.api = writer = Echo(cache, settings)
         self.services = Services(
             settings=settings,
-            client=_NO_CLIENT,
+            client=cast("ApiClient", writer),
             writer=writer,
             api_outage=api_outage,
             lease=_EmptyLease(

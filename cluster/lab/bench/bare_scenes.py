@@ -54,7 +54,7 @@ async def _cost(leader: BareLeader, event: Callable[[], None]) -> Row:
     return {
         "leader_cpu_s": time.process_time() - began,
         "attempts": leader.metric(contention.ATTEMPTS) - attempts,
-        "writes": float(leader.api.requests - requests),
+        "requests": float(leader.api.requests - requests),
     }
 
 

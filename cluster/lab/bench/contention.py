@@ -15,7 +15,7 @@ from cluster.lab.bench.settings import Settings
 from cluster.lab.bench.timed_run import start_idle
 from cluster.lab.bench.workloads import Workload
 from cluster.lab.sandbox import Sandbox, gangs, objects
-from cluster.lab.sandbox.members import Member
+from cluster.lab.sandbox.members import Member, Metrics
 from cluster.lab.sandbox.objects import Object
 from cluster.lab.sandbox.openb import GPU
 from cluster.lab.sandbox.waiting import wait_until
@@ -28,6 +28,7 @@ ATTEMPTS = "scheduler_schedule_attempts_total"
 WAITING_IN_A_TEAM = 10
 ORDINARY_EVERY = 0.1  # seconds
 QUIET = 1.0  # seconds without a write, after which an event is taken to be dealt with
+_SERVED = "apiserver_request_total"
 _GANG_SIZE = 8
 _GPU_NODES = 100
 
@@ -103,9 +104,12 @@ def _totals_at_rest(sandbox: Sandbox, leader: Member) -> Row:
     def totals() -> Row:
         scrapes = {replica: replica.metrics() for replica in sandbox.replicas.values()}
         sent = "rest_client_requests_total"
-        # Reads are left out: replicas make a few each second, whatever happens.
         writes = sum(m.value(sent) - m.value(sent, method="GET") for m in scrapes.values())
-        return {"attempts": scrapes[leader].value(ATTEMPTS), "writes": writes}
+        # Idle replicas read a few times a second, to check on the server. Only groups' reads count.
+        lines = sandbox.api.request("GET", "/metrics").splitlines()
+        served = Metrics("\n".join(line for line in lines if line.startswith(_SERVED)))
+        reads = served.value(_SERVED, resource="podgroups", verb="GET", code="200")
+        return {"attempts": scrapes[leader].value(ATTEMPTS), "requests": writes + reads}
 
     def steady() -> Row | None:
         first = totals()
