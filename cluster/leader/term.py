@@ -151,7 +151,8 @@ class Term:
     async def _claim(self) -> None:
         """Redis has a copy of the epoch, so that it keeps rising if the Lease is lost."""
         services, copy, vacancy = self._services, None, self._won.vacancy
-        if not vacancy:
+        has_redis = not self.parts.stores.without_redis
+        if has_redis:
             async with _if_redis_answers():
                 copy = await services.redis.zscore(services.keys.epoch, "latest")
         with self._writing():
@@ -159,7 +160,7 @@ class Term:
             await self.log.claim(last_epoch, vacancy.resource_version if vacancy else None)
         self.claimed, services.epoch = True, self.log.epoch
         services.metrics.terms.inc()
-        if not vacancy:
+        if has_redis:
             async with _if_redis_answers():
                 await services.redis.zadd(services.keys.epoch, {"latest": self.log.epoch}, gt=True)
 

@@ -73,6 +73,7 @@ class Presence:
                 self.listed = self._checked = False
                 self._copied_epoch = 0
                 self._services.redis_outage.failed(error)
+                await self._drop_idle_connections()
             on_update()
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(members.ANNOUNCE_EVERY / 2):
@@ -84,6 +85,11 @@ class Presence:
             with contextlib.suppress(redis.RedisError, TimeoutError):
                 async with asyncio.timeout(0.5):
                     await services.redis.hdel(services.keys.replicas, services.settings.id)
+
+    async def _drop_idle_connections(self) -> None:
+        """If they lead to a machine that is gone, each would cost somebody a timeout."""
+        with contextlib.suppress(redis.RedisError, OSError):
+            await self._services.redis.connection_pool.disconnect(inuse_connections=False)
 
     async def _exchange(self) -> None:
         services = self._services

@@ -31,7 +31,9 @@ class Stores:
         self._cause = ""
         self._pause = _FIRST_PAUSE
         self._retry_at = self._returned_at = 0.0
-        if not services.holds_lock():
+        if not services.holds_lock() or services.redis_outage.ongoing:
+            # The lock has a connection of its own, so the first bind must not count on the others.
+            self._retry_at = time.monotonic() + _FIRST_PAUSE
             self._leave_redis("")
 
     @property

@@ -12,6 +12,7 @@ from cluster.lab.sandbox import gangs, objects
 from cluster.lab.sandbox.collector import Collector
 from cluster.lab.sandbox.jaeger import Jaeger
 from cluster.lab.sandbox.members import http_get
+from cluster.lab.sandbox.processes import free_port
 from cluster.lab.sandbox.waiting import wait_until
 from cluster.observe.pod_trace import trace_id
 from cluster.observe.tracing import Tracing
@@ -94,6 +95,16 @@ def test_a_pods_trace_spans_a_killed_leader_and_points_to_a_cycle_with_workers(
     assert sum(stage["share"] for stage in report["stages"]) == pytest.approx(1)
     assert {worker["name"] for worker in report["workers"]} == {"worker-0", "worker-1"}
     assert (report["takeovers"][-1]["leader"], report["takeovers"][-1]["epoch"]) == (second.id, 2)
+
+
+def test_a_takeovers_trace_says_that_redis_was_away(sandbox, jaeger):
+    absent = f"redis://127.0.0.1:{free_port()}"
+    replica = sandbox.start_replica("r", env=jaeger.exporter_variables, redis_url=absent)
+    line = wait_until(lambda: replica.log().partition("Leading epoch")[2], "a takeover")
+    found = spans_of(jaeger, line.partition("trace_id=")[2][:32], "takeover", "election")
+    spans = {span["name"]: span for span in found}
+    assert str(spans["takeover"]["berth.without_redis"]).lower() == "true"
+    assert spans["election"]["berth.reason"] == "Redis cannot be used, and there is no Lease"
 
 
 def test_a_gangs_trace_leads_to_each_members(sandbox, api, jaeger):

@@ -28,6 +28,7 @@ SHORT_RUN = [
     "delete-lease",
     "future-watermark",
     "flush-redis",
+    "mend-one-side",
     "lose-replies",
     "answer-500",
     "freeze-all-workers",
