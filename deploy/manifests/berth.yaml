@@ -184,7 +184,7 @@ data:
     # POD_NAME       ends in this member's ordinal
     # POD_IP         where to listen
     # REDISCLI_AUTH  the password, which stays out of every process's arguments
-    # MAX_MEMORY, DOWN_AFTER_MS, and a writable working directory
+    # MAX_MEMORY, DOWN_AFTER_MS, and a writable working directory that lasts no longer than POD_IP
     set -eu
     umask 077
     
@@ -263,8 +263,6 @@ data:
         echo "Empty, yet named master: waiting for a failover, or for an empty peer"
         sleep 0.5
       done
-      # A replica's copy from an earlier run is older than anything its peers hold.
-      rm -f dump.rdb
       cat >redis.conf <<EOF
     bind $POD_IP
     port $(redis_port "$SELF")
@@ -274,6 +272,8 @@ data:
     masterauth $REDISCLI_AUTH
     save ""
     repl-diskless-sync-delay 0
+    # The working directory is too small for a copy of the data.
+    repl-diskless-load swapdb
     maxmemory $MAX_MEMORY
     maxmemory-policy noeviction
     # A master cut off from both replicas stops renewing the lock of a leader cut off with it.
@@ -629,8 +629,6 @@ spec:
         app.kubernetes.io/component: scheduler
         app.kubernetes.io/instance: berth
         app.kubernetes.io/name: berth
-      annotations:
-        cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes: tmp
     spec:
       serviceAccountName: berth
       enableServiceLinks: true
@@ -667,7 +665,6 @@ spec:
               app.kubernetes.io/instance: "berth"
               app.kubernetes.io/component: scheduler
       volumes:
-        - {name: tmp, emptyDir: {sizeLimit: 16Mi}}
       containers:
         - name: scheduler
           args:
@@ -685,6 +682,7 @@ spec:
               valueFrom: {fieldRef: {fieldPath: metadata.name}}
             - name: POD_IP
               valueFrom: {fieldRef: {fieldPath: status.podIP}}
+            - {name: TMPDIR, value: /dev/shm}
             # Variables rather than flags, so that `kubectl exec ... berth status` has them too.
             - {name: BERTH_SCHEDULER_NAME, value: "berth"}
             - {name: BERTH_LEASE_NAMESPACE, value: "kube-system"}
@@ -720,7 +718,6 @@ spec:
             capabilities: {drop: [ALL]}
           terminationMessagePolicy: FallbackToLogsOnError
           volumeMounts:
-            - {name: tmp, mountPath: /tmp}
           # Ready means able to take over, so a standby is ready.
           readinessProbe:
             httpGet: {path: /readyz, port: http}
@@ -753,8 +750,6 @@ spec:
         app.kubernetes.io/component: worker
         app.kubernetes.io/instance: berth
         app.kubernetes.io/name: berth
-      annotations:
-        cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes: tmp
     spec:
       enableServiceLinks: true
       schedulerName: "default-scheduler"
@@ -790,7 +785,6 @@ spec:
               app.kubernetes.io/instance: "berth"
               app.kubernetes.io/component: worker
       volumes:
-        - {name: tmp, emptyDir: {sizeLimit: 16Mi}}
       containers:
         - name: worker
           args:
@@ -806,6 +800,7 @@ spec:
               valueFrom: {fieldRef: {fieldPath: metadata.name}}
             - name: POD_IP
               valueFrom: {fieldRef: {fieldPath: status.podIP}}
+            - {name: TMPDIR, value: /dev/shm}
             # Variables rather than flags, so that `kubectl exec ... berth status` has them too.
             - {name: BERTH_SCHEDULER_NAME, value: "berth"}
             - name: REDIS_PASSWORD
@@ -840,7 +835,6 @@ spec:
             capabilities: {drop: [ALL]}
           terminationMessagePolicy: FallbackToLogsOnError
           volumeMounts:
-            - {name: tmp, mountPath: /tmp}
 ---
 # Source: berth/templates/redis.yaml
 apiVersion: apps/v1
@@ -869,14 +863,24 @@ spec:
         app.kubernetes.io/instance: berth
         app.kubernetes.io/name: berth
       annotations:
-        checksum/script: 1e16b04a1c5244290401f557626f8fe0674d64e6ca7169c8542e4711decb15bb
-        cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes: data
+        checksum/script: ac43dd92e4a07ef1e02faef9014532dca6658234b0f566667c89f34901f713c5
     spec:
       enableServiceLinks: true
+      # BusyBox's timeout leaves an orphan at every probe. The pause container reaps; Redis does not.
+      shareProcessNamespace: true
       schedulerName: "default-scheduler"
       priorityClassName: "system-cluster-critical"
       nodeSelector:
         kubernetes.io/os: linux
+      affinity:
+        podAntiAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+          - labelSelector:
+              matchLabels:
+                app.kubernetes.io/component: redis
+                app.kubernetes.io/instance: berth
+                app.kubernetes.io/name: berth
+            topologyKey: kubernetes.io/hostname
       automountServiceAccountToken: false
       securityContext:
         runAsNonRoot: true
@@ -905,13 +909,12 @@ spec:
               app.kubernetes.io/component: redis
       volumes:
         - {name: script, configMap: {name: berth-redis}}
-        # In memory, because the configuration files hold the password.
-        - {name: data, emptyDir: {medium: Memory}}
       containers:
         - name: server
           image: "redis:8.8.2-alpine"
           command: [sh, /etc/berth/redis.sh, server]
-          workingDir: /data
+          # Its configuration files hold the password and the pod's address, and must outlive neither.
+          workingDir: /dev/shm
           env:
             - name: POD_NAME
               valueFrom: {fieldRef: {fieldPath: metadata.name}}
@@ -937,7 +940,6 @@ spec:
             capabilities: {drop: [ALL]}
           volumeMounts:
             - {name: script, mountPath: /etc/berth, readOnly: true}
-            - {name: data, mountPath: /data}
           ports:
             - {name: redis, containerPort: 6379}
           readinessProbe:
@@ -956,7 +958,8 @@ spec:
         - name: sentinel
           image: "redis:8.8.2-alpine"
           command: [sh, /etc/berth/redis.sh, sentinel]
-          workingDir: /data
+          # Its configuration files hold the password and the pod's address, and must outlive neither.
+          workingDir: /dev/shm
           env:
             - name: POD_NAME
               valueFrom: {fieldRef: {fieldPath: metadata.name}}
@@ -982,7 +985,6 @@ spec:
             capabilities: {drop: [ALL]}
           volumeMounts:
             - {name: script, mountPath: /etc/berth, readOnly: true}
-            - {name: data, mountPath: /data}
           ports:
             - {name: sentinel, containerPort: 26379}
           readinessProbe:

@@ -146,6 +146,22 @@ tests:
             exp_annotations:
               summary: Berth's leader evaluates over a tenth of the shards in place of its workers.
 
+  - name: two Redis members wait, and then share a node
+    interval: 1m
+    input_series:
+      - {series: 'kube_pod_info{created_by_name="berth-redis",pod="0",node="a"}', values: 1x20}
+      - {series: 'kube_pod_info{created_by_name="berth-redis",pod="1"}', values: 1x9 stale}
+      - {series: 'kube_pod_info{created_by_name="berth-redis",pod="2"}', values: 1x20}
+      - {series: 'kube_pod_info{created_by_name="berth-redis",pod="1",node="a"}', values: _x10 1x10}
+    alert_rule_test:
+      - {alertname: BerthRedisSharesNode, eval_time: 9m}
+      - alertname: BerthRedisSharesNode
+        eval_time: 18m
+        exp_alerts:
+          - exp_labels: {severity: warning, node: a}
+            exp_annotations:
+              summary: Redis would be lost with node a, which has most of its members.
+
   - name: one replica loses Redis, then all do
     interval: 1m
     input_series:

@@ -69,10 +69,10 @@ class Container:
         self.directory = host.sandbox.path / "pods" / pod
         self._host = host
         self._name = f"{pod}-{spec['name']}"
-        volumes = {volume["name"]: volume for volume in pod_spec["volumes"]}
-        self._mounts = {
+        volumes = {volume["name"]: volume for volume in pod_spec["volumes"] or ()}
+        self._mounts = {"/dev/shm": self._mount({"name": "shm"})} | {
             mount["mountPath"]: self._mount(volumes[mount["name"]])
-            for mount in spec["volumeMounts"]
+            for mount in spec["volumeMounts"] or ()
         }
         self.env = dict(host.service_variables) if pod_spec["enableServiceLinks"] else {}
         fields = {"metadata.name": pod, "status.podIP": HOST}

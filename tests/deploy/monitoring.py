@@ -21,9 +21,10 @@ def queries(alerts=ALERTS, dashboard=DASHBOARD):
 
 
 def selectors(query):
-    """(metric, {label: value}) for each series that a query reads."""
+    """(metric, {label: value}) for each series that a query reads of Berth's own."""
     for metric, matchers in re.findall(r"(\w+)\{(.*?)\}", query):
-        yield metric, dict(re.findall(r'(\w+)="(.*?)"', matchers))
+        if not metric.startswith("kube_"):
+            yield metric, dict(re.findall(r'(\w+)="(.*?)"', matchers))
 
 
 def promtool():

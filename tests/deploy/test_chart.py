@@ -8,7 +8,7 @@ import shutil
 import pytest
 import yaml
 
-from cluster.lab.sandbox import binaries, gangs
+from cluster.lab.sandbox import binaries, gangs, objects
 from tests.deploy.chart import (
     CHART,
     DEPLOY,
@@ -166,18 +166,31 @@ def test_a_platform_teams_settings_reach_the_pods_but_not_the_selectors():
         selector, template = workload["spec"]["selector"], workload["spec"]["template"]
         assert template["metadata"]["labels"] == selector["matchLabels"] | {"team": "true"}
         assert template["metadata"]["annotations"]["note"] == "a: b"
-        assert template["spec"]["affinity"] == {"nodeAffinity": required}
+        assert template["spec"]["affinity"]["nodeAffinity"] == required
         is_scheduler = workload["metadata"]["name"] == "berth"
-        assert (volume in template["spec"]["volumes"]) == is_scheduler
-        assert (mount in template["spec"]["containers"][0]["volumeMounts"]) == is_scheduler
+        assert (volume in (template["spec"]["volumes"] or ())) == is_scheduler
+        mounts = template["spec"]["containers"][0]["volumeMounts"] or ()
+        assert (mount in mounts) == is_scheduler
     assert named(rendered, "ServiceAccount", "berth")["metadata"]["annotations"] == {"role": "r"}
 
 
-def test_no_empty_dir_blocks_cluster_autoscaler(rendered):
+def test_no_empty_dir_blocks_a_drain_or_cluster_autoscaler(rendered):
     for template in pod_templates(rendered).values():
-        annotations = template["metadata"]["annotations"]
-        safe = annotations["cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes"]
-        assert [v["name"] for v in template["spec"]["volumes"] if "emptyDir" in v] == [safe]
+        assert not [each for each in template["spec"].get("volumes") or () if "emptyDir" in each]
+
+
+def test_redis_members_keep_apart_beside_your_own_rules_unless_spreading_is_only_preferred():
+    theirs = objects.pod_anti_affinity({"app": "noisy"})
+
+    def rules(**placement):
+        rendered = render({"placement": {"affinity": theirs, **placement}})
+        return {name: each["spec"]["affinity"] for name, each in pod_templates(rendered).items()}
+
+    labels = pod_templates(render())["berth-redis"]["metadata"]["labels"]
+    ((required, own),) = objects.pod_anti_affinity(labels)["podAntiAffinity"].items()
+    both = {"podAntiAffinity": {required: theirs["podAntiAffinity"][required] + own}}
+    assert rules() == {"berth": theirs, "berth-worker": theirs, "berth-redis": both}
+    assert rules(whenUnsatisfiable="ScheduleAnyway")["berth-redis"] == theirs
 
 
 def test_values_kept_from_the_release_still_render(tmp_path):

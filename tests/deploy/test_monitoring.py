@@ -26,6 +26,7 @@ def test_rendered_queries_parse_and_read_only_what_the_release_has_scraped(tmp_p
     (dashboard,) = named(rendered, "ConfigMap", "second-berth-monitoring")["data"].values()
     found = queries(rule["spec"]["groups"][0]["rules"], json.loads(dashboard))
     assert len(found) == len(queries())
+    assert f'namespace="{NAMESPACE}",created_by_name="second-berth-redis"' in "".join(found)
 
     records = [
         {"record": f"query{index}", "expr": query.replace("$__rate_interval", "1m")}

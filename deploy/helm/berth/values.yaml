@@ -32,7 +32,8 @@ placement:
   nodeSelector:
     kubernetes.io/os: linux
   tolerations: []
-  # DoNotSchedule insists on spreading over nodes; ScheduleAnyway only prefers it.
+  # DoNotSchedule insists on spreading over nodes, and on a node for each Redis member.
+  # ScheduleAnyway only prefers it.
   whenUnsatisfiable: DoNotSchedule
   affinity: {}
 

@@ -19,7 +19,10 @@ _ACCOUNT = "probe"
 
 
 class Probes:
-    """They request nothing, never preempt, run no container, and are deleted once bound."""
+    """They request nothing, never preempt, run no container, and are deleted once bound.
+
+    A kubelet makes a pod's sandbox only when its volumes are mounted, and theirs never is.
+    """
 
     def __init__(self, api: client.ApiClient, scheduler: str, tolerated: Sequence[str]) -> None:
         self.namespace = f"berth-chaos-{secrets.token_hex(3)}"
@@ -32,6 +35,7 @@ class Probes:
             scheduler=scheduler,
             priorityClassName=self.namespace,
             tolerations=[{"key": key, "operator": "Exists"} for key in tolerated],
+            volumes=[{"name": "absent", "configMap": {"name": "absent"}}],
             serviceAccountName=_ACCOUNT,
             automountServiceAccountToken=False,
             terminationGracePeriodSeconds=0,
@@ -40,6 +44,7 @@ class Probes:
         self._pod["metadata"]["generateName"] = "probe-"
         self._pod["spec"]["containers"][0] |= {
             "imagePullPolicy": "Never",
+            "volumeMounts": [{"name": "absent", "mountPath": "/absent"}],
             "securityContext": {
                 "allowPrivilegeEscalation": False,
                 "capabilities": {"drop": ["ALL"]},

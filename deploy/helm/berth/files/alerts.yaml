@@ -62,6 +62,13 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: A pod has held a node for five minutes and cannot be bound yet.
+      # The one rule that needs kube-state-metrics.
+      - alert: BerthRedisSharesNode
+        expr: count by (node) (max by (node, pod) (kube_pod_info{created_by_name="berth-redis",node!=""})) > 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Redis would be lost with node {{ $labels.node }}, which has most of its members."
       - alert: BerthWorkerFallback
         expr: |
           sum(rate(berth_shard_fallbacks_total{job="berth"}[5m]))

@@ -6,7 +6,7 @@
 # POD_NAME       ends in this member's ordinal
 # POD_IP         where to listen
 # REDISCLI_AUTH  the password, which stays out of every process's arguments
-# MAX_MEMORY, DOWN_AFTER_MS, and a writable working directory
+# MAX_MEMORY, DOWN_AFTER_MS, and a writable working directory that lasts no longer than POD_IP
 set -eu
 umask 077
 
@@ -85,8 +85,6 @@ run_server() {
     echo "Empty, yet named master: waiting for a failover, or for an empty peer"
     sleep 0.5
   done
-  # A replica's copy from an earlier run is older than anything its peers hold.
-  rm -f dump.rdb
   cat >redis.conf <<EOF
 bind $POD_IP
 port $(redis_port "$SELF")
@@ -96,6 +94,8 @@ requirepass $REDISCLI_AUTH
 masterauth $REDISCLI_AUTH
 save ""
 repl-diskless-sync-delay 0
+# The working directory is too small for a copy of the data.
+repl-diskless-load swapdb
 maxmemory $MAX_MEMORY
 maxmemory-policy noeviction
 # A master cut off from both replicas stops renewing the lock of a leader cut off with it.

@@ -34,6 +34,7 @@ imagePullPolicy: {{ .pullPolicy }}
 {{ include "berth.image" $ }}
 env:
   {{- include "berth.podIdentity" $ | nindent 2 }}
+  - {name: TMPDIR, value: {{ include "berth.scratch" $ }}}
   # Variables rather than flags, so that `kubectl exec ... berth status` has them too.
   - {name: BERTH_SCHEDULER_NAME, value: {{ quote $.Values.schedulerName }}}
   {{- if eq (last .) "scheduler" }}
@@ -81,7 +82,6 @@ resources:
 {{ include "berth.containerSecurity" $ }}
 terminationMessagePolicy: FallbackToLogsOnError
 volumeMounts:
-  - {name: tmp, mountPath: /tmp}
   {{- if and $.Values.config (eq (last .) "scheduler") }}
   - {name: config, mountPath: /etc/berth/config, readOnly: true}
   {{- end }}
@@ -132,7 +132,7 @@ spec:
       {{- if and $.Values.config (eq (last .) "scheduler") }}
       {{- $annotations = dict "checksum/config" (include "berth.config" $ | sha256sum) }}
       {{- end }}
-      {{- include "berth.podMetadata" (list $ $annotations "tmp" (last .)) | nindent 6 }}
+      {{- include "berth.podMetadata" (list $ $annotations (last .)) | nindent 6 }}
     spec:
       {{- if eq (last .) "scheduler" }}
       serviceAccountName: {{ include "berth.name" $ }}
@@ -141,7 +141,6 @@ spec:
       {{- include "berth.podSettings" . | nindent 6 }}
       {{- include "berth.spread" . | nindent 6 }}
       volumes:
-        - {name: tmp, emptyDir: {sizeLimit: 16Mi}}
         {{- if and $.Values.config (eq (last .) "scheduler") }}
         - {name: config, configMap: {name: {{ include "berth.name" $ }}}}
         {{- end }}

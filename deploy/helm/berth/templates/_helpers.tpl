@@ -37,21 +37,46 @@ labels:
 {{- end }}
 
 {{/*
-A pod's labels and annotations: (list $ OWN_ANNOTATIONS SCRATCH_VOLUME COMPONENT). The chart's own
-win, since its selectors depend on them. Unless told that an emptyDir is only scratch space,
-cluster-autoscaler never removes the pod's node.
+A pod's labels and annotations: (list $ OWN_ANNOTATIONS COMPONENT). The chart's own win, since its
+selectors depend on them.
 */}}
 {{- define "berth.podMetadata" -}}
-{{- $ := first . }}
-{{- $evictable := dict "cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes" (index . 2) -}}
+{{- $ := first . -}}
 labels:
   {{- merge (include "berth.labels" . | fromYaml) ($.Values.podLabels | default dict) | toYaml | nindent 2 }}
+{{- with merge (index . 1) ($.Values.podAnnotations | default dict) }}
 annotations:
-  {{- merge (index . 1) ($.Values.podAnnotations | default dict) $evictable | toYaml | nindent 2 }}
+  {{- toYaml . | nindent 2 }}
+{{- end }}
+{{- end }}
+
+{{/*
+No pod has an emptyDir, which would stop `kubectl drain` and cluster-autoscaler. Every pod has this
+folder, in memory, for as long as its sandbox and so its address last.
+*/}}
+{{- define "berth.scratch" -}}
+/dev/shm
+{{- end }}
+
+{{/*
+The installer's affinity, and for Redis a rule against sharing a node. Spreading is not enough: it
+lets a drained member join another, and that node's loss then takes the majority.
+*/}}
+{{- define "berth.affinity" -}}
+{{- $placement := (first .).Values.placement }}
+{{- $affinity := deepCopy ($placement.affinity | default dict) }}
+{{- if and (eq (last .) "redis") (eq $placement.whenUnsatisfiable "DoNotSchedule") }}
+{{- $required := "requiredDuringSchedulingIgnoredDuringExecution" }}
+{{- $own := dict "topologyKey" "kubernetes.io/hostname" "labelSelector" (dict "matchLabels" (include "berth.labels" . | fromYaml)) }}
+{{- $anti := $affinity.podAntiAffinity | default dict }}
+{{- $_ := set $affinity "podAntiAffinity" (set $anti $required (append (get $anti $required | default list) $own)) }}
+{{- end }}
+{{- toYaml $affinity }}
 {{- end }}
 
 {{- define "berth.podSettings" -}}
 {{- $ := first . }}
+{{- $affinity := include "berth.affinity" . | fromYaml }}
 {{- with $.Values.placement }}
 {{- if has .schedulerName (include "berth.profiles" $ | fromJsonArray) }}
 {{- fail (printf "Berth answers to %q, so it would have to place its own pods: set placement.schedulerName to another scheduler" .schedulerName) }}
@@ -62,7 +87,7 @@ priorityClassName: {{ .priorityClassName | quote }}
 nodeSelector:
   {{- toYaml . | nindent 2 }}
 {{- end }}
-{{- with .affinity }}
+{{- with $affinity }}
 affinity:
   {{- toYaml . | nindent 2 }}
 {{- end }}
@@ -158,5 +183,6 @@ cluster's DNS pods may be waiting for Berth. Gives the variables' prefixes as a 
 {{- $ := first . }}
 {{- $quote := ternary `\"` `"` (hasSuffix ".json" (last .)) }}
 {{- $scoped := printf "namespace=%s%s%s,job=%s%s" $quote $.Release.Namespace $quote $quote (include "berth.name" $) }}
-{{- $.Files.Get (last .) | replace (printf "job=%sberth" $quote) $scoped }}
+{{- $redis := printf `namespace="%s",created_by_name="%s-redis"` $.Release.Namespace (include "berth.name" $) }}
+{{- $.Files.Get (last .) | replace (printf "job=%sberth" $quote) $scoped | replace `created_by_name="berth-redis"` $redis }}
 {{- end }}

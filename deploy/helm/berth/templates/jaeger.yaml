@@ -24,15 +24,15 @@ spec:
       {{- include "berth.labels" $this | nindent 6 }}
   template:
     metadata:
-      {{- include "berth.podMetadata" (list . dict "tmp" "jaeger") | nindent 6 }}
+      {{- include "berth.podMetadata" (list . dict "jaeger") | nindent 6 }}
     spec:
       enableServiceLinks: false
       {{- toYaml $settings | nindent 6 }}
-      volumes:
-        - {name: tmp, emptyDir: {}}
       containers:
         - name: jaeger
           image: {{ quote .Values.tracing.jaeger.image }}
+          env:
+            - {name: TMPDIR, value: {{ include "berth.scratch" . }}}
           ports:
             - {name: otlp-http, containerPort: 4318}
             - {name: ui, containerPort: 16686}
@@ -41,6 +41,4 @@ spec:
           resources:
             {{- toYaml .Values.tracing.jaeger.resources | nindent 12 }}
           {{- include "berth.containerSecurity" . | nindent 10 }}
-          volumeMounts:
-            - {name: tmp, mountPath: /tmp}
 {{- end }}

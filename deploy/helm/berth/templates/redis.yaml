@@ -7,7 +7,8 @@
 name: {{ last . }}
 image: {{ quote $.Values.redis.image }}
 command: [sh, /etc/berth/redis.sh, {{ last . }}]
-workingDir: /data
+# Its configuration files hold the password and the pod's address, and must outlive neither.
+workingDir: {{ include "berth.scratch" $ }}
 env:
   {{- include "berth.podIdentity" $ | nindent 2 }}
   - name: REDISCLI_AUTH
@@ -24,7 +25,6 @@ livenessProbe:
 {{ include "berth.containerSecurity" $ }}
 volumeMounts:
   - {name: script, mountPath: /etc/berth, readOnly: true}
-  - {name: data, mountPath: /data}
 {{- end }}
 
 {{- if not .Values.redis.external.urlSecret }}
@@ -83,15 +83,15 @@ spec:
   template:
     metadata:
       {{- $annotations := dict "checksum/script" (.Files.Get "files/redis.sh" | sha256sum) }}
-      {{- include "berth.podMetadata" (list . $annotations "data" "redis") | nindent 6 }}
+      {{- include "berth.podMetadata" (list . $annotations "redis") | nindent 6 }}
     spec:
       enableServiceLinks: true
+      # BusyBox's timeout leaves an orphan at every probe. The pause container reaps; Redis does not.
+      shareProcessNamespace: true
       {{- include "berth.podSettings" $this | nindent 6 }}
       {{- include "berth.spread" $this | nindent 6 }}
       volumes:
         - {name: script, configMap: {name: {{ $name }}}}
-        # In memory, because the configuration files hold the password.
-        - {name: data, emptyDir: {medium: Memory}}
       containers:
         - {{ include "berth.redisContainer" (list . "server") | indent 10 | trim }}
           ports:
