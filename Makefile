@@ -5,7 +5,7 @@ PREVIOUS_CASES := placement volumes preemption wakeups failover versions
 # The tests start Berth hundreds of times, which is slow without cached bytecode.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-containers test-previous lint
+.PHONY: install demo test test-cluster test-containers test-previous lint
 
 install: .venv/installed
 
@@ -21,6 +21,10 @@ demo: install
 # Each process has servers of its own, and a file's tests share replicas.
 test: install
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+# Real kubelets, in namespaces of their own. Needs root and cgroup v1, and names what else it lacks.
+test-cluster: install
+	$(BIN)/python -m tests.kubelets
 
 # Needs Docker, or root and podman.
 test-containers: install

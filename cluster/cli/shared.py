@@ -23,7 +23,12 @@ _LABEL = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?"
 
 def redis_address(url: str) -> RedisAddress:
     try:
+        # For a static pod, which has no Secrets, and whose variables the API shows to all.
+        if url.startswith("file:"):
+            url = Path(url.removeprefix("file:")).read_text(errors="replace")
         address = RedisAddress.parse(url)
+    except OSError as error:
+        fail(f"cannot read the Redis URL from {error.filename}: {error.strerror}")
     except AddressError as error:
         fail(str(error))
     # No flag for it: anyone on the node can read a process's arguments.

@@ -4,9 +4,8 @@ import secrets
 
 import pytest
 
-from tests.containers import exec_server, stand_ins
+from tests.containers import stand_ins
 from tests.containers.engine import ENGINE, HAS_REAL_IMAGES, engine
-from tests.containers.node import Node
 from tests.containers.stack import SERVICES, Stack
 from tests.deploy.chart import DEPLOY, ROOT
 
@@ -32,22 +31,10 @@ def stack(image, tmp_path_factory):
         yield stack
 
 
-@pytest.fixture(scope="module")
-def node(image, tmp_path_factory):
-    """compose.yaml's control plane, and one node that runs the chart's pods."""
-    stack = Stack(tmp_path_factory.mktemp("stack"), image, exec_server.API_SERVER_FLAGS)
-    with (
-        stack.running("kube-controller-manager"),
-        Node(stack, image, tmp_path_factory.mktemp("pods")).running() as node,
-    ):
-        yield node
-
-
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item, call):
     """Show the logs of the containers that a failed test had as fixtures."""
     report = yield
-    if report.failed and call.when == "call":
-        for name in {"stack", "node"} & item.funcargs.keys():
-            report.sections.append((f"{name} logs", item.funcargs[name].logs()))
+    if report.failed and call.when == "call" and "stack" in item.funcargs:
+        report.sections.append(("stack logs", item.funcargs["stack"].logs()))
     return report

@@ -22,9 +22,8 @@ SERVICES = yaml.safe_load((ROOT / "compose.yaml").read_text())["services"]
 class Stack:
     """With `env`, a plain `docker-compose` reaches this stack from any directory."""
 
-    def __init__(self, directory, image, api_server_flags=()):
+    def __init__(self, directory, image):
         self.project = f"berth-test-{secrets.token_hex(4)}"
-        self.network = f"{self.project}_default"
         # A copy, so that the kubeconfig of the checkout's own stack is not overwritten.
         (directory / "deploy" / "compose").mkdir(parents=True)
         shutil.copy(DEPLOY / "compose" / "bootstrap.py", directory / "deploy" / "compose")
@@ -33,8 +32,6 @@ class Stack:
         for name, service in SERVICES.items():
             if "build" in service:
                 changes.setdefault(name, {})["image"] = image
-        if api_server_flags:
-            changes.setdefault("kube-apiserver", {})["command"] = list(api_server_flags)
         override = directory / "compose.override.yaml"
         override.write_text(yaml.safe_dump({"services": changes}))
         files = [shutil.copy(ROOT / "compose.yaml", directory), override]
@@ -49,12 +46,11 @@ class Stack:
         return run("docker-compose", *args, env=self.env)
 
     @contextmanager
-    def running(self, *services):
-        """These services and what they depend on, or the whole stack."""
+    def running(self):
         pull = "missing" if HAS_REAL_IMAGES else "never"
         try:
             with repeating(podman.check_health, period=3):
-                self.compose("up", "--detach", "--no-build", f"--pull={pull}", *services)
+                self.compose("up", "--detach", "--no-build", f"--pull={pull}")
             yield self
         finally:
             print(self.logs())  # pytest shows it if the stack did not come up

@@ -27,7 +27,7 @@ PROGRAMS = {
 def download():
     """Fetches everything beforehand, because the tests have no way out of their network."""
     CACHE.mkdir(parents=True, exist_ok=True)
-    for program in [*PROGRAMS.values(), "docker-compose", "helm"]:
+    for program in [*PROGRAMS.values(), "docker-compose"]:
         binaries.find(program)
     if not ROOT_FILES.exists():
         print("Making a Debian base image.", flush=True)

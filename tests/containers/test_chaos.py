@@ -3,8 +3,9 @@
 import pytest
 
 from cluster.lab.sandbox.waiting import repeating, wait_until
-from tests.containers import chaos, podman
+from tests.containers import podman
 from tests.containers.engine import ENGINE, inspect
+from tests.deploy import chaos
 
 
 def started(stack, report, *args):

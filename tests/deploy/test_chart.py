@@ -24,6 +24,7 @@ from tests.upgrade.release import COMMIT
 from workers import __version__
 from workers.engine import default_config
 
+STATIC = example("static-pod.yaml")
 EXTERNAL = {"redis": {"external": {"urlSecret": "mine", "caSecret": "my-ca"}}}
 
 
@@ -56,6 +57,8 @@ def test_the_manifests_and_the_sandboxs_roles_are_the_output_of_the_chart(tmp_pa
         ({"schedulerName": "default-scheduler"}, "place its own pods"),
         ({"config": {"profiles": [{"schedulerName": "default-scheduler"}]}}, "place its own pods"),
         ({"placement": {"schedulerName": "berth"}}, "place its own pods"),
+        (STATIC | {"redis": {"external": {"urlSecret": "a", "passwordSecret": "b"}}}, "in the URL"),
+        (STATIC | {"tracing": {"jaeger": {"enabled": True}}}, "tracing.endpoint"),
         ({"worker": {"extraArgs": ["--redis=redis://:secret@redis"]}}, "urlSecret"),
         ({"scheduler": {"replica": 3}}, "replica"),
         ({"scheduler": {"port": 80}}, "scheduler/port"),
@@ -145,6 +148,37 @@ def test_your_own_redis_can_have_a_password_and_a_client_certificate():
             template["spec"]["volumes"]
         )
         assert "redis-client" in [mount["name"] for mount in container["volumeMounts"]]
+
+
+def test_a_static_pod_takes_the_deployments_place_and_refers_to_no_secret():
+    external = {"urlSecret": "mine", "caSecret": "ca", "clientCertificateSecret": "me"}
+    rendered = render(STATIC | {"redis": {"external": external}})
+    assert list(pod_templates(rendered)) == ["berth-worker"]
+    data = named(rendered, "ConfigMap", "berth-static-pod")["data"]
+    spec = yaml.safe_load(data["manifest"])["spec"]
+    assert all("hostPath" in volume for volume in spec["volumes"])
+    assert "secretKeyRef" not in data["manifest"]
+    assert not data["sentinels"]
+    assert data["secrets"].splitlines() == [
+        "redis-url mine url",
+        "redis/ca.crt ca ca.crt",
+        "redis-client/tls.crt me tls.crt",
+        "redis-client/tls.key me tls.key",
+    ]
+
+
+def test_only_static_pods_open_redis_and_the_roles_to_more_than_the_release(rendered):
+    def outsiders(objects):
+        bindings = of_kind(objects, "RoleBinding", "ClusterRoleBinding")
+        users = [s["name"] for each in bindings for s in each["subjects"] if s["kind"] == "User"]
+        rules = named(objects, "NetworkPolicy", "berth-redis")["spec"]["ingress"][1:]
+        return users, [rule.get("from") for rule in rules]
+
+    nodes = [{"ipBlock": {"cidr": "192.0.2.0/28"}}]
+    narrowed = render(STATIC | {"staticPod": {"enabled": True, "redisFrom": nodes}})
+    assert outsiders(rendered) == ([], [])
+    assert outsiders(narrowed) == (["system:kube-scheduler"] * 3, [nodes])
+    assert outsiders(render(STATIC))[1] == [None]
 
 
 def test_a_platform_teams_settings_reach_the_pods_but_not_the_selectors():

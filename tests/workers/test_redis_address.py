@@ -2,6 +2,7 @@ import asyncio
 import ssl
 
 import pytest
+import typer
 
 from cluster.cli import shared
 from workers.redis.address import AddressError, RedisAddress
@@ -50,6 +51,15 @@ def test_a_password_in_the_environment_needs_no_escaping(monkeypatch):
     monkeypatch.setenv("BERTH_REDIS_PASSWORD", "a?b%41")
     address = shared.redis_address("redis://berth:old@cache")
     assert (address.username, address.password) == ("berth", "a?b%41")
+
+
+def test_the_url_may_be_in_a_file(tmp_path, capsys):
+    path = tmp_path / "url"
+    with pytest.raises(typer.Exit):
+        shared.redis_address(f"file:{path}")
+    assert f"cannot read the Redis URL from {path}: No such file" in capsys.readouterr().err
+    path.write_text("redis://:s3cret@cache\n")
+    assert shared.redis_address(f"file:{path}") == RedisAddress.parse("redis://:s3cret@cache")
 
 
 def test_prints_no_secret():

@@ -26,7 +26,7 @@ log:
 
 # Where the chart's own pods run.
 placement:
-  # Who places them. The chart refuses a name that Berth answers to.
+  # Who places them. Without staticPod, the chart refuses a name that Berth answers to.
   schedulerName: default-scheduler
   priorityClassName: system-cluster-critical
   nodeSelector:
@@ -60,6 +60,14 @@ scheduler:
   resources:
     requests: {cpu: 500m, memory: 256Mi}
     limits: {memory: 2Gi}
+
+# Run the replicas as static pods, which need no scheduler, in place of a Deployment. They sign in
+# as kube-scheduler does. deploy/static-pod.sh puts one on a control-plane node.
+staticPod:
+  enabled: false
+  # NetworkPolicy peers that match those nodes, such as an ipBlock. With none, any address may
+  # reach Redis, and only its password guards it.
+  redisFrom: []
 
 worker:
   # With none, the leader evaluates every node itself.

@@ -33,6 +33,9 @@ class HelmRelease:
         if self._whole["scheduler"] > 1:
             self.faults["delete-standby"] = self._delete_standby
             self.faults["step-down"] = self._step_down
+        if any(map(_is_static, self._pods())):
+            # Deleting a static pod's mirror would not stop the pod.
+            self.faults = {k: fault for k, fault in self.faults.items() if k == "step-down"}
         if self._whole["worker"]:
             self.faults["delete-worker"] = self._delete_worker
         if self._whole["redis"]:
@@ -103,6 +106,10 @@ class HelmRelease:
 
 def _component(pod: Any) -> str:
     return str(pod.metadata.labels.get(f"{_LABEL}/component"))
+
+
+def _is_static(pod: Any) -> bool:
+    return "kubernetes.io/config.mirror" in (pod.metadata.annotations or {})
 
 
 def _is_ready(pod: Any) -> bool:

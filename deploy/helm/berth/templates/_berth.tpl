@@ -13,6 +13,10 @@ imagePullPolicy: {{ .pullPolicy }}
 {{- end }}
 
 {{/* Takes (list $ COMPONENT), as do the templates below. */}}
+{{- define "berth.isStatic" -}}
+{{- if and (eq (last .) "scheduler") ((first .).Values.staticPod).enabled }}true{{ end }}
+{{- end }}
+
 {{- define "berth.args" -}}
 {{- $ := first . }}
 {{- $own := get $.Values (last .) -}}
@@ -40,9 +44,12 @@ env:
   {{- if eq (last .) "scheduler" }}
   - {name: BERTH_LEASE_NAMESPACE, value: {{ quote $.Values.leaseNamespace }}}
   {{- end }}
-  {{- with $.Values.redis.external.urlSecret }}
+  {{- if include "berth.isStatic" . }}
+  - {name: KUBECONFIG, value: /etc/kubernetes/scheduler.conf}
+  - {name: BERTH_REDIS, value: "file:/etc/berth/redis-url"}
+  {{- else if $.Values.redis.external.urlSecret }}
   - name: BERTH_REDIS
-    valueFrom: {secretKeyRef: {name: {{ quote . }}, key: url}}
+    valueFrom: {secretKeyRef: {name: {{ quote $.Values.redis.external.urlSecret }}, key: url}}
   {{- with $.Values.redis.external.passwordSecret }}
   - name: BERTH_REDIS_PASSWORD
     valueFrom: {secretKeyRef: {name: {{ quote . }}, key: password}}
@@ -82,6 +89,10 @@ resources:
 {{ include "berth.containerSecurity" $ }}
 terminationMessagePolicy: FallbackToLogsOnError
 volumeMounts:
+  {{- if include "berth.isStatic" . }}
+  - {name: kubeconfig, mountPath: /etc/kubernetes/scheduler.conf, readOnly: true}
+  - {name: files, mountPath: /etc/berth, readOnly: true}
+  {{- else }}
   {{- if and $.Values.config (eq (last .) "scheduler") }}
   - {name: config, mountPath: /etc/berth/config, readOnly: true}
   {{- end }}
@@ -91,16 +102,40 @@ volumeMounts:
   {{- if $.Values.redis.external.clientCertificateSecret }}
   - {name: redis-client, mountPath: /etc/berth/redis-client, readOnly: true}
   {{- end }}
+  {{- end }}
   {{- with $own.extraVolumeMounts }}
   {{- toYaml . | nindent 2 }}
   {{- end }}
 {{- end }}
 
-{{/* A Deployment and its companions, up to the list of containers, which the caller writes. */}}
-{{- define "berth.deployment" -}}
+{{/* A replica's entry in a list of containers. It takes $ alone. */}}
+{{- define "berth.replica" -}}
+{{- $this := list . "scheduler" -}}
+- name: scheduler
+  args:
+    - run
+    - --ui-listen=127.0.0.1:{{ .Values.scheduler.uiPort }}
+    - --lock-ttl={{ .Values.scheduler.lockTTLSeconds }}
+    {{- if .Values.config }}
+    - --config=/etc/berth/config/config.yaml
+    {{- end }}
+    {{- if .Values.force }}
+    - --force
+    {{- end }}
+    {{- with .Values.tracing.jaegerURL | default (ternary "http://localhost:16686" "" .Values.tracing.jaeger.enabled) }}
+    - {{ printf "--jaeger-url=%s" . | quote }}
+    {{- end }}
+    {{- include "berth.args" $this | nindent 4 }}
+  {{- include "berth.container" $this | nindent 2 }}
+  # Ready means able to take over, so a standby is ready.
+  readinessProbe:
+    httpGet: {path: /readyz, port: http}
+    periodSeconds: 5
+    timeoutSeconds: 5
+{{- end }}
+
+{{- define "berth.metricsService" -}}
 {{- $ := first . -}}
-{{ include "berth.disruptionBudget" . }}
----
 apiVersion: v1
 kind: Service
 metadata:
@@ -113,6 +148,14 @@ spec:
     {{- include "berth.labels" . | nindent 4 }}
   ports:
     - {name: http, port: {{ (get $.Values (last .)).port }}, targetPort: http}
+{{- end }}
+
+{{/* A Deployment and its companions, up to the list of containers, which the caller writes. */}}
+{{- define "berth.deployment" -}}
+{{- $ := first . -}}
+{{ include "berth.disruptionBudget" . }}
+---
+{{ include "berth.metricsService" . }}
 ---
 apiVersion: apps/v1
 kind: Deployment

@@ -78,8 +78,8 @@ lets a drained member join another, and that node's loss then takes the majority
 {{- $ := first . }}
 {{- $affinity := include "berth.affinity" . | fromYaml }}
 {{- with $.Values.placement }}
-{{- if has .schedulerName (include "berth.profiles" $ | fromJsonArray) }}
-{{- fail (printf "Berth answers to %q, so it would have to place its own pods: set placement.schedulerName to another scheduler" .schedulerName) }}
+{{- if and (has .schedulerName (include "berth.profiles" $ | fromJsonArray)) (not ($.Values.staticPod).enabled) }}
+{{- fail (printf "Berth answers to %q, so it would have to place its own pods: set placement.schedulerName to another scheduler, or staticPod.enabled" .schedulerName) }}
 {{- end -}}
 schedulerName: {{ .schedulerName | quote }}
 priorityClassName: {{ .priorityClassName | quote }}

@@ -16,6 +16,9 @@ spec:
           serviceAccount:
             name: {{ include "berth.name" .root }}
             namespace: {{ quote .root.Release.Namespace }}
+        {{- if (.root.Values.staticPod).enabled }}
+        - {kind: User, user: {name: "system:kube-scheduler"}}
+        {{- end }}
 {{- end }}
 {{- if .Values.flowSchema.enabled -}}
 # Every batch waits for one write to the Lease, which must not queue behind Berth's own binds.

@@ -59,6 +59,14 @@ ingress:
     - ports: [{port: 6379}, {port: 26379}]
       from:
         {{- include "berth.peer" (list . "scheduler, worker, redis") | nindent 8 }}
+    {{- if (.Values.staticPod).enabled }}
+    # Static pods have their nodes' addresses, which no selector names.
+    - ports: [{port: 6379}, {port: 26379}]
+      {{- with .Values.staticPod.redisFrom }}
+      from:
+        {{- toYaml . | nindent 8 }}
+      {{- end }}
+    {{- end }}
   egress:
     - ports: [{port: 6379}, {port: 26379}]
       to:

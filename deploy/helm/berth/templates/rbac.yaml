@@ -4,6 +4,9 @@ subjects:
   - kind: ServiceAccount
     name: {{ include "berth.name" (first .) }}
     namespace: {{ (first .).Release.Namespace | quote }}
+  {{- if ((first .).Values.staticPod).enabled }}
+  - {apiGroup: rbac.authorization.k8s.io, kind: User, name: "system:kube-scheduler"}
+  {{- end }}
 {{- end }}
 {{- $name := include "berth.globalName" . }}
 {{- $labels := include "berth.labels" (list . "scheduler") -}}

@@ -1,4 +1,4 @@
-"""Running `berth chaos` on an installation in containers."""
+"""Running `berth chaos` on an installation in containers. A stack has its `api` and `env`."""
 
 import json
 import os
