@@ -160,7 +160,7 @@ class Placer:
             stopwatch.stop()
 
     def _fail(self, pods: Sequence[Pod], message: str, *, overran: bool = False) -> list[Decision]:
-        for pod in pods:
+        for pod in () if self._state.damage else pods:  # `repair` does it, after the rebuild
             self._parked.unpark(pod.uid)
             self._state.holds.end(pod.uid)
         return [Failed(pod, message, overran) for pod in pods]

@@ -68,12 +68,8 @@ class Holds:
         for uid in hold.nodes:
             if old := self.of.get(uid):
                 self._close(old, but_for=hold.nodes)
-        for uid, node in hold.nodes.items():
-            self.of[uid], self._unwritten[uid] = hold, node
-        for uid, node in hold.victims.items():
-            self._with_victims_on.add(node, hold)
-            self._evicted_for.add(uid, hold)
-            self._cluster.set_evicted(uid, evicted=True)
+        self._unwritten.update(hold.nodes)
+        self._enter(hold)
         for uid in hold.nodes:
             self.sync(uid)
 
@@ -123,9 +119,18 @@ class Holds:
             self.sync(uid)
 
     def count_again(self, uids: Iterable[str]) -> None:
-        """While the cluster is `rebuilding`, for the pending pods."""
-        for derived in (self.node_of, self.priorities, self._by_node, self._lifted):
+        """While the cluster is `rebuilding`, for the pending pods. Drops a hold left half made."""
+        holds = dict.fromkeys(self.of.values())
+        whole = [hold for hold in holds if all(self.of.get(uid) is hold for uid in hold.nodes)]
+        for derived in (self.of, self.node_of, self.priorities, self._by_node, self._lifted):
             derived.clear()
+        self._with_victims_on.clear()
+        self._evicted_for.clear()
+        for uid in list(self._cluster.evicted):
+            self._cluster.set_evicted(uid, evicted=False)
+        for hold in whole:
+            self._enter(hold)
+        self.inherited.intersection_update(self.of)
         for uid in uids:
             self.sync(uid)
 
@@ -142,6 +147,13 @@ class Holds:
                 self.sync(uid)
                 if self.node_of.get(uid) != node:
                     self._announce_free(node)
+
+    def _enter(self, hold: Hold) -> None:
+        self.of.update(dict.fromkeys(hold.nodes, hold))
+        for uid, node in hold.victims.items():
+            self._with_victims_on.add(node, hold)
+            self._evicted_for.add(uid, hold)
+            self._cluster.set_evicted(uid, evicted=True)
 
     def _close(self, hold: Hold, but_for: Collection[str] = ()) -> None:
         self._spare(hold)
