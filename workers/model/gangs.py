@@ -36,6 +36,8 @@ class GangSpec(Value, frozen=True, kw_only=True):
     evicted_singly: bool = False
     evicted_whole: bool = False
     """With neither, members above the minimum go singly and the rest together."""
+    queue: str = ""
+    """As written, so `default` may only be the API server's filling of an empty field."""
     problem: str = ""
 
 
@@ -180,6 +182,7 @@ class VolcanoPodGroupShape(PodGroupShape):
             # As in Volcano, tasks' minimums that add up to more than minMember are ignored.
             min_by_task=tuple(sorted(tasks.items())) if sum(tasks.values()) <= min_member else (),
             priority_class=_at(spec, "spec.priorityClassName", str, ""),
+            queue=_at(spec, "spec.queue", str, ""),
         )
 
 

@@ -151,6 +151,10 @@ def test_what_berth_lacks_of_volcano_is_refused(spec):
     assert (reason, next(iter(spec)) in message) == ("SchedulerError", True)
 
 
+def test_a_group_names_its_queue():
+    assert record(group("v", 1, kind="VolcanoPodGroup", queue="research")).spec.queue == "research"
+
+
 def test_a_gang_is_one_item_in_the_queue():
     mixed = [*members("g", 1, priority=7), *members("g", 2, first=1, priority=3)]
     scene = Gangs(*nodes(2), group("g", 2), *mixed)
