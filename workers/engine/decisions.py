@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from workers.engine.consultation import Question
 from workers.framework.claim_writes import ClaimWrite
+from workers.framework.evictions import Grounds
 from workers.framework.extension import UNSCHEDULABLE
 from workers.framework.points import Write
 from workers.model import Pod
@@ -52,6 +53,8 @@ class Unschedulable(Struct, frozen=True):
     nominated_node: str | None = None
     """None keeps the pod's nomination, and "" clears it."""
     victims: tuple[Pod, ...] = ()
+    grounds: Mapping[str, Grounds] = {}
+    """By each victim's UID."""
     displaced: tuple[Pod, ...] = ()
     """Pods of lower priority that lose their nominations to it."""
     preemption_tried: bool = False

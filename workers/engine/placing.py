@@ -26,7 +26,7 @@ from workers.engine.trial import Pause
 from workers.engine.unit_attempt import Planner, UnitAttempt
 from workers.engine.waking.parked import ParkedUnits, Reasons
 from workers.framework.calls import PluginError
-from workers.framework.evictions import Demand
+from workers.framework.evictions import Demand, Grounds
 from workers.framework.groups import GroupRefusal, PodGroup
 from workers.framework.limits import OverLimit, Shortfall
 from workers.framework.messages import same_cause
@@ -181,6 +181,7 @@ class Placer:
         self, attempt: UnitAttempt, planned: PlannedGroup | None, refusal: GroupRefusal
     ) -> list[Decision]:
         findings, pods, terms = attempt.findings, attempt.group.members, _terms_of(planned)
+        grounds = self._grounds(attempt, refusal.victims) if refusal.victims else {}
         displaced = self._hold(attempt, refusal)
         self._park(attempt, planned, refusal)
         alone = attempt.first_refusal
@@ -203,6 +204,7 @@ class Placer:
                     plugins,
                     nominated_node="" if refusal.unannounced else node,
                     victims=victims if node else (),
+                    grounds=grounds,
                     displaced=displaced if first else (),
                     preemption_tried=findings.preemption_tried and first,
                     reason=refusal.reason,
@@ -212,6 +214,10 @@ class Placer:
                 )
             )
         return decisions
+
+    def _grounds(self, attempt: UnitAttempt, victims: Sequence[Pod]) -> dict[str, Grounds]:
+        with self._state.holds.lifted(attempt.class_of), self._state.limit:
+            return {victim.uid: attempt.evictable.grounds(victim) for victim in victims}
 
     def _hold(self, attempt: UnitAttempt, refusal: GroupRefusal) -> tuple[Pod, ...]:
         """Make the unit's hold what the refusal says. Returns the pods that lose theirs to it."""

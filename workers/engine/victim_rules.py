@@ -50,6 +50,12 @@ class VictimRules:
         said = (step.call(step.extension.guard, demand, self._cluster) for step in self._steps)
         return list(filter(None, said))
 
+    def facts(self, victim: Pod, demand: Demand) -> dict[str, str]:
+        facts: dict[str, str] = {}
+        for step in self._steps:
+            step.call(facts.update, step.call(step.extension.facts, victim, demand, self._cluster))
+        return {str(name): str(value) for name, value in facts.items()}
+
     def is_spare(self, victim: Pod) -> bool:
         return any(s.call(s.extension.is_spare, victim, self._cluster) for s in self._steps)
 

@@ -20,6 +20,18 @@ Victims = Sequence[Sequence[Pod]]
 Guard = Callable[[Victims, Collection[str]], bool]
 """Whether these may all go, from a node that is short of those resources."""
 
+PREEMPTION, RECLAIM, MOVE, OVERTIME = "preemption", "reclaim", "move", "overtime"
+
+
+class Grounds(NamedTuple):
+    """Why a pod is evicted."""
+
+    cause: str = PREEMPTION
+    queue: str = ""
+    """The victim's queue or quota."""
+    facts: Mapping[str, str] = {}
+    """For the victim's trace, such as `victim.used` and `preemptor.share`."""
+
 
 class Demand(NamedTuple):
     """The pods that must start together, and what they ask for."""
@@ -54,6 +66,8 @@ class Permit(NamedTuple):
     """Which of those. Without it, priority is the sole ground, and a `VictimRule` may protect."""
     enough_nodes: Callable[[int], int] = lambda nodes: 100
     """Of this many nodes, how many with a possible plan to compare."""
+    cause: str = PREEMPTION
+    """For victims' events, traces and metrics."""
 
 
 class EvictionPolicy(Extension, ABC):
@@ -92,6 +106,10 @@ class VictimRule(Extension):
     def guard(self, demand: Demand, cluster: Cluster) -> Guard | None:
         """For limits on victims taken together. When it is called they are still on their nodes."""
         return None
+
+    def facts(self, victim: Pod, demand: Demand, cluster: Cluster) -> Mapping[str, str]:
+        """What bore on the eviction, for the record. `victim.queue` also labels its metric."""
+        return {}
 
     def is_spare(self, victim: Pod, cluster: Cluster) -> bool:
         """Such a pod goes before the others of its priority."""

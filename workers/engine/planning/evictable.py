@@ -8,7 +8,15 @@ from typing import NamedTuple
 
 from workers.engine.pipeline import Pipeline
 from workers.engine.victim_rules import VictimRules
-from workers.framework.evictions import ANY_PRIORITY, Demand, Guard, Permit, Victims
+from workers.framework.evictions import (
+    ANY_PRIORITY,
+    PREEMPTION,
+    Demand,
+    Grounds,
+    Guard,
+    Permit,
+    Victims,
+)
 from workers.model import Pod, PodDisruptionBudget
 from workers.state.cluster import Cluster
 from workers.state.pod_index import Placement
@@ -94,17 +102,28 @@ class Evictable:
         return max((permit.enough_nodes(nodes) for permit in self.permits), default=0)
 
     def may_go(self, placement: Placement) -> bool:
-        pod, rules = placement.pod, self.rules
+        pod = placement.pod
         if pod.uid in self._own:
             return False
         if self.is_free(pod) and self._cluster.is_lost(placement.node):
             return False  # it may never stop
-        for below, only, _ in self.permits:
+        return self._permit_for(placement) is not None
+
+    def _permit_for(self, placement: Placement) -> Permit | None:
+        pod, rules = placement.pod, self.rules
+        for permit in self.permits:
+            below, only = permit.below, permit.only
             if placement.priority >= below:
                 continue
             if only(placement) if only else not rules.active or self._outranks(pod, below):
-                return True
-        return False
+                return permit
+        return None
+
+    def grounds(self, victim: Pod) -> Grounds:
+        """Ask before the plan has a hold, while the victims do not count as leaving."""
+        permit = self._permit_for(self._cluster.pods.by_uid[victim.uid])
+        facts = self.rules.facts(victim, self.demand)
+        return Grounds(permit.cause if permit else PREEMPTION, facts.get("victim.queue", ""), facts)
 
     def _outranks(self, victim: Pod, priority: int) -> bool:
         return self.rules.priority_of(victim) < priority and not self.rules.protect(victim)

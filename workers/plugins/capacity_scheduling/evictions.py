@@ -56,7 +56,9 @@ class Reclaim(EvictionPolicy):
             return borrows(placement.pod.namespace)
 
         return (
-            Permit(SYSTEM_PRIORITY, is_borrowers) if any(map(borrows, quotas.borrowers)) else None
+            Permit(SYSTEM_PRIORITY, is_borrowers, cause="reclaim")
+            if any(map(borrows, quotas.borrowers))
+            else None
         )
 
     def keeps_room_from(self, demand: Demand, cluster: Cluster) -> int:
