@@ -11,6 +11,7 @@ import typer
 from cluster.cli.options import Kubeconfig, LeaseNamespace, SchedulerName, fail, option
 from cluster.lab.audit import Audit, AuditError, Check, read_profiles
 from cluster.lab.audit.profiles import Profiles
+from cluster.lab.audit.report import write_html
 from cluster.lab.audit.session import DEFAULT_LAG
 from workers.config import documents
 from workers.config.errors import InputError, printable
@@ -80,7 +81,7 @@ def command(
         if json_file:
             result.write_json(json_file)
         if html_file:
-            result.write_html(html_file)
+            write_html(result, html_file)
     except OSError as error:
         fail(f"cannot write {error.filename}: {error.strerror}")
     raise typer.Exit(0 if result.ok else 1)

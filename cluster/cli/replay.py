@@ -7,6 +7,7 @@ import typer
 import yaml
 
 from cluster.cli.options import option
+from cluster.lab.audit.report import write_html
 from cluster.lab.chaos.replay import replay
 from cluster.lab.sandbox import Sandbox, openb, terminal
 
@@ -36,5 +37,5 @@ def command(
         typer.echo(f"{outcome.shards}\n{outcome.audit.summary()}")
         if report:
             outcome.audit.write_json(report / "replay.json")
-            outcome.audit.write_html(report / "replay.html")
+            write_html(outcome.audit, report / "replay.html")
     raise typer.Exit(0 if outcome.audit.ok else 1)

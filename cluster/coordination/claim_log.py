@@ -41,7 +41,7 @@ class ClaimIntent(NamedTuple):
         return len(msgspec.json.encode(self)) + 1
 
 
-class Claims(Protocol):
+class ClaimSource(Protocol):
     """This replica's view of the claims."""
 
     @property
@@ -78,7 +78,7 @@ NO_CLAIMS = _NoClaims()
 
 
 class ClaimLog:
-    def __init__(self, claims: Claims, open_binds: Container[str]) -> None:
+    def __init__(self, claims: ClaimSource, open_binds: Container[str]) -> None:
         self.open: dict[str, ClaimIntent] = {}  # by the claim's UID
         self.bytes = 0
         self._claims = claims

@@ -23,7 +23,7 @@ from typing import NamedTuple, Protocol
 import msgspec
 from msgspec.structs import replace
 
-from cluster.coordination.claim_log import NO_CLAIMS, ClaimIntent, ClaimLog, Claims
+from cluster.coordination.claim_log import NO_CLAIMS, ClaimIntent, ClaimLog, ClaimSource
 from cluster.coordination.notice import Notice
 from cluster.coordination.plan_log import OpenPlan
 
@@ -177,7 +177,7 @@ class CommitLog:
         token: str,
         sleep: Callable[[float], Awaitable[None]],
         on_trouble: Callable[[Unconfirmed], None] = lambda error: None,
-        claims: Claims = NO_CLAIMS,
+        claims: ClaimSource = NO_CLAIMS,
     ) -> None:
         self.open: dict[str, Intent] = {}  # by pod UID, in order of decision
         self.groups: dict[str, OpenGroup] = {}  # by name

@@ -14,7 +14,7 @@ _MOST_RESOURCES = 8
 _HOLDERS_SHOWN = 10
 
 
-class Holder(Struct, frozen=True):
+class Occupant(Struct, frozen=True):
     namespace: str
     workload: str
     amount: int
@@ -23,7 +23,7 @@ class Holder(Struct, frozen=True):
 class ScarceResource(Struct, frozen=True):
     name: str
     total: int
-    holders: tuple[Holder, ...]
+    holders: tuple[Occupant, ...]
 
 
 def scarce_resources(
@@ -40,7 +40,7 @@ def scarce_resources(
                 by_workload[other.namespace, workload_of(other) or f"pod/{other.name}"] += amount
         whole = {node.name: node.allocatable.get(name, 0) for node in nodes}
         if by_workload and all(amount - by_node[node] < request for node, amount in whole.items()):
-            holders = (Holder(*who, amount) for who, amount in by_workload.most_common())
+            holders = (Occupant(*who, amount) for who, amount in by_workload.most_common())
             yield ScarceResource(name, sum(whole.values()), tuple(holders))
 
 

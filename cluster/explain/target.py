@@ -6,11 +6,11 @@ from workers.config.errors import quote
 from workers.config.selectors import is_subdomain
 
 
-class Kind(NamedTuple):
+class WorkloadKind(NamedTuple):
     name: str
     short_name: str
     group: str = ""
-    owns: "Kind | None" = None
+    owns: "WorkloadKind | None" = None
     """The kind through which it controls its pods, if it does not do so itself."""
 
     def path(self, namespace: str) -> str:
@@ -18,17 +18,17 @@ class Kind(NamedTuple):
         return f"{root}/namespaces/{namespace}/{self.name}s"
 
 
-POD = Kind("pod", "po")
-_REPLICA_SET, _JOB = Kind("replicaset", "rs", "apps"), Kind("job", "job", "batch")
+POD = WorkloadKind("pod", "po")
+_REPLICA_SET, _JOB = WorkloadKind("replicaset", "rs", "apps"), WorkloadKind("job", "job", "batch")
 _KINDS = (
     POD,
-    Kind("deployment", "deploy", "apps", owns=_REPLICA_SET),
+    WorkloadKind("deployment", "deploy", "apps", owns=_REPLICA_SET),
     _REPLICA_SET,
-    Kind("statefulset", "sts", "apps"),
-    Kind("daemonset", "ds", "apps"),
-    Kind("replicationcontroller", "rc"),
+    WorkloadKind("statefulset", "sts", "apps"),
+    WorkloadKind("daemonset", "ds", "apps"),
+    WorkloadKind("replicationcontroller", "rc"),
     _JOB,
-    Kind("cronjob", "cj", "batch", owns=_JOB),
+    WorkloadKind("cronjob", "cj", "batch", owns=_JOB),
 )
 _BY_SPELLING = {
     name + suffix: kind
@@ -40,7 +40,7 @@ _BY_SPELLING = {
 
 class Target(NamedTuple):
     namespace: str
-    kind: Kind
+    kind: WorkloadKind
     name: str
 
     @property

@@ -20,7 +20,7 @@ import tenacity
 from cluster.kube import decoding, protobuf, transport
 from cluster.kube.credentials import Credentials, CredentialsError
 from cluster.kube.session import Body, Session, read_answer
-from cluster.kube.write_pool import CONNECT_TIMEOUT, Answer
+from cluster.kube.write_pool import CONNECT_TIMEOUT, Response
 
 Object = dict[str, Any]
 Decoder = Callable[[bytes], Object]
@@ -371,7 +371,7 @@ def _not_signed_in(error: CredentialsError) -> ApiError:
     return ApiError(401, f"not signed in: {error}")
 
 
-def _refusal(answer: Answer) -> ApiError:
+def _refusal(answer: Response) -> ApiError:
     retry_after = min(int(answer.retry_after), 60) if answer.retry_after.isdecimal() else 0
     return ApiError.from_body(answer.status, answer.body, retry_after)
 

@@ -10,8 +10,8 @@ from cluster.kube.client import ApiClient
 from cluster.kube.lease import LeaseStore
 from cluster.kube.writes import Writer
 from cluster.leader.cache import Cache
+from cluster.leader.events import EventRecorder
 from cluster.leader.fanout.publisher import Publisher
-from cluster.leader.reporting.events import EventRecorder
 from cluster.leader.settings import Settings
 from cluster.observe.metrics import Metrics
 from cluster.observe.tracing import Tracing

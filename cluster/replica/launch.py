@@ -10,16 +10,17 @@ import sys
 import uvloop
 from aiohttp import web
 
+from cluster import page
 from cluster.kube.client import ApiClient, RateLimit
 from cluster.kube.credentials import Credentials
 from cluster.kube.lease import LeaseStore
 from cluster.kube.writes import Writer
 from cluster.leader.cache import Cache
+from cluster.leader.events import EventRecorder
 from cluster.leader.fanout.publisher import Publisher
-from cluster.leader.reporting.events import EventRecorder
 from cluster.leader.services import Services
 from cluster.leader.settings import Settings
-from cluster.observe import page, probes
+from cluster.observe import probes
 from cluster.observe.health import Health
 from cluster.observe.metrics import Metrics
 from cluster.observe.tracing import Tracing

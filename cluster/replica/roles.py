@@ -15,14 +15,13 @@ from cluster.coordination.election import Change
 from cluster.coordination.lease_election import DURATION
 from cluster.coordination.notice import Notice
 from cluster.coordination.view import QUEUES, RedisView, ReplicaEntry, in_brief, led_by
-from cluster.leader.reporting import gauges
 from cluster.leader.scope import Scope
 from cluster.leader.services import Services
 from cluster.leader.term import Term
 from cluster.observe.health import TICK_EVERY, Health
 from cluster.observe.metrics import STALL_CAUSES
 from cluster.observe.pod_trace import trace_id
-from cluster.replica import device_access, preflight
+from cluster.replica import device_access, gauges, preflight
 from cluster.replica.api_monitor import ApiMonitor
 from cluster.replica.leadership import Leadership
 from cluster.replica.presence import Presence

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from cluster.coordination.view import EventProgress, ReplicaEntry
-from cluster.leader.reporting.events import OnFinish
+from cluster.leader.events import OnFinish
 from workers.model import Pod
 
 KEPT_AT_MOST = 50_000

@@ -79,7 +79,7 @@ def _claim_from(template: Manifest, pod: Manifest, entry: str, inventory: Invent
     return Manifest("ResourceClaim", body, replace(template.origin, prefix=("spec",)))
 
 
-class Claims:
+class SimulatedClaims:
     """The claims while the engine runs. Every write lands, and every device becomes ready."""
 
     def __init__(self, inventory: Inventory, engine: Engine) -> None:

@@ -17,7 +17,7 @@ R = TypeVar("R", bound=Record)
 
 
 @dataclass(frozen=True, slots=True)
-class Kind:
+class ManifestKind:
     api_version: str
     plural: str
     namespaced: bool
@@ -26,33 +26,33 @@ class Kind:
 DEVICE_API = "resource.k8s.io/v1"
 AUTOSCALER = "HorizontalPodAutoscaler"
 KINDS = {
-    "Namespace": Kind("v1", "namespaces", False),
-    "Node": Kind("v1", "nodes", False),
-    "Pod": Kind("v1", "pods", True),
-    "Service": Kind("v1", "services", True),
-    "LimitRange": Kind("v1", "limitranges", True),
-    "ResourceQuota": Kind("v1", "resourcequotas", True),
-    "ReplicationController": Kind("v1", "replicationcontrollers", True),
-    "PersistentVolume": Kind("v1", "persistentvolumes", False),
-    "PersistentVolumeClaim": Kind("v1", "persistentvolumeclaims", True),
-    "Deployment": Kind("apps/v1", "deployments", True),
-    "ReplicaSet": Kind("apps/v1", "replicasets", True),
-    "StatefulSet": Kind("apps/v1", "statefulsets", True),
-    "DaemonSet": Kind("apps/v1", "daemonsets", True),
-    "Job": Kind("batch/v1", "jobs", True),
-    "CronJob": Kind("batch/v1", "cronjobs", True),
-    "PodDisruptionBudget": Kind("policy/v1", "poddisruptionbudgets", True),
-    "PriorityClass": Kind("scheduling.k8s.io/v1", "priorityclasses", False),
-    "RuntimeClass": Kind("node.k8s.io/v1", "runtimeclasses", False),
-    "StorageClass": Kind("storage.k8s.io/v1", "storageclasses", False),
-    "CSINode": Kind("storage.k8s.io/v1", "csinodes", False),
-    "CSIDriver": Kind("storage.k8s.io/v1", "csidrivers", False),
-    "CSIStorageCapacity": Kind("storage.k8s.io/v1", "csistoragecapacities", True),
-    "VolumeAttachment": Kind("storage.k8s.io/v1", "volumeattachments", False),
-    "DeviceClass": Kind(DEVICE_API, "deviceclasses", False),
-    "ResourceSlice": Kind(DEVICE_API, "resourceslices", False),
-    "ResourceClaim": Kind(DEVICE_API, "resourceclaims", True),
-    "ResourceClaimTemplate": Kind(DEVICE_API, "resourceclaimtemplates", True),
+    "Namespace": ManifestKind("v1", "namespaces", False),
+    "Node": ManifestKind("v1", "nodes", False),
+    "Pod": ManifestKind("v1", "pods", True),
+    "Service": ManifestKind("v1", "services", True),
+    "LimitRange": ManifestKind("v1", "limitranges", True),
+    "ResourceQuota": ManifestKind("v1", "resourcequotas", True),
+    "ReplicationController": ManifestKind("v1", "replicationcontrollers", True),
+    "PersistentVolume": ManifestKind("v1", "persistentvolumes", False),
+    "PersistentVolumeClaim": ManifestKind("v1", "persistentvolumeclaims", True),
+    "Deployment": ManifestKind("apps/v1", "deployments", True),
+    "ReplicaSet": ManifestKind("apps/v1", "replicasets", True),
+    "StatefulSet": ManifestKind("apps/v1", "statefulsets", True),
+    "DaemonSet": ManifestKind("apps/v1", "daemonsets", True),
+    "Job": ManifestKind("batch/v1", "jobs", True),
+    "CronJob": ManifestKind("batch/v1", "cronjobs", True),
+    "PodDisruptionBudget": ManifestKind("policy/v1", "poddisruptionbudgets", True),
+    "PriorityClass": ManifestKind("scheduling.k8s.io/v1", "priorityclasses", False),
+    "RuntimeClass": ManifestKind("node.k8s.io/v1", "runtimeclasses", False),
+    "StorageClass": ManifestKind("storage.k8s.io/v1", "storageclasses", False),
+    "CSINode": ManifestKind("storage.k8s.io/v1", "csinodes", False),
+    "CSIDriver": ManifestKind("storage.k8s.io/v1", "csidrivers", False),
+    "CSIStorageCapacity": ManifestKind("storage.k8s.io/v1", "csistoragecapacities", True),
+    "VolumeAttachment": ManifestKind("storage.k8s.io/v1", "volumeattachments", False),
+    "DeviceClass": ManifestKind(DEVICE_API, "deviceclasses", False),
+    "ResourceSlice": ManifestKind(DEVICE_API, "resourceslices", False),
+    "ResourceClaim": ManifestKind(DEVICE_API, "resourceclaims", True),
+    "ResourceClaimTemplate": ManifestKind(DEVICE_API, "resourceclaimtemplates", True),
 }
 
 

@@ -13,7 +13,7 @@ from workers.engine import SchedulerConfig
 
 
 @dataclass(frozen=True)
-class Answer:
+class Forecast:
     simulation: Simulation
     notes: list[str]
     down: dict[str, str]
@@ -33,7 +33,7 @@ def answer(
     auto: str | None,
     allowed_unchecked: Collection[str],
     progress: Callable[[str], None],
-) -> Answer:
+) -> Forecast:
     """`auto` names the nodes to add as few copies of as will do. `inventory` is left as it is."""
 
     def simulate(changes: Changes, surging: Collection[str] = ()) -> Simulation:
@@ -73,7 +73,7 @@ def answer(
     down = verdict.down(simulation)
     if not simulation.pending():
         down |= surges.stuck(simulation, lambda surging: simulate(changes, surging))
-    return Answer(simulation, notes, down, unchecked, sizing)
+    return Forecast(simulation, notes, down, unchecked, sizing)
 
 
 def _compared_with_outage(removal: Simulation, outage: Simulation) -> str:

@@ -29,7 +29,7 @@ from workers.engine import (
 )
 from workers.model import KINDS, Node, Pod, Record
 from workers.model.storage import ClaimRef
-from workers.state.storage import BindVolume, VolumeWrite
+from workers.plugins.volumes.storage import BindVolume, VolumeWrite
 
 _BATCH_SIZE = 128
 _DEFAULT_SCHEDULER = "default-scheduler"
@@ -52,7 +52,7 @@ class Eviction:
 
 
 @dataclass(frozen=True, slots=True)
-class Usage:
+class NodeLoad:
     node: Node
     requested: Counter[str] = field(default_factory=Counter)
 
@@ -68,7 +68,7 @@ class Simulation:
         self.outcomes: dict[str, SimulatedPod] = {}
         self.evictions: list[Eviction] = []
         self.inventory = inventory
-        self.claims = devices.Claims(inventory, self._engine)
+        self.claims = devices.SimulatedClaims(inventory, self._engine)
         self._profiles = config.profiles
         usual = (scheduler_name, _DEFAULT_SCHEDULER)
         self._fallback = next(
@@ -116,10 +116,10 @@ class Simulation:
         """None for a pod that was never created, or is gone."""
         return self._engine.explain(pod) if self._engine.get("Pod", pod.key) else None
 
-    def usage(self) -> list[Usage]:
+    def usage(self) -> list[NodeLoad]:
         """What the pods on each node request, in the end."""
         found = {
-            name: Usage(node)
+            name: NodeLoad(node)
             for name, node in sorted(self._engine.records("Node").items())
             if isinstance(node, Node)
         }

@@ -8,8 +8,8 @@ from typing import Any
 from cluster.explain.obstacles import obstacles
 from cluster.explain.section import Section, counted, some
 from cluster.simulate.objects import Unchecked
-from cluster.simulate.planning import Answer
-from cluster.simulate.simulation import SimulatedPod, Simulation, Usage
+from cluster.simulate.planning import Forecast
+from cluster.simulate.simulation import NodeLoad, SimulatedPod, Simulation
 from cluster.simulate.sizing import Sizing
 from workers.engine import Explanation
 from workers.model import format_quantity
@@ -18,7 +18,7 @@ _LISTED_NODES = 20
 _EXPLAINED_GROUPS = 20
 
 
-def as_json(answer: Answer, *, explain: bool) -> dict[str, Any]:
+def as_json(answer: Forecast, *, explain: bool) -> dict[str, Any]:
     simulation = answer.simulation
     explained = _explanations(simulation) if explain else {}
     return {
@@ -61,7 +61,7 @@ def as_json(answer: Answer, *, explain: bool) -> dict[str, Any]:
     }
 
 
-def as_sections(answer: Answer, *, explain: bool) -> Iterator[Section]:
+def as_sections(answer: Forecast, *, explain: bool) -> Iterator[Section]:
     simulation = answer.simulation
     outcomes = simulation.outcomes.values()
     placed = [(o.pod.key, o.node, _remarks(simulation, o)) for o in outcomes if o.node]
@@ -107,7 +107,7 @@ def _unchecked(everything: list[Unchecked]) -> Section:
     return Section("Not checked", [*lines, f"To accept that, add {flags}"])
 
 
-def _conclusion(answer: Answer, *, explain: bool) -> str:
+def _conclusion(answer: Forecast, *, explain: bool) -> str:
     pods, pending = len(answer.simulation.outcomes), len(answer.simulation.pending())
     total = counted(pods, "pod")
     if answer.is_all_clear:
@@ -133,7 +133,7 @@ def _remarks(simulation: Simulation, outcome: SimulatedPod) -> str:
     return ", ".join(remarks)
 
 
-def _advice(answer: Answer, sizing: Sizing) -> list[str]:
+def _advice(answer: Forecast, sizing: Sizing) -> list[str]:
     lines = []
     if added := [f"{counted(n, 'node')} like {like}" for like, n in sizing.copies.items() if n]:
         lines.append(f"Add {', '.join(added)}.")
@@ -164,12 +164,12 @@ def _quantities(amounts: Any) -> dict[str, str]:
     return {name: format_quantity(name, amount) for name, amount in sorted(amounts.items())}
 
 
-def _usage(everything: list[Usage]) -> Section:
+def _usage(everything: list[NodeLoad]) -> Section:
     nodes = [usage for usage in everything if not usage.unreachable]
     in_use = {name for usage in nodes for name in usage.requested}
     resources = ["cpu", "memory", *sorted(in_use - {"cpu", "memory", "pods"})[:4], "pods"]
 
-    def row(name: str, group: list[Usage]) -> list[str]:
+    def row(name: str, group: list[NodeLoad]) -> list[str]:
         cells = [name]
         for resource in resources:
             requested = sum(usage.requested[resource] for usage in group)

@@ -16,7 +16,7 @@ from tests.reference.generator.world import PREEMPTED, World
 from tests.reference.objects import Cluster, key, name, priority
 from workers.engine import Engine, Placed, tie_rank
 from workers.model import KINDS, parse
-from workers.state.storage import BindVolume
+from workers.plugins.volumes.storage import BindVolume
 
 
 @dataclass

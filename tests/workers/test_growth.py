@@ -27,7 +27,6 @@ from tests.workers.sizes import (
     spreading,
 )
 from workers.engine import Failed, Placed
-from workers.model.limits import exceeded
 
 CHEAP_PARTS = {"labels", "tolerations", "host ports", "node values", "namespaces and values"}
 """A pending pod may have hundreds of these, as a running pod or a node may have of anything."""
@@ -203,8 +202,8 @@ def test_scheduled_pods_leave_a_bounded_amount_behind():
     ],
 )
 def test_a_pod_past_a_limit_is_told_the_field_and_the_limit(part, most, message):
-    assert exceeded(record(merged(pod("p"), POD_PARTS[part](most)))) == ""
-    assert message in exceeded(record(merged(pod("p"), POD_PARTS[part](most + 1))))
+    assert record(merged(pod("p"), POD_PARTS[part](most))).spec.problem == ""
+    assert message in record(merged(pod("p"), POD_PARTS[part](most + 1))).spec.problem
 
 
 def test_a_pod_past_a_limit_fails_alone_and_a_running_one_keeps_its_room():

@@ -16,14 +16,14 @@ from workers.engine.decisions import (
     Evaluation,
     Failed,
     Gated,
-    GroupTerms,
+    GroupRef,
     Placed,
     RankedNode,
     Unfinished,
     Unschedulable,
 )
 from workers.engine.explain import Explanation, FailedRule, NearMiss, PreemptionOutlook
-from workers.engine.replies import Answer
+from workers.engine.replies import WorkerResults
 from workers.engine.ties import tie_rank
 from workers.framework.calls import PluginError
 from workers.framework.profile import (
@@ -43,7 +43,6 @@ __all__ = [
     "DEFAULT_FILTERS",
     "DEFAULT_SCORES",
     "SHARDS",
-    "Answer",
     "Asking",
     "Batch",
     "Decision",
@@ -54,7 +53,7 @@ __all__ = [
     "Failed",
     "FailedRule",
     "Gated",
-    "GroupTerms",
+    "GroupRef",
     "NearMiss",
     "NodesReply",
     "Placed",
@@ -71,6 +70,7 @@ __all__ = [
     "Unit",
     "Unschedulable",
     "VictimsReply",
+    "WorkerResults",
     "default_config",
     "installed_plugins",
     "parse_args",

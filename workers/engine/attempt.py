@@ -24,7 +24,7 @@ from workers.state.table import Mask, Rows
 RANKED = 3
 
 
-class Terms(NamedTuple):
+class TryOptions(NamedTuple):
     """How a pod is to be tried."""
 
     within: Mask | None = None
@@ -36,9 +36,9 @@ class Terms(NamedTuple):
     consultation: Consultation | None = None
 
 
-def _narrow(pod: Pod, rows: Rows, terms: Terms) -> Rows:
+def _narrow(pod: Pod, rows: Rows, options: TryOptions) -> Rows:
     """Of the rows that the plugins allow, those that extenders do."""
-    return terms.consultation.narrow(pod, rows) if terms.consultation and len(rows) else rows
+    return options.consultation.narrow(pod, rows) if options.consultation and len(rows) else rows
 
 
 class Attempts:
@@ -65,14 +65,14 @@ class Attempts:
         if self._unaided:
             self._unaided.forget(cls, queries)
 
-    def decide(self, pod: Pod, cls: PodClass, terms: Terms) -> Placed | FailedAttempt:
+    def decide(self, pod: Pod, cls: PodClass, options: TryOptions) -> Placed | FailedAttempt:
         """The pod's own hold must be lifted."""
         if cls.error:
             raise PluginError(cls.error, overran=cls.overran)
         self._engine.limit.check()
         if not self._engine.table.count:
             return FailedAttempt(self._engine, pod, cls, Diagnosis(0, [], NO_NODES))
-        decision = self._decide(pod, cls, terms)
+        decision = self._decide(pod, cls, options)
         if not cls.device_filters or (isinstance(decision, FailedAttempt) and decision.rejection):
             return decision
         # Neither a winner nor a refusal may rest on devices that only a worker has matched.
@@ -83,7 +83,7 @@ class Attempts:
         self.rejected_winners.append(table.infos[wrong[0]].node.name)
         self._recheck(cls, every)
         self.forget(cls, [query for query in cls.filters + cls.scores if not query.step.local])
-        return self._decide(pod, cls, terms)
+        return self._decide(pod, cls, options)
 
     def _recheck(self, cls: PodClass, rows: Rows) -> list[int]:
         wrong: list[int] = []
@@ -93,9 +93,9 @@ class Attempts:
             wrong += query.step.call(state.recheck, rows)
         return wrong
 
-    def _decide(self, pod: Pod, cls: PodClass, terms: Terms) -> Placed | FailedAttempt:
-        table, consultation = self._engine.table, terms.consultation
-        stopwatch, nominated_node = self._engine.stopwatch, terms.nominated
+    def _decide(self, pod: Pod, cls: PodClass, options: TryOptions) -> Placed | FailedAttempt:
+        table, consultation = self._engine.table, options.consultation
+        stopwatch, nominated_node = self._engine.stopwatch, options.nominated
         try:
             runner = FilterRunner(cls, self.batch)
         except PodRejected as rejected:
@@ -108,21 +108,21 @@ class Attempts:
             row is not None
             and self.batch.live[row]
             and not runner.verdict(row)
-            and len(_narrow(pod, np.array([row]), terms))
+            and len(_narrow(pod, np.array([row]), options))
         ):
             stopwatch.lap("Filter")
             return Placed(pod, nominated_node, (), feasible=1)
-        if terms.nowhere_else:
+        if options.nowhere_else:
             return FailedAttempt(self._engine, pod, cls, Diagnosis(table.count, []), runner)
 
         feasibility = self.feasibility(cls)
         rows = feasibility.rows(runner)
-        if terms.within is not None:
-            rows = rows[terms.within.take(rows)]
+        if options.within is not None:
+            rows = rows[options.within.take(rows)]
         stopwatch.lap("Filter")
         for query, state in runner.states.items():
             query.step.call(state.confirm, rows)
-        feasible, rows = rows, _narrow(pod, rows, terms)
+        feasible, rows = rows, _narrow(pod, rows, options)
         if len(rows):
             ranking = self._rank(pod, cls, rows, consultation)
             stopwatch.lap("Score")
@@ -134,13 +134,13 @@ class Attempts:
             self.rejected_winners.append(winner)
         if self.batch.rests_on_replies:
             # Replies crossed Redis. Neither a refused winner nor an eviction may rest on them.
-            return self.without_replies()._decide(pod, cls, terms)
+            return self.without_replies()._decide(pod, cls, options)
         diagnosis = feasibility.diagnose(runner, nominated_node)
         if consultation and len(feasible):
             rejections = diagnosis.rejections + consultation.rejections(feasible)
             diagnosis = Diagnosis(table.count, rejections)
         failed = FailedAttempt(self._engine, pod, cls, diagnosis, runner)
-        return failed.on_terms(terms.within, consultation)
+        return failed.tried_with(options.within, consultation)
 
     def _rank(
         self, pod: Pod, cls: PodClass, rows: Rows, consultation: Consultation | None

@@ -11,7 +11,7 @@ from workers.framework.calls import PluginError, Step
 from workers.framework.extension import UNSCHEDULABLE, Rejected
 from workers.framework.profile import SchedulerConfig
 from workers.framework.queries import Query, RuleStep
-from workers.model import Pod, limits
+from workers.model import Pod
 from workers.model.extended import served_by_classes
 from workers.state.cluster import Cluster
 from workers.state.overrun import PLUGIN_FAULTS, Unlimited
@@ -117,7 +117,7 @@ class Classifier:
 
     def _prepare(self, pod: Pod, pipeline: Pipeline) -> PodClass:
         cls = PodClass(pipeline, pod.priority, pod.spec.may_preempt, self.tokens(pipeline))
-        cls.error = pipeline.error or limits.exceeded(pod)
+        cls.error = pipeline.error or pod.spec.problem
         if self._needs_devices(pod) and not (cls.error or pipeline.allocates_claims):
             cls.error = "the pod needs devices, and its profile disables DynamicResources"
         if cls.error:

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from msgspec import structs
 
 from workers.engine.admission import denial_of
-from workers.engine.attempt import Attempts, Terms
+from workers.engine.attempt import Attempts, TryOptions
 from workers.engine.batch import Batch, plan
 from workers.engine.batch_state import BatchState
 from workers.engine.consultation import Consultations, Question, Reply
@@ -27,7 +27,7 @@ from workers.engine.filter_runner import FilterRunner, PodRejected
 from workers.engine.gates import Gate
 from workers.engine.placing import Placer
 from workers.engine.repair import guarded
-from workers.engine.replies import Answer
+from workers.engine.replies import WorkerResults
 from workers.engine.state import EngineState
 from workers.engine.unit_attempt import Planner
 from workers.engine.waking.parked import ParkedUnits
@@ -151,7 +151,7 @@ class Engine:
         return plan(self.state, pods, keep_going)
 
     def transactions(
-        self, batch: Batch, answers: Iterable[Answer] = (), *, ask_extenders: bool = False
+        self, batch: Batch, answers: Iterable[WorkerResults] = (), *, ask_extenders: bool = False
     ) -> Iterator[list[Decision]]:
         """Decide for each pod, or each group of pods, in turn. A caller may stop between two.
 
@@ -168,7 +168,7 @@ class Engine:
         self.clear_nomination(failure.pod.uid)
 
     def place(
-        self, batch: Batch, answers: Iterable[Answer] = ()
+        self, batch: Batch, answers: Iterable[WorkerResults] = ()
     ) -> Iterator[Placed | Unschedulable | Failed | Gated | Unfinished]:
         for decisions in self.transactions(batch, answers):
             for decision in decisions:
@@ -340,7 +340,7 @@ class Engine:
         with self._lifted(pod):
             cls = self.state.classifier().class_of(pod)
             with self.state.limit:
-                Attempts(BatchState(self.state)).decide(pod, cls, Terms())
+                Attempts(BatchState(self.state)).decide(pod, cls, TryOptions())
 
     def explain(self, pod: Pod) -> Explanation:
         state = self.state

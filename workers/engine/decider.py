@@ -4,7 +4,7 @@ import logging
 
 from msgspec import structs
 
-from workers.engine.attempt import Attempts, Terms
+from workers.engine.attempt import Attempts, TryOptions
 from workers.engine.batch_state import BatchState
 from workers.engine.classes import PodClass
 from workers.engine.consultation import Consultation, Consultations, Question
@@ -53,15 +53,15 @@ class Decider:
         return nodes
 
     def decide(
-        self, pod: Pod, cls: PodClass, terms: Terms
+        self, pod: Pod, cls: PodClass, options: TryOptions
     ) -> Placed | FailedAttempt | Failed | Question:
         self._state.stopwatch.start(pod)
         try:
             with self._state.limit:
                 if self._consultations:
-                    decision = self._consult(pod, cls, terms, self._consultations.of(pod))
+                    decision = self._consult(pod, cls, options, self._consultations.of(pod))
                 else:
-                    decision = self.attempts.decide(pod, cls, terms)
+                    decision = self.attempts.decide(pod, cls, options)
                 return self._hold(decision, cls) if isinstance(decision, Placed) else decision
         except PluginError as error:
             self._state.suspect(error)
@@ -82,13 +82,13 @@ class Decider:
         return failure
 
     def _consult(
-        self, pod: Pod, cls: PodClass, terms: Terms, consultation: Consultation | None
+        self, pod: Pod, cls: PodClass, options: TryOptions, consultation: Consultation | None
     ) -> Placed | FailedAttempt | Question:
         if consultation is None:
-            return self.attempts.decide(pod, cls, terms)
-        consultation.begin_try(tentative=terms.tentative)
-        decision = self.attempts.decide(pod, cls, terms._replace(consultation=consultation))
-        if terms.tentative:
+            return self.attempts.decide(pod, cls, options)
+        consultation.begin_try(tentative=options.tentative)
+        decision = self.attempts.decide(pod, cls, options._replace(consultation=consultation))
+        if options.tentative:
             self.questions[pod.uid] = consultation.question
         elif consultation.question:
             return consultation.question

@@ -12,7 +12,7 @@ from workers.framework.points import Write
 from workers.model import Pod
 
 
-class GroupTerms(Struct, frozen=True):
+class GroupRef(Struct, frozen=True):
     """What the leader must know of the group that a pod was decided with. See `PodGroup`."""
 
     plugin: str
@@ -40,7 +40,7 @@ class Placed(Struct, frozen=True):
     """What its Reserve plugins ask to have written before the bind."""
     waits: bool = False
     """It must not be bound until its writes are made and `Engine.pre_bind` finds it ready."""
-    group: GroupTerms | None = None
+    group: GroupRef | None = None
 
 
 class Unschedulable(Struct, frozen=True):
@@ -64,7 +64,7 @@ class Unschedulable(Struct, frozen=True):
     """Seconds after which to wake it even if nothing changes."""
     claim_writes: tuple[ClaimWrite, ...] = ()
     """What PostFilter plugins ask to have written."""
-    group: GroupTerms | None = None
+    group: GroupRef | None = None
 
 
 class Failed(Struct, frozen=True):

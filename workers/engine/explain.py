@@ -7,7 +7,7 @@ import numpy as np
 from msgspec import Struct, structs
 
 from workers.engine.admission import denial_of
-from workers.engine.attempt import Attempts, Terms
+from workers.engine.attempt import Attempts, TryOptions
 from workers.engine.batch import plan
 from workers.engine.batch_state import BatchState
 from workers.engine.classes import PodClass, PodRejection
@@ -133,14 +133,14 @@ def explain(state: EngineState, pod: Pod) -> Explanation:
         if not state.table.count and not cls.error:
             return Explanation(pod=pod.key, nodes=0, message=NO_NODES, smallest_change="add a node")
         with state.limit, state.holds.lifted([pod.uid]) as nominated:
-            terms = Terms(nominated=nominated.get(pod.uid, ""))
-            decision = denial_of(state, [pod]) or attempts.decide(pod, cls, terms)
+            options = TryOptions(nominated=nominated.get(pod.uid, ""))
+            decision = denial_of(state, [pod]) or attempts.decide(pod, cls, options)
         if isinstance(decision, Placed):
             return _fits(state, decision, _survey(state, pod, cls).rules())
         attempt = _only_asking(state, None, PodGroup(pod.key, [pod], 1), [cls])
         refusal = _outcome(attempt)
         assert refusal is not None
-        outlook = _outlook(refusal, attempt, terms.nominated)
+        outlook = _outlook(refusal, attempt, options.nominated)
         if rejection := attempt.findings.rejection:
             return _rejected(state, pod, refusal, rejection, outlook)
         with state.limit, state.holds.lifted([pod.uid]):

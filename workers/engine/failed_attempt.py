@@ -54,7 +54,7 @@ class FailedAttempt:
         diagnosis = Diagnosis.of_all(engine.layout.rows(), rejection)
         return cls(engine, pod, of, diagnosis, rejection=rejection)
 
-    def on_terms(self, within: Mask | None, consultation: Consultation | None) -> Self:
+    def tried_with(self, within: Mask | None, consultation: Consultation | None) -> Self:
         self.within, self.consultation = within, consultation
         if within is not None:
             self.resolvable = self.resolvable[within.take(self.resolvable)]

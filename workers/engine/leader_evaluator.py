@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from workers.engine.replies import Answer, Part, Replies, Sparse
+from workers.engine.replies import Part, Replies, Sparse, WorkerResults
 from workers.engine.results import FEW_ROWS, Evaluator, PartialResults, Results, journal_of
 from workers.framework.queries import Query
 from workers.state.shards import ALL_SHARDS, Layout
@@ -20,7 +20,7 @@ class LeaderEvaluator(Evaluator):
         super().__init__(table, layout)
         self._replies = Replies()
 
-    def learn(self, answer: Answer) -> None:
+    def learn(self, answer: WorkerResults) -> None:
         for query in answer.results:
             # A built-in filter may have been sent only to guard an on-demand query.
             may_be_known = answer.evaluated and not query.step.on_demand

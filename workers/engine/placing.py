@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from msgspec import structs
 
 from workers.engine.admission import Denial, denial_of
-from workers.engine.attempt import Terms
+from workers.engine.attempt import TryOptions
 from workers.engine.batch import Batch, PlannedGroup
 from workers.engine.classes import PodClass
 from workers.engine.consultation import Consultations, Question
@@ -16,7 +16,7 @@ from workers.engine.decisions import (
     Decision,
     Failed,
     Gated,
-    GroupTerms,
+    GroupRef,
     Placed,
     Unfinished,
     Unschedulable,
@@ -36,7 +36,7 @@ from workers.state.overrun import Overrun
 from workers.state.table import Change
 
 _log = logging.getLogger("berth")
-_ALONE = Terms()
+_ALONE = TryOptions()
 
 
 class Placer:
@@ -167,12 +167,12 @@ class Placer:
 
     def _keep(self, attempt: UnitAttempt, planned: PlannedGroup | None) -> list[Decision]:
         """A member that the group stands without gets an attempt of its own next."""
-        terms = _terms_of(planned)
+        ref = _ref_to(planned)
         decisions: list[Decision] = []
         for pod in attempt.group.members:
             if placed := attempt.decisions.get(pod.uid):
                 self._cluster.announce_move(self._cluster.pods.by_uid[pod.uid], Change.ADD)
-                decisions.append(structs.replace(placed, group=terms))
+                decisions.append(structs.replace(placed, group=ref))
             else:
                 decisions.append(Unfinished(pod))
         return decisions
@@ -180,12 +180,12 @@ class Placer:
     def _refuse(
         self, attempt: UnitAttempt, planned: PlannedGroup | None, refusal: GroupRefusal
     ) -> list[Decision]:
-        findings, pods, terms = attempt.findings, attempt.group.members, _terms_of(planned)
+        findings, pods, ref = attempt.findings, attempt.group.members, _ref_to(planned)
         grounds = self._grounds(attempt, refusal.victims) if refusal.victims else {}
         displaced = self._hold(attempt, refusal)
         self._park(attempt, planned, refusal)
         alone = attempt.first_refusal
-        plugins = alone.plugins if alone else frozenset([terms.plugin] if terms else ())
+        plugins = alone.plugins if alone else frozenset([ref.plugin] if ref else ())
         message, shown = str(refusal.message), pods[0].scheduled_condition
         if planned and shown and same_cause(shown.message, message):
             message = shown.message
@@ -210,7 +210,7 @@ class Placer:
                     reason=refusal.reason,
                     retry_after=refusal.retry_after,
                     claim_writes=tuple(findings.claim_writes) if first else (),
-                    group=terms,
+                    group=ref,
                 )
             )
         return decisions
@@ -293,8 +293,8 @@ class Placer:
         return [each for each in until if read(each.gauge.read, self._cluster) < each.needed]
 
 
-def _terms_of(planned: PlannedGroup | None) -> GroupTerms | None:
+def _ref_to(planned: PlannedGroup | None) -> GroupRef | None:
     if planned is None:
         return None
     group = planned.group
-    return GroupTerms(planned.step.name, group.name, group.timeout, group.roll_back)
+    return GroupRef(planned.step.name, group.name, group.timeout, group.roll_back)

@@ -52,7 +52,7 @@ class Part(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Answer:
+class WorkerResults:
     """One worker's results for one task. They serve any batch, once changed rows are redone."""
 
     shards: frozenset[int]

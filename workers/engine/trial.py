@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from msgspec import structs
 
-from workers.engine.attempt import Terms
+from workers.engine.attempt import TryOptions
 from workers.engine.classes import PodClass
 from workers.engine.consultation import EXTENDER, Question
 from workers.engine.decider import Decider
@@ -112,7 +112,7 @@ class Trial:
         if last and last.version == self.cluster.version and last.within is within:
             return self.note_refusal(pod, last.attempt, within)
         nominated = self.nominated_node(pod) if self.lone else ""
-        result = self._decide(pod, Terms(within, nominated, tentative=not self.lone))
+        result = self._decide(pod, TryOptions(within, nominated, tentative=not self.lone))
         if isinstance(result, FailedAttempt):
             self.note_refusal(pod, result, within)
         return result
@@ -127,17 +127,17 @@ class Trial:
 
     def place_on(self, pod: Pod, node: str, scored: Placed | None = None) -> bool:
         """Looks at no other node. `scored` is an earlier decision for it, with its ranking."""
-        terms = Terms(nominated=node, nowhere_else=True, tentative=not self.lone)
-        if not isinstance(placed := self._decide(pod, terms), Placed):
+        options = TryOptions(nominated=node, nowhere_else=True, tentative=not self.lone)
+        if not isinstance(placed := self._decide(pod, options), Placed):
             return False
         if scored:
             ranked = structs.replace(placed, ranking=scored.ranking, feasible=scored.feasible)
             self.decisions[pod.uid] = ranked
         return True
 
-    def _decide(self, pod: Pod, terms: Terms) -> Placed | FailedAttempt | Failed:
+    def _decide(self, pod: Pod, options: TryOptions) -> Placed | FailedAttempt | Failed:
         last_chosen = self.state.ties.last_chosen
-        result = self._decider.decide(pod, self.class_of[pod.uid], terms)
+        result = self._decider.decide(pod, self.class_of[pod.uid], options)
         if isinstance(result, Question):
             raise MustAsk(result)
         if isinstance(result, Placed):

@@ -18,7 +18,7 @@ from workers.framework.points import (
 )
 from workers.framework.queue_sort import QueueSort
 from workers.model import KINDS, Kind
-from workers.state.changes import Index
+from workers.state.indexes import Index
 
 POINTS: dict[str, tuple[type, ...]] = {
     "pre_enqueue": (PreEnqueue,),

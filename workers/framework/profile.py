@@ -11,7 +11,7 @@ from workers.framework.extenders import Extender
 from workers.framework.registry import BUILT_IN, defaults_at, installed_plugins, registry
 from workers.model import KINDS, Kind, ModelError, Node, Pod
 from workers.model.parsing import convert
-from workers.state.changes import Index
+from workers.state.indexes import Index
 
 DEFAULT_FILTERS = defaults_at("filter")
 DEFAULT_SCORES: Mapping[str, int] = {name: BUILT_IN[name].weight for name in defaults_at("score")}

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from workers.framework.extension import Extension
 from workers.framework.plugin import Plugin
-from workers.state.changes import Index
+from workers.state.indexes import Index
 from workers.state.overrun import interruptible
 
 ENTRY_POINT_GROUP = "berth.plugins"

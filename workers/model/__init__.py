@@ -14,7 +14,8 @@ from workers.model.groups import (
 from workers.model.kinds import KINDS, Kind, kinds_named
 from workers.model.node import Node, Taint, Toleration
 from workers.model.parsing import parse, parse_selector
-from workers.model.pod import Condition, HostPort, Pod, PodSpec
+from workers.model.pod import Condition, Pod
+from workers.model.pod_spec import HostPort, PodSpec
 from workers.model.quantity import HUGE, format_quantity, parse_quantity
 from workers.model.requests import Requests
 from workers.model.selectors import NodeAffinity, NodeSelector, NodeTerm, Requirement, Selector

@@ -6,10 +6,9 @@ counted and whose rules must be honoured whatever their size.
 """
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-if TYPE_CHECKING:
-    from workers.model.pod import Pod, PodSpec
+from workers.model.pod_spec import PodSpec
 
 _SELECTORS = "spec.nodeSelector, spec.affinity and spec.topologySpreadConstraints"
 
@@ -33,22 +32,14 @@ REQUIREMENTS = Limit(_SELECTORS, "requirements", 512)
 VALUES = Limit(_SELECTORS, "values and namespaces", 20_000)
 
 
-def exceeded(pod: "Pod") -> str:
-    """Why a pending pod must not be tried: it is past a limit, or its rules cannot be read.
-
-    Empty for any other pod.
-    """
-    return pod.spec.problem
-
-
-def first_exceeded(spec: "PodSpec") -> str:
+def first_exceeded(spec: PodSpec) -> str:
     for limit, count in _counts(spec):
         if count > limit.most:
             return f"{limit.field}: {count} {limit.unit}, over Berth's limit of {limit.most}"
     return ""
 
 
-def _counts(spec: "PodSpec") -> Iterator[tuple[Limit, int]]:
+def _counts(spec: PodSpec) -> Iterator[tuple[Limit, int]]:
     yield CONTAINERS, len(spec.images)
     yield RESOURCES, len(spec.requests.resources)
     yield HOST_PORTS, len(spec.host_ports)

@@ -8,15 +8,15 @@ from msgspec import Meta, field, structs
 
 from workers.model.base import Labels, Metadata, Owner, Record, Shape, Value, timestamp
 from workers.model.claims import PodClaim, PodClaimShape, read_pod_claims
-from workers.model.constraints import AffinityShape, AffinityTerm, SpreadConstraint, SpreadShape
+from workers.model.constraints import AffinityShape, SpreadShape
 from workers.model.limits import first_exceeded
 from workers.model.membership import Membership, read_membership
-from workers.model.node import Node, Toleration
+from workers.model.node import Toleration
+from workers.model.pod_spec import ANY_IP, HostPort, PodSpec
 from workers.model.quantity import Quantity
 from workers.model.requests import (
     ContainerShape,
     Demand,
-    ExtendedRequest,
     Requests,
     ResourcesShape,
 )
@@ -28,49 +28,7 @@ from workers.model.version import (
     RESTART_ALL_CONTAINERS,
     USER_NAMESPACES_ON_HOST_NETWORK,
 )
-from workers.model.volumes import PodVolumes, VolumeShape, read_volumes
-
-ANY_IP = "0.0.0.0"
-
-
-class HostPort(Value, frozen=True):
-    protocol: str
-    port: int
-    ip: str
-
-    def clashes(self, other: "HostPort") -> bool:
-        if self.port != other.port or self.protocol != other.protocol:
-            return False
-        return self.ip == other.ip or ANY_IP in (self.ip, other.ip)
-
-
-class PodSpec(Value, frozen=True, kw_only=True, gc=True, weakref=True):
-    requests: Requests
-    container_requests: Requests
-    """`requests` as they would be without pod-level requests."""
-    node_selector: Selector
-    node_affinity: NodeAffinity
-    tolerations: tuple[Toleration, ...]
-    host_ports: tuple[HostPort, ...]
-    images: tuple[str, ...]
-    """One for each init and app container, with ":latest" where it has no tag."""
-    affinity_terms: tuple[AffinityTerm, ...]
-    spread: tuple[SpreadConstraint, ...]
-    volumes: PodVolumes | None
-    may_preempt: bool
-    extended_requests: tuple[ExtendedRequest, ...] = ()
-    volume_images: tuple[str, ...] = ()
-    node_features: tuple[str, ...] = ()
-    """Those that it uses and that a node's `declared_features` may lack."""
-    problem: str = ""
-    """Why a pending pod with this spec is not tried. See `limits.exceeded`."""
-
-    def selects(self, node: Node) -> bool:
-        """Whether the node meets the nodeSelector and the required node affinity."""
-        required = self.node_affinity.required
-        if required is not None and not required.matches(node.name, node.labels):
-            return False
-        return self.node_selector.matches(node.labels)
+from workers.model.volumes import VolumeShape, read_volumes
 
 
 class Condition(Value, frozen=True):

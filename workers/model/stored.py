@@ -28,7 +28,7 @@ def parse_stored(kind: str | Kind, obj: Mapping[str, Any]) -> Record:
     """Like `parse`, but reads the object without the fields that it cannot understand.
 
     A pod that lost part of its spec still holds its room, and is not scheduled:
-    `limits.exceeded` names the field. Raises `ModelError` only for an object without a name,
+    `spec.problem` names the field. Raises `ModelError` only for an object without a name,
     or one of a plugin's kind that requires more than a name.
     """
     try:

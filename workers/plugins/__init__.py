@@ -1,6 +1,7 @@
 """Scheduling policies, one a module, and the API for writing more. See docs/plugins.md.
 
-The names below are the only public Python API of Berth.
+The names below keep working from release to release. A plugin may also import
+`workers.plugins.toolkit`, `workers.model` and `workers.cel`, which may change.
 """
 
 from workers.framework.api import MAX_SCORE, Filter, Obstacle, Score, scale_to_max
@@ -55,8 +56,8 @@ from workers.framework.queue_sort import Lane, QueuedUnit, QueueSort
 from workers.framework.units import Unit
 from workers.model import Kind, Node, Pod, Record
 from workers.model.base import Metadata, Shape
-from workers.state.changes import Index
 from workers.state.cluster import Cluster
+from workers.state.indexes import Index
 from workers.state.pod_index import Placement
 from workers.state.table import Change, Domains, Ints, Mask, NodeInfo, NodeTable, Rows
 

@@ -4,13 +4,10 @@ import math
 
 import numpy as np
 
-from workers.framework.api import MAX_SCORE
-from workers.framework.args import Args
-from workers.framework.extension import Objects
-from workers.framework.plugin import Plugin
 from workers.model import Pod, kubernetes_minor
 from workers.model.base import Value
 from workers.model.version import BALANCE_IMPROVEMENT
+from workers.plugins import MAX_SCORE, Args, Ints, Mask, NodeInfo, NodeTable, Objects, Plugin, Rows
 from workers.plugins.resource_scores import ResourceScore, WithDevices
 from workers.plugins.resource_usage import (
     CPU_AND_MEMORY,
@@ -21,7 +18,6 @@ from workers.plugins.resource_usage import (
     supply,
     wanted,
 )
-from workers.state.table import Ints, Mask, NodeInfo, NodeTable, Rows
 
 _HALF = MAX_SCORE // 2
 

@@ -10,15 +10,12 @@ from typing import Annotated
 import numpy as np
 from msgspec import Meta
 
-from workers.framework.api import MAX_SCORE, Floats, Score
-from workers.framework.args import Args
-from workers.framework.plugin import Plugin
 from workers.model import Pod
 from workers.model.base import Value
+from workers.plugins import MAX_SCORE, Args, Cluster, Ints, NodeInfo, NodeTable, Plugin, Rows, Score
+from workers.plugins.pod_shapes import Mix, PodShapes
 from workers.plugins.resource_usage import free, free_in
-from workers.state.cluster import Cluster
-from workers.state.pod_shapes import Mix, PodShapes
-from workers.state.table import Ints, NodeInfo, NodeTable, Rows
+from workers.plugins.toolkit import Floats
 
 _NO_CHANGE = MAX_SCORE // 2
 _MAX_EXPONENT = 30  # the score is flat long before

@@ -2,13 +2,10 @@
 
 import numpy as np
 
-from workers.framework.api import MAX_SCORE, Score
-from workers.framework.plugin import Plugin
 from workers.model import Pod, kubernetes_minor
 from workers.model.base import Value
 from workers.model.version import IMAGE_VOLUME_LOCALITY, IMAGE_VOLUMES_RAISE_THRESHOLD
-from workers.state.cluster import Cluster
-from workers.state.table import Ints, NodeInfo, NodeTable, Rows
+from workers.plugins import MAX_SCORE, Cluster, Ints, NodeInfo, NodeTable, Plugin, Rows, Score
 
 _LOW = 23 * 2**20
 _HIGH_PER_CONTAINER = 1000 * 2**20

@@ -4,24 +4,35 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 
 import numpy as np
 
-from workers.framework.api import MAX_SCORE, Floats, Obstacle
-from workers.framework.args import Args, Percent
-from workers.framework.cluster_rules import (
-    Checks,
-    ClusterFilter,
-    ClusterScore,
-    DomainCounts,
-    FilterState,
-    ScoreState,
-    by_table,
-)
-from workers.framework.plugin import Plugin
 from workers.model import AffinityTerm, Namespace, Pod, Record, kinds_named
 from workers.model.base import Value
-from workers.state.cluster import Cluster
-from workers.state.pod_index import Placement, PodSelection
-from workers.state.table import Change, Ints, NodeTable, Rows, extremes
-from workers.state.term_index import Effect, PlacedTerms
+from workers.plugins import (
+    MAX_SCORE,
+    Args,
+    Change,
+    Checks,
+    Cluster,
+    ClusterFilter,
+    ClusterScore,
+    FilterState,
+    Ints,
+    NodeTable,
+    Obstacle,
+    Placement,
+    Plugin,
+    Rows,
+    ScoreState,
+)
+from workers.plugins.toolkit import (
+    DomainCounts,
+    Effect,
+    Floats,
+    Percent,
+    PlacedTerms,
+    PodSelection,
+    by_table,
+    extremes,
+)
 
 _AFFINITY, _ANTI_AFFINITY, _EXISTING = 1, 2, 3
 _REASONS = {

@@ -4,17 +4,25 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from workers.framework.api import Advice, Filter, Score, scale_to_max
-from workers.framework.args import Args
-from workers.framework.extension import Objects, Rejected
-from workers.framework.plugin import Plugin
 from workers.model import NodeAffinity, NodeSelector, Pod, Selector
 from workers.model.base import Value
 from workers.model.selectors import NodeAffinityShape, PreferredNodeTerm
+from workers.plugins import (
+    Args,
+    Cluster,
+    Filter,
+    Ints,
+    NodeInfo,
+    NodeTable,
+    Objects,
+    Plugin,
+    Rejected,
+    Rows,
+    Score,
+    scale_to_max,
+)
 from workers.plugins.advice.selectors import SelectorAdvice
-from workers.state.cluster import Cluster
-from workers.state.matching import match_any, match_labels, match_term
-from workers.state.table import Ints, NodeInfo, NodeTable, Rows
+from workers.plugins.toolkit import Advice, match_any, match_labels, match_term
 
 _ENFORCED, _OWN = 1, 2
 Preferences = tuple[PreferredNodeTerm, ...]

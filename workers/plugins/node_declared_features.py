@@ -4,12 +4,9 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from workers.framework.api import Filter, Obstacle
-from workers.framework.extension import Objects
-from workers.framework.plugin import Plugin
 from workers.model import Pod, ServerVersion, kubernetes_minor
 from workers.model.version import DECLARED_FEATURES
-from workers.state.table import Mask, NodeInfo, NodeTable, Rows
+from workers.plugins import Filter, Mask, NodeInfo, NodeTable, Objects, Obstacle, Plugin, Rows
 
 Features = tuple[str, ...]
 _UPGRADE = 3.0

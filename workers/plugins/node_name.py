@@ -1,10 +1,7 @@
 """NodeName: a pod that names its node fits no other."""
 
-from workers.framework.api import Filter
-from workers.framework.extension import Objects
-from workers.framework.plugin import Plugin
 from workers.model import Pod
-from workers.state.table import NodeInfo
+from workers.plugins import Filter, NodeInfo, Objects, Plugin
 
 
 class NodeName(Filter[str]):

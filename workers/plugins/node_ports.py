@@ -5,12 +5,9 @@ from functools import lru_cache
 
 import numpy as np
 
-from workers.framework.api import Filter, Obstacle
-from workers.framework.extension import Objects
-from workers.framework.plugin import Plugin
 from workers.model import HostPort, Pod
-from workers.model.pod import ANY_IP
-from workers.state.table import Mask, NodeInfo, NodeTable, Rows
+from workers.model.pod_spec import ANY_IP
+from workers.plugins import Filter, Mask, NodeInfo, NodeTable, Objects, Obstacle, Plugin, Rows
 
 Ports = tuple[HostPort, ...]
 

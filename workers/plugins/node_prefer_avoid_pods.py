@@ -9,12 +9,9 @@ from typing import NamedTuple
 import cachetools
 import msgspec
 
-from workers.framework.api import MAX_SCORE, Score
-from workers.framework.extension import Objects
-from workers.framework.plugin import Plugin
 from workers.model import Owner, Pod
 from workers.model.base import Shape
-from workers.state.table import NodeInfo
+from workers.plugins import MAX_SCORE, NodeInfo, Objects, Plugin, Score
 
 _ANNOTATION = "scheduler.alpha.kubernetes.io/preferAvoidPods"
 Controller = tuple[str, str]

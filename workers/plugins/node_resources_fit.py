@@ -6,15 +6,23 @@ from typing import Literal
 import numpy as np
 from msgspec import field
 
-from workers.framework.api import MAX_SCORE, Advice, Filter
-from workers.framework.args import Args
-from workers.framework.extension import Objects
-from workers.framework.plugin import Plugin
 from workers.model import Pod
 from workers.model.devices import DeviceClass
 from workers.model.extended import served_by_classes
 from workers.model.quantity import is_extended
 from workers.model.requests import Resources
+from workers.plugins import (
+    MAX_SCORE,
+    Args,
+    Cluster,
+    Filter,
+    Ints,
+    NodeInfo,
+    NodeTable,
+    Objects,
+    Plugin,
+    Rows,
+)
 from workers.plugins.advice.resources import ResourceAdvice
 from workers.plugins.resource_scores import ResourceScore, WithDevices
 from workers.plugins.resource_usage import (
@@ -28,9 +36,8 @@ from workers.plugins.resource_usage import (
     supply,
     wanted,
 )
+from workers.plugins.toolkit import Advice
 from workers.plugins.utilization import UtilizationPoint, check_shape, on_curve
-from workers.state.cluster import Cluster
-from workers.state.table import Ints, NodeInfo, NodeTable, Rows
 
 # A code has these two bits, then one for each requested resource. The last bit is shared.
 _NEVER_FITS, _TOO_MANY_PODS = 1, 2

@@ -2,12 +2,9 @@
 
 from collections.abc import Iterable
 
-from workers.framework.api import Filter, Obstacle
-from workers.framework.extension import Objects
-from workers.framework.plugin import Plugin
 from workers.model import Pod, Taint
+from workers.plugins import Filter, Ints, NodeInfo, NodeTable, Objects, Obstacle, Plugin, Rows
 from workers.plugins.advice.taints import CORDONED
-from workers.state.table import Ints, NodeInfo, NodeTable, Rows
 
 _CORDON = Taint("node.kubernetes.io/unschedulable", "NoSchedule")
 

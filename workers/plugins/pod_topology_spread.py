@@ -6,18 +6,6 @@ from typing import Literal
 
 import numpy as np
 
-from workers.framework.api import MAX_SCORE, Floats, Obstacle, Rule
-from workers.framework.args import Args
-from workers.framework.cluster_rules import (
-    Checks,
-    ClusterFilter,
-    ClusterScore,
-    DomainCounts,
-    FilterState,
-    ScoreState,
-    by_table,
-)
-from workers.framework.plugin import Plugin
 from workers.model import (
     NodeSelector,
     Pod,
@@ -32,10 +20,36 @@ from workers.model import (
 from workers.model.base import Value
 from workers.model.constraints import SpreadShape
 from workers.model.selectors import NOTHING
-from workers.state.cluster import Cluster
-from workers.state.matching import HARD_EFFECTS, count_untolerated, match_any, match_labels
-from workers.state.pod_index import PodSelection
-from workers.state.table import Change, Domains, Ints, Mask, NodeTable, Rows, extremes
+from workers.plugins import (
+    MAX_SCORE,
+    Args,
+    Change,
+    Checks,
+    Cluster,
+    ClusterFilter,
+    ClusterScore,
+    Domains,
+    FilterState,
+    Ints,
+    Mask,
+    NodeTable,
+    Obstacle,
+    Plugin,
+    Rows,
+    ScoreState,
+)
+from workers.plugins.toolkit import (
+    HARD_EFFECTS,
+    DomainCounts,
+    Floats,
+    PodSelection,
+    Rule,
+    by_table,
+    count_untolerated,
+    extremes,
+    match_any,
+    match_labels,
+)
 
 _HOSTNAME = "kubernetes.io/hostname"
 _SYSTEM_DEFAULTS = (

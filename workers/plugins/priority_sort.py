@@ -2,11 +2,8 @@
 
 from collections.abc import Collection
 
-from workers.framework.plugin import Plugin
-from workers.framework.queue_sort import QueueSort
-from workers.framework.units import Unit
 from workers.model import Pod
-from workers.state.cluster import Cluster
+from workers.plugins import Cluster, Plugin, QueueSort, Unit
 
 
 class PrioritySort(QueueSort):

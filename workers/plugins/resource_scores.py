@@ -10,18 +10,24 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 from msgspec import structs
 
-from workers.framework.api import Input, Score
-from workers.framework.args import Args
-from workers.framework.cluster_rules import ClusterScore, ScoreState
-from workers.framework.extension import Objects
 from workers.model import Node, Pod, kubernetes_minor
 from workers.model.extended import served_by_classes
 from workers.model.version import DEVICES_IN_RESOURCE_SCORES
+from workers.plugins import (
+    Args,
+    Cluster,
+    ClusterScore,
+    Ints,
+    NodeInfo,
+    Objects,
+    Rows,
+    Score,
+    ScoreState,
+)
+from workers.plugins.devices.index import Devices
 from workers.plugins.dynamic_resources.selection import Matcher
 from workers.plugins.resource_usage import ResourceWeight
-from workers.state.cluster import Cluster
-from workers.state.devices import Devices
-from workers.state.table import Ints, NodeInfo, Rows
+from workers.plugins.toolkit import Input
 
 Served = tuple[tuple[str, str], ...]
 """Each resource with its DeviceClass."""

@@ -6,10 +6,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from workers.framework.args import Args, Percent
 from workers.model import Requests
 from workers.model.quantity import is_scalar
-from workers.state.table import Ints, Mask, NodeInfo, NodeTable, Rows
+from workers.plugins import Args, Ints, Mask, NodeInfo, NodeTable, Rows
+from workers.plugins.toolkit import Percent
 
 Floats = NDArray[np.float64]
 Wanted = tuple[tuple[str, int, int], ...]

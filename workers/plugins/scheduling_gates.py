@@ -1,9 +1,7 @@
 """SchedulingGates: a pod is not tried while it has any."""
 
-from workers.framework.plugin import Plugin
-from workers.framework.points import PreEnqueue
 from workers.model import Pod
-from workers.state.cluster import Cluster
+from workers.plugins import Cluster, Plugin, PreEnqueue
 
 
 class SchedulingGates(PreEnqueue):

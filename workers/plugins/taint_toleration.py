@@ -1,13 +1,22 @@
 """TaintToleration: hard taints reject a node, and PreferNoSchedule taints lower its score."""
 
-from workers.framework.api import MAX_SCORE, Advice, Filter, Score, scale_to_max
-from workers.framework.extension import Objects
-from workers.framework.plugin import Plugin
 from workers.model import Pod, Toleration
+from workers.plugins import (
+    MAX_SCORE,
+    Cluster,
+    Filter,
+    Ints,
+    Mask,
+    NodeInfo,
+    NodeTable,
+    Objects,
+    Plugin,
+    Rows,
+    Score,
+    scale_to_max,
+)
 from workers.plugins.advice.taints import TaintAdvice
-from workers.state.cluster import Cluster
-from workers.state.matching import HARD_EFFECTS, count_untolerated, untolerated
-from workers.state.table import Ints, Mask, NodeInfo, NodeTable, Rows
+from workers.plugins.toolkit import HARD_EFFECTS, Advice, count_untolerated, untolerated
 
 Tolerations = tuple[Toleration, ...]
 _SOFT_EFFECTS = ("PreferNoSchedule",)

@@ -6,7 +6,8 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from workers.framework.args import Args, Percent
+from workers.plugins import Args
+from workers.plugins.toolkit import Percent
 
 
 class UtilizationPoint(Args, frozen=True):

@@ -12,7 +12,7 @@ import msgspec
 import numpy as np
 from msgspec import Raw
 
-from workers.engine import Answer, Batch, Engine
+from workers.engine import Batch, Engine, WorkerResults
 from workers.engine.replies import Values
 from workers.framework.queries import Query, RuleStep
 from workers.sharding import wire
@@ -104,7 +104,7 @@ class ShardSender:
                 kept,
                 fresh,
                 [info.node for info in nodes],
-                [wire.Usage.of(info) for info in usage],
+                [wire.NodeSums.of(info) for info in usage],
                 len(batch.classes) if batch else 0,
                 [wire.StepSpec(step.name, step.is_filter, step.args) for step in steps],
                 queries,
@@ -133,7 +133,7 @@ class ShardSender:
             chosen.append(shard)
         return frozenset(chosen)
 
-    def accept(self, reply: bytes) -> Answer:
+    def accept(self, reply: bytes) -> WorkerResults:
         """Read the reply to a request that is later than the last one confirmed."""
         message = wire.decode(reply, wire.Reply)
         sent = self._unconfirmed.pop(message.sequence, None)
@@ -158,7 +158,7 @@ class ShardSender:
                     evaluated[query] = wire.unpack_mask(message.evaluated.get(i, b""), count)
         self.synced = sent.shards if message.synced else frozenset()
         self._confirmed = sent
-        return Answer(
+        return WorkerResults(
             sent.asked if message.synced else frozenset(),
             sent.rows,
             results,

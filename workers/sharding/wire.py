@@ -37,7 +37,7 @@ class Message(Struct, array_like=True, gc=False, forbid_unknown_fields=True):
     pass
 
 
-class Usage(Message):
+class NodeSums(Message):
     """The sums over one node's pods. They are absolute, so sending them twice does no harm."""
 
     node: str
@@ -48,7 +48,7 @@ class Usage(Message):
     ports: tuple[HostPort, ...]
 
     @classmethod
-    def of(cls, info: NodeInfo) -> "Usage":
+    def of(cls, info: NodeInfo) -> "NodeSums":
         requested = info.requested
         if max(requested.values(), default=0) > HUGE:
             requested = {name: min(HUGE, value) for name, value in requested.items()}
@@ -81,7 +81,7 @@ class Request(Message, omit_defaults=True):
     fresh: frozenset[Shard]
     """Shards that this request holds in full."""
     nodes: list[Node]
-    usage: list[Usage]
+    usage: list[NodeSums]
     classes: Count
     steps: list[StepSpec]
     queries: list[tuple[Count, Raw]]

@@ -18,9 +18,9 @@ from workers.model import (
     Service,
 )
 from workers.model.groups import NAMESPACE_NAME
-from workers.state.changes import Index, Listener
+from workers.state.changes import Listener
 from workers.state.containers import add_count
-from workers.state.indexes import Indexes
+from workers.state.indexes import Index, Indexes
 from workers.state.overrun import Unlimited
 from workers.state.pod_index import Placement, PodIndex
 from workers.state.selector_index import SelectorIndex

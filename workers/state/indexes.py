@@ -3,21 +3,45 @@
 import copy
 import logging
 from collections.abc import Callable, Collection, Iterable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-from workers.model import Record
-from workers.state.changes import Index
+from workers.model import Pod, Record
+from workers.state.changes import Observer
 from workers.state.overrun import PLUGIN_FAULTS, Unlimited
+from workers.state.table import Change
 
 if TYPE_CHECKING:
     from workers.state.cluster import Cluster
 
-IndexT = TypeVar("IndexT", bound=Index)
+IndexT = TypeVar("IndexT", bound="Index")
 _log = logging.getLogger("berth")
 
 # A rebuild reads every pod, so an index that fails again and again gets one ever more seldom.
 _FIRST_PAUSE, _LONGEST_PAUSE = 1.0, 30.0
 _FORGIVEN_AFTER = 300.0
+
+
+class Index(Observer):
+    """What a plugin derives from the cluster. It sees every change, trial placements included."""
+
+    def __init__(self, cluster: "Cluster") -> None:
+        self.cluster = cluster
+
+    def carry_over(self, old: Self, reserved: Collection[str]) -> None:
+        """The index has been emptied for a rebuild, and will now hear of everything again.
+
+        Take from `old` what cannot be heard again: choices made for the pods with these UIDs,
+        which still hold room, and counters that must not go back.
+        """
+
+    def pod_changed(self, old: Pod | None, new: Pod | None) -> None:
+        """The watch has shown a pod added, changed or gone, whether or not it has a node."""
+
+    def nomination_changed(self, pod: Pod, change: Change) -> None:
+        """A pod began or ceased to hold room by a nomination."""
+
+    def settle(self) -> None:
+        """A run of changes has ended, and no trial is open. Work that they share belongs here."""
 
 
 class UnusableIndex(LookupError):

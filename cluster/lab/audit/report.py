@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import UTC, datetime
 from html import escape
+from pathlib import Path
 
 from cluster.lab.audit.result import Check, Result, Tables
 
@@ -48,6 +49,10 @@ svg { width: 100%; font-size: 12px } svg text { fill: var(--soft) } svg .on { fi
 .grid { stroke: var(--line) } .bar { fill: #7fa6cf } .fault { stroke: #d98a1f; fill: #d98a1f }
 .violation { stroke: var(--bad); fill: var(--bad) } .gap { stroke: var(--soft); fill: var(--soft) }
 """
+
+
+def write_html(result: Result, path: Path, extra: Tables | None = None) -> None:
+    path.write_text(render(result, extra or {}), encoding="utf-8")
 
 
 def render(result: Result, extra: Tables) -> str:

@@ -124,11 +124,6 @@ class Result(msgspec.Struct, frozen=True, kw_only=True):
         document = msgspec.structs.asdict(self) | ({"extra": extra} if extra else {})
         path.write_bytes(msgspec.json.encode(document) + b"\n")
 
-    def write_html(self, path: Path, extra: Tables | None = None) -> None:
-        from cluster.lab.audit.report import render  # which imports this module
-
-        path.write_text(render(self, extra or {}), encoding="utf-8")
-
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"

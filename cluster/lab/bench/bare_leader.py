@@ -22,8 +22,8 @@ from cluster.kube.lease import LeaseStore
 from cluster.kube.writes import NullWriter, Patch
 from cluster.lab.sandbox.objects import Object
 from cluster.leader.cache import Cache
+from cluster.leader.events import EventRecorder
 from cluster.leader.fanout.publisher import Publisher
-from cluster.leader.reporting.events import EventRecorder
 from cluster.leader.services import Services
 from cluster.leader.settings import Settings
 from cluster.leader.term import Term

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from cluster.lab.audit import Audit, Result
 from cluster.lab.audit.profiles import Profiles
+from cluster.lab.audit.report import write_html
 from cluster.lab.chaos import provisioner
 from cluster.lab.chaos.churn import Churn
 from cluster.lab.chaos.pod_states import PodStates
@@ -70,7 +71,7 @@ class Report:
         notes = [*(f"Failed: {failure}" for failure in self.failures), *self.audit.notes]
         whole = replace(self.audit, ok=self.ok, notes=notes)
         whole.write_json(stem.with_suffix(".json"), self.tables)
-        whole.write_html(stem.with_suffix(".html"), self.tables)
+        write_html(whole, stem.with_suffix(".html"), self.tables)
 
 
 class Routes(NamedTuple):

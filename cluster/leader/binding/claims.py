@@ -33,7 +33,7 @@ _CHECK_FENCES_EVERY = 0.1
 _WAIT_FOR_THE_WATCH = 5.0  # a write that never shows was undone by a webhook
 
 
-class Claims:
+class ClaimWrites:
     def __init__(self, services: Services, log: CommitLog, waits: Waits, scope: Scope) -> None:
         self._services = services
         self._cache = services.cache

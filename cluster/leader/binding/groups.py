@@ -20,7 +20,7 @@ from cluster.leader.binding.evictor import Evictor
 from cluster.leader.scope import Scope
 from cluster.leader.services import Services
 from cluster.observe import group_trace
-from workers.engine import Batch, GroupTerms
+from workers.engine import Batch, GroupRef
 from workers.engine.batch import PlannedGroup
 from workers.framework.calls import PluginError
 from workers.framework.groups import GroupProgress
@@ -73,9 +73,9 @@ class Groups:
         if not current:
             planned.error = f"{group.name} has just changed, and the watch has yet to show how"
 
-    def has_room_for(self, pod: Pod, terms: GroupTerms | None) -> bool:
+    def has_room_for(self, pod: Pod, ref: GroupRef | None) -> bool:
         """Whether the pod's group, if it needs a new record in the Lease, can have one."""
-        if (record := self._new_record(terms)) is None:
+        if (record := self._new_record(ref)) is None:
             return True
         if has_room := self._share.has_room(pod.namespace, record.size):
             self._kept_waiting.pop(record.name, None)
@@ -86,19 +86,19 @@ class Groups:
             self._services.events.waiting(pod, note)
         return has_room
 
-    def _new_record(self, terms: GroupTerms | None) -> OpenGroup | None:
-        if terms is None or not terms.timeout or terms.name in self._log.groups:
+    def _new_record(self, ref: GroupRef | None) -> OpenGroup | None:
+        if ref is None or not ref.timeout or ref.name in self._log.groups:
             return None
         now = time.time()
-        return OpenGroup(terms.plugin, terms.name, now, now + terms.timeout, terms.roll_back)
+        return OpenGroup(ref.plugin, ref.name, now, now + ref.timeout, ref.roll_back)
 
-    def opening(self, pod: Pod, terms: GroupTerms | None) -> None:
+    def opening(self, pod: Pod, ref: GroupRef | None) -> None:
         """The pod is about to get an intent."""
-        if record := self._new_record(terms):
+        if record := self._new_record(ref):
             self._share.take(record.name, pod.namespace, record.size)
             self._log.open_group(record)
-        if terms and terms.name in self._log.groups:
-            self._follow(pod, terms.name)
+        if ref and ref.name in self._log.groups:
+            self._follow(pod, ref.name)
 
     def inherit(self) -> Iterator[Pod]:
         """The pending members of the groups that an earlier leader had begun to bind."""

@@ -6,7 +6,7 @@ from cluster.coordination.commit_log import CommitLog
 from cluster.extenders.objects import WholeObjects
 from cluster.extenders.verbs import Extenders
 from cluster.leader.binding.binder import Binder
-from cluster.leader.binding.claims import Claims
+from cluster.leader.binding.claims import ClaimWrites
 from cluster.leader.binding.evictor import Evictor
 from cluster.leader.binding.fencer import PodFencer
 from cluster.leader.binding.groups import Groups
@@ -48,7 +48,7 @@ class Parts:
         self.intake = Intake(services, log, self.window, self.queue, store)
         self.binder = Binder(services, self.window, fencer, self.extenders, scope)
         self.waits = Waits(services, self.queue.units, self.reporter, conditions, scope)
-        self.claims = Claims(services, log, self.waits, scope)
+        self.claims = ClaimWrites(services, log, self.waits, scope)
         evictor = Evictor(services, conditions, scope)
         self.preemptions = Preemptions(services, log, evictor, self.waits, scope)
         self.groups = Groups(services, log, evictor, scope)

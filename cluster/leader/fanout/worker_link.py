@@ -20,7 +20,7 @@ from cluster.leader.scope import Scope
 from cluster.observe.metrics import Metrics
 from cluster.observe.tracing import traceparent
 from workers import __version__
-from workers.engine import Answer, Engine
+from workers.engine import Engine, WorkerResults
 from workers.process import tasks
 from workers.redis.keys import Keys
 from workers.redis.members import WorkerEntry
@@ -269,7 +269,7 @@ class WorkerLink:
             attributes["berth.devices"] = sum(len(each.devices) for each in sets)
         return _tracer.start_span("shards", self._parent, trace.SpanKind.PRODUCER, attributes)
 
-    def _accept(self, task: _Task, answer: Answer, seconds: float) -> None:
+    def _accept(self, task: _Task, answer: WorkerResults, seconds: float) -> None:
         """A reply that comes after its cycle has gone on is kept for later pods."""
         if self._trouble and not self._closed:
             _log.info("Worker %s answers again.", self.entry.id)

@@ -126,7 +126,7 @@ class ClaimWorld(World):
 
 
 class ClaimWatch:
-    """Plays the claim log's `Claims`."""
+    """Plays the claim log's `ClaimSource`."""
 
     def __init__(self, replica):
         self.replica, self.world, self.lag = replica, replica.world, 0.0

@@ -9,8 +9,8 @@ from selenium.webdriver.common.by import By
 
 from cluster.lab.sandbox import objects as o
 from cluster.lab.sandbox.waiting import wait_until
-from cluster.observe.page.budget import Budget, Busy
 from cluster.observe.pod_trace import trace_id
+from cluster.page.budget import Budget, Busy
 from tests.e2e import storage
 from tests.support.browser import browser
 from tests.workers.engine.scene import edit

@@ -9,9 +9,9 @@ from msgspec.structs import replace
 
 from cluster.kube.client import RateLimit
 from cluster.lab.sandbox import objects
+from cluster.leader.events import truncate
 from cluster.leader.fanout.fan_out import mismatch
 from cluster.leader.reporting.conditions import Wanted, status_patch
-from cluster.leader.reporting.events import truncate
 from cluster.observe.health import Health
 from cluster.observe.pod_trace import trace_id
 from workers import __version__

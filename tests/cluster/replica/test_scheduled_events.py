@@ -13,8 +13,8 @@ from cluster.kube.writes import Writer
 from cluster.lab.sandbox import objects
 from cluster.lab.sandbox.waiting import wait_until
 from cluster.lab.sandbox.webhook import Webhook
-from cluster.leader.reporting import events as events_module
-from cluster.leader.reporting.events import EventRecorder
+from cluster.leader import events as events_module
+from cluster.leader.events import EventRecorder
 from cluster.replica.scheduled_events import PATIENCE, ScheduledEvents
 from tests.cluster.kube.following import until
 from workers.model import parse

@@ -5,7 +5,7 @@ import pytest
 
 from cluster.lab.sandbox.objects import node, pod
 from tests.workers.engine.scene import Scene, profile
-from workers.state.pod_shapes import PodShapes
+from workers.plugins.pod_shapes import PodShapes
 
 GPU = "nvidia.com/gpu"
 NAME = "GPUFragmentation"

@@ -9,7 +9,6 @@ from cluster.lab.sandbox.objects import node, node_affinity, pod, pod_anti_affin
 from tests.workers.engine.scene import claim, edit, record, thing, volume
 from tests.workers.sizes import avoiding, node_terms, rule, selector
 from workers.model import HUGE, ModelError, parse_stored
-from workers.model.limits import exceeded
 
 ODD = selector(rule("app", "In", "web"), rule("tier", "Resembles", "x"))
 
@@ -68,13 +67,13 @@ def test_a_pod_with_an_unreadable_rule_keeps_its_room_and_is_not_tried(fields, n
     read = stored(pod("p", 3, labels={"a": "b"}, host_port=80, nodeName="n", **fields))
     assert (read.node_name, read.held.get("cpu"), read.labels) == ("n", 3000, {"a": "b"})
     assert [port.port for port in read.spec.host_ports] == [80]
-    assert named in exceeded(read)
+    assert named in read.spec.problem
     assert "Pod default/p" in caplog.text
-    assert exceeded(record(pod("p", 3, host_port=80))) == ""
+    assert record(pod("p", 3, host_port=80)).spec.problem == ""
 
 
 def test_an_unreadable_status_does_not_keep_a_pod_from_being_tried():
-    assert exceeded(stored(edit(pod("p"), status={"startTime": "noon"}))) == ""
+    assert stored(edit(pod("p"), status={"startTime": "noon"})).spec.problem == ""
 
 
 def test_a_faulty_selector_selects_nothing_and_its_neighbours_stand():

@@ -15,7 +15,7 @@ from tests.workers.engine.scene import (
 )
 from workers.model import SELECTED_NODE
 from workers.plugins import Failure, Ready, Waiting
-from workers.state.storage import BindVolume, SelectNode
+from workers.plugins.volumes.storage import BindVolume, SelectNode
 
 USER = pod("p", volumes=mounting("c"))
 NO_VOLUME = "node(s) didn't find available persistent volumes to bind"

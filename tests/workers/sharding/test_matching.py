@@ -12,12 +12,12 @@ from tests.support.devices import claim, device, device_class, offer, user, want
 from tests.workers.engine.scene import Scene
 from workers.engine import Failed, Placed
 from workers.model import ServerVersion
+from workers.plugins.devices.index import Devices
 from workers.plugins.dynamic_resources import cel
 from workers.sharding import ShardReplica, ShardSender, WireError, match_items, wire
 from workers.sharding.dealing import deal
 from workers.sharding.match_items import MatchItems
 from workers.sharding.work import as_batch
-from workers.state.devices import Devices
 
 NODES, EACH = 20, 4
 

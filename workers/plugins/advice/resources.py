@@ -4,14 +4,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from workers.framework.api import IMPOSSIBLE, SLIP, Advice, Floats, Obstacle
 from workers.model import Pod, format_quantity
 from workers.model.quantity import is_extended
 from workers.model.requests import Resources
+from workers.plugins import Cluster, NodeInfo, Obstacle, Rows
 from workers.plugins.advice.typos import value_meant
 from workers.plugins.resource_usage import free
-from workers.state.cluster import Cluster
-from workers.state.table import NodeInfo, Rows
+from workers.plugins.toolkit import IMPOSSIBLE, SLIP, Advice, Floats
 
 _MOST_WEIGHED = 16
 """Nodes are ranked by this many of a pod's resources, which is more than real pods request."""

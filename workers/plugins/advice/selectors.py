@@ -5,11 +5,10 @@ from functools import cached_property
 
 import numpy as np
 
-from workers.framework.api import PINNED_ELSEWHERE, SLIP, Advice, Floats, Obstacle
 from workers.model import Node, NodeSelector, NodeTerm, Requirement, Selector
+from workers.plugins import Mask, NodeTable, Obstacle, Rows
 from workers.plugins.advice.typos import is_typo_of_key, value_meant
-from workers.state.matching import match_any, match_term
-from workers.state.table import Mask, NodeTable, Rows
+from workers.plugins.toolkit import PINNED_ELSEWHERE, SLIP, Advice, Floats, match_any, match_term
 
 _HOSTNAME, _NODE_NAME = "kubernetes.io/hostname", "metadata.name"
 _DROP = 3.0

@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 from msgspec import structs
 
-from workers.framework.api import IMPOSSIBLE, SLIP, Advice, Floats, Obstacle, distance_of
 from workers.model import Taint, Toleration
+from workers.plugins import NodeTable, Obstacle, Rows
 from workers.plugins.advice.typos import is_typo, is_typo_of_key
-from workers.state.table import NodeTable, Rows
+from workers.plugins.toolkit import IMPOSSIBLE, SLIP, Advice, Floats, distance_of
 
 CORDONED = Obstacle("is cordoned", "uncordon it")
 

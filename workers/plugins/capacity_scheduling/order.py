@@ -9,11 +9,9 @@ import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
-from workers.framework.queue_sort import Lane, QueuedUnit, QueueSort
-from workers.framework.units import Unit
 from workers.model import Pod
+from workers.plugins import Cluster, Lane, QueuedUnit, QueueSort, Unit
 from workers.plugins.capacity_scheduling.usage import QuotaUsage, Usage
-from workers.state.cluster import Cluster
 
 _GUARANTEED = -1.0  # sorts before every borrower's share
 

@@ -1,7 +1,8 @@
 """DynamicResources: allocates devices to a pod's ResourceClaims. See docs/devices.md."""
 
-from workers.framework.plugin import Plugin
 from workers.model.kinds import DEVICE_KINDS
+from workers.plugins import Plugin
+from workers.plugins.devices.index import Devices
 from workers.plugins.dynamic_resources.args import DynamicResourcesArgs
 from workers.plugins.dynamic_resources.binding import DeviceBinder
 from workers.plugins.dynamic_resources.claims import ClaimsExist
@@ -10,7 +11,6 @@ from workers.plugins.dynamic_resources.filtering import (
     DevicesFit,
     EarlierSubrequests,
 )
-from workers.state.devices import Devices
 
 PLUGIN = Plugin(
     "DynamicResources",

@@ -6,14 +6,24 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from workers.framework.api import Floats, Obstacle, scale_to_max
-from workers.framework.calls import PluginError
-from workers.framework.cluster_rules import Checks, FilterState, ScoreState
-from workers.framework.extension import Rejected
 from workers.model import Pod
 from workers.model.base import Value
 from workers.model.claims import MAX_CONSUMERS, MAX_DEVICES, ResourceClaim
 from workers.model.devices import Json
+from workers.plugins import (
+    Change,
+    Checks,
+    Cluster,
+    FilterState,
+    Ints,
+    Mask,
+    Obstacle,
+    Rejected,
+    Rows,
+    ScoreState,
+    scale_to_max,
+)
+from workers.plugins.devices.index import Devices
 from workers.plugins.dynamic_resources.allocator import (
     AllocationError,
     Choice,
@@ -34,10 +44,7 @@ from workers.plugins.dynamic_resources.searches import (
     Searches,
 )
 from workers.plugins.dynamic_resources.selection import Matcher
-from workers.state.cluster import Cluster
-from workers.state.devices import Devices
-from workers.state.matching import match_any
-from workers.state.table import Change, Ints, Mask, Rows
+from workers.plugins.toolkit import Floats, PluginError, match_any
 
 NOT_AVAILABLE = FAULTY + 1
 INSUFFICIENT = FAULTY + 2

@@ -12,11 +12,11 @@ from typing import NamedTuple
 from workers.model.claims import MAX_DEVICES, Constraint, DeviceClaim, Request
 from workers.model.devices import Attribute, DeviceId
 from workers.model.version import SELECTOR_ERROR_DETAILS, UNSOUND_POOLS_ARE_SKIPPED
+from workers.plugins.devices.index import Devices
+from workers.plugins.devices.pools import CounterId, Offer, Pool
 from workers.plugins.dynamic_resources.candidates import Candidate, candidates, fits
 from workers.plugins.dynamic_resources.selection import Matcher, selectors_of
-from workers.state import overrun
-from workers.state.device_pools import CounterId, Offer, Pool
-from workers.state.devices import Devices
+from workers.plugins.toolkit import overrun
 
 Ways = Generator[bool, None, None]
 """Yields each time that it has made another choice, which stands until it is resumed."""

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from workers.framework.args import Args
+from workers.plugins import Args
 
 _SECONDS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
 _PART = rf"([0-9]+(?:\.[0-9]*)?|\.[0-9]+)({'|'.join(_SECONDS)})"

@@ -5,11 +5,13 @@ from collections.abc import Collection, Iterable, Sequence
 import msgspec
 from msgspec import structs
 
-from workers.framework.claim_writes import ClaimWrite, ClaimWriter
-from workers.framework.cluster_rules import FilterState
-from workers.framework.points import (
-    READY,
+from workers.model import Node, Pod, Record
+from workers.model.claims import FINALIZER, Consumer, ResourceClaim
+from workers.model.devices import Json
+from workers.plugins import (
+    Cluster,
     Failure,
+    FilterState,
     Patch,
     PreBind,
     Progress,
@@ -17,15 +19,12 @@ from workers.framework.points import (
     Waiting,
     Write,
 )
-from workers.model import Node, Pod, Record
-from workers.model.claims import FINALIZER, Consumer, ResourceClaim
-from workers.model.devices import Json
+from workers.plugins.devices.index import Devices
 from workers.plugins.dynamic_resources.allocations import Allocations
 from workers.plugins.dynamic_resources.args import DynamicResourcesArgs
 from workers.plugins.dynamic_resources.claims import awaited_condition, has_failed_to_bind
 from workers.plugins.dynamic_resources.results import assume
-from workers.state.cluster import Cluster
-from workers.state.devices import Devices
+from workers.plugins.toolkit import READY, ClaimWrite, ClaimWriter
 
 _SPAN = "allocate devices"
 

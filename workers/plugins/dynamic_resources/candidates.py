@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from workers.model.claims import Request
 from workers.model.devices import Amounts, Device, qualified
+from workers.plugins.devices.index import Devices
+from workers.plugins.devices.pools import Offer, Pool
 from workers.plugins.dynamic_resources.selection import Matcher, selectors_of
-from workers.state.device_pools import Offer, Pool
-from workers.state.device_set import Miss
-from workers.state.devices import Devices
+from workers.plugins.toolkit import Miss
 
 _EFFECTS_THAT_REPEL = ("NoSchedule", "NoExecute")
 

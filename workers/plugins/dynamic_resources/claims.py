@@ -1,13 +1,11 @@
 """A pod's claims: finding them, and holding the pod back until they can be used."""
 
-from workers.framework.extension import SCHEDULER_ERROR, Rejected
-from workers.framework.points import Held, PreEnqueue
 from workers.model import Pod
 from workers.model.claims import CLAIMS_BEHIND, ClaimsBehind, OpenClaimIntent, ResourceClaim
 from workers.model.devices import DeviceClass
 from workers.model.extended import served_by_classes
-from workers.state.cluster import Cluster
-from workers.state.devices import Devices
+from workers.plugins import SCHEDULER_ERROR, Cluster, Held, PreEnqueue, Rejected
+from workers.plugins.devices.index import Devices
 
 _UNREADABLE = (
     "the API server does not serve resource.k8s.io/v1, or does not let Berth list and watch"

@@ -18,8 +18,7 @@ from workers.model.devices import Json
 from workers.model.extended import served_by_classes
 from workers.model.requests import ExtendedRequest
 from workers.model.version import INIT_CONTAINERS_REUSE_DEVICES
-from workers.state.cluster import Cluster
-from workers.state.table import Mask, NodeTable
+from workers.plugins import Cluster, Mask, NodeTable
 
 _LONGEST_PREFIX = 200
 Use = tuple[ExtendedRequest, ExtendedRequest]

@@ -2,12 +2,20 @@
 
 from collections.abc import Iterable, Sequence
 
-from workers.framework.claim_writes import ClaimWrite
-from workers.framework.cluster_rules import ClusterScore, DeviceFilter, FilterState, ScoreState
-from workers.framework.points import FailedAttempt, PostFilter, PostFilterResult
 from workers.model import Pod, Record, ServerVersion, kubernetes_minor
 from workers.model.claims import OpenClaimIntent, Request, ResourceClaim
 from workers.model.devices import DeviceClass, DeviceTaintRule, Properties, ResourceSlice
+from workers.plugins import (
+    Cluster,
+    ClusterScore,
+    FailedAttempt,
+    FilterState,
+    Mask,
+    PostFilter,
+    PostFilterResult,
+    ScoreState,
+)
+from workers.plugins.devices.index import Devices
 from workers.plugins.dynamic_resources.allocations import (
     INSUFFICIENT,
     NOT_AVAILABLE,
@@ -24,10 +32,7 @@ from workers.plugins.dynamic_resources.searches import (
     TIMED_OUT_REASON,
 )
 from workers.plugins.dynamic_resources.selection import picks, selectors_of
-from workers.state.cluster import Cluster
-from workers.state.device_set import DeviceSet, Selectors
-from workers.state.devices import Devices
-from workers.state.table import Mask
+from workers.plugins.toolkit import ClaimWrite, DeviceFilter, DeviceSet, Selectors
 
 _REASONS = {
     CANNOT_ALLOCATE: "cannot allocate all claims",

@@ -5,16 +5,16 @@ from collections.abc import Iterator, Sequence
 
 from msgspec import structs
 
-from workers.framework.api import IMPOSSIBLE, Obstacle
 from workers.model import Node
 from workers.model.claims import DeviceClaim, Request, ResourceClaim
+from workers.plugins import Obstacle
+from workers.plugins.devices.index import Devices
+from workers.plugins.devices.pools import Pool
 from workers.plugins.dynamic_resources.allocator import AllocationError, OutOfSteps, is_skipped
 from workers.plugins.dynamic_resources.candidates import Candidate, Refusal, candidates, untolerated
 from workers.plugins.dynamic_resources.searches import Problem
 from workers.plugins.dynamic_resources.selection import Matcher
-from workers.state import overrun
-from workers.state.device_pools import Pool
-from workers.state.devices import Devices
+from workers.plugins.toolkit import IMPOSSIBLE, overrun
 
 _NAMED = 4
 _UNLIKELY = 5.0

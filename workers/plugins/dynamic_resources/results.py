@@ -10,8 +10,8 @@ from workers.model import Requirement, format_quantity
 from workers.model.claims import AllocationShape, ResourceClaim
 from workers.model.devices import Device, Json
 from workers.model.quantity import NANO
+from workers.plugins.devices.index import Assumed, Devices
 from workers.plugins.dynamic_resources.allocator import Choice
-from workers.state.devices import Assumed, Devices
 
 
 def assume(claim: ResourceClaim, choices: Sequence[Choice], node: str, index: Devices) -> Assumed:

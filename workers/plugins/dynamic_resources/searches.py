@@ -11,6 +11,9 @@ import numpy as np
 from workers.model import kubernetes_minor
 from workers.model.claims import DeviceClaim
 from workers.model.version import DEVICE_TIMEOUT_IS_AN_ERROR, UNSOUND_POOLS_ARE_SKIPPED
+from workers.plugins import Mask, Rows
+from workers.plugins.devices.index import Devices
+from workers.plugins.devices.pools import Offer
 from workers.plugins.dynamic_resources.allocator import (
     AllocationError,
     Allocator,
@@ -18,10 +21,7 @@ from workers.plugins.dynamic_resources.allocator import (
     OutOfSteps,
 )
 from workers.plugins.dynamic_resources.selection import Matcher
-from workers.state import overrun
-from workers.state.device_pools import Offer
-from workers.state.devices import Devices
-from workers.state.table import ABSENT, Mask, Rows
+from workers.plugins.toolkit import ABSENT, overrun
 
 FOUND, CANNOT_ALLOCATE, INVALID_POOLS, TIMED_OUT, FAULTY = range(5)
 TIMED_OUT_REASON = "timed out trying to allocate devices"

@@ -2,10 +2,9 @@
 
 from workers.model.claims import Request
 from workers.model.devices import Properties
-from workers.state import overrun
-from workers.state.device_pools import Offer
-from workers.state.device_set import Misses, Selectors
-from workers.state.devices import Devices
+from workers.plugins.devices.index import Devices
+from workers.plugins.devices.pools import Offer
+from workers.plugins.toolkit import Misses, Selectors, overrun
 
 
 class Matcher:

@@ -7,11 +7,6 @@ from typing import Annotated
 import numpy as np
 from msgspec import Meta
 
-from workers.framework.args import Args
-from workers.framework.cluster_rules import ClusterScore, FilterState, ScoreState
-from workers.framework.extension import Rejected
-from workers.framework.plugin import Plugin
-from workers.framework.points import READY, Failure, PreBind, Progress, Reserve, Waiting, Write
 from workers.model import (
     NodeSelector,
     PersistentVolume,
@@ -22,6 +17,23 @@ from workers.model import (
     kubernetes_minor,
 )
 from workers.model.version import STORAGE_CAPACITY_SCORING
+from workers.plugins import (
+    Args,
+    Cluster,
+    ClusterScore,
+    Failure,
+    FilterState,
+    Ints,
+    Plugin,
+    PreBind,
+    Progress,
+    Rejected,
+    Reserve,
+    ScoreState,
+    Waiting,
+    Write,
+)
+from workers.plugins.toolkit import READY, match_any, overrun, rows_matching
 from workers.plugins.utilization import UtilizationPoint, check_shape
 from workers.plugins.volumes.capacity import CapacityScores, Matches, tracks_capacity
 from workers.plugins.volumes.rule import (
@@ -32,11 +44,7 @@ from workers.plugins.volumes.rule import (
     Volumes,
     volumes_of,
 )
-from workers.state import overrun
-from workers.state.cluster import Cluster
-from workers.state.matching import match_any, rows_matching
-from workers.state.storage import BindVolume, SelectNode, Storage, VolumeWrite
-from workers.state.table import Ints
+from workers.plugins.volumes.storage import BindVolume, SelectNode, Storage, VolumeWrite
 
 _OUT_OF_REACH, _NO_VOLUME, _NO_SPACE, _VOLUME_GONE = 1, 2, 4, 8
 _REASONS = {

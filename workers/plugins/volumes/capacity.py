@@ -5,14 +5,11 @@ from typing import TypeVar
 
 import numpy as np
 
-from workers.framework.cluster_rules import ScoreState
 from workers.model import CSIDriver, PersistentVolume, PersistentVolumeClaim, Pod
+from workers.plugins import Cluster, Ints, Rows, ScoreState
+from workers.plugins.toolkit import overrun, rows_matching
 from workers.plugins.utilization import UtilizationPoint, on_curve
-from workers.state import overrun
-from workers.state.cluster import Cluster
-from workers.state.matching import rows_matching
-from workers.state.storage import Storage
-from workers.state.table import Ints, Rows
+from workers.plugins.volumes.storage import Storage
 
 Claim = PersistentVolumeClaim
 Matches = Sequence[tuple[Claim, PersistentVolume | None]]

@@ -5,10 +5,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
-from workers.framework.api import Floats, Obstacle, distance_of
-from workers.framework.args import Args
-from workers.framework.cluster_rules import Checks, FilterState
-from workers.framework.plugin import Plugin
 from workers.model import (
     CSIDriver,
     CSINode,
@@ -21,11 +17,23 @@ from workers.model import (
 )
 from workers.model.version import REQUIRED_CSI_DRIVERS
 from workers.model.volumes import Attachable
+from workers.plugins import (
+    Args,
+    Change,
+    Checks,
+    Cluster,
+    FilterState,
+    Ints,
+    Mask,
+    NodeInfo,
+    Obstacle,
+    Plugin,
+    Rows,
+)
+from workers.plugins.toolkit import Floats, distance_of
+from workers.plugins.volumes.attachments import Attachments
 from workers.plugins.volumes.rule import VOLUME_KINDS, VolumeRule, Volumes, VolumeState
-from workers.state.attachments import Attachments
-from workers.state.cluster import Cluster
-from workers.state.storage import Storage
-from workers.state.table import Change, Ints, Mask, NodeInfo, Rows
+from workers.plugins.volumes.storage import Storage
 
 _OVER_LIMIT = 1
 _NOT_INSTALLED = 2

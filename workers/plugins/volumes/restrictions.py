@@ -4,16 +4,12 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from workers.framework.api import Obstacle
-from workers.framework.cluster_rules import Checks, FilterState
-from workers.framework.plugin import Plugin
 from workers.model import Pod
 from workers.model.volumes import Disk
+from workers.plugins import Change, Checks, Cluster, FilterState, Obstacle, Plugin
+from workers.plugins.toolkit import ABSENT, add_count
 from workers.plugins.volumes.rule import VOLUME_KINDS, VolumeRule, Volumes, VolumeState
-from workers.state.cluster import Cluster
-from workers.state.containers import add_count
-from workers.state.storage import Storage
-from workers.state.table import ABSENT, Change
+from workers.plugins.volumes.storage import Storage
 
 _DISK, _IN_USE = 1, 2
 _REASONS = {

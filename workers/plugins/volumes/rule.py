@@ -1,7 +1,5 @@
 """What the four volume plugins share: their input, and the changes that can undo a rejection."""
 
-from workers.framework.cluster_rules import Checks, ClusterFilter, FilterState
-from workers.framework.extension import Rejected
 from workers.model import (
     CSIDriver,
     CSIStorageCapacity,
@@ -14,8 +12,8 @@ from workers.model import (
 )
 from workers.model.base import Value
 from workers.model.volumes import Attachable, Disk
-from workers.state.cluster import Cluster
-from workers.state.storage import Storage
+from workers.plugins import Checks, Cluster, ClusterFilter, FilterState, Rejected
+from workers.plugins.volumes.storage import Storage
 
 VOLUME_KINDS = kinds_named("PersistentVolume", "PersistentVolumeClaim", "StorageClass")
 

@@ -2,14 +2,11 @@
 
 from collections.abc import Iterator
 
-from workers.framework.cluster_rules import FilterState
-from workers.framework.extension import Rejected
-from workers.framework.plugin import Plugin
 from workers.model import PersistentVolume, Requirement, Selector
+from workers.plugins import Cluster, FilterState, Plugin, Rejected
+from workers.plugins.toolkit import match_labels
 from workers.plugins.volumes.rule import VOLUME_KINDS, FixedState, VolumeRule, Volumes
-from workers.state.cluster import Cluster
-from workers.state.matching import match_labels
-from workers.state.storage import Storage
+from workers.plugins.volumes.storage import Storage
 
 _CURRENT_KEY = {
     "failure-domain.beta.kubernetes.io/zone": "topology.kubernetes.io/zone",

@@ -9,6 +9,7 @@ import pytest
 import urllib3
 
 from cluster.lab.audit import Audit, AuditError, Check, Progress
+from cluster.lab.audit.report import write_html
 from cluster.lab.sandbox import Sandbox
 from cluster.lab.sandbox.members import BERTH
 from cluster.lab.sandbox.objects import node, pod
@@ -58,7 +59,7 @@ def test_a_takeover_is_on_the_timeline_and_a_late_bind_is_caught(sandbox, api, t
     assert result.faults[0].takeover == result.binds[0].at - result.faults[0].at
     assert "cpu 6000m of 4000m" in result.summary()
 
-    result.write_html(tmp_path / "report.html", {"Rows": [{"<i>": 1.5}]})
+    write_html(result, tmp_path / "report.html", {"Rows": [{"<i>": 1.5}]})
     page = (tmp_path / "report.html").read_text()
     assert "2 violations" in page
     assert "&lt;script&gt;alert(1)" in page

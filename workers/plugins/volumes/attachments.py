@@ -5,11 +5,9 @@ from collections.abc import Mapping
 
 from workers.model import CSINode, Pod
 from workers.model.volumes import MIGRATED_DRIVERS, Attachable
-from workers.state.changes import Index
-from workers.state.cluster import Cluster
-from workers.state.containers import SetsByKey
-from workers.state.storage import Storage
-from workers.state.table import Ints, NodeInfo
+from workers.plugins import Cluster, Index, Ints, NodeInfo
+from workers.plugins.toolkit import SetsByKey
+from workers.plugins.volumes.storage import Storage
 
 _UNLIMITED = 2**40
 

@@ -9,7 +9,7 @@ import msgspec
 
 from cluster.explain.groups import CauseGroup, Grouping, workload_of
 from cluster.explain.report import CAUSES_SHOWN, WORKLOADS_SHOWN
-from cluster.observe.page.waits import Waits
+from cluster.page.waits import Waits
 from workers.model import Pod
 
 _LISTED_PODS = 100

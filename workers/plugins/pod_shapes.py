@@ -5,10 +5,8 @@ from collections import Counter
 from workers.model import HUGE, Pod
 from workers.model.base import Value
 from workers.model.requests import Requests
-from workers.state.changes import Index
-from workers.state.cluster import Cluster
-from workers.state.containers import add_count
-from workers.state.table import Change
+from workers.plugins import Change, Cluster, Index
+from workers.plugins.toolkit import add_count
 
 MAX_SHAPES = 100
 _STALE_SHARE = 0.25

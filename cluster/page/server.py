@@ -17,9 +17,9 @@ from aiohttp.typedefs import Handler
 
 from cluster.explain import report
 from cluster.explain.answer import trace_url, web_address
-from cluster.observe.page.budget import Budget, Busy
-from cluster.observe.page.listing import listing
-from cluster.observe.page.waits import Waits
+from cluster.page.budget import Budget, Busy
+from cluster.page.listing import listing
+from cluster.page.waits import Waits
 from workers.engine import Explanation
 from workers.model import Pod
 
@@ -72,7 +72,7 @@ def application(source: Source, waits: Waits) -> web.Application:
 
 
 def _file(name: str, content_type: str) -> Handler:
-    body = (resources.files("cluster.observe.page") / "static" / name).read_bytes()
+    body = (resources.files("cluster.page") / "static" / name).read_bytes()
 
     async def serve(request: web.Request) -> web.Response:
         return web.Response(body=body, content_type=content_type, charset="utf-8")

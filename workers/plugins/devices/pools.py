@@ -10,8 +10,7 @@ from msgspec import structs
 
 from workers.model import Node
 from workers.model.devices import Device, DeviceId, DeviceTaintRule, Reach, ResourceSlice
-from workers.state.device_set import DeviceSet
-from workers.state.shards import shard_of
+from workers.plugins.toolkit import DeviceSet, shard_of
 
 PoolId = tuple[str, str]
 CounterId = tuple[PoolId, str, str, str]

@@ -17,11 +17,8 @@ from workers.model import (
     VolumeAttachment,
 )
 from workers.model.storage import ClaimRef
-from workers.state.changes import Index
-from workers.state.cluster import Cluster
-from workers.state.containers import SetsByKey
-from workers.state.pod_index import Placement
-from workers.state.table import Change, Journal
+from workers.plugins import Change, Cluster, Index, Placement
+from workers.plugins.toolkit import Journal, SetsByKey
 
 
 class BindVolume(Struct, frozen=True):

@@ -18,11 +18,9 @@ from workers.model.devices import (
     Json,
     ResourceSlice,
 )
-from workers.state.changes import Index
-from workers.state.cluster import Cluster
-from workers.state.containers import SetsByKey
-from workers.state.device_pools import CounterId, Pool, PoolId, Pools
-from workers.state.table import Journal
+from workers.plugins import Cluster, Index
+from workers.plugins.devices.pools import CounterId, Pool, PoolId, Pools
+from workers.plugins.toolkit import Journal, SetsByKey
 
 _REMEMBERED_SEARCHES = 256
 
@@ -37,7 +35,7 @@ class Assumed(NamedTuple):
     """The claim, if it does not exist yet. Its key then stands in for its UID."""
 
 
-class Holder(NamedTuple):
+class DeviceOwner(NamedTuple):
     claim: str
     """Its key."""
     shares: tuple[Amounts | None, ...]
@@ -46,7 +44,7 @@ class Holder(NamedTuple):
 class Devices(Index):
     def __init__(self, cluster: Cluster) -> None:
         super().__init__(cluster)
-        self.holders: dict[DeviceId, dict[str, Holder]] = {}
+        self.holders: dict[DeviceId, dict[str, DeviceOwner]] = {}
         """By device, then by the claim's UID."""
         self.assumed: dict[str, Assumed] = {}
         """By the claim's UID, as are the next two."""
@@ -230,7 +228,7 @@ class Devices(Index):
                 del self.holders[device]
         for device in {use.device for use in new}:
             shares = tuple(use.share for use in new if use.device == device)
-            self.holders.setdefault(device, {})[uid] = Holder(key, shares)
+            self.holders.setdefault(device, {})[uid] = DeviceOwner(key, shares)
         if new:
             self._uses[uid] = new
         else:

@@ -1,0 +1,1 @@
+"""The index of devices and their claims, which several plugins read."""

@@ -1,0 +1,76 @@
+"""What the built-in plugins share, beyond the extension points. Any plugin may import it.
+
+Unlike the names in `workers.plugins`, these may change from one release to the next.
+"""
+
+from workers.framework.api import (
+    IMPOSSIBLE,
+    PINNED_ELSEWHERE,
+    SLIP,
+    Advice,
+    Floats,
+    Input,
+    Rule,
+    distance_of,
+)
+from workers.framework.args import Percent
+from workers.framework.calls import PluginError
+from workers.framework.claim_writes import ClaimWrite, ClaimWriter
+from workers.framework.cluster_rules import DeviceFilter, DomainCounts, by_table
+from workers.framework.points import READY
+from workers.state import overrun
+from workers.state.containers import SetsByKey, add_count
+from workers.state.device_set import DeviceSet, Miss, Misses, Selectors
+from workers.state.matching import (
+    HARD_EFFECTS,
+    count_untolerated,
+    match_any,
+    match_labels,
+    match_term,
+    rows_matching,
+    untolerated,
+)
+from workers.state.pod_index import PodSelection
+from workers.state.shards import shard_of
+from workers.state.table import ABSENT, Journal, extremes
+from workers.state.term_index import Effect, PlacedTerms
+
+__all__ = [
+    "ABSENT",
+    "HARD_EFFECTS",
+    "IMPOSSIBLE",
+    "PINNED_ELSEWHERE",
+    "READY",
+    "SLIP",
+    "Advice",
+    "ClaimWrite",
+    "ClaimWriter",
+    "DeviceFilter",
+    "DeviceSet",
+    "DomainCounts",
+    "Effect",
+    "Floats",
+    "Input",
+    "Journal",
+    "Miss",
+    "Misses",
+    "Percent",
+    "PlacedTerms",
+    "PluginError",
+    "PodSelection",
+    "Rule",
+    "Selectors",
+    "SetsByKey",
+    "add_count",
+    "by_table",
+    "count_untolerated",
+    "distance_of",
+    "extremes",
+    "match_any",
+    "match_labels",
+    "match_term",
+    "overrun",
+    "rows_matching",
+    "shard_of",
+    "untolerated",
+]
