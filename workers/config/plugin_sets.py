@@ -149,6 +149,7 @@ def resolve(plugins: dict[str, PluginSet], path: FieldPath, warn: Warn) -> Profi
         post_filters=tuple(name for name in ours("postFilter") if name not in silenced),
         reserve=ours("reserve"),
         pre_bind=ours("preBind"),
+        others=tuple(filter(_has_no_point, everywhere)),
     )
 
 
@@ -180,6 +181,11 @@ def _restore_what_was_displaced(
 
 def _has_part(name: str, point: str) -> bool:
     return point in _PARTS and getattr(registry().get(name), _PARTS[point], None) is not None
+
+
+def _has_no_point(name: str) -> bool:
+    """Only multiPoint can enable a plugin that has just a victim rule or a status writer."""
+    return name in installed_plugins() and not any(_has_part(name, point) for point in _PARTS)
 
 
 def _extends(name: str, point: str) -> bool:

@@ -30,13 +30,15 @@ class Profile(Struct, frozen=True, kw_only=True):
     post_filters: tuple[str, ...] = defaults_at("post_filter")
     reserve: tuple[str, ...] = defaults_at("reserve")
     pre_bind: tuple[str, ...] = defaults_at("pre_bind")
+    others: tuple[str, ...] = ()
+    """Enabled plugins that stand at none of these points, such as a lone `VictimRule`."""
     args: Mapping[str, Args] = field(default_factory=dict)
     """By plugin name. A plugin without an entry gets its defaults."""
 
     @property
     def plugins(self) -> set[str]:
         """Those that are enabled at any point."""
-        placing = {*self.groups, *self.filters, *self.scores, *self.post_filters}
+        placing = {*self.groups, *self.filters, *self.scores, *self.post_filters, *self.others}
         return placing.union(self.pre_enqueue, self.queue_sort, self.reserve, self.pre_bind)
 
     def args_of(self, plugin: str) -> Args:

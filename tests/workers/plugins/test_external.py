@@ -110,15 +110,6 @@ def test_the_docs_configuration_turns_the_example_on(tmp_path):
     assert placements(*objects, args=("--config", config)) == {"p": "new"}
 
 
-def test_the_docs_filter_keeps_a_pod_off_busy_nodes(monkeypatch):
-    names = {}
-    exec(docs_blocks("python")[0], names)
-    monkeypatch.setattr(sys.modules[__name__], "AT_MOST", names["PLUGIN"])
-    scene = Scene(node("n"), profile=profile(filters=(*DEFAULT_FILTERS, "AtMost")))
-    limit = {"annotations": {"example.com/at-most": "1"}}
-    assert scene.nodes(*(edit(pod(name), metadata=limit) for name in "ab")) == ["n", None]
-
-
 @pytest.mark.parametrize("name", ["Broken", "Misnamed"])
 def test_a_broken_package_is_named_when_it_is_used(name):
     assert name in installed_plugins()

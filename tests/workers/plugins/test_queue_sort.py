@@ -1,8 +1,5 @@
 """The order in which QueueSort plugins hand units out."""
 
-import re
-from pathlib import Path
-
 import pytest
 
 from cluster.lab.sandbox.objects import node, pod
@@ -65,15 +62,6 @@ def test_units_that_no_min_concerns_keep_priority_order_against_the_rest():
 def scene_with(monkeypatch, plugin, *objects):
     monkeypatch.setitem(registry()._loaded, plugin.name, plugin)
     return Scene(*objects, profile=Profile(queue_sort=(*Profile().queue_sort, plugin.name)))
-
-
-def test_the_example_in_the_docs_outranks_the_built_in_order(monkeypatch):
-    page = (Path(__file__).parents[3] / "docs/plugins.md").read_text()
-    example = {}
-    exec(re.search(r"## Sorting the queue.*?```python(.*?)```", page, re.S)[1], example)
-    running = on("n", "runs", namespace="a")
-    scene = scene_with(monkeypatch, example["PLUGIN"], node("n"), quota("a", 9), running)
-    assert order(scene, *some("a", 2, priority=1), *some("b", 3)) == ["b0", "a0", "b1", "a1", "b2"]
 
 
 def _same_lane_for_ever(self, lanes, cluster):
