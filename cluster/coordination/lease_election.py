@@ -16,11 +16,11 @@ from cluster.coordination.election import Change, Vacancy, replica_of
 
 # In lock TTLs.
 RENEW_EVERY = 0.5
-DURATION = 1.5
-_WITHOUT_REDIS_AFTER = 0.5
-_UNCONFIRMED_AT_MOST = 2
+DURATION = 1.5  # so that one renewal may be a whole TTL late
+_WITHOUT_REDIS_AFTER = 0.5  # as long as a request for the lock may take
+_UNCONFIRMED_AT_MOST = 2  # past DURATION, after which another may lead
 _GAP_COUNTS_FOR = 1 / 3
-_IDLE_OLD_LEADER = 15
+_IDLE_OLD_LEADER = 15  # long, since an idle leader of release 0.2 is silent too
 
 ASKED_TO_STEP_DOWN = "it was asked through the Lease to step down"
 

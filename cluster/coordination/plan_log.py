@@ -20,7 +20,7 @@ T = TypeVar("T")
 # A pod is named by 64 bits of a hash of its UID. Among 150,000 pods, one is taken for a victim
 # of a full record once in 60,000 million takeovers.
 _DIGEST_BYTES, _DIGEST_LENGTH = 8, 11
-VICTIMS_AT_ONCE = 2048
+VICTIMS_AT_ONCE = 2048  # enough for the largest gang, which must not be split between records
 """In one record. The largest gang that Berth can schedule fits."""
 
 

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 from cluster.leader.scope import Scope
 
 T = TypeVar("T")
-SLOW_AFTER = 0.25
+SLOW_AFTER = 0.25  # well within the second by which one pod may delay others
 # A slow write keeps its connection, so the next needs a new one. Many TLS handshakes at once would
 # hold the event loop up, and with it the Lease, so slow writes leave their slots one by one.
 _LEAVE_EVERY = 0.008

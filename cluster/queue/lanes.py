@@ -19,7 +19,7 @@ SLOW = "slow"
 
 _SLOW_FOR = 5.0  # how long a namespace stays slow
 _SLOW_TURN_EVERY = 1.0  # while others wait; from the end of one turn to the start of the next
-_HARDLY_ANY = 10
+_HARDLY_ANY = 10  # units in a batch that ran out of time; ordinary ones fit by the hundred
 
 
 class Limit(Protocol):

@@ -17,7 +17,8 @@ from cluster.queue.units import Entry
 
 _log = logging.getLogger("berth")
 
-# An allowance, in windows: for one slow namespace, and for all of them together.
+# An allowance, in windows: for one slow namespace, and for all of them together. A slow bind stays
+# open for long, so it takes more of them to keep up a rate. But each needs room in the Lease.
 _ONE_NAMESPACE = 1.5
 _ALL_NAMESPACES = 3
 _LEAST_ALLOWANCE = 8  # intents, so that every namespace gets on

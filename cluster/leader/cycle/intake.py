@@ -14,7 +14,7 @@ WINDOW_PATIENCE = 0.25
 _SEND_MOVES_WITHIN = 0.1
 _IDLE_EXCHANGE_EVERY = 1.0  # notices queues that were emptied behind our back
 _WATCH_FAILING_AT_MOST = 5.0
-_FIRST_BATCH = 4
+_FIRST_BATCH = 4  # and doubling from there, so that a term's first bind comes soon
 
 
 class Intake:
