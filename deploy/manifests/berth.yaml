@@ -675,7 +675,7 @@ spec:
             - --listen=$(POD_IP):10261
             - --log-format=json
             - --log-level=info
-          image: "registry.example.com/berth:0.2.0"
+          image: "registry.example.com/berth:0.3.0"
           imagePullPolicy: IfNotPresent
           env:
             - name: POD_NAME
@@ -793,7 +793,7 @@ spec:
             - --listen=$(POD_IP):10263
             - --log-format=json
             - --log-level=info
-          image: "registry.example.com/berth:0.2.0"
+          image: "registry.example.com/berth:0.3.0"
           imagePullPolicy: IfNotPresent
           env:
             - name: POD_NAME
