@@ -236,18 +236,21 @@ class Cache:
         self.engine.set_served(kind, served=served)
         if served:
             self._absent_at.pop(kind, None)
-            for name, needed in self._needed.items():
-                if kind in self.reflectors[name].kind.only_with and not needed.is_set():
-                    needed.set()
-                    self.engine.set_served(name, served=False)  # until it has been listed
-                    if not self._ever_synced:
-                        self._unlisted.add(name)
+            self._watch_what_goes_with(kind)
         else:
             self._absent_at[kind] = time.monotonic()
         self._ever_synced = self.synced
         for uid in self._unsure.pop(kind, ()):
             if pod := self.gated.get(uid):
                 self.track(pod)
+
+    def _watch_what_goes_with(self, kind: str) -> None:
+        for name, needed in self._needed.items():
+            if not needed.is_set() and kind in self.reflectors[name].kind.only_with:
+                needed.set()
+                self.engine.set_served(name, served=False)  # until it has been listed
+                if not self._ever_synced:
+                    self._unlisted.add(name)
 
     def _names_a_kind_that_may_be_new(self, pod: Pod) -> bool:
         """A CRD and its first pods are often applied together, so such a pod waits for a look."""
@@ -274,6 +277,8 @@ class Cache:
         if isinstance(old, Pod) and (record is None or record.uid != old.uid):
             self.track(old, gone=True)
         if isinstance(record, Pod):
+            if record.membership and record.membership.size:
+                self._watch_what_goes_with(record.membership.format)
             self.track(record)
 
     def track(self, pod: Pod, *, gone: bool = False) -> None:

@@ -5,9 +5,9 @@ from functools import partial
 from cluster.kube.client import ApiClient, ApiError
 from cluster.kube.forbidden import Forbidden, confirmed
 from cluster.kube.version import UnknownVersion, read_version
-from cluster.simulate.objects import DEVICE_API, KINDS, Inventory, Manifest, Origin, subject
+from cluster.simulate.objects import DEVICE_API, KINDS, Inventory, Manifest, Origin, dig, subject
 from workers import model
-from workers.model.membership import KUBERNETES, SCHEDULER_PLUGINS, VOLCANO
+from workers.model.membership import GANG_SIZE, POD_GROUPS
 
 _NOT_FOUND = 404
 _SUCCEEDED = {"fieldSelector": "status.phase=Succeeded"}
@@ -44,7 +44,10 @@ async def _read_plugin_kinds(client: ApiClient, inventory: Inventory) -> None:
                 _forbidden(name, kind.plural, inventory)
             elif not (kind.optional and error.status == _NOT_FOUND):
                 raise
-    if inventory.served & {SCHEDULER_PLUGINS, VOLCANO, KUBERNETES}:
+    templates = (dig(job.spec, "template", "metadata") or {} for job in inventory.all("Job"))
+    written = (*templates, *(pod.metadata for pod in inventory.all("Pod")))
+    sized = any(GANG_SIZE in metadata.get("annotations", ()) for metadata in written)
+    if sized or inventory.served.intersection(POD_GROUPS):
         await _list(client, "Pod", model.KINDS["Pod"].path, _SUCCEEDED, inventory)
 
 

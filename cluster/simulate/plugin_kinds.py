@@ -15,7 +15,7 @@ def of(config: SchedulerConfig) -> Mapping[str, Kind]:
 
 
 def named(inventory: Inventory, api_version: str, written: str) -> Kind | None:
-    """Three APIs have a PodGroup, so Berth's name for a kind need not be the written one."""
+    """Several APIs have a PodGroup, so Berth's name for a kind need not be the written one."""
     for kind in inventory.plugin_kinds.values():
         same_api = kind.path == f"/apis/{api_version}/{kind.plural}"
         if same_api and (written == kind.name or f"{written.lower()}s" == kind.plural):

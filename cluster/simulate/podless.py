@@ -20,6 +20,7 @@ _CUSTOM: dict[str, tuple[str, ...] | None] = {
     "networking.gke.io": ("ManagedCertificate", "FrontendConfig"),
     "networking.istio.io": None,
     "route.openshift.io": None,
+    "scheduling.run.ai": ("PodGroup", "Queue"),
     "scheduling.volcano.sh": ("PodGroup", "Queue"),
     "scheduling.x-k8s.io": ("PodGroup", "ElasticQuota"),
     "secrets-store.csi.x-k8s.io": None,

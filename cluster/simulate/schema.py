@@ -123,6 +123,15 @@ _CUSTOM_SPECS: dict[str, dict[str, Any]] = {
         "networkTopology": Any,
         "subGroupPolicy": Any,
     },
+    "KaiPodGroup": {
+        "minMember": Count,
+        "priorityClassName": str,
+        "queue": str,
+        "topologyConstraint": Any,
+        "subGroups": Any,
+        **dict.fromkeys(("preemptibility", "markUnschedulable", "schedulingBackoff"), Any),
+        **dict.fromkeys(("parallelism", "completions", "backoffLimit"), Any),
+    },
     "ElasticQuota": {"min": _Quantities, "max": _Quantities},
     "Topology": {"levels": list[dict[Literal["nodeLabel"], str]]},
 }

@@ -26,7 +26,7 @@ rules:
   - apiGroups: [resource.k8s.io]
     resources: [deviceclasses, devicetaintrules, resourceclaims, resourceslices]
     verbs: [list, watch]
-  - apiGroups: [scheduling.k8s.io, scheduling.volcano.sh, scheduling.x-k8s.io, kueue.x-k8s.io]
+  - apiGroups: [scheduling.k8s.io, scheduling.run.ai, scheduling.volcano.sh, scheduling.x-k8s.io, kueue.x-k8s.io]
     resources: [elasticquotas, podgroups, priorityclasses, topologies]
     verbs: [list, watch]
 ---

@@ -28,6 +28,7 @@ DEVICES = "resource.k8s.io"
 EXTENDED = "example.com/by-extender"
 POOL = {"pool": "berth"}
 VOLCANO, KUEUE = "scheduling.volcano.sh/v1beta1", "kueue.x-k8s.io/v1beta2"
+KAI = "scheduling.run.ai/v2alpha2"
 # Kubernetes serves its own PodGroups from 1.37, and no definition can stand in for them.
 NOT_SERVED = {
     ("scheduling.k8s.io", "podgroups", "get"),
@@ -56,6 +57,7 @@ def cluster(request, tmp_path_factory):
         sandbox.audit_log = policy.with_name("log")
         stand_ins = [
             gangs.stand_in_crd(VOLCANO, "PodGroup", "podgroups"),
+            gangs.stand_in_crd(KAI, "PodGroup", "podgroups"),
             gangs.stand_in_crd(KUEUE, "Topology", "topologies", "Cluster"),
         ]
         gangs.install_crds(sandbox.api, stand_ins)
@@ -164,10 +166,13 @@ def schedule_gangs(cluster):
     api.create(gangs.elastic_quota("default", max={"memory": "1Ti"}))
     api.create(gangs.pod_group("pair", 2))
     api.create(gangs.pod_group("pair", 2) | {"apiVersion": VOLCANO})
+    api.create(gangs.pod_group("pair", 2) | {"apiVersion": KAI})
     pods = [gangs.member(f"member-{number}", "pair", "1m") for number in range(2)]
     for number in range(2):
         pods.append(objects.pod(f"volcano-{number}", "1m"))
         pods[-1]["metadata"]["annotations"] = {"scheduling.k8s.io/group-name": "pair"}
+        pods.append(objects.pod(f"kai-{number}", "1m"))
+        pods[-1]["metadata"]["annotations"] = {"pod-group-name": "pair"}
     for pod in api.create_many(pods):
         cluster.wait_bound(pod["metadata"]["name"])
     wait_until(lambda: api.get("ElasticQuota", "default").get("status"), "the quota's status")

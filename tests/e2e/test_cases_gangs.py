@@ -1,7 +1,7 @@
 """Gangs and quotas on running replicas, with denied binds and leaders that die half-way."""
 
 from cluster.lab.sandbox.gangs import ELASTIC_QUOTA, POD_GROUP, elastic_quota, member, pod_group
-from cluster.lab.sandbox.objects import namespace, node, pod
+from cluster.lab.sandbox.objects import namespace, node, owned, pod
 from cluster.lab.sandbox.webhook import Webhook
 from tests.e2e import storage
 from tests.e2e.pair import installation, pair, routes
@@ -41,6 +41,28 @@ def test_two_teams_take_turns(scene):
     for name in first:
         scene.api.delete("Pod", name)
     scene.until(lambda: on_nodes(scene) == set(second), "the second gang")
+
+
+def test_one_annotation_makes_a_gang_of_a_controllers_pods(scene):
+    def of_job(name, job, size):
+        each = owned(pod(name, 4), "Job", job)
+        each["metadata"]["annotations"] = {"berth/gang-size": size}
+        return each
+
+    fleet(scene, 2)
+    scene.submit(of_job("odd", "other", "three"), of_job("a0", "a", "3"))
+    scene.pending("odd", "must be a number of pods", reason="SchedulerError")
+    scene.pending("a0", "Job gang default/a to have 3 members", reason="WaitingForGang")
+    scene.api.delete("Pod", "odd")
+    scene.submit(of_job("a1", "a", "3"), of_job("a2", "a", "3"))
+    scene.pending("a2", "needs 3 pods placed together, and only 2 would fit")
+    assert on_nodes(scene) == set()
+    scene.given(node("n2"))
+    scene.until(lambda: on_nodes(scene) == {"a0", "a1", "a2"}, "the whole gang")
+    scene.api.patch("Pod", "a0", {"status": {"phase": "Succeeded"}}, subresource="status")
+    scene.submit(of_job("a3", "a", "3"))
+    scene.api.delete("Pod", "a1")
+    scene.until(lambda: "a3" in on_nodes(scene), "a later pod, which counts the finished one")
 
 
 def test_a_successor_finishes_a_gang_larger_than_the_window_before_others_get_its_room(scene, pair):

@@ -36,7 +36,7 @@ class PodGroup(NamedTuple):
     priority: int | None = None
     """With which the members preempt, in place of their own."""
     source: Record | None = None
-    """The object that defines the group. The leader reads it again before it decides."""
+    """The object that defines the group. If its kind is watched, the leader reads it again."""
     timeout: float = 0
     """Binds are not atomic. For this long, leaders see to it that the rest follow the first."""
     roll_back: bool = False

@@ -1,4 +1,4 @@
-"""PodGroups in three formats, ElasticQuotas, and the kinds that go with them.
+"""PodGroups in four formats, ElasticQuotas, and the kinds that go with them.
 
 A CRD may have been installed with a looser schema than its makers', so every field is checked
 here. A faulty object is still read: its `problem` is what its pods are told.
@@ -13,7 +13,10 @@ from msgspec import field
 from workers.model.base import Metadata, ModelError, Record, Shape, Value, timestamp
 from workers.model.kinds import Kind
 from workers.model.membership import (
+    GANG_SIZE,
+    KAI,
     KUBERNETES,
+    POD_GROUPS,
     SCHEDULER_PLUGINS,
     VOLCANO,
     Membership,
@@ -55,6 +58,16 @@ class VolcanoPodGroup(PodGroup, frozen=True, kw_only=True):
 
 class KubernetesPodGroup(PodGroup, frozen=True, kw_only=True):
     kind: ClassVar[str] = KUBERNETES
+
+
+class KaiPodGroup(PodGroup, frozen=True, kw_only=True):
+    kind: ClassVar[str] = KAI
+
+
+class ImpliedPodGroup(PodGroup, frozen=True, kw_only=True):
+    """Made up from its pods' annotations. The API server has no such object."""
+
+    kind: ClassVar[str] = GANG_SIZE
 
 
 class ElasticQuota(Record, frozen=True, kw_only=True):
@@ -208,6 +221,29 @@ class KubernetesPodGroupShape(PodGroupShape):
         )
 
 
+class KaiPodGroupShape(PodGroupShape):
+    record: ClassVar[type[PodGroup]] = KaiPodGroup
+
+    def read_spec(self) -> GangSpec:
+        spec, tasks = self.spec, {}
+        for number, task in enumerate(_at(spec, "spec.subGroups", list, [])):
+            path = f"subGroups[{number}]"
+            if _at(task, f"{path}.parent", str, "") or _required_level(task, path):
+                raise ModelError(f"spec.{path}: a parent or a required topology is not supported")
+            tasks[_at(task, f"{path}.name", str, "")] = _count(task, f"{path}.minMember") or 1
+        return GangSpec(
+            min_member=sum(tasks.values()) or _count(spec, "spec.minMember") or 1,
+            min_by_task=tuple(sorted(tasks.items())),
+            priority_class=_at(spec, "spec.priorityClassName", str, ""),
+            topology=_required_level(spec, "spec"),
+            queue=_at(spec, "spec.queue", str, ""),
+        )
+
+
+def _required_level(value: Any, path: str) -> Any:
+    return _at(value, f"{path}.topologyConstraint.requiredTopologyLevel", str, "")
+
+
 class ElasticQuotaShape(Shape):
     metadata: Metadata
     spec: Any = None
@@ -344,7 +380,8 @@ class SucceededPodShape(Shape):
         return max((timestamp(end, "finishedAt") for end in ends if end), default=unknown)
 
 
-_FORMATS = (SCHEDULER_PLUGINS, VOLCANO, KUBERNETES)
+_FORMATS = (*POD_GROUPS, GANG_SIZE)
+_WITH_PRIORITY = (VOLCANO, KUBERNETES, KAI)
 _PLUGINS_API = "/apis/scheduling.x-k8s.io/v1alpha1"
 
 QUOTA_KINDS = (
@@ -364,6 +401,7 @@ GANG_KINDS = (
         KubernetesPodGroupShape,
         optional=True,
     ),
+    Kind(KAI, "/apis/scheduling.run.ai/v2alpha2/podgroups", KaiPodGroupShape, optional=True),
     Kind(
         Topology.kind,
         "/apis/kueue.x-k8s.io/v1beta2/topologies",
@@ -376,14 +414,14 @@ GANG_KINDS = (
         "/apis/scheduling.k8s.io/v1/priorityclasses",
         PriorityClassShape,
         optional=True,
-        only_with=(VOLCANO, KUBERNETES),
+        only_with=_WITH_PRIORITY,
     ),
     Kind(
         ResourceQuota.kind,
         "/api/v1/resourcequotas",
         ResourceQuotaShape,
         optional=True,
-        only_with=(VOLCANO, KUBERNETES),
+        only_with=_WITH_PRIORITY,
     ),
     Kind(
         SucceededPod.kind,

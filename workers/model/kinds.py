@@ -23,7 +23,7 @@ class Kind(NamedTuple):
     """If the server does not serve it, or never lets it be listed, there are no such objects."""
     field_selector: str = ""
     only_with: tuple[str, ...] = ()
-    """It is not watched until one of these kinds is served."""
+    """It is not watched until one of these kinds is served, or a gang of this format is seen."""
 
     @property
     def plural(self) -> str:

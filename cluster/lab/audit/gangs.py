@@ -52,6 +52,14 @@ class _Members:
             if run.last.value.controller in controllers or oldest < run.end
         ]
 
+    @cached_property
+    def implied_group(self) -> Group | None:
+        """For the pods of a controller. The size that the newest of them states holds."""
+        live = [*self.pending, *(run.last.value for run in self.running)]
+        if not (stated := sorted((pod.created, pod.gang_size) for pod in live)):
+            return None
+        return Group(created=stated[0][0], minimum=stated[-1][1], timeout=0, asks_for_more=False)
+
     @property
     def started(self) -> int:
         return len(self.running) + len(self.succeeded)
@@ -97,6 +105,8 @@ class Gangs:
         self.may_keep_room = any(map(self._may_keep_room, self._members))
 
     def _group(self, name: GroupName) -> Group | None:
+        if name.kind not in self._history.logs:
+            return self._members[name].implied_group
         group: Group | None = self._history.logs[name.kind].current.get(name.key)
         return group
 
@@ -179,6 +189,10 @@ class Gangs:
             yield Violation(Check.PARTIAL_GANG, str(name), message)
 
     def _least_minimum(self, name: GroupName, since: int) -> int:
+        if name.kind not in self._history.logs:
+            members = self._members[name]
+            pods = [run.bind.value for run in members.runs if run.end > since] + members.pending
+            return min(pod.gang_size for pod in pods)
         groups = self._history.logs[name.kind].during(name.key, since, NEVER)
         return min(int(each.minimum) for each in groups)
 

@@ -1,5 +1,6 @@
 """The few facts that the checks read from each kind of object."""
 
+import re
 import sys
 from collections.abc import Callable
 from datetime import datetime
@@ -60,6 +61,8 @@ class Pod(NamedTuple):
     finished: bool
     succeeded: bool
     group: GroupName | None
+    gang_size: int  # if that annotation is what gives it a group
+    created: float
     controller: str  # such as "Job default/train"
     pod_set: PodSet | None
     evicted_by: str  # the scheduler that preempted it
@@ -85,6 +88,9 @@ def read_pod(pod: Json, minor: int = DEFAULT_MINOR) -> Pod:
     ]
     owners = [owner for owner in meta.get("ownerReferences") or () if owner.get("controller")]
     controller = f"{owners[0]['kind']} {namespace}/{owners[0]['name']}" if owners else ""
+    group, gang_size = _group_name(meta, spec), 0
+    if group is None and owners and (gang_size := _gang_size(meta)):
+        group = GroupName(f"{owners[0]['kind']} gang", f"{namespace}/{owners[0]['name']}")
     return Pod(
         uid=meta.get("uid", ""),
         key=f"{namespace}/{meta['name']}",
@@ -110,7 +116,9 @@ def read_pod(pod: Json, minor: int = DEFAULT_MINOR) -> Pod:
         terminating="deletionTimestamp" in meta,
         finished=status.get("phase") in ("Succeeded", "Failed"),
         succeeded=status.get("phase") == "Succeeded",
-        group=_group_name(meta, spec),
+        group=group,
+        gang_size=gang_size,
+        created=_created(pod) if gang_size else 0,
         controller=controller,
         pod_set=_pod_set(meta, controller),
         evicted_by=evicted_by[0] if evicted_by else "",
@@ -125,11 +133,17 @@ def _group_name(meta: Json, spec: Json) -> GroupName | None:
         "Kubernetes PodGroup": (spec.get("schedulingGroup") or {}).get("podGroupName"),
         "PodGroup": (meta.get("labels") or {}).get("scheduling.x-k8s.io/pod-group"),
         "Volcano PodGroup": (meta.get("annotations") or {}).get("scheduling.k8s.io/group-name"),
+        "KAI PodGroup": (meta.get("annotations") or {}).get("pod-group-name"),
     }
     for kind, name in names.items():
         if name:
             return GroupName(kind, f"{meta['namespace']}/{name}")
     return None
+
+
+def _gang_size(meta: Json) -> int:
+    written = (meta.get("annotations") or {}).get("berth/gang-size", "").strip()
+    return int(written) if re.fullmatch("[0-9]{1,9}", written) else 0
 
 
 def _pod_set(meta: Json, controller: str) -> PodSet | None:
@@ -139,7 +153,8 @@ def _pod_set(meta: Json, controller: str) -> PodSet | None:
         return None
     if tie := annotations.get("kueue.x-k8s.io/podset-group-name"):
         return PodSet(label, (tie,))
-    return PodSet(label, (controller, annotations.get("volcano.sh/task-spec", "")))
+    sub_group = (meta.get("labels") or {}).get("kai.scheduler/subgroup-name", "")
+    return PodSet(label, (controller, annotations.get("volcano.sh/task-spec", sub_group)))
 
 
 class Group(NamedTuple):
@@ -153,14 +168,19 @@ class _GangPolicy(msgspec.Struct, rename="camel"):
     min_count: int = 0
 
 
+class _SubGroup(msgspec.Struct, rename="camel"):
+    min_member: int = 1
+
+
 class _GroupSpec(msgspec.Struct, rename="camel"):
-    """Of any of the three formats."""
+    """Of any of the four formats."""
 
     min_member: int = 0
     scheduling_policy: dict[str, _GangPolicy] = {}
     schedule_timeout_seconds: int = 0
     min_resources: Any = None
     min_task_member: Any = None
+    sub_groups: list[_SubGroup] = []
 
 
 def read_group(group: Json) -> Group:
@@ -169,11 +189,12 @@ def read_group(group: Json) -> Group:
     except msgspec.ValidationError:  # a loose definition let it in, and it binds nobody
         spec = _GroupSpec()
     gang = spec.scheduling_policy.get("gang")
+    in_sub_groups = sum(each.min_member for each in spec.sub_groups)
     return Group(
         created=_created(group),
-        minimum=gang.min_count if gang else spec.min_member,
+        minimum=gang.min_count if gang else in_sub_groups or spec.min_member,
         timeout=spec.schedule_timeout_seconds,
-        asks_for_more=bool(spec.min_resources or spec.min_task_member),
+        asks_for_more=bool(spec.min_resources or spec.min_task_member or spec.sub_groups),
     )
 
 
@@ -318,6 +339,7 @@ READERS: dict[str, Callable[[Json], Any]] = {
     "PodGroup": read_group,
     "Volcano PodGroup": read_group,
     "Kubernetes PodGroup": read_group,
+    "KAI PodGroup": read_group,
     "ElasticQuota": read_quota,
     "ResourceClaim": device_objects.read_device_claim,
     "ResourceSlice": device_objects.read_slice,

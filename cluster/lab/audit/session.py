@@ -29,7 +29,10 @@ _NEEDED_BY = {
         ("PersistentVolume", "PersistentVolumeClaim", "CSINode", "VolumeAttachment"),
         (Check.VOLUME_LIMITS,),
     ),
-    **dict.fromkeys(("PodGroup", "Volcano PodGroup", "Kubernetes PodGroup"), (Check.PARTIAL_GANG,)),
+    **dict.fromkeys(
+        ("PodGroup", "Volcano PodGroup", "Kubernetes PodGroup", "KAI PodGroup"),
+        (Check.PARTIAL_GANG,),
+    ),
     **dict.fromkeys(
         ("ResourceClaim", "ResourceSlice", "DeviceClass", "DeviceTaintRule"),
         (Check.DEVICES, Check.CLAIMS),

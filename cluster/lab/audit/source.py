@@ -52,6 +52,7 @@ def resources(lease_namespace: str, lease_name: str) -> list[Resource]:
         Resource("PodGroup", "/apis/scheduling.x-k8s.io/v1alpha1/podgroups"),
         Resource("Volcano PodGroup", "/apis/scheduling.volcano.sh/v1beta1/podgroups"),
         Resource("Kubernetes PodGroup", "/apis/scheduling.k8s.io/v1beta1/podgroups"),
+        Resource("KAI PodGroup", "/apis/scheduling.run.ai/v2alpha2/podgroups"),
         Resource("ElasticQuota", "/apis/scheduling.x-k8s.io/v1alpha1/elasticquotas"),
         Resource("ResourceClaim", "/apis/resource.k8s.io/v1/resourceclaims"),
         Resource("ResourceSlice", "/apis/resource.k8s.io/v1/resourceslices"),

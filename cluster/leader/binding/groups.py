@@ -55,7 +55,7 @@ class Groups:
         step, group = planned.step, planned.group
         if group.name in self._rolling_back:
             planned.error = f"{group.name} is being rolled back"
-        if planned.error or (source := group.source) is None:
+        if planned.error or (source := group.source) is None or source.kind not in self._kinds:
             return
         kind, client = self._kinds[source.kind], self._services.client
         try:

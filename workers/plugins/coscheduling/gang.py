@@ -6,7 +6,7 @@ from typing import Annotated, NamedTuple
 from msgspec import Meta
 
 from workers.model.gangs import PodGroup
-from workers.model.membership import KUBERNETES, SCHEDULER_PLUGINS, VOLCANO, Membership
+from workers.model.membership import KAI, KUBERNETES, SCHEDULER_PLUGINS, VOLCANO, Membership
 from workers.plugins import Args, Pod, Rank
 from workers.plugins.coscheduling.members import Members, Pods, task_of
 from workers.plugins.coscheduling.priority import Standing
@@ -16,6 +16,7 @@ TITLES = {
     SCHEDULER_PLUGINS: "PodGroup",
     VOLCANO: "Volcano PodGroup",
     KUBERNETES: "Kubernetes PodGroup",
+    KAI: "KAI PodGroup",
 }
 
 
@@ -28,17 +29,18 @@ class CoschedulingArgs(Args, frozen=True):
 
 
 def title(membership: Membership) -> str:
-    return f"{TITLES[membership.kind]} {membership.key}"
+    return title_of(membership.kind, membership.key)
+
+
+def title_of(kind: str, key: str) -> str:
+    return f"{TITLES.get(kind, kind)} {key}"
 
 
 class Gang(NamedTuple):
     group: PodGroup
     members: Members
     standing: Standing
-
-    @property
-    def title(self) -> str:
-        return f"{TITLES[self.group.kind]} {self.group.key}"
+    title: str
 
     @property
     def rank(self) -> Rank:

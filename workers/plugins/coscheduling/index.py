@@ -1,4 +1,4 @@
-"""Follows the members of every PodGroup, and gives them their gang's priority."""
+"""Follows the members of every gang, and gives them their gang's priority."""
 
 from collections.abc import Collection, Hashable
 from typing import Self
@@ -6,12 +6,12 @@ from typing import Self
 from workers.model.gangs import PodGroup, PriorityClass, ResourceQuota, SucceededPod, Topology
 from workers.model.membership import Membership
 from workers.plugins import Change, Cluster, Index, Placement, Pod, Record
-from workers.plugins.coscheduling.gang import TITLES, Gang
+from workers.plugins.coscheduling.gang import TITLES, Gang, title_of
 from workers.plugins.coscheduling.members import Members, Pods
 from workers.plugins.coscheduling.priority import standing_of
 
 GangKey = tuple[str, str]
-"""A PodGroup's kind and key."""
+"""The kind and key of its members' `Membership`."""
 _KINDS = {title: kind for kind, title in TITLES.items()}
 
 
@@ -34,19 +34,25 @@ class Gangs(Index):
     # Questions
 
     def find(self, key: GangKey) -> Gang | None:
-        if not isinstance(group := self.cluster.get(*key), PodGroup):
-            return None
         members = self._members.get(key) or Members()
+        group = self.cluster.get(*key) if key[0] in TITLES else members.implied_group(key[1])
+        if not isinstance(group, PodGroup):
+            return None
         lowest = min(members.priorities, default=None)
         quotas = self._quotas.get(group.namespace, {}).values()
-        return Gang(group, members, standing_of(group, lowest, quotas, self.cluster))
+        return Gang(
+            group, members, standing_of(group, lowest, quotas, self.cluster), title_of(*key)
+        )
 
     def of(self, pod: Pod) -> Gang | None:
         return self.find(_key(pod.membership)) if pod.membership else None
 
     def titled(self, name: str) -> Gang | None:
         kind, _, key = name.rpartition(" ")
-        return self.find((_KINDS[kind], key)) if kind in _KINDS else None
+        return self.find((_KINDS.get(kind, kind), key))
+
+    def any_is_implied(self) -> bool:
+        return any(members.sizes for members in self._members.values())
 
     def token_of(self, pod: Pod) -> Hashable:
         """Changes when a decision about the pod could."""
@@ -62,9 +68,7 @@ class Gangs(Index):
             members.changes += matters
             if (counted := self._place_of(old, members)) is not None:
                 counted.remove(old)
-                members.priorities[old.priority] -= 1
-                if not members.priorities[old.priority]:
-                    del members.priorities[old.priority]
+                members.tally(old, -1)
             if new and new.membership is None:
                 self._departed.append(new)
         if new and new.membership:
@@ -72,7 +76,7 @@ class Gangs(Index):
             members.changes += matters
             if (counted := self._place_of(new, members)) is not None:
                 counted.add(new)
-                members.priorities[new.priority] += 1
+                members.tally(new, 1)
                 members.unranked += [new] if matters else []
 
     def pod_moved(self, placement: Placement, change: Change) -> None:

@@ -1,10 +1,12 @@
-"""The pods of one PodGroup, by what they count for."""
+"""The pods of one gang, by what they count for."""
 
+import math
 from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass, field
+from typing import Any
 
-from workers.model.gangs import SucceededPod
+from workers.model.gangs import GangSpec, ImpliedPodGroup, PodGroup, SucceededPod
 from workers.plugins import Pod
 
 
@@ -27,6 +29,12 @@ def task_of(pod: Pod | SucceededPod) -> str:
     return pod.membership.task if pod.membership else ""
 
 
+def _tally(counter: Counter[Any], value: Hashable, change: int) -> None:
+    counter[value] += change
+    if not counter[value]:
+        del counter[value]
+
+
 @dataclass(slots=True)
 class Members:
     """Terminating and gated pods, and other schedulers' pending ones, are in none of these."""
@@ -39,6 +47,8 @@ class Members:
     succeeded: dict[str, SucceededPod] = field(default_factory=dict)
     priorities: Counter[int] = field(default_factory=Counter)
     """Of the pending and the bound."""
+    sizes: Counter[tuple[float, int]] = field(default_factory=Counter)
+    """Of the same, each `berth/gang-size` with its pod's creation time."""
     changes: int = 0
     """How often a pod has come, gone or changed in a way that matters to a decision."""
     token: Hashable = None
@@ -48,9 +58,34 @@ class Members:
     """The priority that its pods were last given."""
     unranked: list[Pod] = field(default_factory=list)
     _finished: tuple[int, Counter[str]] | None = None
+    _implied: PodGroup | None = None
 
     def __bool__(self) -> bool:
         return bool(self.pending or self.bound or self.succeeded or self.placed)
+
+    def tally(self, pod: Pod, change: int) -> None:
+        """A pod has joined the pending or the bound, or left them."""
+        _tally(self.priorities, pod.priority, change)
+        if pod.membership and pod.membership.size:
+            # In a simulation, a new pod has no creation time.
+            _tally(self.sizes, (pod.created or math.inf, pod.membership.size), change)
+            self._implied = None
+
+    def implied_group(self, key: str) -> PodGroup | None:
+        """What `berth/gang-size` stands for. The newest pod's holds, so that a gang can shrink."""
+        if self._implied is None and self.sizes:
+            (first, _), (_, size) = min(self.sizes), max(self.sizes)
+            namespace, _, name = key.partition("/")
+            self._implied = ImpliedPodGroup(
+                uid=key,
+                namespace=namespace,
+                name=name,
+                key=key,
+                resource_version=0,
+                created=first if first < math.inf else 0,
+                spec=GangSpec(min_member=size),
+            )
+        return self._implied
 
     @property
     def finished(self) -> Counter[str]:

@@ -4,7 +4,14 @@ from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from datetime import UTC, datetime
 
-from workers.model.membership import KUBERNETES, SCHEDULER_PLUGINS, VOLCANO, unhonoured_wish
+from workers.model.membership import (
+    KUBERNETES,
+    POD_GROUPS,
+    VOLCANO,
+    Membership,
+    gang_size_fault,
+    unhonoured_wish,
+)
 from workers.plugins import (
     SCHEDULER_ERROR,
     Cluster,
@@ -21,26 +28,29 @@ from workers.plugins.coscheduling.index import Gangs
 from workers.plugins.coscheduling.members import task_of
 
 WAITING_FOR_GANG = "WaitingForGang"
-_FORMATS = (SCHEDULER_PLUGINS, VOLCANO, KUBERNETES)
 _INITIALLY_SCHEDULED = "PodGroupInitiallyScheduled"
 
 
 class EnoughMembers(PreEnqueue):
     def wake_token(self, cluster: Cluster) -> Hashable:
-        return cluster.index(Gangs).version, frozenset(cluster.served.intersection(_FORMATS))
+        return cluster.index(Gangs).version, frozenset(cluster.served.intersection(POD_GROUPS))
 
     def pre_enqueue(self, pod: Pod, cluster: Cluster) -> Held | None:
         """The messages give no count, or each new member would rewrite every other's status."""
-        if pod.membership is None or pod.membership.kind not in cluster.served:
+        if (membership := pod.membership) is None:
+            fault = gang_size_fault(pod.annotations, pod.controller)
+            return Held(SCHEDULER_ERROR, fault) if fault else None
+        if not _is_read(membership, cluster):
             return None
         if (gang := cluster.index(Gangs).of(pod)) is None:
-            return Held(WAITING_FOR_GANG, f"waiting for {title(pod.membership)} to exist")
+            if membership.size:  # all its pods have scheduling gates
+                return _too_few(membership, membership.size)
+            return Held(WAITING_FOR_GANG, f"waiting for {title(membership)} to exist")
         spec, members = gang.group.spec, gang.members
         if problem := spec.problem or gang.standing.problem:
             return Held(SCHEDULER_ERROR, f"{gang.title}: {problem}")
         if members.started + len(members.pending) < spec.min_member:
-            message = f"waiting for {gang.title} to have {spec.min_member} members"
-            return Held(WAITING_FOR_GANG, message)
+            return _too_few(membership, spec.min_member)
         if spec.min_by_task:
             short = gang.short_by_task(members.bound, members.pending)
             if task := next(iter(short), None):
@@ -50,8 +60,8 @@ class EnoughMembers(PreEnqueue):
         return None
 
     def warning(self, pod: Pod, cluster: Cluster) -> str:
-        if pod.membership is None or pod.membership.kind in cluster.served:
-            return unhonoured_wish(pod.labels, pod.annotations, in_a_group=bool(pod.membership))
+        if pod.membership is None or _is_read(pod.membership, cluster):
+            return unhonoured_wish(pod.labels, pod.annotations, pod.membership)
         return (
             f"The pod is scheduled alone, and not with {title(pod.membership)}: that API is not"
             " served, or Berth may not read it"
@@ -72,13 +82,24 @@ class EnoughMembers(PreEnqueue):
             yield f"It is short of {absent} pods that do not exist, or have scheduling gates."
 
 
+def _is_read(membership: Membership, cluster: Cluster) -> bool:
+    return bool(membership.size) or membership.kind in cluster.served
+
+
+def _too_few(membership: Membership, minimum: int) -> Held:
+    message = f"waiting for {title(membership)} to have {minimum} members"
+    if membership.kind == "StatefulSet gang":  # by default it makes a pod once the last one runs
+        message += ", which takes podManagementPolicy: Parallel"
+    return Held(WAITING_FOR_GANG, message)
+
+
 class WholeGangs(VictimRule):
     """Members above the minimum go singly, and first. Below it, the gang goes whole."""
 
     woken_by = ()
 
     def is_active(self, cluster: Cluster) -> bool:
-        return any(cluster.records(kind) for kind in _FORMATS)
+        return any(map(cluster.records, POD_GROUPS)) or cluster.index(Gangs).any_is_implied()
 
     def concerns(self, victim: Pod, cluster: Cluster) -> bool:
         return victim.membership is not None

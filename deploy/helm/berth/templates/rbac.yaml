@@ -91,7 +91,7 @@ rules:
     resources: [resourceclaims/status]
     verbs: [get]
   # Gangs. A group is read again just before its members are bound.
-  - apiGroups: [scheduling.k8s.io, scheduling.volcano.sh, scheduling.x-k8s.io]
+  - apiGroups: [scheduling.k8s.io, scheduling.run.ai, scheduling.volcano.sh, scheduling.x-k8s.io]
     resources: [podgroups]
     verbs: [get, list, watch]
   - apiGroups: [scheduling.k8s.io]

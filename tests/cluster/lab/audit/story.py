@@ -81,7 +81,9 @@ class Story:
         self.add(lease(list(self.intents.values()), watermark))
 
     def bind(self, name, node):
-        self.change(name, spec={"nodeName": node}, metadata={"annotations": {"berth/epoch": "1"}})
+        written = self.objects["Pod", name]["metadata"].get("annotations", {})
+        annotations = written | {"berth/epoch": "1"}
+        self.change(name, spec={"nodeName": node}, metadata={"annotations": annotations})
 
     def place(self, pod, node):
         """Create, commit and bind, on a view that is up to date."""

@@ -43,6 +43,8 @@ def test_a_gang_that_was_never_whole_is_reported():
     ("kind", "spec", "metadata", "pod_spec"),
     [
         ("Volcano", {"minMember": 2}, {"annotations": {"scheduling.k8s.io/group-name": "g"}}, {}),
+        ("KAI", {"minMember": 2}, {"annotations": {"pod-group-name": "g"}}, {}),
+        ("KAI", {"subGroups": [{}, {}]}, {"annotations": {"pod-group-name": "g"}}, {}),
         (
             "Kubernetes",
             {"schedulingPolicy": {"gang": {"minCount": 2}}},
@@ -58,6 +60,22 @@ def test_the_other_formats_are_read(kind, spec, metadata, pod_spec):
     story.add(alone, lease())
     story.change("a", spec={"nodeName": "n"})
     assert at_end(story) == [("partial-gang", f"{kind} PodGroup default/g")]
+
+
+@pytest.mark.parametrize(
+    ("size", "expected"), [("3", [("partial-gang", "Job gang default/j")]), ("2", [])]
+)
+def test_a_controllers_pods_are_judged_by_the_size_that_they_state(size, expected):
+    story = Story(node("n"), lease())
+    for name in "ab":
+        each = owned(pod(name), "Job", "j")
+        each["metadata"]["annotations"] = {"berth/gang-size": size}
+        story.place(each, "n")
+    story.commit()
+    assert at_end(story) == expected
+    if not expected:
+        story.delete("a")
+        assert at_end(story) == [] and "were whole" in excuses(story)
 
 
 def test_a_gang_that_was_whole_may_lose_members_or_grow():
