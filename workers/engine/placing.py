@@ -54,6 +54,7 @@ class Placer:
         self._cluster = state.cluster
         self._consultations = consultations
         self._decider = Decider(state, consultations, use_replies=True)
+        self._evicted_from: set[str] = set()
 
     def transactions(self) -> Iterator[list[Decision]]:
         batch = self._batch
@@ -124,7 +125,21 @@ class Placer:
             self._parked.forget(pod.uid)
         if planned.error:
             return self._fail(group.members, planned.error)
+        if self._is_outdated(planned):
+            return [Unfinished(pod) for pod in group.members]
         return self._run(self._attempt(planned, group, classes), planned)
+
+    def _is_outdated(self, planned: PlannedGroup) -> bool:
+        """Whether an earlier unit of the batch has evicted members that the group counted on."""
+        step, pod = planned.step, planned.group.members[0]
+        if pod.namespace not in self._evicted_from:
+            return False
+        try:
+            with self._state.limit:
+                now = step.call(step.extension.group_of, pod, self._cluster)
+        except PluginError:  # logged, and the next batch will report it
+            return True
+        return not isinstance(now, PodGroup) or _needs(now) != _needs(planned.group)
 
     def _attempt(
         self, planned: PlannedGroup | None, group: PodGroup, classes: list[PodClass]
@@ -190,6 +205,7 @@ class Placer:
         if planned and shown and same_cause(shown.message, message):
             message = shown.message
         victims = tuple(refusal.victims)
+        self._evicted_from.update(pod.namespace for pod in victims)
         decisions: list[Decision] = []
         for pod in pods:
             if isinstance(own := attempt.refusals.get(pod.uid), Failed) and not refusal.nominations:
@@ -298,3 +314,7 @@ def _ref_to(planned: PlannedGroup | None) -> GroupRef | None:
         return None
     group = planned.group
     return GroupRef(planned.step.name, group.name, group.timeout, group.roll_back)
+
+
+def _needs(group: PodGroup) -> tuple[object, ...]:
+    return group.minimum, group.source, group.priority, [least for _, least in group.parts]

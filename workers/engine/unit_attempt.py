@@ -265,13 +265,25 @@ class UnitAttempt(Trial):
     def awaits_victims(self) -> bool:
         """The unit's victims are still leaving, and its nodes will be of use when they have."""
         only_its_own = self.evictable.as_kube_scheduler
+        if not (hold := self._hold):
+            return False
         if not (
-            self._hold and self.state.holds.awaits_victims(self._hold, only_its_own=only_its_own)
+            self.state.holds.awaits_victims(hold, only_its_own=only_its_own)
+            or (hold.announced and self._is_denied_until_victims_leave())
         ):
             return False
         with self.state.limit:
             pods = (pod for pod in self.group.members if pod.uid in self.nominated)
             return all(self._could_take(self.nominated[pod.uid], pod) for pod in pods)
+
+    def _is_denied_until_victims_leave(self) -> bool:
+        """Meanwhile a limit counts both another unit's victims and the room that is held for it."""
+        if not self.findings.denial:
+            return False
+        placements = self.cluster.pods.by_uid
+        leaving = [(placements[uid].pod,) for uid in self.cluster.evicted if uid in placements]
+        pods = [pod for pod in self.group.members if pod.uid in self.nominated]
+        return bool(leaving and pods) and not denial_of(self.state, pods, leaving)
 
     def _could_take(self, node: str, pod: Pod) -> bool:
         runner = self.runner(pod)

@@ -84,6 +84,8 @@ class Dive:
         """Make those of the path's moves that still work. False if some member's did not."""
         path, trial = self.path, self._trial
         moves, path.moves, path.harm = path.moves, [], NO_HARM
+        # They have heard of these moves. Were they told again, they would start afresh each slice.
+        candidates, path.candidates = path.candidates, {}
         if self._evictable:
             self._evictable.begin_plan()
         has_time = trial.state.limit.timer(_REPLAY_WITHIN)
@@ -101,6 +103,7 @@ class Dive:
             whole = whole and not move.uid
             if move.victims:
                 path.moves.append(move._replace(uid=""))
+        path.candidates = candidates
         return whole
 
     def go_on(self) -> None:
@@ -117,8 +120,13 @@ class Dive:
                     continue
                 if not self._searcher.is_promising(self.path):
                     return
-                self._searcher.worked()
-                if not self._step(member):
+                # What a slice only repeats is no work, or it could pause there for ever.
+                if member.pod.uid not in self.path.refused:
+                    self._searcher.worked()
+                if self._step(member):
+                    self.path.refused.clear()
+                else:
+                    self.path.refused.add(member.pod.uid)
                     later.append(member)
             todo = later if len(self._placed) > before else []
 

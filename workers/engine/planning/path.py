@@ -38,10 +38,12 @@ class Path:
     """Unless all its moves still work, it is not worth following."""
     harm: Harm = NO_HARM
     candidates: dict[Hashable, Candidates] = field(default_factory=dict)
+    refused: set[str] = field(default_factory=set)
+    """The members that have found no node since its last move."""
 
     def branch(self) -> "Path":
         moves, domains = list(self.moves), dict(self.domains)
-        return replace(self, moves=moves, domains=domains, next=None, candidates={})
+        return replace(self, moves=moves, domains=domains, next=None, candidates={}, refused=set())
 
     def key(self, members: Members) -> Hashable:
         """Equal for paths that have led to the same state, in whatever order."""

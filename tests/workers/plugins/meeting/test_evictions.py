@@ -188,3 +188,21 @@ def test_without_default_preemption_only_a_plugin_that_is_named_evicts(preemptor
     world.judge.must_evict = reclaims
     world.add(job("b/borrower", gpu=4)).run()
     assert world.add(preemptor).run().evicted == ["borrower-0"] * reclaims
+
+
+# Found by seeded stories
+
+
+def test_a_member_beyond_the_minimum_does_not_start_once_its_batch_has_evicted_the_gang():
+    world = World(node("n0"), gang("old", 3, gpu=2, minimum=2)).run()
+    world.add(node("n1", gpu=2), job("urgent", gpu=4, priority=9)).run()
+    assert (world.running("urgent"), world.running("old")) == (["n0"], [])
+
+
+def test_a_nominee_keeps_its_room_while_its_quota_counts_anothers_victim_twice():
+    world = World(node("n0", gpu=2), node("n1", gpu=2, zone="z1"), quota("a", 4, 4))
+    world.add(job("outsider", gpu=2, on=on(0), grace=10))
+    world.add(job("a/slow", gpu=2, priority=5, on=on(1), grace=30, owner="")).run()
+    world.add(job("a/first", gpu=2, priority=5)).run(1)
+    world.add(job("a/urgent", gpu=2, priority=9, zone="z1")).run()
+    assert (world.running("first"), world.running("urgent")) == (["n0"], ["n1"])
