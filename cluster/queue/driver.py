@@ -117,6 +117,11 @@ class Driver:
         self.engine.reserve(pod, node)
         self.move(self._admit(pod), BINDING, Reason.INHERITED)
 
+    @property
+    def next_alarm(self) -> float:
+        """When `wake` has something to do, even if nothing else happens."""
+        return min(self.units.next_alarm, self.engine.next_alarm)
+
     def hurry(self, uid: str) -> None:
         if self.stage_of(uid) is ACTIVE:
             self.move(self.units.by_uid[uid], ACTIVE, Reason.CHANGED_LANE, side_lane=FIRST)
@@ -150,6 +155,8 @@ class Driver:
         for pod in self.engine.woken(keep_going):
             if woken := units.by_uid.get(pod.uid):
                 self.wake_unit(woken)
+        while self.engine.moves.hurried:
+            self.hurry(self.engine.moves.hurried.pop())
         while overdue := units.overdue(now):
             self.wake_unit(overdue, Reason.TIMED_OUT)
         for entry in list(units.staged[PAUSED]):

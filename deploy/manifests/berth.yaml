@@ -405,7 +405,11 @@ rules:
     verbs: [get]
   - apiGroups: [batch]
     resources: [jobs]
-    verbs: [list]
+    verbs: [list, watch]
+  # Moves. A Job's pod may move only if the Job does not count that as a failure.
+  - apiGroups: [""]
+    resources: [pods/eviction]
+    verbs: [create]
   # Volumes that wait for their first consumer.
   - apiGroups: [""]
     resources: [persistentvolumeclaims, persistentvolumes]
@@ -440,7 +444,13 @@ rules:
   - apiGroups: [kueue.x-k8s.io]
     resources: [topologies]
     verbs: [list, watch]
-  # Quotas, and how much of them is used.
+  # Queues and quotas, and how much of them is used.
+  - apiGroups: [scheduling.volcano.sh]
+    resources: [queues]
+    verbs: [list, watch]
+  - apiGroups: [scheduling.volcano.sh]
+    resources: [queues/status]
+    verbs: [patch]
   - apiGroups: [scheduling.x-k8s.io]
     resources: [elasticquotas]
     verbs: [list, watch]

@@ -182,7 +182,7 @@ def test_a_team_borrows_gives_back_and_sees_its_usage(scene):
     scene.submit(
         *(pod(f"p{i}", 4, namespace="b", terminationGracePeriodSeconds=0) for i in range(5))
     )
-    scene.pending("p4", "would pass its max of 16 cpu", "b", reason="QuotaExceeded")
+    scene.pending("p4", "has too little left of its max of 16 cpu", "b", reason="QuotaExceeded")
     names = gang(scene, "g", 2, namespace="a")
     scene.until(lambda: on_nodes(scene, "a") == set(names), "the guaranteed gang")
     scene.until(lambda: used("a") == used("b") == "8", "the usage to be written")

@@ -52,7 +52,7 @@ class Leader:
         self.batches.restore(self.store.reset())
 
     def next_timer(self):
-        alarm = self.queue.units.next_alarm - EPOCH
+        alarm = self.queue.next_alarm - EPOCH
         return min(alarm, self.api.now + self.batches.ready_in(self.batch_size))
 
     def cycle(self):

@@ -11,7 +11,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from tests.reference import resources
-from tests.reference.objects import dig, name
+from tests.reference.objects import dig, name, namespace
 from tests.world import rules, victims
 from tests.world.fit import Room, unusable
 from tests.world.objects import CRITICAL
@@ -239,7 +239,10 @@ class Judge:
 
     def _check_kept_room(self, view, unit, held):
         waited = self.api.now - min(self._born[pod.uid] for pod in unit.pods)
-        if not unit.is_minimum or waited < KEEPS_ROOM_AFTER - 1:
+        has_quota = any(
+            namespace(q) == unit.pods[0].namespace for q in self.api.all("ElasticQuota")
+        )
+        if not (unit.is_minimum or has_quota) or waited < KEEPS_ROOM_AFTER - 1:
             raise Fault("kept room", f"{unit} keeps room, and is no gang that has waited long")
         may_leave = {
             pod

@@ -69,6 +69,8 @@ _DEFAULTS = tuple(
     dict.fromkeys([*(name for name in BUILT_IN if BUILT_IN[name].default), *_OTHER_POINTS])
 )
 
+_SHARING = {CAPACITY, "FairShare"}
+_EVICTING = {*_SHARING, "Defragmentation"}
 _ALWAYS_ON = {"SchedulingGates": "the API server refuses to bind a gated pod"}
 _RETIRED = {
     "SelectorSpread": "PodTopologySpread",
@@ -128,8 +130,8 @@ def resolve(plugins: dict[str, PluginSet], path: FieldPath, warn: Warn) -> Profi
     everywhere |= {name: 1 for name in scheduler_plugins.POINTS if name in wanted}
     at = {point: _expand(point, plugins.get(point, PluginSet()), everywhere) for point in _POINTS}
     _restore_what_was_displaced(at, plugins, everywhere)
-    if "CapacityScheduling" not in at["filter"]:  # quotas that are not enforced order nothing
-        at["queueSort"].pop("CapacityScheduling", None)
+    for name in _SHARING - at["filter"].keys():  # limits that are not enforced order nothing
+        at["queueSort"].pop(name, None)
     _check_together(at, path, warn)
 
     def ours(point: str) -> tuple[str, ...]:
@@ -138,7 +140,7 @@ def resolve(plugins: dict[str, PluginSet], path: FieldPath, warn: Warn) -> Profi
     # Whoever turns DefaultPreemption off means that nothing be evicted, unless they say otherwise.
     points = (plugins.get(point, PluginSet()) for point in ("postFilter", _MULTI_POINT))
     named = {entry.name for written in points for entry in written.enabled}
-    silenced = set() if "DefaultPreemption" in at["postFilter"] else {"CapacityScheduling"} - named
+    silenced = set() if "DefaultPreemption" in at["postFilter"] else _EVICTING - named
 
     return Profile(
         pre_enqueue=tuple(dict.fromkeys(("SchedulingGates", *ours("preEnqueue")))),
@@ -166,11 +168,11 @@ def _restore_what_was_displaced(
         return name in everywhere and _EVERYTHING in disabled and name not in disabled
 
     sorters = {*at["queueSort"], *filter(scheduler_plugins.passed_over, everywhere)}
-    has_its_own = any(_has_part(name, "queueSort") for name in sorters - {CAPACITY})
+    has_its_own = any(_has_part(name, "queueSort") for name in sorters - _SHARING)
     if not has_its_own and sorters.intersection(scheduler_plugins.SORTERS):
         at["queueSort"] = {"PrioritySort": 1} | at["queueSort"]
-        if fell_to_the_wildcard(CAPACITY, "queueSort"):
-            at["queueSort"][CAPACITY] = 1
+        sharing = (name for name in _DEFAULTS if name in _SHARING)
+        at["queueSort"] |= {name: 1 for name in sharing if fell_to_the_wildcard(name, "queueSort")}
     if CAPACITY in at["postFilter"] and fell_to_the_wildcard("DefaultPreemption", "postFilter"):
         usual = [name for name in _DEFAULTS if _has_part(name, "postFilter")]
         usual = [

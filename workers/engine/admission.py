@@ -1,6 +1,6 @@
 """Holds a unit against its profile's limits, before any node is looked at."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -29,16 +29,28 @@ class Denial(NamedTuple):
         return self.step.call(any, (total >= over.excess for total in sums))
 
 
-def limits_on(state: EngineState, pod: Pod) -> list[Step[Limit]]:
-    steps = state.pipelines[pod.scheduler_name].limits
-    return [step for step in steps if step.call(step.extension.applies_to, pod, state.cluster)]
+def limits_on(state: EngineState, pods: Sequence[Pod]) -> dict[Step[Limit], Hashable]:
+    """Those that apply to any of a unit's pods, each with the first such pod's scope."""
+    found = {}
+    for step in state.pipelines[pods[0].scheduler_name].limits:
+        for pod in pods:
+            if (scope := step.call(step.extension.scope_of, pod, state.cluster)) is not None:
+                found[step] = scope
+                break
+    return found
+
+
+def is_guaranteed(state: EngineState, pods: Sequence[Pod]) -> bool:
+    with state.limit:
+        steps = limits_on(state, pods)
+        return any(s.call(s.extension.guarantees, Demand.of(pods), state.cluster) for s in steps)
 
 
 def denial_of(
     state: EngineState, pods: Sequence[Pod], victims: Victims = (), at_least: Mapping[str, int] = {}
 ) -> Denial | None:
     """For pods of one unit that hold no room."""
-    for step in limits_on(state, pods[0]):
+    for step in limits_on(state, pods):
         demand = Demand.of(pods, at_least)
         try:
             with state.limit:

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from msgspec import structs
 
-from workers.engine.admission import denial_of
+from workers.engine.admission import denial_of, limits_on
 from workers.engine.attempt import Attempts, TryOptions
 from workers.engine.batch import Batch, plan
 from workers.engine.batch_state import BatchState
@@ -25,6 +25,7 @@ from workers.engine.decisions import (
 from workers.engine.explain import Explanation, evaluate, explain, held_back, with_its_group
 from workers.engine.filter_runner import FilterRunner, PodRejected
 from workers.engine.gates import Gate
+from workers.engine.moving.carrier import Carrier
 from workers.engine.placing import Placer
 from workers.engine.repair import guarded
 from workers.engine.replies import WorkerResults
@@ -61,6 +62,7 @@ class Engine:
         self._cluster, self._pods = self.state.cluster, self.state.pods
         self._parked = self._cluster.listener = ParkedUnits(self.state)
         self._holds, self._planner = self.state.holds, Planner()
+        self.moves = Carrier(self.state)
         self._consultations = Consultations(
             config.extenders, self._cluster, lambda: self._parked.events
         )
@@ -91,7 +93,12 @@ class Engine:
         self._cluster.set_served(kind, served=served)
 
     def set_time(self, now: float) -> None:
-        self._cluster.now = now
+        self._cluster.set_time(now)
+
+    @property
+    def next_alarm(self) -> float:
+        """When to give it the time and call `woken`, even if nothing else happens."""
+        return self._cluster.next_alarm
 
     # Before the queue
 
@@ -103,7 +110,7 @@ class Engine:
         return reason
 
     def forget_gate(self, uid: str) -> None:
-        self.state.gates.held.pop(uid, None)
+        self.state.gates.forget(uid)
 
     def gate_of(self, uid: str) -> Gate | None:
         """What `gate` last said."""
@@ -121,6 +128,13 @@ class Engine:
     def unit_of(self, pod: Pod) -> Unit:
         """For a pending pod that holds no room and that no gate holds back."""
         return self.state.units.of(pod)
+
+    def queue_of(self, pod: Pod) -> str:
+        """The name of the queue or quota that the pod counts against, if any."""
+        with suppress(PluginError), self.state.limit:
+            scopes = limits_on(self.state, [pod]).values()
+            return next((str(getattr(each, "name", "")) for each in scopes), "")
+        return ""
 
     def in_queue_order(self, units: Iterable[tuple[Unit, Collection[Pod]]]) -> Iterator[Unit]:
         """Units, each given with its pods, as activeQ would hand them out. It is lazy."""
@@ -146,6 +160,7 @@ class Engine:
         pods = list(pods)
         for pod in pods:
             self._pods.apply_if_new(pod)
+        self.moves.catch_up()
         self.state.settle()
         self._adopt_nominations()
         return plan(self.state, pods, keep_going)
@@ -160,7 +175,7 @@ class Engine:
         consultations = self._consultations if ask_extenders and self.config.extenders else None
         for answer in answers:
             self.state.evaluator.learn(answer)
-        placer = Placer(self.state, self._planner, self._parked, batch, consultations)
+        placer = Placer(self.state, self._planner, self._parked, self.moves, batch, consultations)
         return guarded(self.state, placer.transactions(), self._give_up)
 
     def _give_up(self, failure: Failed) -> None:
@@ -290,6 +305,7 @@ class Engine:
 
     def woken(self, keep_going: Callable[[], bool] = _always) -> list[Pod]:
         """Unpark and return pods that the changes so far could help."""
+        self.moves.catch_up()
         self.state.settle()
         return self._parked.woken(keep_going)
 
@@ -305,6 +321,7 @@ class Engine:
         """Forget all that this leader decided and the API server does not show."""
         self._parked = self._cluster.listener = ParkedUnits(self.state)
         self._planner = Planner()
+        self.moves.forget()
         self._pods.forget_decisions()
         self._consultations.clear()
 

@@ -26,6 +26,7 @@ class Gates:
     def __init__(self, pipelines: Pipelines, cluster: Cluster, limit: Unlimited) -> None:
         self.held: dict[str, Gate] = {}
         """By the pod's UID."""
+        cluster.held_back = self.held
         self._pipelines, self._cluster, self._limit = pipelines, cluster, limit
         self._tokens: dict[Step[PreEnqueue], Hashable] = {}
         """For each plugin that holds pods, its wake token when they were last looked at."""
@@ -52,12 +53,17 @@ class Gates:
     def check(self, pod: Pod) -> str:
         """As `reason`, and a pod that is held back is watched for `changed`."""
         if (gate := self.gate(pod)) is None:
-            self.held.pop(pod.uid, None)
+            self.forget(pod.uid)
             return ""
+        self._cluster.tell_indexes("gate_changed", pod, pod.uid)
         self.held[pod.uid] = gate
         if gate.step.may_wake and gate.step not in self._tokens:
             self._tokens[gate.step] = self._token(gate.step)
         return gate.reason
+
+    def forget(self, uid: str) -> None:
+        if gate := self.held.pop(uid, None):
+            self._cluster.tell_indexes("gate_changed", gate.pod, uid)
 
     def look_again(self) -> None:
         """At every pod that is held back, in the next calls of `changed`."""

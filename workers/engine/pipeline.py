@@ -22,6 +22,7 @@ from workers.framework.profile import Profile
 from workers.framework.queries import RuleStep
 from workers.framework.queue_sort import QueueSort
 from workers.framework.registry import registry
+from workers.framework.remedies import MovePolicy, RoomKeeper
 
 
 class Pipeline:
@@ -35,7 +36,9 @@ class Pipeline:
         self.filters: list[RuleStep] = []
         self.weights: dict[RuleStep, int] = {}
         self.limits: list[Step[Limit]] = []
-        self.policies: list[Step[EvictionPolicy]] = []
+        self.policies: list[Step[Any]] = []
+        self.movers: list[Step[MovePolicy]] = []
+        self.keepers: list[Step[RoomKeeper]] = []
         self.remedies: list[Step[PostFilter] | None] = []
         """The PostFilters in order. None stands for the planner, where the last policy is."""
         self.reserve: list[Step[Reserve]] = []
@@ -58,6 +61,8 @@ class Pipeline:
                 self._add_remedy(self._step(name, "post_filter"))
             self.reserve = [self._step(name, "reserve") for name in profile.reserve]
             self.pre_bind = [self._step(name, "pre_bind") for name in profile.pre_bind]
+            self.keepers = self._wherever_enabled("keep_room")
+            self.policies += self.keepers if self.policies else ()
             self.victim_rules = self._wherever_enabled("victims")
             self.status_writers = self._wherever_enabled("status")
         except PluginError as error:
@@ -81,6 +86,8 @@ class Pipeline:
         if isinstance(step.extension, EvictionPolicy):
             self.policies.append(step)
             self.remedies = [*filter(None, self.remedies), None]
+        elif isinstance(step.extension, MovePolicy):
+            self.movers.append(step)
         else:
             self.remedies.append(step)
 

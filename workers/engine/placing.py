@@ -1,11 +1,12 @@
 """Places a batch: turns each unit's attempt into held room, a parked unit or a failure."""
 
 import logging
+import math
 from collections.abc import Iterator, Mapping, Sequence
 
 from msgspec import structs
 
-from workers.engine.admission import Denial, denial_of
+from workers.engine.admission import Denial, denial_of, limits_on
 from workers.engine.attempt import TryOptions
 from workers.engine.batch import Batch, PlannedGroup
 from workers.engine.classes import PodClass
@@ -21,8 +22,9 @@ from workers.engine.decisions import (
     Unfinished,
     Unschedulable,
 )
+from workers.engine.moving.carrier import Carrier
 from workers.engine.state import EngineState
-from workers.engine.trial import Pause
+from workers.engine.trial import Pause, time_needed
 from workers.engine.unit_attempt import Planner, UnitAttempt
 from workers.engine.waking.parked import ParkedUnits, Reasons
 from workers.framework.calls import PluginError
@@ -47,11 +49,12 @@ class Placer:
         state: EngineState,
         planner: Planner,
         parked: ParkedUnits,
+        carrier: Carrier,
         batch: Batch,
         consultations: Consultations | None,
     ) -> None:
         self._state, self._planner, self._parked, self._batch = state, planner, parked, batch
-        self._cluster = state.cluster
+        self._cluster, self._carrier = state.cluster, carrier
         self._consultations = consultations
         self._decider = Decider(state, consultations, use_replies=True)
         self._evicted_from: set[str] = set()
@@ -183,6 +186,11 @@ class Placer:
     def _keep(self, attempt: UnitAttempt, planned: PlannedGroup | None) -> list[Decision]:
         """A member that the group stands without gets an attempt of its own next."""
         ref = _ref_to(planned)
+        for uid in attempt.overtaken:
+            self._parked.wake(uid)
+        if attempt.backfilled:
+            ends = self._cluster.now + max(pod.runs_at_most for pod in attempt.group.members)
+            self._cluster.backfilled.update(dict.fromkeys(attempt.backfilled, ends))
         decisions: list[Decision] = []
         for pod in attempt.group.members:
             if placed := attempt.decisions.get(pod.uid):
@@ -196,8 +204,12 @@ class Placer:
         self, attempt: UnitAttempt, planned: PlannedGroup | None, refusal: GroupRefusal
     ) -> list[Decision]:
         findings, pods, ref = attempt.findings, attempt.group.members, _ref_to(planned)
-        grounds = self._grounds(attempt, refusal.victims) if refusal.victims else {}
-        displaced = self._hold(attempt, refusal)
+        moves = attempt.moves.moves if attempt.moves else []
+        leaving = [*refusal.victims, *(move.pod for move in moves)]
+        grounds = self._grounds(attempt, leaving) if leaving else {}
+        displaced = self._hold(attempt, refusal, leaving)
+        if moves:
+            self._carrier.begin(next(iter(refusal.nominations or ())), moves, grounds)
         self._park(attempt, planned, refusal)
         alone = attempt.first_refusal
         plugins = alone.plugins if alone else frozenset([ref.plugin] if ref else ())
@@ -235,7 +247,9 @@ class Placer:
         with self._state.holds.lifted(attempt.class_of), self._state.limit:
             return {victim.uid: attempt.evictable.grounds(victim) for victim in victims}
 
-    def _hold(self, attempt: UnitAttempt, refusal: GroupRefusal) -> tuple[Pod, ...]:
+    def _hold(
+        self, attempt: UnitAttempt, refusal: GroupRefusal, leaving: Sequence[Pod]
+    ) -> tuple[Pod, ...]:
         """Make the unit's hold what the refusal says. Returns the pods that lose theirs to it."""
         holds, nodes = self._state.holds, refusal.nominations
         if nodes is None:
@@ -252,15 +266,15 @@ class Placer:
             pods = [pod for pod in attempt.group.members if pod.uid in nodes]
             with holds.lifted(nodes):
                 priority = self._state.hold_priority(Demand.of(pods))
-        victims = {pod.uid: placements[pod.uid].node for pod in refusal.victims}
+        victims = {pod.uid: placements[pod.uid].node for pod in leaving}
         reason = Reason.STARVATION if refusal.unannounced else Reason.NOMINATION
-        holds.begin(Hold(nodes, reason, priority, victims))
+        holds.begin(Hold(nodes, reason, priority, victims, refusal.starts_by))
         return displaced
 
     def _displace(self, nodes: Mapping[str, str], priority: int) -> tuple[Pod, ...]:
         holds, pending = self._state.holds, self._state.pods.pending
         rivals = {
-            uid: pending[uid]
+            uid: pending.get(uid)
             for node in dict.fromkeys(nodes.values())
             for rival in holds.on(node)
             if rival.priority < priority and rival.uid not in nodes
@@ -268,13 +282,15 @@ class Placer:
         }
         for uid in rivals:
             holds.end(uid)
-        return tuple(rivals.values())
+        return tuple(filter(None, rivals.values()))  # a stand-in has no status to tell
 
     def _park(
         self, attempt: UnitAttempt, planned: PlannedGroup | None, refusal: GroupRefusal
     ) -> None:
         findings, pods = attempt.findings, attempt.group.members
         reasons = Reasons(attempt.demand, planned.step if planned else None)
+        reasons.scopes = tuple(limits_on(self._state, pods).values())
+        reasons.time_needed = math.inf if findings.denial else time_needed(pods)
         holds_room = any(pod.uid in self._state.holds.of for pod in pods)
         doubt = findings.was_paused or any(s.met_a_limit for s in findings.searches.values())
         denial = findings.denial

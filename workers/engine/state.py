@@ -25,7 +25,7 @@ _log = logging.getLogger("berth")
 
 class EngineState:
     def __init__(self, config: SchedulerConfig, limit: Unlimited) -> None:
-        self.limit = limit
+        self.limit, self.extenders = limit, config.extenders
         self.stopwatch = Stopwatch()
         self.pipelines = Pipelines(config)
         self.cluster = cluster = Cluster(config.indexes, limit, config.profiles)

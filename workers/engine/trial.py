@@ -1,5 +1,6 @@
 """Places a unit's pods and removes its victims tentatively, and takes that back without trace."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -49,6 +50,11 @@ class _Refused(NamedTuple):
     attempt: FailedAttempt
 
 
+def time_needed(pods: Sequence[Pod]) -> float:
+    """Seconds until a unit that starts now has surely left. Infinite unless all have limits."""
+    return max((pod.runs_at_most or math.inf) + pod.grace for pod in pods)
+
+
 class Trial:
     """Use it while the cluster is quiet and the unit's own hold is lifted."""
 
@@ -86,13 +92,14 @@ class Trial:
 
     def runner(self, pod: Pod) -> FilterRunner | None:
         """None for a pod that cannot be tried on any node."""
-        cls = self.class_of[pod.uid]
+        cls = self.class_of.get(pod.uid) or self.state.classifier().class_of(pod)
         try:
             return None if cls.error else FilterRunner(cls, self._decider.attempts.batch)
         except PodRejected:
             return None
 
     def feasible(self, pod: Pod) -> Rows:
+        """The pod need not be a member."""
         with self.state.limit:
             if (runner := self.runner(pod)) is None:
                 return _NO_ROWS
@@ -124,6 +131,10 @@ class Trial:
             if within is None and not (self._undo or attempt.cluster_wide):
                 self.fit_nowhere.add(pod.uid)
         return attempt
+
+    def forget_refusals(self) -> None:
+        """Held room has changed, which the cluster's version does not show."""
+        self._refused.clear()
 
     def place_on(self, pod: Pod, node: str, scored: Placed | None = None) -> bool:
         """Looks at no other node. `scored` is an earlier decision for it, with its ranking."""

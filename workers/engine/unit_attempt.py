@@ -3,15 +3,17 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 from cachetools import LRUCache
 
-from workers.engine.admission import Denial, denial_of
+from workers.engine.admission import Denial, denial_of, is_guaranteed, limits_on
 from workers.engine.classes import PodClass, PodRejection
 from workers.engine.consultation import Question
 from workers.engine.decider import Decider
 from workers.engine.decisions import Failed
 from workers.engine.failed_attempt import FailedAttempt
+from workers.engine.moving.search import MovePlan, MoveSearch
 from workers.engine.planning.candidates import NO_VICTIMS, NOT_HELPFUL, DryRuns
 from workers.engine.planning.dive import Dive
 from workers.engine.planning.evictable import Evictable, Leavers, flatten
@@ -21,18 +23,20 @@ from workers.engine.planning.search import Found, Search
 from workers.engine.state import EngineState
 from workers.engine.stopwatch import SUCCESS
 from workers.engine.stopwatch import UNSCHEDULABLE as NO_SUCCESS
-from workers.engine.trial import MustAsk, Pause, Trial
+from workers.engine.trial import MustAsk, Pause, Trial, time_needed
 from workers.framework.calls import PluginError, Step
 from workers.framework.claim_writes import ClaimWrite
 from workers.framework.cluster_rules import ClusterFilter
 from workers.framework.evictions import Demand
 from workers.framework.extension import UNSCHEDULABLE, Rejected
-from workers.framework.groups import Group, GroupRefusal, Plan, PodGroup
+from workers.framework.groups import MAX_GROUP_SIZE, Group, GroupRefusal, Plan, PodGroup
 from workers.framework.limits import Shortfall
 from workers.framework.messages import unavailable
 from workers.framework.points import PostFilterResult
+from workers.framework.remedies import MovePolicy, Objection
 from workers.model import Pod, kubernetes_minor
 from workers.model.version import PREEMPTION_MESSAGE
+from workers.state.holds import Reason
 from workers.state.pod_index import Placement
 from workers.state.table import Mask
 
@@ -55,6 +59,7 @@ class Findings:
     fit_nowhere: set[str] = field(default_factory=set)
     claim_writes: list[ClaimWrite] = field(default_factory=list)
     preemption_tried: bool = False
+    moves_tried: bool = False
     was_paused: bool = False
 
 
@@ -100,6 +105,11 @@ class UnitAttempt(Trial):
         super().__init__(state, decider, group, classes, lone=step is None)
         self.findings = findings
         self.only_asking = False
+        self.backfilled: list[str] = []
+        """The UIDs of the members that it has placed on held room."""
+        self.overtaken: list[str] = []
+        """The UIDs of the pods whose held room it has taken for good."""
+        self.moves: MovePlan | None = None
         self.first_refusal: FailedAttempt | None = None
         """For a lone pod."""
         self._step, self._planner = step, planner
@@ -122,7 +132,11 @@ class UnitAttempt(Trial):
     def _decide_for_all(self) -> GroupRefusal | None:
         step, group = self._step, self.group
         if step is None:
-            return self._remedy_for_one() if self.fit() else None
+            return (
+                self._keep_room(self._move_others() or self._remedy_for_one())
+                if self.fit()
+                else None
+            )
         refusal = self._call(step, step.extension.place, group, self)
         if refusal is None:
             if self.removed:
@@ -133,12 +147,10 @@ class UnitAttempt(Trial):
             refusal = self._remedy_for_group(refusal)
             if refusal is None:
                 return None
-        if refusal.reason == UNSCHEDULABLE and refusal.nominations == {}:
-            return self._call(step, step.extension.keep_room, group, self, refusal) or refusal
-        return refusal
+        return self._keep_room(refusal)
 
     def _call(
-        self, step: Step[Group], method: Callable[..., GroupRefusal | None], *arguments: object
+        self, step: Step[Any], method: Callable[..., GroupRefusal | None], *arguments: object
     ) -> GroupRefusal | None:
         if not step.external:  # each of the trial's steps has a limit of its own
             return step.call(method, *arguments)
@@ -168,15 +180,39 @@ class UnitAttempt(Trial):
         others_may = members.has_a_choice and not (
             denial and denial_of(self.state, members.leanest[:1], (), self.group.at_least)
         )
-        with self.state.holds.lifted(self._outranked()):
-            if self.lone:
-                if not denial and self.place(members.all[0].pod):
+        if not denial or (others_may and not self.lone):
+            with self.state.holds.lifted(self._outranked()):
+                if self._fits("fit") or self._fits_on_kept_room():
                     return None
-            elif (not denial or others_may) and self._search("fit", None):
-                return None
         findings.no_fit = self._say_why_not(denial)
         findings.fit_nowhere = self.fit_nowhere
         return findings.no_fit
+
+    def _fits(self, name: str) -> bool:
+        return self.place(self.members.all[0].pod) if self.lone else bool(self._search(name, None))
+
+    def _fits_on_kept_room(self) -> bool:
+        """If it will have ended before the holder can start, or that room is guaranteed to it."""
+        holds = self.state.holds
+        if not (kept := [hold for hold in holds.kept if hold is not self._hold]):
+            return False
+        if not (guaranteed := is_guaranteed(self.state, self.members.needed)):
+            ends = self.cluster.now + time_needed(self.group.members)
+            kept = [hold for hold in kept if ends <= hold.starts_by]
+        refusals = dict(self.refusals)
+        with holds.lifted([uid for hold in kept for uid in hold.nodes]) as held:
+            self.forget_refusals()
+            if not (held and self._fits("fit on kept room")):
+                self.refusals = refusals
+                self.forget_refusals()
+                return False
+        owners = {node: uid for uid, node in held.items()}
+        on_it = {uid: owners[node] for uid, node in self.placed.items() if node in owners}
+        if guaranteed:
+            self.overtaken = list(on_it.values())
+        else:
+            self.backfilled = list(on_it)
+        return True
 
     def _outranked(self) -> list[str]:
         """Once its victims are gone, the nominees from whom its room was kept must give way."""
@@ -240,6 +276,49 @@ class UnitAttempt(Trial):
             held = {} if evictable else self.nominated
             self.findings.searches[name] = Search(self._planner.dry_runs, held)
         return self.findings.searches[name].run(self, self.members, evictable, is_hopeless)
+
+    # By moves
+
+    def _move_others(self) -> GroupRefusal | None:
+        """Tried once in an attempt, however often that pauses."""
+        findings, pods = self.findings, self.members.needed
+        if findings.denial or findings.moves_tried or self.only_asking or self.awaits_victims:
+            return None
+        findings.moves_tried = True
+        for step in self.pipeline.movers if self.demand.may_preempt else ():
+            with self.state.limit:
+                most = step.call(step.extension.moves_allowed, pods, self.demand, self.cluster)
+            if self.cluster.moves.under_way:  # one plan at a time
+                break
+            if most and (plan := self._move_search(step).run(step.returning(int, most))):
+                self.moves, said = plan, self._refusal_so_far()
+                count = f"{len(plan.moves)} pod{'s' * (len(plan.moves) > 1)}"
+                return GroupRefusal(
+                    f"{said} Moving {count} will open room.", nominations=plan.nodes
+                )
+        return None
+
+    def moves_that_would_help(self) -> MovePlan | None:
+        """For `berth explain`, after `run`: with the pods that could move if they opted in."""
+        with self.state.holds.lifted(self.class_of), self.cluster.quietly():
+            searches = (
+                self._move_search(step, as_if_cured=cured)
+                for cured in (False, True)
+                for step in self.pipeline.movers
+            )
+            return next(filter(None, (each.run(MAX_GROUP_SIZE) for each in searches)), None)
+
+    def _move_search(self, step: Step[MovePolicy], *, as_if_cured: bool = False) -> MoveSearch:
+        def objection(placement: Placement) -> Objection | None:
+            return step.call(step.extension.objection, placement, self.demand, self.cluster)
+
+        if self.lone:
+            self.first_refusal = self.first_refusal or self._failed_attempt()
+        return MoveSearch(self, self.members, objection, as_if_cured=as_if_cured)
+
+    def _refusal_so_far(self) -> str:
+        said = self.first_refusal or self.findings.no_fit
+        return said.message if said else ""
 
     # By evictions
 
@@ -313,6 +392,8 @@ class UnitAttempt(Trial):
             return GroupRefusal(message, refusal.reason)
         if self.findings.claim_writes:
             return refusal._replace(retry_after=_RETRY_AFTER_WRITES)
+        if moving := self._move_others():
+            return moving
         if not (self.demand.may_preempt and (found := self._evict())):
             return refusal
         if not found.victims:
@@ -330,11 +411,9 @@ class UnitAttempt(Trial):
     def _remedy_for_one(self) -> GroupRefusal:
         """The PostFilters in turn, with the planner in the place of the policies."""
         findings, pod = self.findings, self.group.members[0]
-        attempt = self.refusals.get(pod.uid)
-        if findings.denial:
-            cls = self.class_of[pod.uid]
-            attempt = FailedAttempt.rejected(self.state, pod, cls, findings.denial.rejection)
-        assert isinstance(attempt, FailedAttempt)
+        if self.first_refusal:  # a search for moves has outdated it
+            self.attempt(pod)
+        attempt = self._failed_attempt()
         self.first_refusal, findings.rejection = attempt, attempt.rejection
         attempt.awaits_victims, findings.claim_writes = self.awaits_victims, []
         self.state.stopwatch.start(pod)
@@ -364,6 +443,14 @@ class UnitAttempt(Trial):
             result.victims,
             retry_after=_RETRY_AFTER_WRITES if findings.claim_writes else 0,
         )
+
+    def _failed_attempt(self) -> FailedAttempt:
+        pod, denial = self.group.members[0], self.findings.denial
+        if denial:
+            return FailedAttempt.rejected(self.state, pod, self.class_of[pod.uid], denial.rejection)
+        attempt = self.refusals[pod.uid]
+        assert isinstance(attempt, FailedAttempt)
+        return attempt
 
     def _preempt(self, attempt: FailedAttempt) -> PostFilterResult:
         """In kube-scheduler's words."""
@@ -401,8 +488,25 @@ class UnitAttempt(Trial):
 
     # By waiting
 
-    def plan_without(self, leaves: Callable[[Placement], bool]) -> Plan | None:
-        found = self._search("keep", Leavers(self.demand, leaves, self.cluster))
+    def _keep_room(self, refusal: GroupRefusal) -> GroupRefusal:
+        if refusal.nominations or self.findings.claim_writes or self.awaits_victims:
+            return refusal
+        if self._hold and self._hold.reason is Reason.STARVATION:
+            refusal = refusal._replace(nominations={})  # unless it is kept anew
+        for step in self.pipeline.keepers:
+            kept = self._call(step, step.extension.keep_room, self.group, self, refusal)
+            if kept and kept.nominations:
+                return kept
+        return refusal
+
+    @property
+    def has_a_limit(self) -> bool:
+        return bool(limits_on(self.state, self.group.members))
+
+    def plan_without(
+        self, leaves: Callable[[Placement], bool], ends: Callable[[Placement], float]
+    ) -> Plan | None:
+        found = self._search("keep", Leavers(self.demand, leaves, ends, self.cluster))
         return Plan(_nodes_of(found), flatten(found.victims)) if found else None
 
     def shortfall(self) -> Shortfall | None:

@@ -56,6 +56,9 @@ class VictimRules:
             step.call(facts.update, step.call(step.extension.facts, victim, demand, self._cluster))
         return {str(name): str(value) for name, value in facts.items()}
 
+    def size_of(self, victim: Pod) -> int:
+        return sum(s.call(s.extension.size_of, victim, self._cluster) for s in self._steps)
+
     def is_spare(self, victim: Pod) -> bool:
         return any(s.call(s.extension.is_spare, victim, self._cluster) for s in self._steps)
 

@@ -34,6 +34,7 @@ _POINT_NAMES = {
     "post_filter": "PostFilter",
     "reserve": "Reserve",
     "pre_bind": "PreBind",
+    "keep_room": "RoomKeeper",
     "victims": "VictimRule",
     "status": "StatusWriter",
 }

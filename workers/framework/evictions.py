@@ -2,8 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple, Protocol
 
 from workers.framework.extension import Extension
 from workers.model import Pod
@@ -68,9 +68,32 @@ class Permit(NamedTuple):
     """Of this many nodes, how many with a possible plan to compare."""
     cause: str = PREEMPTION
     """For victims' events, traces and metrics."""
+    key: Hashable = None
+    """While it stays equal, only a change to a node, or `Parked.reopen`, adds to those pods."""
+    forfeit: bool = False
+    """They have forfeited their protection, so no guard is asked about them."""
 
 
-class EvictionPolicy(Extension, ABC):
+class Parked(Protocol):
+    """The units that could not start."""
+
+    def wake(self, uid: str) -> None:
+        """Try the pod's unit again."""
+
+    def reopen(self, node: str) -> None:
+        """More of the node's pods may be evicted now, though none has changed."""
+
+    def in_queue_order(self, units: Iterable[Sequence[Pod]]) -> Iterator[Sequence[Pod]]: ...
+
+
+class Remedy(Extension):
+    """Helps units that do not fit."""
+
+    def between_batches(self, parked: Parked, cluster: Cluster) -> None:
+        """Called while any unit is parked, for what comes with time. See `Cluster.alarm`."""
+
+
+class EvictionPolicy(Remedy, ABC):
     """Stands at `post_filter`. A plan may take victims from all of a profile's policies."""
 
     @abstractmethod
@@ -110,6 +133,10 @@ class VictimRule(Extension):
     def facts(self, victim: Pod, demand: Demand, cluster: Cluster) -> Mapping[str, str]:
         """What bore on the eviction, for the record. `victim.queue` also labels its metric."""
         return {}
+
+    def size_of(self, victim: Pod, cluster: Cluster) -> int:
+        """Of plans with the same highest priority, the one whose victims' sizes add up to least."""
+        return 0
 
     def is_spare(self, victim: Pod, cluster: Cluster) -> bool:
         """Such a pod goes before the others of its priority."""

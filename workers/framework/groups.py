@@ -89,6 +89,10 @@ class GroupTrial(Protocol):
     def removed(self) -> Sequence[Pod]: ...
 
     @property
+    def has_a_limit(self) -> bool:
+        """Whether some `Limit` applies to the group."""
+
+    @property
     def running_out_of_time(self) -> bool: ...
 
     def fit(self) -> "GroupRefusal | None":
@@ -97,8 +101,10 @@ class GroupTrial(Protocol):
     def may_evict(self, placement: Placement) -> bool:
         """Whether some policy lets the group evict that pod."""
 
-    def plan_without(self, leaves: Callable[[Placement], bool]) -> "Plan | None":
-        """Where the minimum would fit if such pods left, counting on as few as it can."""
+    def plan_without(
+        self, leaves: Callable[[Placement], bool], ends: Callable[[Placement], float]
+    ) -> "Plan | None":
+        """Where the minimum would fit soonest if such pods left, counting on as few as it can."""
 
     def nominated_node(self, pod: Pod) -> str: ...
 
@@ -135,6 +141,8 @@ class GroupRefusal(NamedTuple):
     """The nominations hold room, and stay out of the pods' status, where autoscalers look."""
     retry_after: float = 0
     """Seconds after which to try again even if nothing changes."""
+    starts_by: float = 0
+    """When the room that it keeps will all be free. Units that end by then may use it."""
 
 
 class Group(Extension, ABC):
@@ -156,10 +164,6 @@ class Group(Extension, ABC):
         Evictions are planned only for a group that `trial.fit` has refused.
         """
         return trial.fit()
-
-    def keep_room(self, group: PodGroup, trial: GroupTrial, refusal: GroupRefusal) -> GroupRefusal:
-        """The last word on a group that is short of room and cannot evict."""
-        return refusal
 
     def rank(self, pod: Pod, cluster: Cluster) -> Rank | None:
         return None

@@ -46,9 +46,16 @@ class Limit(Extension, ABC):
     Gauges are read when its `wake_token` moves.
     """
 
-    def applies_to(self, pod: Pod, cluster: Cluster) -> bool:
-        """It is asked for every pod, so that those without a limit pay nothing more."""
-        return True
+    def scope_of(self, pod: Pod, cluster: Cluster) -> Hashable:
+        """What the pod counts against, such as its queue, or None if it has no limit.
+
+        It is asked for every pod. Pods of one namespace and scope are taken to be treated alike.
+        """
+        return pod.namespace
+
+    def guarantees(self, demand: Demand, cluster: Cluster) -> bool:
+        """Whether it keeps room free for the unit, which no starving unit may then keep from it."""
+        return False
 
     @abstractmethod
     def admit(self, demand: Demand, victims: Victims, cluster: Cluster) -> None:

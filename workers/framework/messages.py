@@ -16,8 +16,8 @@ def unavailable(nodes: int, counts: Mapping[str, int]) -> str:
 def same_cause(old: str, new: str) -> bool:
     """Whether two refusals of a group differ only in counts, and in the member that they name."""
 
-    def cause(message: str) -> tuple[str, str]:
+    def cause(message: str) -> tuple[str, str, str]:
         needs, _, found = message.partition(", and only ")
-        return needs, _PARTICULARS.sub("", found)
+        return needs, _PARTICULARS.sub("", found), found.partition(" starts by ")[2]
 
     return cause(old) == cause(new)

@@ -17,6 +17,7 @@ from workers.framework.points import (
     StatusWriter,
 )
 from workers.framework.queue_sort import QueueSort
+from workers.framework.remedies import MovePolicy, RoomKeeper
 from workers.model import KINDS, Kind
 from workers.state.indexes import Index
 
@@ -27,9 +28,10 @@ POINTS: dict[str, tuple[type, ...]] = {
     "filter": (Filter, ClusterFilter, Limit),
     "score": (Score, ClusterScore),
     "other_score": (ClusterScore,),
-    "post_filter": (PostFilter, EvictionPolicy),
+    "post_filter": (PostFilter, EvictionPolicy, MovePolicy),
     "reserve": (Reserve,),
     "pre_bind": (PreBind,),
+    "keep_room": (RoomKeeper,),
     "victims": (VictimRule,),
     "status": (StatusWriter,),
 }
@@ -50,12 +52,13 @@ class Plugin:
     group: type[Group] | None = None
     other_score: type[ClusterScore[Any]] | None = None
     """Stands in for `score`, with its weight. At most one of them may have an input for a pod."""
-    post_filter: type[PostFilter | EvictionPolicy] | None = None
+    post_filter: type[PostFilter | EvictionPolicy | MovePolicy] | None = None
     reserve: type[Reserve] | None = None
     pre_bind: type[PreBind] | None = None
+    keep_room: type[RoomKeeper] | None = None
     victims: type[VictimRule] | None = None
     status: type[StatusWriter] | None = None
-    """These two run wherever the plugin is enabled at some other point."""
+    """These three run wherever the plugin is enabled at some other point."""
     kinds: tuple[Kind, ...] = ()
     """What it needs watched, besides pods and nodes. An external plugin also gets all of KINDS."""
     indexes: tuple[type[Index], ...] = ()

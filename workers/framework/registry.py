@@ -41,6 +41,8 @@ BUILT_IN: Mapping[str, BuiltIn] = {
     "NodeDeclaredFeatures": BuiltIn("node_declared_features"),
     "DynamicResources": BuiltIn("dynamic_resources", weight=2),
     "Coscheduling": BuiltIn("coscheduling"),
+    "Defragmentation": BuiltIn("defragmentation"),
+    "FairShare": BuiltIn("fair_share"),
     "CapacityScheduling": BuiltIn("capacity_scheduling"),
     "DefaultPreemption": BuiltIn("default_preemption"),
     "NodeResourcesBalancedAllocation": BuiltIn("balanced_allocation"),

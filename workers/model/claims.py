@@ -85,6 +85,7 @@ class AllocatedDevice(Value, frozen=True):
     consumed: Amounts
     binding_conditions: tuple[str, ...]
     binding_failure_conditions: tuple[str, ...]
+    request: str = ""
 
 
 class Allocation(Value, frozen=True):
@@ -222,6 +223,7 @@ class _Named(Shape):
 
 
 class _Result(_Named):
+    request: str = ""
     admin_access: bool = False
     consumed_capacity: dict[str, Quantity] = field(default_factory=dict)
     binding_conditions: tuple[str, ...] = ()
@@ -247,6 +249,7 @@ class AllocationShape(Shape):
                 read_amounts(result.consumed_capacity, f"{path}.devices.consumedCapacity"),
                 result.binding_conditions,
                 result.binding_failure_conditions,
+                result.request,
             )
             for result in self.devices.results
         )

@@ -6,6 +6,7 @@ from msgspec import field
 
 from workers.model.base import Labels, Metadata, Record, Shape
 from workers.model.selectors import NOTHING, Selector, SelectorShape, read_selector
+from workers.model.tenancy import NO_TENANCY, Tenancy, read_tenancy
 
 NAMESPACE_NAME = "kubernetes.io/metadata.name"
 
@@ -13,6 +14,7 @@ NAMESPACE_NAME = "kubernetes.io/metadata.name"
 class Namespace(Record, frozen=True, kw_only=True):
     kind: ClassVar[str] = "Namespace"
     labels: Labels
+    tenancy: Tenancy = NO_TENANCY
 
 
 class Selecting(Record, frozen=True, kw_only=True):
@@ -50,7 +52,9 @@ class NamespaceShape(Shape):
     def read(self) -> Namespace:
         meta = self.metadata
         labels = {**meta.labels, NAMESPACE_NAME: meta.name}
-        return Namespace(**meta.identity(namespaced=False), labels=labels)
+        return Namespace(
+            **meta.identity(namespaced=False), labels=labels, tenancy=read_tenancy(meta)
+        )
 
 
 class _MapSpec(Shape):

@@ -1,5 +1,6 @@
 """Pods. The replicas of one template share a single `PodSpec`, which is read only once."""
 
+import math
 from collections.abc import Iterator
 from typing import Annotated, ClassVar
 from weakref import WeakValueDictionary
@@ -23,6 +24,7 @@ from workers.model.requests import (
 from workers.model.resize import ContainerStatusShape, HeldByVersion, Sizes, held_by_version
 from workers.model.selectors import NodeAffinity, Selector
 from workers.model.sharing import NO_LABELS, ByContent, encode, share, share_labels
+from workers.model.tenancy import NO_TENANCY, Tenancy, read_tenancy
 from workers.model.version import (
     BIND_MOUNT_OPTIONS,
     RESTART_ALL_CONTAINERS,
@@ -71,8 +73,27 @@ class Pod(Record, frozen=True, kw_only=True):
     """0 until a kubelet has accepted it."""
     time_limit: int = 0
     """Its activeDeadlineSeconds."""
+    grace: int = 30
+    """Its terminationGracePeriodSeconds."""
+    tenancy: Tenancy = NO_TENANCY
+    has_local_data: bool = False
+    ready: bool = False
     nominated_node: str
     scheduled_condition: Condition | None
+
+    @property
+    def runs_at_most(self) -> int:
+        """Seconds, by the kubelet's deadline or else its own word. 0 if it has neither."""
+        return self.time_limit or self.tenancy.run_seconds
+
+    @property
+    def bound_at(self) -> float:
+        """Infinite while it has no node."""
+        if not self.node_name:
+            return math.inf
+        scheduled = self.scheduled_condition
+        when = scheduled.last_transition if scheduled and scheduled.status == "True" else ""
+        return timestamp(when, "lastTransitionTime") or self.started or self.created
 
     def as_of(self, minor: int) -> "Pod":
         """With `held` as that version of Kubernetes counts it."""
@@ -111,6 +132,7 @@ class _Spec(Shape):
     topology_spread_constraints: tuple[SpreadShape, ...] = ()
     volumes: list[VolumeShape] = field(default_factory=list)
     active_deadline_seconds: int = 0
+    termination_grace_period_seconds: int = 30
     host_network: bool = False
     host_users: bool = True
 
@@ -208,14 +230,17 @@ class PodShape(Shape):
     def read(self) -> Pod:
         meta, raw, status = self.metadata, self.spec, self.status
         identity = meta.identity(namespaced=True)
-        scheduled, preempted, infeasible = None, False, False
+        scheduled, preempted, infeasible, ready = None, False, False, False
         for c in status.conditions:
             if c.type == "PodScheduled":
+                timestamp(c.last_transition_time, "status.conditions.lastTransitionTime")
                 scheduled = share(
                     Condition(
                         c.status, c.reason, c.message, c.observed_generation, c.last_transition_time
                     )
                 )
+            elif c.type == "Ready":
+                ready = c.status == "True"
             elif c.type == "DisruptionTarget":
                 preempted = c.status == "True" and c.reason == "PreemptionByScheduler"
             elif c.type == "PodResizePending":
@@ -226,6 +251,7 @@ class PodShape(Shape):
         group, raw.scheduling_group = raw.scheduling_group, None
         extended = status.extended_resource_claim_status
         claims, raw.resource_claims = raw.resource_claims, ()
+        has_local_data = any(volume.is_local() for volume in raw.volumes)
         raw.volumes = [volume for volume in raw.volumes if volume.matters()]
         template = encode((identity["namespace"], raw))
         spec = _specs.get(template) or self._read_spec(template, identity["namespace"])
@@ -255,6 +281,10 @@ class PodShape(Shape):
             preempted=preempted,
             started=timestamp(status.start_time, "status.startTime"),
             time_limit=raw.active_deadline_seconds,
+            grace=raw.termination_grace_period_seconds,
+            tenancy=read_tenancy(meta),
+            has_local_data=has_local_data,
+            ready=ready,
             nominated_node=status.nominated_node_name,
             scheduled_condition=scheduled,
         )

@@ -97,6 +97,10 @@ class _ImageSource(Shape):
     reference: str = ""
 
 
+class _LocalSource(Shape):
+    medium: str = ""
+
+
 class VolumeShape(InTreeShape):
     name: str = ""
     persistent_volume_claim: _Source | None = None
@@ -104,6 +108,12 @@ class VolumeShape(InTreeShape):
     iscsi: _Source | None = None
     rbd: _Source | None = None
     image: _ImageSource | None = None
+    host_path: _LocalSource | None = None
+    empty_dir: _LocalSource | None = None
+
+    def is_local(self) -> bool:
+        """Whether it keeps data on the node's disk. Scratch space in memory does not."""
+        return bool(self.host_path or (self.empty_dir and not self.empty_dir.medium))
 
     def matters(self) -> bool:
         source = self.persistent_volume_claim or self.ephemeral or self.iscsi or self.rbd

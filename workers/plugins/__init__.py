@@ -14,15 +14,18 @@ from workers.framework.cluster_rules import (
     ScoreState,
 )
 from workers.framework.evictions import (
+    OVERTIME,
+    RECLAIM,
     SYSTEM_PRIORITY,
     Demand,
     EvictionPolicy,
     Guard,
+    Parked,
     Permit,
     VictimRule,
     Victims,
 )
-from workers.framework.extension import SCHEDULER_ERROR, Objects, Rejected
+from workers.framework.extension import SCHEDULER_ERROR, UNSCHEDULABLE, Objects, Rejected
 from workers.framework.groups import (
     MAX_GROUP_SIZE,
     Group,
@@ -53,6 +56,7 @@ from workers.framework.points import (
     Write,
 )
 from workers.framework.queue_sort import Lane, QueuedUnit, QueueSort
+from workers.framework.remedies import MovePolicy, Objection, RoomKeeper
 from workers.framework.units import Unit
 from workers.model import Kind, Node, Pod, Record
 from workers.model.base import Metadata, Shape
@@ -64,8 +68,11 @@ from workers.state.table import Change, Domains, Ints, Mask, NodeInfo, NodeTable
 __all__ = [
     "MAX_GROUP_SIZE",
     "MAX_SCORE",
+    "OVERTIME",
+    "RECLAIM",
     "SCHEDULER_ERROR",
     "SYSTEM_PRIORITY",
+    "UNSCHEDULABLE",
     "Args",
     "Change",
     "Checks",
@@ -93,12 +100,15 @@ __all__ = [
     "Limit",
     "Mask",
     "Metadata",
+    "MovePolicy",
     "Node",
     "NodeInfo",
     "NodeTable",
+    "Objection",
     "Objects",
     "Obstacle",
     "OverLimit",
+    "Parked",
     "Patch",
     "Permit",
     "Placement",
@@ -119,6 +129,7 @@ __all__ = [
     "Record",
     "Rejected",
     "Reserve",
+    "RoomKeeper",
     "Rows",
     "Score",
     "ScoreState",

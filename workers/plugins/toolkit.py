@@ -17,6 +17,7 @@ from workers.framework.args import Percent
 from workers.framework.calls import PluginError
 from workers.framework.claim_writes import ClaimWrite, ClaimWriter
 from workers.framework.cluster_rules import DeviceFilter, DomainCounts, by_table
+from workers.framework.extension import Extension
 from workers.framework.points import READY
 from workers.state import overrun
 from workers.state.containers import SetsByKey, add_count
@@ -49,6 +50,7 @@ __all__ = [
     "DeviceSet",
     "DomainCounts",
     "Effect",
+    "Extension",
     "Floats",
     "Input",
     "Journal",

@@ -1,5 +1,6 @@
 """All that the leader knows of the cluster, as the plugins read it."""
 
+import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -21,6 +22,7 @@ from workers.model.groups import NAMESPACE_NAME
 from workers.state.changes import Listener
 from workers.state.containers import add_count
 from workers.state.indexes import Index, Indexes
+from workers.state.moves import MoveLog
 from workers.state.overrun import Unlimited
 from workers.state.pod_index import Placement, PodIndex
 from workers.state.selector_index import SelectorIndex
@@ -55,6 +57,12 @@ class Cluster:
         """By UID, the priorities that stand in for pods' own."""
         self.evicted: set[str] = set()
         """The UIDs of the victims of plans that are being carried out."""
+        self.held_back: Collection[str] = ()
+        """The UIDs of the pending pods that a gate holds back."""
+        self.backfilled: dict[str, float] = {}
+        """By UID, when each pod that has used held room said that it would end."""
+        self.moves = MoveLog()
+        self.next_alarm = math.inf
         self.table = NodeTable()
         self.layout = Layout(self.table)
         self.pods = PodIndex(self.table, self.namespace_labels)
@@ -80,6 +88,22 @@ class Cluster:
         if served != (kind in self.served):
             (self.served.add if served else self.served.remove)(kind)
             self.count_change(kind)
+
+    def set_time(self, now: float) -> None:
+        self.now = now
+        if self.next_alarm <= now:
+            self.next_alarm = math.inf
+
+    def alarm(self, when: float) -> None:
+        """Ask for a cycle by then. Only the earliest is kept, so ask again in every cycle."""
+        self.next_alarm = min(self.next_alarm, when)
+
+    def waits(self, pod: Pod) -> bool:
+        """Whether the pod is still pending, holds no room, and is not held back."""
+        current: Pod | None = self.objects[Pod.kind].get(pod.key)
+        if current is None or current.uid != pod.uid or current.terminating:
+            return False
+        return pod.uid not in self.pods.by_uid and pod.uid not in self.held_back
 
     def version_of(self, kinds: Iterable[str] | None) -> int:
         """Moves with each lasting change to an object of these kinds, or with None of any kind."""

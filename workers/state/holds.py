@@ -20,6 +20,7 @@ class Reason(Enum):
     NOMINATION = "its victims are making way for it"
     STARVATION = "it has waited long"
     BINDING = "its bind has failed, and its group is partly bound"
+    MOVE = "it replaces a pod that was moved"
 
 
 @dataclass(eq=False, slots=True)
@@ -33,6 +34,8 @@ class Hold:
     """The room is kept from units of this priority or lower."""
     victims: dict[str, str] = field(default_factory=dict)
     """The nodes, by UID, of the pods that are being evicted for it."""
+    starts_by: float = 0
+    """When its room will all be free, if that is known. Units that end by then may use it."""
 
     @property
     def announced(self) -> bool:
@@ -49,6 +52,10 @@ class Holds:
         """By the UID of each of its pods."""
         self.inherited: set[str] = set()
         """The UIDs of pods whose hold is known only from their status."""
+        self.stand_ins: dict[str, Pod] = {}
+        """By UID, pods that do not exist, and hold room for ones that are about to."""
+        self.kept: dict[Hold, None] = {}
+        """Those against starvation, which some units may pass."""
         self.node_of: dict[str, str] = {}
         """As `of`, but for the holds that are lifted."""
         self.priorities: dict[int, int] = {}
@@ -87,7 +94,7 @@ class Holds:
         """Make the pod hold the room that its status, or a newer decision, nominates it for."""
         if uid in self._lifted:
             return
-        pod, node = self._waiting(uid), ""
+        pod, node = self._waiting(uid) or self.stand_ins.get(uid), ""
         if pod:
             node = self._unwritten.get(uid, pod.nominated_node)
             if node == pod.nominated_node:
@@ -109,6 +116,10 @@ class Holds:
         self._unwritten.pop(uid, None)
         self.sync(uid)
 
+    def dismiss(self, stand_in: str) -> None:
+        self.stand_ins.pop(stand_in, None)
+        self.forget(stand_in)
+
     def forget_decisions(self) -> None:
         """Keep only what the pods' status shows."""
         uids = {*self.of, *self._unwritten}
@@ -126,12 +137,13 @@ class Holds:
             derived.clear()
         self._with_victims_on.clear()
         self._evicted_for.clear()
+        self.kept.clear()
         for uid in list(self._cluster.evicted):
             self._cluster.set_evicted(uid, evicted=False)
         for hold in whole:
             self._enter(hold)
         self.inherited.intersection_update(self.of)
-        for uid in uids:
+        for uid in (*uids, *self.stand_ins):
             self.sync(uid)
 
     @contextmanager
@@ -150,6 +162,8 @@ class Holds:
 
     def _enter(self, hold: Hold) -> None:
         self.of.update(dict.fromkeys(hold.nodes, hold))
+        if hold.reason is Reason.STARVATION:
+            self.kept[hold] = None
         for uid, node in hold.victims.items():
             self._with_victims_on.add(node, hold)
             self._evicted_for.add(uid, hold)
@@ -157,6 +171,7 @@ class Holds:
 
     def _close(self, hold: Hold, but_for: Collection[str] = ()) -> None:
         self._spare(hold)
+        self.kept.pop(hold, None)
         for uid in hold.nodes:
             del self.of[uid]
             self.inherited.discard(uid)

@@ -37,6 +37,9 @@ class Index(Observer):
     def pod_changed(self, old: Pod | None, new: Pod | None) -> None:
         """The watch has shown a pod added, changed or gone, whether or not it has a node."""
 
+    def gate_changed(self, uid: str) -> None:
+        """A pending pod has joined or left `cluster.held_back`."""
+
     def nomination_changed(self, pod: Pod, change: Change) -> None:
         """A pod began or ceased to hold room by a nomination."""
 

@@ -82,6 +82,8 @@ class PodTracker:
             if placement := self._placements.get(pod.uid):
                 self._cluster.unplace(placement)
             self._cluster.ranks.pop(pod.uid, None)
+            self._cluster.backfilled.pop(pod.uid, None)
+            self._cluster.moves.forget(pod.uid)
 
     def place_again(self) -> None:
         """While the cluster is `rebuilding`."""

@@ -70,7 +70,8 @@ def test_quotas_named_only_at_prefilter_are_enforced():
 
 def test_what_is_disabled_by_name_stays_off():
     text = at(postFilter=f"enabled: {QUOTAS}, disabled: [{{name: DefaultPreemption}}]")
-    assert set(DEFAULT.post_filters) - set(read(text)[0].post_filters) == {"DefaultPreemption"}
+    off = set(DEFAULT.post_filters) - set(read(text)[0].post_filters)
+    assert off == {"DefaultPreemption", "Defragmentation", "FairShare"}
     assert read(at(postFilter=f"disabled: {ALL}"))[0].post_filters == ()
 
 

@@ -165,3 +165,13 @@ def test_a_pod_waits_for_its_data(scene_with):
     assert isinstance(scene.engine.pre_bind(placed.pod.uid), Waiting)
     scene.add(node("n", labels={"has.example.com/maps": ""}))
     assert scene.engine.pre_bind(placed.pod.uid) == Ready()
+
+
+@pytest.mark.parametrize(("labels", "moved"), [(marked(nomad=1), [("small", "b")]), ({}, [])])
+def test_only_a_nomad_is_moved(scene_with, labels, moved):
+    small = on("a", "small", 1, labels=labels)
+    owner = {"apiVersion": "apps/v1", "kind": "ReplicaSet", "uid": "r", "controller": True}
+    small["metadata"]["ownerReferences"] = [owner]
+    scene = scene_with("Nomads", node("a", 2), node("b", 2), small, on("b", "other", 1))
+    scene.place(pod("large", 2))
+    assert [(move.pod.name, move.destination) for move in scene.engine.moves.due()] == moved

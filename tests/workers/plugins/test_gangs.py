@@ -225,7 +225,8 @@ def starving(*others):
 def test_room_is_kept_for_a_gang_that_has_waited_long():
     """Volcano 748."""
     scene, gang = starving()
-    assert {d.retry_after for d in scene.decide(*gang)} == {200}
+    scene.decide(*gang)
+    assert (scene.woken(), scene.engine.next_alarm) == ([], 300)
     assert scene.bound(pod("passes", 1))
     scene.delete(pod("passes"))
     scene.engine.set_time(301)

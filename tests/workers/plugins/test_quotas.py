@@ -14,15 +14,15 @@ def pods(namespace, count, cpu=4, **fields):
 @pytest.mark.parametrize(
     ("quotas", "placed", "refusal"),
     [
-        ([quota("a", None, 8)], 2, "ElasticQuota a/quota would pass its max of 8 cpu"),
+        ([quota("a", None, 8)], 2, "ElasticQuota a/quota has too little left of its max of 8 cpu"),
         ([quota("a")], 5, None),  # scheduler-plugins 424: no max is no limit
         (
             [quota("a", 4), quota("b", 8)],
             3,
-            "ElasticQuota a/quota would pass its min, with no cpu to borrow",
+            "ElasticQuota a/quota has too little left of its min, and there is no cpu to borrow",
         ),
         ([quota("a", None, 16), quota("b", 4)], 4, "its max of 16 cpu"),  # b's min is not a's
-        ([quota("a", "0", 16), quota("b", 4)], 1, "with no cpu to borrow"),
+        ([quota("a", "0", 16), quota("b", 4)], 1, "no cpu to borrow"),
         ([quota("a", 4, 8), quota("b", 99)], 2, "its max of 8 cpu"),
         ([quota("a", None, 4), quota("a", None, 99, name="younger")], 1, "its max of 4 cpu"),
     ],

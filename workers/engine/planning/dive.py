@@ -68,7 +68,7 @@ class Dive:
         self._admits_each = bool(
             self._members.spare
             and not self._evictable
-            and limits_on(self._trial.state, self._members.all[0].pod)
+            and limits_on(self._trial.state, self._trial.group.members)
         )
 
     @property

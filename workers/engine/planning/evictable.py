@@ -29,6 +29,8 @@ class Harm(NamedTuple):
 
     budgets_broken: int = 0
     highest_priority: int = _BELOW_ALL
+    size: int = 0
+    """By the victim rules. Only a queue's pods have one."""
     pods_by_priority: int = 0
     """The number of pods first, then the sum of their priorities."""
     pods: int = 0
@@ -43,6 +45,7 @@ class Harm(NamedTuple):
         return Harm(
             self.budgets_broken + other.budgets_broken,
             top[0],
+            self.size + other.size,
             self.pods_by_priority + other.pods_by_priority,
             self.pods + other.pods,
             self.not_spare + other.not_spare,
@@ -140,6 +143,9 @@ class Evictable:
 
     def allows(self, victims: Victims, short: Collection[str]) -> bool:
         """Of pods that may each go."""
+        for permit in (each for each in self.permits if each.forfeit and each.only):
+            placements, only = self._cluster.pods.by_uid, permit.only or bool
+            victims = [pods for pods in victims if not any(only(placements[p.uid]) for p in pods)]
         return all(guard(victims, short) for guard in self._guards)
 
     def importance(self, pod: Pod) -> tuple[bool, int, float, str]:
@@ -155,6 +161,7 @@ class Evictable:
         return Harm(
             len(self.over_budget(lost)) if budgets_broken is None else budgets_broken,
             priorities[0],
+            sum(map(self.rules.size_of, lost)) if self.rules.active else 0,
             sum(priorities) + 2**31 * len(lost),
             len(lost),
             sum(not self.rules.is_spare(pod) for pod in lost) if self.rules.active else len(lost),
@@ -194,16 +201,31 @@ class Evictable:
         return [budget for budget in budgets if pod.name not in budget.disrupted_pods]
 
 
+class _ByEnd(VictimRules):
+    """No rules at all, but that the pod which ends last counts as the most important."""
+
+    def __init__(self, pod: Pod, ends: Callable[[Placement], float], cluster: Cluster) -> None:
+        super().__init__(pod, None, cluster)
+        self._ends = ends
+
+    def priority_of(self, victim: Pod) -> int:
+        return int(min(self._ends(self._cluster.pods.by_uid[victim.uid]), 2**62))
+
+
 class Leavers(Evictable):
-    """Pods that are expected to leave of their own accord. The fewer to wait for, the better."""
+    """Pods that are expected to leave by themselves. The sooner, then the fewer, the better."""
 
     evicts = False
 
     def __init__(
-        self, demand: Demand, leaves: Callable[[Placement], bool], cluster: Cluster
+        self,
+        demand: Demand,
+        leaves: Callable[[Placement], bool],
+        ends: Callable[[Placement], float],
+        cluster: Cluster,
     ) -> None:
-        no_rules = VictimRules(demand.pods[0], None, cluster)
-        super().__init__(demand, [Permit(ANY_PRIORITY, leaves)], no_rules, cluster)
+        rules = _ByEnd(demand.pods[0], ends, cluster)
+        super().__init__(demand, [Permit(ANY_PRIORITY, leaves)], rules, cluster)
 
     def key(self) -> Hashable:
         return None
@@ -212,7 +234,9 @@ class Leavers(Evictable):
         return not self._cluster.is_lost(placement.node) and super().may_go(placement)
 
     def harm(self, victims: Sequence[Pod], budgets_broken: int | None = None) -> Harm:
-        return Harm(pods=sum(not self.is_free(pod) for pod in victims))
+        awaited = [pod for pod in victims if not self.is_free(pod)]
+        last = max(map(self.rules.priority_of, awaited), default=_BELOW_ALL)
+        return Harm(highest_priority=last, pods=len(awaited))
 
     def over_budget(self, by_importance: Iterable[Pod]) -> set[str]:
         return set()

@@ -54,6 +54,7 @@ class ParkedClass:
     tokens: Tokens = field(default_factory=dict)
     own_tokens: dict[Step[Any], Hashable] = field(default_factory=dict)
     """The finer ones of its limit and its remedies."""
+    permit_keys: dict[Step[Any], Hashable] = field(default_factory=dict)
     pods: dict[str, Pod] = field(default_factory=dict)
     rejection: PodRejection | None = None
     had_no_nodes: bool = False
@@ -300,7 +301,9 @@ def is_settled(state: EngineState, hold: Hold) -> bool:
             info.add(nominee)
         allocatable = info.node.allocatable
         # A resource that the node does not have is served by devices, or is ignored.
-        asked = (name for name, _ in state.pods.pending[uid].held.resources if name in allocatable)
+        asked = (
+            name for name, _ in state.cluster.nominees[uid].held.resources if name in allocatable
+        )
         if any(info.requested.get(name, 0) > allocatable[name] for name in asked):
             return False
     return True

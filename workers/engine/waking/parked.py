@@ -6,8 +6,10 @@ take turns, so that one with thousands of parked pods does not delay another's w
 """
 
 import logging
+import math
 from collections import deque
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import reduce
 from operator import or_
@@ -23,7 +25,7 @@ from workers.engine.units import GroupWatch
 from workers.engine.waking.hints import Changes, Hints, ParkedClass, QueueingHint, is_settled
 from workers.engine.waking.shortfalls import Shortfalls
 from workers.framework.calls import PluginError, Step
-from workers.framework.evictions import Demand, EvictionPolicy
+from workers.framework.evictions import Demand, EvictionPolicy, Permit, Remedy
 from workers.framework.groups import Group
 from workers.framework.limits import Limit, Shortfall
 from workers.framework.queries import RuleStep
@@ -54,12 +56,16 @@ class Reasons:
     """For a lone pod, what the nodes said."""
     waits_for: Collection[str] = ()
     """If any, the members that must be helped before any other matters."""
+    scopes: Hashable = ()
+    """What its limits count it against."""
+    time_needed: float = math.inf
 
 
 @dataclass(eq=False, slots=True)
 class _Parked:
     uids: list[str]
     is_group: bool
+    scopes: Hashable
     class_of: dict[str, ParkedClass] = field(default_factory=dict)
     """For one pod of each of its classes, by UID."""
 
@@ -85,6 +91,15 @@ class ParkedUnits(Listener):
         self._shortfalls = Shortfalls(state)
         self._woken_by_any: dict[_Parked, int] = {}
         """For units that no hint can speak for, the `events` that they have seen."""
+        self._brief: dict[_Parked, tuple[float, Pod]] = {}
+        """The units with time limits, which may use held room. Each with one of its pods."""
+        self._remedies: list[Step[Remedy]] = list(
+            dict.fromkeys(
+                step
+                for pipeline in state.pipelines.values()
+                for step in (*pipeline.policies, *pipeline.movers, *pipeline.keepers)
+            )
+        )
         self._due: dict[_Parked, None] = {}
         self._holds_due: dict[Hold, bool] = {}
         """Those whose nodes have seen a change, and whether to the node itself."""
@@ -95,7 +110,7 @@ class ParkedUnits(Listener):
         self._classifier = state.classifier()
 
     def park(self, pods: Sequence[Pod], class_of: Mapping[str, PodClass], why: Reasons) -> None:
-        unit = _Parked([pod.uid for pod in pods], is_group=why.group is not None)
+        unit = _Parked([pod.uid for pod in pods], why.group is not None, why.scopes)
         self._unit_of.update(dict.fromkeys(unit.uids, unit))
         watched = [pod for pod in pods if pod.uid in why.waits_for] or pods
         for cls, pod in {class_of[pod.uid]: pod for pod in reversed(watched)}.items():
@@ -105,6 +120,8 @@ class ParkedUnits(Listener):
                 static = {query.step.name for query in parked.local if not query.step.dynamic}
                 parked.rejection, parked.had_no_nodes = first.rejection, not first.plugins
                 parked.needs_another_node = bool(first.plugins) and first.plugins <= static
+        if why.time_needed < math.inf:
+            self._brief[unit] = (why.time_needed, why.demand.pods[0])
         if why.group:
             self._groups.add(why.group, unit, pods[0])
         if why.shortfalls:
@@ -123,7 +140,7 @@ class ParkedUnits(Listener):
         # An outside plugin may read more of a pod than the filters do.
         alone = pod.uid if cls.pipeline.has_outside_remedies else ""
         asked = (tuple(demand.total.items()), demand.may_preempt)
-        key = (cls.filter_key(), asked, limit, by_nodes, alone)
+        key = (cls.filter_key(), asked, limit, by_nodes, alone, unit.scopes)
         namespace = self._namespaces.setdefault(pod.namespace, _Namespace())
         if (parked := namespace.classes.get(key)) is None:
             parked = namespace.classes[key] = ParkedClass(cls, key, demand, limit, by_nodes)
@@ -153,6 +170,7 @@ class ParkedUnits(Listener):
                 self._leave(unit, member)
             self._due.pop(unit, None)
             self._woken_by_any.pop(unit, None)
+            self._brief.pop(unit, None)
             self._groups.remove(unit)
             self._shortfalls.remove(unit.uids[0])
 
@@ -164,6 +182,18 @@ class ParkedUnits(Listener):
     def wake(self, uid: str) -> None:
         if unit := self._unit_of.get(uid):
             self._due[unit] = None
+
+    def reopen(self, node: str) -> None:
+        table = self._state.table
+        table.changes.touch(table.row_of[node])
+        self.room_freed(node)
+
+    def in_queue_order(self, units: Iterable[Sequence[Pod]]) -> Iterator[Sequence[Pod]]:
+        by_uid = {pods[0].uid: pods for pods in units}
+        named = (
+            (self._state.units.of(pods[0])._replace(key=uid), pods) for uid, pods in by_uid.items()
+        )
+        return (by_uid[unit.key] for unit in self._state.queue_order.sort(named))
 
     def wake_on_any_event(self, uid: str, *, since: int) -> None:
         if unit := self._unit_of.get(uid):
@@ -215,6 +245,9 @@ class ParkedUnits(Listener):
         return bool(self._sweeps or self._due or self._holds_due or self._shortfalls.has_work)
 
     def woken(self, keep_going: Callable[[], bool]) -> list[Pod]:
+        for step in self._remedies if self._unit_of else ():
+            with suppress(PluginError), self._state.limit:  # it is logged
+                step.call(step.extension.between_batches, self, self._state.cluster)
         for uid in self._shortfalls.met():
             self.wake(uid)
         if not self._unit_of:
@@ -250,6 +283,8 @@ class ParkedUnits(Listener):
         for node in changes.nodes if state.holds.of else ():
             for hold in state.holds.concerning(node):
                 self._holds_due[hold] = self._holds_due.get(hold, False) or node in changes.edited
+        for hold in state.holds.kept if self._brief else ():
+            self._offer(hold, changes.nodes.intersection(hold.nodes.values()))
         tokens = [self._classifier.tokens(pipeline) for pipeline in state.pipelines.values()]
         tokens_moved, self._tokens = tokens != self._tokens, tokens
         for namespace in self._namespaces.values():
@@ -261,6 +296,20 @@ class ParkedUnits(Listener):
             if not namespace.sweeping:
                 namespace.sweeping = True
                 self._sweeps.append(self._sweep(namespace))
+
+    def _offer(self, hold: Hold, nodes: Collection[str]) -> None:
+        """The filters count held room as taken, so no hint tells of it to those that may use it."""
+        table, left = self._state.table, hold.starts_by - self._state.cluster.now
+        for info in (table.infos[table.row_of[node]] for node in nodes if node in table.row_of):
+            free = {r: n - info.requested.get(r, 0) for r, n in info.node.allocatable.items()}
+            for unit, (seconds, pod) in self._brief.items():
+                asked = pod.spec.requests.resources
+                if (
+                    seconds <= left
+                    and pod.uid not in hold.nodes
+                    and all(n <= free.get(r, n) for r, n in asked)
+                ):
+                    self._due[unit] = None
 
     def _merged(self, unseen: list[Hints]) -> Hints:
         if len(unseen) == 1:
@@ -309,9 +358,14 @@ class ParkedUnits(Listener):
             if token == old or not isinstance(step.extension, EvictionPolicy):
                 return token != old
             try:
-                return bool(step.call(step.extension.permit, parked.demand, cluster))
+                permit = step.call(step.extension.permit, parked.demand, cluster)
             except PluginError:  # logged, and doubt wakes
                 return True
+            key = parked.permit_keys.pop(step, None)
+            if isinstance(permit, Permit):
+                parked.permit_keys[step] = permit.key
+                return key is None or key != permit.key
+            return False
 
     def _prepare_again(self, parked: ParkedClass, hints: Hints) -> Steps:
         """Some inputs are drawn from the cluster as well as from the pod, and may have changed."""
@@ -367,8 +421,12 @@ class ParkedUnits(Listener):
 
     def _check_hold(self, hold: Hold, node_edited: bool) -> None:
         uid = next(iter(hold.nodes))
-        if self._state.holds.of.get(uid) is hold and (
-            node_edited or is_settled(self._state, hold) or self._may_evict_the_rest(uid, hold)
+        if (
+            uid in self._unit_of
+            and self._state.holds.of.get(uid) is hold
+            and (
+                node_edited or is_settled(self._state, hold) or self._may_evict_the_rest(uid, hold)
+            )
         ):
             self.wake(uid)
 

@@ -6,12 +6,14 @@ from workers.plugins.coscheduling.gang import CoschedulingArgs
 from workers.plugins.coscheduling.index import Gangs
 from workers.plugins.coscheduling.placing import Minimums
 from workers.plugins.coscheduling.rules import EnoughMembers, ReportPhase, WholeGangs
+from workers.plugins.coscheduling.starvation import Starvation
 
 PLUGIN = Plugin(
     "Coscheduling",
     args=CoschedulingArgs,
     pre_enqueue=EnoughMembers,
     group=Minimums,
+    keep_room=Starvation,
     victims=WholeGangs,
     status=ReportPhase,
     kinds=GANG_KINDS,

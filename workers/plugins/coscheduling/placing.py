@@ -26,23 +26,17 @@ from workers.plugins.coscheduling.gang import CoschedulingArgs
 from workers.plugins.coscheduling.index import Gangs
 from workers.plugins.coscheduling.members import task_of
 from workers.plugins.coscheduling.rules import WAITING_FOR_GANG
-from workers.plugins.coscheduling.starvation import Turns, can_be_expected_to_leave
 from workers.plugins.coscheduling.topology import pod_sets
 
 
 class Minimums(Group):
     args: CoschedulingArgs
 
-    def __init__(self, args: CoschedulingArgs) -> None:
-        super().__init__(args)
-        self._turns = Turns(args)
-
     def wake_token(self, cluster: Cluster) -> Hashable:
-        self._turns.catch_up(cluster)
-        return cluster.index(Gangs).version, self._turns.version
+        return cluster.index(Gangs).version
 
     def wake_token_of(self, pod: Pod, cluster: Cluster) -> Hashable:
-        return cluster.index(Gangs).token_of(pod), self._turns.calls_for(pod)
+        return cluster.index(Gangs).token_of(pod)
 
     def rank(self, pod: Pod, cluster: Cluster) -> Rank | None:
         gang = cluster.index(Gangs).of(pod)
@@ -93,42 +87,17 @@ class Minimums(Group):
             needs = f"{group.name} needs {group.minimum} more members"
             message = f"{needs}, and only {len(group.members)} can be tried."
             return GroupRefusal(message, WAITING_FOR_GANG, {})
-        if not (lacking := _lacking(group, trial.may_evict, trial.cluster)):
+        if not (short := lacking(group, trial.may_evict, trial.cluster)):
             return trial.fit()
         try:
             trial.admit(group.members[: group.minimum], group.at_least)
         except Rejected as rejected:
             return GroupRefusal(f"{group.name}: {rejected}.", rejected.reason, {})
-        message = f"{group.name}: its minResources of {lacking} are not free or preemptible."
+        message = f"{group.name}: its minResources of {short} are not free or preemptible."
         return GroupRefusal(message, nominations={})
 
-    def keep_room(self, group: PodGroup, trial: GroupTrial, refusal: GroupRefusal) -> GroupRefusal:
-        cluster = trial.cluster
-        gang = cluster.index(Gangs).titled(group.name)
-        if gang is None or group.source is None or gang.group.spec.min_member < 2:
-            return refusal
-        turns = self._turns.copy() if trial.only_asking else self._turns
-        wait = turns.ask(gang, group.members[: group.minimum], cluster)
-        if wait is None or wait > 0:
-            return refusal._replace(retry_after=wait or 0)
 
-        def leaves(placement: Placement) -> bool:
-            return can_be_expected_to_leave(placement, gang)
-
-        plan = None if _lacking(group, leaves, cluster) else trial.plan_without(leaves)
-        if plan is None:
-            turns.decline(gang)
-            return refusal
-        nodes = len(set(plan.nodes.values()))
-        return GroupRefusal(
-            f"{refusal.message} Room is kept for it on {nodes} nodes as it frees.",
-            nominations=plan.nodes,
-            unannounced=True,
-            retry_after=turns.take(gang, plan, cluster.now),
-        )
-
-
-def _lacking(group: PodGroup, could_go: Callable[[Placement], bool], cluster: Cluster) -> str:
+def lacking(group: PodGroup, could_go: Callable[[Placement], bool], cluster: Cluster) -> str:
     """The first of its minResources that the cluster lacks, even without such pods.
 
     Operators add up their pods' requests, and for those the search for nodes is the better judge.

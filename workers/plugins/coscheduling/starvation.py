@@ -1,134 +1,140 @@
-"""Later pods pass a gang that does not fit, but not for ever.
+"""Later pods pass a unit that does not fit, but not for ever.
 
-One gang at a time picks nodes, and keeps their room as it comes free.
+One unit at a time picks nodes, and keeps their room as it comes free. If time limits tell when it
+will all be free, pods that end by then may use it meanwhile.
 """
 
-import copy
-from collections.abc import Sequence
-from typing import NamedTuple, Self
+import math
+from datetime import UTC, datetime
+from functools import partial
 
-from cachetools import LRUCache
-
-from workers.plugins import Cluster, Placement, Plan, Pod
-from workers.plugins.coscheduling.gang import CoschedulingArgs, Gang, title
+from workers.plugins import (
+    OVERTIME,
+    SYSTEM_PRIORITY,
+    UNSCHEDULABLE,
+    Cluster,
+    Demand,
+    GroupRefusal,
+    GroupTrial,
+    Parked,
+    Permit,
+    Placement,
+    Plan,
+    PodGroup,
+    RoomKeeper,
+)
+from workers.plugins.coscheduling.gang import CoschedulingArgs
 from workers.plugins.coscheduling.index import Gangs
+from workers.plugins.coscheduling.placing import lacking
+from workers.plugins.coscheduling.turns import Turns
 
 _NEVER_DONE = ("DaemonSet", "Node", "ReplicaSet", "ReplicationController", "StatefulSet")
-_ANSWER_WITHIN = 10.0  # a gang that is called and does not ask for its turn loses the call
+_PLANNED_AHEAD = 24 * 3600
+"""A later end counts as unknown, or one pod's limit could keep a turn going for weeks."""
 
 
-def can_be_expected_to_leave(placement: Placement, gang: Gang) -> bool:
-    pod = placement.pod
-    if pod.uid in gang.members.placed:
-        return False
-    if placement.leaving or pod.time_limit:
-        return True
-    serves = pod.controller is not None and pod.controller.kind in _NEVER_DONE
-    return not serves and placement.priority <= gang.standing.priority
-
-
-class _Turn(NamedTuple):
-    gang: str
-    priority: int
-    ends: float
-    members: frozenset[str] = frozenset()
-    """The UIDs that hold the room. With none, the gang has only been called."""
-    first_in_the_way: frozenset[str] = frozenset()
-    in_the_way: frozenset[str] = frozenset()
-    extended: bool = False
-
-
-class _Rest(NamedTuple):
-    until: float
-    length: float
-
-
-class Turns:
-    """Whose turn it is. A new leader starts afresh."""
+class Starvation(RoomKeeper):
+    args: CoschedulingArgs
+    woken_by = ()
 
     def __init__(self, args: CoschedulingArgs) -> None:
-        self.version = 0
-        """Moves when a gang is called: to take its turn, or to give it up."""
-        self._args = args
-        self._turn: _Turn | None = None
-        self._line: dict[str, tuple[int, float, str]] = {}
-        """The gangs that are due and wait for the turn, with their order."""
-        self._calls: LRUCache[str, int] = LRUCache(1024)
-        self._rests: LRUCache[str, _Rest] = LRUCache(1024)
+        super().__init__(args)
+        self._turns = Turns(args)
+        self._overdue: set[str] = set()
 
-    def copy(self) -> Self:
-        return copy.deepcopy(self)
+    def keep_room(self, unit: PodGroup, trial: GroupTrial, refusal: GroupRefusal) -> GroupRefusal:
+        cluster, pods, turns = trial.cluster, unit.members[: unit.minimum], self._turns
+        if trial.only_asking:
+            return refusal
+        gang = cluster.index(Gangs).titled(unit.name) if unit.source else None
+        if not (trial.has_a_limit or (gang and gang.group.spec.min_member > 1)):
+            return refusal
+        name, since = (unit.name, gang.group.created) if gang else (pods[0].uid, 0.0)
+        if refusal.reason != UNSCHEDULABLE:
+            turns.decline(name)
+            return refusal
+        if not turns.ask(name, pods, since, cluster):
+            return refusal
 
-    def calls_for(self, pod: Pod) -> int:
-        return self._calls.get(title(pod.membership), 0) if self._calls and pod.membership else 0
+        def leaves(placement: Placement) -> bool:
+            fellow = gang and placement.pod.uid in gang.members.placed
+            return not fellow and _can_be_expected_to_leave(placement, pods[0].priority)
 
-    def ask(self, gang: Gang, needed: Sequence[Pod], cluster: Cluster) -> float | None:
-        """Seconds until the gang is due. 0 if it may keep room now, None if it will be called."""
-        self.catch_up(cluster, asking=gang.title)
-        turn, rank = self._turn, gang.rank
-        if turn and turn.gang == gang.title and turn.members:
-            return 0
-        complete = max(gang.group.created, *(pod.created for pod in needed))
-        rest = self._rests.get(gang.title, _Rest(0, 0))
-        if (due := max(complete + self._args.keep_room_after_seconds, rest.until)) > cluster.now:
-            self.decline(gang)
-            return due - cluster.now
-        if turn is None or turn.gang == gang.title or rank.priority > turn.priority:
-            return 0
-        self._line[gang.title] = (-rank.priority, rank.created, rank.name)
+        ends = partial(_end_of, cluster=cluster)
+        plan = None if lacking(unit, leaves, cluster) else trial.plan_without(leaves, ends)
+        if plan is None:
+            turns.decline(name)
+            return refusal
+        starts_by = self._starts_by(name, plan, cluster)
+        turns.take(name, pods, plan, starts_by, cluster.now)
+        return GroupRefusal(
+            f"{refusal.message} {_promise(plan, starts_by)}",
+            nominations=plan.nodes,
+            unannounced=True,
+            starts_by=starts_by,
+        )
+
+    def _starts_by(self, unit: str, plan: Plan, cluster: Cluster) -> float:
+        """0 if it is unknown. It moves later only if other pods have come to be in the way."""
+        placements, turn = cluster.pods.by_uid, self._turns.turn
+        last = max(
+            (_end_of(placements[pod.uid], cluster) for pod in plan.victims), default=math.inf
+        )
+        if turn and turn.unit == unit and turn.starts_by > cluster.now:
+            known = turn.in_the_way.union(cluster.backfilled)
+            if all(pod.uid in known for pod in plan.victims):
+                return min(last, turn.starts_by)
+        return 0 if last == math.inf else last
+
+    def between_batches(self, parked: Parked, cluster: Cluster) -> None:
+        self._turns.catch_up(parked, cluster)
+        if not (turn := self._turns.turn):
+            cluster.backfilled.clear()
+            return
+        overdue = {uid for uid, end in cluster.backfilled.items() if end <= cluster.now}
+        if overdue - self._overdue:
+            parked.wake(turn.pods[0].uid)
+        self._overdue = overdue
+        later = (end for end in cluster.backfilled.values() if end > cluster.now)
+        cluster.alarm(min(later, default=math.inf))
+
+    def permit(self, demand: Demand, cluster: Cluster) -> Permit | None:
+        """The unit whose room a pod has used may evict it, once it outlives its annotation."""
+        turn = self._turns.turn
+        if not (turn and cluster.backfilled) or all(p.uid not in turn.members for p in demand.pods):
+            return None
+
+        def is_overdue(placement: Placement) -> bool:
+            end = cluster.backfilled.get(placement.pod.uid, math.inf)
+            return end <= cluster.now and not placement.pod.time_limit
+
+        placements = cluster.pods.by_uid
+        if any(is_overdue(placements[uid]) for uid in cluster.backfilled if uid in placements):
+            return Permit(SYSTEM_PRIORITY, is_overdue, cause=OVERTIME, forfeit=True)
         return None
 
-    def take(self, gang: Gang, plan: Plan, now: float) -> float:
-        """Returns the seconds that are left of the turn."""
-        turn, in_the_way = self._turn, frozenset(pod.uid for pod in plan.victims)
-        if not (turn and turn.gang == gang.title and turn.members):
-            if turn and turn.gang != gang.title:
-                self._call(turn.gang)  # to let go, and get in line
-            ends = now + self._args.keep_room_for_seconds
-            turn = _Turn(gang.title, gang.standing.priority, ends, first_in_the_way=in_the_way)
-        self._turn = turn._replace(members=frozenset(plan.nodes), in_the_way=in_the_way)
-        self._line.pop(gang.title, None)
-        return turn.ends - now
 
-    def decline(self, gang: Gang) -> None:
-        """Waiting would not get it started, or not yet."""
-        self._line.pop(gang.title, None)
-        if self._turn and self._turn.gang == gang.title:
-            self._turn = None
+def _can_be_expected_to_leave(placement: Placement, priority: int) -> bool:
+    pod = placement.pod
+    if placement.leaving or pod.runs_at_most:
+        return True
+    serves = pod.controller is not None and pod.controller.kind in _NEVER_DONE
+    return not serves and placement.priority <= priority
 
-    def catch_up(self, cluster: Cluster, asking: str = "") -> None:
-        """A gang's own room does not show as held while it is `asking`."""
-        if turn := self._turn:
-            let_go = turn.gang != asking and not all(
-                uid in cluster.nominees for uid in turn.members
-            )
-            gang = cluster.index(Gangs).titled(turn.gang)
-            if let_go or gang is None or gang.need <= 0:
-                self._turn = None
-            elif cluster.now >= turn.ends:
-                self._time_up(turn, cluster)
-        while self._turn is None and self._line:
-            name = min(self._line, key=self._line.__getitem__)
-            order, gang = self._line.pop(name), cluster.index(Gangs).titled(name)
-            if gang and 0 < gang.need <= len(gang.members.pending):
-                self._turn = _Turn(name, -order[0], cluster.now + _ANSWER_WITHIN)
-                self._call(name)
 
-    def _time_up(self, turn: _Turn, cluster: Cluster) -> None:
-        placements = cluster.pods.by_uid
-        still_there = [placements[uid] for uid in turn.in_the_way if uid in placements]
-        if still_there and all(each.leaving for each in still_there) and not turn.extended:
-            # Only once, since a pod may never stop.
-            ends = cluster.now + self._args.keep_room_after_seconds
-            self._turn = turn._replace(ends=ends, extended=True)
-            return
-        self._turn = None
-        if turn.members:
-            length = self._args.keep_room_after_seconds
-            if turn.first_in_the_way and all(uid in placements for uid in turn.first_in_the_way):
-                length = 2 * self._rests.get(turn.gang, _Rest(0, length)).length
-            self._rests[turn.gang] = _Rest(cluster.now + length, length)
-            self._call(turn.gang)
+def _end_of(placement: Placement, cluster: Cluster) -> float:
+    """When its room will be free. Infinite if that is unknown."""
+    pod, now = placement.pod, cluster.now
+    if pod.terminating:
+        return now + pod.grace
+    if pod.uid in cluster.backfilled:
+        return max(cluster.backfilled[pod.uid], now) + pod.grace
+    end = (pod.started or min(pod.bound_at, now)) + pod.runs_at_most + pod.grace
+    return end if pod.runs_at_most and now <= end <= now + _PLANNED_AHEAD else math.inf
 
-    def _call(self, name: str) -> None:
-        self._calls[name] = self.version = self.version + 1
+
+def _promise(plan: Plan, starts_by: float) -> str:
+    nodes = len(set(plan.nodes.values()))
+    kept = f"Room is kept for it on {nodes} node{'s' * (nodes != 1)} as it frees."
+    when = datetime.fromtimestamp(math.ceil(starts_by), UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+    return f"{kept} It starts by {when}." if starts_by else kept

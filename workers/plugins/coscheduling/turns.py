@@ -1,0 +1,150 @@
+"""Whose turn it is to keep room. One unit has it at a time, and a new leader starts afresh."""
+
+import math
+from collections import deque
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from cachetools import LRUCache
+
+from workers.plugins import Cluster, Parked, Plan, Pod
+from workers.plugins.coscheduling.gang import CoschedulingArgs
+
+_ANSWER_WITHIN = 150.0  # longer than the longest backoff
+_ORDER_IS_GOOD_FOR = 10.0
+_AFTER_THE_PROMISE = 60.0  # for the last pods to stop, and the watch to show it
+
+
+class Turn(NamedTuple):
+    unit: str
+    pods: Sequence[Pod]
+    ends: float
+    members: frozenset[str] = frozenset()
+    """The UIDs that hold the room. With none, the unit has only been called."""
+    first_in_the_way: frozenset[str] = frozenset()
+    in_the_way: frozenset[str] = frozenset()
+    starts_by: float = 0
+    extended: bool = False
+
+
+class _Waiter(NamedTuple):
+    pods: Sequence[Pod]
+    due: float
+
+
+class _Rest(NamedTuple):
+    until: float
+    length: float
+
+
+class Turns:
+    def __init__(self, args: CoschedulingArgs) -> None:
+        self.turn: Turn | None = None
+        self._args = args
+        self._line: dict[str, _Waiter] = {}
+        self._next_due = math.inf
+        """No unit in the line is due sooner."""
+        self._order: deque[str] = deque()
+        self._ordered_at = -math.inf
+        self._rests: LRUCache[str, _Rest] = LRUCache(1024)
+        self._deposed: list[str] = []
+        self._tidy_at = 64
+
+    def due(self, unit: str, pods: Sequence[Pod], since: float) -> float:
+        since = max(since, *(pod.created for pod in pods))
+        rest = self._rests.get(unit, _Rest(0, 0))
+        return max(since + self._args.keep_room_after_seconds, rest.until)
+
+    def ask(self, unit: str, pods: Sequence[Pod], since: float, cluster: Cluster) -> bool:
+        """Whether the unit may keep room now. If not, it is in line, and will be called."""
+        self._end_if_over(cluster, asking=unit)
+        turn, due = self.turn, self.due(unit, pods, since)
+        if turn and turn.unit == unit:
+            if turn.members or due <= cluster.now:
+                return True
+            self.turn = turn = None
+        others = (each.due for name, each in self._line.items() if name != unit)
+        if due <= cluster.now and (
+            pods[0].priority > turn.pods[0].priority
+            if turn
+            else self._next_due > cluster.now or all(each > cluster.now for each in others)
+        ):
+            return True
+        self._line[unit], self._next_due = _Waiter(pods, due), min(self._next_due, due)
+        return False
+
+    def take(
+        self, unit: str, pods: Sequence[Pod], plan: Plan, starts_by: float, now: float
+    ) -> None:
+        turn, in_the_way = self.turn, frozenset(pod.uid for pod in plan.victims)
+        if not (turn and turn.unit == unit and turn.members):
+            if turn and turn.unit != unit:
+                self._deposed.append(turn.pods[0].uid)
+            ends = now + self._args.keep_room_for_seconds
+            turn = Turn(unit, pods, ends, first_in_the_way=in_the_way)
+        # A promise is kept, but no later one prolongs the turn.
+        ends = turn.ends if turn.starts_by else max(turn.ends, starts_by + _AFTER_THE_PROMISE)
+        self.turn = turn._replace(
+            ends=ends, members=frozenset(plan.nodes), in_the_way=in_the_way, starts_by=starts_by
+        )
+        self._line.pop(unit, None)
+        self._order.clear()
+
+    def decline(self, unit: str) -> None:
+        """Keeping room would not get it started."""
+        self._line.pop(unit, None)
+        if self.turn and self.turn.unit == unit:
+            self.turn = None
+
+    def catch_up(self, parked: Parked, cluster: Cluster) -> None:
+        self._end_if_over(cluster)
+        while self._deposed:  # to let go of its room, and get in line
+            parked.wake(self._deposed.pop())
+        if len(self._line) > self._tidy_at:
+            self._line = {n: each for n, each in self._line.items() if cluster.waits(each.pods[0])}
+            self._tidy_at = 64 + 2 * len(self._line)
+        if self.turn is None and self._next_due <= cluster.now:
+            self._call_next(parked, cluster)
+        cluster.alarm(self.turn.ends if self.turn else self._next_due)
+
+    def _call_next(self, parked: Parked, cluster: Cluster) -> None:
+        """Many in a row may decline, so the line is not sorted anew for each."""
+        now = cluster.now
+        if not self._order or now > self._ordered_at + _ORDER_IS_GOOD_FOR:
+            self._line = {n: each for n, each in self._line.items() if cluster.waits(each.pods[0])}
+            due = {each.pods[0].uid: name for name, each in self._line.items() if each.due <= now}
+            ordered = parked.in_queue_order(self._line[name].pods for name in due.values())
+            self._order, self._ordered_at = deque(due[pods[0].uid] for pods in ordered), now
+        while self._order:
+            name = self._order.popleft()
+            if (waiter := self._line.pop(name, None)) and cluster.waits(waiter.pods[0]):
+                self.turn = Turn(name, waiter.pods, now + _ANSWER_WITHIN)
+                parked.wake(waiter.pods[0].uid)
+                break
+        if not self._order:
+            self._next_due = min((each.due for each in self._line.values()), default=math.inf)
+
+    def _end_if_over(self, cluster: Cluster, asking: str = "") -> None:
+        """A unit's own room does not show as held while it is `asking`."""
+        if turn := self.turn:
+            holds = all(uid in cluster.nominees for uid in turn.members)
+            if turn.unit != asking and not (holds and cluster.waits(turn.pods[0])):
+                self.turn = None
+            elif cluster.now >= turn.ends:
+                self._time_up(turn, cluster)
+
+    def _time_up(self, turn: Turn, cluster: Cluster) -> None:
+        placements = cluster.pods.by_uid
+        still_there = [placements[uid] for uid in turn.in_the_way if uid in placements]
+        if still_there and all(each.leaving for each in still_there) and not turn.extended:
+            # Only once, since a pod may never stop.
+            ends = cluster.now + self._args.keep_room_after_seconds
+            self.turn = turn._replace(ends=ends, extended=True)
+            return
+        self.turn = None
+        if turn.members:
+            length = self._args.keep_room_after_seconds
+            if turn.first_in_the_way and all(uid in placements for uid in turn.first_in_the_way):
+                length = 2 * self._rests.get(turn.unit, _Rest(0, length)).length
+            self._rests[turn.unit] = _Rest(cluster.now + length, length)
+            self._deposed.append(turn.pods[0].uid)

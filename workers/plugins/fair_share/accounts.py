@@ -1,0 +1,217 @@
+"""An account is what pods are charged to. A book is all the accounts of one kind."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from workers.model.requests import Resources
+from workers.plugins import (
+    Change,
+    Cluster,
+    Demand,
+    Parked,
+    Placement,
+    Pod,
+    QueuedUnit,
+    Victims,
+    Write,
+)
+from workers.plugins.fair_share.amounts import Amounts, Charge, Tally
+
+QUOTA_EXCEEDED = "QuotaExceeded"
+
+
+class Running(NamedTuple):
+    """A pod that is bound or holds room."""
+
+    charge: Charge
+    priority: int
+    leaving: bool
+    since: float
+    """Infinite until it is bound."""
+    seniority: float
+    """As `since`, but a moved pod's replacement inherits it."""
+    preemptable: bool
+
+
+class Request(NamedTuple):
+    """A unit, as the ledger counts it."""
+
+    demand: Demand
+    wanted: Amounts
+    min_run: float
+    """How long a borrower must have run before it may be reclaimed."""
+
+
+Lent = Callable[[Placement], bool]
+Losses = Mapping["Account", Victims]
+"""Victims by account, without those that are leaving anyway."""
+
+
+class Account(ABC):
+    """Its tallies follow every trial. `running`, `waiting` and `version` follow what has lasted."""
+
+    title: str
+    problem = ""
+    parent: "Account | None" = None
+
+    def __init__(self, name: str, cluster: Cluster) -> None:
+        self.name, self.cluster = name, cluster
+        self.placed = Tally()
+        self.staying = Tally()
+        """As `placed`, without the pods that are terminating or about to be evicted."""
+        self.nominated = Tally()
+        self.by_priority: dict[int, Tally] = {}
+        """`placed`, split."""
+        self.charges: dict[str, Charge] = {}
+        """By UID, what `placed` is made of."""
+        self.running: dict[str, Running] = {}
+        self.waiting = Tally()
+        """The pending pods that hold no room and that nothing holds back."""
+        self.waiters: dict[str, Charge] = {}
+        self.version = 0
+        """Moves when its terms, `running` or `nominated` have changed."""
+        self.shown: Hashable = None
+        """Berth's own figures, when its status last agreed with them."""
+
+    # Counting
+
+    def place(self, placement: Placement, charge: Charge, change: Change) -> None:
+        if change is Change.ADD:
+            self.charges[placement.pod.uid] = charge
+        else:
+            del self.charges[placement.pod.uid]
+        self.use(self.placed.count(charge, change), change)
+        if not placement.leaving:
+            self.claim(self.staying.count(charge, change), change)
+        alike = self.by_priority.get(placement.priority) or Tally()
+        alike.count(charge, change)
+        alike.add([("pods", 1)], change)
+        if alike:
+            self.by_priority[placement.priority] = alike
+        else:
+            del self.by_priority[placement.priority]
+
+    def nominate(self, charge: Charge, change: Change) -> None:
+        moved = self.nominated.count(charge, change)
+        self.use(moved, change)
+        self.claim(moved, change)
+
+    @abstractmethod
+    def use(self, resources: Resources, change: Change) -> None:
+        """What counts against its limit has changed."""
+
+    def claim(self, resources: Resources, change: Change) -> None:  # noqa: B027
+        """What it will use, once its victims have gone, has changed."""
+
+    def used(self, resource: str) -> int:
+        return self.placed[resource] + self.nominated[resource]
+
+    def below(self, priority: int, resource: str) -> int:
+        """What its pods of a lower priority hold."""
+        return sum(held[resource] for each, held in self.by_priority.items() if each < priority)
+
+    def freed_by(self, victims: Iterable[Sequence[Pod]]) -> Amounts:
+        """A pod on a lost node counts long after it is deleted."""
+        uids = (pod.uid for pods in victims for pod in pods if pod.uid in self.charges)
+        return self.placed.freed_by(self.charges[uid] for uid in uids if self.can_stop(uid))
+
+    def can_stop(self, uid: str) -> bool:
+        return not self.cluster.is_lost(self.cluster.pods.by_uid[uid].node)
+
+    def own_relief(self, resource: str, below: int) -> Iterable[tuple[Placement, int]]:
+        """Its pods of a priority below that, each with how much of the resource it holds."""
+        placements = self.cluster.pods.by_uid
+        for uid, charge in self.charges.items() if self.below(below, resource) else ():
+            amount = charge.get(resource)
+            if amount and placements[uid].priority < below and self.can_stop(uid):
+                yield placements[uid], amount
+
+    # Its rules
+
+    @property
+    @abstractmethod
+    def entitlement(self) -> Mapping[str, int]:
+        """Of each resource that is shared out: a Queue's share, or a quota's min."""
+
+    @property
+    @abstractmethod
+    def terms(self) -> Hashable:
+        """Changes when a refusal's message could."""
+
+    @abstractmethod
+    def is_entitled(self, wanted: Mapping[str, int]) -> bool:
+        """Whether a unit that asks for that may reclaim."""
+
+    def keeps_free(self, wanted: Amounts) -> bool:
+        """Whether so much is never lent."""
+        return False
+
+    @abstractmethod
+    def admit(self, request: Request, victims: Victims, losses: Losses) -> None:
+        """Raises `Rejected`, for its limit or for a protected victim of its own."""
+
+    @abstractmethod
+    def lent_by_others(self, request: Request) -> tuple[Lent, Hashable] | None:
+        """Whom an entitled unit may evict, with a `Permit.key`. None if there is nobody."""
+
+    @abstractmethod
+    def reclaim_token(self) -> Hashable:
+        """Changes when `is_entitled` or `lent_by_others` could."""
+
+    @abstractmethod
+    def all_borrow(self, victims: Victims, short: Collection[str], claimant: "Account") -> bool:
+        """In a resource that is short. So nobody loses a GPU for borrowing plentiful cpu."""
+
+    @abstractmethod
+    def protects_any(self, victims: Victims) -> bool:
+        """Whether one's replacement could reclaim in its turn."""
+
+    @abstractmethod
+    def may_displace_protected(self, request: Request) -> bool:
+        """Whether its own unit may. This guides the search, and `admit` has the last word."""
+
+    def preemption_token(self) -> Hashable:
+        """Changes when the two above could."""
+        return self.version
+
+    @abstractmethod
+    def lane(self, wanted: Callable[[], Amounts]) -> str: ...
+
+    @abstractmethod
+    def turn(self, taken: Amounts, head: QueuedUnit, wanted: Callable[[], Amounts]) -> Any:
+        """Its key among its siblings, least first. `taken` is what this batch has given it."""
+
+    @abstractmethod
+    def could_take(self, wanted: Amounts, taken: Amounts) -> bool:
+        """False if a unit is sure to be refused, and so uses up no turn."""
+
+    def size_of(self, uid: str) -> int:
+        """Where smaller victims go before larger ones."""
+        return 0
+
+    @abstractmethod
+    def explain(self, wanted: Amounts, min_run: float) -> Iterable[str]: ...
+
+
+class Book(ABC):
+    accounts: Mapping[str, Account]
+
+    def __init__(self, cluster: Cluster) -> None:
+        self.cluster = cluster
+        self.version = 0
+        """Moves with each lasting change to any account."""
+        self.lent_version = 0
+        """The same, for those that borrow."""
+
+    def token(self) -> Hashable:
+        return self.version
+
+    @abstractmethod
+    def settle(self, changed: Collection[Account]) -> None: ...
+
+    def watch_borrowers(self, min_run: float, parked: Parked) -> None:  # noqa: B027
+        """Between batches. Tell the engine of pods that have become reclaimable."""
+
+    @abstractmethod
+    def writes(self) -> Iterable[Write]: ...

@@ -1,0 +1,280 @@
+"""Charges each pod to its account. Until a quota or a Queue exists, it does nothing."""
+
+from collections.abc import Collection, Hashable, Iterable, Iterator
+from typing import Self
+
+from workers.model import Namespace
+from workers.model.claims import ResourceClaim
+from workers.model.devices import DeviceClass
+from workers.model.gangs import ElasticQuota, PodGroup
+from workers.model.queues import Queue
+from workers.plugins import Change, Cluster, Demand, Index, Node, Placement, Pod, Record
+from workers.plugins.fair_share.accounts import Account, Running
+from workers.plugins.fair_share.amounts import Amounts, Charge
+from workers.plugins.fair_share.devices import charge_of, claim_keys
+from workers.plugins.fair_share.pool import Pool
+from workers.plugins.fair_share.queue import QueueAccount
+from workers.plugins.fair_share.tree import Tree
+from workers.plugins.toolkit import SetsByKey
+
+_DEFAULT = "default"
+
+
+class Ledger(Index):
+    def __init__(self, cluster: Cluster) -> None:
+        super().__init__(cluster)
+        self.pool, self.tree = Pool(cluster), Tree(cluster)
+        self.charged: dict[str, Account] = {}
+        """By UID, the account of each pod that is bound or holds room."""
+        self._nominees: dict[str, tuple[Account, Charge]] = {}
+        self._settled: dict[str, Account] = {}
+        """By UID, the account that has the pod among its `running` or its `waiters`."""
+        self._nominated: dict[Account, Amounts] = {}
+        self._is_open = False
+        self._pending = self.tree.pending
+        self._dependents: SetsByKey[Hashable, str] = SetsByKey()
+        """The UIDs of the pods whose charge an object bears on, by its kind and key."""
+        self._misplaced: set[str] = set()
+        """Those that name a queue which they cannot use."""
+        self._stale: set[str] = set()
+        """Those to charge anew."""
+        self._touched: set[str] = set()
+        self._changed: set[Account] = set()
+
+    def carry_over(self, old: Self, reserved: Collection[str]) -> None:
+        for book, before in ((self.pool, old.pool), (self.tree, old.tree)):
+            book.version = book.lent_version = max(before.version, before.lent_version) + 1
+
+    # Questions
+
+    def governs(self, resource: str) -> bool:
+        """Whether some quota or Queue shares it out."""
+        return resource in self.tree.governed or resource in self.pool.least
+
+    def account_of(self, pod: Pod) -> Account | None:
+        """A bound pod can edit its annotations, so naming a forbidden queue is no way out."""
+        if quota := self.pool.accounts.get(pod.namespace):
+            return quota
+        if not (self.tree.accounts and (name := self.queue_named_by(pod))):
+            return None
+        may_use = self.tree.may_use
+        return may_use(name, pod.namespace) or may_use(self._queue_of(pod.namespace), pod.namespace)
+
+    def queue_named_by(self, pod: Pod) -> str:
+        group = pod.membership and self.cluster.get(pod.membership.kind, pod.membership.key)
+        by_group = group.spec.queue if isinstance(group, PodGroup) else ""
+        if by_group not in ("", _DEFAULT):
+            return by_group
+        by_default = by_group if by_group in self.tree.accounts else ""
+        return pod.tenancy.queue or self._queue_of(pod.namespace) or by_default
+
+    def _queue_of(self, namespace: str) -> str:
+        record = self.cluster.get(Namespace.kind, namespace)
+        return record.tenancy.queue if isinstance(record, Namespace) else ""
+
+    def refusal(self, pod: Pod) -> str:
+        """Why a pending pod cannot go into the queue that it names."""
+        if not self.tree.accounts or pod.namespace in self.pool.accounts:
+            return ""
+        name = self.queue_named_by(pod)
+        return name and self.tree.refusal(name, pod.namespace)
+
+    def wanted(self, account: Account, pods: Iterable[Pod]) -> Amounts:
+        return account.placed.added_by(charge_of(pod, self.cluster) for pod in pods)
+
+    def wanted_by(self, account: Account, demand: Demand) -> Amounts:
+        """With what its group asks for beyond its pods' requests."""
+        wanted = self.wanted(account, demand.pods)
+        wanted.update((r, amount) for r, amount in demand.total.items() if amount > wanted[r])
+        return wanted
+
+    # Following the cluster
+
+    def object_changed(self, old: Record | None, new: Record | None) -> None:
+        changed = new or old
+        if isinstance(changed, ElasticQuota):
+            self._open()
+            had = self.pool.accounts.get(changed.namespace)
+            has = self.pool.quota_changed(changed, gone=new is None)
+            self._changed.update(filter(None, (had, has)))
+            if has is not had:
+                self._recharge_namespace(changed.namespace)
+        elif isinstance(changed, Queue):
+            self._open()
+            specs = (getattr(each, "spec", None) for each in (old, new))
+            self.tree.is_outdated |= next(specs) != next(specs)
+        elif not self._is_open or changed is None:
+            return
+        elif isinstance(changed, Namespace):
+            if (
+                len(
+                    {
+                        each.tenancy.queue if isinstance(each, Namespace) else ""
+                        for each in (old, new)
+                    }
+                )
+                > 1
+            ):
+                self._recharge_namespace(changed.name)
+        elif isinstance(changed, DeviceClass):
+            self._stale.update(self._settled)
+        elif isinstance(new, Node):
+            self.pool.node_changed(old if isinstance(old, Node) else None, new)
+        else:
+            self._stale.update(self._dependents.get((changed.kind, changed.key), ()))
+
+    def _open(self) -> None:
+        if not self._is_open:
+            self._is_open = True
+            for pod in self.cluster.objects[Pod.kind].values():
+                self.pod_changed(None, pod)
+            self._stale |= self._touched
+
+    def _recharge_namespace(self, namespace: str) -> None:
+        self._stale.update(each.pod.uid for each in self.cluster.pods.in_namespace(namespace))
+        self._stale.update(self._dependents.get((Namespace.kind, namespace), ()))
+
+    def pod_changed(self, old: Pod | None, new: Pod | None) -> None:
+        if not self._is_open:
+            return
+        if old:
+            self._pending.pop(old.uid, None)
+            self._touched.add(old.uid)
+            for key in _dependencies(old):
+                self._dependents.remove(key, old.uid)
+            if new is None:
+                self._remember_if_evicted(old)
+        if new:
+            self._touched.add(new.uid)
+            for key in _dependencies(new):
+                self._dependents.add(key, new.uid)
+            if not new.node_name:
+                self._pending[new.uid] = new
+            if old and (old.tenancy, old.resource_claims) != (new.tenancy, new.resource_claims):
+                self._stale.add(new.uid)
+
+    def _remember_if_evicted(self, pod: Pod) -> None:
+        queue = self.tree.charged.get(pod.uid)
+        if queue and (pod.preempted or pod.uid in self.cluster.evicted):
+            self.tree.remember_victim(queue, queue.charges[pod.uid])
+
+    def gate_changed(self, uid: str) -> None:
+        if self._is_open:
+            self._touched.add(uid)
+
+    def pod_moved(self, placement: Placement, change: Change) -> None:
+        if not self._is_open:
+            return
+        pod = placement.pod
+        self._touched.add(pod.uid)
+        if change is Change.REMOVE:
+            self.tree.charged.pop(pod.uid, None)
+            if account := self.charged.pop(pod.uid, None):
+                account.place(placement, account.charges[pod.uid], change)
+        elif account := self.account_of(pod):
+            self.charged[pod.uid] = account
+            if isinstance(account, QueueAccount):
+                self.tree.charged[pod.uid] = account
+            account.place(placement, charge_of(pod, self.cluster), change)
+
+    def nomination_changed(self, pod: Pod, change: Change) -> None:
+        if change is Change.ADD and self._is_open and (account := self.account_of(pod)):
+            self._nominees[pod.uid] = (account, charge_of(pod, self.cluster))
+        if pod.uid in self._nominees:
+            account, charge = self._nominees[pod.uid]
+            self._nominated.setdefault(account, Amounts(account.nominated))
+            account.nominate(charge, change)
+            if change is Change.REMOVE:
+                del self._nominees[pod.uid]
+
+    def settle(self) -> None:
+        if not self._is_open:
+            return
+        if self.tree.is_outdated:
+            self._reshape()
+        placements, nominees = self.cluster.pods.by_uid, self.cluster.nominees
+        for uid in self._stale:
+            for change in (Change.REMOVE, Change.ADD):
+                if uid in placements:
+                    self.pod_moved(placements[uid], change)
+                if uid in nominees:
+                    self.nomination_changed(nominees[uid], change)
+        touched, self._touched, self._stale = self._touched | self._stale, set(), set()
+        for uid in touched:
+            self._review(uid)
+        while self._nominated:
+            account, before = self._nominated.popitem()
+            if before != account.nominated:
+                account.version += 1
+                self._changed.add(account)
+        changed, self._changed = self._changed, set()
+        self.pool.settle(changed)
+        self.tree.settle(changed)
+
+    def _reshape(self) -> None:
+        was_empty = not self.tree.accounts
+        if changed := self.tree.rebuild():
+            self._stale |= self._misplaced
+            self._stale.update(
+                uid for uid, (owner, _) in self._nominees.items() if owner in changed
+            )
+        for queue in changed:
+            self._stale.update(queue.charges, queue.waiters)
+        if was_empty or any(queue.name == _DEFAULT for queue in changed):
+            self._stale.update(pod.uid for pod in self.cluster.objects[Pod.kind].values())
+
+    def _review(self, uid: str) -> None:
+        """Bring what has lasted of one pod up to date."""
+        placement = self.cluster.pods.by_uid.get(uid)
+        pod = placement.pod if placement else self._pending.get(uid)
+        refused = bool(pod and self.refusal(pod))
+        (self._misplaced.add if refused else self._misplaced.discard)(uid)
+        running = waiting = None
+        if account := self.charged.get(uid):
+            assert placement
+            running = self._running(placement, account.charges[uid])
+        elif pod and not placement and not refused and self._waits(pod):
+            account = self.account_of(pod)
+            waiting = charge_of(pod, self.cluster) if account else None
+        before = self._settled.pop(uid, None)
+        if account:
+            self._settled[uid] = account
+        if before and before is not account:
+            self._note(before, uid, None, None)
+        if account:
+            self._note(account, uid, running, waiting)
+
+    def _waits(self, pod: Pod) -> bool:
+        ours = pod.scheduler_name in self.cluster.scheduler_names
+        return ours and not (pod.terminating or pod.gated or pod.uid in self.cluster.held_back)
+
+    def _running(self, placement: Placement, charge: Charge) -> Running:
+        pod = placement.pod
+        seniority = self.cluster.moves.seniority.get(pod.uid, pod.bound_at)
+        standing = (placement.priority, placement.leaving, pod.bound_at, seniority)
+        return Running(charge, *standing, pod.tenancy.preemptable)
+
+    def _note(
+        self, account: Account, uid: str, running: Running | None, waiting: Charge | None
+    ) -> None:
+        if account.running.get(uid) != running:
+            account.running.pop(uid, None)
+            account.running.update({uid: running} if running else {})
+            account.version += 1
+            self._changed.add(account)
+        if (before := account.waiters.get(uid)) != waiting:
+            if before:
+                account.waiting.count(account.waiters.pop(uid), Change.REMOVE)
+            if waiting:
+                account.waiting.count(account.waiters.setdefault(uid, waiting), Change.ADD)
+            self._changed.add(account)
+
+
+def _dependencies(pod: Pod) -> Iterator[Hashable]:
+    """The cluster knows the bound pods of a namespace."""
+    if not pod.node_name:
+        yield Namespace.kind, pod.namespace
+    if pod.membership:
+        yield pod.membership.kind, pod.membership.key
+    for key in claim_keys(pod) if pod.resource_claims else ():
+        yield ResourceClaim.kind, key

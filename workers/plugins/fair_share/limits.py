@@ -1,0 +1,47 @@
+"""Admits a unit that may use its account, and that stays within the account's limit."""
+
+from collections.abc import Hashable, Iterator
+
+from workers.plugins import SCHEDULER_ERROR, Cluster, Demand, Limit, Pod, Rejected, Victims
+from workers.plugins.coscheduling.index import Gangs
+from workers.plugins.fair_share.accounts import QUOTA_EXCEEDED
+from workers.plugins.fair_share.ledger import Ledger
+from workers.plugins.fair_share.part import Part
+
+
+class WithinLimit(Part, Limit):
+    def scope_of(self, pod: Pod, cluster: Cluster) -> Hashable:
+        if not self.book(cluster).accounts:
+            return None
+        return self._refusal(pod, cluster) or self.account_of(pod, cluster)
+
+    def _refusal(self, pod: Pod, cluster: Cluster) -> str:
+        return cluster.index(Ledger).refusal(pod) if self.serves_queues else ""
+
+    def wake_token(self, cluster: Cluster) -> Hashable:
+        return self.book(cluster).token(), cluster.version_of(("Namespace", "Queue"))
+
+    def wake_token_of(self, pod: Pod, cluster: Cluster) -> Hashable:
+        account = self.account_of(pod, cluster)
+        return self.scope_of(pod, cluster), account and account.terms
+
+    def admit(self, demand: Demand, victims: Victims, cluster: Cluster) -> None:
+        scopes = {self.scope_of(pod, cluster) for pod in demand.pods}
+        if refusals := sorted(scope for scope in scopes if isinstance(scope, str)):
+            raise Rejected(refusals[0]).because(QUOTA_EXCEEDED)
+        if len(scopes) > 1:
+            raise Rejected("its pods must all name the same queue").because(SCHEDULER_ERROR)
+        if account := self.account_of(demand.pods[0], cluster):
+            request = self.request(account, demand, cluster)
+            account.admit(request, victims, self.losses(victims, cluster))
+
+    def guarantees(self, demand: Demand, cluster: Cluster) -> bool:
+        account = self.account_of(demand.pods[0], cluster)
+        return bool(account and account.keeps_free(self.request(account, demand, cluster).wanted))
+
+    def explain_pod(self, pod: Pod, cluster: Cluster) -> Iterator[str]:
+        account = self.account_of(pod, cluster)
+        if account and not self._refusal(pod, cluster):
+            gang = cluster.index(Gangs).of(pod)
+            unit = gang.waiting()[: gang.need] if gang and gang.need > 0 else [pod]
+            yield from account.explain(cluster.index(Ledger).wanted(account, unit), self.min_run)

@@ -1,0 +1,48 @@
+"""What the plugin's parts share: which book they keep, and how they see a unit."""
+
+from typing import Annotated
+
+from msgspec import Meta
+
+from workers.plugins import Args, Cluster, Demand, Pod, Victims
+from workers.plugins.fair_share.accounts import Account, Book, Request
+from workers.plugins.fair_share.ledger import Ledger
+from workers.plugins.toolkit import Extension
+
+
+class FairShareArgs(Args, frozen=True):
+    min_run_seconds: Annotated[float, Meta(ge=0)] = 600
+
+
+class Part(Extension):
+    def __init__(self, args: Args) -> None:
+        """With FairShare's arguments it serves the Queues, and otherwise the ElasticQuotas."""
+        super().__init__(args)
+        self.serves_queues = isinstance(args, FairShareArgs)
+        self.min_run: float = getattr(args, "min_run_seconds", 0)
+
+    def book(self, cluster: Cluster) -> Book:
+        ledger = cluster.index(Ledger)
+        return ledger.tree if self.serves_queues else ledger.pool
+
+    def account_of(self, pod: Pod, cluster: Cluster) -> Account | None:
+        if not (accounts := self.book(cluster).accounts):
+            return None
+        ledger = cluster.index(Ledger)
+        account = ledger.charged.get(pod.uid) or ledger.account_of(pod)
+        return account if account and accounts.get(account.name) is account else None
+
+    def request(self, account: Account, demand: Demand, cluster: Cluster) -> Request:
+        return Request(demand, cluster.index(Ledger).wanted_by(account, demand), self.min_run)
+
+    def losses(self, victims: Victims, cluster: Cluster) -> dict[Account, list[list[Pod]]]:
+        losses: dict[Account, list[list[Pod]]] = {}
+        for pods in victims:
+            by_account: dict[Account, list[Pod]] = {}
+            for pod in pods:
+                account = self.account_of(pod, cluster)
+                if account and not cluster.pods.by_uid[pod.uid].leaving:
+                    by_account.setdefault(account, []).append(pod)
+            for account, theirs in by_account.items():
+                losses.setdefault(account, []).append(theirs)
+        return losses

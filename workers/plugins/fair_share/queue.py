@@ -1,0 +1,331 @@
+"""A Queue's account: its limit, its share, and who may take room from whom."""
+
+import math
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
+from functools import cached_property
+from typing import NamedTuple, Protocol
+
+from workers.model import format_quantity
+from workers.model.queues import QueueSpec
+from workers.model.requests import Resources
+from workers.plugins import (
+    SYSTEM_PRIORITY,
+    Change,
+    Cluster,
+    OverLimit,
+    Placement,
+    Pod,
+    QueuedUnit,
+    Rejected,
+    Shortfall,
+    Victims,
+)
+from workers.plugins.fair_share import protection
+from workers.plugins.fair_share.accounts import QUOTA_EXCEEDED, Account, Lent, Losses, Request
+from workers.plugins.fair_share.amounts import Amounts, Tally, describe
+
+
+class Tree(Protocol):
+    """What a queue knows of the others. `tree.py` documents and keeps it."""
+
+    cluster: Cluster
+    root: "QueueAccount"
+    charged: dict[str, "QueueAccount"]
+    pending: dict[str, Pod]
+    nominating: set["QueueAccount"]
+    lenders: dict["QueueAccount", None]
+    bounded: frozenset[str]
+    supply: Amounts
+    shape: int
+    version: int
+    branches_over: int
+
+
+class Headroom(NamedTuple):
+    amount: float
+    set_by: "QueueAccount | None"
+
+
+class QueueAccount(Account):
+    parent: "QueueAccount | None"
+
+    def __init__(self, name: str, tree: Tree) -> None:
+        super().__init__(name, tree.cluster)
+        self.tree, self.title = tree, f"Queue {name}"
+        self.spec = QueueSpec()
+        self.children: list[QueueAccount] = []
+        self.path: tuple[QueueAccount, ...] = (self,)
+        """From itself up to the root. One with a problem is not attached, and has only itself."""
+        self.guarantee, self.deserved = Amounts(), Amounts()
+        self.capability: dict[str, int] = {}
+        self.committed = Amounts()
+        """What counts against its capability: its pods, and its descendants' idle guarantees."""
+        self.in_use = Amounts()
+        """The pods' part of that."""
+        self.claimed = Amounts()
+        """`in_use`, without the pods that are leaving."""
+        self.demand = Amounts()
+        self.share: dict[str, int] = {}
+        self.over: frozenset[str] = frozenset()
+        """The resources of which it has claimed more than its share."""
+
+    # Counting
+
+    def use(self, resources: Resources, change: Change) -> None:
+        for node in self.path:
+            node.in_use.add(resources, change)
+        for resource, amount in resources:
+            if resource in self.tree.bounded:
+                for node, more in self._commitments(resource, change * amount, {}):
+                    node.committed[resource] += more
+
+    def claim(self, resources: Resources, change: Change) -> None:
+        for node in self.path:
+            node.claimed.add(resources, change)
+
+    def _commitments(
+        self, resource: str, amount: int, shifted: Mapping["QueueAccount", int]
+    ) -> Iterator[tuple["QueueAccount", int]]:
+        """How a change of its use moves each ancestor's. Within a guarantee it moves none."""
+        for node in self.path:
+            before, least = (
+                node.committed[resource] + shifted.get(node, 0),
+                node.guarantee[resource],
+            )
+            yield node, amount
+            if not (amount := max(before + amount, least) - max(before, least)):
+                return
+
+    # Its limit
+
+    def headroom(self, resource: str, freed: Mapping["QueueAccount", int] = {}) -> Headroom:
+        """How much more it may use, once those queues have each lost so much."""
+        shifted: dict[QueueAccount, int] = {}
+        for queue, amount in freed.items():
+            for node, more in list(queue._commitments(resource, -amount, shifted)):
+                shifted[node] = shifted.get(node, 0) + more
+        least, idle = Headroom(math.inf, None), 0
+        for node in self.path:
+            committed = node.committed[resource] + shifted.get(node, 0)
+            most = node.capability.get(resource)
+            # The cluster's size is a limit only while it keeps somebody's guarantee free.
+            if node is self.tree.root and committed - idle > node.in_use[resource] - sum(
+                freed.values()
+            ):
+                most = self.tree.supply[resource]
+            if most is not None and (left := idle + most - committed) < least.amount:
+                least = Headroom(max(left, idle) if idle else left, node)
+            idle += max(0, node.guarantee[resource] - committed)
+        return least
+
+    def keeps_free(self, wanted: Amounts) -> bool:
+        return any(
+            all(node.committed[name] + wanted[name] <= node.guarantee[name] for name in named)
+            for node in self.path[:-1]
+            if (named := node.guarantee.keys() & wanted.keys())
+        )
+
+    @property
+    def terms(self) -> Hashable:
+        return self.tree.shape
+
+    def admit(self, request: Request, victims: Victims, losses: Losses) -> None:
+        placed = (self.tree.charged.get(pod.uid) for pods in victims for pod in pods)
+        freed = {queue: queue.freed_by(victims) for queue in dict.fromkeys(placed) if queue}
+        for resource in self.tree.bounded.intersection(request.wanted):
+            room = self.headroom(resource, {queue: its[resource] for queue, its in freed.items()})
+            if room.set_by and (excess := request.wanted[resource] - int(room.amount)) > 0:
+                raise self._over(request, resource, excess, room.set_by)
+        own = losses.get(self, ())
+        displaces = request.demand.priority < SYSTEM_PRIORITY and self.protects_any(own)
+        if displaces and not self.may_displace_protected(request):
+            raise Rejected(f"{self.title} protects its victims").because(QUOTA_EXCEEDED)
+
+    def _over(self, request: Request, resource: str, excess: int, at: "QueueAccount") -> Rejected:
+        priority, amount = request.demand.priority, request.wanted[resource]
+
+        def relief(below: int) -> Iterator[tuple[Placement, int]]:
+            yield from self.own_relief(resource, min(below, priority))
+            if self.is_entitled(request.wanted):
+                yield from self._reclaimable_under(at, resource, request.min_run)
+
+        until = [
+            Shortfall(_Headroom(self, resource, None), amount),
+            Shortfall(_Headroom(self, resource, priority), amount),
+            Shortfall(_WithReclaim(self, resource, request.min_run), amount),
+        ]
+        if at is self.tree.root:  # more nodes would help, so autoscalers must see it
+            message = f"the {resource} that {self.title} lacks is guaranteed to other queues"
+            return OverLimit(message, until, excess, relief)
+        most = f"{format_quantity(resource, at.capability[resource])} {resource}"
+        message = f"{at.title} has too little left of its capability of {most}"
+        return OverLimit(message, until, excess, relief).because(QUOTA_EXCEEDED)
+
+    def _reclaimable_under(
+        self, ancestor: "QueueAccount", resource: str, min_run: float
+    ) -> Iterator[tuple[Placement, int]]:
+        placements = self.cluster.pods.by_uid
+        for lender in self.tree.lenders:
+            if ancestor in lender.path and lender.lends_to(self, (resource,)):
+                for uid in lender.reclaimable(min_run):
+                    amount = lender.running[uid].charge.get(resource)
+                    if amount and uid in placements and lender.can_stop(uid):
+                        yield placements[uid], amount
+
+    # Its share
+
+    @property
+    def entitlement(self) -> Mapping[str, int]:
+        return self.share
+
+    def unclaimed(self, resource: str) -> int:
+        return self.share.get(resource, 0) - self.claimed[resource]
+
+    def is_entitled(self, wanted: Mapping[str, int]) -> bool:
+        governed = [name for name in wanted if name in self.share]
+        return bool(governed) and all(wanted[name] <= self.unclaimed(name) for name in governed)
+
+    @cached_property
+    def borrowers(self) -> dict[str, float]:
+        """The tree forgets them when its pods or its share have changed."""
+        return protection.borrowers(self.running, self.share, self.cluster) if self.over else {}
+
+    def forget_borrowers(self) -> None:
+        vars(self).pop("borrowers", None)
+
+    def reclaimable(self, min_run: float) -> Iterator[str]:
+        now = self.cluster.now
+        return (uid for uid, since in self.borrowers.items() if since + min_run <= now)
+
+    def lends_to(self, claimant: "QueueAccount", wanted: Iterable[str]) -> bool:
+        """Its branch, just below their common ancestor, must be over its share."""
+        branch = [node for node in self.path if node not in claimant.path]
+        if not branch or self.children or not all(node.spec.reclaimable for node in branch):
+            return False
+        return not branch[-1].over.isdisjoint(wanted)
+
+    def lent_by_others(self, request: Request) -> tuple[Lent, Hashable] | None:
+        cluster, charged, wanted = self.cluster, self.tree.charged, request.wanted
+
+        def is_lent(placement: Placement) -> bool:
+            lender = charged.get(placement.pod.uid)
+            if lender and placement.pod.terminating:
+                return True  # to wait for it is better than to evict another
+            if lender is None or not lender.over or not lender.lends_to(self, wanted):
+                return False
+            return (
+                lender.borrowers.get(placement.pod.uid, math.inf) + request.min_run <= cluster.now
+            )
+
+        lenders = (each for each in self.tree.lenders if each.lends_to(self, wanted))
+        if any(any(lender.reclaimable(request.min_run)) for lender in lenders):
+            return is_lent, (self, self.tree.shape, self.tree.branches_over)
+        return None
+
+    def reclaim_token(self) -> Hashable:
+        unclaimed = tuple(max(0, self.unclaimed(name)) for name in self.share)
+        return (unclaimed, self.tree.version) if any(unclaimed) else None
+
+    def all_borrow(self, victims: Victims, short: Collection[str], claimant: Account) -> bool:
+        contested = self.share.keys() & short
+        if contested and self.over.isdisjoint(contested):
+            return False
+        return all(pod.uid in self.borrowers for pods in victims for pod in pods)
+
+    def protects_any(self, victims: Victims) -> bool:
+        uids = (pod.uid for pods in victims for pod in pods if pod.uid not in self.borrowers)
+        return not self.share.keys().isdisjoint(Tally.of(self.charges[uid] for uid in uids))
+
+    def may_displace_protected(self, request: Request) -> bool:
+        """If it will be protected itself: it must fit what those before it in the walk leave."""
+        priority, governed = request.demand.priority, request.wanted.keys() & self.share.keys()
+        behind = self.staying.freed_by(
+            its.charge
+            for uid, its in self.running.items()
+            if uid in self.charges and not its.leaving
+            if uid in self.borrowers or (its.priority < priority and its.preemptable)
+        )
+        own = Tally.of(self.charges[p.uid] for p in request.demand.pods if p.uid in self.charges)
+        return bool(governed) and all(
+            request.wanted[name] <= self.unclaimed(name) + behind[name] + own[name]
+            for name in governed
+        )
+
+    def size_of(self, uid: str) -> int:
+        charge, supply = self.charges[uid], self.tree.supply
+        return max((charge.get(r) * 10**9 // (supply[r] or 1) for r in self.share), default=0)
+
+    # Its turn
+
+    def lane(self, wanted: Callable[[], Amounts]) -> str:
+        return self.name
+
+    def turn(
+        self, taken: Amounts, head: QueuedUnit, wanted: Callable[[], Amounts]
+    ) -> tuple[float, float, str]:
+        fullness = 0.0
+        for name, share in self.share.items():
+            if used := self.claimed[name] + taken[name]:
+                fullness = max(fullness, used / share if share else math.inf)
+        return fullness, head.unit.created, head.unit.name
+
+    def could_take(self, wanted: Amounts, taken: Amounts) -> bool:
+        most = self.tree.supply if self is self.tree.root else self.capability
+        return all(
+            self.in_use[name] + taken[name] + amount <= most[name]
+            for name, amount in wanted.items()
+            if name in most
+        )
+
+    def explain(self, wanted: Amounts, min_run: float) -> Iterator[str]:
+        if not (governed := [name for name in wanted if name in self.share]):
+            yield "It asks for nothing that queues share out, so nothing is reclaimed for it."
+            return
+        for node in self.path[:-1]:
+            used, share = describe(node.claimed, governed), describe(node.share, governed)
+            yield f"{node.title} uses {used}, and its share is {share}."
+        if not self.is_entitled(wanted):
+            yield f"Nothing is reclaimed for it, since it would take {self.title} over its share."
+            return
+        lenders = [each for each in self.tree.lenders if each.lends_to(self, wanted)]
+        ready = min(
+            (min(each.borrowers.values(), default=math.inf) for each in lenders), default=math.inf
+        )
+        if ready == math.inf:
+            yield "It is within that share, but no queue that may be reclaimed from is borrowing."
+        elif (wait := ready + min_run - self.cluster.now) > 0:
+            yield f"It is within that share. The first borrower can be reclaimed in {wait:.0f} s."
+        else:
+            names = ", ".join(sorted(each.name for each in lenders)[:5])
+            yield f"It is within that share, and may reclaim from {names} if that makes room."
+
+
+class _Headroom(NamedTuple):
+    """What a queue may still use, were its pods of a priority `below` gone."""
+
+    queue: QueueAccount
+    resource: str
+    below: int | None
+
+    def read(self, cluster: Cluster) -> int:
+        queue, resource = self.queue, self.resource
+        lower = 0 if self.below is None else queue.below(self.below, resource)
+        return int(min(queue.headroom(resource, {queue: lower}).amount, 2**62))
+
+
+class _WithReclaim(NamedTuple):
+    """The same within its share, were all that it may reclaim gone."""
+
+    queue: QueueAccount
+    resource: str
+    min_run: float
+
+    def read(self, cluster: Cluster) -> int:
+        queue, resource = self.queue, self.resource
+        if (unclaimed := queue.unclaimed(resource)) <= 0:
+            return -1
+        freed: dict[QueueAccount, int] = {}
+        for placement, amount in queue._reclaimable_under(queue.path[-1], resource, self.min_run):
+            lender = queue.tree.charged[placement.pod.uid]
+            freed[lender] = freed.get(lender, 0) + amount
+        return int(min(queue.headroom(resource, freed).amount, unclaimed))

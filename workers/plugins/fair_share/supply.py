@@ -1,0 +1,56 @@
+"""What the cluster has to share out: its usable nodes' room, less what other pods take."""
+
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+
+from workers.plugins import Cluster, Mask, NodeInfo
+from workers.plugins.fair_share.amounts import Amounts, Tally
+from workers.plugins.fair_share.devices import DeviceCounts
+from workers.plugins.fair_share.queue import QueueAccount
+
+
+class Supply:
+    def __init__(self, cluster: Cluster) -> None:
+        self.devices = DeviceCounts(cluster)
+        self._cluster = cluster
+        self._as_of = (-1, -1)
+
+    @property
+    def have_changed(self) -> bool:
+        return self._as_of != (self._cluster.table.changes.clock, self.devices.version)
+
+    def left_for(
+        self, root: QueueAccount, charged: Mapping[str, QueueAccount], resources: Iterable[str]
+    ) -> Amounts | None:
+        """None while devices are still being counted."""
+        table, usable = self._cluster.table, self._usable()
+        elsewhere = (
+            (charged.get(placement.pod.uid), placement.pod.uid)
+            for row in (~usable).nonzero()[0].tolist()
+            for placement in self._cluster.pods.on(row)
+        )
+        stranded = Tally.of(
+            queue.charges[uid] for queue, uid in elsewhere if queue and queue.parent
+        )
+        held = Amounts(root.in_use)
+        held.add(stranded.items(), -1)
+        for queue in root.tree.nominating:
+            held.add(queue.nominated.items() if queue.parent else (), -1)
+        supply = Amounts()
+        for resource in resources:
+            if (free_devices := self.devices.free(resource, usable)) is None:
+                return None
+            whole = table.allocatable(resource)
+            used = table.pod_counts() if resource == "pods" else table.requested(resource)
+            # Where a node has none, devices serve the pods that ask for it.
+            free = sum((whole - used)[usable & (whole > 0)].tolist())
+            supply[resource] = max(0, free + free_devices + held[resource])
+        self._as_of = (table.changes.clock, self.devices.version)
+        return supply
+
+    def _usable(self) -> Mask:
+        def is_usable(info: NodeInfo) -> bool:
+            return not (info.node.unschedulable or self._cluster.is_lost(info.node.name))
+
+        return self._cluster.table.column("takes pods", is_usable).astype(np.bool_)

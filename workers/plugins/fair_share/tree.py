@@ -1,0 +1,291 @@
+"""The tree of Queues: its shape, and the shares that follow from supply and demand."""
+
+import math
+from collections import Counter, deque
+from collections.abc import Collection, Hashable, Iterable, Iterator
+
+from workers.model.queues import NAMESPACES, ROOT, Queue, QueueSpec
+from workers.plugins import Cluster, Parked, Pod, Write
+from workers.plugins.fair_share import queue_status
+from workers.plugins.fair_share.accounts import Account, Book
+from workers.plugins.fair_share.amounts import Amounts, Charge
+from workers.plugins.fair_share.demand import demand_of
+from workers.plugins.fair_share.queue import QueueAccount
+from workers.plugins.fair_share.shares import Claimant, divide
+from workers.plugins.fair_share.supply import Supply
+
+MAX_DEPTH = 16
+_SHARED_AT_ONCE = 64
+"""Up to this many queues, shares follow every change. More take too long, and wait a second."""
+_VICTIMS_LINGER = 30.0
+"""A victim's replacement may be slow to come. Its queue's share must not fall meanwhile."""
+
+
+class Tree(Book):
+    accounts: dict[str, QueueAccount]
+
+    def __init__(self, cluster: Cluster) -> None:
+        super().__init__(cluster)
+        self.accounts = {}
+        self.root = QueueAccount(ROOT, self)
+        self.charged: dict[str, QueueAccount] = {}
+        """By UID, the queue of each pod that is bound or holds room."""
+        self.pending: dict[str, Pod] = {}
+        self.nominating: set[QueueAccount] = set()
+        """The queues for whose units room is held."""
+        self.governed: frozenset[str] = frozenset()
+        self.bounded: frozenset[str] = frozenset()
+        """The resources in some capability or guarantee."""
+        self.supply = Amounts()
+        self.lenders: dict[QueueAccount, None] = {}
+        """The leaves that are over their share."""
+        self.shape = 0
+        """Moves when a Queue's spec has."""
+        self.branches_over = 0
+        """Moves when a parent has gone over its share."""
+        self.sources = Supply(cluster)
+        self.is_outdated = False
+        self._attached: list[QueueAccount] = []
+        """Parents before their children."""
+        self._named: frozenset[str] = frozenset()
+        self._demands: dict[QueueAccount, Amounts] = {}
+        self._recounts: set[QueueAccount] = set()
+        self._victims: deque[tuple[float, QueueAccount, Charge]] = deque()
+        self._shared_at = -math.inf
+        self._announced: dict[QueueAccount, tuple[Hashable, float, set[str]]] = {}
+
+    # Its shape
+
+    def rebuild(self) -> set[QueueAccount]:
+        """Follow the Queue objects. Returns the queues whose pods may now count elsewhere."""
+        records: dict[str, Queue] = self.cluster.objects[Queue.kind]
+        before = {queue: _standing(queue) for queue in self.accounts.values()}
+        self.accounts = {
+            name: self.accounts.get(name) or QueueAccount(name, self)
+            for name in sorted(records.keys() - {ROOT})
+        }
+        # Volcano fills in the root's amounts by itself, so only who may use it is read.
+        self.root.spec = QueueSpec(
+            namespaces=records[ROOT].spec.namespaces if ROOT in records else None
+        )
+        for queue in dict.fromkeys((self.root, *before, *self.accounts.values())):
+            queue.children, queue.parent, queue.path, queue.problem = [], None, (queue,), ""
+        for name, queue in self.accounts.items():
+            queue.spec = records[name].spec
+            if parent := self._find(queue.spec.parent):
+                parent.children.append(queue)
+        self._attach()
+        self._add_up()
+        self.shape, self.is_outdated, self._shared_at = self.shape + 1, False, -math.inf
+        after = {queue: _standing(queue) for queue in self.accounts.values()}
+        return {queue for queue in before | after if before.get(queue) != after.get(queue)}
+
+    def _find(self, name: str) -> QueueAccount | None:
+        return self.root if name == ROOT else self.accounts.get(name)
+
+    def _attach(self) -> None:
+        self._attached = [self.root]
+        for parent in self._attached:
+            for queue in parent.children:
+                if not queue.spec.problem and len(parent.path) <= MAX_DEPTH:
+                    queue.parent, queue.path = parent, (queue, *parent.path)
+                    self._attached.append(queue)
+        for queue in self.accounts.values():
+            if queue.parent is None:
+                queue.problem = self._problem_above(queue)
+
+    def _problem_above(self, queue: QueueAccount) -> str:
+        seen: set[QueueAccount] = set()
+        while not queue.spec.problem and len(seen) <= MAX_DEPTH and queue not in seen:
+            seen.add(queue)
+            if (parent := self._find(queue.spec.parent)) is None:
+                return f"{queue.title}: spec.parent: there is no Queue {queue.spec.parent}"
+            if parent.parent:
+                break
+            queue = parent
+        else:
+            if queue.spec.problem or queue in seen:
+                return (
+                    f"{queue.title}: {queue.spec.problem or 'spec.parent: it is its own ancestor'}"
+                )
+        return f"{queue.title}: spec.parent: the tree is more than {MAX_DEPTH} levels deep"
+
+    def _add_up(self) -> None:
+        specs = [queue.spec for queue in self._attached]
+        self._named = frozenset(name for s in specs for name, _ in (*s.deserved, *s.guarantee))
+        self.bounded = frozenset(name for s in specs for name, _ in (*s.capability, *s.guarantee))
+        detached = (queue for queue in self.accounts.values() if queue.problem)
+        for queue in (*detached, *reversed(self._attached)):
+            children = [child for child in queue.children if child.parent is queue]
+            queue.capability, queue.share, queue.over = dict(queue.spec.capability), {}, frozenset()
+            guaranteed = _sum(child.guarantee for child in children)
+            queue.guarantee = _most(Amounts(queue.spec.guarantee), guaranteed)
+            deserved = _sum(child.deserved for child in children) | dict(queue.spec.deserved)
+            queue.deserved = _most(Amounts(deserved), queue.guarantee)
+            own = (queue.placed, queue.nominated)
+            queue.in_use = _sum((*own, *(child.in_use for child in children)))
+            queue.committed = _sum((*own, *(_most(c.committed, c.guarantee) for c in children)))
+            queue.claimed = _sum((queue.staying, queue.nominated, *(c.claimed for c in children)))
+            queue.forget_borrowers()
+        self.lenders.clear()
+        self._demands.clear()
+        self._announced.clear()
+        self._recounts = set(self._attached)
+
+    # Who may use it
+
+    def may_use(self, name: str, namespace: str) -> QueueAccount | None:
+        if queue := self.accounts.get(name):
+            lists = (node.spec.namespaces for node in queue.path)
+            if all(listed is None or namespace in listed for listed in lists):
+                return queue
+        return None
+
+    def refusal(self, name: str, namespace: str) -> str:
+        """Why a new pod of that namespace cannot go into the queue."""
+        if (queue := self._find(name)) is None:
+            return f"there is no Queue {name}"
+        if queue.problem:
+            return queue.problem
+        for node in queue.path:
+            if node.spec.namespaces is not None and namespace not in node.spec.namespaces:
+                return f"{node.title} does not list the namespace {namespace} in {NAMESPACES}"
+            if node.spec.state != "Open":
+                return f"{node.title} is {node.spec.state}"
+        return f"{queue.title} has child queues, and only those take pods" if queue.children else ""
+
+    # Shares
+
+    def remember_victim(self, queue: QueueAccount, charge: Charge) -> None:
+        self._victims.append((self.cluster.now + _VICTIMS_LINGER, queue, charge))
+
+    def settle(self, changed: Collection[Account]) -> None:
+        now = self.cluster.now
+        touched = {queue for queue in changed if isinstance(queue, QueueAccount) and queue.parent}
+        self._recounts |= touched
+        self.nominating = {queue for queue in self.nominating | touched if queue.nominated}
+        while self._victims and self._victims[0][0] <= now:
+            self._recounts.add(self._victims.popleft()[1])
+        if self._victims:
+            self.cluster.alarm(self._victims[0][0])
+        if not self.accounts:
+            self.governed = frozenset()
+            return
+        if self._recounts or self.sources.have_changed:
+            if len(self.accounts) <= _SHARED_AT_ONCE or now >= self._shared_at + 1:
+                touched.update(self._share_out())
+            else:
+                self.cluster.alarm(self._shared_at + 1)
+        for queue in {node for each in touched for node in each.path}:
+            self._compare(queue)
+        self.version += bool(touched)
+
+    def _share_out(self) -> Iterator[QueueAccount]:
+        """Yields the queues whose share has changed."""
+        victims: dict[QueueAccount, list[Charge]] = {}
+        for _, queue, charge in self._victims:
+            victims.setdefault(queue, []).append(charge)
+        demands = {queue: demand_of(queue, victims.get(queue, ())) for queue in self._recounts}
+        moved = any(self._demands.get(queue) != demand for queue, demand in demands.items())
+        self._demands.update(demands)
+        governed = self._named or frozenset(
+            name
+            for demand in self._demands.values()
+            for name in demand
+            if name in ("cpu", "memory") or "/" in name
+        )
+        supply = self.sources.left_for(self.root, self.charged, governed | self.bounded)
+        if supply is None:
+            self.cluster.alarm(self.cluster.now)
+            return
+        self._recounts, self._shared_at = set(), self.cluster.now
+        if not moved and supply == self.supply:
+            return
+        self.supply, self.governed = supply, governed
+        shares: dict[QueueAccount, dict[str, int]] = {queue: {} for queue in self._attached}
+        for resource in governed:
+            self._divide(resource, shares)
+        yield self.root
+        for queue, share in shares.items():
+            if share != queue.share:
+                queue.share = share
+                yield queue
+
+    def _divide(self, resource: str, shares: dict[QueueAccount, dict[str, int]]) -> None:
+        below: Counter[QueueAccount | None] = Counter()
+        for queue in reversed(self._attached):
+            demand = max(self._demands[queue][resource] + below[queue], queue.guarantee[resource])
+            queue.demand[resource] = demand = min(demand, queue.capability.get(resource, demand))
+            below[queue.parent] += demand
+        shares[self.root][resource] = self.supply[resource]
+        for queue in self._attached:
+            if children := [child for child in queue.children if child.parent is queue]:
+                # Pods that ran in it before it had children keep their room until they end.
+                left = max(0, shares[queue][resource] - self._demands[queue][resource])
+                parts = divide(left, [_claimant(child, resource) for child in children])
+                for child, part in zip(children, parts, strict=True):
+                    shares[child][resource] = part
+
+    def _compare(self, queue: QueueAccount) -> None:
+        over = frozenset(name for name, share in queue.share.items() if queue.claimed[name] > share)
+        if queue.children:
+            self.branches_over += bool(queue.parent and over - queue.over)
+        else:
+            queue.forget_borrowers()
+            queue.version += bool(over or queue.over)
+            self.lent_version += bool(over)
+            if over:
+                self.lenders[queue] = None
+            else:
+                self.lenders.pop(queue, None)
+        queue.over = over
+
+    def watch_borrowers(self, min_run: float, parked: Parked) -> None:
+        cluster, announced = self.cluster, self._announced
+        for queue in announced.keys() - self.lenders.keys():
+            del announced[queue]
+        if not (self.lenders and any(map(_awaits_its_share, self._attached))):
+            announced.clear()
+            return
+        for queue in self.lenders:
+            version, next_at, known = announced.get(queue, (None, 0.0, set()))
+            if version != queue.version or next_at <= cluster.now:
+                ready = set(queue.reclaimable(min_run))
+                later = (since for uid, since in queue.borrowers.items() if uid not in ready)
+                next_at = min(later, default=math.inf) + min_run
+                announced[queue] = (queue.version, next_at, ready)
+                self.version += bool(ready - known)
+                for uid in ready - known:
+                    parked.reopen(cluster.pods.by_uid[uid].node)
+            cluster.alarm(next_at)
+
+    def writes(self) -> Iterable[Write]:
+        return queue_status.writes(self.accounts, self.cluster)
+
+
+def _standing(queue: QueueAccount) -> Hashable:
+    access = tuple((node.spec.namespaces, node.spec.state) for node in queue.path)
+    return access, queue.problem, bool(queue.children)
+
+
+def _claimant(queue: QueueAccount, resource: str) -> Claimant:
+    amounts = (queue.demand[resource], queue.guarantee[resource], queue.deserved[resource])
+    return Claimant(queue.name, *amounts, queue.spec.weight, queue.spec.priority)
+
+
+def _awaits_its_share(queue: QueueAccount) -> bool:
+    """A unit that holds room counts as using it, and may yet reclaim the rest."""
+    return bool(queue.waiters) and any(
+        queue.waiting[name] and queue.staying[name] < share for name, share in queue.share.items()
+    )
+
+
+def _sum(parts: Iterable[Amounts]) -> Amounts:
+    total = Amounts()
+    for part in parts:
+        total.add(part.items())
+    return total
+
+
+def _most(one: Amounts, other: Amounts) -> Amounts:
+    return Amounts({name: max(one[name], other[name]) for name in one.keys() | other.keys()})
