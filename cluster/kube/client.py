@@ -20,7 +20,7 @@ import tenacity
 from cluster.kube import decoding, protobuf, transport
 from cluster.kube.credentials import Credentials, CredentialsError
 from cluster.kube.session import Body, Session, read_answer
-from cluster.kube.write_pool import CONNECT_TIMEOUT, Response
+from cluster.kube.write_pool import CONNECT_TIMEOUT, WholeResponse
 
 Object = dict[str, Any]
 Decoder = Callable[[bytes], Object]
@@ -222,14 +222,13 @@ class ApiClient:
         *,
         timeout: float = 10.0,
         throttled: bool = True,
-        traceparent: str = "",
     ) -> Object:
         """One attempt. A PATCH is a strategic merge patch."""
         if throttled and self._rate_limit:
             await asyncio.sleep(self._rate_limit.delay(time.monotonic()))
         limits = aiohttp.ClientTimeout(total=timeout, sock_connect=CONNECT_TIMEOUT)
         try:
-            response = await self._open(method, path, body, limits, traceparent)
+            response = await self._open(method, path, body, limits)
             return _decode(await response.read())
         except transport.FAILURES as error:
             raise self._unanswered(method, error) from None
@@ -325,14 +324,9 @@ class ApiClient:
             yield [_decode(line, decode) for line in lines]
 
     async def _open(
-        self,
-        method: str,
-        path: str,
-        body: Object | None,
-        limits: aiohttp.ClientTimeout,
-        traceparent: str = "",
+        self, method: str, path: str, body: Object | None, limits: aiohttp.ClientTimeout
     ) -> aiohttp.ClientResponse:
-        method, headers = _method_and_headers(method, traceparent)
+        method, headers = _method_and_headers(method)
         try:
             response = await self._session.open(method, path, headers, body, limits)
         except CredentialsError as error:
@@ -359,7 +353,7 @@ class ApiClient:
         return ApiError(0, transport.explain(error))
 
 
-def _method_and_headers(method: str, traceparent: str) -> tuple[str, dict[str, str]]:
+def _method_and_headers(method: str, traceparent: str = "") -> tuple[str, dict[str, str]]:
     method, sends, accepts = _METHODS.get(method) or (method, _JSON, _JSON)
     headers = {"Content-Type": sends, "Accept": accepts}
     if traceparent:
@@ -371,7 +365,7 @@ def _not_signed_in(error: CredentialsError) -> ApiError:
     return ApiError(401, f"not signed in: {error}")
 
 
-def _refusal(answer: Response) -> ApiError:
+def _refusal(answer: WholeResponse) -> ApiError:
     retry_after = min(int(answer.retry_after), 60) if answer.retry_after.isdecimal() else 0
     return ApiError.from_body(answer.status, answer.body, retry_after)
 

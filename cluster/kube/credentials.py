@@ -76,7 +76,7 @@ class Credentials:
             try:
                 issued = await exec_plugin.run(user.exec, context.cluster, identity.route.authority)
                 self._issued = _with_issued(identity, issued)
-            except (exec_plugin.PluginError, ValueError) as error:
+            except (exec_plugin.ExecError, ValueError) as error:
                 message = f"the credential plugin {user.exec.command}: {error}"
                 raise CredentialsError(message) from None
         return self._issued

@@ -19,7 +19,7 @@ _TIME_LIMIT_AT_A_TERMINAL = 300.0  # someone may be typing a password
 _CLUSTER_EXTENSION = "client.authentication.k8s.io/exec"
 
 
-class PluginError(Exception):
+class ExecError(Exception):
     pass
 
 
@@ -40,7 +40,7 @@ async def run(plugin: Exec, cluster: Cluster, authority: bytes) -> Issued:
     """No error quotes the plugin's output, which may hold the credential."""
     interactive = plugin.interactive_mode != "Never" and bool(sys.stdin and sys.stdin.isatty())
     if plugin.interactive_mode == "Always" and not interactive:
-        raise PluginError("needs a terminal (interactiveMode is Always)")
+        raise ExecError("needs a terminal (interactiveMode is Always)")
     spec: dict[str, Any] = {"interactive": interactive}
     if plugin.provide_cluster_info:
         spec["cluster"] = _cluster_info(cluster, authority)
@@ -52,14 +52,14 @@ async def run(plugin: Exec, cluster: Cluster, authority: bytes) -> Issued:
     try:
         answer = msgspec.json.decode(output, type=_ExecCredential)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-        raise PluginError("did not print an ExecCredential") from None
+        raise ExecError("did not print an ExecCredential") from None
     issued = answer.status
     if answer.api_version != plugin.api_version:
-        raise PluginError(f"answered in {answer.api_version}, not in {plugin.api_version}")
+        raise ExecError(f"answered in {answer.api_version}, not in {plugin.api_version}")
     if bool(issued.client_certificate_data) != bool(issued.client_key_data):
-        raise PluginError("gave only one of a certificate and its key")
+        raise ExecError("gave only one of a certificate and its key")
     if not (issued.token or "").strip() and not issued.client_certificate_data:
-        raise PluginError("gave neither a token nor a certificate")
+        raise ExecError("gave neither a token nor a certificate")
     return issued
 
 
@@ -89,20 +89,20 @@ async def _output(plugin: Exec, env: dict[str, str], interactive: bool) -> bytes
         )
     except OSError as error:
         hint = f". {describe(plugin.install_hint)}" if plugin.install_hint else ""
-        raise PluginError(f"cannot be started: {error.strerror}{hint}") from None
+        raise ExecError(f"cannot be started: {error.strerror}{hint}") from None
     limit = _TIME_LIMIT_AT_A_TERMINAL if interactive else TIME_LIMIT
     try:
         async with asyncio.timeout(limit):
             output, complaint = await process.communicate()
     except TimeoutError:
         await _kill(process, whole_group=not interactive)
-        raise PluginError(f"did not finish in {limit:g} s") from None
+        raise ExecError(f"did not finish in {limit:g} s") from None
     except asyncio.CancelledError:
         await _kill(process, whole_group=not interactive)
         raise
     if process.returncode:
         last_words = " ".join((complaint or b"")[-500:].decode(errors="replace").split())
-        raise PluginError(f"exited with {process.returncode}: {last_words}".removesuffix(": "))
+        raise ExecError(f"exited with {process.returncode}: {last_words}".removesuffix(": "))
     return output
 
 

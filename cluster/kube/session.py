@@ -12,7 +12,7 @@ from multidict import CIMultiDict
 from cluster.kube.credentials import Credentials, CredentialsError, Identity
 from cluster.kube.decoding import Object
 from cluster.kube.transport import Transport
-from cluster.kube.write_pool import CONNECT_TIMEOUT, Response, header_lines
+from cluster.kube.write_pool import CONNECT_TIMEOUT, WholeResponse, header_lines
 from workers import __version__
 
 _log = logging.getLogger("berth")
@@ -24,8 +24,10 @@ Body = Object | bytes | None
 """An object is sent as JSON."""
 
 
-async def read_answer(response: aiohttp.ClientResponse) -> Response:
-    return Response(response.status, response.headers.get("Retry-After", ""), await response.read())
+async def read_answer(response: aiohttp.ClientResponse) -> WholeResponse:
+    return WholeResponse(
+        response.status, response.headers.get("Retry-After", ""), await response.read()
+    )
 
 
 class Session:
@@ -72,7 +74,7 @@ class Session:
 
     async def write(
         self, method: str, path: str, headers: dict[str, str], body: Body, timeout: float
-    ) -> Response:
+    ) -> WholeResponse:
         """As `open` and a read of its answer, for a fraction of the CPU."""
         transport = self._transport or await self._first_transport()
         if transport.writes:

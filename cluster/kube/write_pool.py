@@ -23,7 +23,7 @@ _NEXT_ADDRESS_AFTER = 0.25
 _SAFE_IN_A_TARGET = "/?&=%:@,"
 
 
-class Response(NamedTuple):
+class WholeResponse(NamedTuple):
     status: int
     retry_after: str
     body: bytes
@@ -48,7 +48,7 @@ class WritePool:
 
     async def send(
         self, method: str, path: str, headers: str, body: bytes, timeout: float
-    ) -> Response:
+    ) -> WholeResponse:
         """Raises OSError, which includes TimeoutError, if there was no answer."""
         head = (
             f"{method} {self._prefix}{quote(path, _SAFE_IN_A_TARGET)} HTTP/1.1\r\n"
@@ -106,7 +106,7 @@ class _Connection(asyncio.Protocol):
         self._all_open = all_open
         self._parser = httptools.HttpResponseParser(self)
         self._transport: asyncio.Transport
-        self._answer: asyncio.Future[Response] | None = None
+        self._answer: asyncio.Future[WholeResponse] | None = None
         self._status = 0
         self._retry_after = ""
         self._body = b""
@@ -115,7 +115,7 @@ class _Connection(asyncio.Protocol):
     def usable(self) -> bool:
         return self in self._all_open and not self._transport.is_closing()
 
-    def ask(self, request: bytes) -> asyncio.Future[Response]:
+    def ask(self, request: bytes) -> asyncio.Future[WholeResponse]:
         if not self.usable:
             raise ConnectionResetError("the server closed the connection")
         self._answer = asyncio.get_running_loop().create_future()
@@ -166,7 +166,7 @@ class _Connection(asyncio.Protocol):
 
     def _deliver(self) -> None:
         if self._answer and not self._answer.done():
-            self._answer.set_result(Response(self._status, self._retry_after, self._body))
+            self._answer.set_result(WholeResponse(self._status, self._retry_after, self._body))
 
     def _fail(self, error: Exception) -> None:
         if self._answer and not self._answer.done():

@@ -19,6 +19,7 @@ from cluster.kube.writes import Writer, micro_timestamp
 from cluster.leader.scope import Scope
 from cluster.leader.write_queue import WriteQueue
 from workers.model import Pod
+from workers.state.containers import add_count
 
 _log = logging.getLogger("berth")
 _QUEUE_SIZE = 50_000
@@ -144,11 +145,8 @@ class EventRecorder:
                 _log.debug("Dropped an event about %s: %s", event.pod.key, error)
         if on_finish:
             on_finish(unanswered=handed_back)
-        namespace = event.pod.namespace
         self._queued -= 1
-        self._queued_in[namespace] -= 1
-        if not self._queued_in[namespace]:
-            del self._queued_in[namespace]
+        add_count(self._queued_in, event.pod.namespace, -1)
         if not self._queued:
             self._drained.set()
 

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from cluster.leader.scope import Scope
+from workers.state.containers import add_count
 
 T = TypeVar("T")
 SLOW_AFTER = 0.25  # well within the second by which one pod may delay others
@@ -96,9 +97,7 @@ class WriteQueue:
         if not job.result.cancelled():
             job.result.set_result(result)
         self._in_slots.discard(job)
-        self._running[job.namespace] -= 1
-        if not self._running[job.namespace]:
-            del self._running[job.namespace]
+        add_count(self._running, job.namespace, -1)
 
     def _find_slow(self) -> None:
         now, self._timing = time.monotonic(), False

@@ -34,10 +34,6 @@ from workers.model import Pod
 PARKED_AT_MOST = 300.0  # in case a change that helped was not recognised
 
 
-def _alone(pod: Pod) -> Unit:
-    return Unit(pod.uid, pod.namespace, pod.priority, pod.created, pod.name)
-
-
 class Driver:
     def __init__(self, engine: Engine, backoff: Backoff, clock: Callable[[], float]) -> None:
         self.engine, self.backoff, self.clock = engine, backoff, clock
@@ -87,7 +83,7 @@ class Driver:
         if entry and (entry.stage is BINDING or (entry.stage is RESERVED and not gated)):
             return  # its room was given to the pod as it was, and is checked again before a bind
         if gated:
-            entry = self._regroup(pod.uid, _alone(pod)) if entry else self._admit(pod)
+            entry = self._regroup(pod.uid, Unit.alone(pod)) if entry else self._admit(pod)
             if entry.stage is not GATED:
                 self.move(entry, GATED, Reason.GATED, side_lane="")
             return
@@ -109,7 +105,7 @@ class Driver:
                 self.engine.forget_gate(pod.uid)
             entry.update(pod)
             if entry.unit.key != pod.uid:
-                entry = self._regroup(pod.uid, _alone(pod))
+                entry = self._regroup(pod.uid, Unit.alone(pod))
             self.move(entry, None, Reason.BOUND if as_intended else Reason.LEFT)
 
     def inherit(self, pod: Pod, node: str) -> None:
@@ -127,7 +123,7 @@ class Driver:
             self.move(self.units.by_uid[uid], ACTIVE, Reason.CHANGED_LANE, side_lane=FIRST)
 
     def _admit(self, pod: Pod) -> Entry:
-        return self.units.admit(pod, _alone(pod), self.clock())
+        return self.units.admit(pod, Unit.alone(pod), self.clock())
 
     def _regroup(self, uid: str, unit: Unit) -> Entry:
         source, target = self.units.by_uid[uid], self.units.by_key.get(unit.key)
@@ -184,7 +180,7 @@ class Driver:
             entries[entry] = None
             if isinstance(decision, Placed):
                 if entry.unit.key != decision.pod.uid:
-                    entry = self._regroup(decision.pod.uid, _alone(decision.pod))
+                    entry = self._regroup(decision.pod.uid, Unit.alone(decision.pod))
                 entry.history = entry.history.attempted()
                 self.move(entry, RESERVED, Reason.PLACED, (decision,), side_lane="")
             else:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from itertools import zip_longest
 from typing import NamedTuple
 
+from cluster.explain.section import counted
 from cluster.shadow.findings import Difference, Findings
 from workers.config.errors import printable
 
@@ -30,7 +31,7 @@ def verdict(findings: Findings) -> str:
     broken = sum(bool(each.rule) for each in findings.differed)
     allowed = f"refused {broken:,} of those nodes" if broken else "allowed each of those nodes"
     return (
-        f"Berth differed on {differed:,} of the {_counted(judged, 'bind')} that could be judged."
+        f"Berth differed on {differed:,} of the {counted(judged, 'bind')} that could be judged."
         f" It would have {allowed}."
     )
 
@@ -38,7 +39,7 @@ def verdict(findings: Findings) -> str:
 def circumstances(findings: Findings) -> str:
     seconds = findings.seconds
     duration = f"{seconds:.0f} s" if seconds < 120 else f"{seconds / 60:,.0f} min"
-    binds, nodes = _counted(findings.observed, "bind"), _counted(findings.nodes, "node")
+    binds, nodes = counted(findings.observed, "bind"), counted(findings.nodes, "node")
     configuration = findings.configuration or "the default profile"
     return f"{binds} in {duration} on {nodes}, judged by {configuration}."
 
@@ -48,7 +49,7 @@ def remarks(findings: Findings) -> Iterator[str]:
         yield f"{count:,} cannot be judged, each because {cause}."
     if (sampling := findings.sampling).binds:
         yield (
-            f"Node sampling could explain {_counted(sampling.binds, 'difference')}, at a cost of"
+            f"Node sampling could explain {counted(sampling.binds, 'difference')}, at a cost of"
             f" {sampling.mean_points:.1f} points of 100 on average and {sampling.worst_points:.1f}"
             " at worst."
         )
@@ -102,10 +103,6 @@ def _why(difference: Difference) -> str:
     theirs, ours = difference.their_scores, difference.our_scores
     gaps = (f"{name} {theirs[name]} → {ours[name]}" for name in _gaps(difference))
     return difference.rule or "\n".join(gaps)
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def summary(findings: Findings) -> Iterator[str]:

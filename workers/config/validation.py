@@ -69,9 +69,9 @@ def refuse_unknown(path: FieldPath, known: Collection[str]) -> None:
     raise FieldError(path, f"unknown field; {suggest(str(path[-1]), known)}")
 
 
-def convert(value: Any, target: type[T], path: FieldPath = ()) -> T:
+def convert(value: Any, target: type[T]) -> T:
     """`value` as an instance of `target`. Raises FieldError."""
-    return msgspec.convert(check(value, target, path), target)
+    return msgspec.convert(check(value, target, ()), target)
 
 
 def check(

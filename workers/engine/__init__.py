@@ -13,7 +13,6 @@ from workers.engine.core import Engine
 from workers.engine.decisions import (
     Asking,
     Decision,
-    Evaluation,
     Failed,
     Gated,
     GroupRef,
@@ -22,7 +21,7 @@ from workers.engine.decisions import (
     Unfinished,
     Unschedulable,
 )
-from workers.engine.explain import Explanation, FailedRule, NearMiss, PreemptionOutlook
+from workers.engine.explain import Explanation, NearMiss
 from workers.engine.replies import WorkerResults
 from workers.engine.ties import tie_rank
 from workers.framework.calls import PluginError
@@ -48,10 +47,8 @@ __all__ = [
     "Decision",
     "Engine",
     "ErrorReply",
-    "Evaluation",
     "Explanation",
     "Failed",
-    "FailedRule",
     "Gated",
     "GroupRef",
     "NearMiss",
@@ -59,7 +56,6 @@ __all__ = [
     "Placed",
     "PluginError",
     "PluginLoadError",
-    "PreemptionOutlook",
     "Profile",
     "Question",
     "RankedNode",

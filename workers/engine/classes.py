@@ -8,11 +8,11 @@ from msgspec import Struct
 
 from workers.engine.pipeline import Pipeline
 from workers.framework.calls import PluginError, Step
+from workers.framework.claim_writes import NO_CLAIM_WRITER, needs_claims
 from workers.framework.extension import UNSCHEDULABLE, Rejected
 from workers.framework.profile import SchedulerConfig
 from workers.framework.queries import Query, RuleStep
 from workers.model import Pod
-from workers.model.extended import served_by_classes
 from workers.state.cluster import Cluster
 from workers.state.overrun import PLUGIN_FAULTS, Unlimited
 
@@ -90,7 +90,7 @@ class Classifier:
             pod.priority,
             pod.node_name,
             pod.uid
-            if pipeline.has_external or pod.spec.volumes or self._needs_devices(pod)
+            if pipeline.has_external or pod.spec.volumes or needs_claims(pod, self._cluster)
             else "",
         )
         cls = self._by_template.get(template)
@@ -100,9 +100,6 @@ class Classifier:
             cls = self.classes.setdefault((pipeline, cls.filters, cls.scores, rest), cls)
             self._by_template[template] = cls
         return cls
-
-    def _needs_devices(self, pod: Pod) -> bool:
-        return bool(pod.resource_claims or served_by_classes(pod, self._cluster))
 
     def tokens(self, pipeline: Pipeline) -> Tokens:
         if pipeline not in self._tokens:
@@ -118,8 +115,8 @@ class Classifier:
     def _prepare(self, pod: Pod, pipeline: Pipeline) -> PodClass:
         cls = PodClass(pipeline, pod.priority, pod.spec.may_preempt, self.tokens(pipeline))
         cls.error = pipeline.error or pod.spec.problem
-        if self._needs_devices(pod) and not (cls.error or pipeline.allocates_claims):
-            cls.error = "the pod needs devices, and its profile disables DynamicResources"
+        if needs_claims(pod, self._cluster) and not (cls.error or pipeline.allocates_claims):
+            cls.error = NO_CLAIM_WRITER
         if cls.error:
             return cls
         filters: list[Query] = []

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from typing import Any, TypeVar
 
 from msgspec import structs
 
@@ -32,21 +31,18 @@ from workers.engine.replies import WorkerResults
 from workers.engine.state import EngineState
 from workers.engine.unit_attempt import Planner
 from workers.engine.waking.parked import ParkedUnits
-from workers.framework.calls import PluginError, Step
+from workers.framework.calls import PluginError
 from workers.framework.claim_writes import ClaimWrite, ClaimWriter
 from workers.framework.evictions import Demand
 from workers.framework.extenders import deciding_for
-from workers.framework.groups import GroupProgress, Rank
+from workers.framework.groups import GroupProgress
 from workers.framework.points import Failure, Progress, Write
 from workers.framework.profile import SchedulerConfig
 from workers.framework.units import Unit
 from workers.model import Pod, Record, ServerVersion
-from workers.state.cluster import Cluster
 from workers.state.holds import Hold, Reason
 from workers.state.overrun import Overrun, Unlimited
 from workers.state.table import ABSENT, Change
-
-T = TypeVar("T")
 
 
 def _always() -> bool:
@@ -118,12 +114,8 @@ class Engine:
 
     def warnings(self, pod: Pod) -> list[str]:
         steps = self.state.pipelines[pod.scheduler_name].warning
-        said = [self._ask(step, step.extension.warning, pod) for step in steps]
+        said = [step.ask(step.extension.warning, pod, self._cluster) for step in steps]
         return [str(warning) for warning in said if warning]
-
-    def rank(self, pod: Pod) -> Rank | None:
-        """For a member of a group, the group's place in the queue."""
-        return self.state.units.rank(pod)
 
     def unit_of(self, pod: Pod) -> Unit:
         """For a pending pod that holds no room and that no gate holds back."""
@@ -229,10 +221,8 @@ class Engine:
         self._pods.release(uid)
 
     def keep_room(self, uid: str, node: str) -> None:
-        """Hold the node for a pending pod without its status saying so. With "", stop that."""
-        if not node:
-            self._holds.end(uid)
-        elif pod := self._pods.pending.get(uid):
+        """Hold the node for a pending pod without its status saying so."""
+        if pod := self._pods.pending.get(uid):
             self._holds.begin(Hold({uid: node}, Reason.BINDING, self._cluster.priority_of(pod)))
 
     def resume_evictions(self, nodes: Mapping[str, str], victims: Collection[str]) -> None:
@@ -263,7 +253,7 @@ class Engine:
         for pipeline in self.state.pipelines.values():
             for step in pipeline.groups:
                 if step.name == plugin:
-                    progress = self._ask(step, step.extension.progress, name)
+                    progress = step.ask(step.extension.progress, name, self._cluster)
                     return progress if isinstance(progress, GroupProgress) else None
         return None
 
@@ -286,14 +276,6 @@ class Engine:
                 with suppress(PluginError):
                     return list(step.call(step.extension.claim_writes, changed, self._cluster))
         return []
-
-    def _ask(self, step: Step[Any], method: Callable[[T, Cluster], object], subject: T) -> object:
-        """For answers that scheduling can do without. A failure is logged, and gives None."""
-        try:
-            with self.state.limit:
-                return step.call(method, subject, self._cluster)
-        except PluginError:
-            return None
 
     def clear_nomination(self, uid: str) -> None:
         """End the hold that the pod has a part in."""

@@ -1,10 +1,10 @@
 """Which unit each pending pod belongs to, and when that changes."""
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 from typing import Generic, TypeVar
 
 from workers.engine.classes import Pipelines
-from workers.framework.calls import PluginError, Step
+from workers.framework.calls import Step
 from workers.framework.groups import Group, Rank
 from workers.framework.units import Unit
 from workers.model import Pod
@@ -12,7 +12,6 @@ from workers.state.cluster import Cluster
 from workers.state.overrun import Unlimited
 
 K = TypeVar("K", bound=Hashable)
-T = TypeVar("T")
 
 
 class GroupWatch(Generic[K]):
@@ -57,18 +56,18 @@ class Units:
     def of(self, pod: Pod) -> Unit:
         """A plugin that fails is logged, and the pod's attempt will then say so."""
         for step in self._pipelines[pod.scheduler_name].groups:
-            name = self._ask(step, step.extension.name_of, pod)
+            name = step.ask(step.extension.name_of, pod, self._cluster)
             if name is not None:
                 rank = self.rank(pod) or Rank(pod.priority, pod.created, pod.name)
                 unit = Unit(str(name) or pod.uid, pod.namespace, *rank)
                 self._watch.add(step, unit.key, pod)
                 self._told.setdefault(unit.key, {})[pod.uid] = unit
                 return unit
-        return Unit(pod.uid, pod.namespace, pod.priority, pod.created, pod.name)
+        return Unit.alone(pod)
 
     def rank(self, pod: Pod) -> Rank | None:
         for step in self._pipelines[pod.scheduler_name].groups:
-            if isinstance(rank := self._ask(step, step.extension.rank, pod), Rank):
+            if isinstance(rank := step.ask(step.extension.rank, pod, self._cluster), Rank):
                 return rank
         return None
 
@@ -76,10 +75,3 @@ class Units:
         """The UIDs of the members of groups that have changed, each with the unit it had."""
         for key in self._watch.changed():
             yield from self._told.pop(key).items()
-
-    def _ask(self, step: Step[Group], method: Callable[[Pod, Cluster], T], pod: Pod) -> T | None:
-        try:
-            with self._limit:
-                return step.call(method, pod, self._cluster)
-        except PluginError:
-            return None

@@ -22,6 +22,7 @@ from workers.state.table import Change, Ints, Rows
 
 E = TypeVar("E", bound=Extension)
 P = ParamSpec("P")
+S = TypeVar("S")
 T = TypeVar("T")
 
 _POINT_NAMES = {
@@ -100,6 +101,14 @@ class Step(Generic[E]):
             raise
         except PLUGIN_FAULTS as error:
             raise self.blame(error) from error
+
+    def ask(self, method: Callable[[S, Cluster], T], subject: S, cluster: Cluster) -> T | None:
+        """For answers that scheduling can do without. A failure is logged, and gives None."""
+        try:
+            with cluster.limit:
+                return self.call(method, subject, cluster)
+        except PluginError:
+            return None
 
     def returning(self, kind: Any, result: T) -> T:
         """The result of a call, checked."""

@@ -10,9 +10,17 @@ from typing import Any
 
 from msgspec import Struct
 
-from workers.framework.extension import Extension
+from workers.framework.extension import Extension, Objects
+from workers.model import Pod
 from workers.model.claims import DeviceUse, ResourceClaim
+from workers.model.extended import served_by_classes
 from workers.state.cluster import Cluster
+
+NO_CLAIM_WRITER = "the pod needs devices, and its profile disables DynamicResources"
+
+
+def needs_claims(pod: Pod, cluster: Objects) -> bool:
+    return bool(pod.resource_claims or served_by_classes(pod, cluster))
 
 
 class ClaimWrite(Struct, frozen=True, kw_only=True):

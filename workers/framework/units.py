@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from workers.model import Pod
+
 
 class Unit(NamedTuple):
     """A lone pod, a group's minimum, or one member beyond that. All its pods give an equal one."""
@@ -14,3 +16,7 @@ class Unit(NamedTuple):
     name: str
     urgent: bool = False
     """It goes before the others of its priority, and without backoff."""
+
+    @classmethod
+    def alone(cls, pod: Pod) -> "Unit":
+        return cls(pod.uid, pod.namespace, pod.priority, pod.created, pod.name)

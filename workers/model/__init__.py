@@ -5,16 +5,13 @@ from workers.model.constraints import AffinityTerm, PodSelector, SpreadConstrain
 from workers.model.groups import (
     Namespace,
     PodDisruptionBudget,
-    ReplicaSet,
-    ReplicationController,
     Selecting,
     Service,
-    StatefulSet,
 )
 from workers.model.kinds import KINDS, Kind, kinds_named
 from workers.model.node import Node, Taint, Toleration
 from workers.model.parsing import parse, parse_selector
-from workers.model.pod import Condition, Pod
+from workers.model.pod import Pod
 from workers.model.pod_spec import HostPort, PodSpec
 from workers.model.quantity import HUGE, format_quantity, parse_quantity
 from workers.model.requests import Requests
@@ -40,7 +37,6 @@ __all__ = [
     "CSIDriver",
     "CSINode",
     "CSIStorageCapacity",
-    "Condition",
     "HostPort",
     "Kind",
     "Labels",
@@ -58,8 +54,6 @@ __all__ = [
     "PodSelector",
     "PodSpec",
     "Record",
-    "ReplicaSet",
-    "ReplicationController",
     "Requests",
     "Requirement",
     "Selecting",
@@ -67,7 +61,6 @@ __all__ = [
     "ServerVersion",
     "Service",
     "SpreadConstraint",
-    "StatefulSet",
     "StorageClass",
     "Taint",
     "Toleration",

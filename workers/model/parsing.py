@@ -25,9 +25,9 @@ def parse(kind: str | Kind, obj: Mapping[str, Any]) -> Record:
         raise ModelError(f"spec: {error}") from None
 
 
-def parse_selector(obj: object, path: str = "selector") -> Selector:
+def parse_selector(obj: object) -> Selector:
     """Read a label selector. None selects nothing."""
-    return read_selector(None if obj is None else convert(obj, SelectorShape), path)
+    return read_selector(None if obj is None else convert(obj, SelectorShape), "selector")
 
 
 def convert(obj: object, shape: type[T]) -> T:

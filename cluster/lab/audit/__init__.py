@@ -4,19 +4,15 @@ It shares only signing in with the scheduler, so a mistake in a rule there canno
 """
 
 from cluster.lab.audit.profiles import read_profiles
-from cluster.lab.audit.result import Bind, Check, Fault, Progress, Result, Term, Violation
+from cluster.lab.audit.result import Check, Progress, Result
 from cluster.lab.audit.session import Audit
 from cluster.lab.audit.source import AuditError
 
 __all__ = [
     "Audit",
     "AuditError",
-    "Bind",
     "Check",
-    "Fault",
     "Progress",
     "Result",
-    "Term",
-    "Violation",
     "read_profiles",
 ]

@@ -15,13 +15,14 @@ from functools import partial
 
 from opentelemetry.trace import SpanKind
 
-from cluster.coordination.commit_log import Intent
+from cluster.coordination.commit_log import CommitLog, Intent
 from cluster.extenders.client import ExtenderError
 from cluster.extenders.verbs import Extenders
 from cluster.kube.client import ApiError, retried
 from cluster.leader.binding import doubt
 from cluster.leader.binding.fencer import Fence, PodFencer
 from cluster.leader.binding.window import Window
+from cluster.leader.cache import intent_for
 from cluster.leader.reporting.attempt import Attempt
 from cluster.leader.scope import Scope
 from cluster.leader.services import Services
@@ -60,6 +61,7 @@ class Binder:
     def __init__(
         self,
         services: Services,
+        log: CommitLog,
         window: Window,
         fencer: PodFencer,
         extenders: Extenders,
@@ -72,6 +74,7 @@ class Binder:
         self._writer = services.writer
         self._cache = services.cache
         self._metrics = services.metrics
+        self._log = log
         self._window = window
         self._fencer = fencer
         self._events = services.events
@@ -81,20 +84,40 @@ class Binder:
         per_namespace = max(_SLOTS, window.largest_allowance)
         self._queue = WriteQueue(scope, slots=_SLOTS, per_namespace=per_namespace)
 
-    def bind(
-        self, intent: Intent, attempt: Attempt, epoch: int, *, delegated: bool
-    ) -> asyncio.Future[None]:
-        """Only for an intent that is in the Lease."""
-        if delegated:
+    @property
+    def has_extenders(self) -> bool:
+        """A batch's size then says too little: an extender's line knows of no slow binds."""
+        return bool(self._configured)
+
+    def has_room_for(self, pod: Pod) -> bool:
+        window = self._window
+        free = window.free_for_delegated if self._delegates(pod) else window.free_for(pod.namespace)
+        return free > 0 and not self._log.full
+
+    def open(self, pod: Pod, node: str) -> None:
+        """Put the pod's intent in the log, for the next commit."""
+        if self._delegates(pod):
+            self._log.add(intent_for(pod, node), delegated=True)
+        else:
+            self._window.open(intent_for(pod, node))
+
+    def _delegates(self, pod: Pod) -> bool:
+        return bool(self._configured and binder_for(pod, self._configured))
+
+    def bind(self, attempt: Attempt) -> asyncio.Future[None]:
+        """Only once the pod's intent is in the Lease."""
+        intent = self._log.open[attempt.pod.uid]
+        if intent.uid in self._log.delegated:
             binding = self.bindings[intent.uid] = Binding(intent, attempt, {}, delegated=True)
             return self._scope.create_task(self._bind(binding))
-        annotations = annotations_for(attempt.pod, epoch, attempt.trace.id)
+        annotations = annotations_for(attempt.pod, self._log.epoch, attempt.trace.id)
         binding = self.bindings[intent.uid] = Binding(intent, attempt, annotations)
         return self._queue.submit(
             intent.namespace, partial(self._bind, binding), partial(self._overdue, binding)
         )
 
-    def inherit(self, intent: Intent, *, delegated: bool) -> None:
+    def inherit(self, intent: Intent) -> None:
+        delegated = intent.uid in self._log.delegated
         self.bindings[intent.uid] = Binding(
             intent, None, {}, in_doubt_at=time.monotonic(), delegated=delegated
         )

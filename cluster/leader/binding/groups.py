@@ -158,6 +158,6 @@ class Groups:
         for uid in members:
             self._group_of.pop(uid, None)
             if uid not in self._log.open:
-                self._engine.keep_room(uid, "")
+                self._engine.clear_nomination(uid)
         self._services.metrics.group_results.labels(result).inc()
         group_trace.emit(record.name, record.since, result, members.values())

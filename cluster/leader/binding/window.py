@@ -14,6 +14,7 @@ from cachetools import TTLCache
 
 from cluster.coordination.commit_log import CommitLog, Intent
 from cluster.queue.units import Entry
+from workers.state.containers import SetsByKey, add_count
 
 _log = logging.getLogger("berth")
 
@@ -35,7 +36,7 @@ class Window:
         # Inherited intents are not among these, or a takeover would wait for them to be given up.
         self._own: set[str] = set()
         self._open: Counter[str] = Counter()  # by namespace
-        self._overdue: dict[str, set[str]] = {}  # pod UIDs, by slow namespace
+        self._overdue: SetsByKey[str, str] = SetsByKey()  # pod UIDs, by slow namespace
         self._topped_up_at = 0.0
         self._reported: TTLCache[str, bool] = TTLCache(maxsize=1024, ttl=_REPORT_EVERY)
 
@@ -68,26 +69,18 @@ class Window:
         if intent.namespace in self._overdue:
             self._topped_up_at = time.monotonic()
 
-    def open_delegated(self, intent: Intent) -> None:
-        self._log.add(intent, delegated=True)
-
     def closed(self, intent: Intent) -> None:
         if intent.uid not in self._own:
             return
         self._own.remove(intent.uid)
         namespace = intent.namespace
-        self._open[namespace] -= 1
-        if not self._open[namespace]:
-            del self._open[namespace]
-        if overdue := self._overdue.get(namespace):
-            overdue.discard(intent.uid)
-            if not overdue:
-                del self._overdue[namespace]
+        add_count(self._open, namespace, -1)
+        self._overdue.remove(namespace, intent.uid)
 
     def mark_overdue(self, intent: Intent) -> None:
         """The API server is slow to answer its bind or its fence, or refuses both."""
         if intent.uid in self._own:
-            self._overdue.setdefault(intent.namespace, set()).add(intent.uid)
+            self._overdue.add(intent.namespace, intent.uid)
 
     def holding_up(self, lanes: Container[str]) -> str:
         """A slow namespace whose lane is among these."""

@@ -28,7 +28,7 @@ class Changes:
         for intent in inherited:
             if pod := cache.pod(intent.key):
                 self._queue.inherit(pod, intent.node)
-            parts.binder.inherit(intent, delegated=intent.uid in self._log.delegated)
+            parts.binder.inherit(intent)
         for pod, since in cache.pending.values():
             self._queue.file(pod, gated=False, since=since)
         for pod in cache.gated.values():

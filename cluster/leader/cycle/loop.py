@@ -10,7 +10,7 @@ from functools import partial
 from opentelemetry import trace
 from opentelemetry.context import Context
 
-from cluster.leader.cache import for_seconds, intent_for
+from cluster.leader.cache import for_seconds
 from cluster.leader.cycle.changes import Changes
 from cluster.leader.cycle.intake import WINDOW_PATIENCE
 from cluster.leader.cycle.parts import Parts
@@ -22,7 +22,6 @@ from cluster.queue.stages import DECIDING, GATED, RESERVED, UNSCHEDULABLE
 from cluster.queue.units import Entry
 from workers import __version__
 from workers.engine import Asking, Decision, Placed, Unschedulable
-from workers.framework.extenders import binder_for
 from workers.model import Pod
 from workers.runtime.outage import describe
 from workers.sharding.work import WorkItem
@@ -52,9 +51,8 @@ class Cycle:
         self._services = services
         self._cache = services.cache
         self._metrics = services.metrics
-        self._extenders = services.settings.config.extenders
         self._parts = parts
-        self._log, self._window, self._intake = parts.log, parts.window, parts.intake
+        self._log, self._binder, self._intake = parts.log, parts.binder, parts.intake
         self._queue, self._attempts = parts.queue, parts.reporter.attempts
         self._commit = commit
         self._fanout = fanout
@@ -123,24 +121,13 @@ class Cycle:
             self._queue.fail(attempt.pod.uid, f"internal error: {problem}")
             return False
         self._parts.groups.opening(attempt.pod, placed.group)
-        intent = intent_for(attempt.pod, placed.node)
-        if self._is_delegated(attempt.pod):
-            self._window.open_delegated(intent)
-        else:
-            self._window.open(intent)
-        self._queue.ready(intent.uid)
+        self._binder.open(attempt.pod, placed.node)
+        self._queue.ready(attempt.pod.uid)
         return True
-
-    def _is_delegated(self, pod: Pod) -> bool:
-        return bool(self._extenders and binder_for(pod, self._extenders))
 
     def _may_bind(self, placed: Placed) -> bool:
         pod = placed.pod
-        if not self._parts.groups.has_room_for(pod, placed.group):
-            return False
-        if self._is_delegated(pod):
-            return not self._log.full and self._window.free_for_delegated > 0
-        return not self._log.full and self._window.free_for(pod.namespace) > 0
+        return self._parts.groups.has_room_for(pod, placed.group) and self._binder.has_room_for(pod)
 
     async def _decide(self, entries: list[Entry]) -> list[Attempt]:
         """Returns the attempts that now have an intent.
@@ -253,8 +240,8 @@ class Cycle:
 
     def _open_or_wait(self, attempt: Attempt, placed: Placed, *, wait: bool) -> bool:
         """True if the pod now has an intent."""
-        # The batch has room for one bind a unit, and an extender's line knows of no slow binds.
-        outside_the_batch_limit = placed.group or self._extenders
+        # The batch has room in the window for one bind a unit.
+        outside_the_batch_limit = placed.group or self._binder.has_extenders
         if wait or (outside_the_batch_limit and not self._may_bind(placed)):
             self._parts.waits.begin(attempt, placed)
             return False
@@ -286,12 +273,10 @@ class Cycle:
         with self._stage("commit") as span:
             span.set_attribute("berth.open_intents", len(self._log.open))
             await self._commit_due(anyway=True)
-        now, epoch, binds = time.time(), self._log.epoch, []
+        now, binds = time.time(), []
         for attempt in placed:
             attempt.trace.span("commit", attempt.decided, now)
-            intent = self._log.open[attempt.pod.uid]
-            delegated = intent.uid in self._log.delegated
-            binds.append(self._parts.binder.bind(intent, attempt, epoch, delegated=delegated))
+            binds.append(self._binder.bind(attempt))
         self._scope.create_task(self._time_binds(binds, now))
 
     async def _time_binds(self, binds: list[asyncio.Future[None]], started: float) -> None:

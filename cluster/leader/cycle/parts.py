@@ -46,7 +46,7 @@ class Parts:
         self.extenders = Extenders(config.extenders, objects, services.metrics)
         self.questions = Questions(services, self.queue, self.extenders, scope)
         self.intake = Intake(services, log, self.window, self.queue, store)
-        self.binder = Binder(services, self.window, fencer, self.extenders, scope)
+        self.binder = Binder(services, log, self.window, fencer, self.extenders, scope)
         self.waits = Waits(services, self.queue.units, self.reporter, conditions, scope)
         self.claims = ClaimWrites(services, log, self.waits, scope)
         evictor = Evictor(services, conditions, scope)

@@ -158,9 +158,9 @@ def test_a_group_names_its_queue():
 def test_a_gang_is_one_item_in_the_queue():
     mixed = [*members("g", 1, priority=7), *members("g", 2, first=1, priority=3)]
     scene = Gangs(*nodes(2), group("g", 2), *mixed)
-    assert {scene.engine.rank(record(each)) for each in mixed} == {(3, 0, "g", False)}
+    assert {scene.engine.state.units.rank(record(each)) for each in mixed} == {(3, 0, "g", False)}
     scene.add(*running(mixed[:1], ["n0"]))
-    assert scene.engine.rank(record(mixed[1])).urgent
+    assert scene.engine.state.units.rank(record(mixed[1])).urgent
 
 
 # Preemption
