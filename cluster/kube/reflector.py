@@ -163,7 +163,9 @@ class Reflector:
         if self._refusal:
             self._found_absent(self._refusal)
         else:
-            _log.warning("No list of %s came in time, so it counts as empty.", self.kind.name)
+            _log.warning(
+                "No list of %s came in time. Only the pods that need it will wait.", self.kind.name
+            )
             self._tell([], UNKNOWN)
 
     def _list_failed(self, error: ApiError) -> None:

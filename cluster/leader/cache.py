@@ -15,7 +15,7 @@ from typing import NamedTuple, cast
 
 from cluster.coordination.commit_log import Intent
 from cluster.kube.client import ApiClient, ApiError, retried
-from cluster.kube.reflector import ABSENT, Reflector
+from cluster.kube.reflector import ABSENT, UNKNOWN, Reflector
 from cluster.leader.claim_view import ClaimView
 from workers.engine import Engine, SchedulerConfig
 from workers.model import Pod, Record
@@ -221,7 +221,7 @@ class Cache:
             for key in self.engine.records(mark.kind).keys() - mark.keys:
                 self._change(mark.kind, key, None, 0)
             self._unlisted.discard(mark.kind)
-            self._note_served(mark.kind, served=mark.version != ABSENT)
+            self._note_served(mark.kind, mark.version)
             if mark.kind == ResourceClaim.kind:
                 self.claims.listed(mark.version, mark.newest)
         if mark.kind == "Pod":
@@ -232,8 +232,9 @@ class Cache:
                 self.watermark = min(max(self.watermark, mark.newest), mark.version)
             self.position = mark.version
 
-    def _note_served(self, kind: str, *, served: bool) -> None:
-        self.engine.set_served(kind, served=served)
+    def _note_served(self, kind: str, version: int) -> None:
+        served = version != ABSENT
+        self.engine.set_served(kind, served=served, listed=version != UNKNOWN)
         if served:
             self._absent_at.pop(kind, None)
             self._watch_what_goes_with(kind)

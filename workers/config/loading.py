@@ -190,7 +190,8 @@ def _profiles(
             for position, entry in enumerate(profile.plugin_config)
         ]
         args = arguments.read(configured, chosen, (*path, "pluginConfig"), warn)
-        profiles[name] = structs.replace(chosen, args=args)
+        chosen = structs.replace(chosen, args=args)
+        profiles[name] = plugin_sets.without_default_packing(chosen, profile.plugins or {})
     return profiles
 
 

@@ -7,6 +7,8 @@ resolved, so that a configuration either means the same here, or is warned about
 from collections.abc import Callable
 from typing import Annotated
 
+from msgspec import structs
+
 from workers.config import scheduler_plugins
 from workers.config.errors import FieldError, FieldPath, quote, suggest
 from workers.config.scheduler_plugins import CAPACITY
@@ -71,6 +73,12 @@ _DEFAULTS = tuple(
 
 _SHARING = {CAPACITY, "FairShare"}
 _EVICTING = {*_SHARING, "Defragmentation"}
+_PACKING = "Packing"
+_SCORING_ARGUMENTS = (
+    ("NodeResourcesFit", "scoring_strategy"),
+    ("NodeResourcesBalancedAllocation", "resources"),
+    ("PodTopologySpread", "default_constraints"),
+)
 _ALWAYS_ON = {"SchedulingGates": "the API server refuses to bind a gated pod"}
 _RETIRED = {
     "SelectorSpread": "PodTopologySpread",
@@ -153,6 +161,20 @@ def resolve(plugins: dict[str, PluginSet], path: FieldPath, warn: Warn) -> Profi
         pre_bind=ours("preBind"),
         others=tuple(filter(_has_no_point, everywhere)),
     )
+
+
+def without_default_packing(profile: Profile, plugins: dict[str, PluginSet]) -> Profile:
+    """A profile that sets its own scores keeps exactly those, unless it names Packing too."""
+    named = any(entry.name == _PACKING for each in plugins.values() for entry in each.enabled)
+    others = {name: weight for name, weight in profile.scores.items() if name != _PACKING}
+    usual = {name: weight for name, weight in DEFAULT_SCORES.items() if name != _PACKING}
+    tuned = (
+        getattr(profile.args_of(name), field) != getattr(registry()[name].args(), field)
+        for name, field in _SCORING_ARGUMENTS
+    )
+    if named or (others == usual and not any(tuned)):
+        return profile
+    return structs.replace(profile, scores=others)
 
 
 def _restore_what_was_displaced(

@@ -133,12 +133,13 @@ class Classifier:
                     except PLUGIN_FAULTS as error:
                         cls.fail(step.blame(error))
                         return cls
+        if replaced := [name for query in scores for name in query.step.rule.replaces]:
+            scores = [query for query in scores if query.step.name not in replaced]
+        self.queries.update({query.key: query for query in (*filters, *scores)})
         cls.filters, cls.scores = tuple(filters), tuple(scores)
         cls.device_filters = tuple([query for query in filters if query.step.matches_devices])
         return cls
 
     def _query(self, step: RuleStep, input: Hashable) -> Query:
         key = (step, input)
-        if (query := self.queries.get(key)) is None:
-            query = self.queries[key] = Query(step, input, key)
-        return query
+        return self.queries.get(key) or Query(step, input, key)

@@ -85,8 +85,8 @@ class Engine:
         else:
             self._cluster.store(kind, key, None)
 
-    def set_served(self, kind: str, *, served: bool) -> None:
-        self._cluster.set_served(kind, served=served)
+    def set_served(self, kind: str, *, served: bool, listed: bool = True) -> None:
+        self._cluster.set_served(kind, served=served, listed=listed)
 
     def set_time(self, now: float) -> None:
         self._cluster.set_time(now)

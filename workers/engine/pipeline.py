@@ -111,9 +111,12 @@ class Pipeline:
         return [self._step(name, point) for name in names if getattr(registry()[name], point)]
 
     def total_weight(self, minor: int) -> int:
-        """Of the scores that this version of Kubernetes has."""
+        """Of the scores that this version of Kubernetes has, but for those that replace others."""
         if minor not in self._total_weights:
-            names = {step.name for step in self.weights if step.rule.first_minor <= minor}
+            rules = ((step.name, step.rule) for step in self.weights)
+            names = {
+                name for name, rule in rules if rule.first_minor <= minor and not rule.replaces
+            }
             self._total_weights[minor] = sum(self.profile.scores[name] for name in names) or 1
         return self._total_weights[minor]
 

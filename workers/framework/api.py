@@ -64,6 +64,9 @@ class Rule(Extension, Generic[Input]):
     first_minor: int = 0
     """On an older Kubernetes it sits every pod out, so its weight is no part of a mean score."""
 
+    replaces: ClassVar[tuple[str, ...]] = ()
+    """For a score: the plugins whose scores sit out the pods that this one has an input for."""
+
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
         for base in cls.__dict__.get("__orig_bases__", ()):

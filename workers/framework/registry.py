@@ -47,6 +47,7 @@ BUILT_IN: Mapping[str, BuiltIn] = {
     "DefaultPreemption": BuiltIn("default_preemption"),
     "NodeResourcesBalancedAllocation": BuiltIn("balanced_allocation"),
     "ImageLocality": BuiltIn("image_locality"),
+    "Packing": BuiltIn("packing", weight=2),
     "NodePreferAvoidPods": BuiltIn("node_prefer_avoid_pods", default=False),
     "GPUFragmentation": BuiltIn("gpu_fragmentation", default=False),
 }

@@ -83,11 +83,16 @@ class Cluster:
         self.index, self.tell_indexes = self.indexes.get, self.indexes.tell
         self.indexes.add(indexes)
 
-    def set_served(self, kind: str, *, served: bool) -> None:
-        (self.unread.discard if served else self.unread.add)(kind)
-        if served != (kind in self.served):
-            (self.served.add if served else self.served.remove)(kind)
+    def set_served(self, kind: str, *, served: bool, listed: bool = True) -> None:
+        before = kind in self.served, kind in self.unread
+        (self.served.add if served else self.served.discard)(kind)
+        (self.unread.discard if served and listed else self.unread.add)(kind)
+        if before != (kind in self.served, kind in self.unread):
             self.count_change(kind)
+
+    def is_awaited(self, kind: str) -> bool:
+        """Whether there may be such objects, though the first list of them has not come."""
+        return kind in self.unread and kind in self.served
 
     def set_time(self, now: float) -> None:
         self.now = now

@@ -115,6 +115,8 @@ MERGES = {
 @pytest.mark.parametrize(("text", "filters", "scores"), MERGES.values(), ids=MERGES)
 def test_plugins_merge_with_the_defaults(kube_scheduler, text, filters, scores):
     ours = profile(plugins(text))
+    if scores != DEFAULT_SCORES:  # only a profile with the default scores packs
+        scores = {name: weight for name, weight in scores.items() if name != "Packing"}
     assert (ours.filters, ours.scores) == (filters, scores)
     theirs = load(kube_scheduler(plugins(text))).config.profiles["default-scheduler"]
     assert (theirs.filters, theirs.scores) == (filters, scores)

@@ -125,3 +125,13 @@ def test_usage_is_written_until_the_status_shows_it():
     assert writes["b"] == {"status": {"used": {"cpu": "12"}}}
     scene.add(edit(quota("a", 8), **writes["a"]), edit(quota("b", 4), **writes["b"]))
     assert scene.engine.status_writes() == []
+
+
+def test_no_pod_passes_a_quota_whose_first_list_is_late():
+    scene = Gangs(*nodes(3))
+    scene.engine.set_served("ElasticQuota", served=True, listed=False)
+    [waiting] = scene.decide(pod("p", 1, namespace="a"))
+    assert "has yet to list the ElasticQuotas" in waiting.message
+    assert scene.bound(pod("dns", 1, priority=2_000_000_000))
+    scene.engine.set_served("ElasticQuota", served=True)
+    assert scene.woken() == ["p"]

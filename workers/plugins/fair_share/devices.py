@@ -1,7 +1,6 @@
 """Devices as resources: under `deviceclass/NAME`, and under their class's extended resource."""
 
 from collections.abc import Iterator
-from typing import cast
 
 from workers.model.claims import MAX_DEVICES, ResourceClaim
 from workers.model.devices import DeviceClass, DeviceId, ResourceSlice
@@ -52,6 +51,11 @@ def _names_of(class_name: str, cluster: Cluster) -> Iterator[str]:
         yield device_class.extended_resource_name
 
 
+def classes_behind(resource: str, cluster: Cluster) -> list[DeviceClass]:
+    classes: dict[str, DeviceClass] = cluster.objects[DeviceClass.kind]
+    return [each for name, each in classes.items() if resource in _names_of(name, cluster)]
+
+
 def _largest_pool(cluster: Cluster) -> int:
     pools = cluster.index(Devices).pools().by_id.values()
     sizes = (sum(len(offer.devices) for offer in pool.offers) for pool in pools)
@@ -70,12 +74,7 @@ class DeviceCounts:
     def free(self, resource: str, usable: Mask) -> int | None:
         """None if it ran out of time. Verdicts are kept, so the next call gets further."""
         cluster = self._cluster
-        classes = cast("dict[str, DeviceClass]", cluster.objects[DeviceClass.kind])
-        if not (
-            named := [
-                each for name, each in classes.items() if resource in _names_of(name, cluster)
-            ]
-        ):
+        if not (named := classes_behind(resource, cluster)):
             return 0
         as_of = (cluster.version_of((DeviceClass.kind, ResourceSlice.kind)), cluster.node_version)
         index = cluster.index(Devices)

@@ -2,7 +2,19 @@
 
 from collections.abc import Hashable, Iterator
 
-from workers.plugins import SCHEDULER_ERROR, Cluster, Demand, Limit, Pod, Rejected, Victims
+from workers.model import Namespace
+from workers.model.gangs import ElasticQuota
+from workers.model.queues import Queue
+from workers.plugins import (
+    SCHEDULER_ERROR,
+    SYSTEM_PRIORITY,
+    Cluster,
+    Demand,
+    Limit,
+    Pod,
+    Rejected,
+    Victims,
+)
 from workers.plugins.coscheduling.index import Gangs
 from workers.plugins.fair_share.accounts import QUOTA_EXCEEDED
 from workers.plugins.fair_share.ledger import Ledger
@@ -11,15 +23,18 @@ from workers.plugins.fair_share.part import Part
 
 class WithinLimit(Part, Limit):
     def scope_of(self, pod: Pod, cluster: Cluster) -> Hashable:
-        if not self.book(cluster).accounts:
-            return None
         return self._refusal(pod, cluster) or self.account_of(pod, cluster)
 
     def _refusal(self, pod: Pod, cluster: Cluster) -> str:
+        kind = Queue.kind if self.serves_queues else ElasticQuota.kind
+        if cluster.is_awaited(kind) and pod.priority < SYSTEM_PRIORITY:
+            concerned = not self.serves_queues or cluster.index(Ledger).queue_named_by(pod)
+            return f"the API server has yet to list the {kind}s" if concerned else ""
         return cluster.index(Ledger).refusal(pod) if self.serves_queues else ""
 
     def wake_token(self, cluster: Cluster) -> Hashable:
-        return self.book(cluster).token(), cluster.version_of(("Namespace", "Queue"))
+        kinds = (Namespace.kind, Queue.kind, ElasticQuota.kind)
+        return self.book(cluster).token(), cluster.version_of(kinds)
 
     def wake_token_of(self, pod: Pod, cluster: Cluster) -> Hashable:
         account = self.account_of(pod, cluster)
