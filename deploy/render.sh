@@ -17,6 +17,7 @@ roles=$(render --namespace berth-sandbox \
   --show-only templates/rbac.yaml --show-only templates/flowschema.yaml \
   --values "$deploy/examples/default-scheduler.yaml" --set schedulerName=berth \
   --set 'config.profiles[0].schedulerName=default-scheduler,config.profiles[1].schedulerName=volcano')
+crds=$(render --show-only templates/crds.yaml --set installCRDs=true,installQueueCRDs=true)
 
 mkdir -p "$root/deploy/manifests" "$root/cluster/lab/sandbox"
 cat >"$root/deploy/manifests/berth.yaml" <<EOF
@@ -30,3 +31,4 @@ metadata:
 $manifests
 EOF
 printf '%s\n' "$header" "$roles" >"$root/cluster/lab/sandbox/roles.yaml"
+printf '%s\n' "$header" "$crds" >"$root/cluster/lab/sandbox/crds.yaml"

@@ -27,6 +27,7 @@ def records(inventory: Inventory, config: SchedulerConfig) -> Iterator[Record]:
     """What the plugins watch beyond the built-in kinds."""
     kinds = config.kinds
     also_simulated = (
+        "Job",
         "PriorityClass",
         "ResourceQuota",
         "DeviceClass",

@@ -133,6 +133,16 @@ _CUSTOM_SPECS: dict[str, dict[str, Any]] = {
         **dict.fromkeys(("parallelism", "completions", "backoffLimit"), Any),
     },
     "ElasticQuota": {"min": _Quantities, "max": _Quantities},
+    "Queue": {
+        "parent": str,
+        "deserved": _Quantities,
+        "guarantee": dict[Literal["resource"], _Quantities],
+        "capability": _Quantities,
+        "weight": Annotated[int, Meta(ge=0, le=65535)],
+        "priority": _Int32,
+        "reclaimable": bool,
+        **dict.fromkeys(("affinity", "dequeueStrategy", "type", "extendClusters"), Any),
+    },
     "Topology": {"levels": list[dict[Literal["nodeLabel"], str]]},
 }
 

@@ -174,8 +174,8 @@ class _Reader:
             if not metadata.get("generateName"):
                 raise FieldError(("metadata", "name"), "is required")
             metadata["name"] = f"{metadata['generateName']}{next(self._positions):05}"
-        # A plugin's kind gets a namespace, and its reader ignores that if it has none.
-        if kind in KINDS and not KINDS[kind].namespaced:
+        # An external plugin's kind gets a namespace, and its reader ignores that if it has none.
+        if kind in ("Queue", "Topology") or (kind in KINDS and not KINDS[kind].namespaced):
             metadata.pop("namespace", None)
         elif not metadata.get("namespace"):
             metadata["namespace"] = self._namespace

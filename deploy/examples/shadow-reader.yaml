@@ -19,6 +19,7 @@ rules:
       - persistentvolumeclaims
     verbs: [list, watch]
   - {apiGroups: [apps], resources: [replicasets, statefulsets], verbs: [list, watch]}
+  - {apiGroups: [batch], resources: [jobs], verbs: [list, watch]}
   - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list, watch]}
   - apiGroups: [storage.k8s.io]
     resources: [csidrivers, csinodes, csistoragecapacities, storageclasses, volumeattachments]
@@ -27,7 +28,7 @@ rules:
     resources: [deviceclasses, devicetaintrules, resourceclaims, resourceslices]
     verbs: [list, watch]
   - apiGroups: [scheduling.k8s.io, scheduling.run.ai, scheduling.volcano.sh, scheduling.x-k8s.io, kueue.x-k8s.io]
-    resources: [elasticquotas, podgroups, priorityclasses, topologies]
+    resources: [elasticquotas, podgroups, priorityclasses, queues, topologies]
     verbs: [list, watch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1

@@ -45,7 +45,8 @@ def test_the_chart_has_the_version_of_the_package():
 def test_the_manifests_and_the_sandboxs_roles_are_the_output_of_the_chart(tmp_path):
     path = f"{binaries.find('helm').parent}{os.pathsep}{os.environ['PATH']}"
     run(DEPLOY / "render.sh", tmp_path, env={"PATH": path})
-    for name in ("deploy/manifests/berth.yaml", "cluster/lab/sandbox/roles.yaml"):
+    sandbox = ("cluster/lab/sandbox/roles.yaml", "cluster/lab/sandbox/crds.yaml")
+    for name in ("deploy/manifests/berth.yaml", *sandbox):
         committed = (DEPLOY.parent / name).read_text()
         assert committed == (tmp_path / name).read_text(), "run deploy/render.sh"
         assert not of_kind(filter(None, yaml.safe_load_all(committed)), "Secret")
@@ -259,8 +260,12 @@ def test_the_longest_release_name_gives_valid_names():
 
 def test_the_sandboxs_custom_resources_are_installed_only_on_request(rendered):
     assert not of_kind(rendered, "CustomResourceDefinition")
-    installed = of_kind(render({"installCRDs": True}), "CustomResourceDefinition")
-    assert installed == list(yaml.safe_load_all(gangs.CRDS.read_text()))
+    for value, group in (("installCRDs", "x-k8s.io"), ("installQueueCRDs", "volcano.sh")):
+        installed = of_kind(render({value: True}), "CustomResourceDefinition")
+        assert [crd["spec"]["group"] for crd in installed] == [f"scheduling.{group}"] * 2
+        for crd in installed:
+            assert crd["metadata"]["annotations"]["helm.sh/resource-policy"] == "keep"
+            assert crd in yaml.safe_load_all(gangs.CRDS.read_text())
 
 
 def test_volcanos_groups_may_be_patched_only_in_volcanos_place(rendered):

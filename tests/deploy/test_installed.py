@@ -56,7 +56,6 @@ def cluster(request, tmp_path_factory):
     with Sandbox(redis=False, kubernetes_version=request.param, apiserver_args=flags) as sandbox:
         sandbox.audit_log = policy.with_name("log")
         stand_ins = [
-            gangs.stand_in_crd(VOLCANO, "PodGroup", "podgroups"),
             gangs.stand_in_crd(KAI, "PodGroup", "podgroups"),
             gangs.stand_in_crd(KUEUE, "Topology", "topologies", "Cluster"),
         ]

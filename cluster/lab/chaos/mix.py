@@ -10,7 +10,7 @@ from cluster.lab.chaos import faults
 from cluster.lab.chaos.churn import tight_cluster
 from cluster.lab.chaos.rig import Injection, Report, Rig, Row, Settings
 from cluster.lab.chaos.teams import Teams
-from cluster.lab.sandbox import Sandbox, gangs
+from cluster.lab.sandbox import Sandbox
 
 NODES = 30
 _FULL = 6  # pods on a node; about eight fit
@@ -31,7 +31,7 @@ def mix(settings: Settings, kinds: Sequence[str] = tuple(faults.FAULTS)) -> Repo
     nodes = settings.nodes or NODES
     switches = "switch-redis" in order
     sandbox = Sandbox(kubelets=True, sentinel=switches or "fail-over-redis" in order)
-    cluster = [*tight_cluster(nodes), gangs.stand_in_crd(gangs.VOLCANO, "PodGroup", "podgroups")]
+    cluster = tight_cluster(nodes)
     with Rig(settings, cluster, sandbox, use_service=switches) as rig:
         teams = Teams(rig.api, rig.pods)
         with rig.recording_failure(), rig.churn(nodes), teams.running():

@@ -1,4 +1,4 @@
-"""The PodGroups and ElasticQuotas of scheduler-plugins: their definitions, and builders."""
+"""Installs the chart's custom resources, and builds PodGroups and ElasticQuotas."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -77,9 +77,5 @@ def elastic_quota(namespace: str, min: Amounts | None = None, max: Amounts | Non
         "apiVersion": API_VERSION,
         "kind": "ElasticQuota",
         "metadata": {"name": namespace, "namespace": namespace},
-        "spec": {"min": _quantities(min or {}), "max": _quantities(max or {})},
+        "spec": {"min": objects.quantities(min or {}), "max": objects.quantities(max or {})},
     }
-
-
-def _quantities(amounts: Amounts) -> dict[str, str]:
-    return {name: str(amount) for name, amount in amounts.items()}

@@ -26,7 +26,7 @@ def node(
     **spec: Any,
 ) -> Object:
     """A Ready node. Other keywords are fields of its spec, such as `taints`."""
-    allocatable = _quantities({"cpu": cpu, "memory": memory, "pods": pods, **(resources or {})})
+    allocatable = quantities({"cpu": cpu, "memory": memory, "pods": pods, **(resources or {})})
     all_labels = {HOSTNAME: name, **({ZONE: zone} if zone else {}), **(labels or {})}
     return {
         "apiVersion": "v1",
@@ -62,7 +62,7 @@ def pod(
     **spec: Any,
 ) -> Object:
     """A pod of one container. Other keywords are fields of its spec, such as `nodeName`."""
-    requests = _quantities({"cpu": cpu, "memory": memory, **(resources or {})})
+    requests = quantities({"cpu": cpu, "memory": memory, **(resources or {})})
     container: Object = {"name": "main", "image": IMAGE, "resources": {"requests": requests}}
     # The API server wants limits equal to requests for what cannot be overcommitted.
     if limits := {k: v for k, v in requests.items() if "/" in k or k.startswith("hugepages-")}:
@@ -166,5 +166,5 @@ def _pod_terms(labels: Labels, topology: str, weight: int | None) -> Object:
     return {"preferredDuringSchedulingIgnoredDuringExecution": [weighted]}
 
 
-def _quantities(amounts: Mapping[str, str | int | None]) -> dict[str, str]:
+def quantities(amounts: Mapping[str, str | int | None]) -> dict[str, str]:
     return {name: str(amount) for name, amount in amounts.items() if amount is not None}

@@ -19,6 +19,8 @@ force: false
 config: {}
 # Define PodGroup and ElasticQuota (scheduling.x-k8s.io). Leave it off if the cluster has them.
 installCRDs: false
+# Define Queue and PodGroup (scheduling.volcano.sh). Leave it off if the cluster has Volcano.
+installQueueCRDs: false
 
 log:
   format: json

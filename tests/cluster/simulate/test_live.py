@@ -5,6 +5,7 @@ import json
 import pytest
 
 from cluster.lab.sandbox import objects as o
+from cluster.lab.sandbox.queues import queue, team
 from cluster.lab.sandbox.waiting import wait_until
 from tests.support.simulate import run, stream
 
@@ -90,3 +91,16 @@ def test_the_lease_is_enough_if_the_leader_runs_the_default_profile(cluster):
     wait_until(lambda: cluster.api.find("Lease", "plain", "default"), "its Lease")
     args = ["--scheduler-name", "plain", "--lease-namespace", "default"]
     assert check(cluster.kubeconfig, *args, scheduler="plain") == (0, "large", [])
+
+
+def test_the_clusters_queues_apply_and_a_file_may_change_one(cluster, config):
+    cluster.api.create_many([queue("small", capability={"cpu": 1}), team("a", "small")])
+
+    def node_with(*objects):
+        text = stream([*objects, o.pod("p", 2, namespace="a", scheduler="default-scheduler")])
+        flags = ["--live", "--json", "--kubeconfig", cluster.kubeconfig, "--config", config]
+        [pod] = json.loads(run("-", *flags, input=text).stdout)["pods"]
+        return pod["node"]
+
+    assert node_with() is None
+    assert node_with(queue("small", capability={"cpu": 2})) == "large"

@@ -1,5 +1,5 @@
 # PodGroup and ElasticQuota, for clusters without kubernetes-sigs/scheduler-plugins. They take the
-# same objects as that project's definitions. The chart and the sandbox hold equal copies.
+# same objects as that project's definitions.
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata:
