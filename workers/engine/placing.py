@@ -1,12 +1,11 @@
 """Places a batch: turns each unit's attempt into held room, a parked unit or a failure."""
 
 import logging
-import math
 from collections.abc import Iterator, Mapping, Sequence
 
 from msgspec import structs
 
-from workers.engine.admission import Denial, denial_of, limits_on
+from workers.engine.admission import Denial, denial_of, is_guaranteed, limits_on
 from workers.engine.attempt import TryOptions
 from workers.engine.batch import Batch, PlannedGroup
 from workers.engine.classes import PodClass
@@ -261,14 +260,16 @@ class Placer:
             return ()
         priority, placements = attempt.demand.priority, self._cluster.pods.by_uid
         displaced: tuple[Pod, ...] = ()
+        pods = [pod for pod in attempt.group.members if pod.uid in nodes]
         if not refusal.unannounced:
             displaced = self._displace(nodes, priority)
-            pods = [pod for pod in attempt.group.members if pod.uid in nodes]
-            with holds.lifted(nodes):
+        with holds.lifted(nodes):
+            guaranteed = refusal.unannounced and is_guaranteed(self._state, pods)
+            if not refusal.unannounced:
                 priority = self._state.hold_priority(Demand.of(pods))
         victims = {pod.uid: placements[pod.uid].node for pod in leaving}
         reason = Reason.STARVATION if refusal.unannounced else Reason.NOMINATION
-        holds.begin(Hold(nodes, reason, priority, victims, refusal.starts_by))
+        holds.begin(Hold(nodes, reason, priority, victims, refusal.starts_by, guaranteed))
         return displaced
 
     def _displace(self, nodes: Mapping[str, str], priority: int) -> tuple[Pod, ...]:
@@ -290,7 +291,8 @@ class Placer:
         findings, pods = attempt.findings, attempt.group.members
         reasons = Reasons(attempt.demand, planned.step if planned else None)
         reasons.scopes = tuple(limits_on(self._state, pods).values())
-        reasons.time_needed = math.inf if findings.denial else time_needed(pods)
+        if not findings.denial:
+            reasons.time_needed = time_needed(pods)
         holds_room = any(pod.uid in self._state.holds.of for pod in pods)
         doubt = findings.was_paused or any(s.met_a_limit for s in findings.searches.values())
         denial = findings.denial

@@ -196,22 +196,24 @@ class UnitAttempt(Trial):
         holds = self.state.holds
         if not (kept := [hold for hold in holds.kept if hold is not self._hold]):
             return False
-        if not (guaranteed := is_guaranteed(self.state, self.members.needed)):
-            ends = self.cluster.now + time_needed(self.group.members)
-            kept = [hold for hold in kept if ends <= hold.starts_by]
+        ends = self.cluster.now + time_needed(self.group.members)
+        guaranteed = is_guaranteed(self.state, self.members.needed)
+        kept = [hold for hold in kept if hold.is_open_to(ends, guaranteed=guaranteed)]
+        if not kept:
+            return False
         refusals = dict(self.refusals)
         with holds.lifted([uid for hold in kept for uid in hold.nodes]) as held:
             self.forget_refusals()
-            if not (held and self._fits("fit on kept room")):
+            if not self._fits("fit on kept room"):
                 self.refusals = refusals
                 self.forget_refusals()
                 return False
         owners = {node: uid for uid, node in held.items()}
-        on_it = {uid: owners[node] for uid, node in self.placed.items() if node in owners}
-        if guaranteed:
-            self.overtaken = list(on_it.values())
-        else:
-            self.backfilled = list(on_it)
+        for uid, node in self.placed.items():
+            if (owner := owners.get(node)) and ends <= holds.of[owner].starts_by:
+                self.backfilled.append(uid)
+            elif owner:
+                self.overtaken.append(owner)
         return True
 
     def _outranked(self) -> list[str]:

@@ -54,7 +54,7 @@ class Limit(Extension, ABC):
         return pod.namespace
 
     def guarantees(self, demand: Demand, cluster: Cluster) -> bool:
-        """Whether it keeps room free for the unit, which no starving unit may then keep from it."""
+        """Whether so much is guaranteed to the unit. It then passes borrowers that keep room."""
         return False
 
     @abstractmethod

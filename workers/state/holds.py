@@ -35,7 +35,13 @@ class Hold:
     victims: dict[str, str] = field(default_factory=dict)
     """The nodes, by UID, of the pods that are being evicted for it."""
     starts_by: float = 0
-    """When its room will all be free, if that is known. Units that end by then may use it."""
+    """When its room will all be free, if that is known."""
+    guaranteed: bool = False
+    """Whether a limit guarantees its unit that much."""
+
+    def is_open_to(self, ends: float, *, guaranteed: bool) -> bool:
+        """Of room kept against starvation: whether a unit that ends then may take it."""
+        return ends <= self.starts_by or (guaranteed and not self.guaranteed)
 
     @property
     def announced(self) -> bool:

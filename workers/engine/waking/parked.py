@@ -17,6 +17,7 @@ from typing import Any
 
 from msgspec import structs
 
+from workers.engine.admission import is_guaranteed
 from workers.engine.classes import PodClass, Tokens
 from workers.engine.failed_attempt import FailedAttempt
 from workers.engine.planning.evictable import Evictable
@@ -34,7 +35,7 @@ from workers.state.changes import Listener
 from workers.state.holds import Hold, Reason
 from workers.state.overrun import PLUGIN_FAULTS
 from workers.state.pod_index import Placement
-from workers.state.table import Change
+from workers.state.table import Change, NodeInfo
 
 _log = logging.getLogger("berth")
 _MAX_UNSEEN = 64
@@ -91,8 +92,8 @@ class ParkedUnits(Listener):
         self._shortfalls = Shortfalls(state)
         self._woken_by_any: dict[_Parked, int] = {}
         """For units that no hint can speak for, the `events` that they have seen."""
-        self._brief: dict[_Parked, tuple[float, Pod]] = {}
-        """The units with time limits, which may use held room. Each with one of its pods."""
+        self._passers: dict[_Parked, Reasons] = {}
+        """The units that a time limit or a guarantee may let into room that is kept for another."""
         self._remedies: list[Step[Remedy]] = list(
             dict.fromkeys(
                 step
@@ -120,8 +121,8 @@ class ParkedUnits(Listener):
                 static = {query.step.name for query in parked.local if not query.step.dynamic}
                 parked.rejection, parked.had_no_nodes = first.rejection, not first.plugins
                 parked.needs_another_node = bool(first.plugins) and first.plugins <= static
-        if why.time_needed < math.inf:
-            self._brief[unit] = (why.time_needed, why.demand.pods[0])
+        if why.time_needed < math.inf or (why.scopes and not why.limit):
+            self._passers[unit] = why
         if why.group:
             self._groups.add(why.group, unit, pods[0])
         if why.shortfalls:
@@ -170,7 +171,7 @@ class ParkedUnits(Listener):
                 self._leave(unit, member)
             self._due.pop(unit, None)
             self._woken_by_any.pop(unit, None)
-            self._brief.pop(unit, None)
+            self._passers.pop(unit, None)
             self._groups.remove(unit)
             self._shortfalls.remove(unit.uids[0])
 
@@ -283,7 +284,7 @@ class ParkedUnits(Listener):
         for node in changes.nodes if state.holds.of else ():
             for hold in state.holds.concerning(node):
                 self._holds_due[hold] = self._holds_due.get(hold, False) or node in changes.edited
-        for hold in state.holds.kept if self._brief else ():
+        for hold in state.holds.kept if self._passers else ():
             self._offer(hold, changes.nodes.intersection(hold.nodes.values()))
         tokens = [self._classifier.tokens(pipeline) for pipeline in state.pipelines.values()]
         tokens_moved, self._tokens = tokens != self._tokens, tokens
@@ -299,17 +300,16 @@ class ParkedUnits(Listener):
 
     def _offer(self, hold: Hold, nodes: Collection[str]) -> None:
         """The filters count held room as taken, so no hint tells of it to those that may use it."""
-        table, left = self._state.table, hold.starts_by - self._state.cluster.now
-        for info in (table.infos[table.row_of[node]] for node in nodes if node in table.row_of):
-            free = {r: n - info.requested.get(r, 0) for r, n in info.node.allocatable.items()}
-            for unit, (seconds, pod) in self._brief.items():
-                asked = pod.spec.requests.resources
-                if (
-                    seconds <= left
-                    and pod.uid not in hold.nodes
-                    and all(n <= free.get(r, n) for r, n in asked)
-                ):
-                    self._due[unit] = None
+        state, table = self._state, self._state.table
+        if not nodes or (hold.guaranteed and not hold.starts_by):
+            return
+        infos = [table.infos[table.row_of[node]] for node in nodes if node in table.row_of]
+        for unit, why in self._passers.items():
+            pods, ends = why.demand.pods, state.cluster.now + why.time_needed
+            if pods[0].uid not in hold.nodes and any(_has_room(info, pods[0]) for info in infos):
+                with suppress(PluginError):  # it is logged
+                    if hold.is_open_to(ends, guaranteed=is_guaranteed(state, pods)):
+                        self._due[unit] = None
 
     def _merged(self, unseen: list[Hints]) -> Hints:
         if len(unseen) == 1:
@@ -440,3 +440,10 @@ class ParkedUnits(Listener):
                 return Evictable.by_policy(parked.demand, parked.cls.pipeline, cluster).has_any()
         except PluginError:  # logged, and doubt wakes
             return True
+
+
+def _has_room(info: NodeInfo, pod: Pod) -> bool:
+    """A resource that the node does not have may be served by devices."""
+    whole, used = info.node.allocatable, info.requested
+    asked = (each for each in pod.spec.requests.resources if each[0] in whole)
+    return all(amount <= whole[name] - used.get(name, 0) for name, amount in asked)

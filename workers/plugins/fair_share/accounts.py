@@ -143,9 +143,8 @@ class Account(ABC):
     def is_entitled(self, wanted: Mapping[str, int]) -> bool:
         """Whether a unit that asks for that may reclaim."""
 
-    def keeps_free(self, wanted: Amounts) -> bool:
-        """Whether so much is never lent."""
-        return False
+    @abstractmethod
+    def guarantees(self, wanted: Amounts) -> bool: ...
 
     @abstractmethod
     def admit(self, request: Request, victims: Victims, losses: Losses) -> None:

@@ -52,7 +52,7 @@ class WithinLimit(Part, Limit):
 
     def guarantees(self, demand: Demand, cluster: Cluster) -> bool:
         account = self.account_of(demand.pods[0], cluster)
-        return bool(account and account.keeps_free(self.request(account, demand, cluster).wanted))
+        return bool(account and account.guarantees(self.request(account, demand, cluster).wanted))
 
     def explain_pod(self, pod: Pod, cluster: Cluster) -> Iterator[str]:
         account = self.account_of(pod, cluster)

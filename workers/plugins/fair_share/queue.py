@@ -118,7 +118,7 @@ class QueueAccount(Account):
             idle += max(0, node.guarantee[resource] - committed)
         return least
 
-    def keeps_free(self, wanted: Amounts) -> bool:
+    def guarantees(self, wanted: Amounts) -> bool:
         return any(
             all(node.committed[name] + wanted[name] <= node.guarantee[name] for name in named)
             for node in self.path[:-1]

@@ -93,6 +93,9 @@ class QuotaAccount(Account):
     def is_entitled(self, wanted: Mapping[str, int], freed: Amounts = NOTHING) -> bool:
         return bool(self._governed(wanted)) and not self._borrowed(wanted, freed)
 
+    def guarantees(self, wanted: Amounts) -> bool:
+        return self.is_entitled(wanted)
+
     # Its limit
 
     def admit(self, request: Request, victims: Victims, losses: Losses) -> None:
