@@ -211,7 +211,8 @@ def _returned_victims(
                 f'extender "{extender.url_prefix}" names a victim "{quoted(min(unknown))}"'
                 f' that is not on a candidate node "{quoted(node)}"'
             )
-        if uids:
+        offered = question.candidates.get(node)
+        if uids or (offered and not offered.pods):  # a later extender may know of victims there
             pods = tuple(residents[uid] for uid in uids)
             yield node, NodeVictims(pods, listed.get("NumPDBViolations", int) or 0)
         elif not extender.ignorable:

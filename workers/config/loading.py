@@ -15,10 +15,13 @@ from workers.engine import Profile, SchedulerConfig, default_config
 MAX_BYTES = 2**20
 MAX_PROFILES = 100
 
+_HEADER = {"apiVersion": "kubescheduler.config.k8s.io/v1", "kind": "KubeSchedulerConfiguration"}
 _EVERY_NODE = "Berth scores every node"
+_EVERY_DOMAIN = "Berth considers every topology domain"
 _NO_EFFECT: dict[FieldPath, str] = {
     ("parallelism",): "run more workers instead",
     ("percentageOfNodesToScore",): _EVERY_NODE,
+    ("percentageOfPlacementsToScore",): _EVERY_DOMAIN,
     ("leaderElection",): "replicas elect a leader through Redis; see --lock-ttl",
     ("enableProfiling",): "Berth serves no Go profiles",
     ("enableContentionProfiling",): "Berth serves no Go profiles",
@@ -53,6 +56,7 @@ class _PluginConfig(Fields, frozen=True):
 class _Profile(Fields, frozen=True):
     scheduler_name: selectors.QualifiedName | None = None  # events must carry it as one
     percentage_of_nodes_to_score: _Percentage | None = None
+    percentage_of_placements_to_score: _Percentage | None = None
     plugins: dict[str, plugin_sets.PluginSet] | None = None
     plugin_config: tuple[_PluginConfig, ...] = ()
 
@@ -88,22 +92,33 @@ class _Configuration(_Header, frozen=True):
     extenders: tuple[WrittenExtender, ...] = ()
     parallelism: Positive | None = None
     percentage_of_nodes_to_score: _Percentage | None = None
+    percentage_of_placements_to_score: _Percentage | None = None
     leader_election: _LeaderElection | None = None
     enable_profiling: bool = True
     enable_contention_profiling: bool = True
     delay_cache_until_active: bool = False
 
 
-def load(path: Path, scheduler_name: str = "berth") -> Loaded:
+def load(path: Path, scheduler_name: str = "berth", *, or_values: bool = False) -> Loaded:
     try:
         content = documents.read_file(path, MAX_BYTES)
     except InputError as error:
         raise ConfigError(str(error)) from None
-    return loads(content, scheduler_name, source=str(path))
+    return loads(content, scheduler_name, source=str(path), or_values=or_values)
 
 
-def loads(text: str, scheduler_name: str = "berth", *, source: str = "configuration") -> Loaded:
-    """`scheduler_name` names a lone profile that has no name of its own."""
+def loads(
+    text: str,
+    scheduler_name: str = "berth",
+    *,
+    source: str = "configuration",
+    or_values: bool = False,
+) -> Loaded:
+    """`scheduler_name` names a lone profile that has no name of its own.
+
+    `or_values` also accepts the chart's values. Not for a replica: it publishes its `text`, and
+    values may hold passwords.
+    """
     try:
         found = documents.parse(text, source)
     except InputError as error:
@@ -119,15 +134,25 @@ def loads(text: str, scheduler_name: str = "berth", *, source: str = "configurat
     def warn(path: FieldPath, reason: str) -> None:
         warnings.append(printable(f"{source}: {spell(path)} has no effect: {reason}"))
 
+    written, within = (
+        found[0].value,
+        ("config",) if or_values and _are_values(found[0].value) else (),
+    )
     try:
-        written = found[0].value
+        if within:
+            named = check(written.get("schedulerName"), str, ("schedulerName",))
+            written, scheduler_name = _HEADER | written["config"], named or scheduler_name
         checked = _checked(written)
         config = _read(checked, written, scheduler_name, warn)
     except FieldError as fault:
-        raise ConfigError(str(found[0].error(fault))) from None
+        raise ConfigError(str(found[0].error(fault, within=within))) from None
     kubeconfig = checked.client_connection.kubeconfig
     text = extenders.without_keys(text, written)
     return Loaded(config, warnings, text, Path(kubeconfig) if kubeconfig else None)
+
+
+def _are_values(written: Any) -> bool:
+    return isinstance(written, dict) and isinstance(written.get("config"), dict)
 
 
 def _checked(written: Any) -> _Configuration:
@@ -183,6 +208,8 @@ def _profiles(
             raise FieldError((*path, "schedulerName"), f"{quote(name)} names two profiles")
         if profile.percentage_of_nodes_to_score is not None:
             warn((*path, "percentageOfNodesToScore"), _EVERY_NODE)
+        if profile.percentage_of_placements_to_score is not None:
+            warn((*path, "percentageOfPlacementsToScore"), _EVERY_DOMAIN)
         chosen = plugin_sets.resolve(profile.plugins or {}, (*path, "plugins"), warn)
         # Arguments are taken as written: only the plugin's own type can say what `1.10` is.
         configured = [

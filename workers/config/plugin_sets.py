@@ -34,8 +34,8 @@ _POINTS = (
     "bind",
     "postBind",
 )
-# kube-scheduler has these from 1.36 and 1.37, and writes them into a file even if they are empty.
-_GROUP_POINTS = ("placementGenerate", "placementScore", "podGroupPostFilter")
+# kube-scheduler has these from 1.36 to 1.38, and writes them into a file even if they are empty.
+_GROUP_POINTS = ("placementGenerate", "placementFeasible", "placementScore", "podGroupPostFilter")
 
 # The part of a `Plugin` that each point enables. A group takes the place of upstream's permit.
 _PARTS = {

@@ -12,7 +12,7 @@ from workers.model.base import ModelError, Record
 
 DEFAULT_MINOR = 34
 """Whose rules apply when there is no server to ask."""
-_OLDEST_MINOR, _NEWEST_MINOR = 33, 37
+_OLDEST_MINOR, _NEWEST_MINOR = 33, 38
 
 # The first version of each rule. One that a field of the API sets off starts where the field does,
 # even as an alpha, since a server on which the feature is off drops the field.
@@ -33,6 +33,8 @@ POD_WIDE_RESIZE_SUMS = 37
 PREEMPTION_MESSAGE = 37
 SELECTOR_ERROR_DETAILS = 37
 STORAGE_CAPACITY_SCORING = 37
+EMPTY_SPREAD_SELECTOR_COUNTS = 38
+EXTENDERS_SEE_NODES_WITHOUT_VICTIMS = 38
 
 RESTART_ALL_CONTAINERS = "RestartAllContainersOnContainerExits"
 USER_NAMESPACES_ON_HOST_NETWORK = "UserNamespacesHostNetworkSupport"

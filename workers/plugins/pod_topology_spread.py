@@ -20,6 +20,7 @@ from workers.model import (
 from workers.model.base import Value
 from workers.model.constraints import SpreadShape
 from workers.model.selectors import NOTHING
+from workers.model.version import EMPTY_SPREAD_SELECTOR_COUNTS, ServerVersion, kubernetes_minor
 from workers.plugins import (
     MAX_SCORE,
     Args,
@@ -94,7 +95,7 @@ class Spread(Value, frozen=True):
 
 
 class _SpreadRule(Rule[Spread]):
-    woken_by = ()
+    woken_by = (ServerVersion.kind,)
     hard: bool
 
     def __init__(self, args: PodTopologySpreadArgs) -> None:
@@ -112,7 +113,8 @@ class _SpreadRule(Rule[Spread]):
             rules = [(rule, selector) for rule in self._defaults]
         else:
             return None
-        constraints = tuple(_constraint(rule, selector, pod) for rule, selector in rules)
+        minor = kubernetes_minor(cluster)
+        constraints = tuple(_constraint(rule, selector, pod, minor) for rule, selector in rules)
         if not constraints:
             return None
         return Spread(
@@ -124,9 +126,10 @@ class _SpreadRule(Rule[Spread]):
         )
 
 
-def _constraint(rule: SpreadConstraint, selector: Selector, pod: Pod) -> Constraint:
-    # An empty selector matches the pod itself, yet counts no others.
-    others = PodSelector(selector if selector.requirements else NOTHING, (pod.namespace,))
+def _constraint(rule: SpreadConstraint, selector: Selector, pod: Pod, minor: int) -> Constraint:
+    # Before 1.38, an empty selector matches the pod itself, yet counts no others.
+    counts = selector.requirements or minor >= EMPTY_SPREAD_SELECTOR_COUNTS
+    others = PodSelector(selector if counts else NOTHING, (pod.namespace,))
     counted = PodSelection((others,), with_terminating=False)
     return Constraint(rule, counted, selector.matches(pod.labels))
 

@@ -101,7 +101,7 @@ def read_pod(pod: Json, minor: int = DEFAULT_MINOR) -> Pod:
         priority=spec.get("priority", 0),
         requests=requests(spec, status, minor),
         ports=host_ports(spec),
-        rules=read_rules(spec, namespace, labels),
+        rules=read_rules(spec, namespace, labels, minor),
         claims=tuple(
             f"{namespace}/{meta['name']}-{volume['name']}"
             if "ephemeral" in volume

@@ -149,16 +149,16 @@ class Rules(NamedTuple):
     spread: tuple[Spread, ...]
 
 
-def read_rules(spec: Json, namespace: str, labels: Labels) -> Rules:
+def read_rules(spec: Json, namespace: str, labels: Labels, minor: int) -> Rules:
     fields = ("nodeSelector", "affinity", "tolerations", "topologySpreadConstraints")
     relevant = {name: spec[name] for name in fields if spec.get(name)}
     own_labels = labels if "topologySpreadConstraints" in relevant else {}
-    return _shared_rules(msgspec.json.encode([relevant, namespace, own_labels]))
+    return _shared_rules(msgspec.json.encode([relevant, namespace, own_labels, minor]))
 
 
 @lru_cache(maxsize=1 << 14)
 def _shared_rules(encoded: bytes) -> Rules:
-    spec, namespace, labels = msgspec.json.decode(encoded)
+    spec, namespace, labels, minor = msgspec.json.decode(encoded)
     affinity = spec.get("affinity", {})
 
     def required(kind: str) -> Json | None:
@@ -180,7 +180,7 @@ def _shared_rules(encoded: bytes) -> Rules:
         if constraint["whenUnsatisfiable"] == "DoNotSchedule"
     ]
     keys = frozenset(constraint["topologyKey"] for constraint in hard)
-    spread = tuple(_spread(constraint, keys, node, namespace, labels) for constraint in hard)
+    spread = tuple(_spread(constraint, keys, node, namespace, labels, minor) for constraint in hard)
     return Rules(node, terms("podAffinity"), terms("podAntiAffinity"), spread)
 
 
@@ -197,7 +197,7 @@ def _term(spec: Json, namespace: str) -> AffinityTerm:
 
 
 def _spread(
-    spec: Json, keys: frozenset[str], node: NodeRules, namespace: str, labels: Labels
+    spec: Json, keys: frozenset[str], node: NodeRules, namespace: str, labels: Labels, minor: int
 ) -> Spread:
     selector = label_selector(spec.get("labelSelector"))
     if selector is not None:
@@ -209,7 +209,7 @@ def _spread(
         selected_by=None if spec.get("nodeAffinityPolicy") == "Ignore" else node,
         tolerated_by=node if spec.get("nodeTaintsPolicy") == "Honor" else None,
     )
-    # Kubernetes counts no pod for an empty selector, although the pod itself matches it.
-    counted = PodSelector(selector or None, frozenset([namespace]))
+    # Before 1.38, an empty selector counts no pod, although the pod itself matches it.
+    counted = PodSelector(selector if selector or minor >= 38 else None, frozenset([namespace]))
     itself = int(matches(selector, labels))
     return Spread(counted, topology, spec["maxSkew"], spec.get("minDomains") or 1, itself)

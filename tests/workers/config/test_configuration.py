@@ -297,6 +297,8 @@ def test_a_missing_or_huge_file_is_refused(tmp_path):
     [
         ("percentageOfNodesToScore: 50", "percentageOfNodesToScore"),
         ("profiles: [{percentageOfNodesToScore: 5}]", "profiles[0].percentageOfNodesToScore"),
+        ("percentageOfPlacementsToScore: 5", "percentageOfPlacementsToScore"),
+        ("profiles: [{percentageOfPlacementsToScore: 5}]", "[0].percentageOfPlacementsToScore"),
         ("clientConnection: {burst: 5}", "clientConnection.burst"),
         (plugins("{multiPoint: {disabled: [{name: EBSLimits}]}}"), "multiPoint.disabled[0]"),
         (plugins("{score: {disabled: [{name: NodePorts}]}}"), "score.disabled[0]"),
@@ -313,7 +315,7 @@ def test_a_field_without_effect_is_warned_about_and_changes_nothing(text, path):
 
 
 def test_the_points_that_newer_kube_schedulers_write_are_accepted():
-    empty = "placementGenerate: {}, podGroupPostFilter: {}"
+    empty = "placementGenerate: {}, placementFeasible: {}, podGroupPostFilter: {}"
     loaded = loads(HEADER + plugins(f"{{{empty}, placementScore: {{enabled: [{{name: A}}]}}}}"))
     [warning] = loaded.warnings
     assert "placementScore has no effect" in warning

@@ -18,6 +18,7 @@ from workers.framework.extenders import Extender
 from workers.framework.points import NodeVictims
 from workers.model import parse
 from workers.model.gangs import GANG_KINDS
+from workers.model.version import ServerVersion
 
 GPU = {"example.com/gpu": 1}
 EXTENDER = Extender(
@@ -132,6 +133,19 @@ def test_the_extender_may_drop_candidates_and_add_victims():
         "b",
         ["y", "z"],
     )
+
+
+@pytest.mark.parametrize(("minor", "named"), [(37, None), (38, ()), (38, ("x",))])
+def test_from_1_38_it_may_name_victims_where_only_it_refused(minor, named):
+    scene, urgent = Asked(on("a", "x", None)), managed(priority=9)
+    scene.engine.apply(ServerVersion.of(minor))
+    scene.allow(scene.one(urgent))
+    if named is not None:
+        question = scene.one(urgent).question
+        assert question.candidates == {"a": NodeVictims((), 0)}
+        victims = tuple(each for each in question.residents["a"].values() if each.name in named)
+        scene.engine.reply(question, VictimsReply({"a": NodeVictims(victims, 0)}))
+    assert tuple(victim.name for victim in scene.one(urgent).victims) == (named or ())
 
 
 def test_an_approval_lapses_when_other_victims_are_needed():

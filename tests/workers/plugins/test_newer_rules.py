@@ -45,7 +45,7 @@ def test_what_is_no_version(text):
         ServerVersion.parse(text)
 
 
-@pytest.mark.parametrize(("minor", "treated_as"), [(32, 33), (33, None), (37, None), (340, 37)])
+@pytest.mark.parametrize(("minor", "treated_as"), [(32, 33), (33, None), (38, None), (340, 38)])
 def test_an_unknown_version_gets_a_warning(minor, treated_as):
     warning = ServerVersion.of(minor).warning()
     assert warning.endswith(f"1.{minor} as 1.{treated_as}") if treated_as else warning is None
@@ -326,3 +326,12 @@ def test_a_gated_pods_nomination_holds_room(minor, where):
     gated = pod("gated", 1, priority=9, schedulingGates=[{"name": "later"}])
     scene = scene_of(minor, node("n", 1), edit(gated, status={"nominatedNodeName": "n"}))
     assert scene.nodes(pod("low", 1)) == [where]
+
+
+@pytest.mark.parametrize(("minor", "refused"), [(37, []), (38, ["a"])])
+def test_a_spread_constraint_with_an_empty_selector_counts_every_pod(minor, refused):
+    rule = {"maxSkew": 1, "topologyKey": HOSTNAME, "whenUnsatisfiable": "DoNotSchedule"}
+    scene = scene_of(minor, node("a"), node("b"), on("a", "other"))
+    empty = pod("p", topologySpreadConstraints=[rule | {"labelSelector": {}}])
+    assert list(scene.reasons(empty)) == refused
+    assert scene.reasons(pod("absent", topologySpreadConstraints=[rule])) == {}

@@ -13,6 +13,7 @@ from workers.engine.planning.evictable import NO_HARM, Evictable, Harm, flatten
 from workers.engine.planning.victims import Candidate, select
 from workers.framework.points import NodeVictims, Verdict
 from workers.model import PodDisruptionBudget
+from workers.model.version import EXTENDERS_SEE_NODES_WITHOUT_VICTIMS, kubernetes_minor
 from workers.state.cluster import Cluster
 from workers.state.table import ABSENT
 
@@ -118,7 +119,7 @@ class Candidates:
                 self.reasons[NO_VICTIMS] += 1
             elif not isinstance(result, Candidate):
                 self.reasons.update(result.reasons)
-            elif result.victims:
+            elif trier.is_worth_offering(result):
                 heapq.heappush(self._heap, (result.harm, self._looked_at, row))
                 self._enough -= 1
                 self._harmless |= not result.harm.budgets_broken
@@ -145,13 +146,13 @@ class Candidates:
         table, placements = attempt.cluster.table, attempt.cluster.pods.by_uid
         proposed = {}
         for _, _, row in sorted(self._heap, key=lambda entry: entry[1]):
-            if isinstance(found := trier.exact(row), Candidate) and found.victims:
+            if isinstance(found := trier.exact(row), Candidate) and trier.is_worth_offering(found):
                 here = [pod for pod in flatten(found.victims) if placements[pod.uid].row == row]
                 here.sort(key=evictable.importance)
                 name = table.infos[row].node.name
                 proposed[name] = NodeVictims(tuple(here), found.harm.budgets_broken)
         approved, reviewed = attempt.review(proposed) if proposed else {}, []
-        for name in [name for name in proposed if name in approved]:
+        for name in [name for name in proposed if name in approved and approved[name].pods]:
             sets = evictable.rules.together(approved[name].pods)
             harm = evictable.harm(flatten(sets), approved[name].budget_violations)
             reviewed.append((table.row_of[name], Candidate(harm, sets, frozenset())))
@@ -172,6 +173,13 @@ class _Trier:
             if key and (permits := evictable.key()):
                 key = (key, permits, evictable.as_kube_scheduler)
                 self._known = dry_runs.of(key, attempt.cluster)
+
+    def is_worth_offering(self, candidate: Candidate) -> bool:
+        """A node needs no victims if only an extender refused it, and that may know of some."""
+        return bool(candidate.victims) or (
+            self.attempt.needs_review
+            and kubernetes_minor(self.attempt.cluster) >= EXTENDERS_SEE_NODES_WITHOUT_VICTIMS
+        )
 
     def estimate(self, row: int) -> tuple[Result, bool]:
         """Also whether it was known, and so cost nothing."""
