@@ -1,6 +1,7 @@
 """The plugins that a profile can name: the built-in ones, and those of installed packages."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import fields
 from functools import cache
 from importlib import import_module
@@ -73,6 +74,18 @@ class _Registry(Mapping[str, Plugin]):
                 else _load(self.points[name])
             )
         return self._loaded[name]
+
+    @contextmanager
+    def including(self, plugin: Plugin) -> Iterator[None]:
+        """For a test: as if it were installed, in place of any other of its name."""
+        before = self.points, self._loaded
+        point = EntryPoint(plugin.name, "", ENTRY_POINT_GROUP)
+        self.points = self.points | ({} if plugin.name in BUILT_IN else {plugin.name: point})
+        self._loaded = self._loaded | {plugin.name: plugin}
+        try:
+            yield
+        finally:
+            self.points, self._loaded = before
 
     def __contains__(self, name: object) -> bool:
         return name in BUILT_IN or name in self.points

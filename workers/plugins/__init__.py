@@ -1,7 +1,8 @@
 """Scheduling policies, one a module, and the API for writing more. See docs/plugins.md.
 
-The names below keep working from release to release. A plugin may also import
-`workers.plugins.toolkit`, `workers.model` and `workers.cel`, which may change.
+The names below, and those of `workers.plugins.testing`, keep working from release to release.
+A plugin may also import `workers.plugins.toolkit`, `workers.model` and `workers.cel`, which may
+change.
 """
 
 from workers.framework.api import MAX_SCORE, Filter, Obstacle, Score, scale_to_max

@@ -1,44 +1,18 @@
 """Concise builders of Kubernetes objects, as the plain dicts that the API server takes."""
 
 import uuid
-from collections.abc import Mapping
 from typing import Any
 
 import msgspec
 
-Object = dict[str, Any]
-Labels = Mapping[str, str]
-
-HOSTNAME = "kubernetes.io/hostname"
-ZONE = "topology.kubernetes.io/zone"
-IMAGE = "example.invalid/pause:1"  # never pulled
-
-
-def node(
-    name: str,
-    cpu: str | int = 4,
-    memory: str = "16Gi",
-    *,
-    pods: int = 110,
-    zone: str | None = None,
-    labels: Labels | None = None,
-    resources: Mapping[str, str | int] | None = None,
-    **spec: Any,
-) -> Object:
-    """A Ready node. Other keywords are fields of its spec, such as `taints`."""
-    allocatable = quantities({"cpu": cpu, "memory": memory, "pods": pods, **(resources or {})})
-    all_labels = {HOSTNAME: name, **({ZONE: zone} if zone else {}), **(labels or {})}
-    return {
-        "apiVersion": "v1",
-        "kind": "Node",
-        "metadata": {"name": name, "labels": all_labels},
-        "spec": spec,
-        "status": {
-            "capacity": dict(allocatable),
-            "allocatable": allocatable,
-            "conditions": [{"type": "Ready", "status": "True", "reason": "KubeletReady"}],
-        },
-    }
+from workers.builders import HOSTNAME as HOSTNAME
+from workers.builders import IMAGE as IMAGE
+from workers.builders import ZONE as ZONE
+from workers.builders import Labels as Labels
+from workers.builders import Object as Object
+from workers.builders import node as node
+from workers.builders import pod as pod
+from workers.builders import quantities as quantities
 
 
 def fleet(count: int, cpu: str | int = 8, memory: str = "32Gi", pods: int = 110) -> list[Object]:
@@ -47,34 +21,6 @@ def fleet(count: int, cpu: str | int = 8, memory: str = "32Gi", pods: int = 110)
         node(f"node-{i:04}", cpu, memory, pods=pods, zone=f"zone-{'abc'[i % 3]}")
         for i in range(count)
     ]
-
-
-def pod(
-    name: str,
-    cpu: str | int | None = "100m",
-    memory: str | None = None,
-    *,
-    namespace: str = "default",
-    labels: Labels | None = None,
-    resources: Mapping[str, str | int] | None = None,
-    host_port: int | None = None,
-    scheduler: str = "berth",
-    **spec: Any,
-) -> Object:
-    """A pod of one container. Other keywords are fields of its spec, such as `nodeName`."""
-    requests = quantities({"cpu": cpu, "memory": memory, **(resources or {})})
-    container: Object = {"name": "main", "image": IMAGE, "resources": {"requests": requests}}
-    # The API server wants limits equal to requests for what cannot be overcommitted.
-    if limits := {k: v for k, v in requests.items() if "/" in k or k.startswith("hugepages-")}:
-        container["resources"]["limits"] = limits
-    if host_port:
-        container["ports"] = [{"containerPort": host_port, "hostPort": host_port}]
-    return {
-        "apiVersion": "v1",
-        "kind": "Pod",
-        "metadata": {"name": name, "namespace": namespace, "labels": dict(labels or {})},
-        "spec": {"schedulerName": scheduler, "containers": [container], **spec},
-    }
 
 
 def deployment(template: Object, replicas: int) -> Object:
@@ -164,7 +110,3 @@ def _pod_terms(labels: Labels, topology: str, weight: int | None) -> Object:
         return {"requiredDuringSchedulingIgnoredDuringExecution": [term]}
     weighted = {"weight": weight, "podAffinityTerm": term}
     return {"preferredDuringSchedulingIgnoredDuringExecution": [weighted]}
-
-
-def quantities(amounts: Mapping[str, str | int | None]) -> dict[str, str]:
-    return {name: str(amount) for name, amount in amounts.items() if amount is not None}
