@@ -11,7 +11,6 @@ from msgspec.structs import replace
 
 from cluster.cli import shared
 from cluster.cli.options import (
-    ConfigFile,
     Json,
     Kubeconfig,
     LeaseNamespace,
@@ -48,7 +47,7 @@ def command(
     live: Annotated[bool, option("--live", "Start from the running cluster, read-only.")] = False,
     kubeconfig: Kubeconfig = None,
     url: Annotated[
-        str, option("--redis", "With --live, for the leader's configuration.", metavar="URL")
+        str, option("--redis", "With --live, for a leader's long configuration.", metavar="URL")
     ] = "",
     lease_namespace: LeaseNamespace = "kube-system",
     namespace: Annotated[str, option("--namespace", "For objects that name none.")] = "default",
@@ -76,7 +75,10 @@ def command(
             metavar="1.N",
         ),
     ] = None,
-    config: ConfigFile = None,
+    config: Annotated[
+        Path | None,
+        option("--config", "A KubeSchedulerConfiguration, or the chart's values.", metavar="FILE"),
+    ] = None,
     scheduler_name: SchedulerName = "berth",
     tie_break: Annotated[TieBreak, option("--tie-break", "Among equals.")] = TieBreak.RANDOM,
     seed: Annotated[int, option("--seed", "For random ties.", min=0, max=2**63 - 1)] = 0,
@@ -165,7 +167,7 @@ def _version(written: str) -> ServerVersion:
 
 
 def _load(path: Path, scheduler_name: str) -> SchedulerConfig:
-    loaded = configuration.load(path, scheduler_name)
+    loaded = configuration.load(path, scheduler_name, or_values=True)
     for warning in loaded.warnings:
         terminal.remark(warning)
     return loaded.config

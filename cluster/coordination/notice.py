@@ -1,6 +1,11 @@
 """What a leader says about itself in the Lease, beside the commit log. Safety does not use it."""
 
+import zlib
+from functools import lru_cache
+
 import msgspec
+
+_MAX_PACKED = 2048  # bytes; the notice goes with every write of the commit log
 
 
 class Notice(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -11,4 +16,19 @@ class Notice(msgspec.Struct, frozen=True, omit_defaults=True):
     released: bool = False
     without_redis: str = ""  # why, while the holder leads without it
     default_profile: bool = False  # it has no --config
+    configuration: bytes = b""  # its --config, packed, unless that is long
     replica: msgspec.Raw = msgspec.Raw(b"null")  # a short form of its entry in Redis
+
+
+@lru_cache(maxsize=1)
+def packed(configuration: str) -> bytes:
+    compressed = zlib.compress(configuration.encode()) if configuration else b""
+    return compressed if len(compressed) <= _MAX_PACKED else b""
+
+
+def unpacked(configuration: bytes) -> str:
+    """Empty if it cannot be read: whoever may write the Lease may have put anything there."""
+    try:
+        return zlib.decompress(configuration[:_MAX_PACKED]).decode()
+    except (zlib.error, UnicodeDecodeError):
+        return ""

@@ -13,7 +13,7 @@ import redis
 from cluster.coordination.commit_log import CannotLead
 from cluster.coordination.election import Change
 from cluster.coordination.lease_election import DURATION
-from cluster.coordination.notice import Notice
+from cluster.coordination.notice import Notice, packed
 from cluster.coordination.view import QUEUES, RedisView, ReplicaEntry, in_brief, led_by
 from cluster.leader.scope import Scope
 from cluster.leader.services import Services
@@ -227,6 +227,7 @@ class Replica:
             duration=DURATION * self._settings.lock_ttl,
             without_redis=entry.without_redis,
             default_profile=not entry.configuration,
+            configuration=packed(entry.configuration),
             replica=in_brief(entry),
         )
 

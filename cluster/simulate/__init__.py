@@ -3,7 +3,7 @@
 sources     files, folders and standard input -> objects, checked by `schema`
 live        a running cluster -> objects; `installed` finds the configuration of its Berth
 scenario    objects -> what the control plane would make of them, through `admission`, `nodes`,
-            `outages`, `workloads`, `rollouts`, `quotas` and `volumes`
+            `outages`, `workloads`, `operators`, `suspension`, `rollouts`, `quotas` and `volumes`
 simulation  the engine's decisions on the result; nothing else here calls the engine
 planning    answers that take several simulations, such as those of `sizing` and `surges`
 verdict     the pods that would be down, and what could not be checked

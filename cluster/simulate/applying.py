@@ -3,11 +3,12 @@
 from dataclasses import replace
 
 from cluster.simulate.objects import Inventory, Json, Manifest
+from cluster.simulate.operators.kinds import OPERATOR_KINDS
 
 # The cluster itself changes the specs of the other kinds, so there a difference is no edit.
 _EDITED_BY_USERS = (
     "Deployment", "ReplicaSet", "ReplicationController", "StatefulSet", "DaemonSet",
-    "Job", "CronJob", "PodDisruptionBudget",
+    "Job", "CronJob", "PodDisruptionBudget", *OPERATOR_KINDS,
 )  # fmt: skip
 
 

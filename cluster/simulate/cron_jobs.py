@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from cluster.explain.section import counted
-from cluster.simulate.objects import Inventory, Json, Manifest
+from cluster.simulate.objects import Inventory, Json, Manifest, dig
 
 
 def start(inventory: Inventory) -> None:
@@ -20,7 +20,8 @@ def start(inventory: Inventory) -> None:
         metadata = {"name": f"{cron.name}-run", "namespace": cron.namespace}
         while f"{cron.namespace}/{metadata['name']}" in inventory["Job"]:
             metadata["name"] += "-x"
-        body = {"metadata": metadata, "spec": cron.spec["jobTemplate"]["spec"]}
+        labels = dig(cron.spec, "jobTemplate", "metadata", "labels") or {}
+        body = {"metadata": metadata | {"labels": labels}, "spec": cron.spec["jobTemplate"]["spec"]}
         inventory.put(Manifest("Job", body, replace(cron.origin, prefix=("spec", "jobTemplate"))))
 
 

@@ -5,6 +5,7 @@ import asyncio
 import redis
 
 from cluster.coordination.commit_log import CannotLead, Unconfirmed
+from cluster.coordination.notice import unpacked
 from cluster.coordination.view import RedisView
 from cluster.kube.client import ApiClient
 from cluster.kube.lease import LeaseStore
@@ -25,17 +26,23 @@ async def read(
     client: ApiClient, address: RedisAddress | None, name: str, lease_namespace: str
 ) -> SchedulerConfig | None:
     """None if no Berth of this name has ever led here."""
+    why_not_redis = "no --redis was given"
     if address is not None:
-        return await _announced(address, name)
+        try:
+            return await _announced(address, name)
+        except UnknownConfiguration as error:  # a leader goes on without Redis
+            why_not_redis = str(error)
     try:
         stored = await LeaseStore(client, lease_namespace, name, "", timeout=_TIMEOUT).read()
     except (Unconfirmed, CannotLead) as error:
-        raise UnknownConfiguration(str(error)) from error
-    if stored and stored.notice and stored.notice.default_profile:
-        return default_config(name)
-    if stored:
-        raise UnknownConfiguration("no --redis was given")
-    return None
+        raise UnknownConfiguration(f"{why_not_redis}, and {error}") from error
+    if stored is None and address is None:
+        return None
+    if notice := stored and stored.notice:
+        text = unpacked(notice.configuration)
+        if text or notice.default_profile:
+            return _loaded(text, name, "the Lease")
+    raise UnknownConfiguration(f"{why_not_redis}, and the Lease does not hold it")
 
 
 async def _announced(address: RedisAddress, name: str) -> SchedulerConfig:
@@ -47,9 +54,13 @@ async def _announced(address: RedisAddress, name: str) -> SchedulerConfig:
         raise UnknownConfiguration(f"cannot use Redis at {address}: {describe(error)}") from error
     if replica is None:
         raise UnknownConfiguration(f"Redis at {address} knows no replica of {name}")
-    if not replica.configuration:
+    return _loaded(replica.configuration, name, replica.id)
+
+
+def _loaded(text: str, name: str, source: str) -> SchedulerConfig:
+    if not text:
         return default_config(name)
     try:
-        return configuration.loads(replica.configuration, name, source=replica.id).config
+        return configuration.loads(text, name, source=source).config
     except configuration.ConfigError as error:
         raise UnknownConfiguration(str(error)) from error

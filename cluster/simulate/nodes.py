@@ -108,6 +108,23 @@ def _copy(inventory: Inventory, like: str, copies: int) -> Iterator[Manifest]:
             yield pod.with_body(merged(body, spec={"nodeName": name}))
 
 
+def healthy(node: Manifest) -> Json:
+    """A registered node as another API server would take it, whatever state a dump found it in."""
+    taints = [t for t in node.spec.get("taints", ()) if not _is_passing(t["key"])]
+    allocatable = node.status["allocatable"]
+    return {
+        "apiVersion": "v1",
+        "kind": "Node",
+        "metadata": {"name": node.name, "labels": node.labels},
+        "spec": {"taints": taints},
+        "status": {
+            "capacity": allocatable | node.status.get("capacity", {}),
+            "allocatable": allocatable,
+            "conditions": [{"type": "Ready", "status": "True", "reason": "KubeletReady"}],
+        },
+    }
+
+
 def is_tied_to_node(pod: Manifest) -> bool:
     return (owner := pod.controller) is not None and owner[0] in ("DaemonSet", "Node")
 

@@ -1,5 +1,6 @@
 """Kubernetes objects as dictionaries, each knowing where it was written."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -215,9 +216,7 @@ class Inventory:
         self.plugin_kinds = plugin_kinds or {}
         self.served: set[str] = set()
         """Those of them that a live cluster serves, perhaps with no object yet."""
-        self._objects: dict[str, dict[str, Manifest]] = {
-            kind: {} for kind in (*KINDS, AUTOSCALER, *self.plugin_kinds)
-        }
+        self._objects: defaultdict[str, dict[str, Manifest]] = defaultdict(dict)
         self.succeeded: list[Manifest] = []
         """Pods that hold no room any more, and still count for their gangs."""
         self.version = ServerVersion.of(DEFAULT_MINOR)
@@ -236,7 +235,7 @@ class Inventory:
         """Of the objects and notes that were read."""
         other = Inventory(self.plugin_kinds)
         other.served = self.served
-        other._objects = {kind: dict(objects) for kind, objects in self._objects.items()}
+        other._objects.update((kind, dict(objects)) for kind, objects in self._objects.items())
         other.version, other.notes = self.version, dict(self.notes)
         other.unchecked = dict(self.unchecked)
         return other

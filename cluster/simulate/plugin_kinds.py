@@ -3,10 +3,11 @@
 from collections.abc import Iterator, Mapping
 
 from cluster.explain.section import some
-from cluster.simulate.objects import KINDS, Inventory
+from cluster.simulate.objects import KINDS, Inventory, Json, Manifest, Origin, merged
 from workers.engine import SchedulerConfig
 from workers.model import Kind, Pod, Record
 from workers.model.gangs import SucceededPod
+from workers.model.membership import GANG_SIZE
 
 
 def of(config: SchedulerConfig) -> Mapping[str, Kind]:
@@ -41,13 +42,19 @@ def records(inventory: Inventory, config: SchedulerConfig) -> Iterator[Record]:
         yield pod.record(Record, kinds[SucceededPod.kind])
 
 
+def names_a_gang(template: Json, origin: Origin) -> bool:
+    model = Manifest("Pod", merged(template, metadata={"name": "model"}), origin)
+    return GANG_SIZE in model.annotations or model.record(Pod).membership is not None
+
+
+def lacks_format(inventory: Inventory, pod: Pod) -> bool:
+    """The pod names a PodGroup, and nothing says that the cluster has that API."""
+    kind = pod.membership.kind if pod.membership else ""
+    return kind in inventory.plugin_kinds and not (inventory[kind] or kind in inventory.served)
+
+
 def note_missing_groups(inventory: Inventory, pods: list[Pod]) -> None:
-    missing = {
-        pod.membership.key
-        for pod in pods
-        if pod.membership and pod.membership.kind in inventory.plugin_kinds
-        if not (inventory[pod.membership.kind] or pod.membership.kind in inventory.served)
-    }
+    missing = {p.membership.key for p in pods if p.membership and lacks_format(inventory, p)}
     if missing:
         reason = "the input has no PodGroup of this format, so its pods are placed one by one"
         inventory.cannot_check("PodGroup", some(sorted(missing)), reason)

@@ -17,6 +17,10 @@ from workers.config import selectors, validation
 from workers.config.errors import FieldError, FieldPath, nearest
 from workers.config.validation import INT32_MAX, NOT_EMPTY, Count
 
+Outline = dict[str, Any]
+"""A mapping's fields. A name that ends in ! is required. Each has a type, the name of an OpenAPI
+model, an outline of its own, or a list that holds one of these."""
+
 
 def _tidy_quantity(written: str) -> str:
     """Kubernetes trims a quantity, and YAML lets a number be written as 1_000."""
@@ -33,7 +37,7 @@ _Quantity = Annotated[
         extra={"zero": "0", "tidy": _tidy_quantity},
     ),
 ]
-_Quantities = dict[selectors.QualifiedName, _Quantity]
+QUANTITIES = dict[selectors.QualifiedName, _Quantity]
 _Int32 = Annotated[int, Meta(ge=-INT32_MAX - 1, le=INT32_MAX)]
 _Effect = Literal["NoSchedule", "PreferNoSchedule", "NoExecute"]
 _AccessModes = list[Literal["ReadWriteOnce", "ReadOnlyMany", "ReadWriteMany", "ReadWriteOncePod"]]
@@ -57,13 +61,13 @@ _RULES: dict[str, Any] = {
     "V1ObjectMeta.labels": selectors.Labels,
     "V1ObjectMeta.managedFields": Any,
     "V1PodSpec.nodeSelector": selectors.Labels,
-    "V1PodSpec.overhead": _Quantities,
+    "V1PodSpec.overhead": QUANTITIES,
     "V1PodSpec.priority": _Int32,
     "V1PodSpec.preemptionPolicy": _PreemptionPolicy,
-    "V1ResourceRequirements.limits": _Quantities,
-    "V1ResourceRequirements.requests": _Quantities,
-    "V1ContainerStatus.allocatedResources": _Quantities,
-    "V1PodStatus.allocatedResources": _Quantities,
+    "V1ResourceRequirements.limits": QUANTITIES,
+    "V1ResourceRequirements.requests": QUANTITIES,
+    "V1ContainerStatus.allocatedResources": QUANTITIES,
+    "V1PodStatus.allocatedResources": QUANTITIES,
     "V1Container.restartPolicy": Literal["Always", "OnFailure", "Never"],
     "V1ContainerPort.containerPort": Annotated[int, Meta(ge=1, le=65535)],
     "V1ContainerPort.hostPort": Annotated[int, Meta(ge=0, le=65535)],
@@ -73,23 +77,23 @@ _RULES: dict[str, Any] = {
     "V1Taint.effect": _Effect,
     "V1WeightedPodAffinityTerm.weight": selectors.Weight,
     "V1PodAffinityTerm.topologyKey": selectors.QualifiedName,
-    "V1NodeStatus.capacity": _Quantities,
-    "V1NodeStatus.allocatable": _Quantities,
-    "V1Overhead.podFixed": _Quantities,
+    "V1NodeStatus.capacity": QUANTITIES,
+    "V1NodeStatus.allocatable": QUANTITIES,
+    "V1Overhead.podFixed": QUANTITIES,
     "V1PriorityClass.value": _Int32,
     "V1PriorityClass.preemptionPolicy": _PreemptionPolicy,
-    "V1LimitRangeItem.default": _Quantities,
-    "V1LimitRangeItem.defaultRequest": _Quantities,
-    "V1LimitRangeItem.max": _Quantities,
-    "V1LimitRangeItem.min": _Quantities,
-    "V1VolumeResourceRequirements.requests": _Quantities,
-    "V1PersistentVolumeSpec.capacity": _Quantities,
+    "V1LimitRangeItem.default": QUANTITIES,
+    "V1LimitRangeItem.defaultRequest": QUANTITIES,
+    "V1LimitRangeItem.max": QUANTITIES,
+    "V1LimitRangeItem.min": QUANTITIES,
+    "V1VolumeResourceRequirements.requests": QUANTITIES,
+    "V1PersistentVolumeSpec.capacity": QUANTITIES,
     "V1PersistentVolumeSpec.accessModes": _AccessModes,
     "V1PersistentVolumeClaimSpec.accessModes": _AccessModes,
     "V1StorageClass.volumeBindingMode": Literal["Immediate", "WaitForFirstConsumer"],
     "V1CSIStorageCapacity.capacity": _Quantity,
     "V1CSIStorageCapacity.maximumVolumeSize": _Quantity,
-    "V1VolumeResourceRequirements.limits": _Quantities,
+    "V1VolumeResourceRequirements.limits": QUANTITIES,
     "V1EmptyDirVolumeSource.sizeLimit": _Quantity,
     "V1ResourceFieldSelector.divisor": _Quantity,
     "V1ResourceQuotaSpec.hard": dict[str, _Quantity],
@@ -112,11 +116,11 @@ _RULES: dict[str, Any] = {
 }
 
 # The specs of custom resources, for which the client has no models.
-_CUSTOM_SPECS: dict[str, dict[str, Any]] = {
-    "PodGroup": {"minMember": Count, "minResources": _Quantities, "scheduleTimeoutSeconds": Count},
+_CUSTOM_SPECS: dict[str, Outline] = {
+    "PodGroup": {"minMember": Count, "minResources": QUANTITIES, "scheduleTimeoutSeconds": Count},
     "VolcanoPodGroup": {
         "minMember": Count,
-        "minResources": _Quantities,
+        "minResources": QUANTITIES,
         "minTaskMember": dict[str, Count],
         "priorityClassName": str,
         "queue": str,
@@ -132,12 +136,12 @@ _CUSTOM_SPECS: dict[str, dict[str, Any]] = {
         **dict.fromkeys(("preemptibility", "markUnschedulable", "schedulingBackoff"), Any),
         **dict.fromkeys(("parallelism", "completions", "backoffLimit"), Any),
     },
-    "ElasticQuota": {"min": _Quantities, "max": _Quantities},
+    "ElasticQuota": {"min": QUANTITIES, "max": QUANTITIES},
     "Queue": {
         "parent": str,
-        "deserved": _Quantities,
-        "guarantee": dict[Literal["resource"], _Quantities],
-        "capability": _Quantities,
+        "deserved": QUANTITIES,
+        "guarantee": dict[Literal["resource"], QUANTITIES],
+        "capability": QUANTITIES,
         "weight": Annotated[int, Meta(ge=0, le=65535)],
         "priority": _Int32,
         "reclaimable": bool,
@@ -211,9 +215,12 @@ def is_builtin(kind: str) -> bool:
     return kind.isalnum() and any(_model(f"{prefix}{kind}") for prefix in ("V1", "V2", "CoreV1"))
 
 
-def check(kind: str, value: Json, *, stored: bool) -> tuple[Json, list[FieldPath]]:
+def check(
+    kind: str, value: Json, spec: Outline | None = None, *, stored: bool
+) -> tuple[Json, list[FieldPath]]:
     """The typed object, and the fields that were left out of it as unknown.
 
+    `spec` outlines that of an operator's kind.
     An unknown field may belong to a newer Kubernetes. It is a mistake only in an object that
     no API server has seen, and only if it resembles a field that we know.
     """
@@ -221,7 +228,7 @@ def check(kind: str, value: Json, *, stored: bool) -> tuple[Json, list[FieldPath
     if isinstance(metadata := value.get("metadata"), dict):
         value = value | {"metadata": metadata | {"managedFields": None}}  # large, and of no use
     try:
-        body = validation.check(value, _object_type(kind, value), unknown=unknown.__setitem__)
+        body = validation.check(value, _object_type(kind, value, spec), unknown=unknown.__setitem__)
     finally:
         # A misspelling comes first, since it is often why a required field is missing.
         if not stored:
@@ -229,7 +236,7 @@ def check(kind: str, value: Json, *, stored: bool) -> tuple[Json, list[FieldPath
     return body, [] if stored else list(unknown)
 
 
-def _object_type(kind: str, value: Json) -> Any:
+def _object_type(kind: str, value: Json, spec: Outline | None) -> Any:
     if kind == "ResourceClaim":  # V1ResourceClaim is a container's reference to one
         return _type("ResourceV1ResourceClaim")
     if kind in KINDS:
@@ -238,22 +245,35 @@ def _object_type(kind: str, value: Json) -> Any:
         return _type(f"{'V1' if value.get('apiVersion') == 'autoscaling/v1' else 'V2'}{kind}")
     if kind == "KubernetesPodGroup":
         return _type("V1beta1PodGroup")
-    # Of an external plugin's kind, only its own reader knows more than the metadata.
-    return _custom_type(kind, ("spec", "status") if kind in _CUSTOM_SPECS else tuple(value))
+    if spec:
+        parts = {"spec!": spec, "status": Any}
+    elif kind in _CUSTOM_SPECS:
+        parts = {"spec": _CUSTOM_SPECS[kind], "status": Any}
+    else:  # of an external plugin's kind, only its own reader knows more than the metadata
+        parts = dict.fromkeys(value, Any)
+    if (key := (kind, *parts)) not in _custom_types:
+        header = {"apiVersion": Any, "kind": Any, "metadata": "V1ObjectMeta"}
+        _custom_types[key] = _outlined(parts | header)
+    return _custom_types[key]
 
 
-@cache
-def _custom_type(kind: str, parts: tuple[str, ...]) -> Any:
-    def struct(name: str, members: dict[str, Any]) -> Any:
-        written = {f"field{number}": field for number, field in enumerate(members)}
-        fields = [(attribute, members[field], None) for attribute, field in written.items()]
-        return defstruct(name, fields, rename=written)
+_custom_types: dict[tuple[str, ...], Any] = {}
 
-    members: dict[str, Any] = dict.fromkeys(("apiVersion", "kind", *parts), Any)
-    members["metadata"] = _type("V1ObjectMeta")
-    if kind in _CUSTOM_SPECS:
-        members["spec"] = struct(f"{kind}Spec", _CUSTOM_SPECS[kind])
-    return struct(kind, members)
+
+def _outlined(part: Any) -> Any:
+    if isinstance(part, str):
+        return _type(part)
+    if isinstance(part, list):
+        return GenericAlias(list, _outlined(part[0]))
+    if not isinstance(part, dict):
+        return part
+    written = {f"field{number}": name for number, name in enumerate(part)}
+    fields: list[Any] = [
+        (attribute, _outlined(part[name]), *(() if name.endswith("!") else (None,)))
+        for attribute, name in written.items()
+    ]
+    names = {attribute: name.removesuffix("!") for attribute, name in written.items()}
+    return defstruct("Custom", fields, kw_only=True, rename=names)
 
 
 def _refuse_misspellings(unknown: dict[FieldPath, Collection[str]]) -> None:

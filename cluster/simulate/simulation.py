@@ -4,11 +4,12 @@ Binds land and victims leave at once. A victim that has a controller comes back 
 """
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
+from cluster.explain.section import some
 from cluster.queue.batches import Batches
 from cluster.queue.driver import Driver
 from cluster.queue.history import Backoff
@@ -97,6 +98,7 @@ class Simulation:
         for pod in pods:
             self._admit(pod)
         plugin_kinds.note_missing_groups(inventory, pods)
+        self._note_warnings(pods)
         for manifest, reason in inventory.refused:
             pod = manifest.record(Pod)
             self.outcomes[pod.key] = SimulatedPod(pod, message=f"not created: {reason}")
@@ -130,6 +132,16 @@ class Simulation:
                 for resource, amount in pod.held.resources:
                     requested[resource] += amount
         return list(found.values())
+
+    def _note_warnings(self, pods: list[Pod]) -> None:
+        """Those that a leader would write as events, such as of an annotation that it ignores."""
+        warned: defaultdict[str, list[str]] = defaultdict(list)
+        for pod in pods:
+            if not plugin_kinds.lacks_format(self.inventory, pod):  # that is reported as unchecked
+                for warning in self._engine.warnings(pod):
+                    warned[warning].append(pod.key)
+        for warning, keys in warned.items():
+            self.inventory.note(f"{some(keys)}: {warning}")
 
     def _create(self, pod: Pod, moved_from: str | None) -> Pod:
         if pod.scheduler_name not in self._profiles:

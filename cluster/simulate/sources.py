@@ -21,6 +21,7 @@ from cluster.simulate.objects import (
     is_stored,
     subject,
 )
+from cluster.simulate.operators import kinds as operators
 from cluster.simulate.podless import is_podless
 from workers.config import documents, selectors, validation
 from workers.config.documents import Document
@@ -135,7 +136,8 @@ class _Reader:
         metadata = metadata if isinstance(metadata, dict) else {}
         kind = value.get("kind") or implied
         named = shorten(kind) if kind and isinstance(kind, str) else "object"
-        about = subject(named, metadata.get("namespace"), metadata.get("name"))
+        name = metadata.get("name") or metadata.get("generateName")
+        about = subject(named, metadata.get("namespace"), name)
         origin = Origin(about, document, within, position=next(self._positions))
         with origin.blamed():
             if not (kind := validation.check(kind, str, ("kind",))):
@@ -149,6 +151,8 @@ class _Reader:
             group = api_version.rpartition("/")[0]
             if brought := plugin_kinds.named(self._inventory, api_version, kind):
                 self._put(brought.name, value, origin, is_stored(metadata))
+            elif operated := operators.named(api_version, kind):
+                self._put(operated.name, value, origin, is_stored(metadata))
             elif api_version.startswith("resource.k8s.io/") and api_version != DEVICE_API:
                 self._inventory.cannot_check(shorten(kind), origin, f"only {DEVICE_API} is read")
             elif _is_simulated(kind, api_version) or (group, kind) == ("autoscaling", AUTOSCALER):
@@ -160,7 +164,10 @@ class _Reader:
                 self._inventory.cannot_check(what, origin, "any pods that it makes are left out")
 
     def _put(self, kind: str, value: Json, origin: Origin, stored: bool) -> None:
-        body, unknown = schema.check(kind, value, stored=stored)
+        operated = operators.OPERATOR_KINDS.get(kind)
+        body, unknown = schema.check(
+            kind, value, operated.spec if operated else None, stored=stored
+        )
         for path in unknown[:5]:
             self._inventory.note(f"{origin}: {spell(path)}: unknown field, ignored")
         self._identify(kind, body.setdefault("metadata", {}))
@@ -174,8 +181,9 @@ class _Reader:
             if not metadata.get("generateName"):
                 raise FieldError(("metadata", "name"), "is required")
             metadata["name"] = f"{metadata['generateName']}{next(self._positions):05}"
+        known = KINDS.get(kind) or operators.OPERATOR_KINDS.get(kind)
         # An external plugin's kind gets a namespace, and its reader ignores that if it has none.
-        if kind in ("Queue", "Topology") or (kind in KINDS and not KINDS[kind].namespaced):
+        if kind in ("Queue", "Topology") or (known and not known.namespaced):
             metadata.pop("namespace", None)
         elif not metadata.get("namespace"):
             metadata["namespace"] = self._namespace

@@ -12,12 +12,14 @@ from itertools import count, islice
 
 import msgspec
 
-from cluster.simulate import cron_jobs, nodes
+from cluster.simulate import cron_jobs, nodes, suspension
 from cluster.simulate.admission import Admission, tolerating
 from cluster.simulate.objects import AUTOSCALER, KINDS, Inventory, Json, Manifest, dig, merged
+from cluster.simulate.operators import expansion
 from cluster.simulate.rollouts import Rollouts, begins_with_surge
 from workers.config.errors import FieldError, FieldPath, InputError
 from workers.model import Node, Pod, parse_selector
+from workers.model.membership import gang_size
 
 MAX_NEW_PODS = 150_000
 MAX_NEW_BYTES = 512 * 2**20
@@ -57,6 +59,11 @@ class Controllers:
     def run(self) -> None:
         cron_jobs.start(self._inventory)
         _scale_to_minimums(self._inventory)
+        # Every count is checked before the first pod is built, so a refusal is quick.
+        plans: list[tuple[Manifest, Iterator[Manifest]]] = []
+        for operated, role, pods in expansion.expand(self._inventory):
+            self._spend(operated, role.count, role.template, ("spec",))
+            plans.append((operated, pods))
         owned: dict[tuple[str, str, str], list[Manifest]] = defaultdict(list)
         for pod in self._inventory.all("Pod"):
             if (owner := self._workload_of(pod)) and not pod.terminating:
@@ -69,8 +76,6 @@ class Controllers:
             "StatefulSet": self._stateful_set,
             "DaemonSet": self._daemon_set,
         }
-        # Every count is checked before the first pod is built, so a refusal is quick.
-        plans = []
         for kind, controller in controllers.items():
             for workload in filter(self._is_active, self._inventory.all(kind)):
                 existing = owned[workload.namespace, kind, workload.name]
@@ -203,14 +208,12 @@ class Controllers:
         wanted, succeeded = spec.get("parallelism", 1), status.get("succeeded", 0)
         if "completions" in spec:
             wanted = min(wanted, spec["completions"] - succeeded)
-        finished = cron_jobs.is_finished(status)
-        if finished or (succeeded and "completions" not in spec):
+        finished = cron_jobs.is_finished(status) or (succeeded and "completions" not in spec)
+        suspended = spec.get("suspend", False)
+        if finished or not suspension.runs(workload, self._inventory, suspended=suspended):
             wanted = 0
-        elif spec.get("suspend") and workload.stored:
-            wanted = 0
-            self._inventory.cannot_check("Job", workload.origin, "it is suspended, and has no pods")
-        elif spec.get("suspend"):  # as for Kueue, which resumes it later
-            self._inventory.note(f"{workload.origin}: is suspended, and is simulated as resumed")
+        elif not pods:
+            workload = suspension.as_admitted(workload, wanted, self._inventory)
         self._drop(workload, pods[max(0, wanted) :])
         uid = reference(workload)["uid"].replace("/", ".")
         labels = {
@@ -238,11 +241,15 @@ class Controllers:
         revision = next(
             (pod.labels.get("controller-revision-hash") for pod in reversed(pods)), None
         ) or _digest(workload.spec["template"])
-        return (
+        missing = (
             self._member(workload, name, ordinal, revision)
             for name, ordinal in ordinals.items()
             if f"{workload.namespace}/{name}" not in self._inventory["Pod"]
         )
+        # One that makes a pod only once the last one runs never completes a gang.
+        size = gang_size(dig(workload.spec, "template", "metadata", "annotations") or {})
+        in_turn = workload.spec.get("podManagementPolicy") != "Parallel"
+        return islice(missing, 1 if in_turn and size > len(pods) + 1 else None)
 
     def _member(self, workload: Manifest, name: str, ordinal: int, revision: str) -> Manifest:
         labels = {

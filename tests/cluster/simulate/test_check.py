@@ -31,8 +31,8 @@ def job(cpu, **spec):
 @pytest.mark.parametrize(
     ("api_version", "kind", "what"),
     [
-        ("jobset.x-k8s.io/v1alpha2", "JobSet", "JobSet.jobset.x-k8s.io"),
-        ("batch.volcano.sh/v1alpha1", "Job", "Job.batch.volcano.sh"),
+        ("jobset.x-k8s.io/v1alpha1", "JobSet", "JobSet.jobset.x-k8s.io"),
+        ("batch.example.com/v1", "Job", "Job.batch.example.com"),
         ("serving.knative.dev/v1", "Service", "Service.serving.knative.dev"),
         ("monitoring.coreos.com/v1", "Prometheus", "Prometheus.monitoring.coreos.com"),
         ("gateway.networking.k8s.io/v1", "Gateway", "Gateway.gateway.networking.k8s.io"),
@@ -48,9 +48,9 @@ def test_an_object_that_may_make_pods_fails_until_it_is_allowed(api_version, kin
 
 
 def test_no_words_of_all_clear_beside_what_was_not_checked():
-    world = [*NODES, o.pod("p"), custom("ray.io/v1", "RayCluster")]
+    world = [*NODES, o.pod("p"), custom("argoproj.io/v1alpha1", "Workflow")]
     text = run("-", "--add-nodes", "n1=auto", input=stream(world)).stdout
-    assert "RayCluster x: any pods" in text and "--allow-unchecked RayCluster.ray.io" in text
+    assert "Workflow x: any pods" in text and "--allow-unchecked Workflow.argoproj.io" in text
     assert "Everything fits" not in text and "No more nodes" not in text
 
 

@@ -1,6 +1,7 @@
 """`--live` judges as the running Berth does, or fails the check."""
 
 import json
+from urllib.parse import urlsplit
 
 import pytest
 
@@ -47,17 +48,22 @@ def check(kubeconfig, *args, scheduler="berth"):
 
 
 def test_the_leaders_configuration_applies_to_its_own_pods(cluster, config):
-    for source in (["--redis", cluster.redis_url], ["--config", config]):
+    for source in ([], ["--redis", cluster.redis_url], ["--config", config]):
         assert check(cluster.kubeconfig, *source) == (1, None, [])
         assert check(cluster.kubeconfig, *source, scheduler="default-scheduler") == (0, "large", [])
 
 
 def test_without_it_the_check_fails(cluster):
     unknown = (1, "large", ["configuration"])
-    assert check(cluster.kubeconfig) == unknown
     other = ["--redis", cluster.redis_url, "--scheduler-name", "other"]
     assert check(cluster.kubeconfig, *other, scheduler="other") == unknown
-    assert check(cluster.kubeconfig, "--allow-unchecked", "configuration") == (0, "large", [])
+    other += ["--allow-unchecked", "configuration"]
+    assert check(cluster.kubeconfig, *other, scheduler="other") == (0, "large", [])
+
+
+def test_the_lease_stands_in_for_a_redis_that_cannot_be_used(cluster):
+    no_such_database = urlsplit(cluster.redis_url)._replace(path="/99").geturl()
+    assert check(cluster.kubeconfig, "--redis", no_such_database) == (1, None, [])
 
 
 def test_where_berth_is_not_installed_there_is_none_to_miss(cluster):
