@@ -1,14 +1,17 @@
 """Simulated kubelets for every node of a cluster, in one process. No container ever runs.
 
 They keep nodes Ready, admit or reject bound pods, report them Running, and finish deletions.
+A pod with the annotation `berth/run-seconds` succeeds once it has run for that long.
 Never point them at a real cluster: they would answer for its real nodes too.
 
     python -m cluster.lab.kubelets --kubeconfig FILE --nodes 50
 """
 
 import datetime
+import heapq
 import logging
 import queue
+import re
 import signal
 import threading
 import time
@@ -31,6 +34,7 @@ from cluster.lab.sandbox.waiting import wait_until
 log = logging.getLogger("kubelets")
 
 _WRITERS = 4
+_RUN_SECONDS = "berth/run-seconds"
 _LEASES = "kube-node-lease"
 _RUNNING_CONDITIONS = ("PodReadyToStartContainers", "Initialized", "ContainersReady", "Ready")
 
@@ -79,11 +83,15 @@ class Kubelets:
         self._unplaced: dict[str, str] = {}  # the nodes of waiting pods
         self._ending: set[str] = set()
         self._rejected: set[str] = set()
+        self._timed: dict[str, Object] = {}  # running pods that state how long they run
+        self._ends: list[tuple[float, str]] = []  # a heap of times, with those pods' UIDs
+        self._new_end = threading.Condition(self._lock)
         self._writes: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
 
     def run(self, heartbeat: float) -> NoReturn:
         for _ in range(_WRITERS):
             threading.Thread(target=self._write, daemon=True).start()
+        threading.Thread(target=self._finish_on_time, daemon=True).start()
         with (
             Follower(self._api, "Node", self._node_changed, self._node_gone),
             Follower(self._api, "Pod", self._pod_changed, self._pod_gone, "spec.nodeName!="),
@@ -171,6 +179,8 @@ class Kubelets:
                 self._release(uid)
             elif uid not in self._admitted and uid not in self._rejected:
                 self._admit(pod)
+            elif pod["status"].get("phase") == "Running":  # so no end overtakes that report
+                self._time(pod, time.time())
 
     def _pod_gone(self, uid: str) -> None:
         with self._lock:
@@ -198,8 +208,34 @@ class Kubelets:
         node.ports += usage.ports
         if not running:
             self._report(pod, _running(spec))
+        else:
+            started = pod["status"].get("startTime") or _now()
+            self._time(pod, datetime.datetime.fromisoformat(started).timestamp())
+
+    def _time(self, pod: Object, started: float) -> None:
+        metadata = pod["metadata"]
+        written = metadata.get("annotations", {}).get(_RUN_SECONDS)
+        if written is None or metadata["uid"] in self._timed:
+            return
+        self._timed[metadata["uid"]] = pod
+        if re.fullmatch("[0-9]{1,9}", written) and int(written):
+            heapq.heappush(self._ends, (started + int(written), metadata["uid"]))
+            self._new_end.notify()
+        else:
+            where = f"{metadata['namespace']}/{metadata['name']}"
+            log.warning("%s runs for ever: its %s is no whole number above 0", where, _RUN_SECONDS)
+
+    def _finish_on_time(self) -> NoReturn:
+        with self._new_end:
+            while True:
+                left = self._ends[0][0] - time.time() if self._ends else None
+                if left is None or left > 0:
+                    self._new_end.wait(left)
+                elif pod := self._timed.get(heapq.heappop(self._ends)[1]):
+                    self._report(pod, _succeeded(pod))
 
     def _release(self, uid: str) -> None:
+        self._timed.pop(uid, None)
         if name := self._unplaced.pop(uid, None):
             del self._nodes[name].waiting[uid]
         if usage := self._admitted.pop(uid, None):
@@ -228,6 +264,23 @@ def _running(spec: Object) -> Object:
         ],
         "containerStatuses": [
             {"name": c["name"], "image": c["image"], **state} for c in spec["containers"]
+        ],
+    }
+
+
+def _succeeded(pod: Object) -> Object:
+    now = _now()
+    ended = {"exitCode": 0, "reason": "Completed", "finishedAt": now}
+    ended["startedAt"] = pod["status"].get("startTime")
+    state = {"ready": False, "started": False, "state": {"terminated": ended}}
+    return {
+        "phase": "Succeeded",
+        "conditions": [
+            {"type": name, "status": "False", "reason": "PodCompleted", "lastTransitionTime": now}
+            for name in ("ContainersReady", "Ready")
+        ],
+        "containerStatuses": [
+            {"name": c["name"], "image": c["image"], **state} for c in pod["spec"]["containers"]
         ],
     }
 

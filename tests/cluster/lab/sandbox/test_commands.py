@@ -8,12 +8,16 @@ from pathlib import Path
 
 import psutil
 import pytest
+from typer.testing import CliRunner
 
+from cluster.cli import app
 from cluster.lab.chaos.replay import replay
 from cluster.lab.sandbox import openb
 from cluster.lab.sandbox.members import BERTH, http_get
 from cluster.lab.sandbox.processes import Supervisor
 from cluster.lab.sandbox.waiting import wait_until
+
+SHORT_NODE = "{kind: Node, metadata: {name: NAME}, status: {capacity: {cpu: 4, nvidia.com/gpu: 8}}}"
 
 
 @pytest.fixture
@@ -26,7 +30,10 @@ def berth(tmp_path):
 def test_up_prints_a_working_kubectl_line_and_ctrl_c_leaves_nothing(berth, tmp_path):
     users_own = tmp_path / "kubeconfig"
     users_own.write_text("not to be read")
-    up = berth("up", "--nodes=3", "--replicas=1", "--workers=0", env={"KUBECONFIG": str(users_own)})
+    fleet = tmp_path / "nodes.yaml"
+    fleet.write_text("\n---\n".join(SHORT_NODE.replace("NAME", name) for name in "abc"))
+    flags = (f"--nodes={fleet}", "--replicas=1", "--workers=0")
+    up = berth("up", *flags, env={"KUBECONFIG": str(users_own)})
     up.wait_for(lambda: "Ctrl-C" in up.log(), timeout=240)
     printed = dict(re.findall(r"^  (\S+) +(.*)$", up.log(), re.MULTILINE))
 
@@ -40,6 +47,20 @@ def test_up_prints_a_working_kubectl_line_and_ctrl_c_leaves_nothing(berth, tmp_p
     wait_until(lambda: not any(child.is_running() for child in children), "every child to end")
     assert not Path(printed["Kubeconfig"]).exists()
     assert users_own.read_text() == "not to be read"
+
+
+@pytest.mark.parametrize(
+    ("nodes", "text", "message"),
+    [
+        ("5001", "", "0 to 5,000 nodes"),
+        ("missing.yaml", "", "missing.yaml: No such file"),
+        ("-", "kind: ConfigMap", "holds no Node"),
+        ("-", SHORT_NODE.replace("NAME", "a").replace("4", "four"), "status.capacity.cpu"),
+    ],
+)
+def test_up_refuses_bad_nodes_before_it_starts_anything(nodes, text, message):
+    result = CliRunner().invoke(app, ["up", "--nodes", nodes], text)
+    assert result.exit_code == 2 and message in result.stderr and "Starting" not in result.stderr
 
 
 def test_the_demo_survives_its_kill_and_exits(berth):

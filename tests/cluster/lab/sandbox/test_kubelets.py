@@ -60,3 +60,16 @@ def test_a_node_becomes_ready_and_renews_its_lease(api):
     wait_until(lambda: api.get("Node", "quiet")["status"]["conditions"][0]["status"] == "True")
     first = wait_until(lambda: api.find("Lease", "quiet", "kube-node-lease"))["spec"]
     wait_until(lambda: api.get("Lease", "quiet", "kube-node-lease")["spec"] != first)
+
+
+def test_a_pod_succeeds_after_its_run_seconds_and_frees_its_room(api):
+    def timed(name, seconds, cpu):
+        return objects.pod(name, cpu, nodeName="timed", annotations={"berth/run-seconds": seconds})
+
+    api.create(objects.node("timed", cpu=3))
+    api.create_many([timed("long", "3600", 1), timed("odd", "soon", 1), timed("short", "1", 1)])
+    wait_until(lambda: api.get("Pod", "short")["status"]["phase"] == "Succeeded", "its end")
+    [container] = api.get("Pod", "short")["status"]["containerStatuses"]
+    assert list(container["state"]) == ["terminated"]
+    api.create(objects.pod("next", 1, nodeName="timed"))
+    assert [settled(api, name)["phase"] for name in ("long", "odd", "next")] == ["Running"] * 3
