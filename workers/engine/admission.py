@@ -11,6 +11,7 @@ from workers.framework.evictions import Demand, Victims
 from workers.framework.extension import Rejected
 from workers.framework.limits import Limit, OverLimit
 from workers.model import Pod
+from workers.state.holds import Entitlement, Standing
 
 
 class Denial(NamedTuple):
@@ -40,10 +41,13 @@ def limits_on(state: EngineState, pods: Sequence[Pod]) -> dict[Step[Limit], Hash
     return found
 
 
-def is_guaranteed(state: EngineState, pods: Sequence[Pod]) -> bool:
+def standing_of(state: EngineState, pods: Sequence[Pod]) -> Standing:
+    """For pods of one unit that hold no room."""
     with state.limit:
-        steps = limits_on(state, pods)
-        return any(s.call(s.extension.guarantees, Demand.of(pods), state.cluster) for s in steps)
+        limits, demand = limits_on(state, pods), Demand.of(pods)
+        said = (step.call(step.extension.entitlement, demand, state.cluster) for step in limits)
+        entitlement = max(said, default=Entitlement.NONE)
+    return Standing(demand.priority, tuple(limits.values()), entitlement)
 
 
 def denial_of(

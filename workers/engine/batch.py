@@ -84,8 +84,8 @@ def _add_group(
             name, listed = step.returning(PodGroup, group).name, group.members
             step.returning(int, group.minimum)
             uids = step.call(_uids, listed, pod)
-            if len(uids) > MAX_GROUP_SIZE:
-                problem = f"{name} has {len(uids)} pods, over Berth's limit of {MAX_GROUP_SIZE}"
+            if (size := step.call(len, listed)) > MAX_GROUP_SIZE:
+                problem = f"{name} has {size} pods, over Berth's limit of {MAX_GROUP_SIZE}"
                 raise PluginError(step.says(problem))
             members = [
                 state.pods.pending[uid]

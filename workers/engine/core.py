@@ -5,6 +5,7 @@ from contextlib import contextmanager, suppress
 
 from msgspec import structs
 
+from workers.engine import holding
 from workers.engine.admission import denial_of, limits_on
 from workers.engine.attempt import Attempts, TryOptions
 from workers.engine.batch import Batch, plan
@@ -33,7 +34,6 @@ from workers.engine.unit_attempt import Planner
 from workers.engine.waking.parked import ParkedUnits
 from workers.framework.calls import PluginError
 from workers.framework.claim_writes import ClaimWrite, ClaimWriter
-from workers.framework.evictions import Demand
 from workers.framework.extenders import deciding_for
 from workers.framework.groups import GroupProgress
 from workers.framework.points import Failure, Progress, Write
@@ -235,10 +235,12 @@ class Engine:
             return
         pods = [pending[uid] for uid in nodes]
         ranked = [structs.replace(pod, priority=self._cluster.priority_of(pod)) for pod in pods]
-        with self._holds.lifted(nodes):
-            priority = self.state.hold_priority(Demand.of(ranked))
-        leaving = {uid: placements[uid].node for uid in victims if uid in placements}
-        self._holds.begin(Hold(dict(nodes), Reason.NOMINATION, priority, leaving))
+        rows = {self.state.table.row_of.get(node, -1) for node in nodes.values()}
+        residents = (each.pod for row in rows for each in self._cluster.pods.on(row))
+        leaving = [placements[uid].pod for uid in victims if uid in placements] or [
+            pod for pod in residents if pod.terminating and pod.preempted
+        ]
+        holding.nominate(self.state, ranked, nodes, leaving)
 
     def _adopt_nominations(self) -> None:
         """Those that only the pods' status tells of become their units' holds."""

@@ -1,11 +1,13 @@
 """Places a batch: turns each unit's attempt into held room, a parked unit or a failure."""
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+import math
+from collections.abc import Iterable, Iterator, Sequence
 
 from msgspec import structs
 
-from workers.engine.admission import Denial, denial_of, is_guaranteed, limits_on
+from workers.engine import holding
+from workers.engine.admission import Denial, denial_of, limits_on
 from workers.engine.attempt import TryOptions
 from workers.engine.batch import Batch, PlannedGroup
 from workers.engine.classes import PodClass
@@ -32,7 +34,7 @@ from workers.framework.groups import GroupRefusal, PodGroup
 from workers.framework.limits import OverLimit, Shortfall
 from workers.framework.messages import same_cause
 from workers.model import Pod
-from workers.state.holds import Hold, Reason
+from workers.state.cluster import STUCK_AFTER
 from workers.state.overrun import Overrun
 from workers.state.table import Change
 
@@ -185,8 +187,7 @@ class Placer:
     def _keep(self, attempt: UnitAttempt, planned: PlannedGroup | None) -> list[Decision]:
         """A member that the group stands without gets an attempt of its own next."""
         ref = _ref_to(planned)
-        for uid in attempt.overtaken:
-            self._parked.wake(uid)
+        self._overtake(attempt, attempt.placed.values())
         if attempt.backfilled:
             ends = self._cluster.now + max(pod.runs_at_most for pod in attempt.group.members)
             self._cluster.backfilled.update(dict.fromkeys(attempt.backfilled, ends))
@@ -216,6 +217,7 @@ class Placer:
         if planned and shown and same_cause(shown.message, message):
             message = shown.message
         victims = tuple(refusal.victims)
+        retry_after = refusal.retry_after or self._wait_for_victims(pods[0])
         self._evicted_from.update(pod.namespace for pod in victims)
         decisions: list[Decision] = []
         for pod in pods:
@@ -235,7 +237,7 @@ class Placer:
                     displaced=displaced if first else (),
                     preemption_tried=findings.preemption_tried and first,
                     reason=refusal.reason,
-                    retry_after=refusal.retry_after,
+                    retry_after=retry_after,
                     claim_writes=tuple(findings.claim_writes) if first else (),
                     group=ref,
                 )
@@ -258,32 +260,29 @@ class Placer:
             holds.end(uid)
         if not nodes:
             return ()
-        priority, placements = attempt.demand.priority, self._cluster.pods.by_uid
-        displaced: tuple[Pod, ...] = ()
         pods = [pod for pod in attempt.group.members if pod.uid in nodes]
-        if not refusal.unannounced:
-            displaced = self._displace(nodes, priority)
-        with holds.lifted(nodes):
-            guaranteed = refusal.unannounced and is_guaranteed(self._state, pods)
-            if not refusal.unannounced:
-                priority = self._state.hold_priority(Demand.of(pods))
-        victims = {pod.uid: placements[pod.uid].node for pod in leaving}
-        reason = Reason.STARVATION if refusal.unannounced else Reason.NOMINATION
-        holds.begin(Hold(nodes, reason, priority, victims, refusal.starts_by, guaranteed))
+        if refusal.unannounced:
+            holding.keep(self._state, pods, nodes, refusal.starts_by)
+            return ()
+        displaced = holding.displace(self._state, nodes, attempt.demand.priority)
+        self._overtake(attempt, nodes.values())
+        holding.nominate(self._state, pods, nodes, leaving)
         return displaced
 
-    def _displace(self, nodes: Mapping[str, str], priority: int) -> tuple[Pod, ...]:
-        holds, pending = self._state.holds, self._state.pods.pending
-        rivals = {
-            uid: pending.get(uid)
-            for node in dict.fromkeys(nodes.values())
-            for rival in holds.on(node)
-            if rival.priority < priority and rival.uid not in nodes
-            for uid in holds.of[rival.uid].nodes
-        }
-        for uid in rivals:
-            holds.end(uid)
-        return tuple(filter(None, rivals.values()))  # a stand-in has no status to tell
+    def _overtake(self, attempt: UnitAttempt, nodes: Iterable[str]) -> None:
+        """The units whose room it has taken must plan anew. A starving one keeps its turn."""
+        taken = set(nodes)
+        for hold in attempt.passed:
+            uid = next(iter(hold.nodes))
+            if self._state.holds.of.get(uid) is hold and not taken.isdisjoint(hold.nodes.values()):
+                (self._state.holds.end if hold.announced else self._parked.wake)(uid)
+
+    def _wait_for_victims(self, pod: Pod) -> float:
+        """Seconds until the last of them counts as stuck. Nothing else would wake the unit then."""
+        hold, cluster = self._state.holds.of.get(pod.uid), self._cluster
+        victims = filter(None, map(cluster.pods.by_uid.get, hold.victims if hold else ()))
+        ends = (each.pod.stops_by or cluster.now + each.pod.grace for each in victims)
+        return max(0, max(ends, default=-math.inf) + STUCK_AFTER + 1 - cluster.now)
 
     def _park(
         self, attempt: UnitAttempt, planned: PlannedGroup | None, refusal: GroupRefusal
@@ -298,7 +297,7 @@ class Placer:
         denial = findings.denial
         if attempt.members.has_a_choice:  # whatever is open to any choice is open to the leanest
             leanest, at_least = attempt.members.leanest, attempt.group.at_least
-            reasons.demand = reasons.demand._replace(total=Demand.of(leanest, at_least).total)
+            reasons.demand = reasons.demand._replace(total=Demand.of(leanest).total)
             with self._state.holds.lifted(attempt.class_of):
                 denial = denial and denial_of(self._state, leanest, (), at_least)
             doubt = findings.was_paused or (doubt and not denial)
@@ -307,15 +306,16 @@ class Placer:
             reasons.by_nodes = denial.may_be_relieved(attempt.evictable.below)
         elif not planned:
             reasons.first = attempt.first_refusal
+        elif refusal.until:
+            reasons.shortfalls = refusal.until
         elif not holds_room and findings.no_fit and (shortfall := attempt.shortfall()):
             reasons.shortfalls, reasons.by_nodes = [shortfall], False
         # Then nothing that helps only the others can help the group.
         if not holds_room and len(pods) - len(findings.fit_nowhere) < attempt.group.minimum:
             reasons.waits_for = findings.fit_nowhere
         self._parked.park(pods, attempt.class_of, reasons)
-        if (
-            doubt
-        ):  # a pause may have hidden a change, and no gauge speaks for all choices of members
+        # A pause may have hidden a change, and no gauge speaks for all choices of members.
+        if doubt:
             self._parked.wake_on_any_event(pods[0].uid, since=findings.began_at)
 
     def _unmet(self, denial: Denial, *, held: bool) -> list[Shortfall]:

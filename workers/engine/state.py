@@ -13,7 +13,6 @@ from workers.engine.ties import Ties
 from workers.engine.units import Units
 from workers.engine.what_if import WhatIfTables
 from workers.framework.calls import PluginError, bug_behind
-from workers.framework.evictions import Demand
 from workers.framework.profile import SchedulerConfig
 from workers.model import Pod
 from workers.state.cluster import Cluster
@@ -54,15 +53,6 @@ class EngineState:
         if (reason := self.gates.check(pod)) and pod.uid not in self.holds.inherited:
             self.holds.end(pod.uid)
         return reason
-
-    def hold_priority(self, demand: Demand) -> int:
-        """The highest priority that must leave a nomination's room alone. Lift the hold first."""
-        priority = demand.priority
-        for step in self.pipelines[demand.pods[0].scheduler_name].policies:
-            with contextlib.suppress(PluginError), self.limit:  # logged, and its own is safe
-                said = step.call(step.extension.keeps_room_from, demand, self.cluster)
-                priority = max(priority, step.returning(int, said))
-        return priority
 
     def awaits_a_node(self, uid: str) -> bool:
         """Whether the pod is ours to place, and nothing holds it back."""

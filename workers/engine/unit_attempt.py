@@ -1,13 +1,15 @@
 """One attempt for one unit: on free room, else by evictions, else by keeping room as it frees."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 from cachetools import LRUCache
 
-from workers.engine.admission import Denial, denial_of, is_guaranteed, limits_on
+from workers.engine import holding
+from workers.engine.admission import Denial, denial_of, limits_on
 from workers.engine.classes import PodClass, PodRejection
 from workers.engine.consultation import Question
 from workers.engine.decider import Decider
@@ -36,7 +38,7 @@ from workers.framework.points import PostFilterResult
 from workers.framework.remedies import MovePolicy, Objection
 from workers.model import Pod, kubernetes_minor
 from workers.model.version import PREEMPTION_MESSAGE
-from workers.state.holds import Reason
+from workers.state.holds import Hold, Reason
 from workers.state.pod_index import Placement
 from workers.state.table import Mask
 
@@ -107,8 +109,8 @@ class UnitAttempt(Trial):
         self.only_asking = False
         self.backfilled: list[str] = []
         """The UIDs of the members that it has placed on held room."""
-        self.overtaken: list[str] = []
-        """The UIDs of the pods whose held room it has taken for good."""
+        self.passed: list[Hold] = []
+        """The holds that give way to it."""
         self.moves: MovePlan | None = None
         self.first_refusal: FailedAttempt | None = None
         """For a lone pod."""
@@ -117,7 +119,7 @@ class UnitAttempt(Trial):
 
     def run(self) -> GroupRefusal | Question | None:
         """With None the placements stand. Otherwise nothing has changed. Raises `Pause`."""
-        with self.state.holds.lifted(self.class_of) as self.nominated, self.cluster.quietly():
+        with self._as_it_sees_the_cluster():
             stands = False
             try:
                 outcome = self._decide_for_all() or self.open_question()
@@ -128,6 +130,17 @@ class UnitAttempt(Trial):
             finally:
                 if not stands:
                     self.roll_back()
+
+    @contextmanager
+    def _as_it_sees_the_cluster(self) -> Iterator[None]:
+        holds = self.state.holds
+        with holds.lifted(self.class_of) as self.nominated:
+            self.passed = holding.giving_way(self.state, self.members.needed)
+            if self.passed:
+                self.forget_refusals()
+            passed = [uid for hold in self.passed for uid in hold.nodes]
+            with holds.lifted(passed), self.cluster.quietly():
+                yield
 
     def _decide_for_all(self) -> GroupRefusal | None:
         step, group = self._step, self.group
@@ -182,7 +195,7 @@ class UnitAttempt(Trial):
         )
         if not denial or (others_may and not self.lone):
             with self.state.holds.lifted(self._outranked()):
-                if self._fits("fit") or self._fits_on_kept_room():
+                if self._fits("fit") or self._backfills():
                     return None
         findings.no_fit = self._say_why_not(denial)
         findings.fit_nowhere = self.fit_nowhere
@@ -191,29 +204,21 @@ class UnitAttempt(Trial):
     def _fits(self, name: str) -> bool:
         return self.place(self.members.all[0].pod) if self.lone else bool(self._search(name, None))
 
-    def _fits_on_kept_room(self) -> bool:
-        """If it will have ended before the holder can start, or that room is guaranteed to it."""
-        holds = self.state.holds
-        if not (kept := [hold for hold in holds.kept if hold is not self._hold]):
-            return False
-        ends = self.cluster.now + time_needed(self.group.members)
-        guaranteed = is_guaranteed(self.state, self.members.needed)
-        kept = [hold for hold in kept if hold.is_open_to(ends, guaranteed=guaranteed)]
-        if not kept:
-            return False
+    def _backfills(self) -> bool:
+        """On room that is kept for another unit, if it will have ended before that can start."""
+        holds, ends = self.state.holds, self.cluster.now + time_needed(self.group.members)
+        kept = [uid for hold in holds.passable if ends <= hold.starts_by for uid in hold.nodes]
         refusals = dict(self.refusals)
-        with holds.lifted([uid for hold in kept for uid in hold.nodes]) as held:
+        with holds.lifted(kept) as held:
+            if not held:
+                return False
             self.forget_refusals()
-            if not self._fits("fit on kept room"):
+            if not self._fits("backfill"):
                 self.refusals = refusals
                 self.forget_refusals()
                 return False
-        owners = {node: uid for uid, node in held.items()}
-        for uid, node in self.placed.items():
-            if (owner := owners.get(node)) and ends <= holds.of[owner].starts_by:
-                self.backfilled.append(uid)
-            elif owner:
-                self.overtaken.append(owner)
+        nodes = set(held.values())
+        self.backfilled = [uid for uid, node in self.placed.items() if node in nodes]
         return True
 
     def _outranked(self) -> list[str]:
@@ -302,7 +307,7 @@ class UnitAttempt(Trial):
 
     def moves_that_would_help(self) -> MovePlan | None:
         """For `berth explain`, after `run`: with the pods that could move if they opted in."""
-        with self.state.holds.lifted(self.class_of), self.cluster.quietly():
+        with self._as_it_sees_the_cluster():
             searches = (
                 self._move_search(step, as_if_cured=cured)
                 for cured in (False, True)
@@ -332,15 +337,21 @@ class UnitAttempt(Trial):
     def demand(self) -> Demand:
         return self.evictable.demand
 
-    def _evictable_for(self, pods: Sequence[Pod]) -> Evictable:
-        demand = Demand.of(pods, self.group.at_least, may_preempt=self.group.may_preempt)
+    def _evictable_for(self, pods: Sequence[Pod], at_least: Mapping[str, int] = {}) -> Evictable:
+        """A unit evicts by what its pods ask for, since it is charged for nothing else."""
+        demand = Demand.of(pods, at_least, may_preempt=self.group.may_preempt)
         with self.state.limit:
             evictable = Evictable.by_policy(demand, self.pipeline, self.cluster)
             evictable.as_kube_scheduler = self.lone and not evictable.rules.concern(pods)
         return evictable
 
     def may_evict(self, placement: Placement) -> bool:
-        return self.evictable.may_go(placement)
+        return self.evictable.may_go(placement) or self._evictable_later.may_go(placement)
+
+    @cached_property
+    def _evictable_later(self) -> Evictable:
+        """By the pods that the group says are still to come."""
+        return self._evictable_for(self.members.needed, self.group.at_least)
 
     @cached_property
     def awaits_victims(self) -> bool:

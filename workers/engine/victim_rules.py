@@ -8,6 +8,10 @@ from workers.model import Pod
 from workers.state.cluster import Cluster
 
 
+def group_key(pod: Pod) -> Hashable:
+    return pod.membership and (pod.membership.kind, pod.membership.key)
+
+
 class VictimRules:
     """The engine's side of `points.VictimRules`."""
 
@@ -17,6 +21,8 @@ class VictimRules:
         steps = pipeline.victim_rules if pipeline else ()
         self._steps = [step for step in steps if step.call(step.extension.is_active, cluster)]
         self.active = bool(self._steps)
+        self._wholes: dict[Hashable, tuple[int, Sequence[Pod]]] = {}
+        self._are_built_in = not any(step.external for step in self._steps)
 
     def token(self) -> Hashable:
         """Equal for preemptors about whom the rules say the same."""
@@ -64,6 +70,34 @@ class VictimRules:
 
     def together(self, victims: Sequence[Pod]) -> list[Sequence[Pod]]:
         """These and all that they entail, in sets that go together."""
+        wholes: dict[Hashable, Sequence[Pod]] = {}
+        rest = []
+        for pod in victims:
+            if whole := self._whole_of(pod):
+                wholes[group_key(pod)] = whole
+            else:
+                rest.append(pod)
+        if any(group_key(pod) in wholes for pod in rest):
+            return self._together(victims)
+        return [*wholes.values(), *self._together(rest)]
+
+    def takes_others(self, victim: Pod) -> bool:
+        return bool(self._whole_of(victim) if self._are_built_in else self.entailed([victim]))
+
+    def _whole_of(self, victim: Pod) -> Sequence[Pod]:
+        """Its group, if that goes with it. A large one is listed once, and not for each member."""
+        if not (victim.membership and self._are_built_in):
+            return ()
+        placement = self._cluster.pods.by_uid.get(victim.uid)
+        if placement is None or placement.leaving:
+            return ()
+        version, whole = self._wholes.get(victim.membership, (-1, ()))
+        if version != self._cluster.version:
+            whole = next((each for each in self._together([victim]) if len(each) > 1), ())
+            self._wholes[victim.membership] = (self._cluster.version, whole)
+        return whole
+
+    def _together(self, victims: Sequence[Pod]) -> list[Sequence[Pod]]:
         sets: list[Sequence[Pod]] = []
         seen: set[str] = set()
         for step in self._steps:

@@ -100,7 +100,7 @@ class EvictionPolicy(Remedy, ABC):
     def permit(self, demand: Demand, cluster: Cluster) -> Permit | None:
         """Asked only for a unit that may preempt. Its own hold does not count meanwhile."""
 
-    def keeps_room_from(self, demand: Demand, cluster: Cluster) -> int:
+    def keeps_room_from(self, demand: Demand, victims: Sequence[Pod], cluster: Cluster) -> int:
         """The highest priority that must leave the unit's nominated room alone.
 
         It must cover every victim's, or their replacements would take the room back.

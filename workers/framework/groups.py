@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 from msgspec import structs
 
 from workers.framework.extension import UNSCHEDULABLE, Extension
+from workers.framework.limits import Shortfall
 from workers.model import Pod, Record
 from workers.state.cluster import Cluster
 from workers.state.pod_index import Placement
@@ -141,6 +142,8 @@ class GroupRefusal(NamedTuple):
     """The nominations hold room, and stay out of the pods' status, where autoscalers look."""
     retry_after: float = 0
     """Seconds after which to try again even if nothing changes."""
+    until: Sequence[Shortfall] = ()
+    """Sums that would also be worth another attempt."""
     starts_by: float = 0
     """When the room that it keeps will all be free. Units that end by then may use it."""
 

@@ -8,6 +8,7 @@ from workers.framework.evictions import Demand, Victims
 from workers.framework.extension import Extension, Rejected
 from workers.model import Pod
 from workers.state.cluster import Cluster
+from workers.state.holds import Entitlement
 from workers.state.pod_index import Placement
 
 
@@ -53,9 +54,9 @@ class Limit(Extension, ABC):
         """
         return pod.namespace
 
-    def guarantees(self, demand: Demand, cluster: Cluster) -> bool:
-        """Whether so much is guaranteed to the unit. It then passes borrowers that keep room."""
-        return False
+    def entitlement(self, demand: Demand, cluster: Cluster) -> Entitlement:
+        """It decides whose held room the unit may take."""
+        return Entitlement.NONE
 
     @abstractmethod
     def admit(self, demand: Demand, victims: Victims, cluster: Cluster) -> None:

@@ -67,6 +67,8 @@ class Pod(Record, frozen=True, kw_only=True):
     priority: int
     gated: bool
     terminating: bool
+    stops_by: float = 0
+    """If it is terminating, the end of its grace period."""
     preempted: bool
     """Marked as a scheduler's victim."""
     started: float
@@ -278,6 +280,7 @@ class PodShape(Shape):
             priority=raw.priority,
             gated=bool(raw.scheduling_gates),
             terminating=bool(meta.deletion_timestamp),
+            stops_by=timestamp(meta.deletion_timestamp, "metadata.deletionTimestamp"),
             preempted=preempted,
             started=timestamp(status.start_time, "status.startTime"),
             time_limit=raw.active_deadline_seconds,

@@ -62,6 +62,7 @@ from workers.framework.units import Unit
 from workers.model import Kind, Node, Pod, Record
 from workers.model.base import Metadata, Shape
 from workers.state.cluster import Cluster
+from workers.state.holds import Entitlement
 from workers.state.indexes import Index
 from workers.state.pod_index import Placement
 from workers.state.table import Change, Domains, Ints, Mask, NodeInfo, NodeTable, Rows
@@ -82,6 +83,7 @@ __all__ = [
     "ClusterScore",
     "Demand",
     "Domains",
+    "Entitlement",
     "EvictionPolicy",
     "FailedAttempt",
     "Failure",

@@ -32,6 +32,8 @@ from workers.state.table import ABSENT, Change, Ints, NodeInfo, NodeTable
 R = TypeVar("R", bound=Record)
 NOMINATIONS = "Nomination"
 """Counts as a kind for `version_of`, and changes when a nomination is withdrawn."""
+STUCK_AFTER = 300.0
+"""Seconds beyond its grace period, after which a terminating pod is waited for no longer."""
 _LOST = ("node.kubernetes.io/unreachable", "node.kubernetes.io/not-ready")
 
 
@@ -207,6 +209,12 @@ class Cluster:
         """Whether its kubelet is gone or silent, so that its pods cannot be counted on to stop."""
         record: Node | None = self.objects[Node.kind].get(node)
         return record is None or any(taint.key in _LOST for taint in record.taints)
+
+    def is_stuck(self, placement: Placement) -> bool:
+        """Whether a pod that is leaving, or were it evicted, cannot be counted on to stop."""
+        pod = placement.pod
+        overdue = pod.terminating and 0 < pod.stops_by < self.now - STUCK_AFTER
+        return overdue or self.is_lost(placement.node)
 
     def priority_of(self, pod: Pod) -> int:
         return self.ranks.get(pod.uid, pod.priority)

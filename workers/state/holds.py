@@ -3,7 +3,8 @@
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from enum import Enum
+from enum import Enum, IntEnum
+from typing import NamedTuple
 
 from msgspec import structs
 
@@ -23,6 +24,27 @@ class Reason(Enum):
     MOVE = "it replaces a pod that was moved"
 
 
+class Entitlement(IntEnum):
+    """To the room that a unit asks for."""
+
+    NONE = 0
+    SHARE = 1
+    """It may take that from borrowers."""
+    GUARANTEE = 2
+    """And also from those who only hold it."""
+
+
+class Standing(NamedTuple):
+    """What a unit is, to the limits that apply to it."""
+
+    priority: int = 0
+    scopes: Hashable = ()
+    entitlement: Entitlement = Entitlement.NONE
+
+    def outranks(self, other: "Standing") -> bool:
+        return self.scopes == other.scopes and self.priority > other.priority
+
+
 @dataclass(eq=False, slots=True)
 class Hold:
     """It ends whole: when any of its pods is placed, leaves, is gated or is refused anew."""
@@ -34,14 +56,15 @@ class Hold:
     """The room is kept from units of this priority or lower."""
     victims: dict[str, str] = field(default_factory=dict)
     """The nodes, by UID, of the pods that are being evicted for it."""
+    owner: Standing = Standing()  # noqa: RUF009
     starts_by: float = 0
-    """When its room will all be free, if that is known."""
-    guaranteed: bool = False
-    """Whether a limit guarantees its unit that much."""
+    """When its room will all be free, if that is known. Units that end by then may use it."""
 
-    def is_open_to(self, ends: float, *, guaranteed: bool) -> bool:
-        """Of room kept against starvation: whether a unit that ends then may take it."""
-        return ends <= self.starts_by or (guaranteed and not self.guaranteed)
+    def gives_way_to(self, unit: Standing) -> bool:
+        owner = self.owner
+        if unit.outranks(owner):  # but reclaimed room goes to no borrower, or evictions could loop
+            return unit.priority > self.priority or unit.entitlement > Entitlement.NONE
+        return unit.entitlement is Entitlement.GUARANTEE > owner.entitlement
 
     @property
     def announced(self) -> bool:
@@ -60,8 +83,8 @@ class Holds:
         """The UIDs of pods whose hold is known only from their status."""
         self.stand_ins: dict[str, Pod] = {}
         """By UID, pods that do not exist, and hold room for ones that are about to."""
-        self.kept: dict[Hold, None] = {}
-        """Those against starvation, which some units may pass."""
+        self.passable: dict[Hold, None] = {}
+        """Those against starvation, and those of units with limits. Some units may pass them."""
         self.node_of: dict[str, str] = {}
         """As `of`, but for the holds that are lifted."""
         self.priorities: dict[int, int] = {}
@@ -143,7 +166,7 @@ class Holds:
             derived.clear()
         self._with_victims_on.clear()
         self._evicted_for.clear()
-        self.kept.clear()
+        self.passable.clear()
         for uid in list(self._cluster.evicted):
             self._cluster.set_evicted(uid, evicted=False)
         for hold in whole:
@@ -168,8 +191,8 @@ class Holds:
 
     def _enter(self, hold: Hold) -> None:
         self.of.update(dict.fromkeys(hold.nodes, hold))
-        if hold.reason is Reason.STARVATION:
-            self.kept[hold] = None
+        if hold.reason is Reason.STARVATION or hold.owner.scopes:
+            self.passable[hold] = None
         for uid, node in hold.victims.items():
             self._with_victims_on.add(node, hold)
             self._evicted_for.add(uid, hold)
@@ -177,7 +200,7 @@ class Holds:
 
     def _close(self, hold: Hold, but_for: Collection[str] = ()) -> None:
         self._spare(hold)
-        self.kept.pop(hold, None)
+        self.passable.pop(hold, None)
         for uid in hold.nodes:
             del self.of[uid]
             self.inherited.discard(uid)
@@ -253,14 +276,16 @@ class Holds:
         )
 
     def awaits_victims(self, hold: Hold, *, only_its_own: bool = False) -> bool:
-        """Whether pods are on their way out for it. One on a lost node may never get there."""
+        """Whether pods are on their way out for it. One that is stuck may never get there."""
         cluster = self._cluster
         placements, rows = cluster.pods.by_uid, cluster.table.row_of
-        if any(uid in placements and not cluster.is_lost(n) for uid, n in hold.victims.items()):
+        if any(uid in placements and not cluster.is_stuck(placements[uid]) for uid in hold.victims):
             return True
 
         def makes_way(placement: Placement) -> bool:
             pod = placement.pod
+            if cluster.is_stuck(placement):
+                return False
             if pod.uid in cluster.evicted and not only_its_own:
                 return True  # for another unit, whose room counts twice meanwhile
             # An earlier leader's victims bear the mark that kube-scheduler's do.

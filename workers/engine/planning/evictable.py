@@ -6,6 +6,8 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
+from cachetools import LRUCache
+
 from workers.engine.pipeline import Pipeline
 from workers.engine.victim_rules import VictimRules
 from workers.framework.evictions import (
@@ -21,6 +23,8 @@ from workers.model import Pod, PodDisruptionBudget
 from workers.state.cluster import Cluster
 from workers.state.pod_index import Placement
 
+_WORTH_WAITING = 600.0
+_WORTH_REMEMBERING = 32
 _BELOW_ALL = -ANY_PRIORITY - 1
 
 
@@ -81,6 +85,7 @@ class Evictable:
         self.spent: Counter[str] = Counter()
         """By key, what the plan in hand and others under way take from each disruption budget."""
         self._cluster = cluster
+        self._judged: LRUCache[Hashable, tuple[Victims, Harm | None]] = LRUCache(16)
         self._own = {pod.uid for pod in demand.pods}
 
     @classmethod
@@ -108,9 +113,14 @@ class Evictable:
         pod = placement.pod
         if pod.uid in self._own:
             return False
-        if self.is_free(pod) and self._cluster.is_lost(placement.node):
-            return False  # it may never stop
+        if self.is_free(pod) and not self._is_worth_waiting_for(placement):
+            return False
         return self._permit_for(placement) is not None
+
+    def _is_worth_waiting_for(self, placement: Placement) -> bool:
+        """Or a tenant's pod with a long grace period would draw every plan to itself."""
+        soon = placement.pod.stops_by <= self._cluster.now + _WORTH_WAITING
+        return (soon or not self.evicts) and not self._cluster.is_stuck(placement)
 
     def _permit_for(self, placement: Placement) -> Permit | None:
         pod, rules = placement.pod, self.rules
@@ -147,6 +157,17 @@ class Evictable:
             placements, only = self._cluster.pods.by_uid, permit.only or bool
             victims = [pods for pods in victims if not any(only(placements[p.uid]) for p in pods)]
         return all(guard(victims, short) for guard in self._guards)
+
+    def judge(self, victims: Victims, short: Collection[str]) -> Harm | None:
+        """None unless they may all go. The verdict on a large gang serves for each of its nodes."""
+        if sum(map(len, victims)) < _WORTH_REMEMBERING:
+            return self.harm(flatten(victims)) if self.allows(victims, short) else None
+        sets = tuple(id(pods) if len(pods) > 1 else pods[0].uid for pods in victims)
+        key = (sets, frozenset(short), self._cluster.version, self.spent.total())
+        if key not in self._judged:
+            harm = self.harm(flatten(victims)) if self.allows(victims, short) else None
+            self._judged[key] = (victims, harm)  # while they are kept, their ids stay theirs
+        return self._judged[key][1]
 
     def importance(self, pod: Pod) -> tuple[bool, int, float, str]:
         """The most important first."""

@@ -1,7 +1,8 @@
 """Finishes a plan: gives back the victims that it can do without, and gets it within its limits."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from itertools import groupby
 from typing import NamedTuple
 
 from workers.engine.admission import denial_of
@@ -10,6 +11,7 @@ from workers.engine.planning.members import Members
 from workers.engine.planning.path import Move
 from workers.engine.planning.room import Shape
 from workers.engine.trial import Trial
+from workers.engine.victim_rules import VictimRules, group_key
 from workers.framework.evictions import Demand, Victims
 from workers.framework.limits import OverLimit
 from workers.model import Pod
@@ -57,7 +59,7 @@ def finish(
 
 def _are_permitted(trial: Trial, pods: list[Pod], moves: Sequence[Move], victims: Victims) -> bool:
     """The permits were given for one choice of members, and the plan may have made another."""
-    demand = Demand.of(pods, trial.group.at_least)
+    demand = Demand.of(pods)
     evictable = Evictable.by_policy(demand, trial.pipeline, trial.cluster)
     by_plugins = {pod.uid for move in moves if move.short is None for pod in flatten(move.victims)}
     placements = trial.cluster.pods.by_uid
@@ -164,17 +166,36 @@ def _least_harmful(
     def harm(offer: tuple[Placement, int]) -> tuple[bool, int, bool, int, int, float, str]:
         """Of one priority, as few as will do, and then as small."""
         (placement, amount), pod = offer, offer[0].pod
-        takes_others = bool(rules.entailed([pod]))
-        share = -min(amount, excess)
-        free = evictable.is_free(pod)
+        share, free = -min(amount, excess), evictable.is_free(pod)
+        takes_others = rules.takes_others(pod)
         return not free, placement.priority, takes_others, share, amount, -started(pod), pod.key
 
     offers.sort(key=harm)
     over = evictable.over_budget([*gone, *(placement.pod for placement, _ in offers)])
     offers.sort(key=lambda offer: offer[0].pod.uid in over)
-    chosen = []
-    for placement, amount in offers:
-        chosen.append(placement.pod)
-        if (excess := excess - amount) <= 0:
-            return chosen
+    chosen: list[Pod] = []
+    for _, alike in groupby(offers, key=lambda o: (o[0].pod.uid in over, o[0].priority)):
+        for placement, amount in _spare_members_first(list(alike), rules, gone):
+            chosen.append(placement.pod)
+            if (excess := excess - amount) <= 0:
+                return chosen
     return []
+
+
+def _spare_members_first(
+    offers: list[tuple[Placement, int]], rules: VictimRules, gone: list[Pod]
+) -> Iterator[tuple[Placement, int]]:
+    """Two members that can each be spared may break their gang together. The second goes last."""
+    lost: dict[Hashable, list[Pod]] = {}
+    for pod in gone:
+        lost.setdefault(group_key(pod), []).append(pod)
+    last, at_minimum = [], set()
+    for offer in offers:
+        pod, key = offer[0].pod, group_key(offer[0].pod)
+        if key and (key in at_minimum or rules.entailed([pod, *lost.get(key, ())])):
+            at_minimum.add(key)
+            last.append(offer)
+        else:
+            lost.setdefault(key, []).append(pod)
+            yield offer
+    yield from last

@@ -94,7 +94,7 @@ class _Choice:
                 evictable.is_free(pod),
                 pod.uid not in over,
                 -rules.priority_of(pod),
-                not rules.entailed([pod]),
+                not rules.takes_others(pod),
                 rules.is_spare(pod),
             )
             for pod in pods
@@ -113,7 +113,7 @@ class _Choice:
         for pod in reversed(order):
             sets = self._rules.together([pod, *pool])
             alone = all(len(each) == 1 for each in sets)
-            if (alone or not singly) and self._evictable.allows(sets, self._short):
+            if (alone or not singly) and self._evictable.judge(sets, self._short) is not None:
                 pool.insert(0, pod)
         return pool
 
@@ -125,9 +125,8 @@ class _Choice:
         sets = self._rules.together(flatten(chosen))
         if len(sets) > 1 and any(len(each) > 1 for each in sets):
             sets = self._still_needed(sets)
-        if not self._evictable.allows(sets, self._short):
-            return None
-        return Candidate(self._evictable.harm(flatten(sets)), sets, self._short)
+        harm = self._evictable.judge(sets, self._short)
+        return None if harm is None else Candidate(harm, sets, self._short)
 
     def _still_needed(self, sets: list[Sequence[Pod]]) -> list[Sequence[Pod]]:
         """A set that goes whole may free more of the node than was asked of it."""

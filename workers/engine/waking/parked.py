@@ -17,7 +17,7 @@ from typing import Any
 
 from msgspec import structs
 
-from workers.engine.admission import is_guaranteed
+from workers.engine.admission import standing_of
 from workers.engine.classes import PodClass, Tokens
 from workers.engine.failed_attempt import FailedAttempt
 from workers.engine.planning.evictable import Evictable
@@ -284,7 +284,7 @@ class ParkedUnits(Listener):
         for node in changes.nodes if state.holds.of else ():
             for hold in state.holds.concerning(node):
                 self._holds_due[hold] = self._holds_due.get(hold, False) or node in changes.edited
-        for hold in state.holds.kept if self._passers else ():
+        for hold in state.holds.passable if self._passers else ():
             self._offer(hold, changes.nodes.intersection(hold.nodes.values()))
         tokens = [self._classifier.tokens(pipeline) for pipeline in state.pipelines.values()]
         tokens_moved, self._tokens = tokens != self._tokens, tokens
@@ -301,14 +301,14 @@ class ParkedUnits(Listener):
     def _offer(self, hold: Hold, nodes: Collection[str]) -> None:
         """The filters count held room as taken, so no hint tells of it to those that may use it."""
         state, table = self._state, self._state.table
-        if not nodes or (hold.guaranteed and not hold.starts_by):
+        if not nodes:
             return
         infos = [table.infos[table.row_of[node]] for node in nodes if node in table.row_of]
         for unit, why in self._passers.items():
             pods, ends = why.demand.pods, state.cluster.now + why.time_needed
             if pods[0].uid not in hold.nodes and any(_has_room(info, pods[0]) for info in infos):
                 with suppress(PluginError):  # it is logged
-                    if hold.is_open_to(ends, guaranteed=is_guaranteed(state, pods)):
+                    if ends <= hold.starts_by or hold.gives_way_to(standing_of(state, pods)):
                         self._due[unit] = None
 
     def _merged(self, unseen: list[Hints]) -> Hints:

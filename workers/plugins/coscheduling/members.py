@@ -98,13 +98,13 @@ class Members:
         """A pod of an earlier run has another controller, and ended before this run's began."""
         live = [*self.pending.values(), *self.bound.values()]
         controllers = {pod.controller.uid for pod in live if pod.controller}
-        first = min((pod.created for pod in self.bound.values()), default=None)
+        first = min((pod.bound_at for pod in self.bound.values()), default=None)
         return Counter(
             task_of(pod)
             for uid, pod in self.succeeded.items()
             # Two watches tell of a pod that succeeds, so for a moment it may seem to run as well.
             if uid not in self.bound
-            if pod.controller_uid in controllers or (first is not None and first <= pod.ran_until)
+            if pod.controller_uid in controllers or (first is not None and first < pod.ran_until)
         )
 
     @property

@@ -1,6 +1,7 @@
 """Tells the engine which of a gang's pods must start together, and on what terms."""
 
 from collections.abc import Callable, Hashable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,6 +22,7 @@ from workers.plugins import (
     Rank,
     Record,
     Rejected,
+    Shortfall,
 )
 from workers.plugins.coscheduling.gang import CoschedulingArgs
 from workers.plugins.coscheduling.index import Gangs
@@ -52,8 +54,7 @@ class Minimums(Group):
             return None
         spec, need, (priority, may_preempt, _) = gang.group.spec, gang.need, gang.standing
         members = gang.waiting() if need > 0 else [pod]
-        if need < MAX_GROUP_SIZE:
-            members = members[: MAX_GROUP_SIZE - 1]  # the others follow as units of their own
+        members = members[: max(need, MAX_GROUP_SIZE)]  # the others follow as units of their own
         sets = pod_sets(gang, members, cluster)
         group = PodGroup(gang.title, members, 1, priority, sets=sets, may_preempt=may_preempt)
         if need <= 0:
@@ -93,11 +94,27 @@ class Minimums(Group):
             trial.admit(group.members[: group.minimum], group.at_least)
         except Rejected as rejected:
             return GroupRefusal(f"{group.name}: {rejected}.", rejected.reason, {})
-        message = f"{group.name}: its minResources of {short} are not free or preemptible."
-        return GroupRefusal(message, nominations={})
+        resource = short.gauge.resource
+        wanted = f"{format_quantity(resource, group.at_least[resource])} {resource}"
+        message = f"{group.name}: its minResources of {wanted} are not free or preemptible."
+        return GroupRefusal(message, nominations={}, until=[Shortfall(*short)])
 
 
-def lacking(group: PodGroup, could_go: Callable[[Placement], bool], cluster: Cluster) -> str:
+class _Free(NamedTuple):
+    resource: str
+
+    def read(self, cluster: Cluster) -> int:
+        return _free(self.resource, cluster) or 0
+
+
+class _Lack(NamedTuple):
+    gauge: _Free
+    needed: int
+
+
+def lacking(
+    group: PodGroup, could_go: Callable[[Placement], bool], cluster: Cluster
+) -> _Lack | None:
     """The first of its minResources that the cluster lacks, even without such pods.
 
     Operators add up their pods' requests, and for those the search for nodes is the better judge.
@@ -114,8 +131,8 @@ def lacking(group: PodGroup, could_go: Callable[[Placement], bool], cluster: Clu
             if could_go(placement):
                 free += 1 if resource == "pods" else placement.pod.held.get(resource)
         if free < amount:
-            return f"{format_quantity(resource, amount)} {resource}"
-    return ""
+            return _Lack(_Free(resource), _Free(resource).read(cluster) + amount - free)
+    return None
 
 
 def _free(resource: str, cluster: Cluster) -> int | None:

@@ -126,7 +126,7 @@ def _end_of(placement: Placement, cluster: Cluster) -> float:
     """When its room will be free. Infinite if that is unknown."""
     pod, now = placement.pod, cluster.now
     if pod.terminating:
-        return now + pod.grace
+        return max(pod.stops_by, now)
     if pod.uid in cluster.backfilled:
         return max(cluster.backfilled[pod.uid], now) + pod.grace
     end = (pod.started or min(pod.bound_at, now)) + pod.runs_at_most + pod.grace

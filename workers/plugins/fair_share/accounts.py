@@ -112,12 +112,12 @@ class Account(ABC):
         return sum(held[resource] for each, held in self.by_priority.items() if each < priority)
 
     def freed_by(self, victims: Iterable[Sequence[Pod]]) -> Amounts:
-        """A pod on a lost node counts long after it is deleted."""
+        """A pod that is stuck counts long after it is deleted."""
         uids = (pod.uid for pods in victims for pod in pods if pod.uid in self.charges)
         return self.placed.freed_by(self.charges[uid] for uid in uids if self.can_stop(uid))
 
     def can_stop(self, uid: str) -> bool:
-        return not self.cluster.is_lost(self.cluster.pods.by_uid[uid].node)
+        return not self.cluster.is_stuck(self.cluster.pods.by_uid[uid])
 
     def own_relief(self, resource: str, below: int) -> Iterable[tuple[Placement, int]]:
         """Its pods of a priority below that, each with how much of the resource it holds."""

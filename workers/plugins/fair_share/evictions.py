@@ -1,6 +1,6 @@
 """Who may be evicted where there are queues or quotas."""
 
-from collections.abc import Collection, Hashable, Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 
 from workers.plugins import (
     RECLAIM,
@@ -46,8 +46,10 @@ class Reclaim(Part, EvictionPolicy):
             return Permit(SYSTEM_PRIORITY, lent[0], cause=RECLAIM, key=lent[1])
         return None
 
-    def keeps_room_from(self, demand: Demand, cluster: Cluster) -> int:
-        return SYSTEM_PRIORITY - 1 if self._entitled(demand, cluster) else demand.priority
+    def keeps_room_from(self, demand: Demand, victims: Sequence[Pod], cluster: Cluster) -> int:
+        own = self.account_of(demand.pods[0], cluster)
+        reclaims = own and any(self.account_of(pod, cluster) not in (own, None) for pod in victims)
+        return SYSTEM_PRIORITY - 1 if reclaims else demand.priority
 
 
 class Protection(Part, VictimRule):

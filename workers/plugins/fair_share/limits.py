@@ -10,6 +10,7 @@ from workers.plugins import (
     SYSTEM_PRIORITY,
     Cluster,
     Demand,
+    Entitlement,
     Limit,
     Pod,
     Rejected,
@@ -50,9 +51,14 @@ class WithinLimit(Part, Limit):
             request = self.request(account, demand, cluster)
             account.admit(request, victims, self.losses(victims, cluster))
 
-    def guarantees(self, demand: Demand, cluster: Cluster) -> bool:
-        account = self.account_of(demand.pods[0], cluster)
-        return bool(account and account.guarantees(self.request(account, demand, cluster).wanted))
+    def entitlement(self, demand: Demand, cluster: Cluster) -> Entitlement:
+        if account := self.account_of(demand.pods[0], cluster):
+            wanted = self.request(account, demand, cluster).wanted
+            if account.guarantees(wanted):
+                return Entitlement.GUARANTEE
+            if account.is_entitled(wanted):
+                return Entitlement.SHARE
+        return Entitlement.NONE
 
     def explain_pod(self, pod: Pod, cluster: Cluster) -> Iterator[str]:
         account = self.account_of(pod, cluster)

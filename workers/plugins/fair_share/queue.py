@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, Protocol
 
@@ -313,7 +314,8 @@ class _Headroom(NamedTuple):
         return int(min(queue.headroom(resource, {queue: lower}).amount, 2**62))
 
 
-class _WithReclaim(NamedTuple):
+@dataclass(frozen=True)  # as a tuple it could equal a `_Headroom`
+class _WithReclaim:
     """The same within its share, were all that it may reclaim gone."""
 
     queue: QueueAccount
