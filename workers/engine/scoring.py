@@ -55,7 +55,7 @@ class Rating:
 
 class Scoring:
     def __init__(self, cls: PodClass, batch: BatchState) -> None:
-        self.cls, self.batch = cls, batch
+        self.batch = batch
         self._table = batch.engine.table
         self.constants: dict[str, int] = {}
         """Scores that are the same on every node."""

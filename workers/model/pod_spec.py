@@ -18,11 +18,6 @@ class HostPort(Value, frozen=True):
     port: int
     ip: str
 
-    def clashes(self, other: "HostPort") -> bool:
-        if self.port != other.port or self.protocol != other.protocol:
-            return False
-        return self.ip == other.ip or ANY_IP in (self.ip, other.ip)
-
 
 class PodSpec(Value, frozen=True, kw_only=True, gc=True, weakref=True):
     requests: Requests

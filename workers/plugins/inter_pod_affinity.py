@@ -92,7 +92,7 @@ def _repels(term: AffinityTerm | Effect) -> bool:
 class _RequiredState(FilterState):
     def __init__(self, subject: Subject, cluster: Cluster) -> None:
         table, pods = cluster.table, cluster.pods
-        self._table, self._pods = table, pods
+        self._pods = pods
         self._namespace, self._labels = subject.namespace, dict(subject.labels)
         self._affinity = [term for term in subject.terms if not term.anti]
         self._anti = [term for term in subject.terms if term.anti]

@@ -13,7 +13,7 @@ Ports = tuple[HostPort, ...]
 
 
 class _PortSet:
-    """`HostPort.clashes` against many ports, at the cost of one."""
+    """Two clash if they share a protocol and a port, on one IP or with either on all IPs."""
 
     def __init__(self, ports: Ports) -> None:
         self._ips: dict[tuple[str, int], set[str]] = {}
