@@ -361,21 +361,26 @@ class UnitAttempt(Trial):
             return False
         if not (
             self.state.holds.awaits_victims(hold, only_its_own=only_its_own)
-            or (hold.announced and self._is_denied_until_victims_leave())
+            or (hold.announced and self._is_denied_only_for_now(hold))
         ):
             return False
         with self.state.limit:
             pods = (pod for pod in self.group.members if pod.uid in self.nominated)
             return all(self._could_take(self.nominated[pod.uid], pod) for pod in pods)
 
-    def _is_denied_until_victims_leave(self) -> bool:
-        """Meanwhile a limit counts both another unit's victims and the room that is held for it."""
-        if not self.findings.denial:
-            return False
-        placements = self.cluster.pods.by_uid
-        leaving = [(placements[uid].pod,) for uid in self.cluster.evicted if uid in placements]
+    def _is_denied_only_for_now(self, hold: Hold) -> bool:
+        """A limit counts both other units' victims and their holds, until one of the two goes."""
         pods = [pod for pod in self.group.members if pod.uid in self.nominated]
-        return bool(leaving and pods) and not denial_of(self.state, pods, leaving)
+        if not (self.findings.denial and pods):
+            return False
+        holds, placements = self.state.holds, self.cluster.pods.by_uid
+        leaving = [(placements[uid].pod,) for uid in self.cluster.evicted if uid in placements]
+        stranded = holds.stranded()
+        doomed = [] if hold in stranded else [uid for each in stranded for uid in each.nodes]
+        if not (leaving or doomed):
+            return False
+        with holds.lifted(doomed):
+            return not denial_of(self.state, pods, leaving, self.group.at_least)
 
     def _could_take(self, node: str, pod: Pod) -> bool:
         runner = self.runner(pod)

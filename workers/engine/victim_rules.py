@@ -106,7 +106,7 @@ class VictimRules:
             for pods in found:
                 if new := {pod.uid: pod for pod in pods if pod.uid not in seen}:
                     seen.update(new)
-                    sets.append(tuple(new.values()))
+                    sets.append(pods if len(new) == len(pods) else tuple(new.values()))
         return sets + [(pod,) for pod in victims if pod.uid not in seen]
 
     def entailed(self, victims: Sequence[Pod]) -> list[Pod]:

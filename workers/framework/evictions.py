@@ -150,3 +150,23 @@ class VictimRule(Extension):
         """`entailed`, in sets that have nothing to do with each other."""
         if entailed := list(self.entailed(victims, cluster)):
             yield [*entailed, *(pod for pod in victims if self.concerns(pod, cluster))]
+
+
+class WholeGroup(tuple[Pod, ...]):
+    """Victims that go together, of whose replacements `needs` can start without the others."""
+
+    needs: int
+
+    @property
+    def minimum(self) -> Sequence[Pod]:
+        """The smallest, which a quota would be the first to guarantee."""
+        if self.needs >= len(self):
+            return self
+        total = Demand.of(self).total
+
+        def size(pod: Pod) -> float:
+            return sum(
+                amount / total[name] for name, amount in pod.spec.requests.resources if amount
+            )
+
+        return sorted(self, key=size)[: max(self.needs, 1)]

@@ -17,6 +17,7 @@ from workers.framework.args import Percent
 from workers.framework.calls import PluginError
 from workers.framework.claim_writes import ClaimWrite, ClaimWriter
 from workers.framework.cluster_rules import DeviceFilter, DomainCounts, by_table
+from workers.framework.evictions import WholeGroup
 from workers.framework.extension import Extension
 from workers.framework.points import READY
 from workers.state import overrun
@@ -63,6 +64,7 @@ __all__ = [
     "Rule",
     "Selectors",
     "SetsByKey",
+    "WholeGroup",
     "add_count",
     "by_table",
     "count_untolerated",

@@ -275,6 +275,11 @@ class Holds:
             self._with_victims_on.get(node, ())
         )
 
+    def stranded(self) -> set[Hold]:
+        """Those that count on a victim whose node is lost."""
+        on, is_lost = self._with_victims_on, self._cluster.is_lost
+        return {hold for node, holds in on.items() if is_lost(node) for hold in holds}
+
     def awaits_victims(self, hold: Hold, *, only_its_own: bool = False) -> bool:
         """Whether pods are on their way out for it. One that is stuck may never get there."""
         cluster = self._cluster

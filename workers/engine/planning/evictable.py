@@ -203,7 +203,9 @@ class Evictable:
         return over
 
     def begin_plan(self) -> None:
-        """Budgets do not show yet the victims of other plans that are still to be deleted."""
+        """Call it while no member is placed, or the guards would count that one twice."""
+        self._guards = self.rules.guards(self.demand)
+        # Budgets do not show yet the victims of other plans that are still to be deleted.
         self.spent = Counter()
         if self.as_kube_scheduler or not self._cluster.records(PodDisruptionBudget.kind):
             return

@@ -20,6 +20,7 @@ from msgspec import structs
 from workers.engine.admission import standing_of
 from workers.engine.classes import PodClass, Tokens
 from workers.engine.failed_attempt import FailedAttempt
+from workers.engine.planning.dive import FEW
 from workers.engine.planning.evictable import Evictable
 from workers.engine.state import EngineState
 from workers.engine.units import GroupWatch
@@ -425,7 +426,11 @@ class ParkedUnits(Listener):
             uid in self._unit_of
             and self._state.holds.of.get(uid) is hold
             and (
-                node_edited or is_settled(self._state, hold) or self._may_evict_the_rest(uid, hold)
+                node_edited
+                # The part of its room that is free may do now, with free room elsewhere.
+                or 1 < len(hold.nodes) <= FEW
+                or is_settled(self._state, hold)
+                or self._may_evict_the_rest(uid, hold)
             )
         ):
             self.wake(uid)

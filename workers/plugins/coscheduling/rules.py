@@ -26,6 +26,7 @@ from workers.plugins import (
 from workers.plugins.coscheduling.gang import Gang, title
 from workers.plugins.coscheduling.index import Gangs
 from workers.plugins.coscheduling.members import task_of
+from workers.plugins.toolkit import WholeGroup
 
 WAITING_FOR_GANG = "WaitingForGang"
 _INITIALLY_SCHEDULED = "PodGroupInitiallyScheduled"
@@ -117,7 +118,9 @@ class WholeGangs(VictimRule):
             if gang := cluster.index(Gangs).find(key):
                 placed = gang.members.placed
                 if (lost := [pod for pod in pods if pod.uid in placed]) and _breaks(gang, lost):
-                    yield [cluster.pods.by_uid[uid].pod for uid in placed]
+                    whole = WholeGroup(cluster.pods.by_uid[uid].pod for uid in placed)
+                    whole.needs = gang.group.spec.min_member - (gang.have - len(whole))
+                    yield whole
 
 
 def _breaks(gang: Gang, lost: Sequence[Pod]) -> bool:

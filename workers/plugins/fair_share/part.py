@@ -1,5 +1,6 @@
 """What the plugin's parts share: which book they keep, and how they see a unit."""
 
+from collections.abc import Sequence
 from typing import Annotated
 
 from msgspec import Meta
@@ -35,8 +36,8 @@ class Part(Extension):
     def request(self, account: Account, demand: Demand, cluster: Cluster) -> Request:
         return Request(demand, cluster.index(Ledger).wanted_by(account, demand), self.min_run)
 
-    def losses(self, victims: Victims, cluster: Cluster) -> dict[Account, list[list[Pod]]]:
-        losses: dict[Account, list[list[Pod]]] = {}
+    def losses(self, victims: Victims, cluster: Cluster) -> dict[Account, list[Sequence[Pod]]]:
+        losses: dict[Account, list[Sequence[Pod]]] = {}
         for pods in victims:
             by_account: dict[Account, list[Pod]] = {}
             for pod in pods:
@@ -44,5 +45,5 @@ class Part(Extension):
                 if account and not cluster.pods.by_uid[pod.uid].leaving:
                     by_account.setdefault(account, []).append(pod)
             for account, theirs in by_account.items():
-                losses.setdefault(account, []).append(theirs)
+                losses.setdefault(account, []).append(pods if len(theirs) == len(pods) else theirs)
         return losses

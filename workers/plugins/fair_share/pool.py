@@ -57,6 +57,11 @@ class Pool(Book):
             )
         return unused - self._claimed[resource]
 
+    def withholds(self, resource: str) -> bool:
+        """Whether more can be lent once the nodes have arrived."""
+        unused = self.least.get(resource, 0) - self.used[resource]
+        return unused > max(0, self.lendable(resource))
+
     def is_contended(self, resource: str, but_by: QuotaAccount) -> bool:
         """Whether another quota has pods that ask for it, or whose replacements are about to."""
         return self._in_demand[resource] > self._wanted.get(but_by, Amounts())[resource]
@@ -64,7 +69,7 @@ class Pool(Book):
     # Following the cluster
 
     def node_changed(self, old: Node | None, new: Node) -> None:
-        if self._in_demand and self.cluster.now and (old is None or _offer(old) != _offer(new)):
+        if self._in_demand and self.cluster.now and (old is None or _may_offer_more(old, new)):
             self._growing_until = self.cluster.now + _NODES_ARRIVE_WITHIN
 
     def quota_changed(self, changed: ElasticQuota, *, gone: bool) -> QuotaAccount | None:
@@ -128,5 +133,6 @@ class Pool(Book):
                 yield Patch(quota, {"status": {"used": used}}, "status", same_version=False)
 
 
-def _offer(node: Node) -> tuple[object, ...]:
-    return node.allocatable, node.taints, node.unschedulable
+def _may_offer_more(old: Node, new: Node) -> bool:
+    untainted = any(taint not in new.taints for taint in old.taints)
+    return untainted or old.unschedulable > new.unschedulable or old.allocatable != new.allocatable

@@ -7,6 +7,7 @@ in the place of a lower one without turning a guaranteed unit into a reclaimer.
 import math
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
@@ -27,6 +28,7 @@ from workers.plugins import (
 )
 from workers.plugins.fair_share.accounts import QUOTA_EXCEEDED, Account, Lent, Losses, Request
 from workers.plugins.fair_share.amounts import NOTHING, Amounts, Tally
+from workers.plugins.toolkit import WholeGroup
 
 _GUARANTEED = -1.0  # sorts before every borrower's fullness
 _BORROWERS_NAMED = 5
@@ -43,6 +45,7 @@ class Pool(Hashable, Protocol):
     lent_version: int
 
     def lendable(self, resource: str) -> int: ...
+    def withholds(self, resource: str) -> bool: ...
     def is_contended(self, resource: str, but_by: "QuotaAccount") -> bool: ...
 
 
@@ -144,11 +147,15 @@ class QuotaAccount(Account):
                     for below in (None, priority)
                 ),
             ]
+        # A wait of seconds is worth no eviction.
+        waits = not excess.over_max and self.pool.withholds(resource)
+        if waits and self.below(priority, resource):
+            until.append(Shortfall(_LendsAll(self.pool, resource), 0))
         over = OverLimit(
             f"{self.title} {problem}",
             until,
             excess.amount,
-            lambda below: self.own_relief(resource, min(below, priority)),
+            lambda below: iter(()) if waits else self.own_relief(resource, min(below, priority)),
         )
         return over.because(QUOTA_EXCEEDED)
 
@@ -175,7 +182,8 @@ class QuotaAccount(Account):
         """Were they all to go: what each would ask for again, and which of that it would borrow."""
         lost = self.staying.freed_by(self.charges[pod.uid] for pods in victims for pod in pods)
         for pods in victims:
-            held = Tally.of(self.charges[pod.uid] for pod in pods)
+            first = pods.minimum if isinstance(pods, WholeGroup) else pods
+            held = Tally.of(self.charges[pod.uid] for pod in first)
             after = {r: self.staying[r] - lost[r] + held[r] for r in self._governed(held)}
             yield held, {name for name, amount in after.items() if amount > self.quota.min[name]}
 
@@ -271,6 +279,15 @@ class _Lendable(NamedTuple):
 
     def read(self, cluster: Cluster) -> int:
         return self.pool.lendable(self.resource)
+
+
+@dataclass(frozen=True)  # as a tuple it would equal a `_Lendable`
+class _LendsAll:
+    pool: Pool
+    resource: str
+
+    def read(self, cluster: Cluster) -> int:
+        return -1 if self.pool.withholds(self.resource) else 0
 
 
 class _LendableInPlace(NamedTuple):

@@ -206,3 +206,23 @@ def test_a_nominee_keeps_its_room_while_its_quota_counts_anothers_victim_twice()
     world.add(job("a/first", gpu=2, priority=5)).run(1)
     world.add(job("a/urgent", gpu=2, priority=9, zone="z1")).run()
     assert (world.running("first"), world.running("urgent")) == (["n0"], ["n1"])
+
+
+def test_of_two_nominees_in_a_quota_the_one_whose_victim_is_stranded_gives_way():
+    world = World(node("n0", gpu=2), *nodes(2, "far", gpu=2, zone="z1"), quota("a", 4, 4))
+    world.add(job("outsider", gpu=2, on=on(0), grace=10))
+    world.add(job("a/slow", gpu=2, on=["far0"], grace=30, owner="")).run()
+    world.add(job("a/first", gpu=2, priority=9, zone="z0")).run(1)
+    world.add(job("a/second", gpu=2, priority=9, zone="z1")).run(20)
+    world.kill_node("far0")
+    assert (world.run().running("first"), world.running("second")) == (["n0"], [])
+
+
+def test_a_gang_that_partly_fits_takes_the_place_of_its_teams_guaranteed_pods():
+    world = World(node("n0", gpu=8), quota("a", 8), quota("idle", 8), job("a/low", 2, gpu=2)).run()
+    assert len(world.add(gang("a/train", 4, gpu=2, priority=9)).run().running("train")) == 4
+
+
+def test_an_elastic_gang_is_not_reclaimed_below_a_minimum_that_its_quota_covers():
+    world = World(node("n0"), quota("a", 4), quota("b", 2), gang("b/train", 2, gpu=2, minimum=1))
+    assert world.run().add(job("a/owner", gpu=4)).run().evicted == []

@@ -117,6 +117,13 @@ def test_a_gang_takes_room_that_appears_while_its_victim_will_not_stop():
     assert (world.running("train"), world.evicted) == (["n1", "n1"], ["stuck-0"])
 
 
+def test_a_gang_joins_the_freed_part_of_its_room_with_free_room_elsewhere():
+    world = World(node("n0"), job("stuck", gpu=2, grace=NEVER, owner=""))
+    world.add(job("slow", gpu=2, grace=30, owner="")).run()
+    world.add(gang("train", 2, gpu=2, priority=9)).run(1).add(node("n1", gpu=2))
+    assert world.run().running("train") == ["n0", "n1"]
+
+
 def test_a_gang_gives_up_a_claim_that_was_allocated_on_a_lost_node():
     world = World(node("n0"), cards("n0", 2), gang("train", 2, cards=1, allocated_on="lost"))
     assert world.run().running("train") == ["n0", "n0"]

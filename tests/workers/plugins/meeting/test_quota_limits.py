@@ -80,3 +80,20 @@ def test_editing_a_quota_wakes_its_pods_and_evicts_none():
     world = World(*nodes(2), quota("a", None, 4), job("a/batch", 2, gpu=4)).run()
     assert len(world.add(quota("a", None, 8)).run(0).running("batch")) == 2
     assert world.add(quota("a", 0, 0)).run().evicted == []
+
+
+def owed_but_unusable():
+    """Team b is at its min. What a's waiting pod cannot use is lent, except while nodes arrive."""
+    world = World(*nodes(3), quota("a", 8), quota("b", 4), job("b/batch", gpu=4, on=["n0"]))
+    return world.add(job("a/large", gpu=8)).run()
+
+
+def test_nobody_is_evicted_for_what_is_lent_once_the_nodes_have_arrived():
+    world = owed_but_unusable().add(*nodes(1, "new"), job("b/urgent", gpu=4, priority=9)).run()
+    assert (world.evicted, len(world.running("urgent"))) == ([], 1)
+
+
+def test_a_node_that_dies_does_not_stop_the_lending():
+    world = owed_but_unusable()
+    world.kill_node("n2")
+    assert world.add(job("b/web", gpu=4)).run(0).running("web") == ["n1"]
