@@ -6,6 +6,7 @@ import traceback
 from collections import defaultdict
 
 from tests.world.judge import Fault
+from tests.world.safeguards import SAFEGUARDS
 from tests.world.stories import Story
 
 
@@ -13,11 +14,20 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m tests.world", description=__doc__)
     parser.add_argument("--seeds", type=int, default=1000, help="how many stories to play")
     parser.add_argument("--first", type=int, default=0, help="the first story's seed")
+    parser.add_argument("--without", choices=SAFEGUARDS, help="a safeguard to remove")
     options = parser.parse_args()
+    seeds = range(options.first, options.first + options.seeds)
+    if not options.without:
+        return play(seeds)
+    safeguard = SAFEGUARDS[options.without]
+    with safeguard.removed():
+        return play(seeds, safeguard.features)
 
+
+def play(seeds, features=None):
     failures, evictions = defaultdict(list), 0
-    for seed in range(options.first, options.first + options.seeds):
-        story = Story(seed)
+    for seed in seeds:
+        story = Story(seed, features)
         try:
             story.play()
         except Fault as fault:
@@ -38,8 +48,8 @@ def main():
         print(f"Seed {seed}", *story.world.story, f"{story.world.api.now:6g} s  {what}\n", sep="\n")
     for kind, found in failures.items():
         print(f"{kind}: {len(found)}, the shortest first:", *(each[1] for each in found[:12]))
-    clean = options.seeds - sum(map(len, failures.values()))
-    print(f"{clean} of {options.seeds} stories were clean. Berth evicted {evictions} pods.")
+    clean = len(seeds) - sum(map(len, failures.values()))
+    print(f"{clean} of {len(seeds)} stories were clean. Berth evicted {evictions} pods.")
     return 1 if failures else 0
 
 

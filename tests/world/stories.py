@@ -1,4 +1,9 @@
-"""Seeded stories: a small cluster, a few dozen things that happen to it, and then a long quiet."""
+"""Seeded stories: a small cluster, a few dozen things that happen to it, and then a long quiet.
+
+To add a feature, name it in `FEATURES`, give it steps in `play` or fields in `_submit`, and teach
+`rules` what it allows. Roll the dice only in stories that have it, as `_has` does. All other
+stories then stay as they are, and so do those that `safeguards` pins.
+"""
 
 import random
 
@@ -13,19 +18,24 @@ FEATURES = (
     "gangs", "elastic", "roles", "topology", "affinity", "quotas", "cpu quotas", "priorities",
     "budgets", "disks", "cards", "stuck victims", "nodes", "failovers",
 )  # fmt: skip
+_OFTEN = {"gangs": 0.8, "priorities": 0.8, "quotas": 0.6}
 _PRIORITIES = (0, 10, 20)
 _TEAMS = ("a", "b", "c")
 _QUIET = 1500  # long enough for a dead node's pods to be deleted, and for a turn at keeping room
 
 
-class Story:
-    """Each has only some of the features, so that failures come small as well as rich."""
+def features_of(seed):
+    """A story has only some of the features, so that failures come small as well as rich."""
+    richness = random.Random(f"{seed} richness").choice((0.3, 0.5, 0.8))
+    rolls = {each: random.Random(f"{seed} {each}").random() for each in FEATURES}
+    return {each for each in FEATURES if rolls[each] < _OFTEN.get(each, richness)}
 
-    def __init__(self, seed):
+
+class Story:
+    def __init__(self, seed, features=None):
         self.dice = dice = random.Random(seed)
-        richness = dice.choice((0.3, 0.5, 0.8))
-        often = {"gangs": 0.8, "priorities": 0.8, "quotas": 0.6}
-        self.features = {each for each in FEATURES if dice.random() < often.get(each, richness)}
+        self.features = features_of(seed) if features is None else set(features)
+        assert self.features <= set(FEATURES), f"{self.features - set(FEATURES)} are no features"
         classes = [priority_class(f"p{value}", value) for value in _PRIORITIES]
         classes.append(priority_class("polite", 20, preemptionPolicy="Never"))
         haste = random.Random(seed)

@@ -13,7 +13,7 @@ from tests.world.controllers import Controllers
 from tests.world.driver import Leader
 from tests.world.judge import Fault, Judge
 
-_CYCLES_AT_MOST = 300  # in one instant
+_CYCLES_AT_MOST = 2000  # in one instant. A search that pauses at every step takes hundreds.
 _PREEMPTED = {"type": "DisruptionTarget", "status": "True", "reason": "PreemptionByScheduler"}
 
 
