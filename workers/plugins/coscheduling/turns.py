@@ -125,9 +125,9 @@ class Turns:
             self._next_due = min((each.due for each in self._line.values()), default=math.inf)
 
     def _end_if_over(self, cluster: Cluster, asking: str = "") -> None:
-        """A unit's own room does not show as held while it is `asking`."""
+        """While a unit is `asking`, neither its own room nor any that it may pass shows as held."""
         if turn := self.turn:
-            holds = all(uid in cluster.nominees for uid in turn.members)
+            holds = asking or all(uid in cluster.nominees for uid in turn.members)
             if turn.unit != asking and not (holds and cluster.waits(turn.pods[0])):
                 self.turn = None
             elif cluster.now >= turn.ends:

@@ -182,3 +182,10 @@ def test_gangs_that_could_never_start_keep_no_room(lasting):
     world = World(*nodes(2), job("service", on=["n1"], **lasting))
     world.add(gang("first", 2, gpu=4), gang("second", 2, gpu=4)).run(310)
     assert world.add(job("passer", gpu=4)).run(0).running("passer") == ["n0"]
+
+
+def test_a_unit_that_may_pass_kept_room_does_not_keep_room_beside_it():
+    world = World(node("n0"), quota("a", 8), job("busy", gpu=4)).run()
+    world.add(job("a/first", gpu=4)).run(10)
+    world.add(job("a/second", gpu=4, priority=9, preempts=False)).run(400)
+    assert list(world.leader.holds()) == [world.pod("second-0")["metadata"]["uid"]]
