@@ -38,6 +38,7 @@ class Plan:
     priority: int
     guaranteed: bool
     victims_nodes: set
+    reclaims: bool
 
 
 class Judge:
@@ -129,7 +130,10 @@ class Judge:
             guaranteed = rules.standing(view, unit, placement, surely=True) == rules.GUARANTEED
             by_uid = {pod.uid: node for pod, node in placement.items()}
             hosts = {pod.node for pod in named}
-            self._plans.append(Plan(by_uid, list(placement), unit.priority, guaranteed, hosts))
+            others = view.quotas.keys() - {unit.namespace}
+            reclaims = guaranteed and any(pod.namespace in others for pod in named)
+            plan = Plan(by_uid, list(placement), unit.priority, guaranteed, hosts, reclaims)
+            self._plans.append(plan)
 
     def _unit_of(self, view, placement):
         units = {view.units.get(pod) for pod in placement}
@@ -141,9 +145,11 @@ class Judge:
         return unit
 
     def _may_take(self, view, unit, placement, plan):
-        if plan.guaranteed:
-            return unit.priority >= CRITICAL
         guaranteed = rules.standing(view, unit, placement, surely=False) == rules.GUARANTEED
+        if plan.reclaims and not (guaranteed and unit.namespace == plan.pods[0].namespace):
+            return unit.priority >= CRITICAL  # or a borrower's replacement could retake it
+        if plan.guaranteed:
+            return unit.priority > plan.priority
         in_a_quota = plan.pods[0].namespace in view.quotas
         return unit.priority > plan.priority or (guaranteed and in_a_quota)
 

@@ -9,10 +9,10 @@ from unittest.mock import patch
 
 from workers.engine import Engine
 from workers.engine.planning import evictable, search, trimming
-from workers.engine.state import EngineState
 from workers.engine.victim_rules import VictimRules
 from workers.engine.waking import parked, shortfalls
 from workers.plugins.coscheduling import starvation
+from workers.plugins.fair_share.evictions import Reclaim
 from workers.state.holds import Holds
 
 
@@ -33,10 +33,6 @@ def says(answer):
     return lambda *_, **__: answer
 
 
-def _own_priority(_state, demand):
-    return demand.priority
-
-
 def _singly(_rules, victims):
     return [(pod,) for pod in {pod.uid: pod for pod in victims}.values()]
 
@@ -47,7 +43,7 @@ _ROLES = ("gangs", "roles", "affinity")
 _RACKS = (*_GANGS, "topology", "affinity")
 _BUDGETS = ("budgets", "priorities")
 _NODES = (*_GANGS, "nodes", "stuck victims")
-_FAILOVERS = (*_QUOTAS, "failovers")
+_FAILOVERS = (*_QUOTAS, "gangs", "failovers")
 
 SAFEGUARDS = {
     # A unit starts if it can
@@ -67,7 +63,7 @@ SAFEGUARDS = {
     ),
     # Evictions stop
     "room kept from replacements": Safeguard(
-        EngineState, "hold_priority", _own_priority, "room taken", _QUOTAS, 5
+        Reclaim, "keeps_room_from", says(0), "room taken", _QUOTAS, 5
     ),
     "plans outlast their leader": Safeguard(
         Engine, "resume_evictions", says(None), "room taken", _FAILOVERS, 39

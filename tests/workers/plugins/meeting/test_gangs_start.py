@@ -21,6 +21,7 @@ from tests.world.objects import (
     mixed,
     node,
     nodes,
+    quota,
 )
 from tests.world.world import World
 
@@ -185,7 +186,8 @@ def test_gangs_that_could_never_start_keep_no_room(lasting):
 
 
 def test_a_unit_that_may_pass_kept_room_does_not_keep_room_beside_it():
-    world = World(node("n0"), quota("a", 8), job("busy", gpu=4)).run()
+    world = World(node("n0"), quota("a", 16), job("a/busy", gpu=4)).run()
     world.add(job("a/first", gpu=4)).run(10)
     world.add(job("a/second", gpu=4, priority=9, preempts=False)).run(400)
+    world.add(quota("a", 20)).run()
     assert list(world.leader.holds()) == [world.pod("second-0")["metadata"]["uid"]]
