@@ -358,6 +358,8 @@ class ParkedUnits(Listener):
             parked.own_tokens[step] = token
             if token == old or not isinstance(step.extension, EvictionPolicy):
                 return token != old
+            if not self._state.holds.of.keys().isdisjoint(parked.pods):
+                return True  # the policy would count the unit's own room against it
             try:
                 permit = step.call(step.extension.permit, parked.demand, cluster)
             except PluginError:  # logged, and doubt wakes

@@ -97,3 +97,9 @@ def test_a_node_that_dies_does_not_stop_the_lending():
     world = owed_but_unusable()
     world.kill_node("n2")
     assert world.add(job("b/web", gpu=4)).run(0).running("web") == ["n1"]
+
+
+def test_a_pod_that_keeps_room_reclaims_as_soon_as_another_team_borrows():
+    world = World(*nodes(2), quota("a", 4), quota("b", 4), job("outsider", gpu=4, on=["n0"]))
+    world.add(job("b/web", gpu=4, on=["n1"], owner="ReplicaSet"), job("a/train", gpu=4)).run(310)
+    assert world.add(quota("b", 0)).run().running("train") == ["n1"]
