@@ -24,13 +24,13 @@ from workers.engine.decisions import (
 )
 from workers.engine.explain import Explanation, evaluate, explain, held_back, with_its_group
 from workers.engine.filter_runner import FilterRunner, PodRejected
+from workers.engine.findings import Planner
 from workers.engine.gates import Gate
 from workers.engine.moving.carrier import Carrier
 from workers.engine.placing import Placer
 from workers.engine.repair import guarded
 from workers.engine.replies import WorkerResults
 from workers.engine.state import EngineState
-from workers.engine.unit_attempt import Planner
 from workers.engine.waking.parked import ParkedUnits
 from workers.framework.calls import PluginError
 from workers.framework.claim_writes import ClaimWrite, ClaimWriter

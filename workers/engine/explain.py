@@ -20,10 +20,11 @@ from workers.engine.decisions import (
 )
 from workers.engine.feasibility import Feasibility
 from workers.engine.filter_runner import FilterRunner, PodRejected, Verdict
+from workers.engine.findings import Planner
 from workers.engine.scoring import Scoring
 from workers.engine.state import EngineState
 from workers.engine.trial import Pause
-from workers.engine.unit_attempt import Planner, UnitAttempt
+from workers.engine.unit_attempt import UnitAttempt
 from workers.framework.api import (
     IMPOSSIBLE,
     PINNED_ELSEWHERE,

@@ -23,10 +23,11 @@ from workers.engine.decisions import (
     Unfinished,
     Unschedulable,
 )
+from workers.engine.findings import Planner
 from workers.engine.moving.carrier import Carrier
 from workers.engine.state import EngineState
 from workers.engine.trial import Pause, time_needed
-from workers.engine.unit_attempt import Planner, UnitAttempt
+from workers.engine.unit_attempt import UnitAttempt
 from workers.engine.waking.parked import ParkedUnits, Reasons
 from workers.framework.calls import PluginError
 from workers.framework.evictions import Demand, Grounds
