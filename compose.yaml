@@ -13,7 +13,7 @@ x-member: &member
     BERTH_LISTEN: 0.0.0.0:10261
     BERTH_UI_LISTEN: 0.0.0.0:10262
     BERTH_JAEGER_URL: http://localhost:16686
-    BERTH_KUBECONFIG: /pki/kubeconfig
+    BERTH_KUBECONFIG: /account/kubeconfig
     OTEL_EXPORTER_OTLP_ENDPOINT: http://jaeger:4318
 
 x-probe: &probe
@@ -23,7 +23,7 @@ x-probe: &probe
 
 x-replica: &replica
   <<: *member
-  volumes: [pki:/pki:ro]
+  volumes: [account:/account:ro]
   depends_on:
     kube-apiserver-ready: {condition: service_completed_successfully}
     redis: {condition: service_healthy}
@@ -45,8 +45,8 @@ services:
     <<: *berth
     user: root
     cap_drop: []
-    entrypoint: [python, /host/bootstrap.py, credentials, /pki, /host/kubeconfig]
-    volumes: [pki:/pki, ./deploy/compose:/host]
+    entrypoint: [python, /host/bootstrap.py, credentials, /pki, /account, /host/kubeconfig]
+    volumes: [pki:/pki, account:/account, ./deploy/compose:/host]
 
   etcd:
     image: registry.k8s.io/etcd:3.6.4-0
@@ -83,9 +83,10 @@ services:
       etcd: {condition: service_healthy}
 
   # The Kubernetes images hold no shell or HTTP client for a health check, so this stands in.
+  # It then grants the replicas' account the Helm chart's roles.
   kube-apiserver-ready:
     <<: *berth
-    entrypoint: [python, /host/bootstrap.py, wait, /pki/kubeconfig]
+    entrypoint: [python, /host/bootstrap.py, grant, /pki/kubeconfig]
     volumes: [pki:/pki:ro, ./deploy/compose/bootstrap.py:/host/bootstrap.py:ro]
     depends_on: [kube-apiserver]
 
@@ -150,5 +151,6 @@ services:
     command: [worker, --id=worker-2]
 
 volumes:
+  account:
   etcd:
   pki:

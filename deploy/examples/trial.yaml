@@ -1,5 +1,5 @@
 # Chart values: the three pods that keep Berth's promises. The leader does the workers' share.
-# Nothing is bound while the one Redis restarts, and nothing is lost.
+# While the one Redis restarts, the leader goes on without it.
 scheduler:
   replicas: 2
   resources:

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from cluster.lab.sandbox import Sandbox, binaries
-from cluster.lab.sandbox.api import Api
+from cluster.lab.sandbox.api import Api, ApiError
 from cluster.lab.sandbox.members import BERTH
 from cluster.lab.sandbox.processes import HOST, free_port
 from cluster.lab.sandbox.waiting import wait_until
@@ -31,6 +31,11 @@ def test_ports_are_published_on_loopback_only(services):
     ports = [port for service in services.values() for port in service.get("ports", ())]
     assert {port.get("host_ip") for port in ports} == {"127.0.0.1"}
     assert len({port["published"] for port in ports}) == len(ports)
+
+
+def test_replicas_cannot_read_the_administrators_credentials(services):
+    for name in ("berth-1", "berth-2", "berth-3"):
+        assert [volume["source"] for volume in services[name]["volumes"]] == ["account"]
 
 
 def test_images_have_the_versions_that_the_tests_and_the_chart_use(services):
@@ -60,7 +65,7 @@ class Stack:
         text = re.sub(r"0\.0\.0\.0|(?<=//)(etcd|redis|kube-apiserver)(?=:)", HOST, text)
         text = re.sub(r"\b(2379|6379|6443|1026[12])\b", port, text)
         text = text.replace("/host/bootstrap.py", str(DEPLOY / "compose" / "bootstrap.py"))
-        return re.sub(r"(^|=)(?=/(pki|host/kubeconfig|var/lib/etcd))", rf"\1{self.root}", text)
+        return re.sub(r"(^|=)(?=/(pki|account|host/kubeconfig|var/lib/etcd))", rf"\1{self.root}", text)
 
     @property
     def root(self):
@@ -107,7 +112,8 @@ class Stack:
 
 def test_the_stack_schedules_before_and_after_its_leader_is_killed(processes, services):
     stack = Stack(processes, services)
-    (stack.root / "host").mkdir()
+    for volume in ("host", "account"):
+        (stack.root / volume).mkdir()
     members = ["berth-1", "berth-2", "worker-1"]
     for name in ["kube-apiserver", "kube-controller-manager", "nodes", *members]:
         stack.start(name)
@@ -123,3 +129,5 @@ def test_the_stack_schedules_before_and_after_its_leader_is_killed(processes, se
     stack.started[api.get("Lease", "berth", "kube-system")["spec"]["holderIdentity"]].kill()
     api.patch("Deployment", "web", {"spec": {"replicas": 30}})
     wait_until(lambda: running() == 30, "the new leader to place the rest")
+    with pytest.raises(ApiError, match="forbidden"):
+        Api.from_kubeconfig(stack.root / "account" / "kubeconfig").list("Secret")

@@ -100,7 +100,7 @@ redis:
   # Left empty, the chart makes one and keeps it across upgrades. Set it if you deploy the
   # output of `helm template`, which cannot see the cluster and would draw a new one each time.
   passwordSecret: ""
-  # 3, or 1 for a trial. One keeps every promise, but nothing is bound while it is away.
+  # 3, or 1 for a trial. While Redis is away, the leader goes on without it and the workers.
   members: 3
   maxMemory: 256mb
   # How long the master must be silent before Sentinel replaces it.

@@ -103,9 +103,9 @@ def test_without_the_commit_log_the_checker_reports_overcommit():
     assert "cpu 2000m of 1000m" in " ".join(found.message for found in overcommits)
 
 
-def test_five_hundred_faults_have_ten_of_each_kind_in_an_order_that_the_seed_fixes():
+def test_five_hundred_faults_have_each_kind_equally_often_in_an_order_that_the_seed_fixes():
     order = fault_order(list(FAULTS), 500, seed=7)
-    assert all(order.count(kind) >= 10 for kind in FAULTS)
+    assert {order.count(kind) - 500 // len(FAULTS) for kind in FAULTS} <= {0, 1}
     assert order == fault_order(list(FAULTS), 500, seed=7) != fault_order(list(FAULTS), 500, seed=8)
 
 
