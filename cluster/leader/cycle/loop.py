@@ -165,12 +165,13 @@ class Cycle:
         yielded = now = time.monotonic()
         deadline = now + _PLACE_FOR_AT_MOST - planned_in
         longest, slowest = planned_in, pods[0].namespace
-        turn = decided = 0
+        turn, decided, spent = 0, 0, planned_in
         while not self._fanout.awaits(turn) and (decisions := self._next(transactions, pods)):
             sound = self._act_on(decisions, placed)
             decided += 1
             before, now = now, time.monotonic()
             self.decided_at = now
+            spent += now - before
             if now - before > longest:
                 longest, slowest = now - before, decisions[0].pod.namespace
             # After a bug, the rest of the batch would count on the room that its pod had.
@@ -186,7 +187,9 @@ class Cycle:
         if self._fanout.awaits(turn):
             self._pause_for_workers()
         else:
-            ran_out = now > deadline or planned_in > _PLAN_FOR_AT_MOST
+            # Time that went to other tasks, such as binds that open connections, is no pod's fault.
+            used_up = now > deadline and spent > _PLACE_FOR_AT_MOST / 2
+            ran_out = used_up or planned_in > _PLAN_FOR_AT_MOST
             self._queue.lanes.note_batch(decided, slowest, time.time(), ran_out=ran_out)
         return placed
 
