@@ -63,7 +63,10 @@ class Leadership:
         return leader_in(self.lease.stored) if self.lease.is_held else None
 
     def step(self, pods_waited: float) -> None:
-        if change := self.lease.step(self._health.unfit_alone(), pods_waited):
+        unfit = self._health.unfit_alone()
+        if self._health.redis_veto and not (self.lease.token or self._services.redis_outage.cause):
+            unfit = "it has yet to try Redis"  # at a slow start, which is no outage
+        if change := self.lease.step(unfit, pods_waited):
             self._apply(change)
 
     def resign(self, token: str, reason: str) -> None:
