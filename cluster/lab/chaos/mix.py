@@ -63,8 +63,8 @@ def _row(kind: str, injections: list[Injection]) -> Row:
     for each in injections:
         evidence.update(each.evidence)
     seen = [f"{count} {what}" for what, count in evidence.items()]
-    if waits := [each.ordinary_wait for each in injections if each.ordinary_wait is not None]:
-        seen.append(f"ordinary pods bound within {max(waits):.2f} s")
+    if waits := [wait for each in injections for wait in each.ordinary_waits]:
+        seen.append(f"ordinary pods bound within {max(waits)}")
     return {
         "fault": kind,
         "times": len(injections),

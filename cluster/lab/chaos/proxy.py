@@ -9,6 +9,7 @@ import random
 import re
 import ssl
 import threading
+import time
 from collections import Counter
 from collections.abc import Callable, Coroutine, Iterable
 from dataclasses import dataclass
@@ -26,6 +27,7 @@ Writer = asyncio.StreamWriter
 Handler = Callable[[Reader, Writer], Coroutine[Any, Any, None]]
 
 _CHUNK = 1 << 16
+_BEAT = 0.05
 _BIND = re.compile(rb"POST /api/v1/namespaces/[^/]+/pods/([^/]+)/binding")
 _CLAIM_STATUS = re.compile(rb"(?:PUT|PATCH) /apis/resource\S+/resourceclaims/([^/]+)/status")
 _EVICTION = re.compile(
@@ -43,6 +45,9 @@ class Network:
         self.loop = uvloop.new_event_loop()
         self._servers: list[asyncio.Server] = []
         self._connections: set[asyncio.Task[None]] = set()
+        # For how long the thread has been too busy to pass anything on: a fault that nobody meant.
+        self.stalled = 0.0
+        self.loop.call_soon(self._beat, time.monotonic())
         self._thread = threading.Thread(target=self.loop.run_forever, name="proxy", daemon=True)
         self._thread.start()
         return self
@@ -52,6 +57,12 @@ class Network:
         self.loop.call_soon_threadsafe(self.loop.stop)
         self._thread.join()
         self.loop.close()
+
+    def _beat(self, due: float) -> None:
+        now = time.monotonic()
+        if now - due > _BEAT:
+            self.stalled += now - due
+        self.loop.call_later(_BEAT, self._beat, now + _BEAT)
 
     def listen(self, handler: Handler, tls: ssl.SSLContext | None = None) -> int:
         async def serve(reader: Reader, writer: Writer) -> None:

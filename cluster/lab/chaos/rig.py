@@ -79,6 +79,17 @@ class Routes(NamedTuple):
     redis: RedisRoute
 
 
+class Wait(NamedTuple):
+    """An ordinary pod's, in seconds."""
+
+    whole: float
+    proxy_stalled: float
+
+    def __str__(self) -> str:
+        part = f" (the proxy stalled for {self.proxy_stalled:.2f})" if self.proxy_stalled else ""
+        return f"{self.whole:.2f} s{part}"
+
+
 @dataclass
 class Injection:
     """One fault. Times are `time.time()`, as in the audit."""
@@ -90,7 +101,7 @@ class Injection:
     backlog: int
     ended: float = 0
     seconds: float = 0  # in all, with the wait for the fault before it to heal
-    ordinary_wait: float | None = None  # the longest of `check_an_ordinary_pod`
+    ordinary_waits: list[Wait] = field(default_factory=list)
     redis_back: float | None = None
     evidence: dict[str, int] = field(default_factory=dict)  # counts that show its effect
 
@@ -118,6 +129,8 @@ class Rig:
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:
+            # Two threads, or a burst of TLS handshakes would cut every replica off from Redis.
+            self._api_network = stack.enter_context(Network())
             network = stack.enter_context(Network())
             sandbox = stack.enter_context(self.sandbox)
             stack.callback(self._keep_logs)
@@ -149,7 +162,7 @@ class Rig:
 
     def _start_replica(self, number: int, network: Network) -> None:
         sandbox, redis, id = self.sandbox, self.sandbox.redis_servers, f"replica-{number}"
-        to_api = ApiRoute(network, sandbox.control_plane)
+        to_api = ApiRoute(self._api_network, sandbox.control_plane)
         if self._use_service and number == 0:
             to_redis = RedisRoute(network, [self.redis_service.port], sentinels=())
             redis_url = f"redis://{HOST}:{to_redis.ports[self.redis_service.port]}"
@@ -296,15 +309,20 @@ class Rig:
         self.wait(lambda: name in self.pods.bound, f"pod {name} to be bound")
 
     def check_an_ordinary_pod(self) -> None:
-        """A new pod that fits anywhere must be bound promptly. If it is late, the run goes on."""
+        """A new pod that fits anywhere must be bound promptly. If it is late, the run goes on.
+
+        Berth is not charged for time in which our own proxy kept it from the API server.
+        """
         pod = objects.pod(self.unique("ordinary"), cpu=None)
         self.api.create(pod)
-        created = time.monotonic()
+        created, stalled_before = time.monotonic(), self._api_network.stalled
         self.wait_bound(pod)
         waited = time.monotonic() - created
-        if waited > self.settings.ordinary_wait:
-            self.failures.append(f"{self.fault}: an ordinary pod waited {waited:.1f} s")
-        self.last.ordinary_wait = max(self.last.ordinary_wait or 0, waited)
+        stalled = min(waited, self._api_network.stalled - stalled_before)
+        wait = Wait(waited, stalled)
+        if waited - stalled > self.settings.ordinary_wait:
+            self.failures.append(f"{self.fault}: an ordinary pod waited {wait}")
+        self.last.ordinary_waits.append(wait)
         self.api.delete("Pod", pod["metadata"]["name"])
 
     @contextmanager

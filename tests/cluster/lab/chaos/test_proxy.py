@@ -2,6 +2,7 @@
 
 import socket
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urlsplit
 
@@ -32,6 +33,11 @@ def proxied(route, sandbox):
     api = Api(route.url, sandbox.api.token, sandbox.api.tls)
     api.get("Pod", "p")
     return api
+
+
+def test_time_in_which_the_thread_is_held_up_counts_as_a_stall(network):
+    network.loop.call_soon_threadsafe(time.sleep, 0.3)
+    wait_until(lambda: network.stalled >= 0.2)
 
 
 def test_a_held_bind_lands_after_its_sender_has_gone(route, sandbox):
