@@ -65,7 +65,8 @@ class Stack:
         text = re.sub(r"0\.0\.0\.0|(?<=//)(etcd|redis|kube-apiserver)(?=:)", HOST, text)
         text = re.sub(r"\b(2379|6379|6443|1026[12])\b", port, text)
         text = text.replace("/host/bootstrap.py", str(DEPLOY / "compose" / "bootstrap.py"))
-        return re.sub(r"(^|=)(?=/(pki|account|host/kubeconfig|var/lib/etcd))", rf"\1{self.root}", text)
+        mounted = "pki|account|host/kubeconfig|var/lib/etcd"
+        return re.sub(rf"(^|=)(?=/({mounted}))", rf"\1{self.root}", text)
 
     @property
     def root(self):

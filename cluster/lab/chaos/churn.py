@@ -62,6 +62,7 @@ def tight_cluster(nodes: int) -> list[Object]:
         objects.node(_CONTESTED, cpu=1, taints=[objects.taint(_CONTESTED)]),
         objects.priority_class("spare", -10),
         objects.priority_class("urgent", 1000),
+        objects.priority_class("timed", 1000, preemptionPolicy="Never"),
         objects.priority_class("first", 2000, preemptionPolicy="Never"),
     ]
 

@@ -311,9 +311,10 @@ class Rig:
     def check_an_ordinary_pod(self) -> None:
         """A new pod that fits anywhere must be bound promptly. If it is late, the run goes on.
 
-        Berth is not charged for time in which our own proxy kept it from the API server.
+        Only the fault's delay is to count. So the pod is behind the fault's pods in the queue, but
+        ahead of the churn's backlog, and time in which our own proxy stalled is taken off.
         """
-        pod = objects.pod(self.unique("ordinary"), cpu=None)
+        pod = objects.pod(self.unique("ordinary"), cpu=None, priorityClassName="timed")
         self.api.create(pod)
         created, stalled_before = time.monotonic(), self._api_network.stalled
         self.wait_bound(pod)

@@ -98,7 +98,9 @@ def slow_webhook(rig: Rig) -> None:
     with Webhook(rig.sandbox, ["pods/binding"], namespaces=["slow"], delay=WEBHOOK_DELAY) as hook:
         with rig.inject():
             pass
-        rig.api.create_many(objects.pod(name, None, namespace="slow") for name in names)
+        rig.api.create_many(
+            objects.pod(name, None, namespace="slow", priorityClassName="first") for name in names
+        )
         rig.wait(lambda: hook.holding, "the webhook to be asked")
 
         def one_is_bound() -> bool:
