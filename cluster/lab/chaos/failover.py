@@ -12,7 +12,9 @@ from cluster.lab.chaos.mix import fault_order
 from cluster.lab.chaos.pod_states import SeenBind
 from cluster.lab.chaos.rig import WORKERS, Injection, Report, Rig, Row, Settings
 from cluster.lab.sandbox import Sandbox, objects
+from cluster.lab.sandbox.api import Object
 from cluster.lab.sandbox.errors import LabError
+from cluster.lab.sandbox.waiting import repeating
 
 NODES = 5000
 REPEATS = 5
@@ -21,6 +23,8 @@ REPEATS = 5
 # and the backlog grows; for a fault, and for the time measured, they do not.
 _BIND_DELAY = 0.4
 _RUN_UP = 0.25
+# An outage can outlast the backlog. A trickle then follows, so that a pause is always Berth's.
+_TRICKLE_BELOW, _TRICKLE_EVERY = 50, 0.02
 _POD_SLOTS = 200_000
 _RATE_WITHOUT_REDIS = 70  # percent of the usual rate
 
@@ -80,28 +84,39 @@ class _Backlog:
         for routes in self._rig.routes.values():
             routes.api.bind_delay = seconds
 
-    def refill(self) -> None:
-        """Returns when Berth is whole again, has its backlog, and binds at full speed."""
+    def trickle(self) -> None:
+        if len(self._rig.pods.waiting) < _TRICKLE_BELOW:
+            self._rig.api.create(self._pod())
+
+    def _pod(self) -> Object:
+        return objects.pod(f"pod-{next(self._numbers)}", "10m")
+
+    def wait_whole(self) -> None:
         for member in self._rig.members:
             member.wait_ready()
         self._rig.sandbox.wait_workers(WORKERS)
-        self._fill()
 
-    def rate(self, *, with_redis: bool) -> float:
-        """Binds a second, while the first half of a backlog is bound."""
-        rig = self._rig
-        self.delay_binds(_BIND_DELAY)
-        self.refill() if with_redis else self._fill()
-        began, half = time.time(), len(rig.pods.waiting) // 2
-        rig.wait(lambda: len(rig.pods.waiting) <= half, "half of the backlog to be bound")
-        return len(rig.pods.binds_since(began)) / (time.time() - began)
-
-    def _fill(self) -> None:
+    def rate(self) -> float:
+        """Binds a second, over the middle half of a backlog that was built with all binds held."""
         rig, size = self._rig, self._rig.settings.backlog
+        rig.wait(lambda: not rig.pods.waiting, "the last backlog to be bound")
+        for routes in rig.routes.values():
+            routes.api.binds.close()
+        began = time.time()
+        rig.api.create_many([self._pod() for _ in range(size)])
+        for routes in rig.routes.values():
+            routes.api.binds.open()
+        rig.wait(lambda: len(rig.pods.binds_since(began)) >= size, "the backlog", interval=0.2)
+        middle = rig.pods.binds_since(began)[size // 4 : size * 3 // 4]
+        return (len(middle) - 1) / (middle[-1].at - middle[0].at)
+
+    def refill(self) -> None:
+        """Returns when Berth is whole again, has its backlog, and binds at full speed."""
+        rig, size = self._rig, self._rig.settings.backlog
+        self.wait_whole()
         # One round, with a margin for what is bound meanwhile; the report gives the real size.
         missing = max(0, size - len(rig.pods.waiting))
-        numbers = list(itertools.islice(self._numbers, missing * 3 // 2))
-        rig.api.create_many(objects.pod(f"pod-{number}", "10m") for number in numbers)
+        rig.api.create_many([self._pod() for _ in range(missing * 3 // 2)])
         self.delay_binds(seconds=0)
         time.sleep(_BIND_DELAY + _RUN_UP)
         if not rig.pods.waiting:
@@ -118,10 +133,11 @@ def failover(settings: Settings, kinds: Sequence[str] = tuple(TARGETS)) -> Repor
         backlog = _Backlog(rig)
         rig.before_injection = backlog.refill
         with rig.recording_failure():
-            for done, kind in enumerate(order, start=1):
-                backlog.delay_binds(_BIND_DELAY)
-                faults.run(rig, kind)
-                settings.on_progress(done, len(order))
+            with repeating(backlog.trickle, _TRICKLE_EVERY):
+                for done, kind in enumerate(order, start=1):
+                    backlog.delay_binds(_BIND_DELAY)
+                    faults.run(rig, kind)
+                    settings.on_progress(done, len(order))
             if repeats := order.count("kill-redis"):
                 rig.tables["Binds a second"] = [_rates(rig, backlog, repeats)]
         by_kind = {k: [s for s in rig.injections if s.kind == k and s.ended] for k in kinds}
@@ -139,10 +155,12 @@ def _rates(rig: Rig, backlog: _Backlog, repeats: int) -> Row:
     """The two are measured in turns, so that a drift in the machine's speed touches both."""
     usual, alone = [], []
     for _ in range(repeats):
-        usual.append(backlog.rate(with_redis=True))
+        backlog.wait_whole()
+        usual.append(backlog.rate())
         outages.kill_servers(rig)
-        alone.append(backlog.rate(with_redis=False))
+        alone.append(backlog.rate())
         outages.start_servers(rig)
+        rig.sandbox.redis_servers.wait_ready()
     return {
         "with Redis": round(statistics.median(usual)),
         "without": round(statistics.median(alone)),

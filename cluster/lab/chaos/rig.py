@@ -350,6 +350,11 @@ class Rig:
             redis.link.open()
         for member in self.members:
             member.thaw()
+        servers = self.sandbox.redis_servers
+        if dead := [port for port, server in servers.servers.items() if not server.alive]:
+            for port in dead:
+                servers.restart(port)
+            servers.wait_ready()
 
     def churn(self, nodes: int) -> AbstractContextManager[None]:
         settings = self.settings
