@@ -26,6 +26,7 @@ from msgspec.structs import replace
 from cluster.coordination.claim_log import NO_CLAIMS, ClaimIntent, ClaimLog, ClaimSource
 from cluster.coordination.notice import Notice
 from cluster.coordination.plan_log import OpenPlan
+from workers.state.moves import PlanRecord
 
 FORMAT = 2
 """The newest that this code reads. It writes format 1 whenever that can hold the log."""
@@ -34,6 +35,7 @@ FORMAT = 2
 _MAX_BYTES = 240_000
 # These leave 56,000 for intents, which is a default window of pods with long names.
 _CLAIMS_SHARE, PLANS_SHARE, GROUPS_SHARE = 80_000, 72_000, 32_000
+MOVES_SHARE = 20_000  # for the one plan of moves. Were all shares full, the window would shrink.
 _FIRST_PAUSE = 0.05
 _LONGEST_PAUSE = 1.0
 _RELIST_AFTER = 1.0
@@ -82,6 +84,7 @@ class Log(msgspec.Struct, frozen=True):
     # See `ClaimLog.watermark`. A Berth that knows no claims drops it, which is safe.
     claim_watermark: int | None = None
     plans: tuple[OpenPlan, ...] = ()
+    moves: PlanRecord | None = None
     # Format 2
     claims: tuple[ClaimIntent, ...] = ()
     groups: tuple[OpenGroup, ...] = ()
@@ -166,6 +169,10 @@ def _mark_size(uid: str) -> int:
     return len(uid) + len('"",')
 
 
+def size_of(moves: PlanRecord | None) -> int:
+    return len(msgspec.json.encode(moves)) if moves else 0
+
+
 class CommitLog:
     """One term's hold on the log. The owner abandons its calls when it loses the lock."""
 
@@ -182,6 +189,7 @@ class CommitLog:
         self.open: dict[str, Intent] = {}  # by pod UID, in order of decision
         self.groups: dict[str, OpenGroup] = {}  # by name
         self.plans: dict[OpenPlan, None] = {}  # oldest first
+        self.moves: PlanRecord | None = None
         self.delegated: set[str] = set()  # a subset of the keys of `open`
         self.claims = ClaimLog(claims, self.open)
         self._store = store
@@ -267,6 +275,7 @@ class CommitLog:
                 break
         for plan in self._stored.log.plans:
             self.open_plan(plan)
+        self.set_moves(self._stored.log.moves)
         delegated = set(self._stored.log.delegated)
         for intent in self._stored.log.intents:
             self.add(intent, delegated=intent.uid in delegated)
@@ -301,6 +310,11 @@ class CommitLog:
         del self.plans[plan]
         self._bytes -= plan.size
 
+    def set_moves(self, moves: PlanRecord | None) -> None:
+        if moves is not self.moves:
+            self._bytes += size_of(moves) - size_of(self.moves)
+            self.moves = moves
+
     def settle(self, uid: str) -> Intent | None:
         """Close the pod's intent if the watch has shown it changed or gone."""
         intent = self.open.get(uid)
@@ -329,6 +343,7 @@ class CommitLog:
             delegated=tuple(sorted(self.delegated)),
             groups=tuple(self.groups.values()),
             plans=tuple(self.plans),
+            moves=self.moves,
             claims=tuple(self.claims.open.values()),
             claim_watermark=self.claims.watermark,
             intents=tuple(self.open.values()),

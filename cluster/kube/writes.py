@@ -117,6 +117,16 @@ class Writer:
         options = {"apiVersion": "v1", "kind": "DeleteOptions", "preconditions": checked}
         await self._send("DELETE", _path(victim), options)
 
+    async def evict(self, pod: Pod) -> None:
+        """Unlike `delete`, this keeps to disruption budgets. One that has no room answers 429."""
+        eviction = {
+            "apiVersion": "policy/v1",
+            "kind": "Eviction",
+            "metadata": {"name": pod.name, "namespace": pod.namespace},
+            "deleteOptions": {"preconditions": Preconditions(uid=pod.uid).metadata()},
+        }
+        await self._send("POST", f"{_path(pod)}/eviction", eviction)
+
     async def create(self, collection: str, obj: Object) -> None:
         await self._send("POST", collection, obj)
 

@@ -89,6 +89,17 @@ class EventRecorder:
         event = _new(pod, pod.scheduler_name, "Warning", "RolledBack", "Preempting", truncate(why))
         self._enqueue(event)
 
+    def moved(self, pod: Pod, note: str) -> None:
+        self._enqueue(_new(pod, pod.scheduler_name, "Normal", "Moved", "Evicting", truncate(note)))
+
+    def opening_room(self, pod: Pod, note: str) -> None:
+        event = _new(pod, pod.scheduler_name, "Normal", "OpeningRoom", "Evicting", truncate(note))
+        self._enqueue(event)
+
+    def moves_stopped(self, pod: Pod, note: str) -> None:
+        event = _new(pod, pod.scheduler_name, "Warning", "MovesStopped", "Evicting", truncate(note))
+        self._enqueue(event)
+
     def warn(self, pod: Pod, note: str) -> None:
         event = _new(pod, pod.scheduler_name, "Warning", "Ignored", "Scheduling", truncate(note))
         self._enqueue(event)

@@ -18,14 +18,18 @@ def routes(module_sandbox):
         module_sandbox.stop_schedulers()
 
 
+def start_pair(sandbox, routes, *flags):
+    for name, route in routes.items():
+        kubeconfig = sandbox.write_kubeconfig(name, server=route.url)
+        sandbox.start_replica(name, f"--lock-ttl={LOCK_TTL}", *flags, kubeconfig=kubeconfig)
+    sandbox.start_worker("worker")
+    sandbox.wait_workers(1)
+    return sandbox
+
+
 @pytest.fixture(scope="module")
 def installation(module_sandbox, routes):
-    for name, route in routes.items():
-        kubeconfig = module_sandbox.write_kubeconfig(name, server=route.url)
-        module_sandbox.start_replica(name, f"--lock-ttl={LOCK_TTL}", kubeconfig=kubeconfig)
-    module_sandbox.start_worker("worker")
-    module_sandbox.wait_workers(1)
-    return module_sandbox
+    return start_pair(module_sandbox, routes)
 
 
 @pytest.fixture
@@ -37,6 +41,8 @@ def pair(scene, routes):
         replica.wait_ready()
     leader = scene.sandbox.wait_leader()
     [standby] = [replica for replica in replicas if replica is not leader]
+    for route in routes.values():
+        route.heal()  # a test without this fixture has left its requests there
     yield Pair(leader, standby, routes[leader.id], routes[standby.id])
     for replica in replicas:
         routes[replica.id].heal()

@@ -13,6 +13,7 @@ _STATUS = {
     "message": "too old resource version",
 }
 _DELETE_POD = re.compile(rb"DELETE /api/v1/namespaces/[^/]+/pods/([^ ?]+)")
+_EVICT_POD = re.compile(rb"POST /api/v1/namespaces/[^/]+/pods/([^/]+)/eviction")
 _EXPIRED = json.dumps({"type": "ERROR", "object": _STATUS}).encode() + b"\n"
 
 
@@ -23,6 +24,7 @@ class Route(ApiRoute):
         self.deletes = Gate(network)  # of pods. While it is closed, `deletes_let_by` more pass.
         self.deletes_let_by = 0
         self.deleted = []  # the names in those requests, held or not
+        self.evicted = []  # the same for the Eviction API, whose requests `deletes` holds too
         self.hides_group_changes = False
         # The next pod events are replaced by the error that makes a client list again.
         self.expires_pod_watch = False
@@ -32,6 +34,7 @@ class Route(ApiRoute):
         self.loses_replies = self.expires_pod_watch = self.hides_group_changes = False
         self.bind_statuses.clear()
         self.deleted.clear()
+        self.evicted.clear()
         for gate in (self.binds, self.pod_watch, self.node_reads, self.group_watch, self.deletes):
             gate.open()
 
@@ -46,11 +49,12 @@ class Route(ApiRoute):
                 await self.node_reads.passed()
             if b"/podgroups?" in head.partition(b"\r")[0]:
                 await self.group_watch.passed()
-            if delete := _DELETE_POD.match(head):
-                self.deleted.append(delete[1].decode())
-                self.deletes_let_by -= 1
-                if self.deletes_let_by < 0:
-                    await self.deletes.passed()
+            for request, names in ((_DELETE_POD, self.deleted), (_EVICT_POD, self.evicted)):
+                if removal := request.match(head):
+                    names.append(removal[1].decode())
+                    self.deletes_let_by -= 1
+                    if self.deletes_let_by < 0:
+                        await self.deletes.passed()
             return head
 
         reader = SimpleNamespace(readuntil=read_head, readexactly=from_client.readexactly)

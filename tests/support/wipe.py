@@ -2,6 +2,8 @@
 
 from cluster.lab.sandbox.api import ApiError, in_parallel
 from cluster.lab.sandbox.gangs import ELASTIC_QUOTA, POD_GROUP
+from cluster.lab.sandbox.queues import POD_GROUP as VOLCANO_POD_GROUP
+from cluster.lab.sandbox.queues import QUEUE
 
 NAMESPACED = (
     "Deployment",
@@ -10,6 +12,7 @@ NAMESPACED = (
     "ReplicationController",
     "Pod",
     POD_GROUP,
+    VOLCANO_POD_GROUP,
     ELASTIC_QUOTA,
     "Service",
     "PodDisruptionBudget",
@@ -22,6 +25,7 @@ NAMESPACED = (
 )
 CLUSTER_WIDE = (
     "Node",
+    QUEUE,
     "PersistentVolume",
     "StorageClass",
     "CSINode",

@@ -115,7 +115,7 @@ class Engine:
     def warnings(self, pod: Pod) -> list[str]:
         steps = self.state.pipelines[pod.scheduler_name].warning
         said = [step.ask(step.extension.warning, pod, self._cluster) for step in steps]
-        return [str(warning) for warning in said if warning]
+        return [str(warning) for warning in (*said, pod.tenancy.problem) if warning]
 
     def unit_of(self, pod: Pod) -> Unit:
         """For a pending pod that holds no room and that no gate holds back."""

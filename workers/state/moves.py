@@ -1,8 +1,29 @@
-"""What plugins may know of the moves that this leader has made."""
+"""What a later leader must know of moves, and what plugins may know of this leader's."""
 
 from collections import deque
+from typing import NamedTuple
+
+from workers.model.requests import Resources
 
 _REMEMBERED_FOR = 3600.0
+
+
+class MoveRecord(NamedTuple):
+    """All that a later leader needs of one move, even if the pod has gone."""
+
+    uid: str
+    namespace: str
+    controller: str
+    """Its UID."""
+    requests: Resources
+    destination: str
+
+
+class PlanRecord(NamedTuple):
+    preemptor: str
+    """The UID of one of the unit's pods."""
+    since: float
+    moves: tuple[MoveRecord, ...]
 
 
 class MoveLog:

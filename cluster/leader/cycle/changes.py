@@ -25,6 +25,7 @@ class Changes:
 
     def take_over(self, inherited: Iterable[Intent]) -> None:
         cache, parts = self._cache, self._parts
+        cache.engine.set_time(self._queue.clock())  # inherited work gets deadlines
         for intent in inherited:
             if pod := cache.pod(intent.key):
                 self._queue.inherit(pod, intent.node)
@@ -36,6 +37,7 @@ class Changes:
         cache.on_pod = self.pod_changed
         parts.claims.take_over()
         parts.preemptions.take_over(self._waiting_with)
+        parts.mover.take_over(self._waiting_with)
         # They held room in the last leader's memory, so nobody may go before them.
         for pod in parts.groups.inherit():
             self._queue.hurry(pod.uid)
@@ -56,6 +58,7 @@ class Changes:
         while parts.binder.abandoned:
             self._abandon(parts.binder.abandoned.popleft())
         parts.questions.deliver()
+        parts.mover.advance()
         queue.wake(for_seconds(_WAKE_FOR_AT_MOST))
         parts.groups.check()
         parts.reporter.report_gates()

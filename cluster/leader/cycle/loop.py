@@ -265,7 +265,7 @@ class Cycle:
 
     async def _commit_due(self, *, anyway: bool = False) -> None:
         """Writes to claims, and evictions, wait for the Lease as binds do."""
-        waiting = self._parts.claims, self._parts.preemptions
+        waiting = self._parts.claims, self._parts.preemptions, self._parts.mover
         due = [each.open_due() for each in waiting]
         if anyway or any(due):
             await self._commit()

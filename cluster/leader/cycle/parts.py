@@ -10,6 +10,7 @@ from cluster.leader.binding.claims import ClaimWrites
 from cluster.leader.binding.evictor import Evictor
 from cluster.leader.binding.fencer import PodFencer
 from cluster.leader.binding.groups import Groups
+from cluster.leader.binding.mover import Mover
 from cluster.leader.binding.preemptions import Preemptions
 from cluster.leader.binding.waits import Waits
 from cluster.leader.binding.window import Window
@@ -51,6 +52,7 @@ class Parts:
         self.claims = ClaimWrites(services, log, self.waits, scope)
         evictor = Evictor(services, conditions, scope)
         self.preemptions = Preemptions(services, log, evictor, self.waits, scope)
+        self.mover = Mover(services, log, scope)
         self.groups = Groups(services, log, evictor, scope)
         self.queue.lanes.limits += (self.window, self.questions)
         self.queue.listen(self._end_wait, Reason.GATED, Reason.FAILED, Reason.LEFT)

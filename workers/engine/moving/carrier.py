@@ -10,35 +10,19 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from workers.engine.moving.search import Move, stand_in_for
+from workers.engine.moving.search import MOST_MOVES, Move, stand_in_for
 from workers.engine.state import EngineState
 from workers.framework.evictions import MOVE, SYSTEM_PRIORITY, Grounds
 from workers.model import KINDS, Pod, format_quantity, parse
-from workers.model.requests import Resources
 from workers.state.holds import Hold, Reason
+from workers.state.moves import MoveRecord, PlanRecord
 
 _log = logging.getLogger("berth")
 _PATIENCE = 300.0
 """For a pod's replacement to come and be Ready, beyond the pod's grace period."""
 _LEFT_OUT_FOR = 900.0
-
-
-class MoveRecord(NamedTuple):
-    """All that a later leader needs of one move, even if the pod has gone."""
-
-    uid: str
-    namespace: str
-    controller: str
-    """Its UID."""
-    requests: Resources
-    destination: str
-
-
-class PlanRecord(NamedTuple):
-    preemptor: str
-    """The UID of one of the unit's pods."""
-    since: float
-    moves: Sequence[MoveRecord]
+_CLOCKS_DIFFER_BY = 30.0
+"""The API server dates a pod. To take a waiting sibling for the replacement does no harm."""
 
 
 class DueMove(NamedTuple):
@@ -81,7 +65,8 @@ class Carrier:
             facts = {**grounds[pod.uid].facts, "destination": destination}
             why = grounds[pod.uid]._replace(cause=MOVE, facts=facts)
             steps.append(_Step(record, stand_in_for(pod), pod, why))
-        self._open(PlanRecord(preemptor, self._cluster.now, [s.record for s in steps]), steps)
+        records = tuple(step.record for step in steps)
+        self._open(PlanRecord(preemptor, self._cluster.now, records), steps)
 
     def resume(self, record: PlanRecord) -> None:
         """An earlier leader's. Whoever is terminating or gone has been evicted."""
@@ -108,12 +93,12 @@ class Carrier:
         nodes, victims = {pod.uid: step.record.destination}, {old.pod.uid: old.node} if old else {}
         self._holds.begin(Hold(nodes, Reason.MOVE, SYSTEM_PRIORITY - 1, victims))
 
-    def due(self) -> list[DueMove]:
+    def due(self, at_most: int = MOST_MOVES) -> list[DueMove]:
         """The pods to evict now, each given once."""
         self.catch_up()
         due, busy = [], set()
         for step in sorted(self._steps, key=lambda each: not each.deadline):
-            if not step.deadline and step.record.controller not in busy:
+            if not step.deadline and step.record.controller not in busy and len(due) < at_most:
                 assert self.record and step.pod
                 step.deadline = self._cluster.now + _PATIENCE + step.pod.grace
                 self._log.count(self._cluster.now)
@@ -127,7 +112,7 @@ class Carrier:
         """The API server would not evict the pod."""
         for step in (each for each in self._steps if each.record.uid == uid):
             step.deadline = 0
-            self._give_up(f"{step.stand_in.key} cannot be evicted: {why}")
+            self.give_up(f"{step.stand_in.key} cannot be evicted: {why}")
 
     def catch_up(self) -> None:
         if self.record is None:
@@ -138,7 +123,7 @@ class Carrier:
                 step.deadline = self._cluster.now + _PATIENCE + step.stand_in.grace
         self._match(self._state.pods.pending.values())
         if problem := next(self._problems(), ""):
-            self._give_up(problem)
+            self.give_up(problem)
         for step in [each for each in self._steps if self._is_over(each)]:
             self._close(step)
         for step in self._steps:
@@ -157,7 +142,8 @@ class Carrier:
         found = [
             pod
             for pod in (pods if awaited else ())
-            if pod.controller and pod.controller.uid in awaited and pod.created >= since
+            if pod.controller and pod.controller.uid in awaited
+            if pod.created >= since - (0 if pod.node_name else _CLOCKS_DIFFER_BY)
             if not (pod.terminating or pod.uid in self._taken) and self._state.is_ours(pod)
         ]
         for pod in sorted(found, key=lambda each: (each.created, each.key)):
@@ -184,7 +170,8 @@ class Carrier:
         if all(step.deadline for step in self._steps):
             return
         hold = self._holds.of.get(self.record.preemptor)
-        if not (hold and hold.announced):
+        unasked = (step.record.uid for step in self._steps if not step.deadline)
+        if not (hold and all(uid in hold.victims for uid in unasked)):
             yield "the pod that they were for no longer waits for that room"
             return
         for node in (*hold.nodes.values(), *(step.record.destination for step in self._steps)):
@@ -212,16 +199,20 @@ class Carrier:
         waited_for = (s for s in self._steps if s.record.controller == step.record.controller)
         return current.ready if not all(s.deadline for s in waited_for) else bool(current.node_name)
 
-    def _give_up(self, why: str) -> None:
+    def give_up(self, why: str) -> None:
         """Those that have been evicted keep their destinations."""
         assert self.record
-        _log.info("Giving up the moves that were under way: %s.", why)
+        _log.info("Giving up the moves that were under way: %s.", why.rstrip("."))
         for step in self._steps:
             if step.record.uid in self._cluster.pods.by_uid:
                 self._log.left_out_until[step.record.uid] = self._cluster.now + _LEFT_OUT_FOR
         spared = [step for step in self._steps if not step.deadline]
         for step in spared:
             self._close(step)
+        # A later leader must not evict them either.
+        dropped = {step.record for step in spared}
+        kept = tuple(move for move in self.record.moves if move not in dropped)
+        self.record = self.record._replace(moves=kept)
         hold = self._holds.of.get(self.record.preemptor)
         if hold and any(step.record.uid in hold.victims for step in spared):
             self._holds.end(self.record.preemptor)

@@ -23,6 +23,8 @@ from workers.model import Pod, PodDisruptionBudget
 from workers.state.pod_index import Placement
 from workers.state.table import Ints, Mask, Rows
 
+MOST_MOVES = 64
+"""In one plan, which must fit the Lease."""
 _MOVES_FOR_A_MEMBER = 8
 _NODES_TO_SPARE = 8
 """How many more nodes are tried than the unit has pods."""
@@ -72,7 +74,7 @@ class MoveSearch:
 
     def run(self, most: int) -> MovePlan | None:
         """Leaves everything as it was."""
-        self._allowed = min(most, _MOVES_FOR_A_MEMBER * len(self._needed))
+        self._allowed = min(most, MOST_MOVES, _MOVES_FOR_A_MEMBER * len(self._needed))
         if not self._adds_up():
             return None
         in_domains = any(each.required and not each.anchors for each in self._trial.group.sets)
