@@ -1,4 +1,4 @@
-"""Runs every check of a bind over a history, and says how far they reached."""
+"""Runs every check of a bind or an eviction over a history, and says how far they reached."""
 
 from collections.abc import Callable, Collection, Iterator
 
@@ -6,8 +6,11 @@ from cluster.lab.audit import on_node
 from cluster.lab.audit.between_pods import BetweenPods
 from cluster.lab.audit.devices import DeviceChecks
 from cluster.lab.audit.history import NEVER, History
+from cluster.lab.audit.moves import Moves
 from cluster.lab.audit.profiles import DEFAULT, Profiles
+from cluster.lab.audit.queue_limits import QueueBinds
 from cluster.lab.audit.quotas import QuotaBinds
+from cluster.lab.audit.reclaims import Reclaims
 from cluster.lab.audit.result import Check, Violation, counted
 from cluster.lab.audit.stays import Decision, Placements
 
@@ -42,10 +45,15 @@ class BindChecks:
         logged = [decision for decision in decisions if self._must_be_logged(decision)]
         quotas = QuotaBinds(history, placements)
         devices = DeviceChecks(history)
+        queues, moves = QueueBinds(history, placements), Moves(history, lag)
+        reclaims = Reclaims(history, placements, profiles, lag)
         found = [
             *on_node.check_binds(history, placements),
             *BetweenPods(history, placements).check_binds(),
             *quotas.check_binds(),
+            *queues.check_binds(),
+            *reclaims.check(),
+            *moves.check(),
             *devices.check_allocations(),
             *devices.check_binds(decisions),
             *self._unlogged(logged),
@@ -64,6 +72,9 @@ class BindChecks:
         }
         self.judged[Check.COMMIT_LOG] = len(logged)
         self.judged[Check.DEVICES] = devices.allocations
+        self.judged[Check.QUEUE_LIMIT] = queues.judged
+        self.judged[Check.RECLAIM] = reclaims.judged
+        self.judged[Check.MOVES] = moves.judged
         self.notes = []
         if unordered := sum(
             bool(decision.stay.pod.rules.spread or decision.stay.pod.rules.affinity)

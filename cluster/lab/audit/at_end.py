@@ -10,6 +10,7 @@ from cluster.lab.audit.gangs import Gangs
 from cluster.lab.audit.history import NEVER, History
 from cluster.lab.audit.objects import REFUSALS, Pod
 from cluster.lab.audit.profiles import Profiles
+from cluster.lab.audit.queue_limits import QueueRoom
 from cluster.lab.audit.quotas import QuotaRoom
 from cluster.lab.audit.result import Check, Violation
 
@@ -32,14 +33,16 @@ class EndState:
         self._profiles = profiles
         self._cluster = Cluster(history)
         self._queued = queued
-        self._quotas = QuotaRoom(history)
-        self.gangs = Gangs(history, profiles, time.time() if now is None else now)
+        self._quotas, self._queues = QuotaRoom(history), QueueRoom(history)
+        self._now = time.time() if now is None else now
+        self.gangs = Gangs(history, profiles, self._now)
         self._unbound = {
             uid: pod
             for uid, pod in history.pods.current.items()
             if pod.scheduler in profiles and not pod.node and not pod.finished
         }
         pending = [pod for pod in self._unbound.values() if awaits_a_node(pod)]
+        self._kept_room = self._why_room_may_be_kept(pending)
         # How many pods were not tested for a fit, by cause.
         self.unjudged = Counter(filter(None, map(self._why_unjudged, pending)))
         self.tested = sum(
@@ -107,23 +110,43 @@ class EndState:
             return Violation(Check.LOST_POD, pod.key, f"neither bound nor Unschedulable: {state}")
         if self._quota_may_refuse(pod):
             return None
-        if pod.reason == "QuotaExceeded" and not self.gangs.may_keep_room:
-            return Violation(Check.LOST_POD, pod.key, "it waits for a quota that has room")
+        if pod.reason == "QuotaExceeded" and not self._kept_room:
+            return Violation(Check.LOST_POD, pod.key, "it waits for a quota or queue that has room")
         if not self._why_unjudged(pod) and (node := self._cluster.node_for(pod, profile)):
             return Violation(Check.WOULD_FIT, pod.key, f"it is Unschedulable, but fits on {node}")
         return None
 
     def _quota_may_refuse(self, pod: Pod) -> bool:
-        if Check.QUOTA in self._profiles[pod.scheduler].unchecked:
-            return False
-        together = self.gangs.decided_with(pod)
-        return together is None or self._quotas.may_refuse(together)
+        unchecked, together = self._profiles[pod.scheduler].unchecked, self.gangs.decided_with(pod)
+        return any(
+            check not in unchecked and (together is None or limits.may_refuse(together))
+            for check, limits in ((Check.QUOTA, self._quotas), (Check.QUEUE_LIMIT, self._queues))
+        )
+
+    def _why_room_may_be_kept(self, pending: list[Pod]) -> str:
+        """Such room counts against a limit too, and no pod's status shows all of it."""
+        if self.gangs.may_keep_room:
+            return "room may be kept for a gang that has waited long"
+        if any(log.moves for log in self._history.lease.current.values()):
+            return "room is kept for pods that are being moved"
+        for pod in pending:
+            waited = self._now >= pod.created + self._profiles[pod.scheduler].keeps_room_after
+            keeps = pod.nominated or (waited and pod.reason == "Unschedulable")
+            limited = keeps and (self._quotas.has_a_quota(pod) or self._queues.has_a_queue(pod))
+            if limited and (pod.nominated or self._may_fit_nowhere(pod)):
+                return "room may be kept for a pod of a queue or a quota"
+        return ""
+
+    def _may_fit_nowhere(self, pod: Pod) -> bool:
+        cluster, profile = self._cluster, self._profiles[pod.scheduler]
+        unknown = cluster.devices.wanted(pod) is None or not cluster.can_judge(pod)
+        return bool(unknown or profile.unknown_rule(pod)) or not cluster.node_for(pod, profile)
 
     def _why_unjudged(self, pod: Pod) -> str | None:
         if self.gangs.is_member(pod):
             return "they are members of gangs"
-        if self.gangs.may_keep_room:
-            return "room may be kept for a gang that has waited long"
+        if self._kept_room:
+            return self._kept_room
         if self._cluster.devices.wanted(pod) is None:
             return "their ResourceClaims ask for more than a number of one driver's free devices"
         if not self._cluster.can_judge(pod):

@@ -40,7 +40,7 @@ class Matcher:
         versions = self._namespaces.get(pod.namespace)
         if not versions:
             return not surely
-        verdicts = (matches(selector.namespace_labels, version.value) for version in versions)
+        verdicts = (matches(selector.namespace_labels, each.value.labels) for each in versions)
         return all(verdicts) if surely else any(verdicts)
 
     def select(self, selectors: Sequence[PodSelector], surely: bool) -> list[int]:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from cluster.lab.audit.device_objects import DeviceClaim, DeviceClass, Slice
-from cluster.lab.audit.labels import Json, Labels
+from cluster.lab.audit.labels import Json
 from cluster.lab.audit.objects import (
     READERS,
     Attachment,
@@ -24,6 +24,7 @@ from cluster.lab.audit.objects import (
 )
 from cluster.lab.audit.resources import DEFAULT_MINOR, Amounts
 from cluster.lab.audit.rules import Node
+from cluster.lab.audit.tenancy import Budget, Namespace, Queue
 
 NEVER = sys.maxsize
 T = TypeVar("T")
@@ -137,7 +138,9 @@ class History:
         self.pods: Log[Pod] = self.logs["Pod"]
         self.nodes: Log[Node] = self.logs["Node"]
         self.lease: Log[CommitLog] = self.logs["Lease"]
-        self.namespaces: Log[Labels] = self.logs["Namespace"]
+        self.namespaces: Log[Namespace] = self.logs["Namespace"]
+        self.queues: Log[Queue] = self.logs["Queue"]
+        self.budgets: Log[Budget] = self.logs["PodDisruptionBudget"]
         self.volumes: Log[Volume] = self.logs["PersistentVolume"]
         self.claims: Log[Claim] = self.logs["PersistentVolumeClaim"]
         self.volume_limits: Log[Amounts] = self.logs["CSINode"]

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from cluster.lab.audit import device_objects
+from cluster.lab.audit import device_objects, tenancy
 from cluster.lab.audit.labels import Json, Labels, NodeSelector, node_selector
 from cluster.lab.audit.resources import (
     DEFAULT_MINOR,
@@ -69,6 +69,14 @@ class Pod(NamedTuple):
     nominated: str
     reason: str  # of the condition PodScheduled=False
     epoch: int | None
+    tenancy: tenancy.Tenancy
+    bound_at: str  # in whole seconds, as the scheduler reads it
+
+    @property
+    def may_hold_room(self) -> bool:
+        """A pod may do so while its volumes are made, or its devices prepared."""
+        prepares = (self.claims or self.device_claims) and not self.reason
+        return bool(self.node or self.nominated or prepares) and not self.finished
 
 
 def read_pod(pod: Json, minor: int = DEFAULT_MINOR) -> Pod:
@@ -80,6 +88,11 @@ def read_pod(pod: Json, minor: int = DEFAULT_MINOR) -> Pod:
         condition.get("reason", "")
         for condition in status.get("conditions") or ()
         if condition["type"] == "PodScheduled" and condition["status"] == "False"
+    ]
+    bound_at = [
+        condition.get("lastTransitionTime") or ""
+        for condition in status.get("conditions") or ()
+        if condition["type"] == "PodScheduled" and condition["status"] == "True"
     ]
     evicted_by = [
         condition.get("message", "").partition(":")[0]
@@ -118,13 +131,15 @@ def read_pod(pod: Json, minor: int = DEFAULT_MINOR) -> Pod:
         succeeded=status.get("phase") == "Succeeded",
         group=group,
         gang_size=gang_size,
-        created=_created(pod) if gang_size else 0,
+        created=_created(pod),
         controller=controller,
         pod_set=_pod_set(meta, controller),
         evicted_by=evicted_by[0] if evicted_by else "",
         nominated=status.get("nominatedNodeName", ""),
         reason=reasons[0] if reasons else "",
         epoch=int(epoch) if epoch.isdecimal() and len(epoch) < 19 else None,
+        tenancy=tenancy.read_tenancy(meta),
+        bound_at=bound_at[0] if bound_at else "",
     )
 
 
@@ -162,6 +177,7 @@ class Group(NamedTuple):
     minimum: int
     timeout: int  # 0 for the scheduler's default
     asks_for_more: bool  # than a number of members
+    queue: str = ""
 
 
 class _GangPolicy(msgspec.Struct, rename="camel"):
@@ -181,6 +197,7 @@ class _GroupSpec(msgspec.Struct, rename="camel"):
     min_resources: Any = None
     min_task_member: Any = None
     sub_groups: list[_SubGroup] = []
+    queue: str = ""
 
 
 def read_group(group: Json) -> Group:
@@ -195,6 +212,7 @@ def read_group(group: Json) -> Group:
         minimum=gang.min_count if gang else in_sub_groups or spec.min_member,
         timeout=spec.schedule_timeout_seconds,
         asks_for_more=bool(spec.min_resources or spec.min_task_member or spec.sub_groups),
+        queue=spec.queue,
     )
 
 
@@ -252,12 +270,27 @@ class ClaimIntent(msgspec.Struct, array_like=True, frozen=True):
     version: int
 
 
+class Move(NamedTuple):
+    uid: str
+    namespace: str
+    controller: str
+    requests: Any
+    destination: str
+
+
+class MovePlan(NamedTuple):
+    preemptor: str
+    since: float
+    moves: tuple[Move, ...]
+
+
 class CommitLog(msgspec.Struct):
     epoch: int = 0
     watermark: int = 0
     intents: tuple[Intent, ...] = ()
     groups: tuple[OpenGroup, ...] = ()
     claims: tuple[ClaimIntent, ...] = ()
+    moves: MovePlan | None = None
     recovering: bool = False
     holder: str = ""
 
@@ -331,7 +364,9 @@ READERS: dict[str, Callable[[Json], Any]] = {
     "Pod": read_pod,
     "Node": read_node,
     "Lease": read_lease,
-    "Namespace": lambda namespace: namespace["metadata"].get("labels") or {},
+    "Namespace": tenancy.read_namespace,
+    "Queue": tenancy.read_queue,
+    "PodDisruptionBudget": tenancy.read_budget,
     "PersistentVolume": read_volume,
     "PersistentVolumeClaim": read_claim,
     "CSINode": read_volume_limits,

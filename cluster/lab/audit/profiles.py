@@ -18,6 +18,7 @@ _CHECKS_OF_FILTER = {
     "InterPodAffinity": (Check.AFFINITY, Check.ANTI_AFFINITY),
     "PodTopologySpread": (Check.SKEW,),
     "CapacityScheduling": (Check.QUOTA,),
+    "FairShare": (Check.QUEUE_LIMIT, Check.RECLAIM),
     "Coscheduling": (Check.PARTIAL_GANG, Check.GANG_TOPOLOGY),
     "DynamicResources": (Check.CLAIMS,),
 }
@@ -25,11 +26,13 @@ _FILTERS = _CHECKS_OF_FILTER.keys() | {"NodeAffinity", "NodeUnschedulable", "Tai
 _KNOWN_PLUGINS = _FILTERS | {
     "DefaultBinder",
     "DefaultPreemption",
+    "Defragmentation",
     "GPUFragmentation",
     "ImageLocality",
     "NodeName",
     "NodePreferAvoidPods",
     "NodeResourcesBalancedAllocation",
+    "Packing",
     "PrioritySort",
     "SchedulingGates",
     "VolumeBinding",

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from cluster.lab.audit import on_node, resources
 from cluster.lab.audit.history import History, Version
 from cluster.lab.audit.objects import Pod, Quota
+from cluster.lab.audit.queue_limits import may_count_devices
 from cluster.lab.audit.resources import Amounts
 from cluster.lab.audit.result import Check, Violation
 from cluster.lab.audit.stays import Decision, Placements, Stay
@@ -73,6 +74,7 @@ class QuotaRoom:
     """The present state."""
 
     def __init__(self, history: History) -> None:
+        self._history = history
         self._unknown = "ElasticQuota" not in history.unserved and not history.quotas.blind
         by_namespace = defaultdict(list)
         for quota in history.quotas.current.values():
@@ -82,10 +84,7 @@ class QuotaRoom:
         }
         self._used: defaultdict[str, Counter[str]] = defaultdict(Counter)
         for pod in history.pods.current.values() if self._quotas else ():
-            # A pod may hold room while its volumes are made, or its devices prepared.
-            has_claims = pod.claims or pod.device_claims
-            holds_room = pod.node or pod.nominated or (has_claims and not pod.reason)
-            if pod.namespace in self._quotas and holds_room and not pod.finished:
+            if pod.namespace in self._quotas and pod.may_hold_room:
                 self._used[pod.namespace].update(pod.requests)
         self._all_used = resources.total(
             {name: self._used[namespace][name] for name in quota.min}
@@ -93,10 +92,16 @@ class QuotaRoom:
         )
         self._all_min = resources.total(quota.min for quota in self._quotas.values())
 
+    def has_a_quota(self, pod: Pod) -> bool:
+        return pod.namespace in self._quotas
+
     def may_refuse(self, pods: Sequence[Pod]) -> bool:
         """Whether the quota may keep these pods of one namespace from all being bound."""
         if (quota := self._quotas.get(pods[0].namespace)) is None:
             return self._unknown and pods[0].reason == "QuotaExceeded"
+        limits = (quota.max, self._all_min)
+        if pods[0].reason == "QuotaExceeded" and may_count_devices(self._history, pods, limits):
+            return True
         asked, used = _asked(pods), self._used[quota.namespace]
         if any(used[name] + asked[name] > quota.max[name] for name in asked.keys() & quota.max):
             return True

@@ -20,11 +20,14 @@ from cluster.lab.audit.source import AuditError, Source, resources
 
 DEFAULT_LAG = 15.0
 _CATCH_UP_SECONDS = 60
+_OF_QUEUES = (Check.QUEUE_LIMIT, Check.RECLAIM)
 # The checks that would pass for want of a kind.
 _NEEDED_BY = {
-    "Lease": (Check.COMMIT_LOG, Check.SKEW, Check.AFFINITY, Check.INTENT_LEFT),
-    "Namespace": (Check.ANTI_AFFINITY, Check.AFFINITY),
-    "ElasticQuota": (Check.QUOTA,),
+    "Lease": (Check.COMMIT_LOG, Check.SKEW, Check.AFFINITY, Check.INTENT_LEFT, Check.MOVES),
+    "Namespace": (Check.ANTI_AFFINITY, Check.AFFINITY, *_OF_QUEUES, Check.MOVES),
+    "Queue": _OF_QUEUES,
+    "PodDisruptionBudget": (Check.MOVES,),
+    "ElasticQuota": (Check.QUOTA, *_OF_QUEUES),
     **dict.fromkeys(
         ("PersistentVolume", "PersistentVolumeClaim", "CSINode", "VolumeAttachment"),
         (Check.VOLUME_LIMITS,),

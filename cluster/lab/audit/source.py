@@ -54,6 +54,8 @@ def resources(lease_namespace: str, lease_name: str) -> list[Resource]:
         Resource("Kubernetes PodGroup", "/apis/scheduling.k8s.io/v1beta1/podgroups"),
         Resource("KAI PodGroup", "/apis/scheduling.run.ai/v2alpha2/podgroups"),
         Resource("ElasticQuota", "/apis/scheduling.x-k8s.io/v1alpha1/elasticquotas"),
+        Resource("Queue", "/apis/scheduling.volcano.sh/v1beta1/queues"),
+        Resource("PodDisruptionBudget", "/apis/policy/v1/poddisruptionbudgets"),
         Resource("ResourceClaim", "/apis/resource.k8s.io/v1/resourceclaims"),
         Resource("ResourceSlice", "/apis/resource.k8s.io/v1/resourceslices"),
         Resource("DeviceClass", "/apis/resource.k8s.io/v1/deviceclasses"),

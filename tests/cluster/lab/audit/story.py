@@ -57,7 +57,9 @@ class Story:
 
     def evict(self, name):
         condition = {"type": "DisruptionTarget", "status": "True", "message": "berth: preempting"}
-        self.change(name, status={"conditions": [condition | {"reason": "PreemptionByScheduler"}]})
+        earlier = self.objects["Pod", name].get("status", {}).get("conditions", [])
+        condition["reason"] = "PreemptionByScheduler"
+        self.change(name, status={"conditions": [*earlier, condition]})
         self.delete(name)
 
     def wait(self):
