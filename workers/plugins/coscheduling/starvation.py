@@ -41,6 +41,7 @@ class Starvation(RoomKeeper):
         super().__init__(args)
         self._turns = Turns(args)
         self._overdue: set[str] = set()
+        self._has_lent_room = False
 
     def keep_room(self, unit: PodGroup, trial: GroupTrial, refusal: GroupRefusal) -> GroupRefusal:
         cluster, pods, turns = trial.cluster, unit.members[: unit.minimum], self._turns
@@ -67,6 +68,7 @@ class Starvation(RoomKeeper):
             return refusal
         starts_by = self._starts_by(name, plan, cluster)
         turns.take(name, pods, plan, starts_by, cluster.now)
+        self._has_lent_room = True
         return GroupRefusal(
             f"{refusal.message} {_promise(plan, starts_by)}",
             nominations=plan.nodes,
@@ -89,7 +91,9 @@ class Starvation(RoomKeeper):
     def between_batches(self, parked: Parked, cluster: Cluster) -> None:
         self._turns.catch_up(parked, cluster)
         if not (turn := self._turns.turn):
-            cluster.backfilled.clear()
+            if self._has_lent_room:  # or the pods are in the room of another profile's unit
+                cluster.backfilled.clear()
+            self._has_lent_room = False
             return
         overdue = {uid for uid, end in cluster.backfilled.items() if end <= cluster.now}
         if overdue - self._overdue:

@@ -52,7 +52,8 @@ class Tree(Book):
         self._recounts: set[QueueAccount] = set()
         self._victims: deque[tuple[float, QueueAccount, Charge]] = deque()
         self._shared_at = -math.inf
-        self._announced: dict[QueueAccount, tuple[Hashable, float, set[str]]] = {}
+        self._announced: dict[float, dict[QueueAccount, tuple[Hashable, float, set[str]]]] = {}
+        """By the least run time, in which profiles may differ."""
 
     # Its shape
 
@@ -241,7 +242,7 @@ class Tree(Book):
         queue.over = over
 
     def watch_borrowers(self, min_run: float, parked: Parked) -> None:
-        cluster, announced = self.cluster, self._announced
+        cluster, announced = self.cluster, self._announced.setdefault(min_run, {})
         for queue in announced.keys() - self.lenders.keys():
             del announced[queue]
         if not (self.lenders and any(map(_awaits_its_share, self._attached))):
