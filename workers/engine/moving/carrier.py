@@ -96,7 +96,8 @@ class Carrier:
     def due(self, at_most: int = MOST_MOVES) -> list[DueMove]:
         """The pods to evict now, each given once."""
         self.catch_up()
-        due, busy = [], set()
+        due: list[DueMove] = []
+        busy = set()
         for step in sorted(self._steps, key=lambda each: not each.deadline):
             if not step.deadline and step.record.controller not in busy and len(due) < at_most:
                 assert self.record and step.pod

@@ -72,7 +72,7 @@ class Account(ABC):
         self.version = 0
         """Moves when its terms, `running` or `nominated` have changed."""
         self.shown: Hashable = None
-        """Berth's own figures, when its status last agreed with them."""
+        """Berth's own figures, if its status has agreed with them since Berth last wrote."""
 
     # Counting
 

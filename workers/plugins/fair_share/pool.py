@@ -129,6 +129,7 @@ class Pool(Book):
             if figure.items() <= quota.reported.items():
                 account.shown = (quota.uid, frozenset(figure.items()))
             elif account.shown != (quota.uid, frozenset(figure.items())):
+                account.shown = None
                 used = {name: format_quantity(name, amount) for name, amount in figure.items()}
                 yield Patch(quota, {"status": {"used": used}}, "status", same_version=False)
 

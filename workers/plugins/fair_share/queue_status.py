@@ -32,6 +32,7 @@ def writes(queues: Mapping[str, QueueAccount], cluster: Cluster) -> Iterator[Wri
         if not (patch := _changes(record.status, allocated[queue], counts)):
             queue.shown = figure
         else:  # whoever closes a queue meanwhile must not find it opened
+            queue.shown = None
             yield Patch(record, {"status": patch}, "status", same_version="state" in patch)
 
 
