@@ -5,6 +5,7 @@ volumes. Where an operator would draw a random name, a number stands in.
 """
 
 import hashlib
+import unicodedata
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -22,7 +23,7 @@ from cluster.simulate.operators.plans import (
     stated,
 )
 from cluster.simulate.schema import Outline
-from workers.config.errors import FieldError, FieldPath
+from workers.config.errors import FieldError, FieldPath, quote
 
 _JOB_SET = "jobset.sigs.k8s.io/"
 _KUBEFLOW = "training.kubeflow.org/"
@@ -421,10 +422,18 @@ def _table() -> Iterator[OperatorKind]:
     yield row("batch.volcano.sh", "Job", alpha, fields.VOLCANO_JOB, volcano, _volcano_job)
 
 
+def _letters(kind: str) -> str:
+    """A slip of case or punctuation is told apart. A similar name may be another real kind."""
+    return "".join(filter(str.isalnum, unicodedata.normalize("NFKC", kind).lower()))
+
+
 OPERATOR_KINDS = {each.name: each for each in _table()}
+_BY_LETTERS = {(each.group, _letters(each.kind)): each for each in OPERATOR_KINDS.values()}
 
 
 def named(api_version: str, kind: str) -> OperatorKind | None:
     group, _, version = api_version.rpartition("/")
-    found = OPERATOR_KINDS.get(f"{kind}.{group}")
+    found = _BY_LETTERS.get((group, _letters(kind)))
+    if found and found.kind != kind:
+        raise FieldError(("kind",), f'{quote(kind)} is not a kind; did you mean "{found.kind}"?')
     return found if found and version in found.versions else None

@@ -242,6 +242,7 @@ def test_an_object_of_a_dump_has_its_pods_and_a_written_one_replaces_them():
         (pytorch(-1), "spec.pytorchReplicaSpecs.Worker.replicas: must be at least 0"),
         (pytorch(2_000_000_000), "past the limit of 150,000"),
         (job_set(jobs(2_000_000_000, 2_000_000_000)), "past the limit of 150,000"),
+        (pytorch() | {"kind": "PytorchJob"}, 'did you mean "PyTorchJob"'),
         (lws(size=0), "size: must be at least 1"),
         (custom("ray.io/v1", "RayCluster"), "spec.headGroupSpec: is required"),
         (custom("ray.io/v1", "RayJob"), "spec.rayClusterSpec: is required"),
