@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 from msgspec.structs import replace
 
-from cluster.cli import shared
+from cluster.cli import history, shared
 from cluster.cli.options import (
     Json,
     Kubeconfig,
@@ -29,6 +29,7 @@ from workers.engine import SchedulerConfig, default_config
 from workers.model import ModelError, ServerVersion
 
 _QUIET_SECONDS = 3  # a search that takes longer reports each step
+_REPORT = Path("jobs-report.html")
 
 
 class TieBreak(StrEnum):
@@ -91,6 +92,17 @@ def command(
         list[str] | None,
         option("--allow-unchecked", "Accept that this was not checked.", metavar="WHAT"),
     ] = None,
+    jobs: Annotated[
+        Path | None, option("--jobs", "Play this history of jobs in virtual time.", metavar="CSV")
+    ] = None,
+    checkpoint: Annotated[
+        int | None,
+        option("--checkpoint", "How often those save their work.", metavar="SECONDS", min=1),
+    ] = None,
+    report: Annotated[
+        Path | None,
+        option("--report", f"Where to write their plots: by default {_REPORT}.", metavar="FILE"),
+    ] = None,
     json: Json = False,
 ) -> None:
     """Say whether pods would fit, and where. Needs no servers and changes nothing.
@@ -103,6 +115,9 @@ def command(
     if not files and not live:
         fail("name a file or a folder, - for standard input, or --live")
 
+    if not jobs and (checkpoint or report):
+        fail("--checkpoint and --report need --jobs")
+
     started = time.monotonic()
 
     def progress(step: str) -> None:
@@ -111,6 +126,8 @@ def command(
 
     try:
         copies, auto = _copies(add_nodes or [])
+        if jobs and (auto or explain or check):
+            raise InputError("--jobs does not go with --check, --explain or --add-nodes NODES=auto")
         settings = _load(config, scheduler_name) if config else None
         version = None if kubernetes_version is None else _version(kubernetes_version)
         if live:
@@ -126,6 +143,11 @@ def command(
         if warning := inventory.version.warning():
             inventory.note(warning)
         changes = Changes(copies, remove_nodes or (), fail_nodes or ())
+        if jobs:
+            cluster = (inventory, settings, scheduler_name, changes)
+            page = report or _REPORT
+            history.play(*cluster, source=jobs, checkpoint=checkpoint, page=page, json=json)
+            return
         answer = planning.answer(
             inventory, settings, scheduler_name, changes, auto, allow_unchecked or (), progress
         )

@@ -35,7 +35,14 @@ PARKED_AT_MOST = 300.0  # in case a change that helped was not recognised
 
 
 class Driver:
-    def __init__(self, engine: Engine, backoff: Backoff, clock: Callable[[], float]) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        backoff: Backoff,
+        clock: Callable[[], float],
+        parked_at_most: float = PARKED_AT_MOST,
+    ) -> None:
+        self._parked_at_most = parked_at_most
         self.engine, self.backoff, self.clock = engine, backoff, clock
         self.units = Units()
         self.lanes = SideLanes()
@@ -215,7 +222,7 @@ class Driver:
             entry.history = self.backoff.rejected(history, now, urgent=entry.unit.urgent)
             entry.rejected_by = frozenset().union(*(each.plugins for each in refusals))
             waits = (each.retry_after for each in refusals if each.retry_after)
-            entry.wake_at, entry.woken_at = now + min([PARKED_AT_MOST, *waits]), None
+            entry.wake_at, entry.woken_at = now + min([self._parked_at_most, *waits]), None
             self.move(entry, UNSCHEDULABLE, Reason.REJECTED, refusals, side_lane="")
 
     def pause(self, entry: Entry, awaits: Callable[[], bool], lane: str = "") -> None:

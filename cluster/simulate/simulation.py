@@ -72,7 +72,7 @@ class Simulation:
         self.claims = devices.SimulatedClaims(inventory, self._engine)
         self._profiles = config.profiles
         usual = (scheduler_name, _DEFAULT_SCHEDULER)
-        self._fallback = next(
+        self.default_profile = next(
             name for name in (*usual, *config.profiles) if name in config.profiles
         )
         self._expected = {*usual, *config.profiles}
@@ -114,6 +114,13 @@ class Simulation:
         """The pods that needed a node and have none."""
         return [key for key, outcome in self.outcomes.items() if outcome.node is None]
 
+    def hand_over(self) -> Engine:
+        """Its engine, without the pending pods, for another queue to go on with."""
+        self._engine.reset()
+        for key in self.pending():
+            self._engine.delete(Pod.kind, key)
+        return self._engine
+
     def explain(self, pod: Pod) -> Explanation | None:
         """None for a pod that was never created, or is gone."""
         return self._engine.explain(pod) if self._engine.get("Pod", pod.key) else None
@@ -147,9 +154,9 @@ class Simulation:
         if pod.scheduler_name not in self._profiles:
             if pod.scheduler_name not in self._expected:
                 self.inventory.note(
-                    f"pods that name {pod.scheduler_name} are placed by profile {self._fallback}"
+                    f"pods that name {pod.scheduler_name} are placed by profile {self.default_profile}"
                 )
-            pod = replace(pod, scheduler_name=self._fallback)
+            pod = replace(pod, scheduler_name=self.default_profile)
         self._arrival.setdefault(pod.key, len(self._arrival))
         self.outcomes[pod.key] = SimulatedPod(pod, moved_from=moved_from)
         self._engine.apply(pod)

@@ -5,7 +5,6 @@ that the engine forgets to wake stays parked, where the judge finds it.
 """
 
 import math
-from unittest.mock import patch
 
 from cluster.queue import driver
 from cluster.queue.batches import Batches
@@ -37,7 +36,7 @@ class Leader:
         self.engine = Engine(config or default_config(), pauses and _Hasty(pauses))
         self.kinds = self.engine.config.kinds
         self.inbox = []
-        self.queue = driver.Driver(self.engine, Backoff(), lambda: EPOCH + api.now)
+        self.queue = driver.Driver(self.engine, Backoff(), lambda: EPOCH + api.now, math.inf)
         self.batches, self.store = Batches(self.queue), MemoryStore()
         self.engine.set_time(EPOCH + api.now)
         for kind in self.kinds:
@@ -96,8 +95,7 @@ class Leader:
             self.writer.nominate({pod.key: ""})
 
     def _carry_out(self, decisions):
-        with patch.object(driver, "PARKED_AT_MOST", math.inf):
-            self.queue.decided(decisions)
+        self.queue.decided(decisions)
         if placed := [each for each in decisions if isinstance(each, Placed)]:
             writes = [(w.target.kind, w.target.key, w.patch) for d in placed for w in d.writes]
             self.writer.bind({each.pod.key: each.node for each in placed}, writes)
