@@ -165,3 +165,18 @@ def test_pods_that_are_unparked_or_deleted_are_not_woken():
     scene.delete(pod("b"))
     scene.add(node("m", 8))
     assert scene.woken() == ["c"]
+
+
+def test_only_as_many_alike_pods_wake_as_there_is_room_for_and_they_pass_the_turn_on():
+    waiting = [pod(f"p{i}", created=f"2030-01-01T00:00:0{i}Z") for i in range(9)]
+    scene = Scene(node("n", "500m"), on("n", "e", "200m"), on("n", "f", "300m"))
+    scene.place(*waiting)
+    scene.delete(thing("Pod", "e"))
+    assert sorted(scene.woken()) == ["p0", "p1"]
+    scene.place(*waiting[:2])
+    assert not scene.woken()
+
+    scene.delete(waiting[0])
+    assert list(scene.woken()) == ["p2"]
+    scene.delete(waiting[2])  # before its attempt
+    assert "p3" in scene.woken()

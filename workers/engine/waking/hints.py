@@ -62,6 +62,8 @@ class ParkedClass:
     """A cluster-wide filter has had a say, so a change in one place may open a node elsewhere."""
     needs_another_node: bool = False
     """Every node fails a filter that ignores its pods, so only a change to a node can help."""
+    stride: int = 1
+    """At least so many of its pods are woken at a time."""
 
     def __post_init__(self) -> None:
         self.steps = {query.step for query in self.cls.filters}

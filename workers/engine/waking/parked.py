@@ -25,6 +25,7 @@ from workers.engine.planning.evictable import Evictable
 from workers.engine.state import EngineState
 from workers.engine.units import GroupWatch
 from workers.engine.waking.hints import Changes, Hints, ParkedClass, QueueingHint, is_settled
+from workers.engine.waking.relays import Relays
 from workers.engine.waking.shortfalls import Shortfalls
 from workers.framework.calls import PluginError, Step
 from workers.framework.evictions import Demand, EvictionPolicy, Permit, Remedy
@@ -91,6 +92,7 @@ class ParkedUnits(Listener):
         self._namespaces: dict[str, _Namespace] = {}
         self._groups: GroupWatch[_Parked] = GroupWatch(state.cluster, state.limit)
         self._shortfalls = Shortfalls(state)
+        self._relays = Relays(state)
         self._woken_by_any: dict[_Parked, int] = {}
         """For units that no hint can speak for, the `events` that they have seen."""
         self._passers: dict[_Parked, Reasons] = {}
@@ -122,6 +124,9 @@ class ParkedUnits(Listener):
                 static = {query.step.name for query in parked.local if not query.step.dynamic}
                 parked.rejection, parked.had_no_nodes = first.rejection, not first.plugins
                 parked.needs_another_node = bool(first.plugins) and first.plugins <= static
+                hold = self._state.holds.of.get(pod.uid)
+                if not (hold and hold.announced):
+                    self._relays.refused(parked)
         if why.time_needed < math.inf or (why.scopes and not why.limit):
             self._passers[unit] = why
         if why.group:
@@ -180,6 +185,7 @@ class ParkedUnits(Listener):
         """The pod is being tried, or waits no longer."""
         self.unpark(uid)
         self._shortfalls.attempted(uid)
+        self._relays.attempted(uid)
 
     def wake(self, uid: str) -> None:
         if unit := self._unit_of.get(uid):
@@ -229,6 +235,7 @@ class ParkedUnits(Listener):
         unit = self._unit_of.get(old.uid)
         if new is None or new.terminating:
             self._shortfalls.attempted(old.uid)
+            self._relays.attempted(old.uid)
             if unit and len(unit.uids) > 1:  # the others must hear of it
                 self._due[unit] = None
             else:
@@ -244,7 +251,8 @@ class ParkedUnits(Listener):
 
     @property
     def has_work(self) -> bool:
-        return bool(self._sweeps or self._due or self._holds_due or self._shortfalls.has_work)
+        due = self._sweeps or self._due or self._holds_due or self._relays.due
+        return bool(due or self._shortfalls.has_work)
 
     def woken(self, keep_going: Callable[[], bool]) -> list[Pod]:
         for step in self._remedies if self._unit_of else ():
@@ -255,12 +263,15 @@ class ParkedUnits(Listener):
         if not self._unit_of:
             self._changes, self._holds_due = Changes(), {}
             self._sweeps.clear()
+            self._relays.due.clear()
             return []
         self._classifier = self._state.classifier()
         self._due.update({u: None for u, seen in self._woken_by_any.items() if seen != self.events})
         self._due.update(dict.fromkeys(self._groups.changed()))
         self._deal_out_changes()
-        while self._sweeps or self._holds_due:
+        while self._sweeps or self._holds_due or self._relays.due:
+            if self._relays.due and (parked := self._relays.next()).pods:
+                self._ask_filters(parked, Hints(self._state, Changes()), everywhere=True)
             if self._holds_due:
                 self._check_hold(*self._holds_due.popitem())
             if self._sweeps:
@@ -410,14 +421,28 @@ class ParkedUnits(Listener):
             hint = QueueingHint.QUEUE
         if hint is QueueingHint.SKIP and not everywhere:
             return
-        for uid in parked.pods:
-            hold = holds.of.get(uid)
+        for uid in parked.pods.keys() & holds.of.keys():
             if hint is QueueingHint.QUEUE or (
-                hint is QueueingHint.QUEUE_TO_EVICT and not (hold and holds.awaits_victims(hold))
+                hint is QueueingHint.QUEUE_TO_EVICT and not holds.awaits_victims(holds.of[uid])
             ):
                 self.wake(uid)
-            elif hold and everywhere:  # the filters counted its own room as taken
-                self._holds_due.setdefault(hold, False)
+            elif everywhere:  # the filters counted its own room as taken
+                self._holds_due.setdefault(holds.of[uid], False)
+        if hint is QueueingHint.SKIP:
+            parked.stride = 1
+            return
+        lone = []
+        for uid, pod in parked.pods.items():
+            if uid in holds.of:
+                continue
+            if self._unit_of[uid].is_group:
+                self.wake(uid)
+            else:
+                lone.append(pod)
+        with self._state.limit:
+            first = self._relays.first_of(parked, lone, None if everywhere else hints.changes.nodes)
+        for pod in first:
+            self.wake(pod.uid)
 
     def _wake_all(self, parked: ParkedClass) -> None:
         self._due.update({self._unit_of[uid]: None for uid in parked.pods})
