@@ -29,6 +29,7 @@ from workers.plugins import (
     Record,
 )
 from workers.plugins.coscheduling.index import Gangs
+from workers.plugins.coscheduling.passing import needs_only_its_turn
 
 _SEARCH_AGAIN_AFTER = 60.0
 _LOOK_EVERY = 1.0
@@ -83,6 +84,8 @@ class Defragmentation(MovePolicy):
         allowed = self._allowance(cluster) if due <= cluster.now else 0
         if allowed and _adds_up(waiter.total, cluster):
             waiter = waiter._replace(due=cluster.now + _SEARCH_AGAIN_AFTER)
+        elif needs_only_its_turn(pods, cluster):  # there may be thousands, and none needs a call
+            return 0
         else:
             allowed = 0
         self._waiters[pods[0].uid] = waiter

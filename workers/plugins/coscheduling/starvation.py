@@ -25,6 +25,7 @@ from workers.plugins import (
 )
 from workers.plugins.coscheduling.gang import CoschedulingArgs
 from workers.plugins.coscheduling.index import Gangs
+from workers.plugins.coscheduling.passing import needs_only_its_turn
 from workers.plugins.coscheduling.placing import lacking
 from workers.plugins.coscheduling.turns import Turns
 
@@ -51,7 +52,9 @@ class Starvation(RoomKeeper):
         if not (trial.has_a_limit or (gang and gang.group.spec.min_member > 1)):
             return refusal
         name, since = (unit.name, gang.group.created) if gang else (pods[0].uid, 0.0)
-        if refusal.reason != UNSCHEDULABLE:
+        if refusal.reason != UNSCHEDULABLE or (
+            not gang and needs_only_its_turn(pods, cluster, trial.resolvable(pods[0]))
+        ):
             turns.decline(name)
             return refusal
         if not turns.ask(name, pods, since, cluster):
