@@ -5,65 +5,74 @@ Losing a borrower changes no count. A reclaim, or the preemption of a protected 
 count at the newcomer's priority and changes none above it, which cannot go on for ever.
 """
 
-from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
 
-from workers.plugins import Change, Cluster, Pod
+from workers.model.requests import Resources
+from workers.plugins import Cluster
 from workers.plugins.coscheduling.index import Gangs
 from workers.plugins.fair_share.accounts import Running
-from workers.plugins.fair_share.amounts import Tally
+from workers.plugins.fair_share.amounts import Amounts, Charge, Claim
 
+_Place = tuple[bool, int, float, float, str]
+_Unit = tuple[_Place, Sequence[str], float, str]
+"""Its place in the walk, its UIDs, since when it has run, and a UID that it cannot outlast.
 
-class _Unit(NamedTuple):
-    place: tuple[bool, int, float, float, str]
-    uids: list[str]
-    since: float
-    needs: str = ""
-    """For a member beyond its gang's minimum, a UID of that. It cannot outlast it."""
+That is one of the gang's minimum, for a member beyond it. Each change to a queue makes these anew
+for all its pods, and named tuples would double the cost.
+"""
 
 
 def borrowers(
     running: Mapping[str, Running], share: Mapping[str, int], cluster: Cluster
 ) -> dict[str, float]:
     """By UID, since when each one's unit has run."""
-    protected, found = Tally(), {}
-    for unit in sorted(_units(running, cluster)):
-        charges = [running[uid].charge for uid in unit.uids]
-        wanted = protected.added_by(charges)
-        governed = [name for name in wanted if name in share]
-        fits = all(protected[name] + wanted[name] <= share[name] for name in governed)
-        if fits and unit.needs not in found:
-            for charge in charges:
-                protected.count(charge, Change.ADD)
-        else:
-            found.update(dict.fromkeys(unit.uids, unit.since))
+    left, claims = dict(share), set[Claim]()
+    found: dict[str, float] = {}
+    for _, uids, since, needs in sorted(_units(running, cluster)):
+        wanted, new = running[uids[0]].charge
+        if new or len(uids) > 1:
+            wanted, new = _together([running[uid].charge for uid in uids], but_for=claims)
+        if needs in found or any(amount > left.get(name, amount) for name, amount in wanted):
+            found.update(dict.fromkeys(uids, since))
+            continue
+        claims.update(new)
+        for name, amount in wanted:
+            if name in left:
+                left[name] -= amount
     return found
 
 
-def _units(running: Mapping[str, Running], cluster: Cluster) -> Iterator[_Unit]:
-    def place(pod: Pod) -> tuple[bool, int, float, float, str]:
-        its = running[pod.uid]
-        return its.preemptable, -its.priority, its.seniority, pod.created, pod.key
+def _together(charges: list[Charge], but_for: set[Claim]) -> tuple[Resources, tuple[Claim, ...]]:
+    """All that they hold, with the devices of their claims, and those claims."""
+    new = {claim for charge in charges for claim in charge.claims} - but_for
+    total = Amounts()
+    for resources in (*(each.resources for each in charges), *(devices for _, devices in new)):
+        total.add(resources)
+    return tuple(total.items()), tuple(new)
 
+
+def _units(running: Mapping[str, Running], cluster: Cluster) -> Iterator[_Unit]:
     placements = cluster.pods.by_uid
-    by_gang: dict[tuple[str, str], list[Pod]] = {}
-    for uid, its in running.items():
+    by_gang: dict[tuple[str, str], list[tuple[int, _Place, str]]] = {}
+    for uid, (_, priority, leaving, since, seniority, preemptable) in running.items():
         # A trial may have lifted a victim. Without it the walk protects the same pods.
-        if not its.leaving and uid in placements:
+        if not leaving and uid in placements:
             pod = placements[uid].pod
-            if pod.membership:
-                by_gang.setdefault((pod.membership.kind, pod.membership.key), []).append(pod)
+            place = preemptable, -priority, seniority, pod.created, pod.key
+            if gang := pod.membership:
+                by_gang.setdefault((gang.kind, gang.key), []).append((-pod.priority, place, uid))
             else:
-                yield _Unit(place(pod), [uid], its.since)
-    for key, pods in by_gang.items():
-        pods.sort(key=lambda pod: (-pod.priority, place(pod)))
-        minimum = _minimum(key, len(pods), cluster)
-        uids, first = [pod.uid for pod in pods[:minimum]], min(map(place, pods))
+                yield place, (uid,), since, ""
+    for key, members in by_gang.items():
+        members.sort()
+        minimum = _minimum(key, len(members), cluster)
+        uids = tuple(uid for _, _, uid in members[:minimum])
+        first = min(place for _, place, _ in members)
         if uids:
-            yield _Unit(first, uids, min(running[uid].since for uid in uids))
-        for pod in pods[minimum:]:
-            after = max(place(pod), (*first[:-1], f"{first[-1]} {pod.key}"))
-            yield _Unit(after, [pod.uid], running[pod.uid].since, uids[0] if uids else "")
+            yield first, uids, min(running[uid].since for uid in uids), ""
+        for _, place, uid in members[minimum:]:
+            after = max(place, (*first[:-1], f"{first[-1]} {place[-1]}"))
+            yield after, (uid,), running[uid].since, uids[0] if uids else ""
 
 
 def _minimum(key: tuple[str, str], members: int, cluster: Cluster) -> int:
