@@ -5,11 +5,14 @@ from dataclasses import dataclass, replace
 
 from cluster.explain.section import counted
 from cluster.simulate import nodes, scenario, surges, verdict
-from cluster.simulate.objects import Inventory, Unchecked
+from cluster.simulate.objects import KINDS, Inventory, Unchecked
 from cluster.simulate.scenario import Changes
 from cluster.simulate.simulation import Simulation
-from cluster.simulate.sizing import Copies, Sizing, fewest_copies
+from cluster.simulate.sizing import Copies, Limited, Sizing, fewest_copies
+from workers.config.errors import InputError
 from workers.engine import SchedulerConfig
+
+_LIMITS = ("ResourceQuota", "ElasticQuota", "Queue")
 
 
 @dataclass(frozen=True)
@@ -36,28 +39,35 @@ def answer(
 ) -> Forecast:
     """`auto` names the nodes to add as few copies of as will do. `inventory` is left as it is."""
 
-    def simulate(changes: Changes, surging: Collection[str] = ()) -> Simulation:
-        prepared = inventory.copy()
+    def simulate(
+        changes: Changes, surging: Collection[str] = (), objects: Inventory = inventory
+    ) -> Simulation:
+        prepared = objects.copy()
         scenario.prepare(prepared, changes, surging)
         simulation = Simulation(prepared, config, scheduler_name)
         simulation.run()
         return simulation
 
-    def attempt(copies: Copies) -> Simulation:
-        progress(f"trying {counted(sum(copies.values()), 'more node')}")
-        return simulate(changes.adding(copies))
+    def size(objects: Inventory, auto: str) -> tuple[Sizing, Simulation]:
+        def attempt(copies: Copies) -> Simulation:
+            progress(f"trying {counted(sum(copies.values()), 'more node')}")
+            return simulate(changes.adding(copies), objects=objects)
+
+        registered = objects.copy()
+        nodes.register(registered)
+        room = nodes.MAX_NODES - len(objects["Node"]) - sum(changes.add.values())
+        return fewest_copies(nodes.models(registered, auto), attempt, room)
 
     sizing = None
     if auto is None:
         simulation = simulate(changes)
     else:
-        registered = inventory.copy()
-        nodes.register(registered)
-        sizing, simulation = fewest_copies(
-            nodes.models(registered, auto),
-            attempt,
-            room=nodes.MAX_NODES - len(inventory["Node"]) - sum(changes.add.values()),
-        )
+        sizing, simulation = size(inventory, auto)
+        if sizing.unhelped and (unlimited := _without_limits(inventory)):
+            try:
+                sizing = _compared(sizing, size(unlimited, auto)[0])
+            except InputError as error:
+                simulation.inventory.note(f"without quotas and queues, {error}")
         changes = changes.adding(sizing.copies)
 
     notes = list(simulation.inventory.notes)
@@ -74,6 +84,24 @@ def answer(
     if not simulation.pending():
         down |= surges.stuck(simulation, lambda surging: simulate(changes, surging))
     return Forecast(simulation, notes, down, unchecked, sizing)
+
+
+def _without_limits(inventory: Inventory) -> Inventory | None:
+    """None if it has no quota and no queue."""
+    kinds = [kind for kind in _LIMITS if kind in KINDS or kind in inventory.plugin_kinds]
+    limits = [manifest for kind in kinds for manifest in inventory.all(kind)]
+    unlimited = inventory.copy()
+    for manifest in limits:
+        unlimited.remove(manifest)
+    return unlimited if limits else None
+
+
+def _compared(sizing: Sizing, unlimited: Sizing) -> Sizing:
+    hopeless = set(unlimited.unhelped)
+    pods = [key for key in sizing.unhelped if key not in hopeless]
+    if len(hopeless) >= len(sizing.unhelped):  # the limits only change which pods are left
+        return sizing
+    return replace(sizing, limited=Limited(pods, unlimited.copies))
 
 
 def _compared_with_outage(removal: Simulation, outage: Simulation) -> str:

@@ -18,6 +18,16 @@ class Sizing:
     copies: Copies
     unhelped: list[str]
     """The pods that stay pending however many copies there are."""
+    limited: "Limited | None" = None
+
+
+@dataclass(frozen=True)
+class Limited:
+    """The unhelped pods that would be placed if there were no quotas and queues."""
+
+    pods: list[str]
+    copies: Copies
+    """How many it would take then."""
 
 
 def fewest_copies(

@@ -10,7 +10,7 @@ from cluster.explain.section import Section, counted, some
 from cluster.simulate.objects import Unchecked
 from cluster.simulate.planning import Forecast
 from cluster.simulate.simulation import NodeLoad, SimulatedPod, Simulation
-from cluster.simulate.sizing import Sizing
+from cluster.simulate.sizing import Copies, Sizing
 from workers.engine import Explanation
 from workers.model import format_quantity
 
@@ -57,8 +57,12 @@ def as_json(answer: Forecast, *, explain: bool) -> dict[str, Any]:
         ],
         "unchecked": [asdict(each) for each in answer.unchecked],
         "notes": answer.notes,
-        "auto": asdict(answer.sizing) if answer.sizing else None,
+        "auto": _sizing_as_json(answer.sizing) if answer.sizing else None,
     }
+
+
+def _sizing_as_json(sizing: Sizing) -> dict[str, Any]:
+    return {name: value for name, value in asdict(sizing).items() if value is not None}
 
 
 def as_sections(answer: Forecast, *, explain: bool) -> Iterator[Section]:
@@ -135,14 +139,27 @@ def _remarks(simulation: Simulation, outcome: SimulatedPod) -> str:
 
 def _advice(answer: Forecast, sizing: Sizing) -> list[str]:
     lines = []
-    if added := [f"{counted(n, 'node')} like {like}" for like, n in sizing.copies.items() if n]:
-        lines.append(f"Add {', '.join(added)}.")
-    if sizing.unhelped:
+    if added := _nodes_like(sizing.copies):
+        lines.append(f"Add {added}.")
+    pods = sizing.limited.pods if sizing.limited else []
+    if sizing.limited:
+        needed = _nodes_like(sizing.limited.copies) or "no nodes"
+        lines += [
+            f"Quotas or queues, not nodes, are the limit for {counted(len(pods), 'pod')}: "
+            f"{some(pods)}.",
+            f"Without quotas and queues, you would have to add {needed} in all.",
+        ]
+    limited = set(pods)
+    if unhelped := [key for key in sizing.unhelped if key not in limited]:
         models = some(list(sizing.copies))
-        lines.append(f"No number of nodes like {models} would help {some(sizing.unhelped)}.")
+        lines.append(f"No number of nodes like {models} would help {some(unhelped)}.")
     if answer.down or answer.unchecked:
         lines.append("More nodes may be needed for what is down or was not checked.")
     return lines or ["No more nodes are needed."]
+
+
+def _nodes_like(copies: Copies) -> str:
+    return ", ".join(f"{counted(n, 'node')} like {like}" for like, n in copies.items() if n)
 
 
 def _left_pending(simulation: Simulation) -> list[list[SimulatedPod]]:

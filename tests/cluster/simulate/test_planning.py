@@ -118,3 +118,22 @@ def test_auto_adds_to_each_zone_what_it_needs(rules, copies):
     web = o.deployment(o.pod("web", 4, **rules), 9)
     answer = simulate(*NODES, web, args=("--add-nodes", "kubernetes.io/os=linux=auto"))
     assert answer["auto"] == {"copies": copies, "unhelped": []}
+
+
+@pytest.mark.parametrize(
+    ("kind", "api", "spec"),
+    [
+        ("ResourceQuota", "v1", {"hard": {"requests.cpu": 20}}),
+        ("ElasticQuota", "scheduling.x-k8s.io/v1alpha1", {"min": {"cpu": 20}}),
+        ("Queue", "scheduling.volcano.sh/v1beta1", {"capability": {"cpu": 20}}),
+    ],
+)
+def test_auto_says_when_a_quota_and_not_the_nodes_is_the_limit(kind, api, spec):
+    limit = {"apiVersion": api, "kind": kind, "metadata": {"name": "team"}, "spec": spec}
+    notes = {"scheduling.volcano.sh/queue-name": "team"}
+    namespace = {"kind": "Namespace", "metadata": {"name": "default", "annotations": notes}}
+    world = [o.node("n1", 4), limit, namespace, o.deployment(o.pod("web", 4), 17), o.pod("huge", 5)]
+    said = run("-", "--add-nodes", "n1=auto", input=stream(world)).stdout
+    assert "Add 4 nodes like n1.\nQuotas or queues, not nodes, are the limit for 12 pods" in said
+    assert "you would have to add 16 nodes like n1 in all." in said
+    assert "No number of nodes like n1 would help default/huge." in said
