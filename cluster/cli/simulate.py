@@ -115,9 +115,6 @@ def command(
     if not files and not live:
         fail("name a file or a folder, - for standard input, or --live")
 
-    if not jobs and (checkpoint or report):
-        fail("--checkpoint and --report need --jobs")
-
     started = time.monotonic()
 
     def progress(step: str) -> None:
@@ -126,8 +123,7 @@ def command(
 
     try:
         copies, auto = _copies(add_nodes or [])
-        if jobs and (auto or explain or check):
-            raise InputError("--jobs does not go with --check, --explain or --add-nodes NODES=auto")
+        _check_flags(jobs, for_jobs=checkpoint or report, not_for_jobs=auto or explain or check)
         settings = _load(config, scheduler_name) if config else None
         version = None if kubernetes_version is None else _version(kubernetes_version)
         if live:
@@ -162,6 +158,13 @@ def command(
         terminal.show(summary.as_sections(answer, explain=explain))
     if check and not answer.is_all_clear:
         raise typer.Exit(1)
+
+
+def _check_flags(jobs: Path | None, *, for_jobs: object, not_for_jobs: object) -> None:
+    if for_jobs and not jobs:
+        raise InputError("--checkpoint and --report need --jobs")
+    if not_for_jobs and jobs:
+        raise InputError("--jobs does not go with --check, --explain or --add-nodes NODES=auto")
 
 
 def _copies(arguments: list[str]) -> tuple[dict[str, int], str | None]:

@@ -72,9 +72,8 @@ class Simulation:
         self.claims = devices.SimulatedClaims(inventory, self._engine)
         self._profiles = config.profiles
         usual = (scheduler_name, _DEFAULT_SCHEDULER)
-        self.default_profile = next(
-            name for name in (*usual, *config.profiles) if name in config.profiles
-        )
+        self.profile = next(name for name in (*usual, *config.profiles) if name in config.profiles)
+        """For pods that name none of the configuration's."""
         self._expected = {*usual, *config.profiles}
         self._arrival: dict[str, int] = {}
         # No time passes, so a woken unit must not back off, and one that failed is not tried again.
@@ -154,9 +153,9 @@ class Simulation:
         if pod.scheduler_name not in self._profiles:
             if pod.scheduler_name not in self._expected:
                 self.inventory.note(
-                    f"pods that name {pod.scheduler_name} are placed by profile {self.default_profile}"
+                    f"pods that name {pod.scheduler_name} are placed by profile {self.profile}"
                 )
-            pod = replace(pod, scheduler_name=self.default_profile)
+            pod = replace(pod, scheduler_name=self.profile)
         self._arrival.setdefault(pod.key, len(self._arrival))
         self.outcomes[pod.key] = SimulatedPod(pod, moved_from=moved_from)
         self._engine.apply(pod)

@@ -41,7 +41,7 @@ def play(
         inventory.note(f"not checked: {each.subject}: {each.reason}")
     if pending := before.pending():
         inventory.note(f"left out, since they find no node before the history: {some(pending)}")
-    made = templates.Templates(inventory, before.usage(), before.default_profile)
+    made = templates.Templates(inventory, before.usage(), before.profile)
     made.check(jobs)
     player = Player(before.hand_over(), made, checkpoint)
     outcomes = player.play(jobs, progress)

@@ -101,7 +101,8 @@ def _figure(
     return "\n".join(
         [
             f"<h2>{escape(title)}</h2>",
-            f'<svg viewBox="0 0 {_x(1) + 28} {_y(0) + 28}" role="img" aria-label="{escape(title)}">',
+            f'<svg viewBox="0 0 {_x(1) + 28} {_y(0) + 28}" role="img"',
+            f'aria-label="{escape(title)}">',
             *_axes(across, up),
             *marks,
             f'</svg><p class="legend">{" ".join(keys)}</p>',

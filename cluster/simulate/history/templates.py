@@ -62,7 +62,9 @@ class Templates:
     def _is_open(self, load: NodeLoad) -> bool:
         node = load.node
         closing = [t.key for t in node.taints if t.effect != "PreferNoSchedule"]
-        if (closing := [key for key in closing if key != self.gpu]) and self.gpu in node.allocatable:
+        if (
+            closing := [key for key in closing if key != self.gpu]
+        ) and self.gpu in node.allocatable:
             self._inventory.note(f"jobs do not tolerate the taint {closing[0]} of some GPU nodes")
         return not (closing or node.unschedulable)
 
@@ -165,7 +167,9 @@ def add_teams(teams: Collection[str], inventory: Inventory) -> None:
         raise InputError("there are no nodes: add `kubectl get nodes -o yaml` to the input")
     loose = [team for team in teams if not _is_governed(team, inventory)]
     if named := [team for team in loose if _goes_by_name(team, inventory)]:
-        inventory.note(f"the jobs of {some(named)} are taken to name the Queue of their team's name")
+        inventory.note(
+            f"the jobs of {some(named)} are taken to name the Queue of their team's name"
+        )
     has_policy = _all(Queue.kind, inventory) or _all(ElasticQuota.kind, inventory)
     if has_policy and (outside := sorted(set(loose) - set(named))):
         inventory.note(f"no Queue or quota governs {some(outside)}: see {QUEUE_NAME}")
