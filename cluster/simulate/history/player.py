@@ -133,6 +133,8 @@ class Player:
     def _cycle(self) -> bool:
         """Whether another must follow before time goes on."""
         engine, queue, batches = self._engine, self._queue, self._batches
+        if not queue.units.by_uid:
+            return False
         for pod in engine.regated():
             self._file(pod)
         queue.wake()

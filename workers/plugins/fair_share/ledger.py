@@ -168,14 +168,16 @@ class Ledger(Index):
         pod = placement.pod
         self._touched.add(pod.uid)
         if change is Change.REMOVE:
-            self.tree.charged.pop(pod.uid, None)
+            self.tree.sources.pod_moved(placement, self.tree.charged.pop(pod.uid, None))
             if account := self.charged.pop(pod.uid, None):
                 account.place(placement, account.charges[pod.uid], change)
-        elif account := self.account_of(pod):
+            return
+        if account := self.account_of(pod):
             self.charged[pod.uid] = account
             if isinstance(account, QueueAccount):
                 self.tree.charged[pod.uid] = account
             account.place(placement, charge_of(pod, self.cluster), change)
+        self.tree.sources.pod_moved(placement, self.tree.charged.get(pod.uid))
 
     def nomination_changed(self, pod: Pod, change: Change) -> None:
         if change is Change.ADD and self._is_open and (account := self.account_of(pod)):

@@ -32,13 +32,17 @@ def borrowers(
         wanted, new = running[uids[0]].charge
         if new or len(uids) > 1:
             wanted, new = _together([running[uid].charge for uid in uids], but_for=claims)
-        if needs in found or any(amount > left.get(name, amount) for name, amount in wanted):
-            found.update(dict.fromkeys(uids, since))
-            continue
-        claims.update(new)
+        fits = needs not in found
         for name, amount in wanted:
-            if name in left:
-                left[name] -= amount
+            fits = fits and amount <= left.get(name, amount)
+        if fits:
+            claims.update(new)
+            for name, amount in wanted:
+                if name in left:
+                    left[name] -= amount
+        else:
+            for uid in uids:
+                found[uid] = since
     return found
 
 

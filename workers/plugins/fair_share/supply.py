@@ -1,10 +1,10 @@
 """What the cluster has to share out: its usable nodes' room, less what other pods take."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 import numpy as np
 
-from workers.plugins import Cluster, Mask, NodeInfo
+from workers.plugins import Cluster, Mask, NodeInfo, Placement
 from workers.plugins.fair_share.amounts import Amounts, Tally
 from workers.plugins.fair_share.devices import DeviceCounts
 from workers.plugins.fair_share.queue import QueueAccount
@@ -14,16 +14,29 @@ class Supply:
     def __init__(self, cluster: Cluster) -> None:
         self.devices = DeviceCounts(cluster)
         self._cluster = cluster
-        self._as_of = (-1, -1)
+        self._as_of: tuple[int, int] | None = None
+        self._resources, self._last = frozenset[str](), Amounts()
 
     @property
     def have_changed(self) -> bool:
-        return self._as_of != (self._cluster.table.changes.clock, self.devices.version)
+        return self._as_of != (self._cluster.node_version, self.devices.version)
+
+    def forget(self) -> None:
+        self._as_of = None
+
+    def pod_moved(self, placement: Placement, queue: QueueAccount | None) -> None:
+        """What a queue's pod takes of a node's free room stays in the supply, as its use."""
+        pod, has = placement.pod, self._cluster.table.infos[placement.row].node.allocatable
+        from_node = not pod.resource_claims and all(has.get(r) for r, _ in pod.held.resources)
+        if not (queue and queue.parent and from_node):
+            self.forget()
 
     def left_for(
-        self, root: QueueAccount, charged: Mapping[str, QueueAccount], resources: Iterable[str]
+        self, root: QueueAccount, charged: Mapping[str, QueueAccount], resources: frozenset[str]
     ) -> Amounts | None:
         """None while devices are still being counted."""
+        if not self.have_changed and resources == self._resources:
+            return self._last
         table, usable = self._cluster.table, self._usable()
         elsewhere = (
             (charged.get(placement.pod.uid), placement.pod.uid)
@@ -46,7 +59,8 @@ class Supply:
             # Where a node has none, devices serve the pods that ask for it.
             free = sum((whole - used)[usable & (whole > 0)].tolist())
             supply[resource] = max(0, free + free_devices + held[resource])
-        self._as_of = (table.changes.clock, self.devices.version)
+        self._as_of = (self._cluster.node_version, self.devices.version)
+        self._resources, self._last = resources, supply
         return supply
 
     def _usable(self) -> Mask:

@@ -77,6 +77,7 @@ class Tree(Book):
                 parent.children.append(queue)
         self._attach()
         self._add_up()
+        self.sources.forget()
         self.shape, self.is_outdated, self._shared_at = self.shape + 1, False, -math.inf
         after = {queue: _standing(queue) for queue in self.accounts.values()}
         return {queue for queue in before | after if before.get(queue) != after.get(queue)}
