@@ -251,7 +251,8 @@ class Leavers(Evictable):
         super().__init__(demand, [Permit(ANY_PRIORITY, leaves)], rules, cluster)
 
     def key(self) -> Hashable:
-        return None
+        """A holder plans often. What is known of the pods' ends changes slowly."""
+        return "leavers", self._cluster.now // 3600
 
     def may_go(self, placement: Placement) -> bool:
         return not self._cluster.is_lost(placement.node) and super().may_go(placement)
