@@ -13,6 +13,7 @@ x-member: &member
     BERTH_LISTEN: 0.0.0.0:10261
     BERTH_UI_LISTEN: 0.0.0.0:10262
     BERTH_JAEGER_URL: http://localhost:16686
+    BERTH_JAEGER_QUERY_URL: http://jaeger:16686
     BERTH_KUBECONFIG: /account/kubeconfig
     OTEL_EXPORTER_OTLP_ENDPOINT: http://jaeger:4318
 

@@ -31,4 +31,11 @@ SchedulerName = Annotated[
 ]
 LeaseNamespace = Annotated[str, option("--lease-namespace", "Where the installation's Lease is.")]
 ConfigFile = Annotated[Path | None, option("--config", "A KubeSchedulerConfiguration (v1) file.")]
+ServiceName = Annotated[
+    str, option("--service-name", "The replicas' OTEL_SERVICE_NAME, if they have one.")
+]
+JaegerQueryUrl = Annotated[
+    str,
+    option("--jaeger-query-url", "Where to read Jaeger, if not at --jaeger-url.", metavar="URL"),
+]
 Json = Annotated[bool, option("--json", "Print JSON.")]

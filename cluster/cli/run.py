@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from cluster.cli import shared
 from cluster.cli.options import (
     ConfigFile,
+    JaegerQueryUrl,
     Kubeconfig,
     LeaseNamespace,
     RedisUrl,
@@ -79,15 +80,17 @@ def command(
     force: Annotated[
         bool, option("--force", "Act as default-scheduler even while kube-scheduler runs.")
     ] = False,
-    jaeger_url: Annotated[str, option("--jaeger-url", "Jaeger's address, for links.")] = "",
+    jaeger_url: Annotated[str, option("--jaeger-url", "The address of Jaeger's UI.")] = "",
+    jaeger_query_url: JaegerQueryUrl = "",
     log_format: shared.LogFormatOption = LogFormat.TEXT,
     log_level: shared.LogLevelOption = LogLevel.INFO,
 ) -> None:
     """Run one replica. It schedules while it leads, and stands by otherwise."""
     logs.configure(log_format, log_level)
     shared.keys(scheduler_name)
-    if jaeger_url and not jaeger_url.startswith(("http://", "https://")):
-        fail("--jaeger-url must start with http:// or https://")
+    for flag, url in (("--jaeger-url", jaeger_url), ("--jaeger-query-url", jaeger_query_url)):
+        if url and not url.startswith(("http://", "https://")):
+            fail(f"{flag} must start with http:// or https://")
     loaded = shared.configuration(config, scheduler_name)
     flags = {
         "tie_break": tie_break.value,
@@ -112,6 +115,7 @@ def command(
             early_retry=not no_early_retry,
             force=force,
             jaeger_url=jaeger_url.rstrip("/"),
+            jaeger_query_url=jaeger_query_url,
         )
         credentials = Credentials(kubeconfig or loaded.kubeconfig)
         for extender in loaded.config.extenders:

@@ -8,7 +8,7 @@ import asyncio
 import math
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from importlib.resources import files
 from typing import Any
 
@@ -56,6 +56,8 @@ class RecordedDecision(msgspec.Struct, frozen=True):
     ranking: tuple[RankedNode, ...]
     waiting_for: str = ""  # what holds its bind back, if anything does
     waiting_since: float = 0.0  # wall-clock time, kept across attempts and leaders
+    weights: Mapping[str, int] = {}  # of all that score, even if they had nothing to say
+    unscored: str = ""  # why there is no ranking: "nominated", "gang", "held" or "lost"
 
 
 def read_pod(raw: bytes) -> StoredPod:

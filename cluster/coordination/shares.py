@@ -1,7 +1,7 @@
 """Parts of the Lease for records whose number and lifetime tenants decide."""
 
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 
 
 class Share:
@@ -12,8 +12,12 @@ class Share:
         self._by_namespace: Counter[str] = Counter()
         self._records: dict[Hashable, tuple[str, int]] = {}
 
-    def has_room(self, namespace: str, size: int) -> bool:
-        return self._by_namespace[namespace] + size <= self._free - size
+    def has_room(self, namespace: str, size: int, without: Iterable[Hashable] = ()) -> bool:
+        """If those records were given back first."""
+        held, free = self._by_namespace[namespace], self._free
+        for owner, freed in map(self._records.__getitem__, without):
+            held, free = held - freed * (owner == namespace), free + freed
+        return held + size <= free - size
 
     def take(self, record: Hashable, namespace: str, size: int) -> None:
         """An earlier leader's record takes its room whether or not there is any."""

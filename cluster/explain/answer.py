@@ -1,6 +1,5 @@
 """Everything that `berth explain` found out. `--json` prints it as it is."""
 
-import re
 from typing import Literal
 
 from msgspec import Struct
@@ -8,6 +7,7 @@ from msgspec import Struct
 from cluster.coordination.queues import RecordedDecision
 from cluster.explain.groups import CauseGroup
 from cluster.explain.holders import ScarceResource
+from cluster.explain.past import Past
 from cluster.explain.waiting import Waiting
 from workers.engine import Explanation
 
@@ -45,6 +45,7 @@ class Answer(Struct, kw_only=True):
     decision: RecordedDecision | None = None
     trace_id: str | None = None
     trace_url: str | None = None
+    past: Past | None = None
     notes: list[str] = []
 
 
@@ -60,15 +61,10 @@ class Overview(Struct, kw_only=True):
     """For a workload, the whole answer for one pod of each cause."""
     leader: str | None = None
     redis_error: str | None = None
+    past: Past | None = None
     notes: list[str] = []
 
 
 def web_address(url: str | None) -> str | None:
     """Only http and https make a link: a javascript: address would run when clicked."""
     return url.rstrip("/") if url and url.lower().startswith(("http://", "https://")) else None
-
-
-def trace_url(jaeger_url: str | None, trace_id: str) -> str | None:
-    """Anyone who can annotate a pod can choose its trace ID, so it must look like one."""
-    base = web_address(jaeger_url)
-    return f"{base}/trace/{trace_id}" if base and re.fullmatch("[0-9a-f]{32}", trace_id) else None

@@ -1,15 +1,13 @@
 """Pending pods grouped by cause, and within a cause by workload."""
 
-import re
 from collections.abc import Container, Hashable
 
 from msgspec import Struct
 
 from cluster.explain.waiting import Waiting
+from cluster.observe.names import workload_of
+from workers.framework.messages import without_counts
 from workers.model import Pod
-
-_LONGEST_CAUSE = 300
-_NODE_COUNTS = re.compile(r"^0/\d+ nodes are available: |(?<=[:,] )\d+ (node\(s\) )?")
 
 
 class Cause(Struct, frozen=True):
@@ -36,24 +34,6 @@ class CauseGroup(Struct, frozen=True):
     cause: str
     count: int
     workloads: list[Group]
-
-
-def workload_of(pod: Pod) -> str:
-    owner = pod.controller
-    if owner is None:
-        return ""
-    # A Deployment names each of its ReplicaSets after itself and the template's hash.
-    suffix = f"-{pod.labels.get('pod-template-hash')}"
-    if owner.kind == "ReplicaSet" and owner.name.endswith(suffix):
-        return f"deployment/{owner.name.removesuffix(suffix)}"
-    return f"{owner.kind.lower()}/{owner.name}"
-
-
-def _before_post_filter(message: str) -> str:
-    """The filters' reasons end in a full stop. Notes without one follow, and then preemption's."""
-    head = message.partition(" preemption: ")[0]
-    has_notes = head.startswith("0/") and not head.endswith(".")
-    return head.rsplit(". ", 1)[0] if has_notes else head
 
 
 class Grouping:
@@ -104,8 +84,6 @@ class Grouping:
         return Cause(condition.reason, self._reasons(condition.message))
 
     def _reasons(self, message: str) -> str:
-        """A pod's last message without its counts of nodes, which differ from try to try."""
         if message not in self._without_counts:
-            reasons = _NODE_COUNTS.sub("", _before_post_filter(message)).rstrip(".")
-            self._without_counts[message] = (reasons[:1].upper() + reasons[1:])[:_LONGEST_CAUSE]
+            self._without_counts[message] = without_counts(message)
         return self._without_counts[message]

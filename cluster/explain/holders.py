@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 
 from msgspec import Struct
 
-from cluster.explain.groups import workload_of
 from cluster.explain.section import Section
+from cluster.observe.names import workload_of
 from workers.model import Node, Pod
 from workers.model.quantity import is_extended
 

@@ -16,7 +16,7 @@ from cluster.coordination.commit_log import CannotLead, Intent, Unconfirmed
 from cluster.coordination.queues import RecordedDecision
 from cluster.coordination.view import RedisView
 from cluster.explain import report
-from cluster.explain.answer import Answer, Overview, Queue, State, trace_url
+from cluster.explain.answer import Answer, Overview, Queue, State, web_address
 from cluster.explain.groups import Grouping
 from cluster.explain.snapshot import Snapshot
 from cluster.explain.target import POD, Target
@@ -90,6 +90,13 @@ class Inquiry:
         pods = [pod for pod in snapshot.pods.values() if namespace in (None, pod.namespace)]
         return self._overview(snapshot, pods, namespace, workload=None)
 
+    async def jaeger_url(self) -> str:
+        """The one that was given, or else the replicas'."""
+        berth = self._berth
+        if self._redis and not (berth.jaeger_url or berth.leader or berth.redis_error):
+            await self._read_installation()
+        return web_address(berth.jaeger_url) or ""
+
     async def _find(self, readings: Sequence[Target]) -> tuple[Target, Object]:
         for target in readings:
             try:
@@ -116,7 +123,6 @@ class Inquiry:
         )
         if answer.is_ours:
             answer.trace_id = answer.trace_id or trace_id(pod.uid)
-            answer.trace_url = trace_url(berth.jaeger_url, answer.trace_id)
         if answer.state == "pending":
             snapshot = await self._cluster()
             answer.waiting = snapshot.waiting(pod, decision)

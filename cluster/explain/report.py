@@ -2,15 +2,15 @@
 
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from datetime import UTC, datetime
 
 from msgspec.structs import replace
 
-from cluster.coordination.queues import DECISION_LIFE_SECONDS, DECISIONS_KEPT, RecordedDecision
-from cluster.explain import holders, waiting
+from cluster.coordination.queues import DECISION_LIFE_SECONDS, DECISIONS_KEPT
+from cluster.explain import holders, past, waiting
 from cluster.explain.answer import Answer, Overview, Queue
 from cluster.explain.groups import CauseGroup
 from cluster.explain.obstacles import obstacles
+from cluster.explain.ranking import ranking
 from cluster.explain.section import Section, counted, duration
 from cluster.explain.waiting import Waiting
 from workers.engine import Explanation
@@ -31,9 +31,11 @@ def answer(found: Answer) -> Iterator[Section]:
         yield from _judgement(found.explanation, found.waiting)
     yield from map(holders.section, found.scarce)
     if found.decision:
-        yield _ranking(found.decision)
-    if found.trace_id:
-        yield Section("Trace", [found.trace_url or found.trace_id])
+        yield ranking(found.decision)
+    if found.past:
+        yield from past.sections(found.past, with_ranking=not found.decision)
+    elif found.trace_id:
+        yield Section("Trace", [f"{found.trace_id}. With --jaeger-url, its story is told here."])
 
 
 def overview(found: Overview) -> Iterator[Section]:
@@ -54,7 +56,9 @@ def overview(found: Overview) -> Iterator[Section]:
         pods = counted(sum(cause.count for cause in rest), "pod")
         yield Section(lines=[f"{pods} with {counted(len(rest), 'other cause')}: see --json."])
     for example in found.examples:
-        yield from answer(example)
+        yield from answer(replace(example, trace_id=None))
+    if found.past:
+        yield from past.sections(found.past)
 
 
 def _cause(cause: CauseGroup) -> Section:
@@ -129,8 +133,9 @@ def _judgement(explanation: Explanation, wait: Waiting | None) -> Iterator[Secti
         yield from obstacles(explanation)
 
 
-def _api_alone(redis_error: str) -> str:
-    return f"This answer comes from the API server alone: {redis_error}."
+def _api_alone(redis_error: str, *, with_jaeger: bool = False) -> str:
+    sources = "the API server and Jaeger" if with_jaeger else "the API server"
+    return f"This answer comes from {sources} alone: {redis_error}."
 
 
 def _nominated(node: str) -> str:
@@ -164,12 +169,12 @@ def _scheduler(found: Answer) -> Iterator[str]:
         if found.explanation:
             yield "What follows is how Berth would judge it."
     if found.redis_error:
-        yield _api_alone(found.redis_error)
+        yield _api_alone(found.redis_error, with_jaeger=bool(found.past and found.past.stories))
         if found.last_leader:
             yield f"By the Lease, {found.last_leader} led last."
-    elif found.is_ours and found.state == "bound" and not found.decision:
+    elif found.is_ours and found.state == "bound" and not (found.decision or _is_traced(found)):
         yield (
-            f"No ranking is on record. Berth keeps those of its last {DECISIONS_KEPT:,} decisions, "
+            f"No ranking is on record. Redis keeps those of its last {DECISIONS_KEPT:,} decisions, "
             f"for {DECISION_LIFE_SECONDS // 60} minutes."
         )
     elif found.is_ours and found.state == "pending":
@@ -202,22 +207,5 @@ def _queue(queue: Queue) -> str:
             return "The leader is placing it now."
 
 
-def _ranking(decision: RecordedDecision) -> Section:
-    when = datetime.fromtimestamp(decision.at, UTC).strftime("%Y-%m-%d %H:%M:%S UTC")
-    lines = [
-        f"Decided at {when}, on attempt {decision.attempts}, in epoch {decision.epoch}. "
-        f"{counted(decision.feasible, 'node')} could take it."
-    ]
-    best = decision.ranking
-    if not best:
-        lines.append("It took the node that its preemption had cleared, so none was scored.")
-    elif len(best) > 1 and best[0].total == best[1].total:
-        lines.append("The best totals are equal, so the tie-break chose.")
-    plugins = dict.fromkeys(plugin for ranked in best for plugin in ranked.scores)
-    rows = [
-        [plugin, *(str(ranked.scores.get(plugin, "")) for ranked in best)] for plugin in plugins
-    ]
-    if best:
-        lines.append("A plugin with nothing to say about this pod is not listed, and counts as 0.")
-        rows.append(["weighted total", *(f"{ranked.total:g}" for ranked in best)])
-    return Section("Why that node", lines, ["score, 0 to 100", *(r.node for r in best)], rows)
+def _is_traced(found: Answer) -> bool:
+    return bool(found.past and (story := found.past.current) and story.decision)

@@ -13,6 +13,8 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from typing import NamedTuple, cast
 
+from cachetools import TTLCache
+
 from cluster.coordination.commit_log import Intent
 from cluster.kube.client import ApiClient, ApiError, retried
 from cluster.kube.reflector import ABSENT, UNKNOWN, Reflector
@@ -58,6 +60,8 @@ class Cache:
         self.engine = Engine(config, limit)
         self.pending: dict[str, tuple[Pod, float]] = {}  # ours to place, and since when, by UID
         self.gated: dict[str, Pod] = {}  # ours, but held back by a PreEnqueue plugin
+        # By UID, the marked victims that have lately begun to leave, and when. For a takeover.
+        self.evicted: TTLCache[str, tuple[Pod, float]] = TTLCache(maxsize=4096, ttl=120)
         self.position = 0
         self.watermark = 0
         self.listed_at = 0  # every change to a pod after this version came through the watch
@@ -287,6 +291,8 @@ class Cache:
         waits = pod.scheduler_name in self._profiles and not (
             gone or pod.node_name or pod.terminating
         )
+        if pod.preempted and (gone or pod.terminating) and pod.uid not in self.evicted:
+            self.evicted[pod.uid] = (pod, time.time())
         known = self.pending.pop(pod.uid, None)
         if gated := self.gated.pop(pod.uid, None):
             self.engine.forget_gate(pod.uid)

@@ -76,17 +76,21 @@ class EventRecorder:
     def scheduled(self, pod: Pod, on_finish: OnFinish | None = None) -> None:
         """A pod is bound only once. So all replicas name its event alike, and one write lands."""
         note = f"Successfully assigned {pod.key} to {pod.node_name}"
-        suffix = blake2b(pod.uid.encode(), digest_size=8).hexdigest()
-        event = _new(pod, pod.scheduler_name, "Normal", "Scheduled", "Binding", note, suffix)
+        event = _new(pod, pod.scheduler_name, "Normal", "Scheduled", "Binding", note, _once(pod))
         self._enqueue(event, on_finish)
 
-    def preempted(self, victim: Pod, preemptor: str, scheduler_name: str, node: str) -> None:
-        note = f"Preempted by pod {preemptor} on node {node}"
-        event = _new(victim, scheduler_name, "Normal", "Preempted", "Preempting", note)
-        self._enqueue(event)
+    def preempted(
+        self, victim: Pod, preemptor: str, scheduler_name: str, node: str, why: str
+    ) -> None:
+        note = truncate(f"Preempted by pod {preemptor} on node {node}. {why}")
+        suffix = _once(victim, "evicted")
+        self._enqueue(
+            _new(victim, scheduler_name, "Normal", "Preempted", "Preempting", note, suffix)
+        )
 
     def rolled_back(self, pod: Pod, why: str) -> None:
-        event = _new(pod, pod.scheduler_name, "Warning", "RolledBack", "Preempting", truncate(why))
+        note, suffix = truncate(why), _once(pod, "evicted")
+        event = _new(pod, pod.scheduler_name, "Warning", "RolledBack", "Preempting", note, suffix)
         self._enqueue(event)
 
     def moved(self, pod: Pod, note: str) -> None:
@@ -198,6 +202,11 @@ class EventRecorder:
 
 async def _forever() -> None:
     await asyncio.Event().wait()
+
+
+def _once(pod: Pod, what: str = "") -> str:
+    """The end of the name of an event that a pod has only once, whichever replica writes it."""
+    return blake2b(f"{pod.uid}{what}".encode(), digest_size=8).hexdigest()
 
 
 def _new(

@@ -1,8 +1,9 @@
 """What a replica keeps for its whole life and lends to each of its terms."""
 
 import time
+from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import redis.asyncio
 
@@ -13,6 +14,7 @@ from cluster.leader.cache import Cache
 from cluster.leader.events import EventRecorder
 from cluster.leader.fanout.publisher import Publisher
 from cluster.leader.settings import Settings
+from cluster.observe.evictions import Eviction
 from cluster.observe.metrics import Metrics
 from cluster.observe.tracing import Tracing
 from workers.redis.keys import Keys
@@ -36,6 +38,7 @@ class Services:
     tracing: Tracing
     epoch: int = 0  # the highest seen, so that it keeps rising if Redis and the Lease are lost
     binds: int = 0
+    recent_evictions: deque[Eviction] = field(default_factory=lambda: deque(maxlen=200))
     lock_renewed_at: Callable[[], float] = time.monotonic  # for the running term
 
     def holds_lock(self) -> bool:

@@ -28,6 +28,7 @@ class Settings:
     early_retry: bool = True
     force: bool = False
     jaeger_url: str = ""
+    jaeger_query_url: str = ""
 
     def __post_init__(self) -> None:
         if not 0.5 <= self.lock_ttl <= 300:

@@ -10,6 +10,7 @@ from prometheus_client import (
     disable_created_metrics,
 )
 
+from cluster.observe import evictions
 from cluster.observe.extension_points import ExtensionPointTimer
 from cluster.observe.histogram import Histogram
 
@@ -140,6 +141,7 @@ class Metrics:
         self.open_groups = gauge("berth_open_groups", "Gangs that are partly bound.")
         self.group_attempts = counter("berth_group_attempts", "Decisions on gangs.", "result")
         self.group_results = counter("berth_groups", "Gangs whose binding is over.", "result")
+        self.evictions = counter("berth_evictions", "Pods that were evicted.", "cause", "queue")
         self.slow_binds = gauge("berth_slow_binds", "Binds that the API server is slow to answer.")
         self.unfenced = gauge("berth_unfenced_pods", "Pods that the leader has failed to fence.")
         self.oldest_waiting = gauge(
@@ -187,6 +189,8 @@ class Metrics:
             self.fallbacks.labels(cause)
         for result in ("whole", "rolled_back", "short", "deleted"):
             self.group_results.labels(result)
+        for cause in evictions.CAUSES:
+            self.evictions.labels(cause, "")
         for result in BIND_RESULTS:
             self.binds.labels(result)
         for by in ("worker", "leader"):

@@ -18,36 +18,69 @@ from cluster.observe.pod_spans import Export, PodSpan
 
 _VARINT, _FIXED64, _BYTES = 0, 1, 2
 _TIMES = Struct("<BQBQ")
+_START, _END = 7 << 3 | _FIXED64, 8 << 3 | _FIXED64
+_INTERNAL = SpanKind.INTERNAL
 
 
 def encode_spans(spans: Sequence[ReadableSpan]) -> ExportTraceServiceRequest:
     if not (isinstance(spans, Export) and spans.of_pods):
         return trace_encoder.encode_spans(spans)
+    # A cycle has a link for each of its pods, which costs the stock encoder as much as a span.
+    links = {
+        span.context.span_id.to_bytes(8): b"".join(_link(*each.context[:2]) for each in span.links)
+        for span in spans.others
+        if span.context and span.name == "cycle"
+    }
+    others = (_without_links(span) if span.name == "cycle" else span for span in spans.others)
     # The first goes the stock way, which makes the entry for their resource and scope.
     first, *rest = spans.of_pods
-    request = trace_encoder.encode_spans([first.readable(spans.resource), *spans.others])
+    request = trace_encoder.encode_spans([first.readable(spans.resource), *others])
+    for scope in request.resource_spans[0].scope_spans:
+        for encoded in scope.spans:
+            encoded.MergeFromString(links.get(encoded.span_id, b""))
     request.resource_spans[0].scope_spans[0].MergeFromString(b"".join(map(_span, rest)))
     return request
 
 
-def _span(span: PodSpan) -> bytes:
-    trace_id, root_id = span.context[:2]
-    start, end = span.nanoseconds()
-    body = b"\x0a\x10%b\x12\x08%b%b%b" % (
-        trace_id.to_bytes(16),
-        span.span_id.to_bytes(8),
-        _name_and_kind(span.name, span.kind),
-        _TIMES.pack(7 << 3 | _FIXED64, start, 8 << 3 | _FIXED64, end),
+def _without_links(span: ReadableSpan) -> ReadableSpan:
+    return ReadableSpan(
+        span.name,
+        span.context,
+        span.parent,
+        span.resource,
+        span.attributes,
+        span.events,
+        kind=span.kind,
+        status=span.status,
+        start_time=span.start_time,
+        end_time=span.end_time,
+        instrumentation_scope=span.instrumentation_scope,
     )
-    if span.span_id != root_id:
-        body += b"\x22\x08" + root_id.to_bytes(8)
+
+
+def _span(span: PodSpan) -> bytes:
+    """Seven of these are made for each pod, so it avoids every call that it can."""
+    context, span_id, start, end = span.context, span.span_id, span.start, span.end
+    body = b"\x0a\x10%b\x12\x08%b%b%b" % (
+        context[0].to_bytes(16),
+        span_id.to_bytes(8),
+        _name(span.name) if span.kind is _INTERNAL else _name_and_kind(span.name, span.kind),
+        _TIMES.pack(_START, int(start * 1e9), _END, int((end if end > start else start) * 1e9)),
+    )
+    if span_id != context[1]:
+        body += b"\x22\x08" + context[1].to_bytes(8)
     if span.attributes:
         body += b"".join(map(_attribute, span.attributes.items()))
-    if span.link:
-        body += _link(*span.link[:2])
+    for link in span.links:
+        body += _link(link[0], link[1])
     if span.error:
         body += _field(15, _text(2, span.error) + _number(3, StatusCode.ERROR.value))
-    return _field(2, body)
+    return b"\x12%b%b" % (_varint(len(body)), body)
+
+
+@lru_cache(maxsize=64)
+def _name(name: str) -> bytes:
+    return _name_and_kind(name, _INTERNAL)
 
 
 @lru_cache(maxsize=64)
@@ -55,9 +88,8 @@ def _name_and_kind(name: str, kind: SpanKind) -> bytes:
     return _text(5, name) + _number(6, kind.value + 1)  # OTLP's kinds start with "unspecified"
 
 
-@lru_cache(maxsize=64)
 def _link(trace_id: int, span_id: int) -> bytes:
-    return _field(13, _field(1, trace_id.to_bytes(16)) + _field(2, span_id.to_bytes(8)))
+    return b"\x6a\x1c\x0a\x10%b\x12\x08%b" % (trace_id.to_bytes(16), span_id.to_bytes(8))
 
 
 @lru_cache(maxsize=4096)

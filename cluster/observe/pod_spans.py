@@ -32,22 +32,19 @@ class PodSpan(msgspec.Struct, gc=False):
     end: float
     attributes: Attributes | None
     error: str = ""
-    link: SpanContext | None = None
+    links: tuple[SpanContext, ...] = ()
     kind: SpanKind = SpanKind.INTERNAL
 
-    def nanoseconds(self) -> tuple[int, int]:
-        # Two leaders' clocks may disagree.
-        return int(self.start * 1e9), int(max(self.start, self.end) * 1e9)
-
     def readable(self, resource: Resource) -> ReadableSpan:
-        root, (start, end) = self.context, self.nanoseconds()
+        root = self.context
+        start, end = int(self.start * 1e9), int(max(self.start, self.end) * 1e9)  # clocks differ
         return ReadableSpan(
             self.name,
             SpanContext(root.trace_id, self.span_id, is_remote=False, trace_flags=root.trace_flags),
             None if self.span_id == root.span_id else root,
             resource,
             self.attributes or {},
-            links=(Link(self.link),) if self.link else (),
+            links=tuple(map(Link, self.links)),
             kind=self.kind,
             status=Status(StatusCode.ERROR, self.error) if self.error else Status(),
             start_time=start,

@@ -4,18 +4,22 @@ The trace's ID and its root span's are derived from the pod's UID, so every lead
 same trace without being told about it. Spans are built afterwards from recorded times.
 
 The root's children are the stages of the wait. Each begins where the last one ended, so that they
-add up to the root. Only `preempt` runs beside them.
+add up to the root. The spans in `NOT_STAGES` stand beside them.
 """
 
 import math
 import random
+from collections.abc import Iterable
 from hashlib import blake2b
 
 from opentelemetry.trace import SpanContext, SpanKind, TraceFlags
 
+from cluster.observe.names import names
 from cluster.observe.pod_spans import Attributes, PodSpan
 from cluster.observe.tracing import Tracing, traceparent
 from workers.model import Pod
+
+NOT_STAGES = ("held back", "preempt", "evicted")
 
 _SAMPLED = TraceFlags(TraceFlags.SAMPLED)
 
@@ -30,9 +34,27 @@ def trace_id(uid: str) -> str:
 
 
 def root_of(uid: str) -> SpanContext:
-    """For a link to the pod's trace."""
     digest = _digest(uid)
-    return SpanContext(int.from_bytes(digest[:16]), int.from_bytes(digest[16:]), is_remote=False)
+    ids = int.from_bytes(digest[:16]), int.from_bytes(digest[16:])
+    return SpanContext(*ids, is_remote=False, trace_flags=_SAMPLED)
+
+
+def keep(
+    tracing: Tracing,
+    uid: str,
+    name: str,
+    start: float,
+    end: float,
+    attributes: Attributes,
+    linked_uids: Iterable[str],
+    error: str = "",
+) -> None:
+    """Add a span to a pod's trace whether or not the pod is sampled."""
+    if tracing.processors:
+        attributes = {**attributes, "berth.error": error}
+        attributes = {tag: value for tag, value in attributes.items() if value != ""}
+        links = tuple(map(root_of, linked_uids))
+        tracing.keep(PodSpan(root_of(uid), _span_id(), name, start, end, attributes, error, links))
 
 
 class PodTrace:
@@ -90,10 +112,12 @@ class PodTrace:
         if self._ended < math.inf:
             # The watch can show a bind before its reply arrives, and so end the wait.
             start, end = min(self._reached, self._ended), min(end, self._ended)
-        if name != "preempt":
-            self._reached = end
+        self._reached = end
+        if error:  # a status does not survive every exporter
+            attributes = {**(attributes or {}), "berth.error": error}
+        links = (link,) if link else ()
         self._tracing.add(
-            PodSpan(self.root, _span_id(), name, start, end, attributes, error, link, kind)
+            PodSpan(self.root, _span_id(), name, start, end, attributes, error, links, kind)
         )
 
     def confirmed(self, at: float) -> None:
@@ -114,13 +138,8 @@ class PodTrace:
         return traceparent(self.root) if self._tracing.propagates(busy) else ""
 
     def names(self) -> Attributes:
-        """What a search in Jaeger finds the pod by."""
         pod = self._pod
-        return {
-            "k8s.namespace.name": pod.namespace,
-            "k8s.pod.name": pod.name,
-            "k8s.pod.uid": pod.uid,
-        }
+        return names(pod.namespace, pod.name, pod.uid)
 
     def _fill(self, name: str, until: float) -> None:
         """A stage for the time since the latest one."""

@@ -6,6 +6,7 @@ No value of theirs stops the process: what cannot be used is logged and left out
 import logging
 import os
 import threading
+import time
 from collections.abc import Sequence
 from importlib.metadata import entry_points
 from typing import cast
@@ -24,6 +25,8 @@ from workers.runtime.outage import Outage, describe
 
 _log = logging.getLogger("berth")
 _FLUSH_SECONDS = 1.0
+_PAUSE_BETWEEN_FLUSHES = 0.05
+_ROOM_FOR_KEPT = 4096  # beyond the queue's size, so that a backlog of binds crowds out no eviction
 _NO_PARENT = Context()  # or a pod would be sampled as the span around the caller is
 _LARGEST_NUMBER = 2**31 - 1
 # Only the stock exporter can load these.
@@ -40,9 +43,11 @@ class Tracing:
     """
 
     def __init__(self, service: str, instance: str, dropped: Counter, delay_ms: int = 2000) -> None:
+        self.service = service
         self.processors: list[_Processor] = []
         self._propagators = set(_listed(os.environ.get("OTEL_PROPAGATORS", "")))
         self._provider: TracerProvider | None = None
+        self._flush_due: threading.Event | None = None
         if not (names := _exporter_names()):
             return
         try:
@@ -50,6 +55,7 @@ class Tracing:
         except Exception as error:  # of any kind, since the SDK loads plugins
             _log.error("Tracing is off. Check the OTEL_* variables: %s", describe(error))
             return
+        self.service = str(provider.resource.attributes["service.name"])
         for name in names:
             try:
                 processor = _Processor(_exporter(name), provider.resource, dropped, delay_ms)
@@ -81,6 +87,22 @@ class Tracing:
         """Only for a pod that is sampled."""
         for processor in self.processors:
             processor.add(span)
+
+    def keep(self, span: PodSpan) -> None:
+        """For a span that matters too much to wait for the next export."""
+        for processor in self.processors:
+            processor.add(span, _ROOM_FOR_KEPT)
+        if self._flush_due is None:
+            self._flush_due = due = threading.Event()
+            threading.Thread(target=self._flush_when, args=(due,), daemon=True).start()
+        self._flush_due.set()
+
+    def _flush_when(self, due: threading.Event) -> None:
+        while due.wait():
+            due.clear()
+            for processor in self.processors:
+                processor.force_flush()
+            time.sleep(_PAUSE_BETWEEN_FLUSHES)
 
     def shutdown(self) -> None:
         """Flush, but do not wait out a dead collector's retries."""
@@ -185,7 +207,7 @@ class _Processor(BatchSpanProcessor):
         batch_size = _number("OTEL_BSP_MAX_EXPORT_BATCH_SIZE", 2048)
         super().__init__(
             self._counting,
-            max_queue_size=self._capacity,
+            max_queue_size=self._capacity + _ROOM_FOR_KEPT,
             schedule_delay_millis=_number("OTEL_BSP_SCHEDULE_DELAY", delay_ms),
             max_export_batch_size=min(batch_size, self._capacity),
         )
@@ -194,8 +216,8 @@ class _Processor(BatchSpanProcessor):
         if span.context and span.context.trace_flags.sampled:
             self.add(span)
 
-    def add(self, span: ReadableSpan | PodSpan) -> None:
-        if self._queued - self._counting.taken >= self._capacity:
+    def add(self, span: ReadableSpan | PodSpan, extra_room: int = 0) -> None:
+        if self._queued - self._counting.taken >= self._capacity + extra_room:
             self._dropped.inc()
             return
         self._queued += 1

@@ -7,8 +7,9 @@ from typing import Any
 
 import msgspec
 
-from cluster.explain.groups import CauseGroup, Grouping, workload_of
+from cluster.explain.groups import CauseGroup, Grouping
 from cluster.explain.report import CAUSES_SHOWN, WORKLOADS_SHOWN
+from cluster.observe.names import workload_of
 from cluster.page.waits import Waits
 from workers.model import Pod
 

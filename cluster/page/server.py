@@ -16,9 +16,10 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from cluster.explain import report
-from cluster.explain.answer import trace_url, web_address
+from cluster.explain.answer import web_address
 from cluster.page.budget import Budget, Busy
 from cluster.page.listing import listing
+from cluster.page.story import Stories
 from cluster.page.waits import Waits
 from workers.engine import Explanation
 from workers.model import Pod
@@ -30,6 +31,7 @@ _FILES = {
     "page.css": "text/css",
     "page.js": "text/javascript",
     "dom.js": "text/javascript",
+    "story.js": "text/javascript",
     "plot.js": "text/javascript",
     "icon.svg": "image/svg+xml",
 }
@@ -56,16 +58,15 @@ class Source(Protocol):
 
     def explain(self, pod: Pod) -> Explanation: ...
 
-    def trace_id(self, uid: str) -> str: ...
 
-
-def application(source: Source, waits: Waits) -> web.Application:
+def application(source: Source, waits: Waits, stories: Stories) -> web.Application:
     api = _Api(source, waits)
     app = web.Application(middlewares=[_guard])
     app.on_response_prepare.append(_add_headers)
     app.router.add_get("/api/status", api.status)
     app.router.add_get("/api/pending", api.pending)
     app.router.add_get("/api/explain", api.explain)
+    app.router.add_get("/api/story", stories.tell)
     for name, content_type in _FILES.items():
         app.router.add_get("/" + name.removesuffix("index.html"), _file(name, content_type))
     return app
@@ -132,9 +133,8 @@ class _Api:
 
     async def explain(self, request: web.Request) -> web.Response:
         key = request.query.get("pod", "")
-        jaeger_url = (self._status or await self._recent_status())["jaeger_url"]
         await self._waits.refresh()
-        return _json(await self._budget.run(lambda: self._explain(key, jaeger_url)))
+        return _json(await self._budget.run(lambda: self._explain(key)))
 
     async def _recent_status(self) -> dict[str, Any]:
         """However many viewers there are, Redis is asked at most twice a second."""
@@ -147,7 +147,7 @@ class _Api:
                 }
             return self._status
 
-    def _explain(self, key: str, jaeger_url: str | None) -> dict[str, Any]:
+    def _explain(self, key: str) -> dict[str, Any]:
         pending = list(self._source.pending())
         pod = next((pod for pod in pending if pod.key == key), None)
         if pod is None:
@@ -157,5 +157,4 @@ class _Api:
         held = self._waits.holding_room_on(best[0].node, pending) if best else {}
         return {
             "sections": report.pending(pod, explanation, self._waits.of(pod), held),
-            "trace_url": trace_url(jaeger_url, self._source.trace_id(pod.uid)),
         }

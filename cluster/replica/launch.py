@@ -76,7 +76,9 @@ async def _serve(
             listener, metrics.registry, health.wedged, health.unready, replica.refresh_gauges
         )
         waits = page.Waits(services.cache.engine.get, services.redis, services.keys)
-        application = page.application(replica, waits)
+        urls = settings.jaeger_url, settings.jaeger_query_url
+        stories = page.Stories(*urls, services.tracing.service, services.cache.pod)
+        application = page.application(replica, waits, stories)
         runner = web.AppRunner(application, access_log=None, shutdown_timeout=0.1)
         await runner.setup()
         await web.SockSite(runner, ui).start()

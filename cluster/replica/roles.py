@@ -20,7 +20,6 @@ from cluster.leader.services import Services
 from cluster.leader.term import Term
 from cluster.observe.health import TICK_EVERY, Health
 from cluster.observe.metrics import STALL_CAUSES
-from cluster.observe.pod_trace import trace_id
 from cluster.replica import device_access, gauges, preflight
 from cluster.replica.api_monitor import ApiMonitor
 from cluster.replica.leadership import Leadership
@@ -141,9 +140,6 @@ class Replica:
 
     def explain(self, pod: Pod) -> Explanation:
         return self._services.cache.engine.explain(pod)
-
-    def trace_id(self, uid: str) -> str:
-        return trace_id(uid)
 
     # Roles.
 

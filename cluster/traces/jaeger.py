@@ -1,34 +1,40 @@
-"""Searches Jaeger through /api/v3/traces, the one search route that Jaeger 1 and 2 both have."""
+"""Reads traces from Jaeger 1 or 2.
 
-import base64
+Both have /api/v3/traces, but most releases before 2.19 ignore the tags in its query. They heed them
+in the UI's own search, which was removed after 2.20. So a search by tags asks that one first.
+"""
+
+import contextlib
 import io
+import json
+import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import UTC, datetime
 from http import HTTPStatus
-from typing import NamedTuple
+from typing import NamedTuple, Self, TypeVar
 
 import msgspec
 import requests
 import urllib3
 
-_TIMEOUTS = (5, 120)  # to connect and to read: Jaeger sends nothing until its search is done
-_ATTRIBUTES_KEPT = ("berth.", "k8s.", "service.")
+from cluster.traces.replies import Found, OtlpReply, Span, UiReply
+
+SERVICE = "berth-scheduler"
+_CONNECT_WITHIN = 5.0
+_CLOCK_SKEW = 60
+
+T = TypeVar("T")
+Traces = dict[str, list[Span]]
+"""By their IDs."""
 
 
 class JaegerError(Exception):
     """The message is one line, without credentials."""
 
 
-class Span(NamedTuple):
-    name: str
-    start: float
-    end: float
-    attributes: dict[str, str]  # with its process's; as text, which is all that Zipkin keeps
-
-    @property
-    def seconds(self) -> float:
-        return self.end - self.start
+class _NotTraces(JaegerError):
+    pass
 
 
 class Trace(NamedTuple):
@@ -36,9 +42,17 @@ class Trace(NamedTuple):
     root: Span
     spans: list[Span]  # the others
 
+    @classmethod
+    def rooted(cls, traces: Traces, root: str) -> Iterator[Self]:
+        """Those that have a span of this name."""
+        for trace_id, spans in traces.items():
+            if found := next((span for span in spans if span.name == root), None):
+                yield cls(trace_id, found, [span for span in spans if span is not found])
+
 
 class Jaeger:
-    def __init__(self, url: str, service: str) -> None:
+    def __init__(self, url: str, service: str = SERVICE, patience: float = 120) -> None:
+        """`patience` is in seconds. Jaeger sends nothing until its search is done."""
         try:
             parts = urllib3.util.parse_url(url.strip())
         except ValueError:
@@ -49,66 +63,106 @@ class Jaeger:
         path = (parts.path or "").rstrip("/").removesuffix("/search")
         parts = parts._replace(path=path, query=None, fragment=None)
         self._url_with_login = parts.url
+        self._timeouts = min(_CONNECT_WITHIN, patience), patience
         self.url = parts._replace(auth=None).url
         self.service = service
 
+    def trace(self, trace_id: str) -> list[Span]:
+        """Empty if Jaeger has no such trace."""
+        return _by_trace(self._from_ui(f"/api/traces/{trace_id}", {})).get(trace_id, [])
+
     def search(
-        self, root: str, since: float, until: float, limit: int, progress: Callable[[int], None]
-    ) -> list[Trace]:
-        """The latest traces whose root has this name. `progress` gets the number read so far."""
+        self,
+        span: str,
+        since: float,
+        limit: int,
+        *,
+        until: float | None = None,
+        tags: Mapping[str, str] = {},
+        progress: Callable[[int], None] = lambda read: None,
+    ) -> Traces:
+        """The latest traces with a span that began in this time, and has this name and these tags.
+
+        An empty name stands for any. `progress` gets the number of traces read so far.
+        """
+        since, until = max(since, 1), until or max(time.time(), since) + _CLOCK_SKEW
         # Jaeger 2 also takes these names in camel case, but Jaeger 1 does not.
         query = {
             "query.service_name": self.service,
-            "query.operation_name": root,
+            "query.operation_name": span,
             "query.start_time_min": _timestamp(since),
             "query.start_time_max": _timestamp(until),
             "query.num_traces": str(limit),
         }
-        by_trace: dict[str, dict[str, Span]] = defaultdict(dict)
-        for result in self._results(query):
-            for wire, span in _spans(result):
-                by_trace[wire.trace_id][wire.span_id] = span  # a resent span counts once
-            progress(len(by_trace))
-        traces = []
-        for trace_id, by_id in by_trace.items():
-            spans = list(by_id.values())
-            if found := next((span for span in spans if span.name == root), None):
-                spans.remove(found)
-                traces.append(Trace(_hexadecimal(trace_id), found, spans))
-        return traces
+        if tags:
+            query["query.attributes"] = wanted = json.dumps(dict(tags))
+            ui_query = {"service": self.service, "operation": span, "tags": wanted}
+            times = {"start": f"{since * 1e6:.0f}", "end": f"{until * 1e6:.0f}"}
+            with contextlib.suppress(_NotTraces):
+                found = self._from_ui("/api/traces", ui_query | times | {"limit": str(limit)})
+                return _by_trace(found, progress)
+        found_by_v3 = _by_trace(self._from_v3(query), progress)
+        for spans in found_by_v3.values() if tags else ():
+            if not any(tags.items() <= each.attributes.items() for each in spans):
+                raise JaegerError(f"{self.url} ignores tags in a search; allow /api/traces too")
+        return found_by_v3
 
-    def _results(self, query: dict[str, str]) -> Iterator["_Result"]:
+    def _from_ui(self, path: str, query: dict[str, str]) -> Iterator[Found]:
+        with self._get(path, query) as response:
+            reply = self._decode(response.content, UiReply, response)
+        for error in reply.errors or ():
+            if error.code != HTTPStatus.NOT_FOUND and not reply.data:
+                raise JaegerError(f"{self.url} refused the search: {error.msg}")
+        return reply.spans()
+
+    def _from_v3(self, query: dict[str, str]) -> Iterator[Found]:
         """Jaeger 1 sends a line for each trace, and Jaeger 2 one line for all."""
-        url = f"{self._url_with_login}/api/v3/traces"
+        with self._get("/api/v3/traces", query) as response:
+            response.raw.decode_content, response.raw.auto_close = True, False
+            for line in io.BufferedReader(response.raw):
+                reply = self._decode(line, OtlpReply, response)
+                if reply.result:
+                    yield from reply.result.spans()
+                elif reply.error and reply.error.http_code == HTTPStatus.NOT_FOUND:
+                    return  # how Jaeger 2 says that nothing matches
+                elif reply.error:
+                    raise JaegerError(f"{self.url} refused the search: {reply.error.message}")
+                else:
+                    raise self._not_traces(response)
+            if not response.ok:
+                raise self._not_traces(response)
+
+    @contextlib.contextmanager
+    def _get(self, path: str, query: dict[str, str]) -> Iterator[requests.Response]:
+        url, query = self._url_with_login + path, {k: v for k, v in query.items() if v}
         try:
-            with requests.get(url, params=query, stream=True, timeout=_TIMEOUTS) as response:
-                response.raw.decode_content, response.raw.auto_close = True, False
-                for line in io.BufferedReader(response.raw):
-                    reply = self._decode(line, response)
-                    if reply.result:
-                        yield reply.result
-                    elif reply.error and reply.error.http_code == HTTPStatus.NOT_FOUND:
-                        return  # how Jaeger 2 says that nothing matches
-                    elif reply.error:
-                        raise JaegerError(f"{self.url} refused the search: {reply.error.message}")
-                    else:
-                        raise self._not_jaeger(response)
-                if not response.ok:
-                    raise self._not_jaeger(response)
+            with requests.get(url, params=query, stream=True, timeout=self._timeouts) as response:
+                yield response
         except (OSError, urllib3.exceptions.HTTPError) as error:
             raise JaegerError(f"cannot read from {self.url}: {_first_cause(error)}") from None
 
-    def _decode(self, line: bytes, response: requests.Response) -> "_Reply":
+    def _decode(self, text: bytes, shape: type[T], response: requests.Response) -> T:
         try:
-            return msgspec.json.decode(line, type=_Reply, strict=False)
+            return msgspec.json.decode(text, type=shape, strict=False)
         except ValueError:
-            raise self._not_jaeger(response) from None
+            raise self._not_traces(response) from None
 
-    def _not_jaeger(self, response: requests.Response) -> JaegerError:
-        return JaegerError(
+    def _not_traces(self, response: requests.Response) -> JaegerError:
+        return _NotTraces(
             f"{self.url} answered {response.status_code} {response.reason}, but not with traces; "
             "--jaeger-url is the address of Jaeger's UI, usually on port 16686"
         )
+
+
+def _by_trace(
+    found: Iterable[Found], progress: Callable[[int], None] = lambda read: None
+) -> Traces:
+    by_trace: dict[str, dict[str, Span]] = defaultdict(dict)
+    for trace_id, span_id, span in found:
+        if trace_id not in by_trace:
+            progress(len(by_trace) + 1)
+        by_trace[trace_id][span_id] = span  # a resent span counts once
+    return {trace_id: list(by_id.values()) for trace_id, by_id in by_trace.items()}
 
 
 def _first_cause(error: BaseException) -> str:
@@ -119,79 +173,3 @@ def _first_cause(error: BaseException) -> str:
 
 def _timestamp(at: float) -> str:
     return datetime.fromtimestamp(at, UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
-
-
-def _hexadecimal(trace_id: str) -> str:
-    """Older releases of Jaeger 1 write IDs in base64."""
-    return base64.b64decode(trace_id).hex() if trace_id.endswith("=") else trace_id
-
-
-# The parts of OTLP's JSON that are read.
-
-
-class _Message(msgspec.Struct, rename="camel", gc=False):
-    pass
-
-
-class _Value(_Message):
-    string_value: str = ""
-    int_value: int = 0
-
-
-class _Attribute(_Message):
-    key: str
-    value: _Value = msgspec.field(default_factory=_Value)
-
-
-class _Span(_Message):
-    trace_id: str
-    span_id: str
-    name: str = ""
-    start_time_unix_nano: int = 0
-    end_time_unix_nano: int = 0
-    attributes: tuple[_Attribute, ...] = ()
-
-
-class _ScopeSpans(_Message):
-    spans: tuple[_Span, ...] = ()
-
-
-class _Resource(_Message):
-    attributes: tuple[_Attribute, ...] = ()
-
-
-class _ResourceSpans(_Message):
-    resource: _Resource = msgspec.field(default_factory=_Resource)
-    scope_spans: tuple[_ScopeSpans, ...] = ()
-    instrumentation_library_spans: tuple[_ScopeSpans, ...] = ()  # the older name
-
-
-class _Result(_Message):
-    resource_spans: tuple[_ResourceSpans, ...] = ()
-
-
-class _Error(_Message):
-    http_code: int = 0
-    message: str = ""
-
-
-class _Reply(_Message):
-    result: _Result | None = None
-    error: _Error | None = None
-
-
-def _spans(result: _Result) -> Iterator[tuple[_Span, Span]]:
-    for process in result.resource_spans:
-        shared = _as_text(process.resource.attributes)
-        for scope in process.scope_spans + process.instrumentation_library_spans:
-            for wire in scope.spans:
-                start, end = wire.start_time_unix_nano / 1e9, wire.end_time_unix_nano / 1e9
-                yield wire, Span(wire.name, start, end, shared | _as_text(wire.attributes))
-
-
-def _as_text(attributes: tuple[_Attribute, ...]) -> dict[str, str]:
-    return {
-        each.key: each.value.string_value or str(each.value.int_value)
-        for each in attributes
-        if each.key.startswith(_ATTRIBUTES_KEPT)
-    }

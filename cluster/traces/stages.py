@@ -4,11 +4,15 @@ One leader's spans already do. But a killed leader loses its last spans, and its
 pod that was in flight as having been in its queue all along.
 """
 
+import bisect
 import heapq
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
-from cluster.traces.jaeger import Span, Trace
+from cluster.observe.pod_trace import NOT_STAGES
+from cluster.traces.jaeger import Trace
+from cluster.traces.replies import Span
 
 UNTRACED = "untraced"
 _NEGLIGIBLE = 0.001  # a shorter gap is only the time between two readings of the clock
@@ -18,6 +22,25 @@ class Stage(NamedTuple):
     name: str
     start: float
     end: float
+
+
+def mended(trace: Trace) -> Trace:
+    """Puts right what a leader could not know of the terms before its own."""
+    gates = [span.start for span in trace.spans if span.name == "gated"]
+    root = trace.root._replace(start=min([trace.root.start, *gates]))
+    return Trace(trace.id, root, list(parked_where_refused(trace.spans)))
+
+
+def parked_where_refused(spans: Sequence[Span]) -> Iterator[Span]:
+    """A leader that found Redis empty has traced all of a pod's past as time in activeQ."""
+    refusals = sorted(s.end for s in spans if s.attributes.get("berth.result") == "unschedulable")
+    for span in spans:
+        first = bisect.bisect_right(refusals, span.start + _NEGLIGIBLE)
+        if span.name == "activeQ" and first < len(refusals) and refusals[first] < span.end:
+            yield span._replace(end=refusals[first])
+            yield span._replace(name="unschedulableQ", start=refusals[first])
+        else:
+            yield span
 
 
 def stages(trace: Trace) -> list[Stage]:
@@ -48,10 +71,10 @@ def stages(trace: Trace) -> list[Stage]:
 
 
 def _own_spans(trace: Trace) -> list[Span]:
-    """Not the API server's, which lie within `bind`, nor `preempt`, which runs beside a queue."""
+    """Not the API server's, which lie within `bind`."""
     service = trace.root.attributes.get("service.name")
     return [
         span
         for span in trace.spans
-        if span.name != "preempt" and span.attributes.get("service.name") == service
+        if span.name not in NOT_STAGES and span.attributes.get("service.name") == service
     ]

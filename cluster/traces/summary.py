@@ -7,11 +7,15 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 from msgspec import Struct
 
-from cluster.traces.jaeger import Trace
-from cluster.traces.stages import UNTRACED, Stage, stages
+from cluster.observe.evictions import Eviction
+from cluster.traces.jaeger import Trace, Traces
+from cluster.traces.losses import Loss, eviction_in, losses
+from cluster.traces.stages import UNTRACED, Stage, mended, stages
+from cluster.traces.waits import Wait, waits
 
 _SLOWEST = 10
 _POD_STAGES = (
+    "gated",
     "unschedulableQ",
     "backoffQ",
     "activeQ",
@@ -25,7 +29,7 @@ _POD_STAGES = (
     UNTRACED,
 )
 _CYCLE_STAGES = ("pop", "fan-out", "place", "commit")  # its `bind` runs beside the next cycle
-_NEED_NO_LEADER = ("unschedulableQ", "backoffQ")
+_NEED_NO_LEADER = ("gated", "unschedulableQ", "backoffQ")
 
 
 class Times(Struct):
@@ -73,7 +77,7 @@ class SlowPod(Struct):
 class Summary(Struct):
     start: float
     end: float
-    deleted: int  # pods that were never bound, which no other figure counts
+    deleted: int  # pods that were never bound, which only the waits by cause count
     wait: Times
     stages: list[StageTimes]
     cycles: Times
@@ -81,28 +85,39 @@ class Summary(Struct):
     workers: list[Worker]
     takeovers: list[Takeover]
     slowest: list[SlowPod]
+    waits_by_namespace: list[Wait] = []
+    waits_by_queue: list[Wait] = []
+    evictions: list[Eviction] = []  # the latest first
+    eviction_urls: dict[str, str] = {}  # by the victim's UID
+    losses: list[Loss] = []
+    cut_short: list[str] = []  # the searches that found as many as they were allowed
 
 
 def summarise(
-    pods: Sequence[Trace], cycles: Sequence[Trace], takeovers: Sequence[Trace], jaeger_url: str
+    pods: Sequence[Trace],
+    cycles: Sequence[Trace],
+    takeovers: Sequence[Trace],
+    jaeger_url: str,
+    searched: tuple[float, float] = (0.0, 0.0),
 ) -> Summary:
-    """There must be at least one pod."""
+    """Its start and end are the pods', or if there are none those of the time `searched`."""
+    pods = [mended(trace) for trace in pods]
     bound = [trace for trace in pods if trace.root.attributes.get("berth.result") == "bound"]
-    waits = {trace.id: stages(trace) for trace in bound}
-    by_stage = {trace_id: _totals(wait) for trace_id, wait in waits.items()}
+    staged = {trace.id: stages(trace) for trace in bound}
+    by_stage = {trace_id: _totals(wait) for trace_id, wait in staged.items()}
     wait = _times([trace.root.seconds for trace in bound])
     cycle_times = _times([trace.root.seconds for trace in cycles])
     cycle_stages = (
         {span.name: span.seconds for span in trace.spans if span.name in _CYCLE_STAGES}
         for trace in cycles
     )
-    start = min(trace.root.start for trace in pods)
+    start = min((trace.root.start for trace in pods), default=searched[0])
     recent = sorted((t for t in takeovers if t.root.end > start), key=lambda t: t.root.start)
-    delays = _Delays(waits.values())
+    delays = _Delays(staged.values())
     slowest = sorted(bound, key=lambda trace: trace.root.seconds, reverse=True)[:_SLOWEST]
     return Summary(
         start=start,
-        end=max(trace.root.end for trace in pods),
+        end=max((trace.root.end for trace in pods), default=searched[1]),
         deleted=len(pods) - len(bound),
         wait=wait,
         stages=_stage_times(by_stage.values(), _POD_STAGES, wait.total),
@@ -112,6 +127,19 @@ def summarise(
         takeovers=[_takeover(trace, delays, wait.total, jaeger_url) for trace in recent],
         slowest=[_slow_pod(trace, by_stage[trace.id], jaeger_url) for trace in slowest],
     )
+
+
+def with_waits_and_evictions(
+    summary: Summary, waited: Traces, evicted: Traces, now: float, jaeger_url: str
+) -> Summary:
+    summary.waits_by_namespace, summary.waits_by_queue = waits(waited, now)
+    for trace_id, spans in evicted.items():
+        if eviction := eviction_in(spans):
+            summary.evictions.append(eviction)
+            summary.eviction_urls[eviction.uid] = f"{jaeger_url}/trace/{trace_id}"
+    summary.evictions.sort(key=lambda eviction: eviction.at, reverse=True)
+    summary.losses = losses(summary.evictions)
+    return summary
 
 
 def _times(seconds: Sequence[float]) -> Times:

@@ -125,7 +125,7 @@ def test_network_policies_admit_only_the_needed_connections(rendered):
     assert clients("berth-redis", 6379) == {"berth", "berth-worker", "berth-redis"}
     assert clients("berth-redis", 26379) == {"berth", "berth-worker", "berth-redis"}
     assert clients("berth-jaeger", 4318) == {"berth", "berth-worker"}
-    assert clients("berth-jaeger", 16686) == set()
+    assert clients("berth-jaeger", 16686) == {"berth"}
     assert clients("berth", "http") == {"berth", "other release"}
 
 

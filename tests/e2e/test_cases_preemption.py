@@ -41,7 +41,7 @@ def test_a_victim_is_told_why_it_goes(scene):
         lambda: scene.api.list("Event", fieldSelector="reason=Preempted"), "an event"
     )
     uid = scene.pod("high")["metadata"]["uid"]
-    assert event["message"] == f"Preempted by pod {uid} on node n1"
+    assert event["message"].startswith(f"Preempted by pod {uid} on node n1. Cause: preemption (")
 
 
 def test_nominated_room_is_kept_for_the_preemptor(scene):

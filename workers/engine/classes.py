@@ -52,6 +52,10 @@ class PodClass:
         keys = tuple([query.key for query in self.filters])
         return self.pipeline, self.priority, self.may_preempt, self.rejection, keys
 
+    def total_weight(self, minor: int) -> int:
+        scored = [query.step.name for query in self.scores]
+        return sum(self.pipeline.weights_in(minor, scored).values()) or 1
+
     def fail(self, error: PluginError) -> None:
         self.error, self.overran = str(error), error.overran
 

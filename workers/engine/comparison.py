@@ -33,7 +33,7 @@ class Comparison:
         cls, batch = state.classifier().class_of(pod), BatchState(state)
         if cls.error:
             raise PluginError(cls.error)
-        self.total_weight = cls.pipeline.total_weight(kubernetes_minor(state.cluster))
+        self.total_weight = cls.total_weight(kubernetes_minor(state.cluster))
         self.feasible = 0
         self.rule = ""
         """The first filter that the node fails, with its reasons."""

@@ -39,7 +39,7 @@ from workers.framework.groups import GroupProgress
 from workers.framework.points import Failure, Progress, Write
 from workers.framework.profile import SchedulerConfig
 from workers.framework.units import Unit
-from workers.model import Pod, Record, ServerVersion
+from workers.model import Pod, Record, ServerVersion, kubernetes_minor
 from workers.state.holds import Hold, Reason
 from workers.state.overrun import Overrun, Unlimited
 from workers.state.table import ABSENT, Change
@@ -116,6 +116,10 @@ class Engine:
         steps = self.state.pipelines[pod.scheduler_name].warning
         said = [step.ask(step.extension.warning, pod, self._cluster) for step in steps]
         return [str(warning) for warning in (*said, pod.tenancy.problem) if warning]
+
+    def score_weights(self, pod: Pod, scored: Collection[str]) -> Mapping[str, int]:
+        """By plugin, for a ranking with these plugins' scores. Its totals are their means."""
+        return self.state.pipelines[pod.scheduler_name].weights_in(kubernetes_minor(self), scored)
 
     def unit_of(self, pod: Pod) -> Unit:
         """For a pending pod that holds no room and that no gate holds back."""

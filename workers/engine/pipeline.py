@@ -1,6 +1,6 @@
 """A profile with its plugins made."""
 
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable, Mapping
 from typing import Any
 
 from msgspec import json
@@ -73,7 +73,7 @@ class Pipeline:
             if type(step.extension).warning is not PreEnqueue.warning
         ]
         """Those of `pre_enqueue` that ever warn."""
-        self._total_weights: dict[int, int] = {}
+        self._weights_in: dict[Hashable, Mapping[str, int]] = {}
         self.has_external = any(step.external for step in (*self.filters, *self.weights))
         post_filters = list(filter(None, self.remedies))
         self.own_post_filters = [step for step in post_filters if not step.external]
@@ -110,15 +110,15 @@ class Pipeline:
         names = sorted(self.profile.plugins)
         return [self._step(name, point) for name in names if getattr(registry()[name], point)]
 
-    def total_weight(self, minor: int) -> int:
-        """Of the scores that this version of Kubernetes has, but for those that replace others."""
-        if minor not in self._total_weights:
-            rules = ((step.name, step.rule) for step in self.weights)
-            names = {
-                name for name, rule in rules if rule.first_minor <= minor and not rule.replaces
-            }
-            self._total_weights[minor] = sum(self.profile.scores[name] for name in names) or 1
-        return self._total_weights[minor]
+    def weights_in(self, minor: int, scored: Collection[str]) -> Mapping[str, int]:
+        """Of this Kubernetes version's scores. One that replaces others counts only if `scored`."""
+        if (weights := self._weights_in.get(key := (minor, *scored))) is None:
+            steps = [step for step in self.weights if step.rule.first_minor <= minor]
+            steps = [step for step in steps if step.name in scored or not step.rule.replaces]
+            replaced = {name for step in steps for name in step.rule.replaces}
+            names = (step.name for step in steps if step.name not in replaced)
+            weights = self._weights_in[key] = {name: self.profile.scores[name] for name in names}
+        return weights
 
     def _step(self, name: str, point: str) -> Any:
         args = self.profile.args_of(name)

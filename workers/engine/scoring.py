@@ -60,7 +60,7 @@ class Scoring:
         self.constants: dict[str, int] = {}
         """Scores that are the same on every node."""
         self.constant_total = 0
-        self.total_weight = cls.pipeline.total_weight(kubernetes_minor(batch.engine.cluster))
+        self.total_weight = cls.total_weight(kubernetes_minor(batch.engine.cluster))
         self.absolute: list[tuple[Results, int]] = []
         """Scores that need no normalisation, with their weights."""
         self._among_feasible: list[tuple[Query, int]] = []

@@ -4,6 +4,8 @@ import re
 from collections.abc import Mapping
 
 NO_NODES = "no nodes available to schedule pods"
+_LONGEST_CAUSE = 300
+_NODE_COUNTS = re.compile(r"^0/\d+ nodes are available: |(?<=[:,] )\d+ (node\(s\) )?")
 _PARTICULARS = re.compile(r"For \S+|\d+")
 
 
@@ -11,6 +13,16 @@ def unavailable(nodes: int, counts: Mapping[str, int]) -> str:
     # Sorted as text, so "10 x" comes before "2 y".
     items = sorted(f"{count} {reason}" for reason, count in counts.items() if count)
     return f"0/{nodes} nodes are available: {', '.join(items)}."
+
+
+def without_counts(message: str) -> str:
+    """The filters' reasons alone, without the counts of nodes, which differ from try to try."""
+    # They end in a full stop. Notes without one follow, and then preemption's.
+    head = message.partition(" preemption: ")[0]
+    if head.startswith("0/") and not head.endswith("."):
+        head = head.rsplit(". ", 1)[0]
+    reasons = _NODE_COUNTS.sub("", head).rstrip(".")
+    return (reasons[:1].upper() + reasons[1:])[:_LONGEST_CAUSE]
 
 
 def same_cause(old: str, new: str) -> bool:

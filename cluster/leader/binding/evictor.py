@@ -3,16 +3,19 @@
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable, Hashable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import TypeVar, cast
 
 from cluster.kube.client import ApiError, retried
 from cluster.leader.reporting.conditions import Conditions, Wanted
+from cluster.leader.reporting.evictions import Evictions, Preemptor
 from cluster.leader.scope import Scope
 from cluster.leader.services import Services
 from cluster.leader.write_queue import WriteQueue
+from cluster.observe.evictions import purpose
+from workers.framework.evictions import Grounds
 from workers.model import Pod
 
 _log = logging.getLogger("berth")
@@ -28,16 +31,22 @@ T = TypeVar("T")
 
 @dataclass(eq=False)
 class Plan:
-    preemptor: str
-    """The UID of the first nominee, who may have gone by now."""
-    scheduler_name: str
+    preemptor: Preemptor
+    """The first nominee, who may have gone by now."""
     nominees: Sequence[tuple[Pod, str]]
     """The unit's pods, each with its node."""
     victims: Sequence[Pod]
+    grounds: Mapping[str, Grounds]
+    """By UID."""
+    evicted: list[Pod] = field(default_factory=list)
+    """The victims that have been deleted so far."""
     over: bool = False
     """A nominee has left, or has another plan. This is final, so an untouched gang stays whole."""
     broken: set[Hashable] = field(default_factory=set)
     """The gangs that may have lost a member. The rest of one is of no use to anyone."""
+
+    def grounds_of(self, victim: Pod) -> Grounds:
+        return self.grounds.get(victim.uid, Grounds())
 
 
 class EvictionFailed(Exception):
@@ -53,7 +62,7 @@ class Evictor:
     def __init__(self, services: Services, conditions: Conditions, scope: Scope) -> None:
         self._writer = services.writer
         self._cache = services.cache
-        self._events = services.events
+        self._evictions = Evictions(services)
         self._conditions = conditions
         self._queue = WriteQueue(scope, slots=_SLOTS, per_namespace=_PER_NAMESPACE)
 
@@ -100,18 +109,12 @@ class Evictor:
                 problem = failure
         _log.error("Leaving the rest of an evicted gang running: %s", problem)
 
-    async def roll_back(self, members: Sequence[Pod], why: str) -> None:
+    async def roll_back(self, members: Sequence[Pod], grounds: Callable[[Pod], Grounds]) -> None:
         """Delete the bound members of a group. The caller tries again for any that remain."""
 
         async def delete(member: Pod) -> None:
-            try:
-                await retried(self._writer.mark_preempted, member, member.scheduler_name, why)
-                await retried(self._writer.delete, member)
-            except ApiError as error:
-                if not _gone(error):
-                    _log.warning("Cannot delete %s: %s", member.key, error)
-            else:
-                self._events.rolled_back(member, why)
+            if error := await self._remove(member, grounds(member), None, lambda: True):
+                _log.warning("Cannot delete %s: %s", member.key, error)
 
         await _all_of(self._queue.submit(pod.namespace, partial(delete, pod)) for pod in members)
         await asyncio.sleep(_WAIT_FOR_THE_WATCH)
@@ -160,28 +163,47 @@ class Evictor:
 
     async def _preempt(self, victim: Pod, plan: Plan) -> None:
         def must_go() -> bool:
-            return self._runs(victim) and (gang_of(victim) in plan.broken or self.is_wanted(plan))
+            return gang_of(victim) in plan.broken or self.is_wanted(plan)
+
+        remove = partial(self._remove, victim, plan.grounds_of(victim), plan, must_go)
+        if error := await self._queue.submit(victim.namespace, remove):
+            raise EvictionFailed(f"preempting {victim.key}: {error}")
+
+    async def _remove(
+        self, victim: Pod, grounds: Grounds, plan: Plan | None, must_go: Callable[[], bool]
+    ) -> ApiError | None:
+        """Mark the victim, delete it, and report that."""
+        scheduler_name = plan.preemptor.scheduler_name if plan else victim.scheduler_name
+        node, why = self.node_of(victim), purpose(grounds.cause, grounds.facts)
+        deleted = unanswered = False
 
         async def mark_and_delete() -> None:
+            nonlocal deleted, unanswered
             # A webhook can make either write take long, so the need is checked before each.
-            if must_go():
-                await self._writer.mark_preempted(victim, plan.scheduler_name)
-            if must_go():
-                if victim.membership:
+            if self._runs(victim) and must_go():
+                await self._writer.mark_preempted(victim, scheduler_name, why)
+            if self._runs(victim) and must_go():
+                if plan and victim.membership:
                     plan.broken.add(gang_of(victim))
-                await self._writer.delete(victim)
-                node = self.node_of(victim)
-                self._events.preempted(victim, plan.preemptor, plan.scheduler_name, node)
+                try:
+                    await self._writer.delete(victim)
+                except ApiError as error:
+                    unanswered = unanswered or error.in_doubt
+                    raise
+                deleted = True
 
-        async def write() -> ApiError | None:
-            try:
-                await retried(mark_and_delete)
-            except ApiError as error:
-                return None if _gone(error) else error
-            return None
-
-        if error := await self._queue.submit(victim.namespace, write):
-            raise EvictionFailed(f"preempting {victim.key}: {error}")
+        failure, gone = None, False
+        try:
+            await retried(mark_and_delete)
+        except ApiError as error:
+            gone = _gone(error)
+            failure = None if gone else error
+        # A deletion can take effect and lose its answer, and its repeat then finds nothing to do.
+        if deleted or (unanswered and (gone or not self._runs(victim))):
+            self._evictions.report(victim, node, grounds, plan.preemptor if plan else None)
+            if plan:
+                plan.evicted.append(victim)
+        return failure
 
 
 async def _until(condition: Callable[[], bool], deadline: float) -> None:

@@ -9,6 +9,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Iterator
+from functools import partial
 
 from cachetools import TTLCache
 
@@ -17,12 +18,15 @@ from cluster.coordination.shares import Share
 from cluster.kube.client import ApiError
 from cluster.kube.resources import record_of
 from cluster.leader.binding.evictor import Evictor
+from cluster.leader.reporting.evictions import Evictions
 from cluster.leader.scope import Scope
 from cluster.leader.services import Services
 from cluster.observe import group_trace
+from cluster.observe.evictions import ROLL_BACK
 from workers.engine import Batch, GroupRef
 from workers.engine.batch import PlannedGroup
 from workers.framework.calls import PluginError
+from workers.framework.evictions import Grounds
 from workers.framework.groups import GroupProgress
 from workers.model import Pod
 
@@ -106,9 +110,21 @@ class Groups:
             progress = self._engine.group_progress(record.plugin, record.name)
             members = (*progress.pending, *progress.bound) if progress else ()
             self._share.take(record.name, members[0].namespace if members else "", record.size)
+            self._repeat_roll_back(record)
             for pod in progress.pending if progress else ():
                 self._follow(pod, record.name)
                 yield pod
+
+    def _repeat_roll_back(self, record: OpenGroup) -> None:
+        """Report the members that were deleted after the group's time was up."""
+        for pod, left_at in list(self._services.cache.evicted.values()) if record.roll_back else ():
+            is_member = pod.membership and record.name.endswith(f" {pod.membership.key}")
+            if is_member and left_at > record.deadline:
+                grounds = self._grounds(_shortfall(record, "members"), pod)
+                Evictions(self._services).repeat(pod.uid, grounds)
+
+    def _grounds(self, shortfall: str, member: Pod) -> Grounds:
+        return Grounds(ROLL_BACK, self._engine.queue_of(member), {"shortfall": shortfall})
 
     def released(self, uid: str, node: str) -> None:
         """A pod's intent has ended without a bind. A member keeps its node for its next attempt."""
@@ -135,12 +151,9 @@ class Groups:
             if not self._has_binds_under_way(progress):
                 self._close(record, "rolled_back" if deleting else "short")
         elif not self._has_binds_under_way(progress) and (deleting is None or deleting.done()):
-            why = (
-                f"{name} was still short of {progress.missing} members"
-                f" {record.deadline - record.since:.0f} s after its first bind"
-            )
+            why = _shortfall(record, f"{progress.missing} members")
             _log.warning("%s. Deleting its %d bound members.", why, len(progress.bound))
-            rolling_back = self._evictor.roll_back(progress.bound, why)
+            rolling_back = self._evictor.roll_back(progress.bound, partial(self._grounds, why))
             self._rolling_back[name] = self._scope.create_task(rolling_back)
 
     def _has_binds_under_way(self, progress: GroupProgress) -> bool:
@@ -161,3 +174,8 @@ class Groups:
                 self._engine.clear_nomination(uid)
         self._services.metrics.group_results.labels(result).inc()
         group_trace.emit(record.name, record.since, result, members.values())
+
+
+def _shortfall(record: OpenGroup, missing: str) -> str:
+    timeout = record.deadline - record.since
+    return f"{record.name} was still short of {missing} {timeout:.0f} s after its first bind"

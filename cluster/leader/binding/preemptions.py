@@ -17,10 +17,12 @@ from cluster.coordination.shares import Share
 from cluster.leader.binding.evictor import EvictionFailed, Evictor, Plan, gang_of
 from cluster.leader.binding.waits import Waits
 from cluster.leader.reporting.attempt import Attempt
+from cluster.leader.reporting.evictions import Evictions, Preemptor
 from cluster.leader.scope import Scope
 from cluster.leader.services import Services
-from cluster.observe.pod_trace import PodTrace
+from cluster.observe.pod_trace import trace_id
 from workers.engine import Unschedulable
+from workers.framework.evictions import Grounds
 from workers.model import Pod
 
 _log = logging.getLogger("berth")
@@ -43,6 +45,7 @@ class Preemptions:
         self._services, self._cache, self._engine = services, services.cache, services.cache.engine
         self._log = log
         self._evictor = evictor
+        self._evictions = Evictions(services)
         self._waits = waits
         self._scope = scope
         self._share = Share(PLANS_SHARE)
@@ -64,20 +67,30 @@ class Preemptions:
         uid = attempt.pod.uid
         self._services.metrics.victims.observe(len(decision.victims))
         victims = [pod for pod in decision.victims if not self._waits.preempt(pod.uid, uid)]
-        plan = Plan(uid, attempt.pod.scheduler_name, nominees, victims)
+        plan = Plan(Preemptor.of(attempt.pod), nominees, victims, decision.grounds)
         self._follow(plan)
-        self._scope.create_task(self._carry_out(plan, attempt.trace))
+        self._scope.create_task(self._carry_out(plan))
 
     def take_over(self, unit_of: Callable[[str], Iterable[Pod]]) -> None:
         """Finish an earlier leader's plans. `unit_of` gives the pods that wait with a UID's."""
+        self._repeat_unrecorded()
         if not self._log.plans:
             return
         pods = {digest(pod.uid): pod for pod in self._engine.records(Pod.kind).values()}
+        leaving = {digest(uid): pod for uid, (pod, _) in self._cache.evicted.items()}
         for record in reversed(self._log.plans):  # a unit's latest plan is the one that counts
-            victims = [pod for each in record.digests() if isinstance(pod := pods.get(each), Pod)]
+            recorded = record.grounds_by_digest()
+            victims = [pod for each in recorded if isinstance(pod := pods.get(each), Pod)]
+            evicted = [leaving[each] for each in recorded if each in leaving]
+            grounds = {pod.uid: Grounds(*recorded[digest(pod.uid)]) for pod in (*victims, *evicted)}
             waiting = () if record.preemptor in self._latest else unit_of(record.preemptor)
             nominees = [(pod, pod.nominated_node) for pod in waiting if pod.nominated_node]
-            plan = Plan(record.preemptor, record.scheduler_name, nominees, victims)
+            names = record.namespace, record.name, record.preemptor, record.scheduler_name
+            pod = pods.get(digest(record.preemptor))
+            preemptor = Preemptor(*names, pod if isinstance(pod, Pod) else None)
+            plan = Plan(preemptor, nominees, victims, grounds, evicted)
+            for victim in evicted:
+                self._evictions.repeat(victim.uid, grounds[victim.uid], preemptor)
             if len(nominees) < record.nominees:
                 plan.over, plan.nominees = True, ()
             else:
@@ -87,6 +100,23 @@ class Preemptions:
             self._evictor.adopt(plan)
             self._share.take(record, record.namespace, record.size)
             self._scope.create_task(self._resume(plan, record))
+
+    def _repeat_unrecorded(self) -> None:
+        """Report the victims that needed no record, where only one pod can have evicted them."""
+        recorded = {each for record in self._log.plans for each in record.digests()}
+        leaving = [pod for pod, _ in self._cache.evicted.values() if not pod.membership]
+        nominees: dict[str, list[Pod]] = {pod.node_name: [] for pod in leaving}
+        for pod, _ in self._cache.pending.values() if leaving else ():
+            if pod.nominated_node in nominees and not pod.membership:
+                nominees[pod.nominated_node].append(pod)
+        for victim in leaving:
+            above = [pod for pod in nominees[victim.node_name] if pod.priority > victim.priority]
+            if len(above) == 1 and digest(victim.uid) not in recorded:
+                preemptor, node = Preemptor.of(above[0]), victim.node_name
+                _, left_at = self._cache.evicted.get(victim.uid, (victim, 0.0))
+                if left_at >= above[0].created:
+                    self._evictions.repeat(victim.uid, Grounds(), preemptor)
+                    self._evictions.preempted(preemptor, node, [victim], left_at, inherited=True)
 
     def forget(self, uid: str) -> None:
         """The pod no longer waits for a node."""
@@ -138,12 +168,25 @@ class Preemptions:
         self._uncommitted = []
 
     def _make_room(self, record: OpenPlan) -> bool:
-        """Victims that never stop must not hold up other plans, so their records go first."""
-        size = record.size
-        while not (self._share.has_room(record.namespace, size) and self._log.has_room(size)):
-            if not self._carried_out:
-                return False
-            self._close(next(iter(self._carried_out)))
+        """Victims that never stop must not hold up other plans, so their records go first.
+
+        Those of the record's own namespace go before others', and none goes in vain.
+        """
+        namespace, size = record.namespace, record.size
+
+        def fits(without: Sequence[OpenPlan] = ()) -> bool:
+            freed = sum(each.size for each in without)
+            return self._share.has_room(namespace, size, without) and self._log.has_room(
+                size - freed
+            )
+
+        if fits():
+            return True
+        spare = sorted(self._carried_out, key=lambda each: each.namespace != namespace)
+        if not fits(spare):
+            return False
+        while not fits():
+            self._close(spare.pop(0))
         return True
 
     def _report_wait(self, unwritten: _Unwritten) -> None:
@@ -163,14 +206,11 @@ class Preemptions:
 
     async def _write(self, plan: Plan, victims: Sequence[Pod]) -> OpenPlan | None:
         """None if the plan was given up before it was in the Lease."""
+        namespace, name, uid, scheduler_name, _ = plan.preemptor
         record = OpenPlan(
-            plan.nominees[0][0].namespace,
-            plan.preemptor,
-            plan.scheduler_name,
-            len(plan.nominees),
-            time.time(),
-            "".join(digest(victim.uid) for victim in victims),
+            namespace, uid, scheduler_name, len(plan.nominees), time.time(), name=name
         )
+        record = record.evicting([(victim.uid, plan.grounds_of(victim)) for victim in victims])
         written = asyncio.get_running_loop().create_future()
         self._due.append(_Unwritten(plan, record, written))
         self._cache.interrupt_wait()
@@ -178,20 +218,19 @@ class Preemptions:
 
     # The evictions
 
-    async def _carry_out(self, plan: Plan, trace: PodTrace) -> None:
+    async def _carry_out(self, plan: Plan) -> None:
         (pod, node), started, problem = plan.nominees[0], time.time(), ""
-        names = ", ".join(victim.key for victim in plan.victims[:_VICTIMS_NAMED])
         try:
             if await self._evictor.nominate(plan):
                 described = self._describe(plan.victims) or "pods that were not bound yet"
-                _log.info("Preempting %s for %s.", described, pod.key, extra={"trace_id": trace.id})
+                extra = {"trace_id": trace_id(pod.uid)}
+                _log.info("Preempting %s for %s.", described, pod.key, extra=extra)
                 await self._evict(plan)
             else:
                 plan.over = True
         except EvictionFailed as failure:
             problem = str(failure)
-        attributes = {"k8s.node.name": node, "berth.victims": names}
-        trace.span("preempt", started, time.time(), {**attributes}, error=problem)
+        self._evictions.preempted(plan.preemptor, node, plan.evicted, started, error=problem)
         self._conclude(plan, problem)
 
     async def _evict(self, plan: Plan) -> None:
@@ -211,12 +250,15 @@ class Preemptions:
         left = [victim for victim in plan.victims if not victim.terminating]
         if left := [each for each in left if not plan.over or gang_of(each) in plan.broken]:
             _log.info("Finishing an earlier leader's eviction of %s.", self._describe(left))
+        node, problem = plan.nominees[0][1] if plan.nominees else "", ""
         try:
             await self._evict_recorded(plan, record, left)
         except EvictionFailed as failure:
-            self._conclude(plan, str(failure))
-        else:
-            self._conclude(plan, "")
+            problem = str(failure)
+        self._evictions.preempted(
+            plan.preemptor, node, plan.evicted, record.since, error=problem, inherited=True
+        )
+        self._conclude(plan, problem)
 
     async def _evict_recorded(self, plan: Plan, record: OpenPlan, victims: Sequence[Pod]) -> None:
         try:
@@ -248,12 +290,16 @@ class Preemptions:
 
 
 def _needs_a_record(plan: Plan) -> bool:
-    """A lone pod's one victim is known by its mark, if that is of lower priority on the node."""
+    """A lone pod's one victim is known by its mark, if that is of lower priority on the node.
+
+    The mark does not say why, so priority must be all that there is to say.
+    """
     if len(plan.nominees) > 1 or len(plan.victims) > 1:
         return True
     pod, node = plan.nominees[0]
     return any(
         victim.node_name != node
+        or plan.grounds_of(victim) != Grounds()
         or victim.priority >= pod.priority
         or bool(victim.membership or pod.membership)
         or (victim.terminating and not victim.preempted)

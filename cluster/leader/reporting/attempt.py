@@ -7,6 +7,7 @@ from opentelemetry.trace import INVALID_SPAN_CONTEXT, SpanContext
 
 from cluster.coordination.queues import RecordedDecision
 from cluster.observe.metrics import Metrics
+from cluster.observe.names import owners
 from cluster.observe.pod_spans import Attributes
 from cluster.observe.pod_trace import PodTrace
 from cluster.queue.history import History
@@ -24,13 +25,12 @@ class Attempt:
     woken: float | None = None  # when it left unschedulableQ
     record: RecordedDecision | None = None  # once it is placed
 
-    def decide(self, epoch: int, outcome: Attributes, error: str = "") -> None:
-        self.decided = time.time()
-        if not self.trace.sampled:
-            return
-        self._trace_queues()
-        attributes = self.trace.names() | outcome
-        attributes |= {"berth.attempt": self.history.attempts, "berth.epoch": epoch}
+    def write_spans(self, epoch: int, outcome: Attributes, error: str = "") -> None:
+        """Once it is decided, and only if the pod is sampled."""
+        trace_queues(self.trace, self.history, self.woken, self.started)
+        attributes = self.trace.names() | owners(self.pod)
+        attributes |= outcome
+        attributes["berth.attempt"], attributes["berth.epoch"] = self.history.attempts, epoch
         link = self.cycle if self.cycle.trace_flags.sampled else None
         if link:  # Zipkin's format drops links
             attributes["berth.cycle.trace_id"] = f"{link.trace_id:032x}"
@@ -48,16 +48,15 @@ class Attempt:
             waited = max(0.0, now - self.history.enqueued)
             metrics.pod_seconds.labels(str(attempts) if attempts < 15 else "15+").observe(waited)
 
-    def _trace_queues(self) -> None:
-        """A span for each queue that the pod went through since its last attempt."""
-        history, entered = self.history, self.history.since
-        left_at = {
-            "unschedulableQ": (self.woken or self.started) if history.parked else entered,
-            "backoffQ": entered + history.backoff,
-            "activeQ": self.started,
-        }
-        for queue, left in left_at.items():
-            left = min(left, self.started)
-            if left > entered:
-                self.trace.span(queue, entered, left)
-                entered = left
+
+def trace_queues(trace: PodTrace, history: History, woken: float | None, until: float) -> None:
+    """A span for each queue that the pod went through since its last attempt."""
+    entered = history.since
+    if history.parked and (left := min(woken or until, until)) > entered:
+        trace.span("unschedulableQ", entered, left)
+        entered = left
+    if history.backoff and (left := min(history.retry_at, until)) > entered:
+        trace.span("backoffQ", entered, left)
+        entered = left
+    if until > entered:
+        trace.span("activeQ", entered, until)

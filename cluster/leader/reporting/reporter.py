@@ -2,21 +2,27 @@
 
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
+
+import msgspec
 
 from cluster.coordination.commit_log import CommitLog
 from cluster.coordination.queues import RecordedDecision
-from cluster.leader.reporting.attempt import Attempt
+from cluster.leader.reporting.attempt import Attempt, trace_queues
 from cluster.leader.reporting.conditions import Conditions, Wanted
+from cluster.leader.reporting.gate_spans import GateSpans
 from cluster.leader.services import Services
+from cluster.observe.pod_spans import Attributes
 from cluster.observe.pod_trace import PodTrace
 from cluster.queue.driver import Driver
-from cluster.queue.stages import BINDING, DECIDING, GATED, Reason
+from cluster.queue.stages import BINDING, DECIDING, GATED, RESERVED, Reason
 from cluster.queue.units import Entry, Move
 from workers.engine import Decision, Failed, Placed, Unschedulable
+from workers.model import Pod
 
 _log = logging.getLogger("berth")
 _REPORT_GATES_AFTER = 1.0  # a gang's first pods wait a moment for its last, which is no news
+_json = msgspec.json.Encoder().encode
 
 
 class Reporter:
@@ -38,6 +44,9 @@ class Reporter:
         self._events = services.events
         self._conditions = conditions
         self._gates_due: dict[str, float] = {}  # when, by UID, soonest first
+        self._gate_spans = GateSpans()
+        self._queues: dict[Hashable, Attributes] = {}  # for one cycle
+        self._extenders = services.settings.config.extenders
 
     def follow(self, queue: Driver) -> None:
         queue.listen(self._added, Reason.ADDED)
@@ -64,10 +73,14 @@ class Reporter:
 
     def report_gates(self) -> None:
         """Between cycles."""
+        self._queues.clear()
         due, now = self._gates_due, time.monotonic()
         while due and due[uid := next(iter(due))] < now:
             del due[uid]
             pod, gate = self._services.cache.gated.get(uid), self._engine.gate_of(uid)
+            if pod and gate:
+                why: Attributes = {"berth.plugins": gate.step.name, "berth.reasons": gate.reason}
+                self._gate_spans.reported(pod, why | self._queue_of(pod))
             if pod and gate and not pod.gated:  # the API server reports its own gates
                 shown = pod.scheduled_condition
                 if not (shown and shown.message == gate.reason):
@@ -77,11 +90,17 @@ class Reporter:
 
     def _added(self, move: Move) -> None:
         self._metrics.incoming.labels("active", "UnscheduledPodAdd").inc()
+        if move.old is GATED:
+            self._gate_spans.opened(move.entry.head.uid, move.entry.history.since)
         for warning in self._engine.warnings(pod := move.entry.head):
             self._events.warn(pod, warning)
 
     def _gated(self, move: Move) -> None:
-        uid = move.entry.head.uid
+        pod, now = move.entry.head, time.time()
+        uid, trace = pod.uid, PodTrace(self._services.tracing, pod)
+        if trace.sampled:
+            _trace_unfinished_wait(trace, move, now)
+            self._gate_spans.shut(uid, trace, now if move.old else min(pod.created, now))
         self._conditions.forget(uid)
         if move.effects.end_hold:
             self._conditions.want(uid, Wanted(nominated_node=""))
@@ -93,6 +112,8 @@ class Reporter:
 
     def _taken(self, move: Move) -> None:
         entry, now = move.entry, time.time()
+        if move.old is GATED:
+            self._gate_spans.opened(entry.head.uid, now)
         history = entry.history.attempted()
         for uid, pod in entry.pods.items():
             trace = PodTrace(self._services.tracing, pod)
@@ -111,15 +132,45 @@ class Reporter:
         assert isinstance(placed, Placed)
         uid, epoch = placed.pod.uid, self._log.epoch
         attempt = self._attempt_of(move.entry, uid)
-        outcome = {"berth.result": "placed", "k8s.node.name": placed.node}
-        attempt.decide(epoch, {**outcome, "berth.feasible_nodes": placed.feasible})
+        attempt.decided = time.time()
+        attempt.record = record = RecordedDecision(
+            placed.node,
+            attempt.decided,
+            epoch,
+            attempt.history.attempts,
+            placed.feasible,
+            placed.ranking,
+            weights=self._weights(placed),
+            unscored="" if placed.ranking else self._why_unscored(placed),
+        )
+        if attempt.trace.sampled:
+            attempt.write_spans(epoch, _placement(record) | self._queue_of(placed.pod))
         self._metrics.algorithm_seconds.observe(attempt.decided - attempt.started)
         self._conditions.forget(uid)  # a patch now would outdate the intent
-        attempts = attempt.history.attempts
-        attempt.record = RecordedDecision(
-            placed.node, attempt.decided, epoch, attempts, placed.feasible, placed.ranking
-        )
-        self.record(uid, attempt.record)
+        self.record(uid, record)
+
+    def _weights(self, placed: Placed) -> Mapping[str, int]:
+        if not placed.ranking:
+            return {}
+        weights = self._engine.score_weights(placed.pod, placed.ranking[0].scores)
+        for extender in self._extenders:
+            if extender.url_prefix in placed.ranking[0].scores:
+                weights = {**weights, extender.url_prefix: extender.weight}
+        return weights
+
+    def _why_unscored(self, placed: Placed) -> str:
+        pod = placed.pod
+        if placed.node in (pod.nominated_node, self._conditions.nomination(pod.uid)):
+            return "nominated"
+        return "gang" if placed.group else "held"
+
+    def _queue_of(self, pod: Pod) -> Attributes:
+        """Not to be changed. Asking the plugins costs more than a span, so like pods share it."""
+        like = pod.scheduler_name, pod.namespace, pod.controller, pod.membership, pod.tenancy
+        if (tag := self._queues.get(like)) is None:
+            queue = self._engine.queue_of(pod)
+            tag = self._queues[like] = {"berth.queue": queue} if queue else {}
+        return tag
 
     def _refused(self, move: Move) -> None:
         entry, first = move.entry, move.decisions[0]
@@ -148,8 +199,9 @@ class Reporter:
         self, attempt: Attempt, decision: Unschedulable, *, speaks_for_unit: bool
     ) -> None:
         pod, message = attempt.pod, decision.message
-        outcome = {"berth.result": "unschedulable", "berth.reasons": message}
-        attempt.decide(self._log.epoch, {**outcome})
+        attempt.decided = time.time()
+        if attempt.trace.sampled:
+            attempt.write_spans(self._log.epoch, _refusal(decision) | self._queue_of(pod))
         attempt.measure(self._metrics, "unschedulable")
         self._events.failed(pod, message, starts_series=speaks_for_unit)
         wanted = Wanted(decision.reason, message, decision.nominated_node)
@@ -165,7 +217,10 @@ class Reporter:
     def _failed(self, attempt: Attempt, message: str, *, speaks_for_unit: bool) -> None:
         """Never `Unschedulable`, on which autoscalers buy nodes."""
         if not attempt.decided:
-            attempt.decide(self._log.epoch, {"berth.result": "error"}, message)
+            attempt.decided = time.time()
+            if attempt.trace.sampled:
+                outcome = self._queue_of(attempt.pod) | {"berth.result": "error"}
+                attempt.write_spans(self._log.epoch, outcome, message)
         attempt.measure(self._metrics, "error")
         self._events.failed(attempt.pod, message, starts_series=speaks_for_unit)
         self._conditions.want(attempt.pod.uid, Wanted("SchedulerError", message, ""))
@@ -182,13 +237,43 @@ class Reporter:
             if attempt:
                 attempt.measure(self._metrics, "scheduled")
         trace = attempt.trace if attempt else PodTrace(self._services.tracing, pod)
-        if trace.sampled and move.old is not GATED:
-            bound = {"berth.result": "bound", "k8s.node.name": pod.node_name}
-            trace.finish(
-                attempt.history.enqueued if attempt else pod.created,
-                time.time(),
-                {**bound} if pod.node_name else {"berth.result": "deleted"},
-            )
+        if trace.sampled:
+            now = time.time()
+            if move.old is GATED:
+                self._gate_spans.opened(pod.uid, now)
+            _trace_unfinished_wait(trace, move, now)
+            enqueued = attempt.history.enqueued if attempt else pod.created
+            result: Attributes = {"berth.result": "bound", "k8s.node.name": pod.node_name}
+            result = result if pod.node_name else {"berth.result": "deleted"}
+            trace.finish(self._gate_spans.left(pod.uid, enqueued), now, result)
+
+
+def _trace_unfinished_wait(trace: PodTrace, move: Move, now: float) -> None:
+    """For a pod that leaves its queue other than for an attempt."""
+    if move.old not in (None, GATED, RESERVED, BINDING):
+        trace_queues(trace, move.entry.history, move.entry.woken_at, now)
+
+
+def _placement(record: RecordedDecision) -> Attributes:
+    outcome: Attributes = {"berth.result": "placed", "k8s.node.name": record.node}
+    if record.ranking:
+        # As JSON, which costs one attribute and which Jaeger shows as a tree.
+        outcome["berth.feasible_nodes"] = record.feasible
+        outcome["berth.ranking"] = _json(record.ranking).decode()
+        outcome["berth.weights"] = _json(record.weights).decode()
+    else:
+        outcome["berth.unscored"] = record.unscored
+    return outcome
+
+
+def _refusal(decision: Unschedulable) -> Attributes:
+    outcome: Attributes = {"berth.result": "unschedulable", "berth.reasons": decision.message}
+    if decision.plugins:
+        outcome["berth.plugins"] = ", ".join(sorted(decision.plugins))
+    node = decision.nominated_node
+    if node := decision.pod.nominated_node if node is None else node:
+        outcome["berth.nominated_node"] = node
+    return outcome
 
 
 def _error(failure: Failed) -> str:

@@ -2,6 +2,7 @@
 
 import { byId, count, html, show, table } from "./dom.js";
 import { LONGEST_SPAN, plot } from "./plot.js";
+import { tell } from "./story.js";
 
 const QUEUES = ["active", "backoff", "unschedulable"];
 const RATE_SAMPLES = 3;
@@ -104,6 +105,7 @@ async function refreshStatus() {
     : "No leader known";
   byId("jaeger").hidden = !status.jaeger_url;
   if (status.jaeger_url) byId("jaeger").href = status.jaeger_url;
+  byId("stories").hidden = !status.jaeger_url;
 
   const sample = record(status);
   for (const name of [...QUEUES, "rate", "binds"]) byId(name).textContent = count(sample[name]);
@@ -166,19 +168,15 @@ function section({ title, lines, columns, rows }) {
 async function refreshExplanation() {
   const pod = selected;
   if (!pod) return;
-  let link = "";
   let body;
   try {
-    const { sections, trace_url } = await ask("explain", { pod });
+    const { sections } = await ask("explain", { pod });
     body = sections.flatMap(section);
-    if (trace_url) {
-      link = html("a", { href: trace_url, target: "_blank", rel: "noreferrer" }, "Trace in Jaeger");
-    }
   } catch (error) {
     body = [quiet(error.message)];
   }
   if (pod !== selected) return;
-  show(byId("explanation"), html("div", { class: "title" }, html("h3", {}, pod), link), ...body);
+  show(byId("explanation"), html("div", { class: "title" }, html("h3", {}, pod)), ...body);
 }
 
 // The next request waits for the last answer, and a hidden tab asks nothing.
@@ -195,6 +193,7 @@ function followAddress() {
     button.setAttribute("aria-pressed", button.value === selected);
   }
   refreshExplanation();
+  tell(selected);
 }
 
 addEventListener("hashchange", followAddress);
@@ -211,6 +210,7 @@ byId("search").addEventListener("input", () => {
   typing = setTimeout(() => refreshPods().catch(console.warn), 200);
 });
 
+tell(selected);
 every(1, refreshStatus);
 every(2, refreshPods);
 every(5, refreshExplanation);

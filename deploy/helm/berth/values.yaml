@@ -117,6 +117,8 @@ tracing:
   endpoint: ""
   # Where your browser finds Jaeger, for links from the status page and `berth explain`.
   jaegerURL: ""
+  # Where the replicas find it, to tell a pod's story. Default: the bundled one, or jaegerURL.
+  jaegerQueryURL: ""
   # One in-memory Jaeger, for trying Berth out.
   jaeger:
     enabled: false

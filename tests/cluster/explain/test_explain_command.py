@@ -7,14 +7,15 @@ import pytest
 from typer.testing import CliRunner
 
 from cluster.cli import app
-from cluster.explain.answer import trace_url
+from cluster.explain.answer import web_address
 from cluster.kube.lease import ANNOTATION
 from cluster.lab.sandbox import objects as o
+from cluster.lab.sandbox.processes import free_port
 from cluster.lab.sandbox.waiting import wait_until
 from tests.e2e import storage
 from tests.workers.engine.scene import edit
 
-JAEGER = "https://jaeger.example.invalid"  # only ever printed
+JAEGER = f"http://127.0.0.1:{free_port()}"  # where nothing listens
 CONFIG = """
 apiVersion: kubescheduler.config.k8s.io/v1
 kind: KubeSchedulerConfiguration
@@ -108,7 +109,7 @@ def test_a_bound_pod_shows_the_scores_that_were_recorded(cluster, explain):
     assert 100 >= first["total"] >= second["total"] >= 0
     text = explain("small")
     [row] = (line.split() for line in text.splitlines() if "NodeResourcesFit" in line)
-    assert row[1:] == [str(ranked["scores"]["NodeResourcesFit"]) for ranked in (first, second)]
+    assert row[2:] == [str(ranked["scores"]["NodeResourcesFit"]) for ranked in (first, second)]
     assert f"{JAEGER}/trace/{pod['metadata']['annotations']['berth/trace-id']}" in text
     assert "No ranking is on record" in explain("db-0")
 
@@ -209,10 +210,9 @@ def test_text_from_the_cluster_cannot_act_on_the_terminal(cluster, explain):
     assert r"\x1b[2J[bold]\nforged" in explain("foreign")
 
 
-def test_only_a_web_address_and_a_trace_id_make_a_link():
-    assert trace_url(JAEGER + "/", "a" * 32) == f"{JAEGER}/trace/{'a' * 32}"
-    assert trace_url("javascript:void(0)", "a" * 32) is None
-    assert trace_url(JAEGER, "../elsewhere") is None
+def test_only_a_web_address_makes_a_link():
+    assert web_address(JAEGER + "/") == JAEGER
+    assert web_address("javascript:void(0)") is None
 
 
 def test_with_no_leader_and_then_no_redis(cluster, explain):

@@ -6,12 +6,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from opentelemetry.exporter.otlp.proto.common import trace_encoder
 from opentelemetry.sdk.trace import TracerProvider
-from opentelemetry.trace import SpanKind
+from opentelemetry.trace import Link, SpanKind
 
 from cluster.lab.sandbox import objects
 from cluster.observe import otlp_encoding
 from cluster.observe.pod_spans import Export
-from cluster.observe.pod_trace import PodTrace
+from cluster.observe.pod_trace import PodTrace, root_of
 from workers.model import parse
 
 TEXT = st.text() | st.text(min_size=130)
@@ -43,7 +43,11 @@ def test_it_equals_the_stock_encoding(children):
     provider, spans = TracerProvider(shutdown_on_exit=False), []
     other = provider.get_tracer("a plugin").start_span("other", attributes={"ratio": 0.5})
     other.end()
-    spans.append(other)
+    cycle = provider.get_tracer("berth").start_span(
+        "cycle", links=[Link(root_of(uid)) for uid in "ab"], attributes={"berth.pods": 2}
+    )
+    cycle.end()
+    spans += [other, cycle]
     tracing = SimpleNamespace(samples=lambda trace_id: True, add=spans.append)
     trace = PodTrace(tracing, parse("Pod", objects.pod("p")))
     for name, attributes, error, linked, kind in children:
@@ -53,5 +57,5 @@ def test_it_equals_the_stock_encoding(children):
 
     export = Export(spans, provider.resource)
     ours = content(otlp_encoding.encode_spans(export))
-    assert len(ours) == len(children) + 2
+    assert len(ours) == len(children) + 3
     assert ours == content(trace_encoder.encode_spans(export))

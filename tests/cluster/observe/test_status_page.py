@@ -8,6 +8,7 @@ import urllib3
 from selenium.webdriver.common.by import By
 
 from cluster.lab.sandbox import objects as o
+from cluster.lab.sandbox.processes import free_port
 from cluster.lab.sandbox.waiting import wait_until
 from cluster.observe.pod_trace import trace_id
 from cluster.page.budget import Budget, Busy
@@ -15,7 +16,7 @@ from tests.e2e import storage
 from tests.support.browser import browser
 from tests.workers.engine.scene import edit
 
-JAEGER = "https://jaeger.example.invalid"  # only ever a link's address
+JAEGER = f"http://127.0.0.1:{free_port()}"  # where nothing listens
 MARKUP = "<img src=x onerror=alert(1)>"
 ADD_TO_STATUS = """
     const [added, json] = [arguments[0], Response.prototype.json];
@@ -65,6 +66,7 @@ def test_a_browser_shows_the_cluster_and_follows_it(module_sandbox, standby):
         wait_until(lambda: "huge" not in text("#pods"), "the filter")
         page.find_element(By.CSS_SELECTOR, "#pods button").click()
         shows("#explanation", "lacks 200m cpu")
+        shows("#story", "(?s)^default/big.*Jaeger could not be asked.*If it has a trace")
         link = page.find_element(By.LINK_TEXT, "Trace in Jaeger").get_attribute("href")
         assert link == f"{JAEGER}/trace/{trace_id(big['metadata']['uid'])}"
 

@@ -1,9 +1,11 @@
 """`berth traces` on a real Jaeger 1, and on replies in the form that Jaeger 2 gives them."""
 
+import contextlib
 import json
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from urllib.parse import parse_qs, urlsplit
 
 import pytest
 from opentelemetry import trace
@@ -15,6 +17,7 @@ from cluster.lab.sandbox.jaeger import Jaeger
 from cluster.lab.sandbox.waiting import wait_until
 from cluster.observe.pod_trace import PodTrace, trace_id
 from cluster.observe.tracing import Tracing
+from cluster.traces import jaeger as reading
 from workers.model import parse
 
 
@@ -95,6 +98,7 @@ class Jaeger2Replies(BaseHTTPRequestHandler):
 
     def do_GET(self):
         status, reply = 404, {"error": {"httpCode": 404, "message": "No traces found"}}
+        self.server.query = parse_qs(urlsplit(self.path).query)
         if "operation_name=schedule" in self.path:
             status, reply = self.server.reply
         self.send_response(status)
@@ -105,14 +109,20 @@ class Jaeger2Replies(BaseHTTPRequestHandler):
         pass
 
 
-def ask_jaeger_2(status, reply):
+@contextlib.contextmanager
+def jaeger_2(status, reply):
     with HTTPServer(("127.0.0.1", 0), Jaeger2Replies) as server:
         server.reply = (status, reply)
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         try:
-            return traces(f"http://127.0.0.1:{server.server_port}", "--json")
+            yield server
         finally:
             server.shutdown()
+
+
+def ask_jaeger_2(status, reply):
+    with jaeger_2(status, reply) as server:
+        return traces(f"http://127.0.0.1:{server.server_port}", "--json")
 
 
 def test_jaeger_2_sends_all_traces_in_one_document():
@@ -143,6 +153,18 @@ def test_jaeger_2_sends_all_traces_in_one_document():
         (f"{1:032x}", 1, {"attempt": 3, "untraced": 1}),
         (f"{2:032x}", 0, {"untraced": 2}),
     ]
+
+
+def test_without_the_uis_search_tags_go_to_v3_which_must_heed_them():
+    tag = {"key": "k8s.pod.name", "value": {"stringValue": "p"}}
+    span = {"traceId": "a" * 32, "spanId": "1", "name": "schedule", "attributes": [tag]}
+    reply = {"result": {"resourceSpans": [{"scopeSpans": [{"spans": [span]}]}]}}
+    with jaeger_2(200, reply) as server:
+        reader = reading.Jaeger(f"http://127.0.0.1:{server.server_port}")
+        assert list(reader.search("schedule", 0, 1, tags={"k8s.pod.name": "p"})) == ["a" * 32]
+        assert server.query["query.attributes"] == ['{"k8s.pod.name": "p"}']
+        with pytest.raises(reading.JaegerError, match="ignores tags"):
+            reader.search("schedule", 0, 1, tags={"k8s.pod.name": "another"})
 
 
 def test_jaeger_2s_reason_for_a_refusal_is_passed_on():

@@ -6,7 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cluster.traces.jaeger import Span, Trace
+from cluster.traces.jaeger import Trace
+from cluster.traces.replies import Span
 from cluster.traces.stages import stages
 from cluster.traces.summary import Times, summarise
 

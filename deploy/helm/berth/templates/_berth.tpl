@@ -68,6 +68,10 @@ env:
   - name: OTEL_EXPORTER_OTLP_ENDPOINT
     value: {{ $.Values.tracing.endpoint | default (printf "http://%s-jaeger:4318" (include "berth.name" $)) | quote }}
   {{- end }}
+  {{- with $.Values.tracing.jaegerQueryURL | default (ternary (printf "http://%s-jaeger:16686" (include "berth.name" $)) "" $.Values.tracing.jaeger.enabled) }}
+  - name: BERTH_JAEGER_QUERY_URL
+    value: {{ quote . }}
+  {{- end }}
   {{- with $own.extraEnv }}
   {{- toYaml . | nindent 2 }}
   {{- end }}

@@ -74,12 +74,15 @@ ingress:
 {{- end }}
 {{- if .Values.tracing.jaeger.enabled }}
 ---
-# Its UI has no login, so it is left to kubectl port-forward.
+# Its UI has no login, so it is left to the replicas and to kubectl port-forward.
 {{ include "berth.networkPolicy" (list . "jaeger") }}
   policyTypes: [Ingress, Egress]
   ingress:
     - ports: [{port: 4318}]
       from:
         {{- include "berth.peer" (list . "scheduler, worker") | nindent 8 }}
+    - ports: [{port: 16686}]
+      from:
+        {{- include "berth.peer" (list . "scheduler") | nindent 8 }}
 {{- end }}
 {{- end }}
