@@ -1,12 +1,10 @@
 """Read-only answers about one pod: every node's result, and an account for people."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
-import numpy as np
 from msgspec import Struct, structs
 
 from workers.engine.admission import denial_of
+from workers.engine.advising.changes import change_for_group, change_for_one, remedy_of, shortened
+from workers.engine.advising.survey import FailedRule, Survey, failed_rule
 from workers.engine.attempt import Attempts, TryOptions
 from workers.engine.batch import plan
 from workers.engine.batch_state import BatchState
@@ -19,7 +17,7 @@ from workers.engine.decisions import (
     RankedNode,
 )
 from workers.engine.feasibility import Feasibility
-from workers.engine.filter_runner import FilterRunner, PodRejected, Verdict
+from workers.engine.filter_runner import FilterRunner, PodRejected
 from workers.engine.findings import Planner
 from workers.engine.scoring import Scoring
 from workers.engine.state import EngineState
@@ -27,35 +25,18 @@ from workers.engine.trial import Pause
 from workers.engine.unit_attempt import UnitAttempt
 from workers.framework.api import (
     IMPOSSIBLE,
-    PINNED_ELSEWHERE,
-    Advice,
-    Filter,
-    Floats,
     Obstacle,
     distance_of,
 )
 from workers.framework.calls import PluginError, Step
 from workers.framework.groups import Group, GroupRefusal, PodGroup
 from workers.framework.messages import NO_NODES
-from workers.framework.queries import Query
 from workers.model import Pod
-from workers.state.overrun import PLUGIN_FAULTS, Overrun
-from workers.state.table import Mask, Rows
+from workers.state.overrun import Overrun
 
-_NAMED_NODES = 20
 _NAMED_VICTIMS = 10
-_SHORTLIST = 12
 _NEAREST = 5
 _CUT_SHORT = "The search for a plan takes longer than an explanation may."
-_OBSTACLES_NAMED = 8
-
-
-class FailedRule(Struct, frozen=True):
-    plugin: str
-    reason: str
-    count: int
-    nodes: tuple[str, ...]
-    """The first few by name."""
 
 
 class NearMiss(Struct, frozen=True):
@@ -132,12 +113,14 @@ def explain(state: EngineState, pod: Pod) -> Explanation:
     cls, attempts = state.classifier().class_of(pod), Attempts(BatchState(state))
     try:
         if not state.table.count and not cls.error:
-            return Explanation(pod=pod.key, nodes=0, message=NO_NODES, smallest_change="add a node")
+            change = change_for_one(state, pod, []).words
+            return Explanation(pod=pod.key, nodes=0, message=NO_NODES, smallest_change=change)
         with state.limit, state.holds.lifted([pod.uid]) as nominated:
             options = TryOptions(nominated=nominated.get(pod.uid, ""))
             decision = denial_of(state, [pod]) or attempts.decide(pod, cls, options)
         if isinstance(decision, Placed):
-            return _fits(state, decision, _survey(state, pod, cls).rules())
+            with state.limit, state.holds.lifted([pod.uid]):
+                return _fits(state, decision, Survey.of(state, pod).rules())
         attempt = _only_asking(state, None, PodGroup(pod.key, [pod], 1), [cls])
         refusal = _outcome(attempt)
         assert refusal is not None
@@ -145,15 +128,9 @@ def explain(state: EngineState, pod: Pod) -> Explanation:
         if rejection := attempt.findings.rejection:
             return _rejected(state, pod, refusal, rejection, outlook)
         with state.limit, state.holds.lifted([pod.uid]):
-            return _account(_survey(state, pod, cls), pod, refusal, outlook)
+            return _account(state, pod, refusal, outlook)
     except (PluginError, Overrun) as error:
         return Explanation(pod=pod.key, nodes=state.table.count, message=str(error), error=True)
-
-
-def _survey(state: EngineState, pod: Pod, cls: PodClass) -> "_Survey":
-    with state.limit, state.holds.lifted([pod.uid]):
-        batch = BatchState(state)
-        return _Survey(Feasibility(cls, batch), FilterRunner(cls, batch))
 
 
 def _only_asking(
@@ -188,10 +165,11 @@ def with_its_group(state: EngineState, pod: Pod, alone: Explanation) -> Explanat
         return alone
     try:
         refusal = _outcome(_only_asking(state, planned.step, planned.group, batch.class_of))
+        if refusal is None:
+            return alone
+        change = change_for_group(state, planned.step, planned.group)
     except (PluginError, Overrun) as error:
         return structs.replace(alone, message=str(error), feasible=0, ranking=(), error=True)
-    if refusal is None:
-        return alone
     refused = structs.replace(alone, message=refusal.message, feasible=0, ranking=())
     outlook: PreemptionOutlook | None
     if victims := tuple(victim.key for victim in refusal.victims):
@@ -204,7 +182,11 @@ def with_its_group(state: EngineState, pod: Pod, alone: Explanation) -> Explanat
     else:
         outlook = PreemptionOutlook(False, "no evictions would let the whole group start")
     return structs.replace(
-        refused, group_refusal=refusal.message, smallest_change="", notes=(), preemption=outlook
+        refused,
+        group_refusal=refusal.message,
+        smallest_change=change.words,
+        notes=change.notes,
+        preemption=outlook,
     )
 
 
@@ -220,7 +202,7 @@ def _rejected(
         pod=pod.key,
         nodes=state.table.count,
         message=refusal.message,
-        rules=(_failed_rule(state, rejection.plugin, rejection.message, state.table.live()),),
+        rules=(failed_rule(state, rejection.plugin, rejection.message, state.table.live()),),
         smallest_change=f"no node can help until this is resolved: {rejection.message}",
         preemption=outlook if outlook.helps else no_help,
     )
@@ -238,46 +220,30 @@ def _fits(state: EngineState, decision: Placed, rules: tuple[FailedRule, ...]) -
 
 
 def _account(
-    survey: "_Survey", pod: Pod, refusal: GroupRefusal, outlook: PreemptionOutlook
+    state: EngineState, pod: Pod, refusal: GroupRefusal, outlook: PreemptionOutlook
 ) -> Explanation:
+    survey = Survey.of(state, pod)
     ranked = survey.nearest()
-    node, obstacles = ranked[0]
-    possible = [
-        _near_miss(name, found) for name, found in ranked if distance_of(found) < IMPOSSIBLE
-    ]
-    if possible:
-        change = f"to fit on {node}, {' and '.join(possible[0].remedies)}"
-        notes = possible[0].notes
-    else:
-        worst = max(obstacles, key=lambda obstacle: obstacle.distance)
-        change = worst.remedy or f"no node can help until this is resolved: {worst.detail}"
-        notes = (worst.note,) if worst.note else ()
-        if distance_of(obstacles) < PINNED_ELSEWHERE and _is_only_candidate(ranked):
-            change = f"let it go to other nodes: it is tied to {node}, which {worst.detail}"
+    change = change_for_one(state, pod, ranked)
+    possible = (_near_miss(*each) for each in ranked if distance_of(each[1]) < IMPOSSIBLE)
     return Explanation(
         pod=pod.key,
-        nodes=survey.state.table.count,
+        nodes=state.table.count,
         message=refusal.message,
         rules=survey.rules(),
-        nearest=tuple(possible[:_NEAREST]),
-        smallest_change=change,
-        notes=notes,
+        nearest=tuple(possible)[:_NEAREST],
+        smallest_change=change.words,
+        notes=change.notes,
         preemption=outlook,
     )
 
 
-def _is_only_candidate(ranked: list[tuple[str, list[Obstacle]]]) -> bool:
-    return len(ranked) > 1 and distance_of(ranked[1][1]) >= PINNED_ELSEWHERE
-
-
 def _near_miss(node: str, obstacles: list[Obstacle]) -> NearMiss:
-    named = obstacles[:_OBSTACLES_NAMED]
-    if more := len(obstacles) - len(named):
-        named.append(Obstacle(f"has {more:,} more obstacles", f"resolve {more:,} more obstacles"))
+    named = shortened(obstacles)
     return NearMiss(
         node,
         tuple(obstacle.detail for obstacle in named),
-        tuple(obstacle.remedy or f'resolve "{obstacle.detail}"' for obstacle in named),
+        tuple(map(remedy_of, named)),
         tuple(obstacle.note for obstacle in named if obstacle.note),
     )
 
@@ -299,110 +265,3 @@ def _outlook(refusal: GroupRefusal, attempt: UnitAttempt, nominated: str) -> Pre
         return PreemptionOutlook(True, detail, nominated)
     detail = f"evicting pods of priority below {demand.priority} opens no node"
     return PreemptionOutlook(False, detail)
-
-
-def _failed_rule(state: EngineState, plugin: str, reason: str, failing: Mask) -> FailedRule:
-    by_name = state.layout.rows()
-    rows = by_name[failing.take(by_name)]
-    names = tuple(state.table.infos[row].node.name for row in rows[:_NAMED_NODES])
-    return FailedRule(plugin, reason, len(rows), names)
-
-
-class _Survey:
-    """Every filter on every node."""
-
-    def __init__(self, feasibility: Feasibility, runner: FilterRunner) -> None:
-        self.state, self._runner = runner.engine, runner
-        live = feasibility.batch.live
-        self._failing: dict[Verdict, Mask] = {}
-        passing = live.copy()
-        for query in runner.cls.filters:
-            try:
-                failures = list(feasibility.failures(runner, query, live))
-            except PluginError:  # a filter need only cope with nodes that passed those before it
-                failures = list(feasibility.failures(runner, query, passing))
-            for code, rows in failures:
-                self._failing.setdefault(Verdict(query, code), np.zeros_like(live))[rows] = True
-                passing[rows] = False
-        self._advice: dict[Query, Advice | None] = {}
-        self._held = {
-            r for _, rows in feasibility.held_for_nominees(runner, passing) for r in rows.tolist()
-        }
-
-    def rules(self) -> tuple[FailedRule, ...]:
-        failing: dict[tuple[str, str], Mask] = {}
-        for (query, code), mask in self._failing.items():
-            for reason in query.reasons(code):
-                key = (query.step.name, reason)
-                failing[key] = mask | failing.get(key, False)
-        if self._held:
-            held = np.zeros(len(self.state.table.infos), np.bool_)
-            held[list(self._held)] = True
-            nominator = next(reversed(self._runner.cls.pipeline.profile.post_filters), "PostFilter")
-            failing[nominator, "node(s) hold their room for a nominated pod"] = held
-        rules = (_failed_rule(self.state, *key, mask) for key, mask in failing.items())
-        return tuple(sorted(rules, key=lambda rule: (-rule.count, rule.reason)))
-
-    def nearest(self) -> list[tuple[str, list[Obstacle]]]:
-        """Estimate every node's distance at once, then look closely at the best few."""
-        table, by_name = self.state.table, self.state.layout.rows()
-        distance = np.zeros(len(table.infos))
-        distance[list(self._held)] = 1
-        for verdict, mask in self._failing.items():
-            rows = mask.nonzero()[0]
-            distance[rows] += self._estimate(verdict, rows)
-        shortlist = by_name[distance.take(by_name).argsort(kind="stable")[:_SHORTLIST]].tolist()
-        found = [(table.infos[row].node.name, self._obstacles(row)) for row in shortlist]
-        return sorted(found, key=lambda pair: distance_of(pair[1]))
-
-    def _estimate(self, verdict: Verdict, rows: Rows) -> Floats | float:
-        query = verdict.query
-        if source := self._advice_of(query) or self._runner.states.get(query):
-            with _blamed_on(query):
-                if (distances := source.distances(rows)) is not None:
-                    return distances
-        return distance_of(self._obstacles_of(verdict, rows.item(0)))
-
-    def _advice_of(self, query: Query) -> Advice | None:
-        rule = query.step.rule
-        if query not in self._advice and isinstance(rule, Filter):
-            with _blamed_on(query):
-                self._advice[query] = rule.advise(query.input, self.state.cluster)
-        return self._advice.get(query)
-
-    def _obstacles(self, row: int) -> list[Obstacle]:
-        if row in self._held:
-            node = self.state.table.infos[row].node.name
-            ahead = self.state.holds.ahead_of(self._runner.cls.priority, node)
-            names = ", ".join(sorted(pod.key for pod in ahead))
-            return [Obstacle(f"holds its room for {names}", f"outrank or delete {names}")]
-        failed = [verdict for verdict, mask in self._failing.items() if mask[row]]
-        # Two filters may see one cause, as with a cordon and its taint.
-        return list(dict.fromkeys(o for v in failed for o in self._obstacles_of(v, row)))
-
-    def _obstacles_of(self, verdict: Verdict, row: int) -> list[Obstacle]:
-        query, code = verdict
-        rule, advice = query.step.rule, self._advice_of(query)
-        with _blamed_on(query):
-            if advice:
-                found = list(advice.obstacles(row))
-            elif isinstance(rule, Filter):
-                found = list(rule.obstacles(query.input, self.state.table.infos[row], code))
-            else:
-                found = list(self._runner.states[query].obstacles(row))
-        if found:
-            return found
-        reasons = query.reasons(code)
-        if not query.resolvable(code):
-            # Neither an eviction nor any known remedy helps, as with a volume on another node.
-            return [Obstacle(reason, distance=PINNED_ELSEWHERE) for reason in reasons]
-        remedy = f"satisfy {query.step.name}"
-        return [Obstacle(reason.removeprefix("node(s) "), remedy) for reason in reasons]
-
-
-@contextmanager
-def _blamed_on(query: Query) -> Iterator[None]:
-    try:
-        yield
-    except PLUGIN_FAULTS as error:
-        raise query.step.blame(error) from error

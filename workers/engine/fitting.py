@@ -108,7 +108,7 @@ class Fitting(Trial):
         pods = "1 more pod placed" if minimum == 1 else f"{minimum} pods placed together"
         labels = sorted({each.levels[0][-1] for each in group.sets if each.required})
         where = "".join(f" in one {label}" for label in labels)
-        message = f"{group.name} needs {pods}{where}, and only {search.most_placed} would fit."
+        message = f"{group.name} needs {pods}{where}, and only {len(search.placed)} would fit."
         if search.cut_short:
             message += " The search for another arrangement reached its bound."
         # Such as freeing a claim that ties a member to a lost node.

@@ -118,6 +118,14 @@ class UnitAttempt(Evicting):
                 )
         return None
 
+    def fits_on_free_room(self) -> bool:
+        """For advice. Nothing changes. Raises `Pause`."""
+        with self._as_it_sees_the_cluster():
+            try:
+                return self.fit() is None
+            finally:
+                self.roll_back()
+
     def moves_that_would_help(self) -> MovePlan | None:
         """For `berth explain`, after `run`: with the pods that could move if they opted in."""
         with self._as_it_sees_the_cluster():

@@ -1,6 +1,6 @@
 """Filters and scores that judge each node alone, and so can run on the workers."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar, get_args
 
 import numpy as np
@@ -35,6 +35,8 @@ class Obstacle(NamedTuple):
     """How far the node is from passing: less for a near miss, more for an unlikely remedy."""
     note: str = ""
     """A sentence of background, such as who holds what the node lacks."""
+    edit: Callable[[Pod], Pod] | None = None
+    """The pod after a remedy that changes it, so that the other rules can judge that too."""
 
 
 def distance_of(obstacles: Iterable[Obstacle]) -> float:

@@ -40,6 +40,7 @@ _REASONS = {
     _ANTI_AFFINITY: "node(s) didn't match pod anti-affinity rules",
     _EXISTING: "node(s) didn't satisfy existing pods anti-affinity rules",
 }
+_PODS_NAMED = 3
 
 
 class InterPodAffinityArgs(Args, frozen=True):
@@ -83,6 +84,13 @@ class _ByTopology(dict[str, DomainCounts]):
                 self.add(key, row, count * factor)
         elif self._table.may_have(key):
             self[key].add_rows(by_row * factor)
+
+
+def _named(keys: Iterable[str]) -> str:
+    """One that is left out would still be in the way."""
+    found = sorted(set(keys))
+    more = len(found) - _PODS_NAMED
+    return ", ".join(found[:_PODS_NAMED]) + (f" and {more:,} more like it" if more > 0 else "")
 
 
 def _repels(term: AffinityTerm | Effect) -> bool:
@@ -182,7 +190,7 @@ class _RequiredState(FilterState):
                 for p in self._neighbours(self._avoided[term.topology_key], row)
                 if self._pods.selects(term.pods, p.pod.namespace, p.pod.labels)
             )
-            if other := min(keys_found, default=None):
+            if other := _named(keys_found):
                 yield Obstacle(
                     f"shares {term.topology_key} with {other}, which the pod must avoid",
                     f"move {other}, or make the anti-affinity preferred",
@@ -194,7 +202,7 @@ class _RequiredState(FilterState):
                 for term in p.pod.spec.affinity_terms
                 if term.topology_key == key and _repels(term) and self._selects_subject(term)
             )
-            if other := min(keys_found, default=None):
+            if other := _named(keys_found):
                 yield Obstacle(f"is blocked by {other}'s anti-affinity", f"move {other}")
 
     def _neighbours(self, counts: DomainCounts, row: int) -> Iterator[Placement]:

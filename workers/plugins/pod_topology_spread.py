@@ -2,9 +2,11 @@
 
 import math
 from collections.abc import Hashable, Iterable, Sequence
+from functools import partial
 from typing import Literal
 
 import numpy as np
+from msgspec import structs
 
 from workers.model import (
     NodeSelector,
@@ -64,6 +66,8 @@ _CONTROLLERS = {
 }
 _SELECTING = ("Service", "ReplicationController", "ReplicaSet", "StatefulSet")
 _MISSING_LABEL, _SKEWED = 1, 2
+_LOOSEN = 3.0
+"""People mean their constraints: making room on a node that has the label is likelier."""
 
 
 class PodTopologySpreadArgs(Args, frozen=True):
@@ -257,7 +261,9 @@ class _SkewState(FilterState):
             rule = limit.constraint.rule
             key = rule.topology_key
             if not limit.has_key[row]:
-                yield Obstacle(f"lacks the label {key}", f"label {node.name} with {key}")
+                remedy = f"set whenUnsatisfiable for {key} to ScheduleAnyway"
+                edit = partial(_without_spread_over, key)
+                yield Obstacle(f"lacks the label {key}", remedy, _LOOSEN, edit=edit)
             elif (excess := limit.at(row) - limit.most()) > 0:
                 skew = rule.max_skew + excess
                 yield Obstacle(
@@ -272,8 +278,13 @@ class _SkewState(FilterState):
         for limit in self._limits:
             excess = np.maximum(limit.counts.take(limit.codes.take(rows)) - limit.most(), 0)
             skew = limit.constraint.rule.max_skew + excess
-            total += np.where(limit.has_key.take(rows), excess / skew, 1)
+            total += np.where(limit.has_key.take(rows), excess / skew, _LOOSEN)
         return total
+
+
+def _without_spread_over(key: str, pod: Pod) -> Pod:
+    others = tuple(rule for rule in pod.spec.spread if rule.topology_key != key)
+    return structs.replace(pod, spec=structs.replace(pod.spec, spread=others))
 
 
 class SpreadFilter(_SpreadRule, ClusterFilter[Spread]):

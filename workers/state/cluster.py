@@ -132,6 +132,22 @@ class Cluster:
             self.listener, self._quiet = before
 
     @contextmanager
+    def supposing(self, nodes: Collection[Node]) -> Iterator[None]:
+        """For a trial on nodes that do not exist. No index or listener hears of them."""
+        records = self.objects[Node.kind]
+        try:
+            for node in nodes:
+                records[node.name] = node
+                self.table.set_node(node.name, node)
+            self.version += 1
+            yield
+        finally:
+            for node in nodes:
+                records.pop(node.name, None)
+                self.table.set_node(node.name, ABSENT)
+            self.version += 1
+
+    @contextmanager
     def rebuilding(self, reserved: Collection[str]) -> Iterator[None]:
         """Forget all that follows from the pods, and give the indexes every object again.
 

@@ -117,7 +117,7 @@ def test_pods_that_no_node_is_to_blame_for():
     scene = Scene(node("n"))
     assert '"c" not found' in explain(scene, pod("p", volumes=mounting("c"))).smallest_change
     assert explain(scene, pod("p", resourceClaims=[{"name": "gpu"}])).gate
-    assert explain(Scene(), pod("p")).smallest_change == "add a node"
+    assert explain(Scene(), pod("p")).smallest_change == "add a node with 100m cpu free"
 
 
 def test_a_pod_that_holds_room_is_not_in_its_own_way():

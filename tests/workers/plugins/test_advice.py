@@ -44,8 +44,12 @@ def test_a_gpu_is_freed_only_where_there_is_one_and_its_holders_are_named():
 @pytest.mark.parametrize(
     ("incoming", "change", "note"),
     [
-        (pod("p", resources={GPU: 1}), f"add a node with at least 1 {GPU}", f"has any {GPU}"),
-        (pod("p", 64), "add a node with at least 64 cpu", "has more than 4 cpu in all"),
+        (
+            pod("p", resources={GPU: 1}),
+            f"add a node with 100m cpu and 1 {GPU} free",
+            f"has any {GPU}",
+        ),
+        (pod("p", 64), "add a node with 64 cpu free", "has more than 4 cpu in all"),
         (pod("p", 5), "to fit on a-00, request at most 4 cpu", "has more than 4 cpu in all"),
     ],
 )
@@ -64,7 +68,7 @@ def test_room_that_a_daemon_set_holds_cannot_be_freed():
     owner = {"kind": "DaemonSet", "name": "agent", "uid": "u", "controller": True}
     agent = edit(on("n", "agent", 1), metadata={"ownerReferences": [owner]})
     found = explain([node("n"), agent, on("n", "e", 3)], pod("p", 4))
-    assert found.smallest_change == "add a node with at least 4 cpu"
+    assert found.smallest_change == "add a node with 4 cpu free"
 
 
 @pytest.mark.parametrize(
@@ -145,7 +149,7 @@ def test_a_toleration_that_nearly_matches_is_corrected(toleration, remedy):
     [
         ("node.kubernetes.io/unreachable", {}, "to fit on n, bring it back"),
         ("node.kubernetes.io/unschedulable", {"unschedulable": True}, "to fit on n, uncordon it"),
-        ("ToBeDeletedByClusterAutoscaler", {}, "add a node in its place"),
+        ("ToBeDeletedByClusterAutoscaler", {}, "add a node with 100m cpu free"),
     ],
 )
 def test_a_taint_that_reports_a_state_is_not_to_be_tolerated(key, fields, change):

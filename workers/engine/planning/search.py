@@ -50,7 +50,8 @@ class Search:
         self.met_a_limit = False
         """A limit has kept some member out of some plan."""
         self.cut_short = False
-        self.most_placed, self.why_not = 0, ""
+        self.placed: dict[str, str] = {}
+        self.why_not = ""
         """Of the first dive that failed."""
         self.first_candidates: Candidates | None = None
         self._best: Found | None = None
@@ -144,7 +145,7 @@ class Search:
         if not dive.is_enough:
             if not (self._has_failed or path.whole_or_nothing):
                 self._has_failed = True
-                self.most_placed, self.why_not = len(trial.placed), trial.why_not()
+                self.placed, self.why_not = dict(trial.placed), trial.why_not()
             return
         cost = dive.cost()
         victims: Victims = ()

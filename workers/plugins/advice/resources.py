@@ -1,8 +1,11 @@
 """Advice for a pod that does not fit: what a node lacks, who holds it, and what could be done."""
 
+from collections import Counter
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
+from msgspec.structs import replace
 
 from workers.model import Pod, format_quantity
 from workers.model.quantity import is_extended
@@ -56,7 +59,8 @@ class ResourceAdvice(Advice):
         for name, request in self._requests:
             if (meant := self._meant.get(name)) and info.node.allocatable.get(meant):
                 remedy = f"request {meant} in place of {name}"
-                yield Obstacle(f"has {meant}, not {name}", remedy, SLIP)
+                edit = partial(_renamed, name, meant)
+                yield Obstacle(f"has {meant}, not {name}", remedy, SLIP, edit=edit)
                 name = meant
             if request > free(info, name):
                 yield self._shortage(info, name, request)
@@ -66,10 +70,9 @@ class ResourceAdvice(Advice):
             return f"{format_quantity(name, value)} {name}"
 
         node, whole, room = info.node.name, info.node.allocatable.get(name, 0), free(info, name)
-        add_node = f"add a node with at least {amount(request)}"
         if not whole:
             note = f"no node has any {name}" if self._largest.get(name) == 0 else ""
-            return Obstacle(f"has no {name}", add_node, IMPOSSIBLE, note)
+            return Obstacle(f"has no {name}", "", IMPOSSIBLE, note)
 
         holders = self._holders(info, name)
         tied = sum(held for held, pod in holders if _is_tied_to_node(pod))
@@ -84,7 +87,7 @@ class ResourceAdvice(Advice):
                 note = f"no node has more than {amount(largest)} in all"
             if room >= request * _SHRINKS_TO:
                 return Obstacle(detail, f"request at most {amount(room)}", 1 + distance, note)
-            return Obstacle(detail, add_node, IMPOSSIBLE, note)
+            return Obstacle(detail, "", IMPOSSIBLE, note)
 
         # A pod can often do with a little less cpu or memory, but seldom with fewer devices.
         can_shrink = room >= request * _SHRINKS_TO and not is_extended(name)
@@ -96,6 +99,13 @@ class ResourceAdvice(Advice):
         pods = (placement.pod for placement in self._cluster.pods.on(info.row))
         holders = [(held, pod) for pod in pods if (held := dict(pod.held.resources).get(name))]
         return sorted(holders, key=lambda holder: (-holder[0], holder[1].key))
+
+
+def _renamed(typed: str, meant: str, pod: Pod) -> Pod:
+    amounts = Counter(dict(pod.spec.requests.resources))
+    amounts[meant] += amounts.pop(typed, 0)
+    requests = replace(pod.spec.requests, resources=tuple(sorted((+amounts).items())))
+    return replace(pod, spec=replace(pod.spec, requests=requests), held=requests)
 
 
 def _is_tied_to_node(pod: Pod) -> bool:

@@ -1,11 +1,12 @@
 """Advice for a pod whose nodeSelector or node affinity turns a node away."""
 
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
+from msgspec.structs import replace
 
-from workers.model import Node, NodeSelector, NodeTerm, Requirement, Selector
+from workers.model import Node, NodeSelector, NodeTerm, Pod, Requirement, Selector
 from workers.plugins import Mask, NodeTable, Obstacle, Rows
 from workers.plugins.advice.typos import is_typo_of_key, value_meant
 from workers.plugins.toolkit import PINNED_ELSEWHERE, SLIP, Advice, Floats, match_any, match_term
@@ -63,18 +64,21 @@ class SelectorAdvice(Advice):
                     yield self._obstacle(node, requirement, source)
 
     def _obstacle(self, node: Node, rule: Requirement, source: str) -> Obstacle:
-        detail, note = f"fails {_brief(rule)} of {source}", self._note(rule)
+        distance, new = _DROP, None
         if (meant := self._corrections.get(rule)) and _meets(node, meant):
-            return Obstacle(
-                detail, f"change {_brief(rule)} to {_brief(meant)} in {source}", SLIP, note
-            )
-        if _is_pin(rule):
+            distance, new = SLIP, meant
+        elif _is_pin(rule):
+            distance = PINNED_ELSEWHERE
+        elif rule in self._corrections and rule.operator == "In" and rule.key in node.labels:
+            new = Requirement(rule.key, "In", (node.labels[rule.key],))
+        if new:
+            remedy = f"change {_brief(rule)} to {_brief(new)} in {source}"
+        elif _is_pin(rule):
             remedy = f"bring back the node with {_brief(rule)}, or drop that from {source}"
-            return Obstacle(detail, remedy, PINNED_ELSEWHERE, note)
-        if rule in self._corrections and rule.operator == "In" and rule.key in node.labels:
-            other = Requirement(rule.key, "In", (node.labels[rule.key],))
-            return Obstacle(detail, f"change {_brief(rule)} to {other} in {source}", _DROP, note)
-        return Obstacle(detail, f"drop {_brief(rule)} from {source}", _DROP, note)
+        else:
+            remedy = f"drop {_brief(rule)} from {source}"
+        detail, edit = f"fails {_brief(rule)} of {source}", partial(_replacing, rule, new)
+        return Obstacle(detail, remedy, distance, self._note(rule), edit)
 
     def _note(self, rule: Requirement) -> str:
         if rule not in self._corrections:
@@ -128,6 +132,21 @@ class SelectorAdvice(Advice):
     @cached_property
     def _keys(self) -> list[str]:
         return sorted({key for info in self._table.infos for key in info.node.labels})
+
+
+def _replacing(old: Requirement, new: Requirement | None, pod: Pod) -> Pod:
+    def edited(rules: tuple[Requirement, ...]) -> tuple[Requirement, ...]:
+        return tuple(filter(None, (new if rule == old else rule for rule in rules)))
+
+    selector, affinity = pod.spec.node_selector, pod.spec.node_affinity
+    if affinity.required:
+        terms = affinity.required.terms
+        terms = tuple(
+            NodeTerm(Selector(edited(t.labels.requirements)), edited(t.fields)) for t in terms
+        )
+        affinity = replace(affinity, required=NodeSelector(terms))
+    selector = Selector(edited(selector.requirements))
+    return replace(pod, spec=replace(pod.spec, node_selector=selector, node_affinity=affinity))
 
 
 def _requirements(term: NodeTerm) -> tuple[Requirement, ...]:

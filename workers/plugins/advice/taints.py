@@ -2,11 +2,12 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 import numpy as np
 from msgspec import structs
 
-from workers.model import Taint, Toleration
+from workers.model import Pod, Taint, Toleration
 from workers.plugins import NodeTable, Obstacle, Rows
 from workers.plugins.advice.typos import is_typo, is_typo_of_key
 from workers.plugins.toolkit import IMPOSSIBLE, SLIP, Advice, Floats, distance_of
@@ -18,7 +19,6 @@ _TOLERATE = 2.5
 _RESERVED = 5.0
 # How far typos are looked for, so that a huge pod or node costs little more than a usual one.
 _TOLERATIONS_CHECKED, _TAINTS_CHECKED = 16, 64
-_REPLACE = "add a node in its place"
 _WELL_KNOWN = {
     "node.kubernetes.io/unschedulable": CORDONED,
     "node.kubernetes.io/not-ready": Obstacle("is not ready", "make it ready again", 2),
@@ -35,9 +35,9 @@ _WELL_KNOWN = {
         "is not initialized", "wait for the cloud provider to initialize it"
     ),
     "node.cloudprovider.kubernetes.io/shutdown": Obstacle("is shut down", "start it", 2),
-    "node.kubernetes.io/out-of-service": Obstacle("is out of service", _REPLACE, IMPOSSIBLE),
-    "ToBeDeletedByClusterAutoscaler": Obstacle("is being removed", _REPLACE, IMPOSSIBLE),
-    "karpenter.sh/disrupted": Obstacle("is being removed", _REPLACE, IMPOSSIBLE),
+    "node.kubernetes.io/out-of-service": Obstacle("is out of service", "", IMPOSSIBLE),
+    "ToBeDeletedByClusterAutoscaler": Obstacle("is being removed", "", IMPOSSIBLE),
+    "karpenter.sh/disrupted": Obstacle("is being removed", "", IMPOSSIBLE),
 }
 _CONTROL_PLANE = ("node-role.kubernetes.io/control-plane", "node-role.kubernetes.io/master")
 
@@ -62,9 +62,7 @@ class TaintAdvice(Advice):
         self._corrections = {taint: _correction(taint, unused) for taint in commonest}
 
     def distances(self, rows: Rows) -> Floats:
-        by_group = [
-            distance_of(set(self._obstacles(taints or ()))) for taints in self._groups.code_of
-        ]
+        by_group = [distance_of(self._obstacles(taints or ())) for taints in self._groups.code_of]
         return np.array(by_group, np.float64).take(self._groups.codes.take(rows))
 
     def obstacles(self, row: int) -> Iterator[Obstacle]:
@@ -72,14 +70,19 @@ class TaintAdvice(Advice):
 
     def _obstacles(self, taints: Sequence[Taint]) -> Iterator[Obstacle]:
         for taint in self._untolerated(taints):
-            detail = f"has the taint {taint}"
+            detail, edit = f"has the taint {taint}", partial(_tolerating, taint)
             if taint.key in _WELL_KNOWN:
                 yield _WELL_KNOWN[taint.key]
             elif correction := self._corrections.get(taint):
-                yield Obstacle(detail, correction, SLIP)
+                yield Obstacle(detail, correction, SLIP, edit=edit)
             else:
                 distance = _RESERVED if taint.key in _CONTROL_PLANE else _TOLERATE
-                yield Obstacle(detail, f"tolerate {taint}", distance)
+                yield Obstacle(detail, f"tolerate {taint}", distance, edit=edit)
+
+
+def _tolerating(taint: Taint, pod: Pod) -> Pod:
+    tolerations = (*pod.spec.tolerations, Toleration(taint.key, "Equal", taint.value, taint.effect))
+    return structs.replace(pod, spec=structs.replace(pod.spec, tolerations=tolerations))
 
 
 def _correction(taint: Taint, tolerations: Sequence[Toleration]) -> str | None:

@@ -1,0 +1,130 @@
+"""Chooses one change that would let a pod, or its whole group, start."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from workers.engine.advising.new_nodes import nodes_to_add
+from workers.engine.advising.supposing import Supposed
+from workers.engine.advising.survey import Ranked, Survey
+from workers.engine.filter_runner import PodRejected
+from workers.engine.state import EngineState
+from workers.framework.api import IMPOSSIBLE, PINNED_ELSEWHERE, SLIP, Obstacle, distance_of
+from workers.framework.calls import Step
+from workers.framework.groups import Group, PodGroup
+from workers.model import Pod
+
+_OBSTACLES_NAMED = 8
+
+
+class Change(NamedTuple):
+    words: str = ""
+    notes: tuple[str, ...] = ()
+
+
+def change_for_one(state: EngineState, pod: Pod, ranked: Ranked) -> Change:
+    """Lift the pod's own hold first."""
+    unit = Supposed(state, PodGroup(pod.key, [pod], 1))
+    for node, obstacles in ranked:
+        if distance_of(obstacles) >= IMPOSSIBLE:
+            break
+        if distance_of(obstacles := _with_consequences(unit, node, obstacles)) < IMPOSSIBLE:
+            return Change(f"to fit on {node}, {_remedies(obstacles)}", _notes(obstacles))
+    node, obstacles = ranked[0] if ranked else ("", [])
+    # A new node takes no claim's devices along, so it is no answer if they are what ties the pod.
+    if not (pod.resource_claims and any(_is_tied(each) for _, each in ranked)):
+        slips = _slips(obstacles)
+        if added := nodes_to_add(_edited(unit, slips), {}, [name for name, _ in ranked]):
+            return _together(slips, added, _notes(_hopeless(obstacles)))
+    if not obstacles:
+        return Change("add a node that the pod may use")
+    worst = max(obstacles, key=lambda obstacle: obstacle.distance)
+    if not _is_tied(obstacles) and len(ranked) > 1 and _is_tied(ranked[1][1]):
+        words = f"let it go to other nodes: it is tied to {node}, which {worst.detail}"
+    else:
+        words = worst.remedy or f"no node can help until this is resolved: {worst.detail}"
+    return Change(words, _notes([worst]))
+
+
+def change_for_group(state: EngineState, step: Step[Group], group: PodGroup) -> Change:
+    """Without words if it lacks something other than room, which its refusal then names."""
+    unit = Supposed(state, group, step)
+    if (placed := unit.tried().placed) is None:
+        return Change()
+    ranked = _nearest_to(unit, next(pod for pod in group.members if pod.uid not in placed))
+    obstacles = ranked[0][1] if ranked else []
+    likely = obstacles and distance_of(obstacles) < IMPOSSIBLE
+    if likely and all(each.edit for each in obstacles) and _edited(unit, obstacles).tried().starts:
+        return Change(f"in its pods, {_remedies(obstacles)}", _notes(obstacles))
+    if slips := _slips(obstacles):
+        corrected = _edited(unit, slips)
+        result = corrected.tried()
+        if result.starts:
+            return Change(f"in its pods, {_remedies(slips)}", _notes(slips))
+        if added := nodes_to_add(corrected, result.placed or {}, [name for name, _ in ranked]):
+            return _together(slips, added, ())
+    if added := nodes_to_add(unit, placed, [name for name, _ in ranked]):
+        return Change(added, _notes(_hopeless(obstacles)))
+    fewer = unit._replace(group=group._replace(minimum=len(placed)))
+    if placed and fewer.tried().starts:
+        return Change(f"lower its minimum by {group.minimum - len(placed):,}")
+    return Change()
+
+
+def shortened(obstacles: Sequence[Obstacle]) -> list[Obstacle]:
+    named = list(obstacles[:_OBSTACLES_NAMED])
+    if more := len(obstacles) - len(named):
+        named.append(Obstacle(f"has {more:,} more obstacles", f"resolve {more:,} more obstacles"))
+    return named
+
+
+def remedy_of(obstacle: Obstacle) -> str:
+    return obstacle.remedy or f'resolve "{obstacle.detail}"'
+
+
+def _with_consequences(unit: Supposed, node: str, obstacles: list[Obstacle]) -> list[Obstacle]:
+    """Other rules see an edited pod differently: with another selector, it spreads otherwise."""
+    edits = [each for each in obstacles if each.edit]
+    if not edits or len(obstacles) > _OBSTACLES_NAMED:
+        return obstacles
+    [pod] = _edited(unit, edits).group.members
+    try:
+        return edits + Survey.of(unit.state, pod).obstacles(unit.state.table.row_of[node])
+    except PodRejected as rejected:
+        return [Obstacle(str(rejected), distance=IMPOSSIBLE)]
+
+
+def _nearest_to(unit: Supposed, pod: Pod) -> Ranked:
+    state = unit.state
+    with state.limit, state.holds.lifted([each.uid for each in unit.group.members]):
+        try:
+            return Survey.of(state, pod).nearest()
+        except PodRejected:
+            return []
+
+
+def _edited(unit: Supposed, obstacles: Sequence[Obstacle]) -> Supposed:
+    return unit.edited(each.edit for each in obstacles if each.edit)
+
+
+def _slips(obstacles: Sequence[Obstacle]) -> list[Obstacle]:
+    return [each for each in obstacles if each.edit and each.distance <= SLIP]
+
+
+def _hopeless(obstacles: Sequence[Obstacle]) -> list[Obstacle]:
+    return [each for each in obstacles if each.distance >= IMPOSSIBLE]
+
+
+def _is_tied(obstacles: Sequence[Obstacle]) -> bool:
+    return distance_of(obstacles) >= PINNED_ELSEWHERE
+
+
+def _together(slips: Sequence[Obstacle], added: str, notes: tuple[str, ...]) -> Change:
+    return Change(f"{_remedies(slips)}, and {added}" if slips else added, _notes(slips) + notes)
+
+
+def _remedies(obstacles: Sequence[Obstacle]) -> str:
+    return " and ".join(dict.fromkeys(map(remedy_of, shortened(obstacles))))
+
+
+def _notes(obstacles: Sequence[Obstacle]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(each.note for each in shortened(obstacles) if each.note))

@@ -1,0 +1,179 @@
+"""Makes up the nodes that a unit lacks, and describes them only once it has started on them."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice, product
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from workers.engine.advising.supposing import Supposed
+from workers.model import Labels, Node, NodeTerm, Pod, Requirement, Selector, format_quantity
+from workers.model.requests import Resources
+from workers.model.selectors import as_int64
+from workers.state.table import ABSENT
+
+_HOSTNAME = "kubernetes.io/hostname"
+_NAME = "(new node {})"
+"""No real node or label can have such a name."""
+_WITH_DEVICES = {"(has the devices)": ""}
+_MOST_NODES = 512
+"""The table keeps the rows, for the next nodes to come."""
+_MODELS, _TERMS, _NAMED = 6, 4, 8
+_SHARE_OF_LIMIT = 1 / 3
+
+
+class _Sketch(NamedTuple):
+    """What is said of a new node. It has no taints."""
+
+    room: Resources
+    pods: int
+    labels: tuple[tuple[str, str], ...]
+    like: str
+    """A node whose other labels it has too."""
+    features: tuple[str, ...]
+    has_devices: bool
+
+
+def nodes_to_add(unit: Supposed, placed: Mapping[str, str], near: Sequence[str]) -> str:
+    """Empty if none were found. `placed` members have room, and `near` nodes nearly suit."""
+    group, has_time = unit.group, unit.state.limit.timer(_SHARE_OF_LIMIT)
+    left_out = [pod for pod in group.members if pod.uid not in placed]
+    # With a domain to keep to, or roles to fill, room for those who were left out may not do.
+    choices = [left_out[: max(1, group.minimum - len(placed))], left_out, list(group.members)]
+    models, tried = _models(unit, [*placed.values(), *near]), set()
+    for pods, alike, packed, model in product(choices, (False, True), (True, False), models):
+        sketches = _sketches(unit, pods, model, alike=alike, packed=packed)
+        if not sketches or sketches.total() > _MOST_NODES or frozenset(sketches.items()) in tried:
+            continue
+        tried.add(frozenset(sketches.items()))
+        nodes = [_node(i, each, model) for i, each in enumerate(sketches.elements())]
+        if _given_devices(unit, pods).tried(nodes).starts:
+            kinds = "; and ".join(_words(each, count) for each, count in sketches.items())
+            return f"add {kinds}"
+        if not has_time():
+            break
+    return ""
+
+
+def _models(unit: Supposed, first: Sequence[str]) -> list[Node]:
+    """Nodes to take a zone or a rack from: one of each domain, then none at all."""
+    table, keys = unit.state.table, _topology_keys(unit)
+    rows = [*(table.row_of[name] for name in first), *unit.state.layout.rows().tolist()]
+    by_domain: dict[tuple[str | None, ...], Node] = {}
+    for node in (table.infos[row].node for row in rows):
+        by_domain.setdefault(tuple(map(node.labels.get, keys)), node)
+    nearest = (table.infos[row].node for row in rows[:2])
+    models = {node.name: node for node in (*islice(by_domain.values(), _MODELS), *nearest)}
+    return [*models.values(), ABSENT]
+
+
+def _topology_keys(unit: Supposed) -> list[str]:
+    keys = {key for each in unit.group.sets if each.required for key in each.levels[0]}
+    for spec in {pod.spec for pod in unit.group.members}:
+        keys.update(rule.topology_key for rule in spec.spread if rule.hard)
+        keys.update(term.topology_key for term in spec.affinity_terms if not term.weight)
+    return sorted(keys - {_HOSTNAME})
+
+
+def _sketches(
+    unit: Supposed, pods: Sequence[Pod], model: Node, *, alike: bool, packed: bool
+) -> Counter[_Sketch]:
+    """If `packed`, each takes as many like pods as the largest node that they may use could."""
+    sketches: Counter[_Sketch] = Counter()
+    domain = {key: model.labels.get(key, "new") for key in _topology_keys(unit)}
+    kinds = Counter((pod.spec, bool(pod.resource_claims)) for pod in pods)
+    for (spec, has_devices), count in kinds.items():
+        terms = spec.node_affinity.required.terms if spec.node_affinity.required else (NodeTerm(),)
+        solved = (_labels(spec.node_selector, term, domain, model) for term in terms[:_TERMS])
+        if (labels := next((each for each in solved if each is not None), None)) is None:
+            return Counter()
+        requests, each = spec.requests.resources, 1
+        if packed and count > 1 and not has_devices:
+            usable = filter(spec.selects, unit.state.cluster.nodes())
+            each = max(1, max((_copies(requests, node) for node in usable), default=1))
+        number = -(-count // each)
+        each = -(-count // number)
+        room = tuple((name, amount * each) for name, amount in requests)
+        said = tuple(sorted(labels.items())), model.name if alike else ""
+        sketches[_Sketch(room, each, *said, spec.node_features, has_devices)] += number
+    return sketches
+
+
+def _copies(requests: Resources, node: Node) -> int:
+    return min(node.allocatable.get(name, 0) // amount for name, amount in (*requests, ("pods", 1)))
+
+
+def _labels(selector: Selector, term: NodeTerm, domain: Labels, model: Node) -> Labels | None:
+    """The fewest that the pod selects. None if it names other nodes, or contradicts itself."""
+    labels, by_key = dict(domain), dict[str, list[Requirement]]()
+    for rule in (*selector.requirements, *term.labels.requirements):
+        by_key.setdefault(rule.key, []).append(rule)
+    for key, rules in by_key.items():
+        values = [_NAME] if key == _HOSTNAME else _values(labels.get(key), model, rules)
+        fitting = (value for value in values if all(rule.accepts(value) for rule in rules))
+        if not (found := list(islice(fitting, 1))):
+            return None
+        labels.pop(key, None)
+        if found[0] is not None and key != _HOSTNAME:
+            labels[key] = found[0]
+    return labels
+
+
+def _values(usual: str | None, model: Node, rules: list[Requirement]) -> Iterator[str | None]:
+    yield from (usual, model.labels.get(rules[0].key))
+    for rule in rules:
+        if rule.operator == "In":
+            yield from rule.values
+        elif rule.operator in ("Gt", "Lt") and (bound := as_int64(rule.values[0])) is not None:
+            yield str(bound + (1 if rule.operator == "Gt" else -1))
+    yield from ("true", None)
+
+
+def _node(number: int, sketch: _Sketch, model: Node) -> Node:
+    name = _NAME.format(number)
+    labels = {**(model.labels if sketch.like else {}), **dict(sketch.labels), _HOSTNAME: name}
+    return replace(
+        ABSENT,
+        uid=name,
+        name=name,
+        key=name,
+        unschedulable=False,
+        labels=labels | (_WITH_DEVICES if sketch.has_devices else {}),
+        allocatable={**dict(sketch.room), "pods": sketch.pods},
+        declared_features=frozenset(sketch.features),
+    )
+
+
+def _given_devices(unit: Supposed, pods: Sequence[Pod]) -> Supposed:
+    """Devices cannot be made up. So these pods lose their claims, and keep to the new nodes."""
+    uids = {pod.uid for pod in pods if pod.resource_claims}
+
+    def edit(pod: Pod) -> Pod:
+        if pod.uid not in uids:
+            return pod
+        selector = Selector.of(_WITH_DEVICES, pod.spec.node_selector.requirements)
+        return replace(pod, resource_claims=(), spec=replace(pod.spec, node_selector=selector))
+
+    return unit.edited([edit])
+
+
+def _words(sketch: _Sketch, count: int) -> str:
+    amounts = [f"{format_quantity(name, amount)} {name}" for name, amount in sketch.room]
+    has = [f"{_listed(amounts)} free"] if amounts else []
+    if sketch.has_devices:
+        has.append("the devices that one pod claims")
+    if labels := [f"{key}={value}" for key, value in sketch.labels]:
+        has.append(f"the label{'s' * (len(labels) > 1)} {_listed(labels)}")
+    if sketch.like:
+        has.append(f"the {'other ' * bool(labels)}labels of {sketch.like}")
+    if sketch.features:
+        has.append(f"a kubelet that declares {_listed(sketch.features)}")
+    nodes = "a node" if count == 1 else f"{count:,} nodes{', each' * bool(has)}"
+    return f"{nodes} with {', and '.join(has)}" if has else nodes
+
+
+def _listed(words: Sequence[str]) -> str:
+    if len(words) > _NAMED:
+        words = [*words[:_NAMED], f"the {len(words) - _NAMED:,} others that it asks for"]
+    return " and ".join(filter(None, (", ".join(words[:-1]), words[-1])))

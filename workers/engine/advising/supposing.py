@@ -1,0 +1,64 @@
+"""Tries a unit on free room as if some advice had been followed. Nothing changes."""
+
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import NamedTuple
+
+from workers.engine.attempt import Attempts, TryOptions
+from workers.engine.batch_state import BatchState
+from workers.engine.decider import Decider
+from workers.engine.decisions import Placed
+from workers.engine.findings import Planner
+from workers.engine.state import EngineState
+from workers.engine.trial import Pause
+from workers.engine.unit_attempt import UnitAttempt
+from workers.framework.calls import Step
+from workers.framework.groups import Group, PodGroup
+from workers.model import Node, Pod
+
+
+class Result(NamedTuple):
+    starts: bool
+    placed: Mapping[str, str] | None = None
+    """If it lacks only room, the nodes of the members that have some, by UID."""
+
+
+class Supposed(NamedTuple):
+    state: EngineState
+    group: PodGroup
+    step: Step[Group] | None = None
+    """None for a lone pod, whose own hold must be lifted."""
+
+    def edited(self, edits: Iterable[Callable[[Pod], Pod]]) -> "Supposed":
+        members = self.group.members
+        for edit in edits:
+            members = [edit(pod) for pod in members]
+        return self._replace(group=self.group._replace(members=members))
+
+    def tried(self, new_nodes: Collection[Node] = ()) -> Result:
+        state, pods = self.state, self.group.members
+        with state.cluster.supposing(new_nodes):
+            if self.step:
+                return self._as_a_group()
+            with state.limit:
+                cls = state.classifier().class_of(pods[0])
+                decision = Attempts(BatchState(state)).decide(pods[0], cls, TryOptions())
+            return Result(isinstance(decision, Placed), {})
+
+    def _as_a_group(self) -> Result:
+        state, group, planner = self.state, self.group, Planner()
+        classifier, findings = state.classifier(), planner.findings_for(group, 0)
+        classes = [classifier.class_of(pod) for pod in group.members]
+        attempt = UnitAttempt(state, Decider(state), planner, findings, self.step, group, classes)
+        # A member takes up the room that its record among the pending pods asks for.
+        pending = state.pods.pending
+        real = {pod.uid: pending[pod.uid] for pod in group.members}
+        pending.update({pod.uid: pod for pod in group.members})
+        try:
+            if attempt.fits_on_free_room():
+                return Result(starts=True)
+        except Pause:
+            return Result(starts=False)
+        finally:
+            pending.update(real)
+        search = findings.searches.get("fit")
+        return Result(False, search.placed if search and not findings.denial else None)
