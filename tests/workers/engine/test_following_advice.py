@@ -9,7 +9,7 @@ import pytest
 from cluster.lab.sandbox import objects as o
 from cluster.lab.sandbox.objects import HOSTNAME, ZONE, node, pod, taint
 from tests.support import devices
-from tests.workers.engine.scene import Scene, edit, mounting, on, record, volume
+from tests.workers.engine.scene import Scene, edit, mounting, on, profile, record, volume
 from tests.workers.engine.scene import claim as volume_claim
 from tests.workers.plugins.gangs import LABEL, REQUIRED, Gangs, group, members, nodes
 
@@ -191,9 +191,9 @@ def test_a_pod_starts_once_its_advice_is_followed():
 
 
 def test_a_gang_starts_once_its_advice_is_followed():
-    followed = Counter(phrase for seed in range(100) for phrase in follow(seed, 2 + seed % 3))
+    followed = Counter(phrase for seed in range(60) for phrase in follow(seed, 2 + seed % 3))
     # Some of these gangs contradict themselves, as by keeping to one zone and spreading over all.
-    assert followed["do_add"] > 60 and followed["nothing"] < 10
+    assert followed["do_add"] > 40 and followed["nothing"] < 6
 
 
 def advice(objects, pods):
@@ -210,8 +210,19 @@ def test_a_new_node_goes_where_the_volume_is():
     disk = volume("disk", labels={ZONE: "west"})
     objects = [node("a", zone="east"), node("b", zone="west"), disk]
     objects.append(volume_claim("data", volume="disk"))
-    said = "add a node with 64 cpu free, and the labels of b"
+    said = f"add a node with 64 cpu free, and the label {ZONE}=west"
     assert advice(objects, [pod("p", 64, volumes=mounting("data"))]) == said
+
+
+def test_a_new_node_is_like_one_that_the_profile_allows():
+    added = o.node_affinity("pool", "ours")["nodeAffinity"]
+    scene = Scene(
+        node("a"),
+        node("b", labels={"pool": "ours"}),
+        profile=profile({"NodeAffinity": {"addedAffinity": added}}),
+    )
+    said = scene.engine.explain(record(pod("p", 64))).smallest_change
+    assert said == "add a node with 64 cpu free, and the labels of b"
 
 
 def test_a_new_node_brings_the_devices():

@@ -1,7 +1,7 @@
 """Makes up the nodes that a unit lacks, and describes them only once it has started on them."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from itertools import islice, product
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ from workers.model.requests import Resources
 from workers.model.selectors import as_int64
 from workers.state.table import ABSENT
 
-_HOSTNAME = "kubernetes.io/hostname"
+_HOSTNAME, _ZONE = "kubernetes.io/hostname", "topology.kubernetes.io/zone"
 _NAME = "(new node {})"
 """No real node or label can have such a name."""
 _WITH_DEVICES = {"(has the devices)": ""}
@@ -57,7 +57,7 @@ def nodes_to_add(unit: Supposed, placed: Mapping[str, str], near: Sequence[str])
 
 
 def _models(unit: Supposed, first: Sequence[str]) -> list[Node]:
-    """Nodes to take a zone or a rack from: one of each domain, then none at all."""
+    """Nodes to take a zone or a rack from: one of each domain, then none, for a new one."""
     table, keys = unit.state.table, _topology_keys(unit)
     rows = [*(table.row_of[name] for name in first), *unit.state.layout.rows().tolist()]
     by_domain: dict[tuple[str | None, ...], Node] = {}
@@ -73,6 +73,9 @@ def _topology_keys(unit: Supposed) -> list[str]:
     for spec in {pod.spec for pod in unit.group.members}:
         keys.update(rule.topology_key for rule in spec.spread if rule.hard)
         keys.update(term.topology_key for term in spec.affinity_terms if not term.weight)
+        # A node without a zone passes for any volume's, but a real one would have a zone.
+        if spec.volumes and any(_ZONE in node.labels for node in unit.state.cluster.nodes()):
+            keys.add(_ZONE)
     return sorted(keys - {_HOSTNAME})
 
 
@@ -82,15 +85,17 @@ def _sketches(
     """If `packed`, each takes as many like pods as the largest node that they may use could."""
     sketches: Counter[_Sketch] = Counter()
     domain = {key: model.labels.get(key, "new") for key in _topology_keys(unit)}
+    nodes = unit.state.cluster.nodes()
+    in_use = {node.labels.get(key) for key in domain for node in nodes} if model is ABSENT else ()
     kinds = Counter((pod.spec, bool(pod.resource_claims)) for pod in pods)
     for (spec, has_devices), count in kinds.items():
         terms = spec.node_affinity.required.terms if spec.node_affinity.required else (NodeTerm(),)
-        solved = (_labels(spec.node_selector, term, domain, model) for term in terms[:_TERMS])
+        solved = (_labels(spec.node_selector, t, domain, model, in_use) for t in terms[:_TERMS])
         if (labels := next((each for each in solved if each is not None), None)) is None:
             return Counter()
         requests, each = spec.requests.resources, 1
         if packed and count > 1 and not has_devices:
-            usable = filter(spec.selects, unit.state.cluster.nodes())
+            usable = filter(spec.selects, nodes)
             each = max(1, max((_copies(requests, node) for node in usable), default=1))
         number = -(-count // each)
         each = -(-count // number)
@@ -104,14 +109,20 @@ def _copies(requests: Resources, node: Node) -> int:
     return min(node.allocatable.get(name, 0) // amount for name, amount in (*requests, ("pods", 1)))
 
 
-def _labels(selector: Selector, term: NodeTerm, domain: Labels, model: Node) -> Labels | None:
-    """The fewest that the pod selects. None if it names other nodes, or contradicts itself."""
+def _labels(
+    selector: Selector, term: NodeTerm, domain: Labels, model: Node, in_use: Container[str | None]
+) -> Labels | None:
+    """The fewest that the pod selects. None if it names other nodes, or contradicts itself.
+
+    Values that are `in_use` come last, so that the node can open a domain of its own.
+    """
     labels, by_key = dict(domain), dict[str, list[Requirement]]()
     for rule in (*selector.requirements, *term.labels.requirements):
         by_key.setdefault(rule.key, []).append(rule)
     for key, rules in by_key.items():
         values = [_NAME] if key == _HOSTNAME else _values(labels.get(key), model, rules)
-        fitting = (value for value in values if all(rule.accepts(value) for rule in rules))
+        ordered = sorted(values, key=lambda value: value is not None and value in in_use)
+        fitting = (value for value in ordered if all(rule.accepts(value) for rule in rules))
         if not (found := list(islice(fitting, 1))):
             return None
         labels.pop(key, None)
