@@ -6,12 +6,13 @@ from cluster.explain.section import Section, counted, some
 from workers.engine import Explanation
 
 
-def obstacles(found: Explanation) -> Iterator[Section]:
+def obstacles(found: Explanation, said: str = "") -> Iterator[Section]:
+    """`said` is the pod's last message, if that is printed above. It is not repeated."""
     if found.error:
         yield Section("Berth cannot schedule it", [found.message])
-    if found.gate:
+    if found.gate and found.gate not in said:
         yield Section("It is held back", [_sentence(found.gate)])
-    if found.group_refusal:
+    if found.group_refusal not in said:
         yield Section("Its gang cannot start", [found.group_refusal])
     if found.feasible and not found.gate:
         where = f"{found.feasible:,} of {counted(found.nodes, 'node')}"

@@ -28,7 +28,7 @@ def answer(found: Answer) -> Iterator[Section]:
     """For `berth explain POD`."""
     yield Section(lines=[*_situation(found), *_scheduler(found), *found.notes])
     if found.explanation:
-        yield from _judgement(found.explanation, found.waiting)
+        yield from _judgement(found.explanation, found.waiting, found.message)
     yield from map(holders.section, found.scarce)
     if found.decision:
         yield ranking(found.decision)
@@ -72,7 +72,7 @@ def _cause(cause: CauseGroup) -> Section:
             lines.append(f"{group.pod} and {group.count - 1:,} like it, for up to {age}")
         else:
             lines.append(f"{group.pod}, for {age}")
-        if group.advice:
+        if group.advice and not group.advice.lower().startswith(cause.cause.lower()):
             lines.append(f"    {group.advice}")
     if rest := cause.workloads[WORKLOADS_SHOWN:]:
         lines.append(f"and {counted(sum(group.count for group in rest), 'other pod')}")
@@ -83,9 +83,7 @@ def advice(explanation: Explanation, wait: Waiting | None) -> str:
     """One line that stands for a whole explanation."""
     if wait and (explanation.feasible or not wait.node):
         return f"waits for: {wait.waiting_for}"
-    if held := explanation.gate or explanation.group_refusal:
-        return held
-    return explanation.smallest_change or explanation.message
+    return explanation.gate or explanation.smallest_change or explanation.message
 
 
 def pending(
@@ -106,7 +104,7 @@ def pending(
         # A standby's engine lacks the leader's reservations, so it may see room where none is.
         caveat = "A standby does not count that room. berth explain does, and says what would help."
         return [Section(lines=lines), Section("Room is held", [*held_room(held), caveat])]
-    return [Section(lines=lines), *_judgement(explanation, wait)]
+    return [Section(lines=lines), *_judgement(explanation, wait, " ".join(lines))]
 
 
 def unless_waiting(explanation: Explanation, wait: Waiting | None) -> Explanation:
@@ -126,11 +124,11 @@ def held_room(held: Mapping[str, Waiting]) -> Sequence[str]:
     return lines
 
 
-def _judgement(explanation: Explanation, wait: Waiting | None) -> Iterator[Section]:
+def _judgement(explanation: Explanation, wait: Waiting | None, said: str) -> Iterator[Section]:
     if wait:
         yield waiting.section(wait, time.time())
     if not (wait and explanation.feasible):
-        yield from obstacles(explanation)
+        yield from obstacles(explanation, said)
 
 
 def _api_alone(redis_error: str, *, with_jaeger: bool = False) -> str:

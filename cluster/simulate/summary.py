@@ -86,7 +86,7 @@ def as_sections(answer: Forecast, *, explain: bool) -> Iterator[Section]:
         title = f"Pending: {some([outcome.pod.key for outcome in group])}"
         yield Section(title, [first.message])
         if first.pod.key in explained:
-            yield from obstacles(explained[first.pod.key])
+            yield from obstacles(explained[first.pod.key], first.message)
 
     yield from _down(answer.down)
     if answer.unchecked:
@@ -163,12 +163,14 @@ def _nodes_like(copies: Copies) -> str:
 
 
 def _left_pending(simulation: Simulation) -> list[list[SimulatedPod]]:
-    """Pods that are alike and fail alike, together."""
+    """Pods that are alike, or of one gang, and fail alike."""
     groups = defaultdict(list)
     for outcome in simulation.outcomes.values():
         if outcome.node is None:
             pod = outcome.pod
-            groups[pod.namespace, pod.controller or pod.spec, outcome.message].append(outcome)
+            gang = pod.membership and (pod.membership.kind, pod.membership.key)
+            alike = gang or pod.controller or pod.spec
+            groups[pod.namespace, alike, outcome.message].append(outcome)
     return list(groups.values())
 
 

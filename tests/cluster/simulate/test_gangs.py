@@ -114,13 +114,19 @@ def test_one_of_the_examples_two_teams_starts_and_the_other_holds_nothing():
 @pytest.mark.parametrize(
     ("gang", "said"),
     [
-        (scheduler_plugins(3), "Its gang cannot start PodGroup default/g needs 3 pods placed"),
+        (scheduler_plugins(3), "Smallest change Add a node with"),
         ([pod_group("g", 3), *members(1)], "It is short of 2 pods"),
-        ([pod_group("other", 1), *members(1)], "Waiting for PodGroup default/g to exist."),
-        ([o.pod("p", schedulingGates=[{"name": "a.example/b"}])], "It is held back"),
+        ([pod_group("other", 1), *members(1)], "waiting for PodGroup default/g to exist"),
+        ([o.pod("p", schedulingGates=[{"name": "a.example/b"}])], "waiting for its scheduling gates"),
     ],
 )
 def test_a_pod_that_would_fit_alone_is_not_said_to_fit(gang, said):
     text = explained(*NODES, *gang)
     assert said in text and "can take it" not in text
     assert "fits now" not in str(simulate(*NODES, *gang, args=["--explain"]))
+
+
+def test_a_gang_of_unlike_pods_has_its_message_once():
+    gang = scheduler_plugins(3)
+    gang[-1]["spec"]["tolerations"] = [{"key": "launcher", "operator": "Exists"}]
+    assert explained(*NODES, *gang).count("needs 3 pods placed") == 1

@@ -12,6 +12,7 @@ from tests.support import devices
 from tests.workers.engine.scene import Scene, edit, mounting, on, profile, record, volume
 from tests.workers.engine.scene import claim as volume_claim
 from tests.workers.plugins.gangs import LABEL, REQUIRED, Gangs, group, members, nodes
+from workers.engine.advising.changes import NONE_FOUND
 
 GPU, WEB = "nvidia.com/gpu", {"app": "web"}
 POOLS = ["general", "batch"]
@@ -176,7 +177,7 @@ def follow(seed, size):
     assert bool(scene.bound(*pods)) == bool(found.feasible), f"seed {seed}: explaining left a trace"
     if found.feasible:
         return []
-    if not found.smallest_change:
+    if found.smallest_change == NONE_FOUND:
         return ["nothing"]
     reader = Reader(objects, pods)
     reader.follow(found.smallest_change)

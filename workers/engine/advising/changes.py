@@ -13,6 +13,7 @@ from workers.framework.calls import Step
 from workers.framework.groups import Group, PodGroup
 from workers.model import Pod
 
+NONE_FOUND = "no one change was found that would let it start"
 _OBSTACLES_NAMED = 8
 
 
@@ -32,16 +33,18 @@ def change_for_one(state: EngineState, pod: Pod, ranked: Ranked) -> Change:
     node, obstacles = ranked[0] if ranked else ("", [])
     # A new node takes no claim's devices along, so it is no answer if they are what ties the pod.
     if not (pod.resource_claims and any(_is_tied(each) for _, each in ranked)):
-        slips = _slips(obstacles)
-        if added := nodes_to_add(_edited(unit, slips), {}, [name for name, _ in ranked]):
-            return _together(slips, added, _notes(_hopeless(obstacles)))
+        for slips in (_slips(obstacles), []) if _slips(obstacles) else ([],):
+            if added := nodes_to_add(_edited(unit, slips), {}, [name for name, _ in ranked]):
+                return _together(slips, added, _notes(_hopeless(obstacles)))
     if not obstacles:
-        return Change("add a node that the pod may use")
+        return Change(NONE_FOUND)
     worst = max(obstacles, key=lambda obstacle: obstacle.distance)
     if not _is_tied(obstacles) and len(ranked) > 1 and _is_tied(ranked[1][1]):
         words = f"let it go to other nodes: it is tied to {node}, which {worst.detail}"
-    else:
+    elif _is_tied(obstacles):
         words = worst.remedy or f"no node can help until this is resolved: {worst.detail}"
+    else:
+        words = worst.remedy or NONE_FOUND
     return Change(words, _notes([worst]))
 
 
@@ -67,7 +70,7 @@ def change_for_group(state: EngineState, step: Step[Group], group: PodGroup) -> 
     fewer = unit._replace(group=group._replace(minimum=len(placed)))
     if placed and fewer.tried().starts:
         return Change(f"lower its minimum by {group.minimum - len(placed):,}")
-    return Change()
+    return Change(NONE_FOUND)
 
 
 def shortened(obstacles: Sequence[Obstacle]) -> list[Obstacle]:

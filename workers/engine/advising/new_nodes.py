@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from workers.engine.advising.supposing import Supposed
 from workers.model import Labels, Node, NodeTerm, Pod, Requirement, Selector, format_quantity
+from workers.model.pod_spec import PodSpec
 from workers.model.requests import Resources
 from workers.model.selectors import as_int64
 from workers.state.table import ABSENT
@@ -88,10 +89,11 @@ def _sketches(
     nodes = unit.state.cluster.nodes()
     in_use = {node.labels.get(key) for key in domain for node in nodes} if model is ABSENT else ()
     kinds = Counter((pod.spec, bool(pod.resource_claims)) for pod in pods)
+    for spec in dict.fromkeys(pod.spec for pod in unit.group.members):
+        selected = _selected_by(spec, domain, model, in_use) or {}
+        domain = {key: selected.get(key, value) for key, value in domain.items()}
     for (spec, has_devices), count in kinds.items():
-        terms = spec.node_affinity.required.terms if spec.node_affinity.required else (NodeTerm(),)
-        solved = (_labels(spec.node_selector, t, domain, model, in_use) for t in terms[:_TERMS])
-        if (labels := next((each for each in solved if each is not None), None)) is None:
+        if (labels := _selected_by(spec, domain, model, in_use)) is None:
             return Counter()
         requests, each = spec.requests.resources, 1
         if packed and count > 1 and not has_devices:
@@ -107,6 +109,14 @@ def _sketches(
 
 def _copies(requests: Resources, node: Node) -> int:
     return min(node.allocatable.get(name, 0) // amount for name, amount in (*requests, ("pods", 1)))
+
+
+def _selected_by(
+    spec: PodSpec, domain: Labels, model: Node, in_use: Container[str | None]
+) -> Labels | None:
+    terms = spec.node_affinity.required.terms if spec.node_affinity.required else (NodeTerm(),)
+    solved = (_labels(spec.node_selector, term, domain, model, in_use) for term in terms[:_TERMS])
+    return next((labels for labels in solved if labels is not None), None)
 
 
 def _labels(
