@@ -117,7 +117,10 @@ def test_one_of_the_examples_two_teams_starts_and_the_other_holds_nothing():
         (scheduler_plugins(3), "Smallest change Add a node with"),
         ([pod_group("g", 3), *members(1)], "It is short of 2 pods"),
         ([pod_group("other", 1), *members(1)], "waiting for PodGroup default/g to exist"),
-        ([o.pod("p", schedulingGates=[{"name": "a.example/b"}])], "waiting for its scheduling gates"),
+        (
+            [o.pod("p", schedulingGates=[{"name": "a.example/b"}])],
+            "waiting for its scheduling gates",
+        ),
     ],
 )
 def test_a_pod_that_would_fit_alone_is_not_said_to_fit(gang, said):
