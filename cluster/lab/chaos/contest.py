@@ -13,10 +13,11 @@ from dataclasses import dataclass, field
 from cluster.lab.chaos.rig import Rig
 from cluster.lab.sandbox import gangs, objects
 from cluster.lab.sandbox.api import Object, in_parallel
-from cluster.lab.sandbox.waiting import repeating
+from cluster.lab.sandbox.waiting import repeating, wait_until
 
 RACK = "example.com/rack"
 _AFTERMATH = 3  # seconds in which a needless eviction would show
+_PLANNING = 600  # seconds; a large gang's plan needs much CPU, and a busy machine has little
 _HOPELESS = 12  # evictions beyond those expected, by which the audit has seen any loop
 
 
@@ -78,13 +79,13 @@ class Contest:
         with repeating(self._replace_victims, 0.1):
             rig.check_an_ordinary_pod()
             if fail_over:
-                rig.wait(lambda: self._lost, "the first eviction")
+                wait_until(lambda: self._lost, "the first eviction", _PLANNING)
                 leader.kill()
                 route.one_victim_in = set()
                 route.evictions.open()
                 rig.wait_takeover()
                 leader.restart()
-            rig.wait(self._is_decided, f"job {case.arriving.name} to be decided", interval=0.1)
+            wait_until(self._is_decided, f"job {case.arriving.name} to be decided", _PLANNING, 0.1)
             time.sleep(_AFTERMATH)
             rig.wait(self._is_decided, "the evictions to end", interval=0.1)
         rig.last.evidence |= {"victims": self._lost.total(), "failovers": int(fail_over)}

@@ -93,16 +93,22 @@ def power_off_node(rig: Rig) -> None:
     redis = rig.sandbox.redis_servers
     with _counting_terms(rig):
         port = redis.master_port()
-        servers = [redis.servers[port], *list(redis.sentinels.values())[:1]]
+        master, sentinels = redis.servers[port], list(redis.sentinels.values())[:1]
         with rig.inject() as leader:
-            for process in (leader, *servers):
+            for process in (leader, master, *sentinels):
                 process.freeze()
         try:
             rig.wait_takeover()
         finally:
-            for process in servers:
+            leader.kill()
+            master.kill()  # if it woke, there would be two masters, which no power cut leaves
+            for process in sentinels:
                 process.thaw()
-        leader.kill()
+        if sentinels:
+            rig.wait(lambda: redis.master_port() != port, "Sentinel to fail over")
+            redis.rejoin(port)
+        else:
+            redis.restart(port)
     leader.restart()
 
 
