@@ -78,7 +78,12 @@ class Pipeline:
         post_filters = list(filter(None, self.remedies))
         self.own_post_filters = [step for step in post_filters if not step.external]
         self.outside_post_filters = [step for step in post_filters if step.external]
-        self.remedy_steps: list[Step[Any]] = [*post_filters, *self.policies, *self.victim_rules]
+        self.remedy_steps: list[Step[Any]] = [
+            *post_filters,
+            *self.policies,
+            *self.movers,
+            *self.victim_rules,
+        ]
         """All that have a say in what could be done for a unit that does not fit."""
         self.has_outside_remedies = any(s.external for s in (*self.limits, *self.remedy_steps))
 

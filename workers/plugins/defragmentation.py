@@ -65,7 +65,6 @@ class _Waiter(NamedTuple):
 
 class Defragmentation(MovePolicy):
     args: DefragmentationArgs
-    woken_by = ()
 
     def __init__(self, args: DefragmentationArgs) -> None:
         super().__init__(args)
@@ -74,6 +73,10 @@ class Defragmentation(MovePolicy):
         self._looked_at = -math.inf
         self._next_due = math.inf
         self._as_of = -1
+
+    def wake_token(self, cluster: Cluster) -> bool:
+        """Units that waited before anyone opted in have not been noted."""
+        return bool(cluster.index(OptIns).count)
 
     def moves_allowed(self, pods: Sequence[Pod], demand: Demand, cluster: Cluster) -> int:
         if not cluster.index(OptIns).count:

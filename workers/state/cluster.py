@@ -198,7 +198,7 @@ class Cluster:
         return self.objects[Node.kind].values()
 
     def get(self, kind: str, key: str) -> Record | None:
-        return self.objects[kind].get(key)
+        return self.objects[kind].get(key) if kind in self.objects else None
 
     def records(self, kind: str) -> Mapping[str, Record]:
         return self.objects[kind]

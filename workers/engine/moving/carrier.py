@@ -150,7 +150,7 @@ class Carrier:
         for pod in sorted(found, key=lambda each: (each.created, each.key)):
             assert pod.controller
             steps = awaited[pod.controller.uid]
-            if its := next((each for each in steps if _asks_no_more(pod, each.record)), None):
+            if its := next((each for each in steps if _could_replace(pod, each.record)), None):
                 steps.remove(its)
                 self._hand_over(its, pod)
 
@@ -232,9 +232,11 @@ class Carrier:
         self.record, self.hurried, self._log.under_way = None, [], False
 
 
-def _asks_no_more(pod: Pod, move: MoveRecord) -> bool:
+def _could_replace(pod: Pod, move: MoveRecord) -> bool:
     had = dict(move.requests)
-    return all(amount <= had.get(name, 0) for name, amount in pod.spec.requests.resources)
+    return pod.namespace == move.namespace and all(
+        amount <= had.get(name, 0) for name, amount in pod.spec.requests.resources
+    )
 
 
 def _rebuilt(move: MoveRecord) -> Pod:

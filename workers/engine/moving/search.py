@@ -10,6 +10,7 @@ from msgspec import structs
 from workers.engine.planning import domains
 from workers.engine.planning.candidates import DryRuns
 from workers.engine.planning.dive import Dive
+from workers.engine.planning.evictable import WORTH_WAITING
 from workers.engine.planning.members import Member, Members
 from workers.engine.planning.path import Move as Placing
 from workers.engine.planning.path import Path
@@ -162,6 +163,8 @@ class MoveSearch:
         return sorted(movable, key=lambda p: (p.pod.held.get(scarce), -p.pod.bound_at, p.pod.key))
 
     def _why_it_stays(self, placement: Placement) -> Objection | None:
+        if placement.pod.grace > WORTH_WAITING:
+            return Objection(f"has a grace period of over {WORTH_WAITING:g} s")
         if not placement.pod.controller:
             return Objection("has no controller to replace it")
         if placement.leaving or self._cluster.is_lost(placement.node):

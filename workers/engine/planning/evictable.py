@@ -23,7 +23,8 @@ from workers.model import Pod, PodDisruptionBudget
 from workers.state.cluster import Cluster
 from workers.state.pod_index import Placement
 
-_WORTH_WAITING = 600.0
+WORTH_WAITING = 600.0
+"""For a pod to stop."""
 _WORTH_REMEMBERING = 32
 _BELOW_ALL = -ANY_PRIORITY - 1
 
@@ -33,6 +34,7 @@ class Harm(NamedTuple):
 
     budgets_broken: int = 0
     highest_priority: int = _BELOW_ALL
+    slow_to_stop: int = 0
     size: int = 0
     """By the victim rules. Only a queue's pods have one."""
     pods_by_priority: int = 0
@@ -49,6 +51,7 @@ class Harm(NamedTuple):
         return Harm(
             self.budgets_broken + other.budgets_broken,
             top[0],
+            self.slow_to_stop + other.slow_to_stop,
             self.size + other.size,
             self.pods_by_priority + other.pods_by_priority,
             self.pods + other.pods,
@@ -119,7 +122,7 @@ class Evictable:
 
     def _is_worth_waiting_for(self, placement: Placement) -> bool:
         """Or a tenant's pod with a long grace period would draw every plan to itself."""
-        soon = placement.pod.stops_by <= self._cluster.now + _WORTH_WAITING
+        soon = placement.pod.stops_by <= self._cluster.now + WORTH_WAITING
         return (soon or not self.evicts) and not self._cluster.is_stuck(placement)
 
     def _permit_for(self, placement: Placement) -> Permit | None:
@@ -182,6 +185,7 @@ class Evictable:
         return Harm(
             len(self.over_budget(lost)) if budgets_broken is None else budgets_broken,
             priorities[0],
+            0 if self.as_kube_scheduler else sum(pod.grace > WORTH_WAITING for pod in lost),
             sum(map(self.rules.size_of, lost)) if self.rules.active else 0,
             sum(priorities) + 2**31 * len(lost),
             len(lost),

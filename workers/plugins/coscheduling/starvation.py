@@ -30,8 +30,9 @@ from workers.plugins.coscheduling.placing import lacking
 from workers.plugins.coscheduling.turns import Turns
 
 _NEVER_DONE = ("DaemonSet", "Node", "ReplicaSet", "ReplicationController", "StatefulSet")
-_PLANNED_AHEAD = 24 * 3600
-"""A later end counts as unknown, or one pod's limit could keep a turn going for weeks."""
+_SKEW = 10.0  # between a decision and its bind, and between clocks
+_TURNS_PLANNED_AHEAD = 16
+"""A later end counts as unknown, or one pod's limit could keep nodes idle for days."""
 
 
 class Starvation(RoomKeeper):
@@ -41,6 +42,7 @@ class Starvation(RoomKeeper):
     def __init__(self, args: CoschedulingArgs) -> None:
         super().__init__(args)
         self._turns = Turns(args)
+        self._horizon = _TURNS_PLANNED_AHEAD * args.keep_room_for_seconds
         self._overdue: set[str] = set()
         self._has_lent_room = False
 
@@ -64,7 +66,7 @@ class Starvation(RoomKeeper):
             fellow = gang and placement.pod.uid in gang.members.placed
             return not fellow and _can_be_expected_to_leave(placement, pods[0].priority)
 
-        ends = partial(_end_of, cluster=cluster)
+        ends = partial(_end_of, cluster=cluster, within=self._horizon)
         plan = None if lacking(unit, leaves, cluster) else trial.plan_without(leaves, ends)
         if plan is None:
             turns.decline(name)
@@ -83,7 +85,8 @@ class Starvation(RoomKeeper):
         """0 if it is unknown. It moves later only if other pods have come to be in the way."""
         placements, turn = cluster.pods.by_uid, self._turns.turn
         last = max(
-            (_end_of(placements[pod.uid], cluster) for pod in plan.victims), default=math.inf
+            (_end_of(placements[pod.uid], cluster, self._horizon) for pod in plan.victims),
+            default=math.inf,
         )
         if turn and turn.unit == unit and turn.starts_by > cluster.now:
             known = turn.in_the_way.union(cluster.backfilled)
@@ -113,7 +116,9 @@ class Starvation(RoomKeeper):
 
         def is_overdue(placement: Placement) -> bool:
             end = cluster.backfilled.get(placement.pod.uid, math.inf)
-            return end <= cluster.now and not placement.pod.time_limit
+            pod = placement.pod  # its deadline can be set after the bind
+            kubelet_stops_it = pod.time_limit and pod.bound_at + pod.time_limit <= end + _SKEW
+            return end <= cluster.now and not kubelet_stops_it
 
         placements = cluster.pods.by_uid
         if any(is_overdue(placements[uid]) for uid in cluster.backfilled if uid in placements):
@@ -129,7 +134,7 @@ def _can_be_expected_to_leave(placement: Placement, priority: int) -> bool:
     return not serves and placement.priority <= priority
 
 
-def _end_of(placement: Placement, cluster: Cluster) -> float:
+def _end_of(placement: Placement, cluster: Cluster, within: float) -> float:
     """When its room will be free. Infinite if that is unknown."""
     pod, now = placement.pod, cluster.now
     if pod.terminating:
@@ -137,7 +142,7 @@ def _end_of(placement: Placement, cluster: Cluster) -> float:
     if pod.uid in cluster.backfilled:
         return max(cluster.backfilled[pod.uid], now) + pod.grace
     end = (pod.started or min(pod.bound_at, now)) + pod.runs_at_most + pod.grace
-    return end if pod.runs_at_most and now <= end <= now + _PLANNED_AHEAD else math.inf
+    return end if pod.runs_at_most and now <= end <= now + within else math.inf
 
 
 def _promise(plan: Plan, starts_by: float) -> str:

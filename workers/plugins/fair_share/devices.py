@@ -10,9 +10,9 @@ from workers.plugins import Cluster, Mask, Pod
 from workers.plugins.devices.index import Devices
 from workers.plugins.dynamic_resources.selection import Matcher
 from workers.plugins.fair_share.amounts import Amounts, Charge
+from workers.plugins.toolkit import overrun
 
 PREFIX = "deviceclass/"
-_COUNT_FOR = 1 / 4  # of the limit for one pod
 
 
 def claim_keys(pod: Pod) -> Iterator[str]:
@@ -77,20 +77,18 @@ class DeviceCounts:
         if not (named := classes_behind(resource, cluster)):
             return 0
         as_of = (cluster.version_of((DeviceClass.kind, ResourceSlice.kind)), cluster.node_version)
-        index = cluster.index(Devices)
         if resource not in self._offered or self._offered[resource][0] != as_of:
-            has_time, found = cluster.limit.timer(_COUNT_FOR), set[DeviceId]()
-            rows = cluster.table.row_of
-            for offer in (offer for pool in index.pools().by_id.values() for offer in pool.offers):
-                if not has_time():
-                    return None
-                node = offer.reach.node_name
-                if node and not (node in rows and usable[rows[node]]):
-                    continue
-                for each in named:
-                    misses = Matcher().select(each.selectors, offer)
-                    found.update(
-                        d.id for d, miss in zip(offer.devices, misses, strict=True) if not miss
-                    )
-            self._offered[resource] = (as_of, frozenset(found))
-        return len(self._offered[resource][1].difference(index.holders))
+            try:
+                with cluster.limit.afresh:
+                    self._offered[resource] = (as_of, frozenset(self._select(named, usable)))
+            except overrun.Overrun:
+                return None
+        return len(self._offered[resource][1].difference(cluster.index(Devices).holders))
+
+    def _select(self, classes: list[DeviceClass], usable: Mask) -> Iterator[DeviceId]:
+        rows, pools = self._cluster.table.row_of, self._cluster.index(Devices).pools()
+        for offer in (offer for pool in pools.by_id.values() for offer in pool.offers):
+            node = offer.reach.node_name
+            for each in classes if not node or (node in rows and usable[rows[node]]) else ():
+                misses = Matcher().select(each.selectors, offer)
+                yield from (d.id for d, miss in zip(offer.devices, misses, strict=True) if not miss)

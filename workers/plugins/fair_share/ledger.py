@@ -69,8 +69,7 @@ class Ledger(Index):
         return pod.tenancy.queue or self._queue_of(pod.namespace) or by_default
 
     def _queue_of(self, namespace: str) -> str:
-        record = self.cluster.get(Namespace.kind, namespace)
-        return record.tenancy.queue if isinstance(record, Namespace) else ""
+        return _queue_of(self.cluster.get(Namespace.kind, namespace))
 
     def refusal(self, pod: Pod) -> str:
         """Why a pending pod cannot go into the queue that it names."""
@@ -106,15 +105,7 @@ class Ledger(Index):
         elif not self._is_open or changed is None:
             return
         elif isinstance(changed, Namespace):
-            if (
-                len(
-                    {
-                        each.tenancy.queue if isinstance(each, Namespace) else ""
-                        for each in (old, new)
-                    }
-                )
-                > 1
-            ):
+            if _queue_of(old) != _queue_of(new):
                 self._recharge_namespace(changed.name)
         elif isinstance(changed, DeviceClass):
             self._stale.update(self._settled)
@@ -270,6 +261,10 @@ class Ledger(Index):
             if waiting:
                 account.waiting.count(account.waiters.setdefault(uid, waiting), Change.ADD)
             self._changed.add(account)
+
+
+def _queue_of(namespace: Record | None) -> str:
+    return namespace.tenancy.queue if isinstance(namespace, Namespace) else ""
 
 
 def _dependencies(pod: Pod) -> Iterator[Hashable]:

@@ -37,13 +37,12 @@ class Part(Extension):
         return Request(demand, cluster.index(Ledger).wanted_by(account, demand), self.min_run)
 
     def losses(self, victims: Victims, cluster: Cluster) -> dict[Account, list[Sequence[Pod]]]:
+        """A gang that has split itself between accounts since its bind is protected by none."""
         losses: dict[Account, list[Sequence[Pod]]] = {}
         for pods in victims:
-            by_account: dict[Account, list[Pod]] = {}
-            for pod in pods:
-                account = self.account_of(pod, cluster)
-                if account and not cluster.pods.by_uid[pod.uid].leaving:
-                    by_account.setdefault(account, []).append(pod)
-            for account, theirs in by_account.items():
-                losses.setdefault(account, []).append(pods if len(theirs) == len(pods) else theirs)
+            staying = (pod for pod in pods if not cluster.pods.by_uid[pod.uid].leaving)
+            theirs = [(pod, each) for pod in staying if (each := self.account_of(pod, cluster))]
+            if len({account for _, account in theirs}) == 1:
+                lost = pods if len(theirs) == len(pods) else [pod for pod, _ in theirs]
+                losses.setdefault(theirs[0][1], []).append(lost)
         return losses
