@@ -89,6 +89,8 @@ class Batches:
                 batch.append(entry)
                 if len(batch) == self._count:
                     break
+        if SLOW in self._allowed:  # one long plan can use up a batch, so the slow take turns
+            batch.sort(key=lambda entry: entry.paused_at)
         return batch
 
     def take_from(self, store: MemoryStore, count: int) -> list[Entry]:

@@ -216,6 +216,7 @@ class Driver:
         if any(isinstance(each, Failed) for each in decisions):
             self._fail(entry, decisions)
         elif any(isinstance(each, Unfinished) for each in decisions):
+            entry.paused_at = self.clock()
             self.move(entry, ACTIVE, Reason.PUT_BACK, side_lane=SLOW)
         elif refusals:
             now, history = self.clock(), entry.history.attempted()

@@ -27,6 +27,7 @@ class Entry:
     rejected_by: frozenset[str] = frozenset()  # plugins, while Unschedulable
     wake_at: float = 0.0  # at the latest, while Unschedulable
     woken_at: float | None = None  # since its last attempt
+    paused_at: float = 0.0  # when its plan last needed more time
 
     def update(self, pod: Pod) -> None:
         self.pods[pod.uid] = pod

@@ -136,6 +136,16 @@ def test_an_unfinished_plan_goes_on_after_others_and_counts_no_attempt():
     assert (rig.take(), rig.take()) == (["p"], ["long"])
 
 
+def test_unfinished_plans_take_turns_whatever_their_priority():
+    rig, firsts = Rig(pod("long", priority=9), pod("lesser")), []
+    for _ in range(5):
+        firsts.append(rig.take()[0])
+        rig.queue.decided([Unfinished(rig.entry(firsts[-1]).head)])
+        rig.batches.end()
+        rig.now += 0.25
+    assert firsts[-4:].count("lesser") == 2
+
+
 class Line:
     """Serves one unit at a time."""
 
