@@ -10,8 +10,9 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from cluster.lab.chaos.departments import IMPATIENT
 from cluster.lab.chaos.rig import Rig
-from cluster.lab.sandbox import gangs, objects
+from cluster.lab.sandbox import gangs, objects, queues
 from cluster.lab.sandbox.api import Object, in_parallel
 from cluster.lab.sandbox.waiting import repeating, wait_until
 
@@ -34,6 +35,9 @@ class Job:
     rack: str | None = None  # to which it is pinned
     budget: int | None = None  # disruptions allowed
     apart: int = 0  # anti-affinity terms on each pod
+    starts_on: str = ""  # its first pods' node, as RACK-NUMBER
+    movable: bool = False
+    seconds: int = 0  # that it runs
     may_lose: int = 0  # pods, at most
 
 
@@ -45,6 +49,7 @@ class Case:
     victims: int  # none means that the arriving job must wait
     min: Mapping[str, int] = field(default_factory=dict)  # by team
     max: Mapping[str, int] = field(default_factory=dict)
+    deserved: Mapping[str, int] = field(default_factory=dict)  # by each team that has a Queue
     others: Sequence[Job] = ()  # that arrive too
 
 
@@ -56,6 +61,7 @@ class Contest:
         self._jobs = [*case.running, case.arriving, *case.others]
         teams = {*case.min, *(job.team for job in self._jobs)}
         self._namespaces = {team: f"{self._id}-{team}" for team in teams}
+        self._moves = any(job.movable for job in self._jobs)
         self._numbers = itertools.count()
         self._live: dict[str, Job] = {}  # by the pod's name
         self._lost = Counter[str]()  # by the job's name
@@ -97,6 +103,8 @@ class Contest:
         names = [name for name, job in self._live.copy().items() if job is arriving]
         if self._lost.total() >= self._case.victims + _HOPELESS:
             return True
+        if self._moves:  # the moved pods must all run again too
+            return len(pods.bound & self._live.copy().keys()) == sum(j.pods for j in self._jobs)
         if self._case.victims:
             return len(names) == arriving.pods and pods.bound.issuperset(names)
         return not self._lost and pods.unschedulable.issuperset(names)
@@ -112,7 +120,8 @@ class Contest:
 
     def _set_up(self) -> list[Object]:
         case, api = self._case, self._rig.api
-        api.create_many(map(objects.namespace, self._namespaces.values()))
+        namespace_of = queues.team if case.deserved else objects.namespace
+        api.create_many(map(namespace_of, self._namespaces.values()))
         made = [
             objects.node(
                 f"{self._id}-{rack}-{number}",
@@ -126,6 +135,8 @@ class Contest:
         for team, least in case.min.items():
             most = {self._gpu: case.max[team]} if team in case.max else None
             made.append(gangs.elastic_quota(self._namespaces[team], {self._gpu: least}, most))
+        for team, amount in case.deserved.items():
+            made.append(queues.queue(self._namespaces[team], {self._gpu: amount}))
         for job in self._jobs:
             namespace = self._namespaces[job.team]
             if job.gang:  # Volcano's format, since scheduler-plugins' has no priority
@@ -160,8 +171,12 @@ class Contest:
 
         in_parallel(delete, made)
 
-    def _submit(self, job: Job) -> None:
-        self._rig.api.create_many([self._pod(job) for _ in range(job.pods)])
+    def _submit(self, job: Job) -> list[str]:
+        pods = [self._pod(job) for _ in range(job.pods)]
+        for pod in pods if job.starts_on else ():
+            pod["spec"]["nodeName"] = f"{self._id}-{job.starts_on}"
+        self._rig.api.create_many(pods)
+        return [pod["metadata"]["name"] for pod in pods]
 
     def _replace_victims(self) -> None:
         victims = [name for name in self._live.copy() if name in self._rig.pods.preempted]
@@ -177,6 +192,7 @@ class Contest:
             namespace=self._namespaces[job.team],
             labels={"job": job.name},
             resources={self._gpu: job.gpus},
+            scheduler=IMPATIENT if self._moves or self._case.deserved else "berth",
             priorityClassName=job.priority,
             nodeSelector={RACK: f"{self._id}-{job.rack}"} if job.rack else None,
             tolerations=[{"key": self._id, "operator": "Exists"}],
@@ -188,7 +204,12 @@ class Contest:
             annotations["scheduling.k8s.io/group-name"] = job.name
         if job.in_one_rack:
             annotations["kueue.x-k8s.io/podset-required-topology"] = RACK
+        if job.seconds:
+            annotations[queues.RUN_SECONDS] = str(job.seconds)
         self._live[name] = job
+        if job.movable:
+            annotations[queues.MOVABLE] = "true"
+            return objects.owned(pod, "ReplicaSet", f"{self._id}-{job.name}", "apps/v1")
         return objects.owned(pod, "Job", job.name)
 
 

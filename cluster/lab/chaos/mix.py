@@ -4,10 +4,13 @@ import random
 import statistics
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import nullcontext
 
 from cluster.lab.audit import Check
 from cluster.lab.chaos import faults
 from cluster.lab.chaos.churn import tight_cluster
+from cluster.lab.chaos.departments import Departments, with_impatient_profile
+from cluster.lab.chaos.faults import queues
 from cluster.lab.chaos.rig import Injection, Report, Rig, Row, Settings
 from cluster.lab.chaos.teams import Teams
 from cluster.lab.sandbox import Sandbox
@@ -31,10 +34,14 @@ def mix(settings: Settings, kinds: Sequence[str] = tuple(faults.FAULTS)) -> Repo
     nodes = settings.nodes or NODES
     switches = "switch-redis" in order
     sandbox = Sandbox(kubelets=True, sentinel=switches or "fail-over-redis" in order)
-    cluster = tight_cluster(nodes)
-    with Rig(settings, cluster, sandbox, use_service=switches) as rig:
-        teams = Teams(rig.api, rig.pods)
-        with rig.recording_failure(), rig.churn(nodes), teams.running():
+    has_queues = any(faults.FAULTS[kind] in queues.FAULTS for kind in order)
+    with (
+        with_impatient_profile(settings) if has_queues else nullcontext(settings) as configured,
+        Rig(configured, tight_cluster(nodes), sandbox, use_service=switches) as rig,
+    ):
+        teams, departments = Teams(rig.api, rig.pods), Departments(rig)
+        in_queues = departments.running() if has_queues else nullcontext()
+        with rig.recording_failure(), rig.churn(nodes), teams.running(), in_queues:
             rig.wait(lambda: len(rig.pods.bound) >= _FULL * nodes, "the cluster to fill")
             for done, kind in enumerate(order, start=1):
                 faults.run(rig, kind)
@@ -55,6 +62,15 @@ def mix(settings: Settings, kinds: Sequence[str] = tuple(faults.FAULTS)) -> Repo
             "pods rejected by a kubelet": len(rig.pods.rejected),
         }
     ]
+    if has_queues:
+        report.tables["Queues"] = [
+            {
+                "jobs done": departments.jobs_done,
+                "binds under a Queue": report.audit.judged[Check.QUEUE_LIMIT],
+                "evictions from a Queue": report.audit.judged[Check.RECLAIM],
+                "moves planned": report.audit.judged[Check.MOVES],
+            }
+        ]
     return report
 
 

@@ -32,7 +32,7 @@ class PodStates:
         metadata, status = pod["metadata"], pod["status"]
         name = metadata["name"]
         reasons = {c["type"]: c.get("reason") for c in status.get("conditions", ())}
-        if reasons.get("DisruptionTarget") == "PreemptionByScheduler":
+        if reasons.get("DisruptionTarget") in ("PreemptionByScheduler", "EvictionByEvictionAPI"):
             self.preempted.add(name)
         if status["phase"] == "Failed":
             self.rejected[name] = status.get("reason", "")

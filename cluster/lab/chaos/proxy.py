@@ -31,7 +31,9 @@ _BEAT = 0.05
 _BIND = re.compile(rb"POST /api/v1/namespaces/[^/]+/pods/([^/]+)/binding")
 _CLAIM_STATUS = re.compile(rb"(?:PUT|PATCH) /apis/resource\S+/resourceclaims/([^/]+)/status")
 _EVICTION = re.compile(
-    rb"(?:DELETE|PATCH(?=.*PreemptionByScheduler)) /api/v1/namespaces/([^/]+)/pods/([^/? ]+)", re.S
+    rb"(?:DELETE|PATCH(?=.*PreemptionByScheduler)|POST(?= \S+/eviction))"
+    rb" /api/v1/namespaces/([^/]+)/pods/([^/? ]+)",
+    re.S,
 )
 _POD_WATCH = re.compile(rb"GET /api/v1/pods\?\S*watch=")
 _LENGTH = re.compile(rb"\r\ncontent-length: *(\d+)", re.IGNORECASE)

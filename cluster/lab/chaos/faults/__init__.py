@@ -12,6 +12,7 @@ from cluster.lab.chaos.faults import (
     evictions,
     outages,
     processes,
+    queues,
     redis,
     tenants,
 )
@@ -72,6 +73,7 @@ FAULTS: dict[str, Callable[[Rig], None]] = {
         evictions.gang_spared,
         evictions.cheapest_rack,
         evictions.budget_of_one,
+        *queues.FAULTS,
     )
 }
 
