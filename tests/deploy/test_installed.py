@@ -10,7 +10,7 @@ import yaml
 from typer.testing import CliRunner
 
 from cluster.cli import app
-from cluster.lab.sandbox import Sandbox, binaries, devices, gangs, objects
+from cluster.lab.sandbox import Sandbox, binaries, devices, gangs, objects, queues
 from cluster.lab.sandbox.members import BERTH
 from cluster.lab.sandbox.waiting import wait_until
 from tests.deploy.chart import NAMESPACE, RESTRICTED, example, of_kind, render, run
@@ -78,6 +78,8 @@ def installed(cluster, extender):
     managed = [{"name": EXTENDED, "ignoredByScheduler": True}]
     asked = {"urlPrefix": extender.url, "filterVerb": "filter", "managedResources": managed}
     values["config"]["extenders"] = [asked]
+    at_once = {"name": "Defragmentation", "args": {"afterSeconds": 0, "minRunSeconds": 0}}
+    values["config"]["profiles"][0]["pluginConfig"].append(at_once)
     rendered = render(values)
     host = Host(cluster, rendered)
     redis_pods = [RedisPod(host, ordinal) for ordinal in range(3)]
@@ -115,6 +117,7 @@ def installed(cluster, extender):
     preempt(cluster)
     bind_volumes(cluster)
     schedule_gangs(cluster)
+    move_a_pod(cluster)
     schedule(cluster, "asked-about", resources={EXTENDED: 1})
     explain_workloads(cluster, host.container("berth-a", "scheduler").env | identity)
     if cluster.kubernetes_version == binaries.KUBERNETES:
@@ -175,6 +178,39 @@ def schedule_gangs(cluster):
     for pod in api.create_many(pods):
         cluster.wait_bound(pod["metadata"]["name"])
     wait_until(lambda: api.get("ElasticQuota", "default").get("status"), "the quota's status")
+
+
+def move_a_pod(cluster):
+    """Of a real Deployment in a Queue, on two nodes of their own."""
+    api, slot = cluster.api, "example.com/slot"
+
+    def add_node(name):
+        api.create(
+            objects.node(name, labels=POOL, resources={slot: 2}, taints=[objects.taint(slot)])
+        )
+
+    def pod(name, slots, **spec):
+        spec |= {"tolerations": [{"key": slot, "operator": "Exists"}], "resources": {slot: slots}}
+        return objects.pod(name, None, namespace="team", terminationGracePeriodSeconds=0, **spec)
+
+    def web_runs_on(node):
+        return [
+            p["spec"].get("nodeName") for p in api.list("Pod", "team", labelSelector="app")
+        ] == [node]
+
+    api.create_many([queues.queue("team"), queues.team("team", movable=True)])
+    wait_until(lambda: api.find("ServiceAccount", "default", "team"), "the namespace")
+    add_node("left")
+    api.create(objects.deployment(pod("web", 1), 1))
+    wait_until(lambda: web_runs_on("left"), "the Deployment to run")
+    api.create(pod("fixed", 1, nodeName="right"))
+    add_node("right")
+    api.create(pod("large", 2))
+    wait_until(lambda: web_runs_on("right"), "the Deployment's pod to move")
+    wait_until(
+        lambda: api.get("Pod", "large", "team")["spec"].get("nodeName"), "its room to be used"
+    )
+    wait_until(lambda: api.get(queues.QUEUE, "team").get("status"), "the Queue's status")
 
 
 def explain_workloads(cluster, env):

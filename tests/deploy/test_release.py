@@ -3,8 +3,9 @@
 import pytest
 import yaml
 
-from cluster.lab.sandbox import objects
+from cluster.lab.sandbox import objects, queues
 from cluster.lab.sandbox.api import ApiError
+from cluster.lab.sandbox.waiting import wait_until
 from tests.deploy.chart import (
     CHART,
     DEPLOY,
@@ -12,10 +13,12 @@ from tests.deploy.chart import (
     RESTRICTED,
     example,
     helm,
+    of_kind,
     pod_templates,
     render,
 )
 
+CRD = "CustomResourceDefinition"
 EXTRAS = {"tracing": {"jaeger": {"enabled": True}}, "monitoring": {"dashboard": True}}
 
 
@@ -77,3 +80,27 @@ def test_a_release_keeps_its_password_and_leaves_the_lease_alone(sandbox, api, n
     finally:
         release("uninstall", "berth")
     assert api.get("Lease", "berth", "kube-system") == lease
+
+
+def test_a_release_leaves_others_definitions_alone_and_its_own_behind(sandbox, api, namespace):
+    def release(*args, values=None):
+        return helm(*args, values=values, kubeconfig=sandbox.kubeconfig)
+
+    def defined():
+        owned = filter(None, yaml.safe_load_all(release("get", "manifest", "berth")))
+        return [crd["metadata"]["name"] for crd in of_kind(owned, CRD)]
+
+    ours, theirs = "queues.scheduling.volcano.sh", "podgroups.scheduling.volcano.sh"
+    before = api.get(CRD, theirs)
+    api.delete(CRD, ours)
+    wait_until(lambda: not api.find(CRD, ours), "the definition to go")
+    release("install", "berth", CHART, values={"installQueueCRDs": True})
+    try:
+        wait_until(lambda: api.create(queues.queue("a")), "Queues to be served", ignore=(ApiError,))
+        release("upgrade", "berth", CHART, values={"installQueueCRDs": True})
+        assert defined() == [ours]
+    finally:
+        release("uninstall", "berth")
+    assert "deletionTimestamp" not in api.get(CRD, ours)["metadata"]
+    assert api.find(queues.QUEUE, "a")
+    assert api.get(CRD, theirs) == before
