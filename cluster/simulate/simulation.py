@@ -4,6 +4,7 @@ Binds land and victims leave at once. A victim that has a controller comes back 
 """
 
 import math
+import time
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
@@ -29,6 +30,7 @@ from workers.engine import (
     Unschedulable,
 )
 from workers.model import KINDS, Node, Pod, Record
+from workers.model.queues import Queue
 from workers.model.storage import ClaimRef
 from workers.plugins.volumes.storage import BindVolume, VolumeWrite
 
@@ -88,6 +90,10 @@ class Simulation:
             self._engine.set_served(kind, served=True)
         for record in plugin_kinds.records(inventory, config):
             self._engine.apply(record)
+        # Only a borrower that has run for a while may be reclaimed, so that needs the real time.
+        may_borrow = self._engine.records("Pod") and self._engine.records(Queue.kind)
+        self._now = time.time() if may_borrow else 0.0
+        self._engine.set_time(self._now)
         pending = (pod for pod in inventory.all("Pod") if not pod.spec.get("nodeName"))
         # A gang's members all exist before any is let into the queue.
         pods = [
@@ -156,7 +162,9 @@ class Simulation:
                     f"pods that name {pod.scheduler_name} are placed by profile {self.profile}"
                 )
             pod = replace(pod, scheduler_name=self.profile)
-        self._arrival.setdefault(pod.key, len(self._arrival))
+        arrival = self._arrival.setdefault(pod.key, len(self._arrival))
+        if self._now:  # none has waited so long that room is kept or opened for it
+            pod = replace(pod, created=self._now + arrival / 1000, scheduled_condition=None)
         self.outcomes[pod.key] = SimulatedPod(pod, moved_from=moved_from)
         self._engine.apply(pod)
         return pod

@@ -1,8 +1,12 @@
 """Queues in the input, and the annotations that lead pods to them."""
 
+from datetime import UTC, datetime, timedelta
+
+import pytest
+
 from cluster.lab.sandbox import objects as o
 from cluster.lab.sandbox.queues import queue, team
-from tests.support.simulate import placements, refusal, simulate
+from tests.support.simulate import placements, refusal, simulate, stored
 
 NODE = o.node("n1", 8)
 
@@ -23,3 +27,12 @@ def test_a_namespace_may_be_refused():
 def test_a_misspelt_field_is_an_error():
     assert 'did you mean "deserved"' in refusal(queue("a", deserve={"cpu": 1}))
     assert "spec.guarantee.resource.cpu" in refusal(queue("a", guarantee={"cpu": "lots"}))
+
+
+@pytest.mark.parametrize(("minutes", "node"), [(11, "n1"), (5, None)])
+def test_a_borrower_is_reclaimed_if_it_has_run_long_enough(minutes, node):
+    since = (datetime.now(UTC) - timedelta(minutes=minutes)).strftime("%Y-%m-%dT%H:%M:%SZ")
+    borrower = stored(o.pod("borrower", 8, namespace="a", nodeName="n1"))
+    borrower["status"] = {"phase": "Running", "startTime": since}
+    tree = [*(queue(name, {"cpu": 4}) for name in "ab"), team("a"), team("b")]
+    assert placements(NODE, *tree, borrower, o.pod("owner", 4, namespace="b"))["owner"] == node

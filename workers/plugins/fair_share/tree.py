@@ -174,7 +174,7 @@ class Tree(Book):
             self.governed = frozenset()
             return
         if self._recounts or self.sources.have_changed:
-            if len(self.accounts) <= _SHARED_AT_ONCE or now >= self._shared_at + 1:
+            if len(self.accounts) <= _SHARED_AT_ONCE or not 0 <= now - self._shared_at < 1:
                 touched.update(self._share_out())
             else:
                 self.cluster.alarm(self._shared_at + 1)
