@@ -148,6 +148,7 @@ def plan(scene):
 
 
 def test_a_controllers_pods_move_one_after_the_other(scene, pair):
+    moved_before = scene.metric("berth_evictions_total", cause="move")
     fragmented(scene, ("web", "web"))
     scene.submit(pod("large", 4, namespace="other"))
     scene.wait_evicted("first")
@@ -168,8 +169,11 @@ def test_a_controllers_pods_move_one_after_the_other(scene, pair):
     scene.pending("newcomer")
     scene.until(lambda: not plan(scene), "the record to go")
     assert (pair.route.evicted, pair.route.deleted) == (["first", "second"], [])
-    assert "from n1 to n2" in event(scene, "first", "Moved")
-    assert "large" not in event(scene, "first", "Moved")
+    told = event(scene, "first", "Moved")
+    assert "from node n1" in told
+    assert "replacement on n2" in told
+    assert "large" not in told
+    assert scene.metric("berth_evictions_total", cause="move") == moved_before + 2
     assert event(scene, "large", "OpeningRoom").splitlines() == [
         "Moving a pod of another namespace from n1 to n2.",
         "Moving a pod of another namespace from n1 to n3.",

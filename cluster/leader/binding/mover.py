@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterable
 
 from cluster.coordination.commit_log import MOVES_SHARE, CommitLog, size_of
 from cluster.kube.client import ApiError, retried
+from cluster.leader.reporting.evictions import Evictions, Preemptor
 from cluster.leader.scope import Scope
 from cluster.leader.services import Services
 from workers.engine.moving.carrier import DueMove
@@ -36,6 +37,7 @@ class Mover:
         self._services, self._cache, self._engine = services, services.cache, services.cache.engine
         self._carrier = self._engine.moves
         self._log, self._scope = log, scope
+        self._evictions = Evictions(services)
         self._committed: PlanRecord | None = None
         self._evicting = False
         self._refusal: tuple[DueMove, str] | None = None
@@ -102,10 +104,12 @@ class Mover:
         if self._committed and self._committed is self._carrier.record and not self._evicting:
             for move in self._carrier.due(at_most=1):
                 self._evicting = True
-                self._scope.create_task(self._carry_out(move))
+                # An earlier leader's record names no queue.
+                grounds = move.grounds._replace(queue=self._engine.queue_of(move.pod))
+                self._scope.create_task(self._carry_out(move._replace(grounds=grounds)))
 
     async def _carry_out(self, move: DueMove) -> None:
-        pod, unanswered = move.pod, False
+        pod, started, unanswered = move.pod, time.time(), False
 
         async def evict() -> None:
             nonlocal unanswered
@@ -125,9 +129,9 @@ class Mover:
             if self._runs(pod):
                 self._refusal = move, str(error)
             elif unanswered:
-                self._report(move)
+                self._report(move, started)
         else:
-            self._report(move)
+            self._report(move, started)
         self._evicting = False
         self._cache.interrupt_wait()
 
@@ -135,12 +139,13 @@ class Mover:
         pod = self._cache.pod(victim.key)
         return pod is not None and pod.uid == victim.uid and not pod.terminating
 
-    def _report(self, move: DueMove) -> None:
-        pod, waiting, events = move.pod, move.preemptor, self._services.events
-        way = f"from {pod.node_name} to {move.destination}"
-        _log.info("Moving %s %s for %s.", pod.key, way, waiting.key)
-        events.moved(pod, f"Moved {way} to open room for {_as_told_to(pod, waiting)}.")
-        events.opening_room(waiting, f"Moving {_as_told_to(waiting, pod)} {way}.")
+    def _report(self, move: DueMove, started: float) -> None:
+        pod, waiting = move.pod, move.preemptor
+        preemptor = Preemptor.of(waiting)
+        self._evictions.report(pod, pod.node_name, move.grounds, preemptor)
+        self._evictions.preempted(preemptor, pod.node_name, [pod], started)
+        note = f"Moving {_as_told_to(waiting, pod)} from {pod.node_name} to {move.destination}."
+        self._services.events.opening_room(waiting, note)
 
 
 def _as_told_to(reader: Pod, pod: Pod) -> str:

@@ -15,7 +15,7 @@ from cluster.observe import pod_trace
 from cluster.observe.evictions import Eviction
 from cluster.observe.names import names, owners
 from cluster.observe.pod_spans import Attributes
-from workers.framework.evictions import Grounds
+from workers.framework.evictions import MOVE, Grounds
 from workers.model import Pod
 from workers.model.quantity import format_quantity
 
@@ -96,7 +96,9 @@ class Evictions:
         services, why = self._services, eviction.why(for_tenant=True)
         if all(each.uid != victim.uid for each in services.recent_evictions):
             services.recent_evictions.append(eviction)
-        if preemptor:
+        if eviction.cause == MOVE:
+            services.events.moved(victim, f"Moved from node {eviction.node}. {why}")
+        elif preemptor:
             uid, scheduler_name = preemptor.uid, preemptor.scheduler_name
             services.events.preempted(victim, uid, scheduler_name, eviction.node, why)
         else:
