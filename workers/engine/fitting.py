@@ -18,6 +18,7 @@ from workers.framework.cluster_rules import ClusterFilter
 from workers.framework.extension import Rejected
 from workers.framework.groups import Group, GroupRefusal, PodGroup
 from workers.model import Pod
+from workers.state.holds import Reason
 
 
 class Fitting(Trial):
@@ -95,6 +96,9 @@ class Fitting(Trial):
             return []
         rivals = (pod for node in set(hold.nodes.values()) for pod in holds.on(node))
         own = self.class_of[self.group.members[0].uid].priority
+        if hold.reason is Reason.BINDING:  # the room was its own while the others planned
+            later = (pod for pod in rivals if holds.of[pod.uid].reason is not Reason.BINDING)
+            return [pod.uid for pod in later if pod.priority == own]
         return [pod.uid for pod in rivals if own <= pod.priority < hold.priority]
 
     def _say_why_not(self, denial: Denial | None) -> GroupRefusal:

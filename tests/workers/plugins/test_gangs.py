@@ -243,6 +243,19 @@ def test_room_is_kept_for_a_gang_that_has_waited_long():
     assert len(scene.bound(*gang)) == 3
 
 
+def test_a_member_whose_bind_failed_goes_before_room_that_was_kept_since():
+    scene = Gangs(*nodes(2), group("first", 2), group("late", 2))
+    first = members("first", 2)
+    placed = {each.pod.name: each for each in scene.place(*first)}
+    scene.engine.set_time(301)
+    assert "Room is kept" in scene.decide(*members("late", 2))[0].message
+    scene.add(*running(first[:1], [placed["first0"].node]))
+    failed = placed["first1"]
+    scene.engine.release(failed.pod.uid)
+    scene.engine.keep_room(failed.pod.uid, failed.node)
+    assert scene.bound(first[1]) == {"first1": failed.node}
+
+
 def test_one_gang_keeps_room_at_a_time_and_yields_its_turn():
     scene, gang = starving(group("h", 3))
     scene.engine.set_time(301)
