@@ -107,13 +107,8 @@ class Classifier:
 
     def tokens(self, pipeline: Pipeline) -> Tokens:
         if pipeline not in self._tokens:
-            steps = [
-                s for s in pipeline.steps() if s not in (*pipeline.pre_enqueue, *pipeline.groups)
-            ]
             with self._limit:
-                self._tokens[pipeline] = {
-                    step: step.wake_token(self._cluster) for step in steps if step.may_wake
-                }
+                self._tokens[pipeline] = {s: s.wake_token(self._cluster) for s in pipeline.waking}
         return self._tokens[pipeline]
 
     def _prepare(self, pod: Pod, pipeline: Pipeline) -> PodClass:

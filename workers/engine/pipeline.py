@@ -86,6 +86,9 @@ class Pipeline:
         ]
         """All that have a say in what could be done for a unit that does not fit."""
         self.has_outside_remedies = any(s.external for s in (*self.limits, *self.remedy_steps))
+        before = (*self.pre_enqueue, *self.groups)
+        self.waking = [step for step in self.steps() if step.may_wake and step not in before]
+        """Those whose wake tokens a parked class follows."""
 
     def _add_remedy(self, step: Step[Any]) -> None:
         if isinstance(step.extension, EvictionPolicy):

@@ -81,7 +81,9 @@ class Search:
     ) -> Found | None:
         """Raises `Pause`. A plan on free room is left standing in the trial; no other is."""
         self.use(trial, members, evictable)
-        self.thorough |= bool(evictable) and not trial.lone
+        if evictable and not trial.lone:
+            # Where nobody is evicted, the first plan for alike members is good enough.
+            self.thorough |= evictable.evicts or members.kinds > 1 or self._is_entangled()
         self._best_is_checked, first = False, True
         while self._path or self._advance(is_hopeless):
             assert self._path
@@ -202,9 +204,11 @@ class Search:
 
     def _could_do_better(self) -> bool:
         """Greed is exact for members that are alike and that only their own nodes judge."""
+        return len(self.members.all) > 1 and (self.members.kinds > 1 or self._is_entangled())
+
+    def _is_entangled(self) -> bool:
         refusals = self.trial.refusals.values()
-        entangled = any(isinstance(each, FailedAttempt) and each.cluster_wide for each in refusals)
-        return len(self.members.all) > 1 and (self.members.kinds > 1 or entangled)
+        return any(isinstance(each, FailedAttempt) and each.cluster_wide for each in refusals)
 
     def _is_worth_following(self, branch: Branch) -> bool:
         if self._best is None:

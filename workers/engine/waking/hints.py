@@ -5,7 +5,7 @@ pods could go there is asked of the filters themselves, so the two cannot drift.
 """
 
 from bisect import bisect_left
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, NamedTuple
@@ -62,6 +62,8 @@ class ParkedClass:
     """A cluster-wide filter has had a say, so a change in one place may open a node elsewhere."""
     needs_another_node: bool = False
     """Every node fails a filter that ignores its pods, so only a change to a node can help."""
+    kept: Collection[str] = ()
+    """If it is one unit that keeps room, the UIDs that hold it. It is judged with that lifted."""
     stride: int = 1
     """At least so many of its pods are woken at a time."""
 

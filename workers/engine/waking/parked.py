@@ -21,7 +21,6 @@ from workers.engine.admission import standing_of
 from workers.engine.classes import PodClass, Tokens
 from workers.engine.failed_attempt import FailedAttempt
 from workers.engine.planning.dive import FEW
-from workers.engine.planning.evictable import Evictable
 from workers.engine.state import EngineState
 from workers.engine.units import GroupWatch
 from workers.engine.waking.hints import Changes, Hints, ParkedClass, QueueingHint, is_settled
@@ -145,7 +144,8 @@ class ParkedUnits(Listener):
         by_nodes: bool,
     ) -> ParkedClass:
         # An outside plugin may read more of a pod than the filters do.
-        alone = pod.uid if cls.pipeline.has_outside_remedies else ""
+        kept = self._kept_for(pod.uid)
+        alone = pod.uid if kept or cls.pipeline.has_outside_remedies else ""
         asked = (tuple(demand.total.items()), demand.may_preempt)
         key = (cls.filter_key(), asked, limit, by_nodes, alone, unit.scopes)
         namespace = self._namespaces.setdefault(pod.namespace, _Namespace())
@@ -155,8 +155,15 @@ class ParkedUnits(Listener):
             with self._state.limit:
                 for step in filter(None, (limit, *cls.pipeline.remedy_steps)):
                     parked.own_tokens[step] = step.wake_token_of(pod, self._state.cluster)
+            parked.kept = kept
+            for step in cls.pipeline.policies if demand.may_preempt and not limit else ():
+                self._permits_more(step, parked)  # its attempt has had this one
         parked.pods[pod.uid], unit.class_of[pod.uid] = pod, parked
         return parked
+
+    def _kept_for(self, uid: str) -> Collection[str]:
+        hold = self._state.holds.of.get(uid)
+        return tuple(hold.nodes) if hold and hold.reason is Reason.STARVATION else ()
 
     def _leave(self, unit: _Parked, uid: str) -> None:
         parked = unit.class_of.pop(uid)
@@ -316,12 +323,18 @@ class ParkedUnits(Listener):
         if not nodes:
             return
         infos = [table.infos[table.row_of[node]] for node in nodes if node in table.row_of]
+        may_pass: dict[Hashable, bool] = {}
         for unit, why in self._passers.items():
-            pods, ends = why.demand.pods, state.cluster.now + why.time_needed
-            if pods[0].uid not in hold.nodes and any(_has_room(info, pods[0]) for info in infos):
-                with suppress(PluginError):  # it is logged
-                    if ends <= hold.starts_by or hold.gives_way_to(standing_of(state, pods)):
-                        self._due[unit] = None
+            pods, in_time = why.demand.pods, state.cluster.now + why.time_needed <= hold.starts_by
+            if pods[0].uid in hold.nodes:
+                continue
+            if (alike := (unit.class_of.get(pods[0].uid, unit), in_time)) not in may_pass:
+                may_pass[alike] = False
+                if any(_has_room(info, pods[0]) for info in infos):
+                    with suppress(PluginError):  # it is logged
+                        may_pass[alike] = in_time or hold.gives_way_to(standing_of(state, pods))
+            if may_pass[alike]:
+                self._due[unit] = None
 
     def _merged(self, unseen: list[Hints]) -> Hints:
         if len(unseen) == 1:
@@ -369,17 +382,23 @@ class ParkedUnits(Listener):
             parked.own_tokens[step] = token
             if token == old or not isinstance(step.extension, EvictionPolicy):
                 return token != old
-            if not self._state.holds.of.keys().isdisjoint(parked.pods):
-                return True  # the policy would count the unit's own room against it
-            try:
-                permit = step.call(step.extension.permit, parked.demand, cluster)
-            except PluginError:  # logged, and doubt wakes
-                return True
-            key = parked.permit_keys.pop(step, None)
-            if isinstance(permit, Permit):
-                parked.permit_keys[step] = permit.key
-                return key is None or key != permit.key
-            return False
+        if not (parked.kept or self._state.holds.of.keys().isdisjoint(parked.pods)):
+            return True  # the policy would count the unit's own room against it
+        return self._permits_more(step, parked)
+
+    def _permits_more(self, step: Step[EvictionPolicy], parked: ParkedClass) -> bool:
+        """Than when it was last asked."""
+        state = self._state
+        try:
+            with state.holds.lifted(parked.kept), state.limit:
+                permit = step.call(step.extension.permit, parked.demand, state.cluster)
+        except PluginError:  # logged, and doubt wakes
+            return True
+        key = parked.permit_keys.pop(step, None)
+        if isinstance(permit, Permit):
+            parked.permit_keys[step] = permit.key
+            return key is None or key != permit.key
+        return False
 
     def _prepare_again(self, parked: ParkedClass, hints: Hints) -> Steps:
         """Some inputs are drawn from the cluster as well as from the pod, and may have changed."""
@@ -413,7 +432,7 @@ class ParkedUnits(Listener):
     def _ask_filters(self, parked: ParkedClass, hints: Hints, *, everywhere: bool) -> None:
         holds = self._state.holds
         try:
-            with self._state.limit:
+            with holds.lifted(parked.kept), self._state.limit:
                 everywhere = everywhere or hints.looks_everywhere(parked)
                 hint = hints.hint(parked, everywhere=everywhere)
         except PLUGIN_FAULTS:  # the attempt will meet it again, and report it
@@ -426,7 +445,7 @@ class ParkedUnits(Listener):
                 hint is QueueingHint.QUEUE_TO_EVICT and not holds.awaits_victims(holds.of[uid])
             ):
                 self.wake(uid)
-            elif everywhere:  # the filters counted its own room as taken
+            elif everywhere and not parked.kept:  # the filters counted its own room as taken
                 self._holds_due.setdefault(holds.of[uid], False)
         if hint is QueueingHint.SKIP:
             parked.stride = 1
@@ -457,21 +476,9 @@ class ParkedUnits(Listener):
                 # The part of its room that is free may do now, with free room elsewhere.
                 or 1 < len(hold.nodes) <= FEW
                 or is_settled(self._state, hold)
-                or self._may_evict_the_rest(uid, hold)
             )
         ):
             self.wake(uid)
-
-    def _may_evict_the_rest(self, uid: str, hold: Hold) -> bool:
-        """No hint sees the room that a starving unit has gained, since the unit itself holds it."""
-        if hold.reason is not Reason.STARVATION or not (unit := self._unit_of.get(uid)):
-            return False
-        parked, cluster = next(iter(unit.class_of.values())), self._state.cluster
-        try:
-            with self._state.limit, self._state.holds.lifted(hold.nodes):
-                return Evictable.by_policy(parked.demand, parked.cls.pipeline, cluster).has_any()
-        except PluginError:  # logged, and doubt wakes
-            return True
 
 
 def _has_room(info: NodeInfo, pod: Pod) -> bool:

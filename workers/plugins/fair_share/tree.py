@@ -52,6 +52,7 @@ class Tree(Book):
         self._recounts: set[QueueAccount] = set()
         self._victims: deque[tuple[float, QueueAccount, Charge]] = deque()
         self._shared_at = -math.inf
+        self._is_awaited = False
         self._announced: dict[float, dict[QueueAccount, tuple[Hashable, float, set[str]]]] = {}
         """By the least run time, in which profiles may differ."""
 
@@ -138,10 +139,10 @@ class Tree(Book):
 
     def may_use(self, name: str, namespace: str) -> QueueAccount | None:
         if queue := self.accounts.get(name):
-            lists = (node.spec.namespaces for node in queue.path)
-            if all(listed is None or namespace in listed for listed in lists):
-                return queue
-        return None
+            for node in queue.path:
+                if node.spec.namespaces is not None and namespace not in node.spec.namespaces:
+                    return None
+        return queue
 
     def refusal(self, name: str, namespace: str) -> str:
         """Why a new pod of that namespace cannot go into the queue."""
@@ -246,7 +247,11 @@ class Tree(Book):
         cluster, announced = self.cluster, self._announced.setdefault(min_run, {})
         for queue in announced.keys() - self.lenders.keys():
             del announced[queue]
-        if not (self.lenders and any(map(_awaits_its_share, self._attached))):
+        awaited = bool(self.lenders) and any(map(_awaits_its_share, self._attached))
+        was_awaited, self._is_awaited = self._is_awaited, awaited
+        if not (awaited and was_awaited):
+            # A queue whose pod has just ended takes that room again in this very cycle.
+            cluster.alarm(cluster.now if awaited else math.inf)
             announced.clear()
             return
         for queue in self.lenders:
