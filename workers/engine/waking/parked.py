@@ -147,7 +147,7 @@ class ParkedUnits(Listener):
         kept = self._kept_for(pod.uid)
         alone = pod.uid if kept or cls.pipeline.has_outside_remedies else ""
         asked = (tuple(demand.total.items()), demand.may_preempt)
-        key = (cls.filter_key(), asked, limit, by_nodes, alone, unit.scopes)
+        key = (cls.filter_key(), asked, limit, by_nodes, alone, unit.scopes, unit.is_group)
         namespace = self._namespaces.setdefault(pod.namespace, _Namespace())
         if (parked := namespace.classes.get(key)) is None:
             parked = namespace.classes[key] = ParkedClass(cls, key, demand, limit, by_nodes)
@@ -440,7 +440,8 @@ class ParkedUnits(Listener):
             hint = QueueingHint.QUEUE
         if hint is QueueingHint.SKIP and not everywhere:
             return
-        for uid in parked.pods.keys() & holds.of.keys():
+        holders = parked.pods.keys() & holds.of.keys()
+        for uid in holders:
             if hint is QueueingHint.QUEUE or (
                 hint is QueueingHint.QUEUE_TO_EVICT and not holds.awaits_victims(holds.of[uid])
             ):
@@ -450,17 +451,14 @@ class ParkedUnits(Listener):
         if hint is QueueingHint.SKIP:
             parked.stride = 1
             return
-        lone = []
-        for uid, pod in parked.pods.items():
-            if uid in holds.of:
-                continue
-            if self._unit_of[uid].is_group:
-                self.wake(uid)
-            else:
-                lone.append(pod)
-        with self._state.limit:
-            first = self._relays.first_of(parked, lone, None if everywhere else hints.changes.nodes)
-        for pod in first:
+        pods: Collection[Pod] = parked.pods.values()
+        if holders:
+            pods = [pod for pod in pods if pod.uid not in holders]
+        if not self._unit_of[next(iter(parked.pods))].is_group:
+            nodes = None if everywhere else hints.changes.nodes
+            with self._state.limit:
+                pods = self._relays.first_of(parked, pods, nodes)
+        for pod in pods:
             self.wake(pod.uid)
 
     def _wake_all(self, parked: ParkedClass) -> None:

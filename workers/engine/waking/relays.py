@@ -6,6 +6,7 @@ a class fit the same nodes and have the same victims, so a refusal of one speaks
 
 import heapq
 from collections.abc import Collection
+from operator import attrgetter
 
 import numpy as np
 
@@ -32,7 +33,7 @@ class Relays:
         count = max(parked.stride, self._free_places(parked, nodes))
         if count >= len(pods):
             return pods
-        first = heapq.nsmallest(count, pods, key=lambda pod: (pod.created, pod.resource_version))
+        first = heapq.nsmallest(count, pods, key=attrgetter("created", "resource_version"))
         self._ahead.update({pod.uid: parked for pod in first})
         return first
 

@@ -32,6 +32,11 @@ class Running(NamedTuple):
     seniority: float
     """As `since`, but a moved pod's replacement inherits it."""
     preemptable: bool
+    created: float
+    key: str
+    gang: tuple[str, str] | None
+    own_priority: int
+    """Its pod's, where `priority` is its gang's."""
 
 
 class Request(NamedTuple):
@@ -91,6 +96,10 @@ class Account(ABC):
             self.by_priority[placement.priority] = alike
         else:
             del self.by_priority[placement.priority]
+
+    def set_running(self, uid: str, running: Running | None) -> None:
+        self.running.pop(uid, None)
+        self.running.update({uid: running} if running else {})
 
     def nominate(self, charge: Charge, change: Change) -> None:
         moved = self.nominated.count(charge, change)

@@ -245,14 +245,15 @@ class Ledger(Index):
         pod = placement.pod
         seniority = self.cluster.moves.seniority.get(pod.uid, pod.bound_at)
         standing = (placement.priority, placement.leaving, pod.bound_at, seniority)
-        return Running(charge, *standing, pod.tenancy.preemptable)
+        gang = (pod.membership.kind, pod.membership.key) if pod.membership else None
+        own = (pod.tenancy.preemptable, pod.created, pod.key, gang, pod.priority)
+        return Running(charge, *standing, *own)
 
     def _note(
         self, account: Account, uid: str, running: Running | None, waiting: Charge | None
     ) -> None:
         if account.running.get(uid) != running:
-            account.running.pop(uid, None)
-            account.running.update({uid: running} if running else {})
+            account.set_running(uid, running)
             account.version += 1
             self._changed.add(account)
         if (before := account.waiters.get(uid)) != waiting:

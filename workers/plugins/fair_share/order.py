@@ -19,6 +19,10 @@ class FairOrder(Part, QueueSort):
         return account.lane(partial(cluster.index(Ledger).wanted, account, pods))
 
     def turns(self, lanes: Sequence[Lane], cluster: Cluster) -> Iterator[Lane]:
+        if len(lanes) == 1:
+            while lanes[0].head:
+                yield lanes[0]
+            return
         accounts, ledger = self.book(cluster).accounts, cluster.index(Ledger)
         branches: dict[Account | None, _Branch] = {None: _Branch(None, None, ledger)}
 

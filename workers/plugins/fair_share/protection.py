@@ -5,45 +5,101 @@ Losing a borrower changes no count. A reclaim, or the preemption of a protected 
 count at the newcomer's priority and changes none above it, which cannot go on for ever.
 """
 
+import bisect
 from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from workers.model.requests import Resources
-from workers.plugins import Cluster
+from workers.plugins import Change, Cluster
 from workers.plugins.coscheduling.index import Gangs
 from workers.plugins.fair_share.accounts import Running
 from workers.plugins.fair_share.amounts import Amounts, Charge, Claim
 
 _Place = tuple[bool, int, float, float, str]
-_Unit = tuple[_Place, Sequence[str], float, str]
-"""Its place in the walk, its UIDs, since when it has run, and a UID that it cannot outlast.
-
-That is one of the gang's minimum, for a member beyond it. Each change to a queue makes these anew
-for all its pods, and named tuples would double the cost.
-"""
 
 
-def borrowers(
-    running: Mapping[str, Running], share: Mapping[str, int], cluster: Cluster
-) -> dict[str, float]:
-    """By UID, since when each one's unit has run."""
-    left, claims = dict(share), set[Claim]()
-    found: dict[str, float] = {}
-    for _, uids, since, needs in sorted(_units(running, cluster)):
-        wanted, new = running[uids[0]].charge
-        if new or len(uids) > 1:
-            wanted, new = _together([running[uid].charge for uid in uids], but_for=claims)
-        fits = needs not in found
-        for name, amount in wanted:
-            fits = fits and amount <= left.get(name, amount)
-        if fits:
-            claims.update(new)
-            for name, amount in wanted:
-                if name in left:
-                    left[name] -= amount
+class _Unit(NamedTuple):
+    place: _Place
+    uids: Sequence[str]
+    since: float
+    needs: str = ""
+    """For a member beyond its gang's minimum, a UID of that. It cannot outlast it."""
+
+
+class Walk:
+    """A queue's running units in order. Only the end, where the share runs out, is ever walked."""
+
+    def __init__(self, running: Mapping[str, Running], cluster: Cluster) -> None:
+        self._running, self._cluster = running, cluster
+        self._lone: list[_Unit] = []
+        self._in_gangs: dict[str, None] = {}
+        self._total = Amounts()
+        self._with_claims = 0
+
+    def count(self, uid: str, its: Running, change: Change) -> None:
+        if its.leaving:
+            return
+        self._total.add(its.charge.resources, change)
+        self._with_claims += change * bool(its.charge.claims)
+        if its.gang and change is Change.ADD:
+            self._in_gangs[uid] = None
+        elif its.gang:
+            del self._in_gangs[uid]
+        elif change is Change.ADD:
+            bisect.insort(self._lone, _Unit(_place(its), (uid,), its.since))
         else:
-            for uid in uids:
-                found[uid] = since
-    return found
+            del self._lone[bisect.bisect_left(self._lone, (_place(its), (uid,)))]
+
+    def borrowers(self, share: Mapping[str, int]) -> dict[str, float]:
+        """By UID, since when each one's unit has run."""
+        running, units = self._running, sorted([*self._lone, *self._gang_units()])
+        left = {name: amount - self._total[name] for name, amount in share.items()}
+        # Those before `first` fit together. Shared claims do not add up, so then all are walked.
+        first = len(units)
+        while first and (self._with_claims or min(left.values(), default=0) < 0):
+            first -= 1
+            for uid in units[first].uids:
+                _take(left, running[uid].charge.resources, -1)
+        found: dict[str, float] = {}
+        claims: set[Claim] = set()
+        for _, uids, since, needs in units[first:]:
+            wanted, new = running[uids[0]].charge
+            if new or len(uids) > 1:
+                wanted, new = _together([running[uid].charge for uid in uids], but_for=claims)
+            if needs in found or any(amount > left.get(name, amount) for name, amount in wanted):
+                found.update(dict.fromkeys(uids, since))
+            else:
+                claims.update(new)
+                _take(left, wanted, 1)
+        return found
+
+    def _gang_units(self) -> Iterator[_Unit]:
+        running = self._running
+        by_gang: dict[tuple[str, str], list[tuple[int, _Place, str]]] = {}
+        for uid in self._in_gangs:
+            its = running[uid]
+            assert its.gang
+            by_gang.setdefault(its.gang, []).append((-its.own_priority, _place(its), uid))
+        for key, members in by_gang.items():
+            members.sort()
+            minimum = _minimum(key, len(members), self._cluster)
+            uids = tuple(uid for _, _, uid in members[:minimum])
+            first = min(place for _, place, _ in members)
+            if uids:
+                yield _Unit(first, uids, min(running[uid].since for uid in uids))
+            for _, place, uid in members[minimum:]:
+                after = max(place, (*first[:-1], f"{first[-1]} {place[-1]}"))
+                yield _Unit(after, (uid,), running[uid].since, uids[0] if uids else "")
+
+
+def _place(its: Running) -> _Place:
+    return its.preemptable, -its.priority, its.seniority, its.created, its.key
+
+
+def _take(left: dict[str, int], resources: Resources, times: int) -> None:
+    for name, amount in resources:
+        if name in left:
+            left[name] -= times * amount
 
 
 def _together(charges: list[Charge], but_for: set[Claim]) -> tuple[Resources, tuple[Claim, ...]]:
@@ -53,30 +109,6 @@ def _together(charges: list[Charge], but_for: set[Claim]) -> tuple[Resources, tu
     for resources in (*(each.resources for each in charges), *(devices for _, devices in new)):
         total.add(resources)
     return tuple(total.items()), tuple(new)
-
-
-def _units(running: Mapping[str, Running], cluster: Cluster) -> Iterator[_Unit]:
-    placements = cluster.pods.by_uid
-    by_gang: dict[tuple[str, str], list[tuple[int, _Place, str]]] = {}
-    for uid, (_, priority, leaving, since, seniority, preemptable) in running.items():
-        # A trial may have lifted a victim. Without it the walk protects the same pods.
-        if not leaving and uid in placements:
-            pod = placements[uid].pod
-            place = preemptable, -priority, seniority, pod.created, pod.key
-            if gang := pod.membership:
-                by_gang.setdefault((gang.kind, gang.key), []).append((-pod.priority, place, uid))
-            else:
-                yield place, (uid,), since, ""
-    for key, members in by_gang.items():
-        members.sort()
-        minimum = _minimum(key, len(members), cluster)
-        uids = tuple(uid for _, _, uid in members[:minimum])
-        first = min(place for _, place, _ in members)
-        if uids:
-            yield first, uids, min(running[uid].since for uid in uids), ""
-        for _, place, uid in members[minimum:]:
-            after = max(place, (*first[:-1], f"{first[-1]} {place[-1]}"))
-            yield after, (uid,), running[uid].since, uids[0] if uids else ""
 
 
 def _minimum(key: tuple[str, str], members: int, cluster: Cluster) -> int:

@@ -21,9 +21,16 @@ from workers.plugins import (
     Shortfall,
     Victims,
 )
-from workers.plugins.fair_share import protection
-from workers.plugins.fair_share.accounts import QUOTA_EXCEEDED, Account, Lent, Losses, Request
+from workers.plugins.fair_share.accounts import (
+    QUOTA_EXCEEDED,
+    Account,
+    Lent,
+    Losses,
+    Request,
+    Running,
+)
 from workers.plugins.fair_share.amounts import Amounts, Tally, describe
+from workers.plugins.fair_share.protection import Walk
 
 
 class Tree(Protocol):
@@ -69,8 +76,15 @@ class QueueAccount(Account):
         self.share: dict[str, int] = {}
         self.over: frozenset[str] = frozenset()
         """The resources of which it has claimed more than its share."""
+        self._walk = Walk(self.running, self.cluster)
 
     # Counting
+
+    def set_running(self, uid: str, running: Running | None) -> None:
+        for its, change in ((self.running.get(uid), Change.REMOVE), (running, Change.ADD)):
+            if its:
+                self._walk.count(uid, its, change)
+        super().set_running(uid, running)
 
     def use(self, resources: Resources, change: Change) -> None:
         for node in self.path:
@@ -189,7 +203,7 @@ class QueueAccount(Account):
     @cached_property
     def borrowers(self) -> dict[str, float]:
         """The tree forgets them when its pods or its share have changed."""
-        return protection.borrowers(self.running, self.share, self.cluster) if self.over else {}
+        return self._walk.borrowers(self.share) if self.over else {}
 
     def forget_borrowers(self) -> None:
         vars(self).pop("borrowers", None)
