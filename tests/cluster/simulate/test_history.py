@@ -98,6 +98,11 @@ def test_a_job_with_a_limit_backfills_kept_room(play):
     assert waits(play([*nodes(1), queue("a", 8)], rows, more=",limit_s")) == [0, 990, 700, 0]
 
 
+def test_a_job_of_one_gpu_leaves_the_turn_at_keeping_room_to_a_larger_one(play):
+    rows = "0,500,4,a 0,1000,4,a 10,5000,1,a 20,10,8,a"
+    assert waits(play([*nodes(1), queue("a", 8)], rows))[2:] == [1000, 980]
+
+
 @pytest.mark.parametrize(
     ("world", "row"),
     [

@@ -1,0 +1,39 @@
+"""The walk that is kept up to date, against the whole walk made afresh."""
+
+import random
+
+import pytest
+
+from workers.plugins import Change
+from workers.plugins.fair_share.accounts import Running
+from workers.plugins.fair_share.amounts import Charge, Tally
+from workers.plugins.fair_share.protection import Walk
+
+
+def borrowers(running, share):
+    protected, found = [], set()
+    staying = [its for its in running.values() if not its.leaving]
+    for its in sorted(staying, key=lambda each: (-each.priority, each.seniority, each.key)):
+        total = Tally.of([*protected, its.charge])
+        if all(total[name] <= most for name, most in share.items()):
+            protected.append(its.charge)
+        else:
+            found.add(its.key)
+    return found
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_it_finds_the_same_borrowers(seed):
+    rng, running = random.Random(seed), {}
+    walk = Walk(running, cluster=None)
+    for _ in range(80):
+        if (uid := str(rng.randrange(16))) in running:
+            walk.count(uid, running.pop(uid), Change.REMOVE)
+        else:
+            claims = ((rng.choice("xy"), (("gpu", 2),)),) if rng.random() < 0.1 else ()
+            charge = Charge((("cpu", rng.randint(1, 4)), ("gpu", rng.randint(1, 8))), claims)
+            priority, leaving, since = rng.randrange(2), rng.random() < 0.1, rng.randrange(9)
+            running[uid] = Running(charge, priority, leaving, since, since, True, 0, uid, None, 0)
+            walk.count(uid, running[uid], Change.ADD)
+        share = {"cpu": rng.randrange(30), "gpu": rng.randrange(40)}
+        assert walk.borrowers(share).keys() == borrowers(running, share)
