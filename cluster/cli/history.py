@@ -1,5 +1,6 @@
 """`berth simulate --jobs`: what would this policy have done with those jobs?"""
 
+import gc
 import os
 import sys
 import time
@@ -38,6 +39,7 @@ def play(
         raise InputError(f"cannot write {page}: name another file with --report")
     if page.exists() and page.samefile(source):
         raise InputError(f"--report would overwrite the jobs in {source}")
+    gc.set_threshold(20_000)  # as in a replica
     with _progress(len(history)) as progress:
         played = playback.play(
             inventory, config, scheduler_name, changes, history, checkpoint, progress

@@ -24,7 +24,7 @@ from workers.engine.planning.dive import FEW
 from workers.engine.state import EngineState
 from workers.engine.units import GroupWatch
 from workers.engine.waking.hints import Changes, Hints, ParkedClass, QueueingHint, is_settled
-from workers.engine.waking.relays import Relays
+from workers.engine.waking.relays import Nodes, Relays
 from workers.engine.waking.shortfalls import Shortfalls
 from workers.framework.calls import PluginError, Step
 from workers.framework.evictions import Demand, EvictionPolicy, Permit, Remedy
@@ -277,8 +277,8 @@ class ParkedUnits(Listener):
         self._due.update(dict.fromkeys(self._groups.changed()))
         self._deal_out_changes()
         while self._sweeps or self._holds_due or self._relays.due:
-            if self._relays.due and (parked := self._relays.next()).pods:
-                self._ask_filters(parked, Hints(self._state, Changes()), everywhere=True)
+            if self._relays.due:
+                self._pass_on(*self._relays.next())
             if self._holds_due:
                 self._check_hold(*self._holds_due.popitem())
             if self._sweeps:
@@ -293,6 +293,11 @@ class ParkedUnits(Listener):
             self.unpark(unit.uids[0])
         pods = (pending.get(uid) for unit in units for uid in unit.uids)
         return [pod for pod in pods if pod and not pod.terminating]
+
+    def _pass_on(self, parked: ParkedClass, nodes: Nodes) -> None:
+        if parked.pods:
+            hints = Hints(self._state, Changes(set(nodes or ())))
+            self._ask_filters(parked, hints, everywhere=nodes is None)
 
     def _deal_out_changes(self) -> None:
         state, changes = self._state, self._changes
@@ -368,7 +373,8 @@ class ParkedUnits(Listener):
         ]:
             everywhere |= parked.cluster_wide and not all(step.local for step in rules)
             yield from self._prepare_again(parked, hints)
-        if parked.pods and parked.by_nodes and (hints.changes or everywhere):
+        concerned = everywhere or hints.changes.nodes or (parked.cluster_wide and hints.changes)
+        if parked.pods and parked.by_nodes and concerned:
             self._ask_filters(parked, hints, everywhere=everywhere)
         yield
 

@@ -15,26 +15,27 @@ from workers.engine.state import EngineState
 from workers.engine.waking.hints import ParkedClass
 from workers.model import Pod
 
+Nodes = set[str] | None
+"""The names of those that could take a pod of a class. None is any."""
+
 
 class Relays:
     def __init__(self, state: EngineState) -> None:
-        self.due: dict[ParkedClass, None] = {}
+        self.due: dict[ParkedClass, Nodes] = {}
         """The classes to look at again, since a pod that went ahead has not been refused."""
         self._state = state
-        self._ahead: dict[str, ParkedClass] = {}
+        self._ahead: dict[str, tuple[ParkedClass, Nodes]] = {}
         """By UID, until its attempt."""
 
-    def first_of(
-        self, parked: ParkedClass, pods: Collection[Pod], nodes: Collection[str] | None
-    ) -> Collection[Pod]:
-        """Those to wake, now that these nodes, or with None any, could take one."""
+    def first_of(self, parked: ParkedClass, pods: Collection[Pod], nodes: Nodes) -> Collection[Pod]:
+        """Those to wake, now that the nodes could take one."""
         if len(pods) <= 1 or not self._are_alike(parked):
             return pods
         count = max(parked.stride, self._free_places(parked, nodes))
         if count >= len(pods):
             return pods
         first = heapq.nsmallest(count, pods, key=attrgetter("created", "resource_version"))
-        self._ahead.update({pod.uid: parked for pod in first})
+        self._ahead.update({pod.uid: (parked, nodes) for pod in first})
         return first
 
     def _are_alike(self, parked: ParkedClass) -> bool:
@@ -45,7 +46,7 @@ class Relays:
             return False
         return not (parked.limit or parked.rejection or parked.had_no_nodes)
 
-    def _free_places(self, parked: ParkedClass, nodes: Collection[str] | None) -> int:
+    def _free_places(self, parked: ParkedClass, nodes: Nodes) -> int:
         """At most. With fewer woken, pods from further back in the queue could take the rest."""
         state, shape = self._state, Shape.of(parked.cls)
         if nodes is None:
@@ -57,15 +58,19 @@ class Relays:
 
     def attempted(self, uid: str) -> None:
         """The pod is being tried, or waits no longer."""
-        if (parked := self._ahead.pop(uid, None)) and parked.pods:
-            self.due[parked] = None
+        parked, nodes = self._ahead.pop(uid, (None, None))
+        if parked and parked.pods:
+            others = self.due.get(parked, nodes)
+            if others is not nodes:
+                nodes = None if nodes is None or others is None else nodes | others
+            self.due[parked] = nodes
 
     def refused(self, parked: ParkedClass) -> None:
         self.due.pop(parked, None)
         parked.stride = 1
 
-    def next(self) -> ParkedClass:
+    def next(self) -> tuple[ParkedClass, Nodes]:
         """No sum tells how many could evict, so twice as many go each time."""
-        parked, _ = self.due.popitem()
+        parked, nodes = self.due.popitem()
         parked.stride *= 2
-        return parked
+        return parked, nodes

@@ -148,6 +148,11 @@ class Account(ABC):
     def terms(self) -> Hashable:
         """Changes when a refusal's message could."""
 
+    @property
+    def is_full(self) -> bool:
+        """If so, no unit is entitled, whatever it asks for."""
+        return False
+
     @abstractmethod
     def is_entitled(self, wanted: Mapping[str, int]) -> bool:
         """Whether a unit that asks for that may reclaim."""

@@ -34,7 +34,7 @@ class Reclaim(Part, EvictionPolicy):
         return account and account.reclaim_token()
 
     def _entitled(self, demand: Demand, cluster: Cluster) -> tuple[Account, Request] | None:
-        if account := self.account_of(demand.pods[0], cluster):
+        if (account := self.account_of(demand.pods[0], cluster)) and not account.is_full:
             request = self.request(account, demand, cluster)
             if account.is_entitled(request.wanted):
                 return account, request

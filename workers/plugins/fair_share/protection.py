@@ -52,7 +52,9 @@ class Walk:
 
     def borrowers(self, share: Mapping[str, int]) -> dict[str, float]:
         """By UID, since when each one's unit has run."""
-        running, units = self._running, sorted([*self._lone, *self._gang_units()])
+        running, units = self._running, self._lone.copy()
+        for unit in sorted(self._gang_units()):
+            bisect.insort(units, unit)
         left = {name: amount - self._total[name] for name, amount in share.items()}
         # Those before `first` fit together. Shared claims do not add up, so then all are walked.
         first = len(units)

@@ -196,6 +196,10 @@ class QueueAccount(Account):
     def unclaimed(self, resource: str) -> int:
         return self.share.get(resource, 0) - self.claimed[resource]
 
+    @property
+    def is_full(self) -> bool:
+        return all(self.claimed[name] >= share for name, share in self.share.items())
+
     def is_entitled(self, wanted: Mapping[str, int]) -> bool:
         governed = [name for name in wanted if name in self.share]
         return bool(governed) and all(wanted[name] <= self.unclaimed(name) for name in governed)
@@ -238,8 +242,9 @@ class QueueAccount(Account):
         return None
 
     def reclaim_token(self) -> Hashable:
-        unclaimed = tuple(max(0, self.unclaimed(name)) for name in self.share)
-        return (unclaimed, self.tree.version) if any(unclaimed) else None
+        if self.is_full:
+            return None
+        return tuple(max(0, self.unclaimed(name)) for name in self.share), self.tree.version
 
     def all_borrow(self, victims: Victims, short: Collection[str], claimant: Account) -> bool:
         contested = self.share.keys() & short
