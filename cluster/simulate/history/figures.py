@@ -126,7 +126,8 @@ class Level(NamedTuple):
     def gpu_seconds(self, edges: Floats) -> Floats:
         """Between each two neighbouring times."""
         so_far = np.concatenate([[0], (self.values[:-1] * np.diff(self.times)).cumsum()])
-        return np.diff(np.interp(edges, self.times, so_far))
+        between: Floats = np.diff(np.interp(edges, self.times, so_far))
+        return between
 
 
 def _idleness(playback: Playback, span: float) -> Gpus:

@@ -66,7 +66,7 @@ def read(path: Path, note: Callable[[str], None]) -> list[Job]:
             hint = f'; did you mean "{meant}"?' if meant else ""
             note(f"{path}: the column {quote(cell)} is ignored{hint}")
 
-    rows = []
+    rows: list[tuple[int, dict[str, str]]] = []
     for line, cells in _rows(text, delimiter, path):
         if line <= header_line or cells == header:
             continue

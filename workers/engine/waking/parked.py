@@ -156,8 +156,8 @@ class ParkedUnits(Listener):
                 for step in filter(None, (limit, *cls.pipeline.remedy_steps)):
                     parked.own_tokens[step] = step.wake_token_of(pod, self._state.cluster)
             parked.kept = kept
-            for step in cls.pipeline.policies if demand.may_preempt and not limit else ():
-                self._permits_more(step, parked)  # its attempt has had this one
+            for policy in cls.pipeline.policies if demand.may_preempt and not limit else ():
+                self._permits_more(policy, parked)  # its attempt has had this one
         parked.pods[pod.uid], unit.class_of[pod.uid] = pod, parked
         return parked
 
@@ -297,7 +297,10 @@ class ParkedUnits(Listener):
     def _pass_on(self, parked: ParkedClass, nodes: Nodes) -> None:
         if parked.pods:
             hints = Hints(self._state, Changes(set(nodes or ())))
+            due = len(self._due)
             self._ask_filters(parked, hints, everywhere=nodes is None)
+            if len(self._due) == due:
+                self._relays.refused(parked)
 
     def _deal_out_changes(self) -> None:
         state, changes = self._state, self._changes
@@ -455,7 +458,6 @@ class ParkedUnits(Listener):
             elif everywhere and not parked.kept:  # the filters counted its own room as taken
                 self._holds_due.setdefault(holds.of[uid], False)
         if hint is QueueingHint.SKIP:
-            parked.stride = 1
             return
         pods: Collection[Pod] = parked.pods.values()
         if holders:

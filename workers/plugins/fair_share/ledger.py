@@ -246,8 +246,8 @@ class Ledger(Index):
         seniority = self.cluster.moves.seniority.get(pod.uid, pod.bound_at)
         standing = (placement.priority, placement.leaving, pod.bound_at, seniority)
         gang = (pod.membership.kind, pod.membership.key) if pod.membership else None
-        own = (pod.tenancy.preemptable, pod.created, pod.key, gang, pod.priority)
-        return Running(charge, *standing, *own)
+        preemptable = pod.tenancy.preemptable
+        return Running(charge, *standing, preemptable, pod.created, pod.key, gang, pod.priority)
 
     def _note(
         self, account: Account, uid: str, running: Running | None, waiting: Charge | None
