@@ -23,6 +23,7 @@ _HEADER_WITHIN = 20  # rows
 _MOST_SECONDS = 10**10  # room for Unix times, but not for milliseconds
 _LONGEST_RUN = 10**9 - 1
 _MOST_PRIORITY = 10**9  # as for a PriorityClass of one's own
+_NO_QUANTITY = "is not a quantity, such as 4, 500m or 64Gi"
 _NAMESPACE = re.compile(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?")
 _NUMBERS = {
     mark: re.compile(
@@ -153,9 +154,9 @@ class _Row(NamedTuple):
     def _value(self, column: str, cell: str) -> object:
         match column:
             case "team":
-                if not _NAMESPACE.fullmatch(cell):
+                if not _NAMESPACE.fullmatch(cell.lower()):
                     raise _BadValue("is no namespace: use up to 63 of a-z, 0-9 and inner hyphens")
-                return cell
+                return cell.lower()  # spreadsheets capitalise, and no namespace does
             case "submit_s":
                 return float(self._number(cell, 0, _MOST_SECONDS))
             case "duration_s":
@@ -172,6 +173,7 @@ class _Row(NamedTuple):
         return amount
 
     def _number(self, cell: str, least: int, most: int) -> Decimal:
+        cell = cell.replace("\N{MINUS SIGN}", "-")
         readings = {
             Decimal(re.sub(rf"[^-+0-9eE{mark}]", "", cell).replace(",", "."))
             for mark in self.marks
@@ -195,8 +197,10 @@ class _Row(NamedTuple):
 
     def _quantity(self, resource: str, cell: str) -> int:
         digits = cell.rstrip("mkKMGTPi")
+        if not re.search(r"[0-9] ?$", digits):
+            raise _BadValue(_NO_QUANTITY)
         try:
             number = self._number(digits.strip(), 0, 2**62)
             return units(resource, parse_quantity(f"{number:f}{cell.removeprefix(digits)}"))
         except ModelError:
-            raise _BadValue("is not a quantity, such as 4, 500m or 64Gi") from None
+            raise _BadValue(_NO_QUANTITY) from None

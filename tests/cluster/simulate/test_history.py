@@ -153,7 +153,7 @@ def read(tmp_path, text, encoding="utf-8"):
     [
         f"{HEADER},memory\n1200,0.5,2,a,1.5Gi",
         f'{HEADER},memory\r\n"1,200",0.5,2.0, a ,1.5 Gi,,\r\n,,,\r\n',
-        "sep=;\nJobs of May\n\nTeam;GPUs;Submit (s);Duration s;Memory;By\na;2;1.200;0,5;1,5Gi;x;",
+        "sep=;\nJobs of May\n\nTeam;GPUs;Submit (s);Duration s;Memory;By\nA;2;1.200;0,5;1,5Gi;x;",
         "submit_s\tduration_s\tgpus\tteam\tmemory\r1.2E+03\t.5\t2\ta\t1536Mi",
     ],
 )
@@ -172,6 +172,7 @@ def test_files_are_read_as_spreadsheets_save_them(tmp_path, text, encoding):
         (f"{HEADER}\n0,1,1,Team A", ':2: team: "Team A" is no namespace'),
         (f"{HEADER}\n1,200,1,1,a", ":2: 5 values for 4 columns"),
         (f"{HEADER},memory\n0,1,1,a,64", ':2: memory: "64" is under a mebibyte'),
+        (f"{HEADER},memory\n0,1,1,a,64GB", ':2: memory: "64GB" is not a quantity'),
         (f"{HEADER},gpus\n0,1,1,a,2", ":1: there are two columns gpus"),
         ("submit_s;duration_s;gpus;team\n0;1.200;1;a", ':2: duration_s: "1.200" could be 1.200 or'),
         ("submit_s,gpus,team\n0,1,a", ":1: the header lacks duration_s"),
