@@ -8,7 +8,6 @@ import math
 from collections.abc import Sequence
 from typing import Annotated, NamedTuple
 
-import numpy as np
 from msgspec import Meta
 
 from workers.model import Namespace, PodDisruptionBudget, kinds_named
@@ -85,7 +84,7 @@ class Defragmentation(MovePolicy):
         due = known.due if known else max(pod.created for pod in pods) + self.args.after_seconds
         waiter = _Waiter(pods, tuple(demand.total.items()), due)
         allowed = self._allowance(cluster) if due <= cluster.now else 0
-        if allowed and _adds_up(waiter.total, cluster):
+        if allowed and _adds_up(waiter, cluster):
             waiter = waiter._replace(due=cluster.now + _SEARCH_AGAIN_AFTER)
         elif needs_only_its_turn(pods, cluster):  # there may be thousands, and none needs a call
             return 0
@@ -114,8 +113,7 @@ class Defragmentation(MovePolicy):
         self._looked_at, self._as_of = now, as_of
         self._waiters = {uid: w for uid, w in self._waiters.items() if cluster.waits(w.pods[0])}
         due = [waiter for waiter in self._waiters.values() if waiter.due <= now]
-        enough = {total: _adds_up(total, cluster) for total in {waiter.total for waiter in due}}
-        if due := [waiter for waiter in due if enough[waiter.total]]:
+        if due := _with_enough(due, cluster):
             self._call(due, parked, cluster)
         later = (waiter.due for waiter in self._waiters.values() if waiter.due > now)
         self._next_due = min((*later, now + _SEARCH_AGAIN_AFTER if due else math.inf))
@@ -183,12 +181,22 @@ def _opts_in(pod: Pod, cluster: Cluster) -> bool:
     return isinstance(namespace, Namespace) and bool(namespace.tenancy.movable)
 
 
-def _adds_up(total: tuple[tuple[str, int], ...], cluster: Cluster) -> bool:
-    table = cluster.table
-    return bool(total) and all(
-        np.maximum(table.allocatable(name) - table.requested(name), 0).sum(dtype=float) >= amount
-        for name, amount in total
+def _adds_up(waiter: _Waiter, cluster: Cluster) -> bool:
+    own, priority = {pod.uid for pod in waiter.pods}, waiter.pods[0].priority
+    return bool(waiter.total) and all(
+        cluster.free(name, priority, but_for=own).sum(dtype=float) >= amount
+        for name, amount in waiter.total
     )
+
+
+def _with_enough(waiters: list[_Waiter], cluster: Cluster) -> list[_Waiter]:
+    def kind(waiter: _Waiter) -> object:
+        pod = waiter.pods[0]
+        return waiter.total, pod.priority, pod.uid in cluster.nominees and pod.uid
+
+    one_of_each = {kind(waiter): waiter for waiter in waiters}
+    enough = {key for key, waiter in one_of_each.items() if _adds_up(waiter, cluster)}
+    return [waiter for waiter in waiters if kind(waiter) in enough] if enough else []
 
 
 PLUGIN = Plugin(

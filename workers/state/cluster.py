@@ -55,6 +55,8 @@ class Cluster:
         """The wall clock, as the leader last gave it."""
         self.nominees: dict[str, Pod] = {}
         """By UID, the pods that hold room by a nomination."""
+        self.nominated_to: Mapping[str, str] = {}
+        """By the same UIDs, their nodes."""
         self.ranks: dict[str, int] = {}
         """By UID, the priorities that stand in for pods' own."""
         self.evicted: set[str] = set()
@@ -212,6 +214,16 @@ class Cluster:
         records = self.objects[kind.kind]
         keys = self._selecting[kind.kind].candidates(pod.namespace, pod.labels)
         return [records[key] for key in keys if records[key].selector.matches(pod.labels)]
+
+    def free(self, resource: str, priority: int, but_for: Collection[str] = ()) -> Ints:
+        """By row, what is neither used nor held against that priority, except by those pods."""
+        table = self.table
+        free = table.allocatable(resource) - table.requested(resource)
+        for uid, pod in self.nominees.items():
+            row = table.row_of.get(self.nominated_to[uid])
+            if row is not None and pod.priority >= priority and uid not in but_for:
+                free[row] = max(0, free.item(row) - pod.held.get(resource))
+        return free.clip(min=0)
 
     def lowest_priorities(self) -> Ints:
         """By row, the lowest priority among its pods. An empty row's is above every priority."""

@@ -90,6 +90,7 @@ class Holds:
         """Those against starvation, and those of units with limits. Some units may pass them."""
         self.node_of: dict[str, str] = {}
         """As `of`, but for the holds that are lifted."""
+        cluster.nominated_to = self.node_of
         self.priorities: dict[int, int] = {}
         """How many pods hold room at each."""
         self._cluster, self._waiting = cluster, waiting

@@ -256,7 +256,7 @@ class MoveSearch:
         return rows_for(self._trial.state, Shape.of(self._trial.class_of[member.pod.uid]))
 
     def _free(self, resource: str) -> Ints:
-        return (self._table.allocatable(resource) - self._table.requested(resource)).clip(min=0)
+        return self._cluster.free(resource, self._needed[0].pod.priority)
 
     def _scarce(self, member: Member) -> str:
         """Of what it asks for, that which the fewest of its nodes have enough of."""
