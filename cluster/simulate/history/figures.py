@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from cluster.simulate.history.playback import Playback
 from cluster.simulate.history.player import Outcome
+from workers.framework.evictions import MOVE
 
 K = TypeVar("K", int, str)
 Floats = NDArray[np.float64]
@@ -28,6 +29,7 @@ class Figures(Struct, frozen=True):
     median_wait_s: float | None
     p99_wait_s: float | None
     evictions: int
+    moves: int
     gpu_hours: float
     lost_gpu_hours: float
     """The part of `gpu_hours` that went on restarts and on work that was not kept."""
@@ -40,9 +42,9 @@ class Figures(Struct, frozen=True):
             mean, median, p99 = (round(float(each), 3) for each in (waits.mean(), *quantiles))
         used = sum((end - start) * gpus for start, end, gpus in running(outcomes))
         useful = sum(each.job.duration * each.job.gpus for each in outcomes if each.finished)
-        evictions = sum(each.evictions for each in outcomes)
+        stops = sum(each.evictions for each in outcomes), sum(each.moves for each in outcomes)
         hours = round(used / 3600, 3), round(max(0, used - useful) / 3600, 3)
-        return cls(len(outcomes), len(outcomes) - len(waits), mean, median, p99, evictions, *hours)
+        return cls(len(outcomes), len(outcomes) - len(waits), mean, median, p99, *stops, *hours)
 
 
 class Gpus(Struct, frozen=True):
@@ -65,7 +67,8 @@ class Totals(Struct, frozen=True):
     def of(cls, playback: Playback) -> "Totals":
         outcomes = playback.outcomes
         span = max(each.runs[-1].end if each.runs else each.submit for each in outcomes)
-        causes = Counter(run.evicted_by for each in outcomes for run in each.runs if run.evicted_by)
+        stops = (run.evicted_by for each in outcomes for run in each.runs)
+        causes = Counter(cause for cause in stops if cause not in ("", MOVE))
         return cls(
             round(span, 3),
             Figures.of(outcomes),

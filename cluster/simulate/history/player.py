@@ -19,6 +19,7 @@ from cluster.queue.store import MemoryStore
 from cluster.simulate.history.jobs import Job
 from cluster.simulate.history.templates import Templates, Workload
 from workers.engine import Decision, Engine, Failed, Placed, Unschedulable
+from workers.framework.evictions import MOVE
 from workers.model import Pod
 
 RESTART_SECONDS = 60.0
@@ -58,7 +59,12 @@ class Outcome:
 
     @property
     def evictions(self) -> int:
-        return len(self.runs) - self.finished
+        """Without the moves, after which it goes on at once."""
+        return len(self.runs) - self.finished - self.moves
+
+    @property
+    def moves(self) -> int:
+        return sum(run.evicted_by == MOVE for run in self.runs)
 
 
 @dataclass(eq=False, slots=True)

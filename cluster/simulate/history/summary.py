@@ -12,6 +12,7 @@ from cluster.simulate.history.playback import Playback
 
 _REASONS_SHOWN = 10
 _WAITS = ("MEAN WAIT", "MEDIAN", "99TH PERCENTILE")
+_COSTS = ("EVICTIONS", "MOVES", "GPU-HOURS", "LOST")
 
 
 def as_json(playback: Playback, totals: Totals) -> dict[str, Any]:
@@ -22,6 +23,7 @@ def as_json(playback: Playback, totals: Totals) -> dict[str, Any]:
             "gpus": each.job.gpus,
             "wait_s": each.wait,
             "evictions": each.evictions,
+            "moves": each.moves,
         }
         | ({} if each.finished else {"message": each.message})
         for each in playback.outcomes
@@ -43,7 +45,7 @@ def conclusion(playback: Playback, totals: Totals) -> Iterator[str]:
         f"on {counted(gpus.total, 'GPU')}, over {duration(totals.span_s)}."
     )
     if whole.unfinished:
-        yield f"{counted(whole.unfinished, 'job')} never finished, and count in no wait."
+        yield f"{counted(whole.unfinished, 'job')} never finished. The waits leave such jobs out."
     if whole.mean_wait_s is not None:
         mean, p99 = _minutes(whole.mean_wait_s), _minutes(whole.p99_wait_s)
         yield f"The mean wait is {mean}, and 99% of jobs wait at most {p99}."
@@ -51,15 +53,16 @@ def conclusion(playback: Playback, totals: Totals) -> Iterator[str]:
         idle = f"{gpus.mean_idle:,.1f} GPUs are idle on average ({gpus.mean_idle / gpus.total:.0%})"
         meanwhile = gpus.mean_idle_while_jobs_wait
         yield idle + ("." if meanwhile is None else f", and {meanwhile:,.1f} while a job waits.")
-    if not whole.evictions:
-        yield "No job is evicted."
+    if not (whole.evictions or whole.moves):
+        yield "No job is evicted or moved."
         return
     causes = ", ".join(f"{cause} {n:,}" for cause, n in totals.evictions_by_cause.items())
+    evictions = counted(whole.evictions, "eviction") + (f" ({causes})" if causes else "")
     every = playback.checkpoint
-    saving = f"a checkpoint every {every:,g} s" if every else "no checkpoints"
+    saving = f"a checkpoint every {every:,} s" if every else "no checkpoints"
     part = whole.lost_gpu_hours / (whole.gpu_hours or 1)
     yield (
-        f"{counted(whole.evictions, 'eviction')} ({causes}). With {saving}, "
+        f"{evictions} and {counted(whole.moves, 'move')}. With {saving}, "
         f"{whole.lost_gpu_hours:,.1f} GPU-hours are lost, {part:.1%} of those used."
     )
 
@@ -75,12 +78,13 @@ def _table(title: str, heading: str, groups: Mapping[str, Figures]) -> Section:
             f"{each.jobs:,}",
             *map(_minutes, (each.mean_wait_s, each.median_wait_s, each.p99_wait_s)),
             f"{each.evictions:,}",
+            f"{each.moves:,}",
             f"{each.gpu_hours:,.1f}",
             f"{each.lost_gpu_hours:,.1f}",
         )
         for name, each in groups.items()
     ]
-    return Section(title, (), (heading, "JOBS", *_WAITS, "EVICTIONS", "GPU-HOURS", "LOST"), rows)
+    return Section(title, (), (heading, "JOBS", *_WAITS, *_COSTS), rows)
 
 
 def _unfinished(playback: Playback) -> Iterator[Section]:

@@ -55,7 +55,8 @@ def waits(answer):
 
 def test_jobs_take_turns_and_are_reported_in_the_order_of_the_file(play):
     answer = play(nodes(1), "1010,50,8,b 1000,100,4,a 1400,100,2,a")
-    assert answer["jobs"][0] == {"line": 2, "team": "b", "gpus": 8, "wait_s": 90, "evictions": 0}
+    first = {"line": 2, "team": "b", "gpus": 8, "wait_s": 90, "evictions": 0, "moves": 0}
+    assert answer["jobs"][0] == first
     assert waits(answer) == [90, 0, 0]
     assert answer["by_team"]["b"]["mean_wait_s"] == answer["by_size"]["5 to 8 GPUs"]["p99_wait_s"]
     # 1,000 GPU-seconds are used in 500 s, and 4 GPUs are idle while b waits.
@@ -90,7 +91,7 @@ def test_jobs_are_moved_only_if_their_team_opts_in(play, opt_in, expected):
     rows = "0,9000,4,a 0,50,4,a 0,9000,4,a 100,10,8,a"
     answer = play([*nodes(2), queue("a", 16), *opt_in], rows)
     assert waits(answer)[3] == expected
-    assert answer["evictions_by_cause"] == ({"move": 1} if opt_in else {})
+    assert (answer["all"]["moves"], answer["all"]["evictions"]) == (len(opt_in), 0)
 
 
 def test_a_job_with_a_limit_backfills_kept_room(play):
