@@ -189,8 +189,9 @@ class Tree(Book):
         for _, queue, charge in self._victims:
             victims.setdefault(queue, []).append(charge)
         demands = {queue: demand_of(queue, victims.get(queue, ())) for queue in self._recounts}
-        moved = any(self._demands.get(queue) != demand for queue, demand in demands.items())
-        self._demands.update(demands)
+        if any(self._demands.get(queue) != demand for queue, demand in demands.items()):
+            self._demands.update(demands)
+            self._divided = False
         governed = self._named or frozenset(
             name
             for demand in self._demands.values()
