@@ -64,7 +64,7 @@ class HttpExporter(SpanExporter):
             _log.warning("The OTLP compression %r is not supported; using none.", compression)
 
     def export(self, spans: Sequence[ReadableSpan]) -> SpanExportResult:
-        body = encode_spans(spans).SerializeToString()
+        body = encode_spans(spans)
         response = self._session.post(
             self._url,
             data=self._compress(body) if self._compress else body,

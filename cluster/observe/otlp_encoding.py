@@ -10,7 +10,6 @@ from functools import lru_cache
 from struct import Struct
 
 from opentelemetry.exporter.otlp.proto.common import trace_encoder
-from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from opentelemetry.sdk.trace import ReadableSpan
 from opentelemetry.trace import SpanKind, StatusCode
 
@@ -22,9 +21,10 @@ _START, _END = 7 << 3 | _FIXED64, 8 << 3 | _FIXED64
 _INTERNAL = SpanKind.INTERNAL
 
 
-def encode_spans(spans: Sequence[ReadableSpan]) -> ExportTraceServiceRequest:
+def encode_spans(spans: Sequence[ReadableSpan]) -> bytes:
+    """An ExportTraceServiceRequest."""
     if not (isinstance(spans, Export) and spans.of_pods):
-        return trace_encoder.encode_spans(spans)
+        return bytes(trace_encoder.encode_spans(spans).SerializeToString())
     # A cycle has a link for each of its pods, which costs the stock encoder as much as a span.
     links = {
         span.context.span_id.to_bytes(8): b"".join(_link(*each.context[:2]) for each in span.links)
@@ -32,14 +32,17 @@ def encode_spans(spans: Sequence[ReadableSpan]) -> ExportTraceServiceRequest:
         if span.context and span.name == "cycle"
     }
     others = (_without_links(span) if span.name == "cycle" else span for span in spans.others)
-    # The first goes the stock way, which makes the entry for their resource and scope.
-    first, *rest = spans.of_pods
-    request = trace_encoder.encode_spans([first.readable(spans.resource), *others])
-    for scope in request.resource_spans[0].scope_spans:
+    request = trace_encoder.encode_spans(list(others))
+    for scope in (scope for each in request.resource_spans for scope in each.scope_spans):
         for encoded in scope.spans:
             encoded.MergeFromString(links.get(encoded.span_id, b""))
-    request.resource_spans[0].scope_spans[0].MergeFromString(b"".join(map(_span, rest)))
-    return request
+    # The first goes the stock way, which makes the entry for their resource and scope. The rest
+    # are never parsed: to add to a repeated field, it is enough to append to the message's bytes.
+    first, *rest = spans.of_pods
+    [entry] = trace_encoder.encode_spans([first.readable(spans.resource)]).resource_spans
+    scope_bytes = entry.scope_spans.pop().SerializeToString() + b"".join(map(_span, rest))
+    of_pods = _field(1, entry.SerializeToString() + _field(2, scope_bytes))
+    return of_pods + bytes(request.SerializeToString())
 
 
 def _without_links(span: ReadableSpan) -> ReadableSpan:

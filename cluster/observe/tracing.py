@@ -7,9 +7,9 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib.metadata import entry_points
-from typing import cast
+from typing import Any
 
 from opentelemetry import trace
 from opentelemetry.context import Context
@@ -211,6 +211,7 @@ class _Processor(BatchSpanProcessor):
             schedule_delay_millis=_number("OTEL_BSP_SCHEDULE_DELAY", delay_ms),
             max_export_batch_size=min(batch_size, self._capacity),
         )
+        self._enqueue: Callable[[Any], None] = super().on_end  # which takes a PodSpan too
 
     def on_end(self, span: ReadableSpan) -> None:
         if span.context and span.context.trace_flags.sampled:
@@ -221,7 +222,7 @@ class _Processor(BatchSpanProcessor):
             self._dropped.inc()
             return
         self._queued += 1
-        super().on_end(cast("ReadableSpan", span))
+        self._enqueue(span)
 
 
 def _number(variable: str, default: int) -> int:

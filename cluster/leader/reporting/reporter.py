@@ -45,7 +45,9 @@ class Reporter:
         self._conditions = conditions
         self._gates_due: dict[str, float] = {}  # when, by UID, soonest first
         self._gate_spans = GateSpans()
-        self._queues: dict[Hashable, Attributes] = {}  # for one cycle
+        # What like pods have in common, kept for one cycle.
+        self._queues: dict[Hashable, Attributes] = {}
+        self._known_weights: dict[Hashable, tuple[Mapping[str, int], str]] = {}
         self._extenders = services.settings.config.extenders
 
     def follow(self, queue: Driver) -> None:
@@ -74,6 +76,7 @@ class Reporter:
     def report_gates(self) -> None:
         """Between cycles."""
         self._queues.clear()
+        self._known_weights.clear()
         due, now = self._gates_due, time.monotonic()
         while due and due[uid := next(iter(due))] < now:
             del due[uid]
@@ -133,6 +136,7 @@ class Reporter:
         uid, epoch = placed.pod.uid, self._log.epoch
         attempt = self._attempt_of(move.entry, uid)
         attempt.decided = time.time()
+        weights, weights_json = self._weights(placed)
         attempt.record = record = RecordedDecision(
             placed.node,
             attempt.decided,
@@ -140,23 +144,26 @@ class Reporter:
             attempt.history.attempts,
             placed.feasible,
             placed.ranking,
-            weights=self._weights(placed),
+            weights=weights,
             unscored="" if placed.ranking else self._why_unscored(placed),
         )
         if attempt.trace.sampled:
-            attempt.write_spans(epoch, _placement(record) | self._queue_of(placed.pod))
+            outcome = _placement(record, weights_json) | self._queue_of(placed.pod)
+            attempt.write_spans(epoch, outcome)
         self._metrics.algorithm_seconds.observe(attempt.decided - attempt.started)
         self._conditions.forget(uid)  # a patch now would outdate the intent
         self.record(uid, record)
 
-    def _weights(self, placed: Placed) -> Mapping[str, int]:
+    def _weights(self, placed: Placed) -> tuple[Mapping[str, int], str]:
+        """Also as JSON."""
         if not placed.ranking:
-            return {}
-        weights = self._engine.score_weights(placed.pod, placed.ranking[0].scores)
-        for extender in self._extenders:
-            if extender.url_prefix in placed.ranking[0].scores:
-                weights = {**weights, extender.url_prefix: extender.weight}
-        return weights
+            return {}, ""
+        scored = placed.ranking[0].scores
+        if (known := self._known_weights.get(like := (placed.pod.scheduler_name, *scored))) is None:
+            weights = dict(self._engine.score_weights(placed.pod, scored))
+            weights |= {e.url_prefix: e.weight for e in self._extenders if e.url_prefix in scored}
+            known = self._known_weights[like] = weights, _json(weights).decode()
+        return known
 
     def _why_unscored(self, placed: Placed) -> str:
         pod = placed.pod
@@ -241,7 +248,8 @@ class Reporter:
             now = time.time()
             if move.old is GATED:
                 self._gate_spans.opened(pod.uid, now)
-            _trace_unfinished_wait(trace, move, now)
+            elif move.old is not BINDING:
+                _trace_unfinished_wait(trace, move, now)
             enqueued = attempt.history.enqueued if attempt else pod.created
             result: Attributes = {"berth.result": "bound", "k8s.node.name": pod.node_name}
             result = result if pod.node_name else {"berth.result": "deleted"}
@@ -254,13 +262,13 @@ def _trace_unfinished_wait(trace: PodTrace, move: Move, now: float) -> None:
         trace_queues(trace, move.entry.history, move.entry.woken_at, now)
 
 
-def _placement(record: RecordedDecision) -> Attributes:
+def _placement(record: RecordedDecision, weights: str) -> Attributes:
     outcome: Attributes = {"berth.result": "placed", "k8s.node.name": record.node}
     if record.ranking:
         # As JSON, which costs one attribute and which Jaeger shows as a tree.
         outcome["berth.feasible_nodes"] = record.feasible
         outcome["berth.ranking"] = _json(record.ranking).decode()
-        outcome["berth.weights"] = _json(record.weights).decode()
+        outcome["berth.weights"] = weights
     else:
         outcome["berth.unscored"] = record.unscored
     return outcome

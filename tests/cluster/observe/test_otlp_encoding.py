@@ -5,6 +5,7 @@ from types import SimpleNamespace
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from opentelemetry.exporter.otlp.proto.common import trace_encoder
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.trace import Link, SpanKind
 
@@ -56,6 +57,6 @@ def test_it_equals_the_stock_encoding(children):
     trace.finish(1, 3, {})
 
     export = Export(spans, provider.resource)
-    ours = content(otlp_encoding.encode_spans(export))
+    ours = content(ExportTraceServiceRequest.FromString(otlp_encoding.encode_spans(export)))
     assert len(ours) == len(children) + 3
     assert ours == content(trace_encoder.encode_spans(export))
