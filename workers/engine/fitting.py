@@ -65,6 +65,8 @@ class Fitting(Trial):
             with self.state.holds.lifted(self._outranked()):
                 if self._fits("fit") or self._backfills():
                     return None
+        elif self._backfills():  # kept room counts against limits too
+            return None
         findings.no_fit = self._say_why_not(denial)
         findings.fit_nowhere = self.fit_nowhere
         return findings.no_fit
@@ -78,7 +80,10 @@ class Fitting(Trial):
         kept = [uid for hold in holds.passable if ends <= hold.starts_by for uid in hold.nodes]
         refusals = dict(self.refusals)
         with holds.lifted(kept) as held:
-            if not held:
+            denied = self.findings.denial
+            if not held or (
+                denied and denial_of(self.state, self.members.needed, (), self.group.at_least)
+            ):
                 return False
             self.forget_refusals()
             if not self._fits("backfill"):
@@ -86,7 +91,7 @@ class Fitting(Trial):
                 self.forget_refusals()
                 return False
         nodes = set(held.values())
-        self.backfilled = [uid for uid, node in self.placed.items() if node in nodes]
+        self.backfilled = [uid for uid, node in self.placed.items() if denied or node in nodes]
         return True
 
     def _outranked(self) -> list[str]:

@@ -12,12 +12,19 @@ from workers.state.holds import Hold, Reason
 
 
 def nominate(
-    state: EngineState, pods: Sequence[Pod], nodes: Mapping[str, str], victims: Sequence[Pod]
+    state: EngineState,
+    pods: Sequence[Pod],
+    nodes: Mapping[str, str],
+    victims: Sequence[Pod],
+    overtaken: Sequence[Hold] = (),
 ) -> None:
-    """Hold the room that the victims are about to free. The pods have their unit's priority."""
+    """Hold the room that the victims are about to free. The pods have their unit's priority.
+
+    It is kept from the units that it was taken from, or they would take it back by priority.
+    """
     holds, placements = state.holds, state.cluster.pods.by_uid
     demand = Demand.of(pods)
-    priority = demand.priority
+    priority = max([demand.priority, *(hold.owner.priority for hold in overtaken)])
     with holds.lifted(nodes):
         standing = standing_of(state, pods)
         for step in state.pipelines[pods[0].scheduler_name].policies:
@@ -60,9 +67,13 @@ def giving_way(state: EngineState, pods: Sequence[Pod]) -> list[Hold]:
     """
     holds = state.holds
     others = [hold for hold in holds.passable if all(p.uid not in hold.nodes for p in pods[:1])]
+    own = others and next(filter(None, (holds.of.get(pod.uid) for pod in pods)), None)
+    # Kept room is a claim on what will come free, and so not on room that others have made.
+    has_made_room = own and own.reason in (Reason.NOMINATION, Reason.MOVE)
+    kept = [hold for hold in others if has_made_room and hold.reason is Reason.STARVATION]
     if not (others and (standing := standing_of(state, pods)).scopes):
-        return []
+        return kept
     if outranked := [uid for h in others if standing.outranks(h.owner) for uid in h.nodes]:
         with holds.lifted(outranked):
             standing = standing_of(state, pods)
-    return [hold for hold in others if hold.gives_way_to(standing)]
+    return [hold for hold in others if hold in kept or hold.gives_way_to(standing)]

@@ -36,6 +36,7 @@ from workers.framework.limits import OverLimit, Shortfall
 from workers.framework.messages import same_cause
 from workers.model import Pod
 from workers.state.cluster import STUCK_AFTER
+from workers.state.holds import Hold
 from workers.state.overrun import Overrun
 from workers.state.table import Change
 
@@ -266,17 +267,22 @@ class Placer:
             holding.keep(self._state, pods, nodes, refusal.starts_by)
             return ()
         displaced = holding.displace(self._state, nodes, attempt.demand.priority)
-        self._overtake(attempt, nodes.values())
-        holding.nominate(self._state, pods, nodes, leaving)
+        overtaken = self._overtake(attempt, nodes.values())
+        holding.nominate(self._state, pods, nodes, leaving, overtaken)
         return displaced
 
-    def _overtake(self, attempt: UnitAttempt, nodes: Iterable[str]) -> None:
-        """The units whose room it has taken must plan anew. A starving one keeps its turn."""
-        taken = set(nodes)
+    def _overtake(self, attempt: UnitAttempt, nodes: Iterable[str]) -> list[Hold]:
+        """The units whose room it has taken must plan anew. A starving one keeps its turn.
+
+        Returns the holds that have ended.
+        """
+        taken, ended = set(nodes), []
         for hold in attempt.passed:
             uid = next(iter(hold.nodes))
             if self._state.holds.of.get(uid) is hold and not taken.isdisjoint(hold.nodes.values()):
                 (self._state.holds.end if hold.announced else self._parked.wake)(uid)
+                ended += [hold] if hold.announced else []
+        return ended
 
     def _wait_for_victims(self, pod: Pod) -> float:
         """Seconds until the last of them counts as stuck. Nothing else would wake the unit then."""
@@ -291,8 +297,7 @@ class Placer:
         findings, pods = attempt.findings, attempt.group.members
         reasons = Reasons(attempt.demand, planned.step if planned else None)
         reasons.scopes = tuple(limits_on(self._state, pods).values())
-        if not findings.denial:
-            reasons.time_needed = time_needed(pods)
+        reasons.time_needed = time_needed(pods)
         holds_room = any(pod.uid in self._state.holds.of for pod in pods)
         doubt = findings.was_paused or any(s.met_a_limit for s in findings.searches.values())
         denial = findings.denial

@@ -1,11 +1,12 @@
 """One attempt for one unit: on free room, else by moves, by evictions, or by keeping room."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 from workers.engine import holding
-from workers.engine.admission import limits_on
+from workers.engine.admission import denial_of, limits_on
 from workers.engine.consultation import Question
 from workers.engine.evicting import RETRY_AFTER_WRITES, Evicting, nodes_of
 from workers.engine.moving.search import MovePlan, MoveSearch
@@ -13,7 +14,7 @@ from workers.engine.planning.evictable import Leavers, flatten
 from workers.engine.trial import MustAsk, Pause
 from workers.framework.calls import PluginError, Step
 from workers.framework.groups import MAX_GROUP_SIZE, GroupRefusal, Plan
-from workers.framework.limits import Shortfall
+from workers.framework.limits import OverLimit, Shortfall
 from workers.framework.remedies import MovePolicy, Objection
 from workers.state.holds import Hold, Reason
 from workers.state.pod_index import Placement
@@ -168,8 +169,28 @@ class UnitAttempt(Evicting):
     def plan_without(
         self, leaves: Callable[[Placement], bool], ends: Callable[[Placement], float]
     ) -> Plan | None:
-        found = self._search("keep", Leavers(self.demand, leaves, ends, self.cluster))
-        return Plan(nodes_of(found), flatten(found.victims)) if found else None
+        leavers = Leavers(self.demand, leaves, ends, self.cluster)
+        if (found := self._search("keep", leavers)) is None:
+            return None
+        nodes, awaited = nodes_of(found), flatten(found.victims)
+        pods = [self.members.by_uid[uid].pod for uid in nodes]
+
+        def is_admitted(more: Sequence[Placement]) -> bool:
+            gone = [*awaited, *(each.pod for each in more)]
+            denial = denial_of(self.state, pods, [gone], self.group.at_least)
+            # Any other objection is to evicting them, and they are only waited for.
+            return not (denial and isinstance(denial.rejected, OverLimit))
+
+        if not self.findings.denial or is_admitted(()):
+            return Plan(nodes, awaited)
+        # Its limit waits for pods on other nodes as well.
+        known = {pod.uid for pod in awaited}
+        others = (each for uid, each in self.cluster.pods.by_uid.items() if uid not in known)
+        soonest = sorted(filter(leavers.may_go, others), key=ends)
+        count = bisect_left(range(len(soonest) + 1), True, key=lambda n: is_admitted(soonest[:n]))
+        if count > len(soonest):
+            return None
+        return Plan(nodes, [*awaited, *(each.pod for each in soonest[:count])])
 
     def shortfall(self) -> Shortfall | None:
         """For a refused group that keeps no room, a sum that must grow before it could start."""

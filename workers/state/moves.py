@@ -29,6 +29,8 @@ class PlanRecord(NamedTuple):
 class MoveLog:
     def __init__(self) -> None:
         self.under_way = False
+        self.replaces: dict[str, str] = {}
+        """By the UID of each pod for which the plan holds room, that of the pod before it."""
         self.seniority: dict[str, float] = {}
         """By the UID of each replacement, when the pod that it replaces was bound."""
         self.left_out_until: dict[str, float] = {}

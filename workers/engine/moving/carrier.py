@@ -83,6 +83,7 @@ class Carrier:
 
     def _open(self, record: PlanRecord, steps: list[_Step]) -> None:
         self.record, self._steps, self._taken, self._log.under_way = record, steps, set(), True
+        self._log.replaces.clear()
         for step in steps:
             self._holds.stand_ins[step.stand_in.uid] = step.stand_in
             self._hold(step.stand_in, step)
@@ -91,6 +92,7 @@ class Carrier:
         """A replacement waits for the old pod as for a victim, whose quota it may need."""
         old = self._cluster.pods.by_uid.get(step.record.uid) if pod is step.replacement else None
         nodes, victims = {pod.uid: step.record.destination}, {old.pod.uid: old.node} if old else {}
+        self._log.replaces[pod.uid] = step.record.uid
         self._holds.begin(Hold(nodes, Reason.MOVE, SYSTEM_PRIORITY - 1, victims))
 
     def due(self, at_most: int = MOST_MOVES) -> list[DueMove]:

@@ -182,11 +182,15 @@ class Evictable:
             return NO_HARM
         lost.sort(key=self.importance)
         priorities = [self.rules.priority_of(pod) for pod in lost]
+        sizes = list(map(self.rules.size_of, lost)) if self.rules.active else []
+        for i, size in enumerate(sizes):  # or a queue could shift reclaims onto others by priority
+            if size and self.rules.protect(lost[i]):
+                priorities[i] = -(2**31)
         return Harm(
             len(self.over_budget(lost)) if budgets_broken is None else budgets_broken,
-            priorities[0],
+            max(priorities),
             0 if self.as_kube_scheduler else sum(pod.grace > WORTH_WAITING for pod in lost),
-            sum(map(self.rules.size_of, lost)) if self.rules.active else 0,
+            sum(sizes),
             sum(priorities) + 2**31 * len(lost),
             len(lost),
             sum(not self.rules.is_spare(pod) for pod in lost) if self.rules.active else len(lost),

@@ -92,7 +92,7 @@ class Starvation(RoomKeeper):
             known = turn.in_the_way.union(cluster.backfilled)
             if all(pod.uid in known for pod in plan.victims):
                 return min(last, turn.starts_by)
-        return 0 if last == math.inf else last
+        return last if last < math.inf and self._turns.lasts_until(unit, last) else 0
 
     def between_batches(self, parked: Parked, cluster: Cluster) -> None:
         self._turns.catch_up(parked, cluster)

@@ -24,6 +24,7 @@ class Turn(NamedTuple):
     first_in_the_way: frozenset[str] = frozenset()
     in_the_way: frozenset[str] = frozenset()
     starts_by: float = 0
+    has_promised: bool = False
     extended: bool = False
 
 
@@ -73,6 +74,12 @@ class Turns:
         self._line[unit], self._next_due = _Waiter(pods, due), min(self._next_due, due)
         return False
 
+    def lasts_until(self, unit: str, starts_by: float) -> bool:
+        """Whether that can be promised. The first promise prolongs a turn, and no later one."""
+        turn = self.turn
+        fixed = turn and turn.unit == unit and turn.has_promised
+        return not (turn and fixed) or starts_by + _AFTER_THE_PROMISE <= turn.ends
+
     def take(
         self, unit: str, pods: Sequence[Pod], plan: Plan, starts_by: float, now: float
     ) -> None:
@@ -82,10 +89,11 @@ class Turns:
                 self._deposed.append(turn.pods[0].uid)
             ends = now + self._args.keep_room_for_seconds
             turn = Turn(unit, pods, ends, first_in_the_way=in_the_way)
-        # A promise is kept, but no later one prolongs the turn.
-        ends = turn.ends if turn.starts_by else max(turn.ends, starts_by + _AFTER_THE_PROMISE)
+        if starts_by and not turn.has_promised:
+            ends = max(turn.ends, starts_by + _AFTER_THE_PROMISE)
+            turn = turn._replace(ends=ends, has_promised=True)
         self.turn = turn._replace(
-            ends=ends, members=frozenset(plan.nodes), in_the_way=in_the_way, starts_by=starts_by
+            members=frozenset(plan.nodes), in_the_way=in_the_way, starts_by=starts_by
         )
         self._line.pop(unit, None)
         self._order.clear()

@@ -66,6 +66,8 @@ class Account(ABC):
         self.staying = Tally()
         """As `placed`, without the pods that are terminating or about to be evicted."""
         self.nominated = Tally()
+        self.replacing = Tally()
+        """Room held for the replacements of pods that are being moved, and are still `placed`."""
         self.by_priority: dict[int, Tally] = {}
         """`placed`, split."""
         self.charges: dict[str, Charge] = {}
@@ -105,6 +107,10 @@ class Account(ABC):
         moved = self.nominated.count(charge, change)
         self.use(moved, change)
         self.claim(moved, change)
+
+    def replace(self, charge: Charge, change: Change) -> None:
+        """Counted against its limit too, a pod could keep its own replacement out."""
+        self.claim(self.replacing.count(charge, change), change)
 
     @abstractmethod
     def use(self, resources: Resources, change: Change) -> None:

@@ -16,8 +16,8 @@ def demand_of(queue: QueueAccount, victims: Iterable[Charge]) -> Amounts:
     waiting: Amounts = queue.waiting
     limits = {
         name: room
-        for name in queue.tree.bounded.intersection(waiting)
-        if (room := _left_of_capability(queue, name)) < waiting[name]
+        for name, most in queue.limit.items()
+        if (room := max(0, most - queue.staying[name])) < waiting[name]
     }
     if limits:
         waiting = Tally.of(_within(limits, queue))
@@ -25,15 +25,10 @@ def demand_of(queue: QueueAccount, victims: Iterable[Charge]) -> Amounts:
     return Amounts({name: queue.staying[name] + max(waiting[name], lost[name]) for name in names})
 
 
-def _left_of_capability(queue: QueueAccount, resource: str) -> float:
-    """Whatever its siblings use, since that may be borrowed from it."""
-    most = (node.capability.get(resource, float("inf")) for node in queue.path)
-    return min(most) - queue.staying[resource]
-
-
-def _within(limits: dict[str, float], queue: QueueAccount) -> Iterator[Charge]:
+def _within(limits: dict[str, int], queue: QueueAccount) -> Iterator[Charge]:
     """The waiting pods of those units that could start within the limits."""
-    if min(limits.values()) <= 0 and len(limits) == len(queue.share) == 1:
+    named = queue.tree.named
+    if named and all(limits.get(name) == 0 for name in named):
         return
     units: dict[Hashable, list[Charge]] = {}
     heads: dict[Hashable, Pod] = {}
@@ -43,11 +38,20 @@ def _within(limits: dict[str, float], queue: QueueAccount) -> Iterator[Charge]:
         units.setdefault(key, []).append(charge)
         heads[key] = pod
     for key, charges in units.items():
-        least = Tally.of(charges[: _need(heads[key], queue.cluster)])
-        if all(least[name] <= max(room, 0) for name, room in limits.items()):
-            yield from charges
+        need = _need(heads[key], queue.cluster)
+        for unit in [charges] if need > 0 else ([each] for each in charges):
+            if all(_least(unit, need or 1, name) <= room for name, room in limits.items()):
+                yield from unit
+
+
+def _least(charges: list[Charge], need: int, resource: str) -> int:
+    """Which of a gang's members will start is open."""
+    if len(charges) == 1:
+        return charges[0].get(resource)
+    return Tally.of(sorted(charges, key=lambda charge: charge.get(resource))[:need])[resource]
 
 
 def _need(pod: Pod, cluster: Cluster) -> int:
+    """0 if each pod is a unit of its own."""
     gang = cluster.index(Gangs).of(pod)
-    return max(gang.need, 1) if gang else 1
+    return max(gang.need, 0) if gang else 0

@@ -27,6 +27,8 @@ class Ledger(Index):
         self.charged: dict[str, Account] = {}
         """By UID, the account of each pod that is bound or holds room."""
         self._nominees: dict[str, tuple[Account, Charge]] = {}
+        self._replacing: dict[str, str] = {}
+        """Those of the nominees that stand for a pod which is still there, each with its UID."""
         self._settled: dict[str, Account] = {}
         """By UID, the account that has the pod among its `running` or its `waiters`."""
         self._nominated: dict[Account, Amounts] = {}
@@ -173,11 +175,14 @@ class Ledger(Index):
     def nomination_changed(self, pod: Pod, change: Change) -> None:
         if change is Change.ADD and self._is_open and (account := self.account_of(pod)):
             self._nominees[pod.uid] = (account, charge_of(pod, self.cluster))
+            if (old := self.cluster.moves.replaces.get(pod.uid, "")) in self._settled:
+                self._replacing[pod.uid] = old
         if pod.uid in self._nominees:
             account, charge = self._nominees[pod.uid]
             self._nominated.setdefault(account, Amounts(account.nominated))
-            account.nominate(charge, change)
+            (account.replace if pod.uid in self._replacing else account.nominate)(charge, change)
             if change is Change.REMOVE:
+                self._replacing.pop(pod.uid, None)
                 del self._nominees[pod.uid]
 
     def settle(self) -> None:
@@ -195,6 +200,9 @@ class Ledger(Index):
         touched, self._touched, self._stale = self._touched | self._stale, set(), set()
         for uid in touched:
             self._review(uid)
+        for uid in [uid for uid, old in self._replacing.items() if old not in self._settled]:
+            for change in (Change.REMOVE, Change.ADD):
+                self.nomination_changed(nominees[uid], change)
         while self._nominated:
             account, before = self._nominated.popitem()
             if before != account.nominated:

@@ -24,7 +24,8 @@ from workers.plugins.fair_share.part import Part
 
 class WithinLimit(Part, Limit):
     def scope_of(self, pod: Pod, cluster: Cluster) -> Hashable:
-        return self._refusal(pod, cluster) or self.account_of(pod, cluster)
+        refusal = not pod.node_name and self._refusal(pod, cluster)
+        return refusal or self.account_of(pod, cluster)
 
     def _refusal(self, pod: Pod, cluster: Cluster) -> str:
         kind = Queue.kind if self.serves_queues else ElasticQuota.kind

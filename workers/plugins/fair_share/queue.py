@@ -47,6 +47,9 @@ class Tree(Protocol):
     shape: int
     version: int
     branches_over: int
+    named: frozenset[str]
+
+    def size(self, resource: str) -> int: ...
 
 
 class Headroom(NamedTuple):
@@ -66,6 +69,8 @@ class QueueAccount(Account):
         """From itself up to the root. One with a problem is not attached, and has only itself."""
         self.guarantee, self.deserved = Amounts(), Amounts()
         self.capability: dict[str, int] = {}
+        self.limit: dict[str, int] = {}
+        """The least capability on its path, less what is guaranteed to others under that."""
         self.committed = Amounts()
         """What counts against its capability: its pods, and its descendants' idle guarantees."""
         self.in_use = Amounts()
@@ -113,13 +118,16 @@ class QueueAccount(Account):
 
     # Its limit
 
-    def headroom(self, resource: str, freed: Mapping["QueueAccount", int] = {}) -> Headroom:
+    def headroom(
+        self, resource: str, freed: Mapping["QueueAccount", int] = {}, *, could_grow: bool = False
+    ) -> Headroom:
         """How much more it may use, once those queues have each lost so much."""
         shifted: dict[QueueAccount, int] = {}
         for queue, amount in freed.items():
             for node, more in list(queue._commitments(resource, -amount, shifted)):
                 shifted[node] = shifted.get(node, 0) + more
         least, idle = Headroom(math.inf, None), 0
+        guaranteed = -math.inf  # what a guarantee leaves it, though an ancestor be over its limit
         for node in self.path:
             committed = node.committed[resource] + shifted.get(node, 0)
             most = node.capability.get(resource)
@@ -127,10 +135,13 @@ class QueueAccount(Account):
             if node is self.tree.root and committed - idle > node.in_use[resource] - sum(
                 freed.values()
             ):
-                most = self.tree.supply[resource]
-            if most is not None and (left := idle + most - committed) < least.amount:
-                least = Headroom(max(left, idle) if idle else left, node)
-            idle += max(0, node.guarantee[resource] - committed)
+                most = None if could_grow else self.tree.size(resource)
+            left = math.inf if most is None else max(idle + most - committed, guaranteed)
+            if left < least.amount:
+                least = Headroom(left, node)
+            if kept := node.guarantee[resource]:
+                guaranteed = max(guaranteed, idle + kept - committed)
+                idle += max(0, kept - committed)
         return least
 
     def guarantees(self, wanted: Amounts) -> bool:
@@ -147,10 +158,13 @@ class QueueAccount(Account):
     def admit(self, request: Request, victims: Victims, losses: Losses) -> None:
         placed = (self.tree.charged.get(pod.uid) for pods in victims for pod in pods)
         freed = {queue: queue.freed_by(victims) for queue in dict.fromkeys(placed) if queue}
-        for resource in self.tree.bounded.intersection(request.wanted):
-            room = self.headroom(resource, {queue: its[resource] for queue, its in freed.items()})
-            if room.set_by and (excess := request.wanted[resource] - int(room.amount)) > 0:
-                raise self._over(request, resource, excess, room.set_by)
+        # A capability is named first, since neither new nodes nor kept room would help with that.
+        for could_grow in (True, False):
+            for resource in sorted(self.tree.bounded.intersection(request.wanted)):
+                lost = {queue: its[resource] for queue, its in freed.items()}
+                room = self.headroom(resource, lost, could_grow=could_grow)
+                if room.set_by and (excess := request.wanted[resource] - int(room.amount)) > 0:
+                    raise self._over(request, resource, excess, room.set_by)
         own = losses.get(self, ())
         displaces = request.demand.priority < SYSTEM_PRIORITY and self.protects_any(own)
         if displaces and not self.may_displace_protected(request):

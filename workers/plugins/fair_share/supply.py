@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from workers.plugins import Cluster, Mask, NodeInfo, Placement
+from workers.plugins import Cluster, Mask, Node, Placement
 from workers.plugins.fair_share.amounts import Amounts, Tally
 from workers.plugins.fair_share.devices import DeviceCounts
 from workers.plugins.fair_share.queue import QueueAccount
@@ -13,6 +13,8 @@ from workers.plugins.fair_share.queue import QueueAccount
 class Supply:
     def __init__(self, cluster: Cluster) -> None:
         self.devices = DeviceCounts(cluster)
+        self.stranded = Amounts()
+        """What queues' pods use on nodes that are not usable. It is no part of the supply."""
         self._cluster = cluster
         self._as_of: tuple[int, int] | None = None
         self._resources, self._last = frozenset[str](), Amounts()
@@ -26,9 +28,10 @@ class Supply:
 
     def pod_moved(self, placement: Placement, queue: QueueAccount | None) -> None:
         """What a queue's pod takes of a node's free room stays in the supply, as its use."""
-        pod, has = placement.pod, self._cluster.table.infos[placement.row].node.allocatable
+        pod, node = placement.pod, self._cluster.table.infos[placement.row].node
+        has, usable = node.allocatable, self._is_usable(node)
         from_node = not pod.resource_claims and all(has.get(r) for r, _ in pod.held.resources)
-        if not (queue and queue.parent and from_node):
+        if not (queue and queue.parent and from_node and usable):
             self.forget()
 
     def left_for(
@@ -43,7 +46,7 @@ class Supply:
             for row in (~usable).nonzero()[0].tolist()
             for placement in self._cluster.pods.on(row)
         )
-        stranded = Tally.of(
+        self.stranded = stranded = Tally.of(
             queue.charges[uid] for queue, uid in elsewhere if queue and queue.parent
         )
         held = Amounts(root.in_use)
@@ -64,7 +67,8 @@ class Supply:
         return supply
 
     def _usable(self) -> Mask:
-        def is_usable(info: NodeInfo) -> bool:
-            return not (info.node.unschedulable or self._cluster.is_lost(info.node.name))
+        column = self._cluster.table.column("takes pods", lambda info: self._is_usable(info.node))
+        return column.astype(np.bool_)
 
-        return self._cluster.table.column("takes pods", is_usable).astype(np.bool_)
+    def _is_usable(self, node: Node) -> bool:
+        return not (node.unschedulable or self._cluster.is_lost(node.name))

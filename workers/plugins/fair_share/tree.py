@@ -47,7 +47,8 @@ class Tree(Book):
         self.is_outdated = False
         self._attached: list[QueueAccount] = []
         """Parents before their children."""
-        self._named: frozenset[str] = frozenset()
+        self.named: frozenset[str] = frozenset()
+        """The resources in some `deserved` or guarantee."""
         self._demands: dict[QueueAccount, Amounts] = {}
         self._recounts: set[QueueAccount] = set()
         self._victims: deque[tuple[float, QueueAccount, Charge]] = deque()
@@ -115,7 +116,7 @@ class Tree(Book):
 
     def _add_up(self) -> None:
         specs = [queue.spec for queue in self._attached]
-        self._named = frozenset(name for s in specs for name, _ in (*s.deserved, *s.guarantee))
+        self.named = frozenset(name for s in specs for name, _ in (*s.deserved, *s.guarantee))
         self.bounded = frozenset(name for s in specs for name, _ in (*s.capability, *s.guarantee))
         detached = (queue for queue in self.accounts.values() if queue.problem)
         for queue in (*detached, *reversed(self._attached)):
@@ -125,15 +126,25 @@ class Tree(Book):
             queue.guarantee = _most(Amounts(queue.spec.guarantee), guaranteed)
             deserved = _sum(child.deserved for child in children) | dict(queue.spec.deserved)
             queue.deserved = _most(Amounts(deserved), queue.guarantee)
-            own = (queue.placed, queue.nominated)
+            own, coming = (queue.placed, queue.nominated), (queue.nominated, queue.replacing)
             queue.in_use = _sum((*own, *(child.in_use for child in children)))
             queue.committed = _sum((*own, *(_most(c.committed, c.guarantee) for c in children)))
-            queue.claimed = _sum((queue.staying, queue.nominated, *(c.claimed for c in children)))
+            queue.claimed = _sum((*coming, queue.staying, *(c.claimed for c in children)))
             queue.forget_borrowers()
+        for queue in self._attached:
+            self._pass_limits_down(queue)
         self.lenders.clear()
         self._demands.clear()
         self._announced.clear()
         self._recounts = set(self._attached)
+
+    def _pass_limits_down(self, queue: QueueAccount) -> None:
+        children = [child for child in queue.children if child.parent is queue]
+        kept = _sum(child.guarantee for child in children if queue.limit)
+        for child in children:
+            left = {r: max(0, n - kept[r]) + child.guarantee[r] for r, n in queue.limit.items()}
+            own = {r: min(most, left.get(r, most)) for r, most in child.capability.items()}
+            child.limit = left | own
 
     # Who may use it
 
@@ -158,6 +169,10 @@ class Tree(Book):
         return f"{queue.title} has child queues, and only those take pods" if queue.children else ""
 
     # Shares
+
+    def size(self, resource: str) -> int:
+        """What the queues' pods would hold if the cluster were full."""
+        return self.supply[resource] + self.sources.stranded[resource]
 
     def remember_victim(self, queue: QueueAccount, charge: Charge) -> None:
         self._victims.append((self.cluster.now + _VICTIMS_LINGER, queue, charge))
@@ -192,7 +207,7 @@ class Tree(Book):
         if any(self._demands.get(queue) != demand for queue, demand in demands.items()):
             self._demands.update(demands)
             self._divided = False
-        governed = self._named or frozenset(
+        governed = self.named or frozenset(
             name
             for demand in self._demands.values()
             for name in demand
