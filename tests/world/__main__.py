@@ -5,7 +5,7 @@ import sys
 import traceback
 from collections import defaultdict
 
-from tests.world.judge import Fault
+from tests.world.fault import Fault
 from tests.world.safeguards import SAFEGUARDS
 from tests.world.stories import Story
 
@@ -21,7 +21,7 @@ def main():
         return play(seeds)
     safeguard = SAFEGUARDS[options.without]
     with safeguard.removed():
-        return play(seeds, safeguard.features)
+        return play(seeds, getattr(safeguard.play, "features", None))
 
 
 def play(seeds, features=None):

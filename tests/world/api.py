@@ -8,6 +8,11 @@ from tests.reference.objects import Cluster, key
 EPOCH = datetime(2026, 1, 1, tzinfo=UTC).timestamp()
 
 
+def seconds(timestamp):
+    """On the world's clock."""
+    return datetime.fromisoformat(timestamp).timestamp() - EPOCH
+
+
 def merged(old, patch):
     """A JSON merge patch. Neither argument is changed."""
     if not isinstance(patch, dict):

@@ -45,6 +45,10 @@ class Controllers:
         self.jobs[job.name] = job
         self._runs[job.name] += 1
         for role in job.roles:
+            if job.owner == "Job" and not job.retries_count:
+                batch_job = job.batch_job(role, self._runs[job.name])
+                if key(batch_job) not in self.api.objects["Job"]:
+                    self.api.create(batch_job)
             for index in range(role.count):
                 self._make(Slot(job, role, index, self._runs[job.name]))
         self._count_budget(job)
@@ -59,7 +63,21 @@ class Controllers:
         if not pod["spec"].get("nodeName"):
             self.api.delete(pod)
         elif not terminating(pod):
-            self.api.patch(pod, {"metadata": {"deletionTimestamp": self.api.timestamp()}})
+            due = self.api.timestamp(pod["spec"]["terminationGracePeriodSeconds"])
+            self.api.patch(pod, {"metadata": {"deletionTimestamp": due}})
+
+    def spend_budget(self, pod):
+        """As the Eviction API does. False is its 429."""
+        if budget := self.api.get("PodDisruptionBudget", labels(pod)["job"], namespace(pod)):
+            if not (allowed := dig(budget, "status.disruptionsAllowed")):
+                return False
+            self.api.patch(budget, {"status": {"disruptionsAllowed": allowed - 1}})
+        return True
+
+    def running(self, job):
+        """The status of a pod that has just been bound."""
+        ready = {"type": "Ready", "status": str(not job.ready_after)}
+        return {"phase": "Running", "startTime": self.api.timestamp(), "conditions": [ready]}
 
     def succeed(self, pod):
         """The watch of pods loses it, and that of Succeeded pods gains it."""
@@ -94,7 +112,7 @@ class Controllers:
         pod = job.pod(role, f"{place}.{again}" if again else place, run)
         if not earlier and index < len(role.on):
             pod["spec"]["nodeName"] = role.on[index]
-            pod["status"] = {"phase": "Running", "startTime": self.api.timestamp()}
+            pod["status"] = self.running(job)
         if role.disk:
             pod["spec"]["volumes"] = [{"name": "d", "persistentVolumeClaim": {"claimName": place}}]
             if not earlier:
@@ -115,7 +133,11 @@ class Controllers:
         if obj["kind"] == "PersistentVolume" and dig(obj, "status.phase") == "Available":
             if reference := dig(obj, "spec.claimRef"):
                 self._bind_volume(obj, reference)
-        elif obj["kind"] == "Pod" and old and (job := self.jobs.get(labels(obj).get("job"))):
+        elif obj["kind"] == "Pod" and (job := self.jobs.get(labels(obj).get("job"))):
+            if new and dig(new, "spec.nodeName") and not dig(old or {}, "spec.nodeName"):
+                self._start(new, job)
+            if not old:
+                return
             self.later(0, lambda: self._count_budget(job))
             if new is None:
                 self.later(0, lambda: self._gone(old))
@@ -124,9 +146,25 @@ class Controllers:
                 if job.owner != "StatefulSet":
                     self.later(0, lambda: self._replace(new))
 
-    def _stop(self, pod):
+    def _start(self, pod, job):
+        def if_it_runs(action):
+            if (now := self.api.latest(pod)) and not terminating(now) and self._has_kubelet(pod):
+                action(now)
+
+        def be_ready(now):
+            self.api.patch(now, {"status": {"conditions": [{"type": "Ready", "status": "True"}]}})
+
+        if job.ready_after:
+            self.later(job.ready_after, lambda: if_it_runs(be_ready))
+        if (runs := min(job.runs, job.limit if job.enforced else job.runs)) < objects.NEVER:
+            self.later(runs, lambda: if_it_runs(self.succeed))
+
+    def _has_kubelet(self, pod):
         node = self.api.get("Node", pod["spec"]["nodeName"])
-        if node and all(taint["key"] != UNREACHABLE for taint in dig(node, "spec.taints", [])):
+        return node and all(taint["key"] != UNREACHABLE for taint in dig(node, "spec.taints", []))
+
+    def _stop(self, pod):
+        if self._has_kubelet(pod):
             self.api.delete(pod)
 
     def _gone(self, pod):

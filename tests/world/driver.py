@@ -4,7 +4,9 @@ This is the only file of the world that runs Berth. It turns the five-minute wak
 that the engine forgets to wake stays parked, where the judge finds it.
 """
 
+import json
 import math
+from functools import cache
 
 from cluster.queue import driver
 from cluster.queue.batches import Batches
@@ -13,8 +15,10 @@ from cluster.queue.stages import Stage
 from cluster.queue.store import MemoryStore
 from tests.reference.objects import key
 from tests.world.api import EPOCH
-from workers.engine import Engine, Failed, Placed, Unschedulable, default_config
+from workers.config import loads
+from workers.engine import Engine, Failed, Placed, Unschedulable
 from workers.model import Pod, parse
+from workers.plugins.fair_share.ledger import Ledger
 from workers.state.overrun import Unlimited
 
 
@@ -28,12 +32,20 @@ class _Hasty(Unlimited):
         return lambda: share > 1 or not self._pauses()
 
 
-class Leader:
-    """`writer` makes its writes, and `plans` are those that an earlier leader left in the Lease."""
+@cache
+def configured(min_run, moves_after):
+    moves = {"minRunSeconds": min_run, "afterSeconds": moves_after}
+    arguments = {"FairShare": {"minRunSeconds": min_run}, "Defragmentation": moves}
+    profile = {"pluginConfig": [{"name": name, "args": args} for name, args in arguments.items()]}
+    return loads(json.dumps({"config": {"profiles": [profile]}}), or_values=True).config
 
-    def __init__(self, api, writer, plans=(), *, config=None, batch_size=8, pauses=None):
+
+class Leader:
+    """`writer` makes its writes. `plans` and `moves` are an earlier leader's, from the Lease."""
+
+    def __init__(self, api, writer, plans=(), moves=None, *, config, batch_size=8, pauses=None):
         self.api, self.writer, self.batch_size = api, writer, batch_size
-        self.engine = Engine(config or default_config(), pauses and _Hasty(pauses))
+        self.engine = Engine(config, pauses and _Hasty(pauses))
         self.kinds = self.engine.config.kinds
         self.inbox = []
         self.queue = driver.Driver(self.engine, Backoff(), lambda: EPOCH + api.now, math.inf)
@@ -48,7 +60,21 @@ class Leader:
                 self._file(pod)
         for nodes, victims in plans:
             self.engine.resume_evictions(nodes, victims)
+        if moves:
+            self._resume(moves)
+        self._moves = moves
         self.batches.restore(self.store.reset())
+
+    def _resume(self, record):
+        """As `cluster.leader.binding.mover` does."""
+        entry = self.queue.units.by_uid.get(record.preemptor)
+        waiting = entry.pods.values() if entry else ()
+        nodes = {pod.uid: pod.nominated_node for pod in waiting if pod.nominated_node}
+        placements = self.engine.state.cluster.pods.by_uid
+        there = [placements[move.uid] for move in record.moves if move.uid in placements]
+        if in_the_way := [each.pod.uid for each in there if each.node in nodes.values()]:
+            self.engine.resume_evictions(nodes, in_the_way)
+        self.engine.moves.resume(record)
 
     def next_timer(self):
         alarm = self.queue.next_alarm - EPOCH
@@ -65,15 +91,20 @@ class Leader:
         self.queue.wake()
         heads = [entry.head for entry in self.batches.take_from(self.store, self.batch_size)]
         asked = []
-        for decisions in self.engine.transactions(self.engine.plan(heads)) if heads else ():
+        batch = self.engine.plan(heads) if heads else None
+        self._record_moves()
+        if batch:
+            self.writer.begin_batch()
+        for decisions in self.engine.transactions(batch) if batch else ():
             self._carry_out(decisions)
             asked += [w for d in decisions if isinstance(d, Unschedulable) for w in d.claim_writes]
             if self.writer.dead:
                 break
         self.batches.end()
+        moved = not self.writer.dead and self._move()
         self._write_claims(asked)
         waiting = self.engine.has_more_to_wake or not self.batches.ready_in(self.batch_size)
-        return bool(events or heads or self.inbox or waiting)
+        return bool(events or heads or moved or self.inbox or waiting)
 
     def _apply(self, old, new):
         if (kind := (new or old)["kind"]) not in self.kinds:
@@ -112,6 +143,21 @@ class Leader:
             {victim.key for each in refused for victim in each.victims},
             {other.key for each in refused for other in each.displaced},
         )
+        self._record_moves()
+
+    def _record_moves(self):
+        if (record := self.engine.moves.record) is not self._moves:
+            self._moves = record
+            self.writer.record_moves(record)
+
+    def _move(self):
+        due = self.engine.moves.due()
+        self._record_moves()
+        for move in due:
+            if not self.writer.dead and not self.writer.move(move.pod.key):
+                self.engine.moves.refused(move.pod.uid, "429")
+                break
+        return bool(due)
 
     def _write_claims(self, asked):
         """Claims have a watch of their own, so the engine hears of them before the binds."""
@@ -137,8 +183,16 @@ class Leader:
         return f"Berth says: {getattr(decisions[0], 'message', decisions[0])}"
 
     def holds(self):
-        """The node on which room is kept for each pod, by UID."""
-        return dict(self.engine.state.holds.node_of)
+        """The node on which room is kept for each pod, by UID.
+
+        A pod that is bound stands for its replacement, which does not exist yet.
+        """
+        holds = self.engine.state.holds.node_of
+        return {uid.removesuffix("/moved"): node for uid, node in holds.items()}
+
+    def shares(self):
+        queues = self.engine.state.cluster.index(Ledger).tree.accounts
+        return {name: dict(queue.share) for name, queue in queues.items() if not queue.problem}
 
     def node_sums(self):
         table = self.engine.state.table

@@ -4,29 +4,31 @@
 2. A small unit starts if and only if an exhaustive search can place it.
 3. No victim is needless, or protected.
 4. Evictions stop, and a unit that evicted starts unless it loses its nodes.
-5. No hold outlives its unit.
+5. No hold outlives its unit, or counts on a pod that is stuck.
+6. Queues' shares equal a recount (`shares`), and no limit is passed (`sharing`).
+7. Kept room goes only to pods that end in time, and "starts by" comes true (`promises`).
+8. A pod moves only in a whole plan, and its replacement has room (`moves`).
 """
 
+from bisect import bisect, insort
 from collections import Counter
 from dataclasses import dataclass
 
 from tests.reference import resources
-from tests.reference.objects import dig, name, namespace
+from tests.reference.objects import annotations, dig, name
 from tests.world import rules, victims
+from tests.world.fault import Fault
 from tests.world.fit import Room, unusable
+from tests.world.moves import Moves
 from tests.world.objects import CRITICAL
-from tests.world.view import View, total
+from tests.world.promises import Promises
+from tests.world.shares import LINGERS, Shares
+from tests.world.view import STUCK_AFTER, Pod, View, total
 
 SMALL_UNIT, SMALL_CLUSTER = 5, 6
 NOT_LENT_FOR = 10  # seconds after nodes arrive
 KEEPS_ROOM_AFTER = 300
 _EVICTIONS_AT_MOST = 6  # plans that hit one job while nothing else happens
-
-
-class Fault(AssertionError):
-    def __init__(self, kind, what):
-        super().__init__(f"{kind}: {what}")
-        self.kind = kind
 
 
 @dataclass
@@ -38,12 +40,16 @@ class Plan:
     priority: int
     guaranteed: bool
     victims_nodes: set
-    reclaims: bool
+    reclaims: bool = False
+    moves: bool = False
 
 
 class Judge:
-    def __init__(self, api):
-        self.api = api
+    def __init__(self, api, min_run, moves_after):
+        self.api, self._min_run = api, min_run
+        self._shares, self._promises = Shares(api), Promises(api)
+        self._moves = Moves(api, moves_after, min_run)
+        self._moments = []  # at which time alone may change a verdict
         self.must_evict = True  # false under a configuration that turns preemption off
         self._known, self._holds, self._born = {}, {}, {}
         self._refused_at, self._bound_at = {}, {}  # versions, by the pod's key
@@ -58,18 +64,41 @@ class Judge:
 
     def new_leader(self):
         self._nodes_came_at = self.api.now  # it cannot tell how long they have been there
+        self._shares.new_leader()
+        self._promises.new_leader()
+        self._moves.seniority.clear()
 
     def holds_are(self, holds):
         """Before a cycle. Both these holds and those made during it may stand in the way."""
         self._holds, self._holds_now = holds(), holds
 
-    def _view(self):
+    def _view(self, latest=False):
+        """With `latest`, the holds that have ended in this cycle are left out."""
         nominated = {
             pod["metadata"]["uid"]: node
             for pod in self.api.all("Pod")
             if (node := dig(pod, "status.nominatedNodeName"))
         }
-        return View(self.api, self._holds | self._holds_now() | nominated, self._known)
+        view = self._view_with(({} if latest else self._holds) | self._holds_now() | nominated)
+        self._excuse_the_stuck(view)
+        return view
+
+    def _excuse_the_stuck(self, view):
+        stuck = {pod.node for pod in view.leaving if view.is_stuck(pod)}
+        self._excuse(lambda plan: plan.victims_nodes & stuck)
+
+    def _view_with(self, holds):
+        view, plan = View(self.api, holds, self._known), self._moves.plan
+        view.shares, view.supply, view.min_run = self._shares.of, self._shares.supply, self._min_run
+        view.starts_by, view.let_in = self._promises.told, self._promises.let_in
+        view.seniority = self._moves.seniority
+        coming = {move.pod.replacement(): holds[uid] for uid, move in plan.items() if uid in holds}
+        owners = [move.pod.owner for move in plan.values()]
+        view.holds |= coming
+        view.replacements = {pod for pod in view.holds if pod.owner in owners} - {
+            pod for pod in view.holds if pod.nominated and pod not in coming
+        }
+        return view
 
     def _changed(self, old, new):
         obj = new or old
@@ -77,17 +106,56 @@ class Judge:
             self._nodes_came_at = self.api.now
         elif obj["kind"] == "Node":
             self._excuse(lambda plan: name(obj) in {*plan.nodes.values(), *plan.victims_nodes})
-        elif obj["kind"] == "ElasticQuota":
-            self._excuse(lambda plan: True)
-        elif obj["kind"] == "Pod" and not old:
-            self._born[obj["metadata"]["uid"]] = self.api.now
-        elif obj["kind"] == "Pod" and (not new or dig(new, "metadata.deletionTimestamp")):
-            self._excuse(lambda plan: plan.pods[0].labels["job"] == dig(obj, "metadata.labels.job"))
+            self._promises.excuse(lambda _, nodes: name(obj) in nodes)
+            self._moves.is_excused = True
+            self._supply_falls(self._view_with({}))
+        elif obj["kind"] in ("ElasticQuota", "Queue", "Namespace"):
+            self._excuse_all()
+        elif obj["kind"] == "Pod":
+            self._pod_changed(old and Pod(old), new and Pod(new))
+
+    def _pod_changed(self, old, new):
+        now = self.api.now
+        if new and new.node and not (old and old.node):
+            insort(self._moments, now + self._min_run)
+        if not old:
+            self._born[new.uid] = now
+            self._moves.pod_made(new)
+        elif not new or (new.leaving and not old.leaving):
+            insort(self._moments, new.stops_by + STUCK_AFTER + 1 if new else now + LINGERS)
+            self._excuse(lambda plan: plan.pods[0].labels["job"] == old.labels["job"])
+            mates = {
+                dig(p, "metadata.uid")
+                for p in self.api.all("Pod")
+                if dig(p, "metadata.labels.job") == old.labels["job"]
+            }
+            self._promises.excuse(lambda uid, _: uid in mates)
+            self._moves.pod_left(old)
+            self._moves.is_excused |= not any(plan.moves for plan in self._plans)
+            if not new and self._shares.was_named(old.uid):
+                self._shares.gone(old, self._view_with({}).queue(old))
+        elif annotations(old.obj) != annotations(new.obj):
+            self._excuse_all()
+
+    def _excuse_all(self):
+        self._excuse(lambda plan: True)
+        self._promises.excuse()
+        self._moves.is_excused = True
+
+    def _supply_falls(self, view):
+        """What is left may all be guaranteed to others."""
+        if view.tree.guaranteed:
+            self._excuse_all()
 
     def _excuse(self, test):
         self._plans = [plan for plan in self._plans if not test(plan)]
 
     # At each write
+
+    def deciding(self, leader):
+        """The shares stand for the whole batch."""
+        if self.api.objects["Queue"]:
+            self._shares.check(self._view, leader.shares(), self._moves.plan)
 
     def binding(self, nodes):
         view = self._view()
@@ -96,6 +164,13 @@ class Judge:
         if problem := rules.obstacle(view, unit, placement, (), surely=False):
             raise Fault("does not fit", problem)
         self._check_holds_are_kept(view, unit, placement, ())
+        self._moves.binding(view, unit, placement)
+        self._promises.binding(
+            self._view(latest=True),
+            unit,
+            placement,
+            lambda pod: _may_pass(view, unit, placement, pod),
+        )
         if unit.is_minimum and self._is_small(view, unit):
             chosen = _priorities(placement)[: unit.need]
             for better in rules.free_placements(view, unit):
@@ -105,8 +180,41 @@ class Judge:
         self._takes_room(view, unit, placement)
         self._bound_at |= dict.fromkeys(nodes, self.api.version)
 
-    def refusing(self, key):
+    def refusing(self, key, message):
         self._refused_at[key] = self.api.version
+        uid = self.api.objects["Pod"][key]["metadata"]["uid"]
+        self._promises.refusing(uid, message, lambda: self._view(latest=True))
+        if uid in self._promises.told:
+            insort(self._moments, self._promises.told[uid] + 1)
+
+    def planning_moves(self, preemptor, destinations):
+        view = self._view()
+        unit = view.units[view.pods[preemptor]]
+        placement = {pod: pod.nominated for pod in unit.pods if pod.nominated}
+        moved = {view.pods[key]: node for key, node in destinations.items()}
+        self._moves.begin(view, self._unit_of(view, placement), placement, moved)
+        self._check_holds_are_kept(view, unit, placement, moved)
+        self._shares.named(moved, evicted=False)
+        self._count_hits(moved)
+        self._takes_room(view, unit, placement)
+        self._plans.append(_plan(view, unit, placement, moved, moves=True))
+
+    def moving(self, key, allowed):
+        view = self._view()
+        self._moves.evicting(view, view.pods[key].uid)
+        if allowed:
+            self._moves.evicted(view.pods[key].uid)
+        else:
+            self._moves.is_excused = True
+
+    def moves_are_given_up(self):
+        self._moves.give_up(self._view(), waits=any(plan.moves for plan in self._plans))
+        self._excuse(lambda plan: plan.moves)
+
+    def moves_are_over(self):
+        if self._moves.is_excused or self._moves.spared(self._view()):
+            self.moves_are_given_up()
+        self._moves.plan = {}
 
     def evicting(self, nodes, victim_keys):
         view = self._view()
@@ -119,21 +227,24 @@ class Judge:
                 raise Fault("evicts twice", f"{unit} had made its room already")
             if found := victims.fault(view, unit, placement, named, self._is_small(view, unit)):
                 raise Fault(*found)
+        # A lone pod that no quota or queue concerns waits as it would under kube-scheduler.
+        late = [pod for pod in named if pod.leaving and not view.is_worth_waiting_for(pod)]
+        if late and (unit.gang or view.account(unit.pods[0])):
+            raise Fault("stale hold", f"{unit} counts on {late}, which may never stop")
         self._check_holds_are_kept(view, unit, placement, named)
-        for job in {pod.labels["job"] for pod in running}:
-            self._hits[job] += 1
-            if self._hits[job] > _EVICTIONS_AT_MOST:
-                raise Fault("eviction loop", f"{job} is evicted again and again")
+        self._count_hits(running)
+        self._shares.named(named, evicted=False)
+        self._shares.named(running, evicted=True)
         self._excuse(lambda plan: plan in mine)
         self._takes_room(view, unit, placement)
         if running or mine:
-            guaranteed = rules.standing(view, unit, placement, surely=True) == rules.GUARANTEED
-            by_uid = {pod.uid: node for pod, node in placement.items()}
-            hosts = {pod.node for pod in named}
-            others = view.quotas.keys() - {unit.namespace}
-            reclaims = guaranteed and any(pod.namespace in others for pod in named)
-            plan = Plan(by_uid, list(placement), unit.priority, guaranteed, hosts, reclaims)
-            self._plans.append(plan)
+            self._plans.append(_plan(view, unit, placement, named))
+
+    def _count_hits(self, victims):
+        for job in {pod.labels["job"] for pod in victims}:
+            self._hits[job] += 1
+            if self._hits[job] > _EVICTIONS_AT_MOST:
+                raise Fault("eviction loop", f"{job} is evicted again and again")
 
     def _unit_of(self, view, placement):
         units = {view.units.get(pod) for pod in placement}
@@ -145,13 +256,14 @@ class Judge:
         return unit
 
     def _may_take(self, view, unit, placement, plan):
-        guaranteed = rules.standing(view, unit, placement, surely=False) == rules.GUARANTEED
-        if plan.reclaims and not (guaranteed and unit.namespace == plan.pods[0].namespace):
+        standing = rules.standing(view, unit, placement, surely=False)
+        account = view.account(plan.pods[0])
+        if standing == rules.GUARANTEED and account and not plan.guaranteed:
+            return True
+        within = standing in (rules.GUARANTEED, rules.ENTITLED)
+        if plan.reclaims and not (within and view.account(unit.pods[0]) == account):
             return unit.priority >= CRITICAL  # or a borrower's replacement could retake it
-        if plan.guaranteed:
-            return unit.priority > plan.priority
-        in_a_quota = plan.pods[0].namespace in view.quotas
-        return unit.priority > plan.priority or (guaranteed and in_a_quota)
+        return unit.priority > plan.priority
 
     def _check_holds_are_kept(self, view, unit, placement, gone):
         held = {
@@ -174,21 +286,34 @@ class Judge:
 
         def outranks(plan):
             meets = set(plan.nodes.values()) & set(placement.values())
-            share_a_pool = {unit.namespace, plan.pods[0].namespace} <= view.quotas.keys()
+            share_a_pool = view.share_a_limit(unit.pods[0], plan.pods[0])
             return (meets or share_a_pool) and self._may_take(view, unit, placement, plan)
 
         self._excuse(loses)
+        for holder, node in view.kept.items():
+            meets = node in placement.values() or view.share_a_limit(unit.pods[0], holder)
+            if meets and _may_pass(view, unit, placement, holder):
+                self._promises.excuse()
+        if not view.queue(unit.pods[0]):
+            self._supply_falls(view)
 
     # At rest
 
     def at_rest(self, leader):
         self._holds = holds = leader.holds()
-        state = self.api.version, holds, leader, self._nodes_are_new()
+        passed = self._nodes_are_new(), bisect(self._moments, self.api.now)
+        state = self.api.version, holds, leader, passed
         if state == self._last_judged:
             return
-        self._last_judged, view = state, View(self.api, holds, self._known)
+        self.deciding(leader)
+        self._last_judged, view = state, self._view_with(holds)
         _recount(view, leader)
         self._check_holds(view, holds)
+        self._promises.at_rest(view)
+        self._moves.at_rest(view)
+        if self._moves.is_excused:
+            self._excuse(lambda plan: plan.moves)
+        self._excuse_the_stuck(view)
         for unit in dict.fromkeys(view.units.values()):
             if self._is_small(view, unit):
                 self._check_it_cannot_start(view, unit, leader)
@@ -220,13 +345,15 @@ class Judge:
                     raise Fault("could evict", f"{evicted} for {placement}. {why_not}")
 
     def _check_holds(self, view, holds):
-        if strays := holds.keys() - {pod.uid for pod in view.units}:
+        if strays := holds.keys() - {pod.uid for pod in view.units} - self._moves.plan.keys():
             raise Fault("stale hold", f"{sorted(strays)} hold room, and are in no waiting unit")
         for pod in view.pending:
             if pod.nominated and pod.nominated != view.holds.get(pod):
                 raise Fault("stale hold", f"{pod} is nominated to {pod.nominated}, and holds none")
         keeping = []
-        for unit in dict.fromkeys(view.units[pod] for pod in view.holds):
+        for unit in dict.fromkeys(
+            view.units[pod] for pod in view.holds if pod not in view.replacements
+        ):
             held = {pod: view.holds[pod] for pod in unit.pods if pod in view.holds}
             if unit.gang and unit.gang.need(unit.gang.bound + list(held)):
                 raise Fault("stale hold", f"{held} are too few for their gang")
@@ -236,8 +363,9 @@ class Judge:
                 keeping.append(unit)
                 self._check_kept_room(view, unit, held)
             elif not any(
-                pod.node in held.values() or {pod.namespace, unit.namespace} <= view.quotas.keys()
-                for pod in view.leaving
+                pod.node in held.values() or view.share_a_limit(pod, unit.pods[0])
+                for pod in view.bound
+                if pod.leaving or pod.uid in self._moves.plan
             ):
                 raise Fault("stale hold", f"{held} are nominated, and wait for nobody")
         if len(keeping) > 1:
@@ -245,18 +373,46 @@ class Judge:
 
     def _check_kept_room(self, view, unit, held):
         waited = self.api.now - min(self._born[pod.uid] for pod in unit.pods)
-        has_quota = any(
-            namespace(q) == unit.pods[0].namespace for q in self.api.all("ElasticQuota")
-        )
-        if not (unit.is_minimum or has_quota) or waited < KEEPS_ROOM_AFTER - 1:
+        if not (unit.is_minimum or view.account(unit.pods[0])) or waited < KEEPS_ROOM_AFTER - 1:
             raise Fault("kept room", f"{unit} keeps room, and is no gang that has waited long")
         may_leave = {
             pod
             for pod in view.bound
-            if pod.owner.get("kind") in (None, "Job") and view.priority(pod) <= unit.priority
+            if pod.limit < float("inf")
+            or pod.uid in self._moves.plan
+            or (pod.owner.get("kind") in (None, "Job") and view.priority(pod) <= unit.priority)
         }
         if problem := Room(view, view.leaving | may_leave).crowded(held):
             raise Fault("kept room", f"{held} count on pods that will stay: {problem}")
+
+
+def _plan(view, unit, placement, victims, moves=False):
+    standing = rules.standing(view, unit, placement, surely=True)
+    own = view.account(unit.pods[0])
+    others = {view.account(pod) for pod in victims} - {own, None}
+    within = standing in (rules.GUARANTEED, rules.ENTITLED)
+    return Plan(
+        {pod.uid: node for pod, node in placement.items()},
+        list(placement),
+        unit.priority,
+        standing == rules.GUARANTEED,
+        {pod.node for pod in victims},
+        reclaims=not moves and within and any(other[0] == own[0] for other in others),
+        moves=moves,
+    )
+
+
+def _may_pass(view, unit, placement, holder):
+    """Whether the unit may take the room that is kept for the holder."""
+    standing = rules.standing(view, unit, placement, surely=False)
+    theirs = view.account(holder)
+    prolonged = holder.uid in view.starts_by and theirs not in (None, view.account(unit.pods[0]))
+    return (
+        unit.priority > view.priority(holder)
+        or any(pod.nominated or pod in view.replacements for pod in placement)
+        or standing == rules.GUARANTEED
+        or (standing == rules.ENTITLED and prolonged)
+    )
 
 
 def _priorities(pods):

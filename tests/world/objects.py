@@ -1,4 +1,4 @@
-"""What a world is made of: nodes, quotas, and jobs that their controllers turn into pods."""
+"""What a world is made of: nodes, quotas, queues, and jobs that controllers turn into pods."""
 
 from dataclasses import dataclass, field
 
@@ -7,6 +7,7 @@ from tests.reference.objects import HOSTNAME, ZONE
 from tests.support import devices
 
 GPU = "nvidia.com/gpu"
+CARDS = f"deviceclass/{devices.device_class()['metadata']['name']}"
 RACK = "example.com/rack"
 CRITICAL = 2_000_000_000
 NEVER = float("inf")
@@ -17,6 +18,11 @@ TASK = "volcano.sh/task-spec"
 REQUIRED_TOPOLOGY = "kueue.x-k8s.io/podset-required-topology"
 PREFERRED_TOPOLOGY = "kueue.x-k8s.io/podset-preferred-topology"
 SET_GROUP = "kueue.x-k8s.io/podset-group-name"
+QUEUE_NAME = "scheduling.volcano.sh/queue-name"
+NAMESPACES = "berth/namespaces"
+MOVABLE = "berth/movable"
+RUN_SECONDS = "berth/run-seconds"
+PREEMPTABLE = "volcano.sh/preemptable"
 
 
 def thing(kind, name, namespace=None, **fields):
@@ -44,6 +50,31 @@ def quota(namespace, least=None, most=None):
         for bound, value in (("min", least), ("max", most))
     }
     return thing("ElasticQuota", "quota", namespace, spec=spec)
+
+
+def queue(name, deserved=None, guarantee=None, capability=None, *, users="", state="", **spec):
+    """Amounts are as in `quota`. `users` are namespaces, and other keywords go in its spec."""
+    bounds = {"deserved": deserved, "guarantee": guarantee, "capability": capability}
+    for bound, value in bounds.items():
+        if value is not None:
+            value = value if isinstance(value, dict) else amounts(gpu=value)
+            spec[bound] = {"resource": value} if bound == "guarantee" else value
+    made = thing("Queue", name, spec=spec, status={"state": state or "Open"})
+    made["metadata"]["annotations"] = {NAMESPACES: users} if users else {}
+    return made
+
+
+def team(name, queue=None, movable=False):
+    """A namespace whose pods go to a queue, by default that of its own name."""
+    notes = {QUEUE_NAME: name if queue is None else queue, MOVABLE: "true" if movable else ""}
+    made = thing("Namespace", name)
+    made["metadata"]["annotations"] = {key: value for key, value in notes.items() if value}
+    return made
+
+
+def teams(*queues):
+    """The queues, each with a namespace of its name."""
+    return [*queues, *(team(each["metadata"]["name"]) for each in queues)]
 
 
 def cards(node_name, count):
@@ -122,9 +153,16 @@ class Job:
     tied: bool = False  # its pod sets share one topology domain
     owner: str = "Job"  # the controller's kind; "" for bare pods, which nothing replaces
     owner_per_role: bool = False
-    grace: float = 5  # how long its pods take to stop
+    grace: float = 5  # how long its pods take to stop. With NEVER, they claim to take 30 s.
     budget: int | None = None  # how many of its pods may be down
     preempts: bool = True
+    queue: str = ""  # in its PodGroup if that is Volcano's, and else on its pods
+    notes: dict = field(default_factory=dict)  # more annotations for its pods
+    limit: int = 0  # its pods' time limit
+    enforced: bool = False  # by the kubelet, as activeDeadlineSeconds
+    runs: float = NEVER  # how long its pods run before they succeed
+    ready_after: float = 0
+    retries_count: bool = False  # as a Job, it has no podFailurePolicy
 
     def __str__(self):
         return f"{self.namespace}/{self.name}({_unusual(self, 'name', 'namespace', 'roles')})" + (
@@ -137,7 +175,16 @@ class Job:
             return thing("PodGroup", self.name, self.namespace, spec=spec)
         spec["minTaskMember"] = {role.name: role.minimum for role in self.roles if role.minimum}
         spec["priorityClassName"] = self.group_class
+        spec["queue"] = self.queue
         return thing("VolcanoPodGroup", self.name, self.namespace, spec=spec)
+
+    def controller(self, role, run):
+        return f"{self.name}-{role.name if self.owner_per_role else 'all'}-{run}"
+
+    def batch_job(self, role, run):
+        rule = {"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget"}]}
+        spec = {"podFailurePolicy": {"rules": [rule]}}
+        return thing("Job", self.controller(role, run), self.namespace, spec=spec)
 
     def pod(self, role, name, run):
         labels, notes = {"job": self.name, "role": role.name or "only"}, {}
@@ -147,6 +194,9 @@ class Job:
             labels[GROUP_LABEL] = self.name
         notes |= {REQUIRED_TOPOLOGY: role.required, PREFERRED_TOPOLOGY: role.preferred}
         notes[SET_GROUP] = self.name if self.tied and role.required else ""
+        notes[QUEUE_NAME] = "" if self.minimum and self.volcano else self.queue
+        notes[RUN_SECONDS] = str(self.limit) if self.limit and not self.enforced else ""
+        notes |= self.notes
         pod = objects.pod(
             name,
             role.cpu or None,
@@ -157,10 +207,13 @@ class Job:
             preemptionPolicy="PreemptLowerPriority" if self.preempts else "Never",
             nodeSelector={ZONE: role.zone} if role.zone else {},
             affinity=self._affinity(role, labels),
+            terminationGracePeriodSeconds=30 if self.grace == NEVER else self.grace,
         )
+        if self.enforced:
+            pod["spec"]["activeDeadlineSeconds"] = self.limit
         pod["metadata"]["annotations"] = {key: value for key, value in notes.items() if value}
         if self.owner:
-            owner = f"{self.name}-{role.name if self.owner_per_role else 'all'}-{run}"
+            owner = self.controller(role, run)
             version = "batch/v1" if self.owner == "Job" else "apps/v1"
             reference = {"apiVersion": version, "kind": self.owner, "name": owner, "uid": owner}
             pod["metadata"]["ownerReferences"] = [reference | {"controller": True}]
@@ -192,7 +245,7 @@ def mixed(name, *roles, **fields):
 
 
 def _unusual(spec, *but):
-    usual = {"gpu": None, "min_resources": {}}
+    usual = {"gpu": None, "min_resources": {}, "notes": {}}
     return ", ".join(
         f"{name}={value}"
         for name, value in vars(spec).items()

@@ -1,4 +1,4 @@
-"""Quotas, and who may be evicted for whom.
+"""Quotas, and who may be evicted for whom. `sharing` has what Queues add to that.
 
 Most questions have two answers. `surely` asks what Berth must do, and counts every doubt against
 the unit. Without it they ask what Berth may do. Between the two, Berth is free.
@@ -6,11 +6,14 @@ the unit. Without it they ask what Berth may do. Between the two, Berth is free.
 
 from itertools import combinations
 
+from tests.reference import resources
+from tests.world import sharing
 from tests.world.fit import Room, choices
 from tests.world.objects import CRITICAL
 from tests.world.view import total
 
 GUARANTEED, BORROWER, UNGOVERNED = "guaranteed", "borrower", "ungoverned"
+ENTITLED = "entitled"  # within its queue's share, though no guarantee covers it
 
 
 class Quotas:
@@ -63,11 +66,19 @@ class Quotas:
 
 def standing(view, unit, pods, surely, gone=()):
     """Asked `surely`, a unit is guaranteed less often."""
-    if surely:
-        quotas = Quotas(view, gone, view.others_holds(unit))
-    else:
-        quotas = Quotas(view, view.leaving | set(gone))
-    return quotas.standing(unit.namespace, total(pods))
+    gone, held = (gone, view.others_holds(unit)) if surely else (view.leaving | set(gone), ())
+    if not view.queue(unit.pods[0]):
+        return Quotas(view, gone, held).standing(unit.namespace, total(pods))
+    if sharing.is_guaranteed(view, pods, gone, held):
+        return GUARANTEED
+    return ENTITLED if sharing.is_entitled(view, pods, held) else UNGOVERNED
+
+
+def over_limit(view, pods, gone=(), held=(), surely=False):
+    team = next(iter(pods)).namespace
+    if team in view.quotas:
+        return Quotas(view, gone, held).problem(team, total(pods), surely)
+    return sharing.over_limit(view, pods, gone, held)
 
 
 def binding_holds(view, unit):
@@ -75,26 +86,41 @@ def binding_holds(view, unit):
     return {
         pod: node
         for pod, node in view.others_holds(unit).items()
-        if view.priority(pod) >= unit.priority or pod.namespace in view.quotas
+        if view.priority(pod) >= unit.priority or view.account(pod) or pod in view.replacements
     }
 
 
 def obstacle(view, unit, placement, gone, surely):
     """Why the unit could not start like this once the pods in `gone` had left, or None."""
     gone = [pod for pod in gone if view.is_alive(pod.node)]
-    quotas = Quotas(view, gone, view.others_holds(unit) if surely else ())
-    return quotas.problem(unit.namespace, total(placement), surely) or Room(
-        view, gone, binding_holds(view, unit) if surely else ()
-    ).problem(placement)
+    problem = over_limit(view, placement, gone, view.others_holds(unit), surely)
+    if not surely:  # a hold may give way, but may also be what uses a guarantee
+        problem = problem and over_limit(view, placement, gone)
+    return problem or Room(view, gone, binding_holds(view, unit) if surely else ()).problem(
+        placement
+    )
 
 
 def free_placements(view, unit):
     """The ways in which the unit could surely start now."""
-    quotas = Quotas(view, held=view.others_holds(unit))
-    room = Room(view, held=binding_holds(view, unit))
+    holds = binding_holds(view, unit).items()
+    backfilled = [pod for pod in view.kept if view.ends_in_time(unit.pods, pod)]
+    room = Room(view, held={pod: node for pod, node in holds if pod not in backfilled})
     for pods in choices(unit):
-        if not quotas.problem(unit.namespace, total(pods), surely=True):
-            yield from room.placements(pods)
+        if not over_limit(view, pods, held=view.others_holds(unit), surely=True):
+            yield from room.placements(pods) if _has_min_resources(view, unit, pods) else ()
+
+
+def _has_min_resources(view, unit, pods):
+    """What a group says that it will need beyond these pods must surely be free, in no quota."""
+    written = unit.gang.group["spec"]["minResources"] if unit.is_minimum else {}
+    least, asks = resources.whole_units(resources.amounts(written)), total(pods)
+    used = total([*view.bound, *view.others_holds(unit)])
+    return all(
+        not view.account(pods[0]) and used[r] + amount <= sum(n[r] for n in view.room.values())
+        for r, amount in least.items()
+        if amount > asks[r]
+    )
 
 
 # Victims
@@ -114,6 +140,17 @@ def protection(view, unit, placement, victims, surely):
             return f"{left} are left of a broken gang"
     if unit.gang and set(unit.gang.bound) & set(victims):
         return "they are of its own gang"
+    if not surely:
+        victims = [pod for pod in victims if not _is_overtime(view, pod)]
+    for queue in sorted(filter(None, set(map(view.queue, victims)))):
+        pods = [pod for pod in victims if view.queue(pod) == queue]
+        if problem := _protection_by_queue(view, unit, placement, pods, surely):
+            return problem
+    others = [pod for pod in victims if not view.queue(pod)]
+    return _protection_outside_the_tree(view, unit, placement, others, surely)
+
+
+def _protection_outside_the_tree(view, unit, placement, victims, surely):
     own = [pod for pod in victims if pod.namespace == unit.namespace]
     at_home = standing(view, unit, placement, surely, own) == GUARANTEED or (
         not surely and _nobody_would_reclaim(view, unit, placement, own)
@@ -124,7 +161,8 @@ def protection(view, unit, placement, victims, surely):
         if team != unit.namespace and {team, unit.namespace} <= view.quotas.keys():
             if not reclaims:
                 return f"only a guaranteed unit takes {pods} from another quota"
-            if not _borrowed(view, pods, _shortages(view, unit, placement, surely), surely):
+            shortages = _shortages(view, unit, placement, victims, surely)
+            if not _borrowed(view, pods, shortages, surely):
                 return f"{team} does not borrow what is short with all of {pods}"
         elif higher := [pod for pod in pods if view.priority(pod) >= unit.priority]:
             return f"{higher} have no lower priority"
@@ -133,6 +171,21 @@ def protection(view, unit, placement, victims, surely):
             if not exempt and not _borrowed(view, pods, None, surely):
                 return f"the min of {team} covers some of {pods}"
     return None
+
+
+def _is_overtime(view, pod):
+    """It, or a member of its gang, was let into kept room and has outlived its annotation."""
+    unit = view.gangs[pod.group].bound if pod.group else [pod]
+    return any(p.uid in view.let_in and p.since + p.limit <= view.api.now for p in unit)
+
+
+def _protection_by_queue(view, unit, placement, victims, surely):
+    ours = view.queue(unit.pods[0])
+    if ours and ours != view.queue(victims[0]) and unit.priority < CRITICAL:
+        return sharing.why_not_reclaimed(view, placement, victims, surely)
+    if higher := [pod for pod in victims if view.priority(pod) >= unit.priority]:
+        return f"{higher} have no lower priority"
+    return unit.priority < CRITICAL and sharing.why_not_preempted(view, placement, victims, surely)
 
 
 def _nobody_would_reclaim(view, unit, placement, gone):
@@ -145,12 +198,26 @@ def _nobody_would_reclaim(view, unit, placement, gone):
     return not any(borrowed & pod.asks.keys() for pod in rivals if pod.namespace != team)
 
 
-def _shortages(view, unit, placement, surely):
-    if surely:  # a bind wakes nobody, though it may be what makes a resource short
-        room = Room(view, view.leaving | unit.bound_since_its_attempt)
-    else:
+def _shortages(view, unit, placement, victims, surely):
+    """By node. A resource is short for each member in turn, as the ones before it leave things."""
+    if not surely:
         room = Room(view, held=view.others_holds(unit))
-    return {node: room.short(placement, node) for node in placement.values()}
+        return {node: room.short(placement, node) for node in placement.values()}
+    # A bind wakes nobody, though it may be what makes a resource short.
+    ignored, found = view.leaving | unit.bound_since_its_attempt, {}
+    for node in set(placement.values()):
+        members = [pod for pod in placement if placement[pod] == node]
+        earlier = _subsets([pod for pod in victims if pod.node == node]) if members[1:] else [()]
+        rooms = [Room(view, ignored.union(gone)) for gone in earlier]
+        shorts = [
+            r.short(dict.fromkeys(some, node), node) for r in rooms for some in _subsets(members)
+        ]
+        found[node] = set.intersection(*filter(None, shorts)) if any(shorts) else set()
+    return found
+
+
+def _subsets(pods):
+    return [some for size in range(len(pods) + 1) for some in combinations(pods, size)]
 
 
 def _borrowed(view, victims, shortages, surely):
@@ -195,9 +262,10 @@ def plans(view, unit, allowed=lambda pod: True):
     if not (candidates and unit.preempts):
         return
     emptied = Room(view, candidates, binding_holds(view, unit))
-    quotas = Quotas(view, candidates, view.others_holds(unit))
     for pods in choices(unit):
-        if quotas.problem(unit.namespace, total(pods), surely=True):
+        if over_limit(view, pods, candidates, view.others_holds(unit), surely=True):
+            continue
+        if not _has_min_resources(view, unit, pods):
             continue
         for placement in emptied.placements(pods):
             for victims in _victim_sets(view, unit, placement, candidates):
@@ -216,15 +284,19 @@ def _might_go(view, unit, pod):
         return quotas.uncovered(pod.namespace, pod.asks, None) and any(
             standing(view, unit, pods, surely=True) == GUARANTEED for pods in choices(unit)
         )
+    if view.queue(pod):
+        return not all(_protection_by_queue(view, unit, p, [pod], True) for p in choices(unit))
     return view.priority(pod) < unit.priority
 
 
 def _victim_sets(view, unit, placement, candidates, at_most=4):
-    """Pods on the members' nodes or in their quota, with the rest of each gang that they break."""
+    """Pods on the members' nodes or under their limit, with the rest of the gangs they break."""
     near = [
         pod
         for pod in candidates
-        if pod.node in placement.values() or pod.namespace == unit.namespace in view.quotas
+        if pod.node in placement.values()
+        or pod.namespace == unit.namespace in view.quotas
+        or (view.queue(pod) and view.share_a_limit(pod, unit.pods[0]))
     ]
     for size in range(1, at_most + 1):
         for pods in combinations(near, size):

@@ -11,16 +11,29 @@ from cluster.lab.sandbox.objects import priority_class
 from tests.reference.objects import ZONE, dig, name, terminating
 from tests.world import objects
 from tests.world.judge import SMALL_CLUSTER
-from tests.world.objects import CRITICAL, NEVER, RACK, Job, Role, amounts
+from tests.world.objects import (
+    CRITICAL,
+    MOVABLE,
+    NEVER,
+    PREEMPTABLE,
+    QUEUE_NAME,
+    RACK,
+    Job,
+    Role,
+    amounts,
+)
 from tests.world.world import World
 
 FEATURES = (
     "gangs", "elastic", "roles", "topology", "affinity", "quotas", "cpu quotas", "priorities",
     "budgets", "disks", "cards", "stuck victims", "nodes", "failovers",
+    "queues", "queue limits", "queue edits", "time limits", "moves",
 )  # fmt: skip
-_OFTEN = {"gangs": 0.8, "priorities": 0.8, "quotas": 0.6}
+_OFTEN = {"gangs": 0.8, "priorities": 0.8, "quotas": 0.5, "queues": 0.5}
 _PRIORITIES = (0, 10, 20)
 _TEAMS = ("a", "b", "c")
+_LEAVES = ("p", "q", "r", "s")
+_DEPARTMENTS = ("x", "y")
 _QUIET = 1500  # long enough for a dead node's pods to be deleted, and for a turn at keeping room
 
 
@@ -40,23 +53,39 @@ class Story:
         classes.append(priority_class("polite", 20, preemptionPolicy="Never"))
         haste = random.Random(seed)
         pauses = (lambda: haste.random() < 0.3) if seed % 4 == 3 else None
-        self.world = World(*classes, batch_size=dice.choice((1, 3, 64)), pauses=pauses)
+        options = {"batch_size": dice.choice((1, 3, 64)), "pauses": pauses}
+        if self._has("queues", 0.8) | self._has("moves", 0.8):  # so that a loop shows in time
+            options |= {"min_run": 30, "moves_after": 10}
+        self.world = World(*classes, **options)
+        self._shares_cpu = self._has("queues", 0.5) and "cpu quotas" in self.features
         self._nodes = self._jobs = 0
 
-    def play(self):
+    def _set_the_scene(self):
         dice, world = self.dice, self.world
         for _ in range(dice.randint(1, 5)):
             self._add_node()
         if "quotas" in self.features:
             for team in _TEAMS[: dice.randint(2, 3)]:
                 self._set_quota(team)
-        if dice.random() < 0.7:  # evictions need a full cluster
+        if "queues" in self.features:
+            self._plant_tree()
+        if "moves" in self.features:
+            self._scatter()
+        if dice.random() < (
+            0.3 if "moves" in self.features else 0.7
+        ):  # evictions need a full cluster
             for _ in range(self._nodes + 2):
                 self._submit(modest=True)
                 world.run(dice.choice((1, 11)))
+
+    def play(self):
+        dice, world = self.dice, self.world
+        self._set_the_scene()
         steps = {self._submit: 12, self._finish: 2, self._cancel: 1, self._delete_pod: 1.5}
         if "quotas" in self.features:
             steps[self._edit_quota] = 1
+        if self.features >= {"queues", "queue edits"}:
+            steps |= {self._edit_queue: 2, self._edit_annotation: 0.5}
         if "nodes" in self.features:
             steps |= {self._add_node: 1, self._lose_node: 1.5}
         if "failovers" in self.features:
@@ -104,6 +133,55 @@ class Story:
     def _edit_quota(self):
         self._set_quota(self.dice.choice(_TEAMS))
 
+    def _plant_tree(self):
+        """The queue `idle` keeps a resource governed, whatever becomes of the others."""
+        self.world.add(objects.queue("idle", amounts(0 if self._shares_cpu else None, 0)))
+        for queue in (*_DEPARTMENTS, *_LEAVES):
+            self._set_queue(queue)
+        self.world.add(*(objects.team(leaf) for leaf in _LEAVES))
+
+    def _set_queue(self, queue, **spec):
+        dice = self.dice
+        gpus = dice.choice((None, 0, 2, 2, 4, 4, 8))
+        cpus = dice.choice((None, 2, 4, 8)) if self._shares_cpu else None
+        least = dice.choice((1, 2, 4)) if self._has("queue limits", 0.2) else None
+        most = (least or 0) + dice.choice((2, 4, 6)) if self._has("queue limits", 0.3) else None
+        parents = ("root", *_DEPARTMENTS) if queue in _LEAVES else ("root", "root", "x")
+        spec = {"parent": "root" if queue == "x" else dice.choice(parents)} | spec
+        for field, value in (("weight", 3), ("priority", 1), ("reclaimable", False)):
+            if dice.random() < 0.12:
+                spec[field] = value
+        self.world.add(objects.queue(queue, amounts(cpus, gpus), least, most, **spec))
+
+    def _edit_queue(self):
+        dice = self.dice
+        queue = dice.choice((*_DEPARTMENTS, *_LEAVES))
+        faults = ({"weight": -1}, {"parent": queue}, {"state": "Closed"}, {"users": "p,q"})
+        if dice.random() < 0.1 and self.world.api.get("Queue", queue):
+            self.world.remove_queue(queue)
+        else:
+            self._set_queue(queue, **(dice.choice(faults) if dice.random() < 0.3 else {}))
+
+    def _edit_annotation(self):
+        pods = [p for p in self.world.api.all("Pod") if dig(p, "spec.nodeName")]
+        jobs = self.world.controllers.jobs
+        if pods := [pod for pod in pods if not jobs[pod["metadata"]["labels"]["job"]].minimum]:
+            queue = self.dice.choice((*_LEAVES, "missing"))
+            self.world.annotate(name(self.dice.choice(pods)), {QUEUE_NAME: queue})
+
+    def _scatter(self):
+        """Small pods on every node, which leave no large room."""
+        nodes = self.world.api.all("Node")
+        for size in (1, 1, 2):
+            on = tuple(name(node) for node in nodes if self.dice.random() < 0.6)
+            on = on if size == 1 else tuple(n for n in on if self._gpus_of(n) > 2)
+            job = self._job(Role(count=len(on), gpu=size, on=on))
+            job.owner = job.owner or "ReplicaSet"
+            self.world.add(*[job] * bool(on)).run(self.dice.choice((0, 20)))
+
+    def _gpus_of(self, node):
+        return int(self.world.api.get("Node", node)["status"]["allocatable"][objects.GPU])
+
     def _fail_over(self):
         self.world.fail_over(self.dice.choice((None, None, 0, 1, 1, 2)))
 
@@ -131,20 +209,40 @@ class Story:
             if self.dice.random() < 0.6:
                 world.run(self.dice.choice((2, 30))).add(job)
 
-    def _submit(self, modest=False):
+    def _job(self, role):
         dice = self.dice
         self._jobs += 1
         team = dice.choice((*_TEAMS, "a", "b", "free")) if "quotas" in self.features else "free"
-        job = Job(f"j{self._jobs}", [self._role()], team, grace=dice.choice((0, 2, 5, 30)))
+        if self._has("queues", 0.6 if "quotas" in self.features else 0.9):
+            team = dice.choice((*_LEAVES, "p", "q"))
+        job = Job(f"j{self._jobs}", [role], team, grace=dice.choice((0, 2, 5, 30)))
         job.owner = dice.choice(("Job", "Job", "Job", "ReplicaSet", "StatefulSet", ""))
         job.preempts = not self._has("priorities", 0.07)
         if self._has("stuck victims", 0.2):
-            job.grace = dice.choice((400, NEVER))
+            job.grace = dice.choice((400, 900, NEVER))
         if self._has("budgets", 0.4):
             job.budget = dice.choice((0, 1))
+        if self._has("queues", 0.12):
+            job.queue = dice.choice((*_LEAVES, "missing"))
+        if self._has("queues", 0.1):
+            job.notes[PREEMPTABLE] = "false"
+        if self._has("moves", 0.85):
+            job.notes[MOVABLE], job.ready_after = "true", dice.choice((0, 0, 8, 8, 400))
+            job.retries_count = dice.random() < 0.1
+        if job.owner in ("Job", "") and self._has("time limits", 0.85):
+            job.limit, job.enforced = dice.choice((60, 200, 700, 1000)), dice.random() < 0.5
+            job.runs = job.limit * dice.choice((0.5, 1, 1, 1, 1, 3))
+        return job
+
+    def _submit(self, modest=False):
+        dice = self.dice
+        job = self._job(self._role())
+        if self._has("time limits", 0.6) and not job.limit:
+            job.owner = "Job"
+            job.limit = job.runs = dice.choice((60, 200, 700, 1000))
         if self._has("gangs", 0.5):
             self._make_a_gang(job)
-        elif team == "free" and self._has("priorities", 0.08):
+        elif job.namespace == "free" and not job.queue and self._has("priorities", 0.08):
             job.roles[0].priority = CRITICAL
         if modest:
             job.group_class = job.group_class and "p0"
@@ -162,7 +260,7 @@ class Story:
         role.disk = self._has("disks", 0.25)
         if self._has("cards", 0.25):
             role.cards = dice.choice((1, 1, 2))
-            role.allocated_on = f"lost{self._jobs}" if dice.random() < 0.3 else ""
+            role.allocated_on = f"lost{self._jobs + 1}" if dice.random() < 0.3 else ""
         return role
 
     def _make_a_gang(self, job):

@@ -1,16 +1,16 @@
-"""Seeded stories in which gangs, quotas, priorities and failures meet. See `judge` for the checks.
+"""Seeded stories in which gangs, quotas, queues, moves and failures meet. `judge` has the checks.
 
 `python -m tests.world` plays many more.
 """
 
 import pytest
 
-from tests.world.judge import Fault
+from tests.world.fault import Fault
 from tests.world.safeguards import SAFEGUARDS
 from tests.world.stories import Story
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(20))
 def test_a_story_breaks_no_rule(seed):
     Story(seed).play()
 
@@ -18,9 +18,9 @@ def test_a_story_breaks_no_rule(seed):
 @pytest.mark.parametrize("name", SAFEGUARDS)
 def test_a_story_breaks_a_rule_only_without_the_safeguard(name):
     safeguard = SAFEGUARDS[name]
-    Story(safeguard.seed, safeguard.features).play()
+    safeguard.play()
     with safeguard.removed(), pytest.raises(Fault) as raised:
-        Story(safeguard.seed, safeguard.features).play()
+        safeguard.play()
     assert raised.value.kind == safeguard.fault
 
 

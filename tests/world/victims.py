@@ -50,12 +50,20 @@ def _less_harmful(view, unit, placement, victims):
     }
     jobs = [pod.labels["job"] for pod in victims]
     breaks_a_budget = any(jobs.count(job) > most for job, most in allowed.items())
-    highest = max(map(view.priority, victims))
+
+    def rank(pod):
+        """Priority counts for nothing between two queues."""
+        queues = {view.queue(pod), view.queue(unit.pods[0])} - {None}
+        return (
+            -1
+            if len(queues) > 1 and pod.asks.keys() & view.shares.get(view.queue(pod), {})
+            else view.priority(pod)
+        )
+
+    highest = max(map(rank, victims))
 
     def lesser(pod):
-        return pod.labels["job"] not in allowed and (
-            breaks_a_budget or view.priority(pod) < highest
-        )
+        return pod.labels["job"] not in allowed and (breaks_a_budget or rank(pod) < highest)
 
     roles = sorted(pod.labels["role"] for pod in placement)
     plans = rules.plans(view, unit, lesser)

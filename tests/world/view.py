@@ -3,10 +3,15 @@
 from collections import Counter
 from dataclasses import dataclass, field
 from functools import cached_property
+from math import inf
 
 from tests.reference import resources
 from tests.reference.objects import annotations, dig, key, labels, name, namespace, terminating
 from tests.world import objects
+from tests.world.api import merged, seconds
+from tests.world.tree import Tree
+
+STUCK_AFTER, WORTH_WAITING = 300, 600
 
 
 class Pod:
@@ -35,6 +40,18 @@ class Pod:
         )
         self.claim = next((c["resourceClaimName"] for c in spec.get("resourceClaims", [])), None)
         self.disk = next((v["persistentVolumeClaim"] for v in spec.get("volumes", [])), None)
+        self.created = seconds(obj["metadata"]["creationTimestamp"])
+        self.since = seconds(obj["status"]["startTime"]) if self.node else inf
+        self.stops_by = seconds(obj["metadata"]["deletionTimestamp"]) if self.leaving else inf
+        self.grace = spec["terminationGracePeriodSeconds"]
+        self.limit = spec.get("activeDeadlineSeconds") or float(notes.get(objects.RUN_SECONDS, inf))
+        self.preemptable = notes.get(objects.PREEMPTABLE) != "false"
+        self.ready = {"type": "Ready", "status": "True"} in dig(obj, "status.conditions", [])
+
+    def replacement(self):
+        """What its controller would make."""
+        metadata = {"name": f"{self.name}'", "uid": f"{self.uid}'", "deletionTimestamp": None}
+        return Pod(merged(self.obj, {"metadata": metadata, "spec": {"nodeName": None}}))
 
     def __repr__(self):
         return self.name
@@ -105,6 +122,12 @@ class Unit:
 class View:
     """`holds` gives a node by pod UID. `known` keeps pods' facts from one view to the next."""
 
+    # What only the judge's memory can tell. It fills these in.
+    shares = supply = seniority = starts_by = {}  # noqa: RUF012
+    min_run = 0
+    let_in = frozenset()  # the UIDs of pods that were backfilled
+    replacements = frozenset()  # the pods for which a move holds room
+
     def __init__(self, api, holds, known):
         self.api, self._known = api, known
         self.nodes = {name(node): node for node in api.all("Node")}
@@ -113,6 +136,7 @@ class View:
         self.pending = [pod for pod in self.pods.values() if not pod.node]
         self.leaving = {pod for pod in self.bound if pod.leaving}
         self.holds = {pod: holds[pod.uid] for pod in self.pending if pod.uid in holds}
+        self._queues = {}
         self.quotas = {
             namespace(quota): {
                 bound: dict(resources.whole_units(resources.amounts(quota["spec"].get(bound, {}))))
@@ -126,6 +150,52 @@ class View:
         if version not in self._known:
             self._known[version] = Pod(obj)
         return self._known[version]
+
+    @cached_property
+    def tree(self):
+        queues = self.api.all("Queue")
+        versions = tuple(queue["metadata"]["resourceVersion"] for queue in queues)
+        if versions not in self._known:
+            self._known[versions] = Tree(queues)
+        return self._known[versions]
+
+    def queue(self, pod):
+        if pod not in self._queues:
+            counts = self.tree.objects and pod.namespace not in self.quotas
+            self._queues[pod] = self.tree.queue_of(pod, self.api) if counts else None
+        return self._queues[pod]
+
+    def is_refused(self, pod):
+        counts = self.tree.objects and pod.namespace not in self.quotas
+        return counts and self.tree.refuses(pod, self.api)
+
+    def account(self, pod):
+        """Its quota or its queue, if it has one."""
+        if pod.namespace in self.quotas:
+            return "quota", pod.namespace
+        return self.queue(pod) and ("queue", self.queue(pod))
+
+    def share_a_limit(self, pod, other):
+        """Whether what one uses can count against the other, wherever they run."""
+        kinds = [account and account[0] for account in map(self.account, (pod, other))]
+        return kinds == ["quota"] * 2 or (kinds == ["queue"] * 2 and bool(self.tree.bounded))
+
+    def is_stuck(self, pod):
+        return pod.stops_by + STUCK_AFTER < self.api.now
+
+    def is_worth_waiting_for(self, pod):
+        return not self.is_stuck(pod) and pod.stops_by <= self.api.now + WORTH_WAITING
+
+    @cached_property
+    def kept(self):
+        """The holds of units that have waited long, and evict nobody."""
+        holds = self.holds.items()
+        return {pod: node for pod, node in holds if not (pod.nominated or pod in self.replacements)}
+
+    def ends_in_time(self, pods, holder):
+        """Whether the pods, if they start now, leave before the holder was told that it starts."""
+        ends = self.api.now + max(pod.limit + pod.grace for pod in pods)
+        return ends <= self.starts_by.get(holder.uid, 0)
 
     @cached_property
     def room(self):
@@ -142,9 +212,14 @@ class View:
                     gangs[pod.group] = Gang(group, named, self._is_guarded(named, pod))
                 (gangs[pod.group].bound if pod.node else gangs[pod.group].pending).append(pod)
         for pod in map(self._read, self.api.all("SucceededPod")):
-            gang = gangs.get(pod.group)
-            if gang and pod.owner and pod.owner in [p.owner for p in gang.bound + gang.pending]:
-                gang.succeeded.append(pod)
+            if gang := gangs.get(pod.group):
+                state = pod.obj["status"]["containerStatuses"][0]["state"]
+                beside = any(
+                    p.since < seconds(state["terminated"]["finishedAt"]) for p in gang.bound
+                )
+                owners = [p.owner for p in gang.bound + gang.pending if p.owner]
+                if beside or pod.owner in owners:
+                    gang.succeeded.append(pod)
         return gangs
 
     def _is_guarded(self, priority_class, pod):

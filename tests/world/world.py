@@ -6,32 +6,38 @@ from contextlib import contextmanager
 from itertools import count
 from logging.handlers import BufferingHandler
 
-from tests.reference.objects import dig, key, labels, name, terminating
+from tests.reference.objects import annotations, dig, key, labels, name, terminating
 from tests.world import objects
 from tests.world.api import Api
 from tests.world.controllers import Controllers
-from tests.world.driver import Leader
-from tests.world.judge import Fault, Judge
+from tests.world.driver import Leader, configured
+from tests.world.fault import Fault
+from tests.world.judge import Judge
 
 _CYCLES_AT_MOST = 2000  # in one instant. A search that pauses at every step takes hundreds.
 _PREEMPTED = {"type": "DisruptionTarget", "status": "True", "reason": "PreemptionByScheduler"}
+_MOVED = _PREEMPTED | {"reason": "EvictionByEvictionAPI"}
 
 
 class World:
     """Whatever is done to it takes effect at the next `run`, which raises `Fault`."""
 
-    def __init__(self, *things, **leader_options):
+    def __init__(self, *things, min_run=600, moves_after=300, **leader_options):
+        """`min_run` is how long a pod is safe from being reclaimed or moved."""
+        leader_options.setdefault("config", configured(min_run, moves_after))
         self.api = Api()
         self.story = []
         self.evicted = []  # the victims' names
+        self.moved = []
         self.refusals = {}  # by pod name, the latest reason and message
         self.dead = False
         self._events, self._order = [], count()
         self._leader_options = leader_options
         self._lease = []  # plans: the members' nodes by UID, and the victims
+        self._moves = None  # the plan of moves in the Lease
         self._deletions_left = objects.NEVER
         self.controllers = Controllers(self.api, self.later)
-        self.judge = Judge(self.api)
+        self.judge = Judge(self.api, min_run, moves_after)
         self.leader = Leader(self.api, self, **leader_options)
         self.api.watchers.append(lambda *event: self.leader.inbox.append(event))
         self.add(*objects.classes(), *things)
@@ -49,11 +55,19 @@ class World:
             if summary := _summary(thing):
                 self._tell(f"{thing['kind']} {key(thing)}: {summary}")
             if old := self.api.objects[thing["kind"]].get(key(thing)):
-                self.api.patch(old, {"spec": None})
+                self.api.patch(old, {"spec": None, "metadata": {"annotations": None}})
                 self.api.patch(old, thing)
             else:
                 self.api.create(thing)
         return self
+
+    def remove_queue(self, queue):
+        with self._step(f"Queue {queue} is removed"):
+            self.api.delete(self.api.get("Queue", queue))
+
+    def annotate(self, pod, notes):
+        with self._step(f"{pod} is annotated {notes}"):
+            self.api.patch(self.pod(pod), {"metadata": {"annotations": notes}})
 
     def cancel(self, job):
         with self._step(f"cancel {job}"):
@@ -89,7 +103,7 @@ class World:
         for _, victims in self._lease:
             self._evict(victims)
         resumed = [(nodes, [_uid(v) for v in victims]) for nodes, victims in self._lease]
-        self.leader = Leader(self.api, self, resumed, **self._leader_options)
+        self.leader = Leader(self.api, self, resumed, self._moves, **self._leader_options)
 
     @contextmanager
     def _step(self, what):
@@ -138,19 +152,28 @@ class World:
 
     # The leader's writes. Each is judged before it lands.
 
+    def begin_batch(self):
+        self.judge.deciding(self.leader)
+
     def bind(self, nodes, writes):
         self._tell(f"  bind {_pairs(nodes)}")
         self.judge.binding(nodes)
         for write in writes:
             self.write(*write)
         self._close_plans(nodes)
-        status = {"phase": "Running", "startTime": self.api.timestamp(), "nominatedNodeName": None}
         for pod, node in nodes.items():
+            job = self.controllers.jobs[labels(self.api.objects["Pod"][pod])["job"]]
+            status = self.controllers.running(job) | {"nominatedNodeName": None}
             self.write("Pod", pod, {"spec": {"nodeName": node}, "status": status})
 
     def refuse(self, pod, reason, message):
-        self.judge.refusing(pod)
-        self.refusals[pod.partition("/")[2]] = reason, message
+        if pod not in self.api.objects["Pod"]:
+            return
+        pod_name, kept = pod.partition("/")[2], message.partition("Room is kept")[2]
+        if kept != self.refusals.get(pod_name, ("", ""))[1].partition("Room is kept")[2]:
+            self._tell(f"  {pod_name}: room is {f'kept{kept}' if kept else 'no longer kept.'}")
+        self.judge.refusing(pod, message)
+        self.refusals[pod_name] = reason, message
 
     def nominate(self, nodes, victims=(), displaced=()):
         pods = self.api.objects["Pod"]
@@ -176,21 +199,53 @@ class World:
             self._lease.append(({_uid(pods[pod]): n for pod, n in nominees.items()}, victims))
             self._evict(victims)
 
+    def record_moves(self, record):
+        """A plan that is given up first shrinks to the moves that were made. None ends it."""
+        before, self._moves = self._moves, record
+        if before and record and before.since == record.since:
+            self._tell("  the plan of moves is given up")
+            self.judge.moves_are_given_up()
+        elif record:
+            pods = {_uid(pod): key(pod) for pod in self.api.all("Pod")}
+            destinations = {pods[move.uid]: move.destination for move in record.moves}
+            self._tell(f"  plan to move {_pairs(destinations)}")
+            self.judge.planning_moves(pods[record.preemptor], destinations)
+        else:
+            self._tell("  the plan of moves is over")
+            self.judge.moves_are_over()
+
+    def move(self, pod_key):
+        """Through the Eviction API. False if that refuses."""
+        pod = self.api.objects["Pod"][pod_key]
+        if self._dies_before(pod):
+            return True
+        allowed = self.controllers.spend_budget(pod)
+        self._tell(f"  move {name(pod)}{'' if allowed else ', which its budget refuses'}")
+        self.judge.moving(pod_key, allowed)
+        if allowed:
+            self.moved.append(name(pod))
+            self.controllers.delete(self.api.patch(pod, {"status": {"conditions": [_MOVED]}}))
+        return allowed
+
     def write(self, kind, obj_key, patch):
         if obj := self.api.objects[kind].get(obj_key):
             self.api.patch(obj, patch)
 
     def _evict(self, victims):
         for victim in (each for each in victims if not terminating(each)):
-            if self._deletions_left <= 0:
-                self._tell(f"  the leader dies before it deletes {name(victim)}")
-                self.dead = True
+            if self._dies_before(victim):
                 return
-            self._deletions_left -= 1
             self.evicted.append(name(victim))
             self.controllers.delete(
                 self.api.patch(victim, {"status": {"conditions": [_PREEMPTED]}})
             )
+
+    def _dies_before(self, victim):
+        if self._deletions_left <= 0:
+            self._tell(f"  the leader dies before it deletes {name(victim)}")
+            self.dead = True
+        self._deletions_left -= 1
+        return self.dead
 
     def _close_plans(self, pods):
         uids = {_uid(self.api.objects["Pod"][pod]) for pod in pods}
@@ -226,6 +281,12 @@ def _summary(thing):
             return f"{room.get(objects.GPU, 0)} gpu, {room['cpu']} cpu, {' '.join(where)}"
         case "ElasticQuota":
             return str(thing["spec"]).replace(objects.GPU, "gpu").replace("'", "")
+        case "Queue" | "Namespace":
+            said = thing.get("spec", {}) | annotations(thing)
+            closed = (
+                {"state": state} if (state := dig(thing, "status.state", "Open")) != "Open" else {}
+            )
+            return str(said | closed).replace(objects.GPU, "gpu").replace("'", "")
         case "ResourceSlice":
             return f"{len(thing['spec']['devices'])} cards"
         case "PersistentVolume":

@@ -1,0 +1,37 @@
+"""Short stories, written by hand, for the safeguards that few seeded ones lean on."""
+
+from tests.world.objects import gang, job, node, nodes, queue, quota, team, teams
+from tests.world.world import World
+
+
+def failover_in_a_reclaim():
+    world = World(node("n0"), quota("a", 4), quota("b", 0), quota("idle", 8))
+    world.add(job("b/web", 2, gpu=2, priority=9, grace=30)).run(1)
+    world.add(job("b/quick", gpu=0)).run(1).add(job("a/owner", gpu=4)).run(1)
+    world.fail_over()
+    world.run(600)
+
+
+def reclaim():
+    """The oldest is the smallest, and so would be the best victim."""
+    world = World(node("n0", gpu=8), *teams(queue("a", 4, capability=8), queue("b", 4)))
+    for name, gpus in (("old", 3), ("young", 5), ("over", 1)):
+        world.add(job(f"a/{name}", gpu=gpus, owner="")).run(1)
+    world.add(job("b/owner", gpu=3), job("b/large", gpu=8)).run(700)
+
+
+def at_a_capability():
+    World(*nodes(2), *teams(queue("a", 4, capability=4)), job("a/a", 2, gpu=4)).run()
+
+
+def backfill():
+    world = World(*nodes(2), job("old", on=("n0",), limit=3600, runs=3600), gang("big", 2, gpu=4))
+    world.run(300).add(job("long", limit=9000, runs=9000)).run(1)
+    world.add(job("urgent", limit=9000, runs=9000, priority=1)).run(4000)
+
+
+def moves(**fields):
+    running = [job("stays", gpu=2, on=("n1",), owner=""), job("pair", 2, on=("n0", "n0"), **fields)]
+    world = World(*nodes(2), team("default", "", movable=True), *running)
+    world.add(queue("a", 2, capability=2)).run(600).add(job("new", gpu=4)).run(301)
+    world.add(job("late")).run(600)
