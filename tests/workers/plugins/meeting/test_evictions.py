@@ -226,3 +226,34 @@ def test_a_gang_that_partly_fits_takes_the_place_of_its_teams_guaranteed_pods():
 def test_an_elastic_gang_is_not_reclaimed_below_a_minimum_that_its_quota_covers():
     world = World(node("n0"), quota("a", 4), quota("b", 2), gang("b/train", 2, gpu=2, minimum=1))
     assert world.run().add(job("a/owner", gpu=4)).run().evicted == []
+
+
+@pytest.mark.parametrize(
+    ("things", "other"),
+    [
+        ([*nodes(4, gpu=8), quota("a", 10, 10)], job("a/other", 2)),
+        ([*nodes(4, gpu=8), quota("a", 16, 16)], gang("a/other", 8, minimum=7)),
+        ([node("n0", gpu=16)], gang("a/other", 8, minimum=7)),
+    ],
+    ids=["at max, beside lone pods", "at max, beside another", "on one node"],
+)
+def test_an_elastic_gang_loses_no_more_members_than_it_can_spare(things, other):
+    world = World(*things, other).run().add(gang("a/train", 8, minimum=7)).run()
+    world.add(job("a/urgent", gpu=2, priority=9)).run()
+    assert (len(world.evicted), len(world.running("urgent"))) == (2, 1)
+
+
+def test_min_resources_entitle_a_gang_to_no_reclaim_that_its_pods_could_not_make():
+    cpu_quotas = quota("b", amounts(cpu=0)), quota("idle", amounts(cpu=64))
+    world = World(node("n0", cpu=8), quota("a", 4), *cpu_quotas)
+    world.add(job("b/web", 4, gpu=0, cpu=2, priority=100, owner="ReplicaSet")).run()
+    world.add(gang("a/spark", 1, gpu=0, cpu=4, min_resources=amounts(4, 2)))
+    assert world.run(600).evicted == []
+
+
+def test_a_run_that_waited_behind_the_last_one_is_evicted_whole():
+    cron = gang("cron", 4)
+    world = World(node("n0"), cron).run(10).add(cron).run(10)
+    world.finish(*(f"cron-{i}" for i in range(4)))
+    assert len(world.run(10).running("cron")) == 4
+    assert len(world.add(job("urgent", priority=9)).run().evicted) == 4

@@ -191,3 +191,11 @@ def test_a_unit_that_may_pass_kept_room_does_not_keep_room_beside_it():
     world.add(job("a/second", gpu=4, priority=9, preempts=False)).run(400)
     world.add(quota("a", 20)).run()
     assert list(world.leader.holds()) == [world.pod("second-0")["metadata"]["uid"]]
+
+
+def test_a_gang_starts_when_its_min_resources_come_free_on_a_node_that_it_cannot_use():
+    world = World(node("n0", cpu=4), node("n1", gpu=0, cpu=64))
+    world.add(job("etl", gpu=0, cpu=64, on=("n1",), owner="ReplicaSet"))
+    assert world.add(gang("g", 2, min_resources={"cpu": "16"})).run(400).running("g") == []
+    world.cancel("etl")
+    assert world.run(10).running("g") == ["n0", "n0"]
