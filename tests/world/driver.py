@@ -192,7 +192,7 @@ class Leader:
 
     def shares(self):
         queues = self.engine.state.cluster.index(Ledger).tree.accounts
-        return {name: dict(queue.share) for name, queue in queues.items() if not queue.problem}
+        return {name: dict(queue.share) for name, queue in queues.items() if queue.parent}
 
     def node_sums(self):
         table = self.engine.state.table

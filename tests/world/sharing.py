@@ -71,6 +71,11 @@ def over_limit(view, pods, gone=(), held=()):
     path = tree.paths.get(view.queue(pods[0]), ())
     for resource in tree.bounded & total(pods).keys():
         for queue in path:
+            if total(_below(view, queue, before + pods))[resource] > tree.capability(
+                queue, resource
+            ):
+                return f"{queue} would pass its capability of {resource}"
+        for queue in path:
             taken = _taken(view, queue, resource, before + pods)
             if taken == _taken(view, queue, resource, before):
                 break  # it comes out of a guarantee
@@ -122,13 +127,20 @@ def protected(view, queue, newcomers=(), gone=()):
         core = members[: max(0, gang.minimum - len(gang.succeeded))]
         units.append((first, 0, core, []))
         units += [(max(first, place(pod)), 1, [pod], core) for pod in members[len(core) :]]
-    left, found = dict(view.shares.get(queue, {})), set()
+    if view.tree.is_stopped(queue):
+        return set(running)
+    left, found = _own_share(view, queue), set()
     for *_, pods, needs in sorted(units, key=lambda unit: unit[:2]):
         asks = total(pods)
         if found.issuperset(needs) and all(asks[r] <= amount for r, amount in left.items()):
             left = {r: amount - asks[r] for r, amount in left.items()}
             found.update(pods)
     return found
+
+
+def _own_share(view, queue):
+    given = sum((Counter(view.shares[child]) for child in view.tree.children[queue]), Counter())
+    return {resource: share - given[resource] for resource, share in view.shares[queue].items()}
 
 
 def _is_over(view, queue, resource, held):
@@ -147,12 +159,12 @@ def why_not_reclaimed(view, pods, victims, surely):
     if young := [pod for pod in victims if _age(view, pod, surely) < view.min_run]:
         return f"{young} have not run long enough"
     branch = [queue for queue in tree.paths[theirs] if queue not in tree.paths[ours]]
-    if not all(tree.spec(queue, "reclaimable", True) for queue in branch):
+    if not all(tree.spec(queue, "reclaimable", True) for queue in (theirs, *branch)):
         return f"{theirs} is not reclaimable"
     asked = total(pods).keys() & view.shares[ours].keys()
     if surely and not all(_is_over(view, theirs, r, ()) for r in view.shares[theirs]):
         return f"{theirs} may borrow nothing that is short"
-    if not any(_is_over(view, branch[-1], r, () if surely else others) for r in asked):
+    if branch and not any(_is_over(view, branch[-1], r, () if surely else others) for r in asked):
         return f"{branch[-1]} is within its share"
     return None
 

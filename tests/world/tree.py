@@ -14,19 +14,14 @@ DEEPEST = 16
 
 
 class Tree:
-    """A queue is its name. One that is faulty, or below a faulty one, is in no path."""
+    """A queue is its name. One that does not hang from the root is in no path."""
 
     def __init__(self, queues):
         self.objects = {name(queue): queue for queue in queues}
-        self.paths, self.children = {}, {}
+        self.paths, self.children, self._faulty = {}, {}, set()
+        self._faulty = set(filter(self._is_faulty, self.objects))
         self._attach(ROOT, ())
-        for method in (
-            "_read",
-            "guarantee",
-            "deserved",
-            "limit",
-            "_divide",
-        ):  # the tree never changes
+        for method in ("_read", "guarantee", "deserved", "limit", "_divide"):  # it never changes
             setattr(self, method, cache(getattr(self, method)))
         named = ("deserved", "guarantee.resource")
         self.governed = {r for q in self.paths for field in named for r in self._read(q, field)}
@@ -38,9 +33,7 @@ class Tree:
     def _attach(self, queue, above):
         self.paths[queue] = (queue, *above)
         below = (each for each in sorted(self.objects) if self.spec(each, "parent", ROOT) == queue)
-        self.children[queue] = [
-            each for each in below if len(above) < DEEPEST and not self._is_faulty(each)
-        ]
+        self.children[queue] = list(below) if len(above) < DEEPEST else []
         for child in self.children[queue]:
             self._attach(child, self.paths[queue])
 
@@ -63,7 +56,12 @@ class Tree:
         )
 
     def spec(self, queue, field, default=None):
-        return dig(self.objects.get(queue, {}), f"spec.{field}", default)
+        """Of a faulty one, only the parent counts."""
+        counts = field == "parent" or queue not in self._faulty
+        return dig(self.objects.get(queue, {}), f"spec.{field}", default) if counts else default
+
+    def is_stopped(self, queue):
+        return queue not in self.paths or not self._faulty.isdisjoint(self.paths[queue])
 
     def _read(self, queue, field):
         return dict(resources.whole_units(resources.amounts(self.spec(queue, field, {}))))
@@ -99,13 +97,15 @@ class Tree:
         return by_group or annotated
 
     def queue_of(self, pod, api):
-        named = (self.named_by(pod, api), self._of_namespace(pod, api))
-        return next((q for q in named if named[0] and self._admits(q, pod.namespace)), None)
+        named = self.named_by(pod, api)
+        leaf = named if self.children.get(named) == [] else None
+        choices = (leaf, self._of_namespace(pod, api), named) if named else ()
+        return next((queue for queue in choices if self._admits(queue, pod.namespace)), None)
 
     def refuses(self, pod, api):
         if not (queue := self.named_by(pod, api)):
             return False
-        if queue not in self.paths or self.children[queue]:
+        if self.is_stopped(queue) or self.children[queue]:
             return True
         states = (dig(self.objects[q], "status.state", "Open") for q in self.paths[queue][:-1])
         return set(states) != {"Open"} or not self._admits(queue, pod.namespace)
@@ -128,8 +128,10 @@ class Tree:
             shares[ROOT][resource] = supply[resource]
             for queue, children in self.children.items():
                 wants = tuple((each, self.demand(each, resource, demands)) for each in children)
-                for child, part in self._divide(shares[queue][resource], wants, resource).items():
-                    shares[child][resource] = part
+                own = ("", demands.get(queue, Counter())[resource])  # from before it had children
+                parts = self._divide(shares[queue][resource], (*wants, own), resource)
+                for child in children:
+                    shares[child][resource] = parts[child]
         del shares[ROOT]
         return shares
 
@@ -140,8 +142,14 @@ class Tree:
 
     def _divide(self, amount, wants, resource):
         demands = dict(wants)
-        least = {queue: self.guarantee(queue, resource) for queue in demands}
-        due = {queue: self.deserved(queue, resource) for queue in demands}
+        least, due = {"": 0}, {"": 0}
+        for queue in filter(None, demands):
+            least[queue], due[queue] = (
+                self.guarantee(queue, resource),
+                self.deserved(queue, resource),
+            )
+            if self.is_stopped(queue):  # nothing is taken back from it
+                least[queue] = due[queue] = demands[queue]
         rounds = [
             {queue: (least[queue], least[queue]) for queue in demands},
             {queue: (due[queue], due[queue] - least[queue]) for queue in demands},

@@ -174,10 +174,10 @@ def test_a_pod_outside_the_tree_is_preempted_unless_it_would_come_back_on_a_guar
     assert world.add(job("a/urgent", gpu=4, priority=9)).run().evicted == victims
 
 
-def test_a_guarantee_serves_an_urgent_pod_though_the_department_is_over_its_capability():
-    leaves = teams(queue("a", guarantee=2, parent="x"), queue("b", parent="x"))
-    world = World(*nodes(2), queue("x"), *leaves, job("a/low", gpu=2), job("b/b", gpu=2)).run()
-    world.add(queue("x", capability=2), job("a/urgent", gpu=2, priority=9)).run()
+def test_a_guarantee_serves_an_urgent_pod_though_outsiders_have_taken_another():
+    world = World(*nodes(2), *teams(queue("a", guarantee=2), queue("owner", guarantee=4)))
+    world.add(job("a/low", gpu=2), job("web", 3, gpu=2, priority=99)).run()
+    world.add(job("a/urgent", gpu=2, priority=9)).run()
     assert (world.evicted, len(world.running("urgent"))) == (["low-0"], 1)
 
 
