@@ -1,6 +1,7 @@
 """An account is what pods are charged to. A book is all the accounts of one kind."""
 
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -39,6 +40,11 @@ class Running(NamedTuple):
     """Its pod's, where `priority` is its gang's."""
 
 
+class Waiter(NamedTuple):
+    charge: Charge
+    gang: tuple[str, str] | None
+
+
 class Request(NamedTuple):
     """A unit, as the ledger counts it."""
 
@@ -75,7 +81,9 @@ class Account(ABC):
         self.running: dict[str, Running] = {}
         self.waiting = Tally()
         """The pending pods that hold no room and that nothing holds back."""
-        self.waiters: dict[str, Charge] = {}
+        self.waiters: dict[str, Waiter] = {}
+        self.waiting_shapes: dict[tuple[str, str] | None, Counter[Charge]] = {}
+        """How many of them ask for the same, by gang. A backlog has many pods and few shapes."""
         self.version = 0
         """Moves when its terms, `running` or `nominated` have changed."""
         self.shown: Hashable = None
@@ -102,6 +110,19 @@ class Account(ABC):
     def set_running(self, uid: str, running: Running | None) -> None:
         self.running.pop(uid, None)
         self.running.update({uid: running} if running else {})
+
+    def set_waiting(self, uid: str, waiter: Waiter | None) -> None:
+        for each, change in ((self.waiters.pop(uid, None), Change.REMOVE), (waiter, Change.ADD)):
+            if each:
+                self.waiting.count(each.charge, change)
+                shapes = self.waiting_shapes.setdefault(each.gang, Counter())
+                shapes[each.charge] += change
+                if not shapes[each.charge]:
+                    del shapes[each.charge]
+                if not shapes:
+                    del self.waiting_shapes[each.gang]
+        if waiter:
+            self.waiters[uid] = waiter
 
     def nominate(self, charge: Charge, change: Change) -> None:
         moved = self.nominated.count(charge, change)

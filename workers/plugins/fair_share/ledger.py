@@ -9,7 +9,7 @@ from workers.model.devices import DeviceClass
 from workers.model.gangs import ElasticQuota, PodGroup
 from workers.model.queues import Queue
 from workers.plugins import Change, Cluster, Demand, Index, Node, Placement, Pod, Record
-from workers.plugins.fair_share.accounts import Account, Running
+from workers.plugins.fair_share.accounts import Account, Running, Waiter
 from workers.plugins.fair_share.amounts import Amounts, Charge
 from workers.plugins.fair_share.devices import charge_of, claim_keys
 from workers.plugins.fair_share.pool import Pool
@@ -33,7 +33,7 @@ class Ledger(Index):
         """By UID, the account that has the pod among its `running` or its `waiters`."""
         self._nominated: dict[Account, Amounts] = {}
         self._is_open = False
-        self._pending = self.tree.pending
+        self._pending: dict[str, Pod] = {}
         self._dependents: SetsByKey[Hashable, str] = SetsByKey()
         """The UIDs of the pods whose charge an object bears on, by its kind and key."""
         self._misplaced: set[str] = set()
@@ -236,7 +236,7 @@ class Ledger(Index):
             running = self._running(placement, account.charges[uid])
         elif pod and not placement and not refused and self._waits(pod):
             account = self.account_of(pod)
-            waiting = charge_of(pod, self.cluster) if account else None
+            waiting = Waiter(charge_of(pod, self.cluster), _gang_of(pod)) if account else None
         before = self._settled.pop(uid, None)
         if account:
             self._settled[uid] = account
@@ -253,23 +253,24 @@ class Ledger(Index):
         pod = placement.pod
         seniority = self.cluster.moves.seniority.get(pod.uid, pod.bound_at)
         standing = (placement.priority, placement.leaving, pod.bound_at, seniority)
-        gang = (pod.membership.kind, pod.membership.key) if pod.membership else None
+        gang = _gang_of(pod)
         preemptable = pod.tenancy.preemptable
         return Running(charge, *standing, preemptable, pod.created, pod.key, gang, pod.priority)
 
     def _note(
-        self, account: Account, uid: str, running: Running | None, waiting: Charge | None
+        self, account: Account, uid: str, running: Running | None, waiting: Waiter | None
     ) -> None:
         if account.running.get(uid) != running:
             account.set_running(uid, running)
             account.version += 1
             self._changed.add(account)
-        if (before := account.waiters.get(uid)) != waiting:
-            if before:
-                account.waiting.count(account.waiters.pop(uid), Change.REMOVE)
-            if waiting:
-                account.waiting.count(account.waiters.setdefault(uid, waiting), Change.ADD)
+        if account.waiters.get(uid) != waiting:
+            account.set_waiting(uid, waiting)
             self._changed.add(account)
+
+
+def _gang_of(pod: Pod) -> tuple[str, str] | None:
+    return (pod.membership.kind, pod.membership.key) if pod.membership else None
 
 
 def _queue_of(namespace: Record | None) -> str:

@@ -15,7 +15,6 @@ from workers.plugins import (
     Cluster,
     OverLimit,
     Placement,
-    Pod,
     QueuedUnit,
     Rejected,
     Shortfall,
@@ -39,7 +38,6 @@ class Tree(Protocol):
     cluster: Cluster
     root: "QueueAccount"
     charged: dict[str, "QueueAccount"]
-    pending: dict[str, Pod]
     nominating: set["QueueAccount"]
     lenders: dict["QueueAccount", None]
     bounded: frozenset[str]
@@ -47,7 +45,6 @@ class Tree(Protocol):
     shape: int
     version: int
     branches_over: int
-    named: frozenset[str]
 
     def size(self, resource: str) -> int: ...
 

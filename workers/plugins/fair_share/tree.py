@@ -5,7 +5,7 @@ from collections import Counter, deque
 from collections.abc import Collection, Hashable, Iterable, Iterator
 
 from workers.model.queues import NAMESPACES, ROOT, Queue, QueueSpec
-from workers.plugins import Cluster, Parked, Pod, Write
+from workers.plugins import Cluster, Parked, Write
 from workers.plugins.fair_share import queue_status
 from workers.plugins.fair_share.accounts import Account, Book
 from workers.plugins.fair_share.amounts import Amounts, Charge
@@ -30,7 +30,6 @@ class Tree(Book):
         self.root = QueueAccount(ROOT, self)
         self.charged: dict[str, QueueAccount] = {}
         """By UID, the queue of each pod that is bound or holds room."""
-        self.pending: dict[str, Pod] = {}
         self.nominating: set[QueueAccount] = set()
         """The queues for whose units room is held."""
         self.governed: frozenset[str] = frozenset()
@@ -47,8 +46,7 @@ class Tree(Book):
         self.is_outdated = False
         self._attached: list[QueueAccount] = []
         """Parents before their children."""
-        self.named: frozenset[str] = frozenset()
-        """The resources in some `deserved` or guarantee."""
+        self._named: frozenset[str] = frozenset()
         self._demands: dict[QueueAccount, Amounts] = {}
         self._recounts: set[QueueAccount] = set()
         self._victims: deque[tuple[float, QueueAccount, Charge]] = deque()
@@ -116,7 +114,7 @@ class Tree(Book):
 
     def _add_up(self) -> None:
         specs = [queue.spec for queue in self._attached]
-        self.named = frozenset(name for s in specs for name, _ in (*s.deserved, *s.guarantee))
+        self._named = frozenset(name for s in specs for name, _ in (*s.deserved, *s.guarantee))
         self.bounded = frozenset(name for s in specs for name, _ in (*s.capability, *s.guarantee))
         detached = (queue for queue in self.accounts.values() if queue.problem)
         for queue in (*detached, *reversed(self._attached)):
@@ -207,7 +205,7 @@ class Tree(Book):
         if any(self._demands.get(queue) != demand for queue, demand in demands.items()):
             self._demands.update(demands)
             self._divided = False
-        governed = self.named or frozenset(
+        governed = self._named or frozenset(
             name
             for demand in self._demands.values()
             for name in demand
