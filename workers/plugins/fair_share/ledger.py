@@ -59,8 +59,10 @@ class Ledger(Index):
             return quota
         if not (self.tree.accounts and (name := self.queue_named_by(pod))):
             return None
-        may_use = self.tree.may_use
-        return may_use(name, pod.namespace) or may_use(self._queue_of(pod.namespace), pod.namespace)
+        named = self.tree.may_use(name, pod.namespace)
+        if named and named.parent and not named.children:
+            return named
+        return self.tree.may_use(self._queue_of(pod.namespace), pod.namespace) or named
 
     def queue_named_by(self, pod: Pod) -> str:
         group = pod.membership and self.cluster.get(pod.membership.kind, pod.membership.key)

@@ -63,7 +63,7 @@ class QueueAccount(Account):
         self.spec = QueueSpec()
         self.children: list[QueueAccount] = []
         self.path: tuple[QueueAccount, ...] = (self,)
-        """From itself up to the root. One with a problem is not attached, and has only itself."""
+        """From itself up to the root. One with a bad `spec.parent` has only itself."""
         self.guarantee, self.deserved = Amounts(), Amounts()
         self.capability: dict[str, int] = {}
         self.limit: dict[str, int] = {}
@@ -76,8 +76,12 @@ class QueueAccount(Account):
         """`in_use`, without the pods that are leaving."""
         self.demand = Amounts()
         self.share: dict[str, int] = {}
+        self.own_share: dict[str, int] = {}
+        """What its children leave of that, for pods that it had before it had them."""
         self.over: frozenset[str] = frozenset()
         """The resources of which it has claimed more than its share."""
+        self.borrows: frozenset[str] = frozenset()
+        """The same for its own pods and `own_share`."""
         self._walk = Walk(self.running, self.cluster)
 
     # Counting
@@ -124,7 +128,7 @@ class QueueAccount(Account):
             for node, more in list(queue._commitments(resource, -amount, shifted)):
                 shifted[node] = shifted.get(node, 0) + more
         least, idle = Headroom(math.inf, None), 0
-        guaranteed = -math.inf  # what a guarantee leaves it, though an ancestor be over its limit
+        guaranteed = -math.inf  # what a guarantee leaves it, whatever is committed above
         for node in self.path:
             committed = node.committed[resource] + shifted.get(node, 0)
             most = node.capability.get(resource)
@@ -134,6 +138,9 @@ class QueueAccount(Account):
             ):
                 most = None if could_grow else self.tree.size(resource)
             left = math.inf if most is None else max(idle + most - committed, guaranteed)
+            if resource in node.capability:  # guarantees may add up to more, but use may not
+                gone = sum(amount for queue, amount in freed.items() if node in queue.path)
+                left = min(left, node.capability[resource] - node.in_use[resource] + gone)
             if left < least.amount:
                 least = Headroom(left, node)
             if kept := node.guarantee[resource]:
@@ -218,7 +225,7 @@ class QueueAccount(Account):
     @cached_property
     def borrowers(self) -> dict[str, float]:
         """The tree forgets them when its pods or its share have changed."""
-        return self._walk.borrowers(self.share) if self.over else {}
+        return self._walk.borrowers(self.own_share) if self.borrows and not self.problem else {}
 
     def forget_borrowers(self) -> None:
         vars(self).pop("borrowers", None)
@@ -230,9 +237,9 @@ class QueueAccount(Account):
     def lends_to(self, claimant: "QueueAccount", wanted: Iterable[str]) -> bool:
         """Its branch, just below their common ancestor, must be over its share."""
         branch = [node for node in self.path if node not in claimant.path]
-        if not branch or self.children or not all(node.spec.reclaimable for node in branch):
+        if self is claimant or not all(node.spec.reclaimable for node in (self, *branch)):
             return False
-        return not branch[-1].over.isdisjoint(wanted)
+        return not (branch[-1].over if branch else self.borrows).isdisjoint(wanted)
 
     def lent_by_others(self, request: Request) -> tuple[Lent, Hashable] | None:
         cluster, charged, wanted = self.cluster, self.tree.charged, request.wanted
@@ -241,7 +248,7 @@ class QueueAccount(Account):
             lender = charged.get(placement.pod.uid)
             if lender and placement.pod.terminating:
                 return True  # to wait for it is better than to evict another
-            if lender is None or not lender.over or not lender.lends_to(self, wanted):
+            if lender is None or not lender.borrows or not lender.lends_to(self, wanted):
                 return False
             return (
                 lender.borrowers.get(placement.pod.uid, math.inf) + request.min_run <= cluster.now
@@ -259,7 +266,7 @@ class QueueAccount(Account):
 
     def all_borrow(self, victims: Victims, short: Collection[str], claimant: Account) -> bool:
         contested = self.share.keys() & short
-        if contested and self.over.isdisjoint(contested):
+        if contested and self.borrows.isdisjoint(contested):
             return False
         return all(pod.uid in self.borrowers for pods in victims for pod in pods)
 

@@ -37,7 +37,7 @@ class Tree(Book):
         """The resources in some capability or guarantee."""
         self.supply = Amounts()
         self.lenders: dict[QueueAccount, None] = {}
-        """The leaves that are over their share."""
+        """The queues whose own pods are over their share."""
         self.shape = 0
         """Moves when a Queue's spec has."""
         self.branches_over = 0
@@ -50,7 +50,7 @@ class Tree(Book):
         self._demands: dict[QueueAccount, Amounts] = {}
         self._recounts: set[QueueAccount] = set()
         self._victims: deque[tuple[float, QueueAccount, Charge]] = deque()
-        self._shared_at = -math.inf
+        self._shared_at, self._divided = -math.inf, False
         self._is_awaited = False
         self._announced: dict[float, dict[QueueAccount, tuple[Hashable, float, set[str]]]] = {}
         """By the least run time, in which profiles may differ."""
@@ -89,37 +89,36 @@ class Tree(Book):
         self._attached = [self.root]
         for parent in self._attached:
             for queue in parent.children:
-                if not queue.spec.problem and len(parent.path) <= MAX_DEPTH:
+                if len(parent.path) <= MAX_DEPTH:
+                    # A faulty one's pods still count against its ancestors' limits.
+                    own = queue.spec.problem and f"{queue.title}: {queue.spec.problem}"
+                    queue.problem = parent.problem or own
                     queue.parent, queue.path = parent, (queue, *parent.path)
                     self._attached.append(queue)
         for queue in self.accounts.values():
             if queue.parent is None:
-                queue.problem = self._problem_above(queue)
+                queue.problem = self._why_detached(queue)
 
-    def _problem_above(self, queue: QueueAccount) -> str:
+    def _why_detached(self, queue: QueueAccount) -> str:
         seen: set[QueueAccount] = set()
-        while not queue.spec.problem and len(seen) <= MAX_DEPTH and queue not in seen:
+        while queue not in seen and len(seen) <= MAX_DEPTH:
             seen.add(queue)
             if (parent := self._find(queue.spec.parent)) is None:
                 return f"{queue.title}: spec.parent: there is no Queue {queue.spec.parent}"
-            if parent.parent:
-                break
-            queue = parent
-        else:
-            if queue.spec.problem or queue in seen:
-                return (
-                    f"{queue.title}: {queue.spec.problem or 'spec.parent: it is its own ancestor'}"
-                )
+            if parent in seen:
+                return f"{parent.title}: spec.parent: it is its own ancestor"
+            queue = queue if parent.parent else parent
         return f"{queue.title}: spec.parent: the tree is more than {MAX_DEPTH} levels deep"
 
     def _add_up(self) -> None:
         specs = [queue.spec for queue in self._attached]
         self._named = frozenset(name for s in specs for name, _ in (*s.deserved, *s.guarantee))
         self.bounded = frozenset(name for s in specs for name, _ in (*s.capability, *s.guarantee))
-        detached = (queue for queue in self.accounts.values() if queue.problem)
+        detached = (queue for queue in self.accounts.values() if not queue.parent)
         for queue in (*detached, *reversed(self._attached)):
             children = [child for child in queue.children if child.parent is queue]
-            queue.capability, queue.share, queue.over = dict(queue.spec.capability), {}, frozenset()
+            queue.capability, queue.share, queue.own_share = dict(queue.spec.capability), {}, {}
+            queue.over = queue.borrows = frozenset()
             guaranteed = _sum(child.guarantee for child in children)
             queue.guarantee = _most(Amounts(queue.spec.guarantee), guaranteed)
             deserved = _sum(child.deserved for child in children) | dict(queue.spec.deserved)
@@ -216,16 +215,18 @@ class Tree(Book):
             self.cluster.alarm(self.cluster.now)
             return
         self._recounts, self._shared_at = set(), self.cluster.now
-        if not moved and supply == self.supply:
+        if self._divided and supply == self.supply:
             return
-        self.supply, self.governed = supply, governed
+        self.supply, self.governed, self._divided = supply, governed, True
         shares: dict[QueueAccount, dict[str, int]] = {queue: {} for queue in self._attached}
         for resource in governed:
             self._divide(resource, shares)
         yield self.root
         for queue, share in shares.items():
-            if share != queue.share:
-                queue.share = share
+            given = _sum(Amounts(shares[each]) for each in queue.children if each in shares)
+            own = {name: amount - given[name] for name, amount in share.items()} if given else share
+            if (share, own) != (queue.share, queue.own_share):
+                queue.share, queue.own_share = share, own
                 yield queue
 
     def _divide(self, resource: str, shares: dict[QueueAccount, dict[str, int]]) -> None:
@@ -237,25 +238,29 @@ class Tree(Book):
         shares[self.root][resource] = self.supply[resource]
         for queue in self._attached:
             if children := [child for child in queue.children if child.parent is queue]:
-                # Pods that ran in it before it had children keep their room until they end.
-                left = max(0, shares[queue][resource] - self._demands[queue][resource])
-                parts = divide(left, [_claimant(child, resource) for child in children])
-                for child, part in zip(children, parts, strict=True):
+                claimants = [_claimant(child, resource) for child in children]
+                # Pods that ran in it before it had children are one more, that deserves nothing.
+                own = Claimant("", self._demands[queue][resource])
+                parts = divide(shares[queue][resource], [*claimants, own])
+                for child, part in zip(children, parts, strict=False):
                     shares[child][resource] = part
 
     def _compare(self, queue: QueueAccount) -> None:
         over = frozenset(name for name, share in queue.share.items() if queue.claimed[name] > share)
+        borrows = over
         if queue.children:
             self.branches_over += bool(queue.parent and over - queue.over)
+            borrows = frozenset(
+                r for r, share in queue.own_share.items() if queue.staying[r] > share
+            )
+        queue.forget_borrowers()
+        queue.version += bool(borrows or queue.borrows)
+        self.lent_version += bool(borrows)
+        if borrows and not queue.problem:
+            self.lenders[queue] = None
         else:
-            queue.forget_borrowers()
-            queue.version += bool(over or queue.over)
-            self.lent_version += bool(over)
-            if over:
-                self.lenders[queue] = None
-            else:
-                self.lenders.pop(queue, None)
-        queue.over = over
+            self.lenders.pop(queue, None)
+        queue.over, queue.borrows = over, borrows
 
     def watch_borrowers(self, min_run: float, parked: Parked) -> None:
         cluster, announced = self.cluster, self._announced.setdefault(min_run, {})
@@ -290,6 +295,8 @@ def _standing(queue: QueueAccount) -> Hashable:
 
 
 def _claimant(queue: QueueAccount, resource: str) -> Claimant:
+    if queue.problem:  # nothing of it is reclaimed, so what it uses is not there to be shared
+        return Claimant(queue.name, used := queue.demand[resource], used, used)
     amounts = (queue.demand[resource], queue.guarantee[resource], queue.deserved[resource])
     return Claimant(queue.name, *amounts, queue.spec.weight, queue.spec.priority)
 
