@@ -15,7 +15,7 @@ class Promises:
     def __init__(self, api):
         self.api = api
         self.told = {}  # by a waiting pod's UID, the time in its latest message
-        self.let_in = set()  # the UIDs of pods that were backfilled
+        self.let_in = {}  # by UID, when each pod that was backfilled said that it would end
         self._owed = {}  # those of `told` that nothing has excused since, each with its nodes
 
     def excuse(self, test=lambda uid, nodes: True):
@@ -54,7 +54,7 @@ class Promises:
         nodes = set(placement.values()) & set(kept.values())
         if not any(room.short(placement, node) for node in nodes):
             if kept and rules.over_limit(view, placement, held=kept):
-                self.let_in.update(pod.uid for pod in placement)
+                self.let_in.update({pod.uid: self.api.now + pod.limit for pod in placement})
                 if not view.ends_in_time(placement, next(iter(kept))):
                     self.excuse()
             return
@@ -62,7 +62,7 @@ class Promises:
         if may_pass(holder):
             self.excuse()
         elif view.ends_in_time(placement, holder):
-            self.let_in.update(pod.uid for pod in placement)
+            self.let_in.update({pod.uid: self.api.now + pod.limit for pod in placement})
         else:
             raise Fault("kept room", f"{unit} takes the room of {list(kept)}, and may delay it")
 

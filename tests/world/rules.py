@@ -5,6 +5,7 @@ the unit. Without it they ask what Berth may do. Between the two, Berth is free.
 """
 
 from itertools import combinations
+from math import inf
 
 from tests.reference import resources
 from tests.world import sharing
@@ -141,7 +142,7 @@ def protection(view, unit, placement, victims, surely):
     if unit.gang and set(unit.gang.bound) & set(victims):
         return "they are of its own gang"
     if not surely:
-        victims = [pod for pod in victims if not _is_overtime(view, pod)]
+        victims = [pod for pod in victims if not _is_forfeit(view, pod)]
     for queue in sorted(filter(None, set(map(view.queue, victims)))):
         pods = [pod for pod in victims if view.queue(pod) == queue]
         if problem := _protection_by_queue(view, unit, placement, pods, surely):
@@ -173,10 +174,12 @@ def _protection_outside_the_tree(view, unit, placement, victims, surely):
     return None
 
 
-def _is_overtime(view, pod):
-    """It, or a member of its gang, was let into kept room and has outlived its annotation."""
+def _is_forfeit(view, pod):
+    """Its unit has split itself between queues, or was backfilled and has outlived its word."""
     unit = view.gangs[pod.group].bound if pod.group else [pod]
-    return any(p.uid in view.let_in and p.since + p.limit <= view.api.now for p in unit)
+    if len(set(map(view.account, unit))) > 1:
+        return True
+    return any(view.let_in.get(p.uid, inf) <= view.api.now for p in unit)
 
 
 def _protection_by_queue(view, unit, placement, victims, surely):

@@ -123,9 +123,8 @@ class View:
     """`holds` gives a node by pod UID. `known` keeps pods' facts from one view to the next."""
 
     # What only the judge's memory can tell. It fills these in.
-    shares = supply = seniority = starts_by = {}  # noqa: RUF012
+    shares = supply = seniority = starts_by = let_in = {}  # noqa: RUF012
     min_run = 0
-    let_in = frozenset()  # the UIDs of pods that were backfilled
     replacements = frozenset()  # the pods for which a move holds room
 
     def __init__(self, api, holds, known):

@@ -1,4 +1,4 @@
-"""Neither a tenant's edits nor an administrator's slips keep room from the queue that deserves it."""
+"""Neither a tenant's edits nor an administrator's slips keep a queue from its share."""
 
 import pytest
 
