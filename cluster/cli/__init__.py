@@ -15,6 +15,7 @@ COMMANDS = (
     "worker",
     "status",
     "explain",
+    "queues",
     "traces",
     "simulate",
     "shadow",

@@ -12,6 +12,7 @@ from cluster.coordination.election import replica_of
 from cluster.coordination.queues import RecordedDecision, StoredPod, read_pod
 from cluster.queue.stages import Stage
 from cluster.queue.store import uid_of
+from workers.engine import HeldRoom
 from workers.model import Pod
 from workers.redis import members
 from workers.redis import server as redis_server
@@ -20,6 +21,7 @@ from workers.runtime.outage import describe
 
 QUEUES = ("active", "backoff", "unschedulable")
 _BRIEF = 300  # characters
+_BRIEF_HOLDS = 4_000  # bytes
 _PER_REQUEST = 250  # few enough that reading a reply does not hold up a replica's event loop
 
 
@@ -51,6 +53,15 @@ class EventProgress(msgspec.Struct, frozen=True):
     finished: int  # how many this replica has written or given up
 
 
+class RecentEviction(msgspec.Struct, frozen=True):
+    at: float
+    uid: str
+    pod: str
+    node: str
+    cause: str
+    why: str
+
+
 class ReplicaEntry(members.Member, frozen=True, kw_only=True):
     ready: bool = False
     reason: str = ""  # why it would not lead just now
@@ -70,6 +81,8 @@ class ReplicaEntry(members.Member, frozen=True, kw_only=True):
     events: EventProgress = EventProgress(0, 0, 0)
     stages: dict[str, int] = msgspec.field(default_factory=dict)  # the leader's pods in each
     without_redis: str = ""  # why, if it leads without
+    held: list[HeldRoom] | None = None  # the leader's holds that no pod's status shows
+    evictions: list[RecentEviction] = msgspec.field(default_factory=list)
 
 
 def in_brief(entry: ReplicaEntry) -> msgspec.Raw:
@@ -80,8 +93,15 @@ def in_brief(entry: ReplicaEntry) -> msgspec.Raw:
         "reason": entry.reason[:_BRIEF],
         "wait": entry.wait and msgspec.structs.replace(entry.wait, cause=entry.wait.cause[:_BRIEF]),
         "warnings": [warning[:_BRIEF] for warning in entry.warnings[:3]],
+        "held": entry.held and _held_in_brief(entry.held),
     }
     return msgspec.Raw(msgspec.json.encode(brief))
+
+
+def _held_in_brief(held: list[HeldRoom]) -> list[HeldRoom] | None:
+    """With fewer and fewer of their nodes. None if even their names are too long."""
+    shorter = ([room.cut_to(most) for room in held] for most in (64, 32, 8, 0))
+    return next((each for each in shorter if len(msgspec.json.encode(each)) <= _BRIEF_HOLDS), None)
 
 
 def leader_in(stored: Stored | None) -> ReplicaEntry | None:

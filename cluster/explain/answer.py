@@ -7,9 +7,10 @@ from msgspec import Struct
 from cluster.coordination.queues import RecordedDecision
 from cluster.explain.groups import CauseGroup
 from cluster.explain.holders import ScarceResource
+from cluster.explain.line import Place
 from cluster.explain.past import Past
 from cluster.explain.waiting import Waiting
-from workers.engine import Explanation
+from workers.engine import Explanation, HeldRoom
 
 State = Literal["pending", "gated", "bound", "terminating", "finished"]
 
@@ -41,6 +42,8 @@ class Answer(Struct, kw_only=True):
     queue: Queue | None = None
     waiting: Waiting | None = None
     explanation: Explanation | None = None
+    place: Place | None = None
+    held: list[HeldRoom] = []
     scarce: list[ScarceResource] = []
     decision: RecordedDecision | None = None
     trace_id: str | None = None

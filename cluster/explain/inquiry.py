@@ -14,10 +14,11 @@ import redis.asyncio
 
 from cluster.coordination.commit_log import CannotLead, Intent, Unconfirmed
 from cluster.coordination.queues import RecordedDecision
-from cluster.coordination.view import RedisView
-from cluster.explain import report
+from cluster.coordination.view import RedisView, leader_in
+from cluster.explain import line, report
 from cluster.explain.answer import Answer, Overview, Queue, State, web_address
 from cluster.explain.groups import Grouping
+from cluster.explain.sharing import Sharing
 from cluster.explain.snapshot import Snapshot
 from cluster.explain.target import POD, Target
 from cluster.explain.waiting import volume_ties
@@ -25,7 +26,7 @@ from cluster.kube.client import ApiClient, ApiError, Object
 from cluster.kube.lease import LeaseStore
 from cluster.observe.pod_trace import trace_id
 from workers import config as configuration
-from workers.engine import SchedulerConfig, default_config
+from workers.engine import HeldRoom, SchedulerConfig, default_config
 from workers.model import Namespace, Pod, parse_stored
 from workers.redis.address import RedisAddress
 from workers.redis.keys import Keys
@@ -51,6 +52,8 @@ class _Installation:
     redis_error: str | None = None
     held: dict[str, RecordedDecision] = field(default_factory=dict)
     intents: Sequence[Intent] = ()
+    holds: Sequence[HeldRoom] | None = None
+    """Those that only the leader knows. None if it has not told."""
     notes: list[str] = field(default_factory=list)
     """Caveats for a judgement made under this."""
 
@@ -90,6 +93,17 @@ class Inquiry:
         pods = [pod for pod in snapshot.pods.values() if namespace in (None, pod.namespace)]
         return self._overview(snapshot, pods, namespace, workload=None)
 
+    async def sharing(self) -> Sharing:
+        await self._read_installation()
+        berth, snapshot = self._berth, await self._cluster()
+        notes = [*berth.notes, *line.caveats(berth.holds)]
+        if berth.redis_error:
+            notes.append(report.api_alone(berth.redis_error))
+        held = line.held_room(snapshot.engine, berth.holds)
+        return Sharing(
+            queues=snapshot.statements(), waiting=snapshot.line(), held=held, notes=notes
+        )
+
     async def jaeger_url(self) -> str:
         """The one that was given, or else the replicas'."""
         berth = self._berth
@@ -128,8 +142,11 @@ class Inquiry:
             answer.waiting = snapshot.waiting(pod, decision)
             answer.explanation = report.unless_waiting(snapshot.explain(pod), answer.waiting)
             answer.notes += berth.notes
+            self._add_place(pod, answer, snapshot)
             if not answer.explanation.feasible:
-                answer.scarce = snapshot.scarce(pod)
+                answer.scarce = snapshot.scarce(
+                    pod, in_a_gang=bool(answer.explanation.group_refusal)
+                )
                 answer.notes += volume_ties(pod, snapshot.engine.get)
                 nearest = {miss.node for miss in answer.explanation.nearest}
                 others = {
@@ -140,6 +157,15 @@ class Inquiry:
                 }
                 answer.notes += report.held_room(others)
         return answer
+
+    def _add_place(self, pod: Pod, answer: Answer, snapshot: Snapshot) -> None:
+        engine, told = snapshot.engine, self._berth.holds
+        held = line.held_room(engine, told)
+        answer.place = line.place_of(pod, snapshot.line(), held)
+        if answer.explanation and answer.explanation.feasible:
+            answer.notes += line.caveats(told)
+        else:
+            answer.held = line.in_the_way(engine, pod, held)
 
     async def _about_workload(self, target: Target, obj: Object) -> Overview:
         owners = {obj["metadata"]["uid"]}
@@ -194,6 +220,7 @@ class Inquiry:
         if self._snapshot is None:
             snapshot = self._snapshot = Snapshot(self._berth.config)
             await snapshot.read(self._client)
+            snapshot.leaders_holds = self._berth.holds or ()
             snapshot.hold_intents(self._berth.intents)
             snapshot.hold_recorded(self._berth.held)
             if self._berth.redis_error:
@@ -213,9 +240,12 @@ class Inquiry:
                     berth.jaeger_url = berth.jaeger_url or replica.jaeger_url
                 if leader:
                     berth.leader, berth.held = leader.id, await view.holding_room()
+                    berth.holds = leader.held
         try:
             if stored := await self._lease.read():
                 berth.last_leader, berth.intents = stored.holder or None, stored.log.intents
+                if berth.holds is None and stored.notice and not stored.notice.released:
+                    berth.holds = told.held if (told := leader_in(stored)) else None
         except (Unconfirmed, CannotLead) as error:
             if berth.leader is None:  # otherwise Redis has told of the same pods
                 berth.notes.append(f"Binds that are under way are not counted: {error}.")

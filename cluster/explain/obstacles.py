@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from cluster.explain import scattered
 from cluster.explain.section import Section, counted, some
 from workers.engine import Explanation
 
@@ -17,6 +18,8 @@ def obstacles(found: Explanation, said: str = "") -> Iterator[Section]:
     if found.feasible and not found.gate:
         where = f"{found.feasible:,} of {counted(found.nodes, 'node')}"
         yield Section("As things stand", [f"{where} can take it: it {found.message}."])
+    if found.fragmentation:
+        yield scattered.section(found.fragmentation)
     if found.details:
         yield Section("Also", list(found.details))
     if found.rules:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from msgspec.structs import replace
 
 from cluster.coordination.queues import DECISION_LIFE_SECONDS, DECISIONS_KEPT
-from cluster.explain import holders, past, waiting
+from cluster.explain import holders, line, past, scattered, waiting
 from cluster.explain.answer import Answer, Overview, Queue
 from cluster.explain.groups import CauseGroup
 from cluster.explain.obstacles import obstacles
@@ -29,6 +29,7 @@ def answer(found: Answer) -> Iterator[Section]:
     yield Section(lines=[*_situation(found), *_scheduler(found), *found.notes])
     if found.explanation:
         yield from _judgement(found.explanation, found.waiting, found.message)
+    yield from line.sections(found.place, found.held)
     yield from map(holders.section, found.scarce)
     if found.decision:
         yield ranking(found.decision)
@@ -46,7 +47,7 @@ def overview(found: Overview) -> Iterator[Section]:
     lines = [f"{scope} has {counted(found.pending, 'pending pod')}, and {found.bound:,} bound."]
     if found.pending and not found.examples:
         if found.redis_error:
-            lines.append(_api_alone(found.redis_error))
+            lines.append(api_alone(found.redis_error))
         elif found.leader is None:
             lines.append(_NO_LEADER)
     said_below = {note for example in found.examples for note in example.notes}
@@ -83,7 +84,10 @@ def advice(explanation: Explanation, wait: Waiting | None) -> str:
     """One line that stands for a whole explanation."""
     if wait and (explanation.feasible or not wait.node):
         return f"waits for: {wait.waiting_for}"
-    return explanation.gate or explanation.smallest_change or explanation.message
+    said = explanation.gate or explanation.smallest_change or explanation.message
+    if explanation.fragmentation:
+        return f"{scattered.headline(explanation.fragmentation)}: {said}"
+    return said
 
 
 def pending(
@@ -131,7 +135,7 @@ def _judgement(explanation: Explanation, wait: Waiting | None, said: str) -> Ite
         yield from obstacles(explanation, said)
 
 
-def _api_alone(redis_error: str, *, with_jaeger: bool = False) -> str:
+def api_alone(redis_error: str, *, with_jaeger: bool = False) -> str:
     sources = "the API server and Jaeger" if with_jaeger else "the API server"
     return f"This answer comes from {sources} alone: {redis_error}."
 
@@ -167,7 +171,7 @@ def _scheduler(found: Answer) -> Iterator[str]:
         if found.explanation:
             yield "What follows is how Berth would judge it."
     if found.redis_error:
-        yield _api_alone(found.redis_error, with_jaeger=bool(found.past and found.past.stories))
+        yield api_alone(found.redis_error, with_jaeger=bool(found.past and found.past.stories))
         if found.last_leader:
             yield f"By the Lease, {found.last_leader} led last."
     elif found.is_ours and found.state == "bound" and not (found.decision or _is_traced(found)):

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
+from workers.model import format_quantity
+
 
 class Section(Struct, frozen=True):
     """Plain text only: sentences, then a table."""
@@ -30,3 +32,10 @@ def duration(seconds: float) -> str:
         if seconds >= 2 * length:
             return f"{seconds // length:.0f} {unit}"
     return f"{max(0.0, seconds):.0f} s"
+
+
+def rounded(resource: str, amount: int) -> str:
+    """A quantity for reading. Sums and shares of memory are seldom round."""
+    if resource in ("memory", "ephemeral-storage") and amount >= 2**30:
+        return f"{amount / 2**30:.1f}".removesuffix(".0") + "Gi"
+    return format_quantity(resource, amount)

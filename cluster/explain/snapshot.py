@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
 from typing import cast
 
@@ -15,7 +15,7 @@ from cluster.explain.waiting import Waiting, waiting_of
 from cluster.kube.client import ApiClient, Object
 from cluster.kube.resources import list_all, record_of
 from cluster.kube.version import UnknownVersion, read_version
-from workers.engine import Engine, Explanation, SchedulerConfig
+from workers.engine import Engine, Explanation, HeldRoom, InLine, SchedulerConfig, Statement
 from workers.model import Kind, Node, PersistentVolumeClaim, Pod
 from workers.model.storage import SELECTED_NODE
 
@@ -28,6 +28,7 @@ class Snapshot:
         self.held: dict[str, tuple[Pod, str]] = {}
         """By UID, each unbound pod that holds room, with its node."""
         self._decisions: Mapping[str, RecordedDecision] = {}
+        self.leaders_holds: Sequence[HeldRoom] = ()
         self._selected_at: dict[str, float] = {}
 
     async def read(self, client: ApiClient) -> None:
@@ -45,6 +46,10 @@ class Snapshot:
                 self.engine.apply(record)
                 if isinstance(record, PersistentVolumeClaim) and (at := _selection_time(obj)):
                     self._selected_at[record.key] = at
+        self.engine.state.settle()
+        for pod in self.pending():  # one that is held back is no demand, and is not in line
+            if pod.scheduler_name in self.engine.config.profiles:
+                self.engine.gate(pod)
 
     @property
     def pods(self) -> Mapping[str, Pod]:
@@ -91,12 +96,24 @@ class Snapshot:
         profiles = self.engine.config.profiles
         if pod.scheduler_name not in profiles:
             pod = replace(pod, scheduler_name=next(iter(profiles)))
-        return self.engine.explain(pod)
+        with self.engine.census.assuming(self.leaders_holds):
+            return self.engine.explain(pod)
 
-    def scarce(self, pod: Pod) -> list[ScarceResource]:
+    def statements(self) -> list[Statement]:
+        self.engine.state.settle()
+        with self.engine.census.assuming(self.leaders_holds):
+            return self.engine.census.statements()
+
+    def line(self) -> list[InLine]:
+        self.engine.state.settle()
+        with self.engine.census.assuming(self.leaders_holds):
+            return self.engine.census.whole_line()
+
+    def scarce(self, pod: Pod, *, in_a_gang: bool) -> list[ScarceResource]:
         nodes = cast("Iterable[Node]", self.engine.records(Node.kind).values())
         placed = [(other, other.node_name) for other in self.pods.values() if other.node_name]
-        return list(scarce_resources(pod, nodes, [*placed, *self.held.values()]))
+        placed += self.held.values()
+        return list(scarce_resources(pod, nodes, placed, self.engine.queue_of, in_a_gang=in_a_gang))
 
 
 def _selection_time(claim: Object) -> float | None:

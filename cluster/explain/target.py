@@ -51,6 +51,13 @@ class Target(NamedTuple):
         return f"{self.kind.name} {self.name} in the namespace {self.namespace}"
 
 
+def spelt_out(text: str) -> str:
+    """shop/deploy/cart becomes shop/deployment/cart, and shop/po/db becomes shop/db."""
+    *kinds, name = text.split("/")
+    words = (_BY_SPELLING[word].name if word in _BY_SPELLING else word for word in kinds)
+    return "/".join((*(word for word in words if word != POD.name), name))
+
+
 def readings(text: str, namespace: str) -> list[Target]:
     """What the text may mean, in the order to try. Raises ValueError if it means nothing.
 

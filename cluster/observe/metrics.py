@@ -141,7 +141,9 @@ class Metrics:
         self.open_groups = gauge("berth_open_groups", "Gangs that are partly bound.")
         self.group_attempts = counter("berth_group_attempts", "Decisions on gangs.", "result")
         self.group_results = counter("berth_groups", "Gangs whose binding is over.", "result")
-        self.evictions = counter("berth_evictions", "Pods that were evicted.", "cause", "queue")
+        self.evictions = Counter(  # its series go with their queues, so none is remembered
+            "berth_evictions", "Pods that were evicted.", ("cause", "queue"), registry=registry
+        )
         self.slow_binds = gauge("berth_slow_binds", "Binds that the API server is slow to answer.")
         self.unfenced = gauge("berth_unfenced_pods", "Pods that the leader has failed to fence.")
         self.oldest_waiting = gauge(

@@ -22,6 +22,11 @@ class Budget:
         self._turn = asyncio.Lock()
         self._rested_at = 0.0
 
+    @property
+    def is_idle(self) -> bool:
+        """Whether a job would start at once."""
+        return not self._waiting and time.monotonic() >= self._rested_at
+
     async def run(self, job: Callable[[], T]) -> T:
         def in_one_step() -> Generator[None, None, T]:
             yield

@@ -9,7 +9,8 @@ import msgspec
 
 from cluster.explain.groups import CauseGroup, Grouping
 from cluster.explain.report import CAUSES_SHOWN, WORKLOADS_SHOWN
-from cluster.observe.names import workload_of
+from cluster.explain.target import spelt_out
+from cluster.observe.names import owners
 from cluster.page.waits import Waits
 from workers.model import Pod
 
@@ -24,9 +25,10 @@ def listing(
     """The pods that match, by cause and workload, and the first of them in queue order."""
     pods, grouping, matching = list(pending()), Grouping(), 0
     first: list[Pod] = []
+    spellings = _spellings(search)
     for start in range(0, len(pods), _PODS_PER_STEP):
         yield
-        found = [pod for pod in pods[start : start + _PODS_PER_STEP] if _matches(pod, search)]
+        found = [pod for pod in pods[start : start + _PODS_PER_STEP] if _matches(pod, spellings)]
         for pod in found:
             grouping.add(pod, waits.of(pod))
         first = heapq.nsmallest(_LISTED_PODS, first + found, key=_queue_order)
@@ -41,8 +43,18 @@ def listing(
     }
 
 
-def _matches(pod: Pod, search: str) -> bool:
-    return search in pod.key or search in f"{pod.namespace}/{workload_of(pod)}"
+def _spellings(search: str) -> set[str]:
+    """As for kubectl, "deploy cart" and "deploy/cart" are one. A namespace may be called deploy."""
+    search = "/".join(search.lower().split())
+    namespace, slash, rest = search.partition("/")
+    return {search, spelt_out(search), namespace + slash + spelt_out(rest)}
+
+
+def _matches(pod: Pod, spellings: set[str]) -> bool:
+    if "" in spellings:
+        return True
+    names = [f"{pod.namespace}/{name}" for name in (pod.name, *owners(pod).values())]
+    return any(search in name for name in names for search in spellings)
 
 
 def _queue_order(pod: Pod) -> tuple[int, float, str]:

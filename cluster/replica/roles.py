@@ -6,6 +6,7 @@ import gc
 import logging
 import time
 from collections.abc import Iterable
+from itertools import islice
 from typing import Any
 
 import redis
@@ -14,7 +15,14 @@ from cluster.coordination.commit_log import CannotLead
 from cluster.coordination.election import Change
 from cluster.coordination.lease_election import DURATION
 from cluster.coordination.notice import Notice, packed
-from cluster.coordination.view import QUEUES, RedisView, ReplicaEntry, in_brief, led_by
+from cluster.coordination.view import (
+    QUEUES,
+    RecentEviction,
+    RedisView,
+    ReplicaEntry,
+    in_brief,
+    led_by,
+)
 from cluster.leader.scope import Scope
 from cluster.leader.services import Services
 from cluster.leader.term import Term
@@ -24,10 +32,11 @@ from cluster.replica import device_access, gauges, preflight
 from cluster.replica.api_monitor import ApiMonitor
 from cluster.replica.leadership import Leadership
 from cluster.replica.presence import Presence
+from cluster.replica.queue_metrics import QueueMetrics
 from cluster.replica.scheduled_events import ScheduledEvents
 from cluster.replica.stall import StallDetector
 from workers import __version__
-from workers.engine import Explanation
+from workers.engine import Engine, HeldRoom
 from workers.model import Pod, ServerVersion
 from workers.model.claims import ResourceClaim
 from workers.runtime.outage import describe
@@ -36,6 +45,7 @@ _log = logging.getLogger("berth")
 _STANDBY_APPLIES_EVERY = 0.02
 _STANDBY_REHEARSES_EVERY = 0.5
 _PAGE_WAITS_FOR_REDIS = 1.0
+_EVICTIONS_TOLD, _HOLDS_TOLD, _NODES_TOLD = 10, 16, 1_000
 
 
 class Replica:
@@ -59,6 +69,7 @@ class Replica:
             services, health, self._presence, self._leadership, self._api, lambda: self._term
         )
         self._scheduled = ScheduledEvents(settings.id, services.events.scheduled)
+        self._queue_metrics = QueueMetrics(services)
         services.cache.on_bound = self._scheduled.bound
 
     async def run(self, stop: asyncio.Event) -> None:
@@ -99,6 +110,7 @@ class Replica:
 
         async def refresh() -> None:
             gauges.refresh(self._services, self._term, self._api.stale_watches)
+            self._queue_metrics.refresh(leading=bool(self._term and self._term.claimed))
 
         with contextlib.suppress(TimeoutError):
             asyncio.run_coroutine_threadsafe(refresh(), self._loop).result(timeout=2)
@@ -138,8 +150,29 @@ class Replica:
         cache = self._services.cache
         return [*(pod for pod, _ in cache.pending.values()), *cache.gated.values()]
 
-    def explain(self, pod: Pod) -> Explanation:
-        return self._services.cache.engine.explain(pod)
+    @property
+    def engine(self) -> Engine:
+        return self._services.cache.engine
+
+    @property
+    def has_listed(self) -> bool:
+        return self._services.cache.synced
+
+    def leaders_holds(self) -> list[HeldRoom] | None:
+        if self._term:
+            return list(self.engine.census.unannounced())
+        leader = self._presence.leader or self._leadership.leader
+        return leader.held if leader else None
+
+    def evictions(self) -> list[RecentEviction]:
+        """A new leader repeats its predecessor's last."""
+        told = (each for other in self._presence.others for each in other.evictions)
+        distinct = {each.uid: each for each in (*told, *self._own_evictions())}
+        return sorted(distinct.values(), key=lambda each: -each.at)[:_EVICTIONS_TOLD]
+
+    def _own_evictions(self) -> list[RecentEviction]:
+        latest = islice(reversed(self._services.recent_evictions), _EVICTIONS_TOLD)
+        return [RecentEviction(e.at, e.uid, e.key, e.node, e.cause, e.why()) for e in latest]
 
     # Roles.
 
@@ -166,6 +199,7 @@ class Replica:
     async def _stand_by(self) -> None:
         cache, rehearsed_at = self._services.cache, 0.0
         while True:
+            cache.engine.set_time(time.time())
             await cache.apply()
             if cache.synced and time.monotonic() - rehearsed_at > _STANDBY_REHEARSES_EVERY:
                 cache.rehearse()
@@ -193,6 +227,7 @@ class Replica:
         self._term = term = Term(self._services, token, won)
         self._stalls.term_began(term)
         self._update_notice()
+        meter = self._scope.create_task(self._queue_metrics.meter(won.vacant_for))
         try:
             await term.run()
         except CannotLead as reason:
@@ -201,6 +236,7 @@ class Replica:
             _log.exception("The term failed.")
             self._leadership.resign(token, "an internal error")
         finally:
+            meter.cancel()
             self._term = None
 
     # Watching over itself.
@@ -260,6 +296,7 @@ class Replica:
 
     def _entry(self) -> ReplicaEntry:
         settings, cache = self._settings, self._services.cache
+        held = islice(cache.engine.census.unannounced(), _HOLDS_TOLD)
         return ReplicaEntry(
             id=settings.id,
             version=__version__,
@@ -281,4 +318,6 @@ class Replica:
             events=self._scheduled.progress(cache.listed_at, cache.position),
             stages={str(k): n for k, n in self._term.pods_in.items()} if self._term else {},
             without_redis=self._term.parts.stores.without_redis[:300] if self._term else "",
+            held=[room.cut_to(_NODES_TOLD) for room in held] if self._term else None,
+            evictions=self._own_evictions(),
         )

@@ -128,6 +128,7 @@ class Simulation:
 
     def explain(self, pod: Pod) -> Explanation | None:
         """None for a pod that was never created, or is gone."""
+        self._engine.set_time(time.time())  # or no pod would have run long enough to be moved
         return self._engine.explain(pod) if self._engine.get("Pod", pod.key) else None
 
     def usage(self) -> list[NodeLoad]:

@@ -6,7 +6,7 @@ from dataclasses import asdict
 from typing import Any
 
 from cluster.explain.obstacles import obstacles
-from cluster.explain.section import Section, counted, some
+from cluster.explain.section import Section, counted, rounded, some
 from cluster.simulate.objects import Unchecked
 from cluster.simulate.planning import Forecast
 from cluster.simulate.simulation import NodeLoad, SimulatedPod, Simulation
@@ -194,7 +194,7 @@ def _usage(everything: list[NodeLoad]) -> Section:
             requested = sum(usage.requested[resource] for usage in group)
             room = sum(usage.node.allocatable.get(resource, 0) for usage in group)
             share = f"{100 * requested // room:3}%  " if room else ""
-            cells.append(f"{share}{_rounded(resource, requested)} of {_rounded(resource, room)}")
+            cells.append(f"{share}{rounded(resource, requested)} of {rounded(resource, room)}")
         return cells
 
     rows = [row(usage.node.name, [usage]) for usage in nodes] if len(nodes) <= _LISTED_NODES else []
@@ -203,9 +203,3 @@ def _usage(everything: list[NodeLoad]) -> Section:
     down = [usage.node.name for usage in everything if usage.unreachable]
     lines = [f"Unreachable, and not counted: {some(down)}"] if down else []
     return Section("Requested afterwards", lines, columns=["node", *resources], rows=rows)
-
-
-def _rounded(resource: str, amount: int) -> str:
-    if resource in ("memory", "ephemeral-storage") and amount >= 2**30:
-        return f"{amount / 2**30:.1f}".removesuffix(".0") + "Gi"
-    return format_quantity(resource, amount)

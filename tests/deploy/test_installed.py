@@ -324,6 +324,7 @@ def test_alerts_and_dashboard_read_series_that_exist(cluster, installed):
         (metric, labels)
         for query in queries()
         for metric, labels in selectors(query)
+        if not metric.startswith("berth_queue_")  # there is no Queue here: see test_queues.py
         if not any(
             sample.name == metric and labels.items() <= (sample.labels | {"job": job}).items()
             for job, scrape in installed.metrics.items()

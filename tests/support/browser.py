@@ -1,12 +1,14 @@
 """A real, headless browser that talks to nothing but the page it is sent to."""
 
 import os
+import re
 import shutil
 from contextlib import contextmanager
 
 from selenium import webdriver
 
 from cluster.lab.sandbox import binaries
+from cluster.lab.sandbox.waiting import wait_until
 
 # conda-forge's Firefox leaves these to the system, and a server seldom has them.
 FIREFOX_LIBRARIES = {"gtk3": "3.24.52", "alsa-lib": "1.2.16.1"}
@@ -37,12 +39,23 @@ CHROME_ARGUMENTS = (
 
 
 @contextmanager
-def browser():
+def browser(size=None):
     """One from PATH if it has a driver there too, or else Firefox from conda-forge."""
     # Both paths are always given, so Selenium Manager has no reason to run. Should it, it is mute.
     os.environ.update(SE_AVOID_STATS="true", SE_OFFLINE="true")
     with _chrome() or _firefox() as driver:
+        if size:  # no window can be made as narrow as a phone
+            viewport = dict(zip(("width", "height"), size, strict=True))
+            driver.browsing_context.set_viewport(driver.current_window_handle, viewport)
         yield driver
+
+
+def text(page, selector):
+    return page.execute_script("return document.querySelector(arguments[0]).innerText", selector)
+
+
+def shows(page, selector, pattern):
+    wait_until(lambda: re.search(pattern, text(page, selector)), f"{pattern} in {selector}")
 
 
 def _on_path(*names):
@@ -54,6 +67,7 @@ def _chrome():
     if not (program and (driver := _on_path("chromedriver"))):
         return None
     options = webdriver.ChromeOptions()
+    options.enable_bidi = True
     options.binary_location = program
     for argument in CHROME_ARGUMENTS:
         options.add_argument(argument)
@@ -72,6 +86,7 @@ def _firefox():
         environment["LD_LIBRARY_PATH"] = os.pathsep.join(str(p / "lib") for p in prefixes)
         environment["FONTCONFIG_PATH"] = str(prefixes[0] / "etc" / "fonts")
     options = webdriver.FirefoxOptions()
+    options.enable_bidi = True
     options.binary_location = str(program)
     options.add_argument("--headless")
     for name, value in FIREFOX_PREFERENCES.items():

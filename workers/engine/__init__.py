@@ -1,6 +1,7 @@
 """Decides which node each pod gets. Pure: no I/O and no clock. It names no plugin."""
 
 from workers.engine.batch import Batch
+from workers.engine.census import HeldRoom, InLine
 from workers.engine.consultation import (
     ErrorReply,
     NodesReply,
@@ -22,6 +23,7 @@ from workers.engine.decisions import (
     Unschedulable,
 )
 from workers.engine.explain import Explanation, NearMiss
+from workers.engine.fragmentation import Fragmentation
 from workers.engine.replies import WorkerResults
 from workers.engine.ties import tie_rank
 from workers.framework.calls import PluginError
@@ -34,6 +36,7 @@ from workers.framework.profile import (
     parse_args,
 )
 from workers.framework.registry import PluginLoadError, installed_plugins, registry
+from workers.framework.statements import Figures, Statement
 from workers.framework.units import Unit
 from workers.state.shards import ALL_SHARDS, SHARDS, shard_of
 
@@ -49,8 +52,12 @@ __all__ = [
     "ErrorReply",
     "Explanation",
     "Failed",
+    "Figures",
+    "Fragmentation",
     "Gated",
     "GroupRef",
+    "HeldRoom",
+    "InLine",
     "NearMiss",
     "NodesReply",
     "Placed",
@@ -62,6 +69,7 @@ __all__ = [
     "Refusal",
     "Reply",
     "SchedulerConfig",
+    "Statement",
     "Unfinished",
     "Unit",
     "Unschedulable",

@@ -10,6 +10,7 @@ from workers.engine.admission import denial_of, limits_on
 from workers.engine.attempt import Attempts, TryOptions
 from workers.engine.batch import Batch, plan
 from workers.engine.batch_state import BatchState
+from workers.engine.census import Census
 from workers.engine.consultation import Consultations, Question, Reply
 from workers.engine.decider import pre_bind
 from workers.engine.decisions import (
@@ -25,6 +26,7 @@ from workers.engine.decisions import (
 from workers.engine.explain import Explanation, evaluate, explain, held_back, with_its_group
 from workers.engine.filter_runner import FilterRunner, PodRejected
 from workers.engine.findings import Planner
+from workers.engine.fragmentation import fragmentation
 from workers.engine.gates import Gate
 from workers.engine.moving.carrier import Carrier
 from workers.engine.placing import Placer
@@ -58,7 +60,7 @@ class Engine:
         self._cluster, self._pods = self.state.cluster, self.state.pods
         self._parked = self._cluster.listener = ParkedUnits(self.state)
         self._holds, self._planner = self.state.holds, Planner()
-        self.moves = Carrier(self.state)
+        self.moves, self.census = Carrier(self.state), Census(self.state)
         self._consultations = Consultations(
             config.extenders, self._cluster, lambda: self._parked.events
         )
@@ -358,10 +360,15 @@ class Engine:
         elif state.awaits_a_node(pod.uid):
             with state.transaction():
                 found = with_its_group(state, pod, found)
+                if not (found.feasible or found.error):
+                    found = structs.replace(found, fragmentation=fragmentation(state, pod))
         details: list[str] = []
-        for step in state.pipelines[pod.scheduler_name].steps():
-            with suppress(PluginError), state.limit:
-                step.call(details.extend, step.call(step.extension.explain_pod, pod, self._cluster))
+        own = self._holds.of.get(pod.uid)
+        with self._holds.lifted(own.nodes if own else ()):  # or its queue would count it twice
+            for step in state.pipelines[pod.scheduler_name].steps():
+                with suppress(PluginError), state.limit:
+                    said = step.call(step.extension.explain_pod, pod, self._cluster)
+                    step.call(details.extend, said)
         details += [
             f"The extender {extender.url_prefix} has a say in this pod, and may decide otherwise."
             " It was not asked, since a question can change its state."

@@ -8,9 +8,8 @@ from workers.engine.advising.survey import FailedRule, Survey, failed_rule
 from workers.engine.attempt import Attempts, TryOptions
 from workers.engine.batch import plan
 from workers.engine.batch_state import BatchState
-from workers.engine.classes import PodClass, PodRejection
+from workers.engine.classes import PodRejection
 from workers.engine.consultation import Question
-from workers.engine.decider import Decider
 from workers.engine.decisions import (
     Evaluation,
     Placed,
@@ -18,18 +17,18 @@ from workers.engine.decisions import (
 )
 from workers.engine.feasibility import Feasibility
 from workers.engine.filter_runner import FilterRunner, PodRejected
-from workers.engine.findings import Planner
+from workers.engine.fragmentation import Fragmentation
 from workers.engine.scoring import Scoring
 from workers.engine.state import EngineState
 from workers.engine.trial import Pause
-from workers.engine.unit_attempt import UnitAttempt
+from workers.engine.unit_attempt import UnitAttempt, only_asking
 from workers.framework.api import (
     IMPOSSIBLE,
     Obstacle,
     distance_of,
 )
-from workers.framework.calls import PluginError, Step
-from workers.framework.groups import Group, GroupRefusal, PodGroup
+from workers.framework.calls import PluginError
+from workers.framework.groups import GroupRefusal, PodGroup
 from workers.framework.messages import NO_NODES
 from workers.model import Pod
 from workers.state.overrun import Overrun
@@ -77,6 +76,7 @@ class Explanation(Struct, frozen=True, kw_only=True):
     notes: tuple[str, ...] = ()
     """Background to the smallest change."""
     preemption: PreemptionOutlook | None = None
+    fragmentation: Fragmentation | None = None
 
 
 def evaluate(state: EngineState, pod: Pod) -> Evaluation:
@@ -121,7 +121,7 @@ def explain(state: EngineState, pod: Pod) -> Explanation:
         if isinstance(decision, Placed):
             with state.limit, state.holds.lifted([pod.uid]):
                 return _fits(state, decision, Survey.of(state, pod).rules())
-        attempt = _only_asking(state, None, PodGroup(pod.key, [pod], 1), [cls])
+        attempt = only_asking(state, None, PodGroup(pod.key, [pod], 1), [cls])
         refusal = _outcome(attempt)
         assert refusal is not None
         outlook = _outlook(refusal, attempt, options.nominated)
@@ -131,16 +131,6 @@ def explain(state: EngineState, pod: Pod) -> Explanation:
             return _account(state, pod, refusal, outlook)
     except (PluginError, Overrun) as error:
         return Explanation(pod=pod.key, nodes=state.table.count, message=str(error), error=True)
-
-
-def _only_asking(
-    state: EngineState, step: Step[Group] | None, group: PodGroup, classes: list[PodClass]
-) -> UnitAttempt:
-    planner = Planner()
-    findings = planner.findings_for(group, 0)
-    attempt = UnitAttempt(state, Decider(state), planner, findings, step, group, classes)
-    attempt.only_asking = True
-    return attempt
 
 
 def _outcome(attempt: UnitAttempt) -> GroupRefusal | None:
@@ -164,7 +154,7 @@ def with_its_group(state: EngineState, pod: Pod, alone: Explanation) -> Explanat
     if (planned := batch.groups.get(0)) is None:
         return alone
     try:
-        refusal = _outcome(_only_asking(state, planned.step, planned.group, batch.class_of))
+        refusal = _outcome(only_asking(state, planned.step, planned.group, batch.class_of))
         if refusal is None:
             return alone
         change = change_for_group(state, planned.step, planned.group)

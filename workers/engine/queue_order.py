@@ -49,8 +49,7 @@ class QueueOrder:
     def sort(self, units: Iterable[tuple[Unit, Collection[Pod]]]) -> Iterator[Unit]:
         lanes: defaultdict[str, list[QueuedUnit]] = defaultdict(list)
         for unit, pods in units:
-            place = (-unit.priority, not unit.urgent, unit.created, unit.name, unit.key)
-            lanes[self.lane_of(unit, pods)].append(QueuedUnit(place, unit, pods))
+            lanes[self.lane_of(unit, pods)].append(queued(unit, pods))
         return (each.unit for each in self.merge({k: sorted(v) for k, v in lanes.items()}))
 
     def _drain(self, step: Step[QueueSort], lanes: list[Lane]) -> Iterator[QueuedUnit]:
@@ -68,6 +67,11 @@ class QueueOrder:
                 yield lane.head
                 lane.advance()
         yield from heapq.merge(*map(_rest_of, lanes))
+
+
+def queued(unit: Unit, pods: Collection[Pod]) -> QueuedUnit:
+    place = (-unit.priority, not unit.urgent, unit.created, unit.name, unit.key)
+    return QueuedUnit(place, unit, pods)
 
 
 def _rest_of(lane: Lane) -> Iterator[QueuedUnit]:

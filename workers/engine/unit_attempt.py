@@ -7,13 +7,17 @@ from typing import Any
 
 from workers.engine import holding
 from workers.engine.admission import denial_of, limits_on
+from workers.engine.classes import PodClass
 from workers.engine.consultation import Question
+from workers.engine.decider import Decider
 from workers.engine.evicting import RETRY_AFTER_WRITES, Evicting, nodes_of
+from workers.engine.findings import Planner
 from workers.engine.moving.search import MovePlan, MoveSearch
 from workers.engine.planning.evictable import Leavers, flatten
+from workers.engine.state import EngineState
 from workers.engine.trial import MustAsk, Pause
 from workers.framework.calls import PluginError, Step
-from workers.framework.groups import MAX_GROUP_SIZE, GroupRefusal, Plan
+from workers.framework.groups import MAX_GROUP_SIZE, Group, GroupRefusal, Plan, PodGroup
 from workers.framework.limits import OverLimit, Shortfall
 from workers.framework.remedies import MovePolicy, Objection
 from workers.state.holds import Hold, Reason
@@ -30,7 +34,7 @@ class UnitAttempt(Evicting):
 
     def run(self) -> GroupRefusal | Question | None:
         """With None the placements stand. Otherwise nothing has changed. Raises `Pause`."""
-        with self._as_it_sees_the_cluster():
+        with self.as_it_sees_the_cluster():
             stands = False
             try:
                 outcome = self._decide_for_all() or self.open_question()
@@ -43,7 +47,7 @@ class UnitAttempt(Evicting):
                     self.roll_back()
 
     @contextmanager
-    def _as_it_sees_the_cluster(self) -> Iterator[None]:
+    def as_it_sees_the_cluster(self) -> Iterator[None]:
         holds = self.state.holds
         with holds.lifted(self.class_of) as self.nominated:
             self.passed = holding.giving_way(self.state, self.members.needed)
@@ -121,7 +125,7 @@ class UnitAttempt(Evicting):
 
     def fits_on_free_room(self) -> bool:
         """For advice. Nothing changes. Raises `Pause`."""
-        with self._as_it_sees_the_cluster():
+        with self.as_it_sees_the_cluster():
             try:
                 return self.fit() is None
             finally:
@@ -129,7 +133,7 @@ class UnitAttempt(Evicting):
 
     def moves_that_would_help(self) -> MovePlan | None:
         """For `berth explain`, after `run`: with the pods that could move if they opted in."""
-        with self._as_it_sees_the_cluster():
+        with self.as_it_sees_the_cluster():
             searches = (
                 self._move_search(step, as_if_cured=cured)
                 for cured in (False, True)
@@ -201,3 +205,14 @@ class UnitAttempt(Evicting):
                 self._planner.rooms, self._evictable_for(self.members.leanest)
             )
         return self.members.shortfall(self._planner.rooms, self.evictable)
+
+
+def only_asking(
+    state: EngineState, step: Step[Group] | None, group: PodGroup, classes: list[PodClass]
+) -> UnitAttempt:
+    """An attempt that leaves nothing changed, whatever it finds."""
+    planner = Planner()
+    findings = planner.findings_for(group, 0)
+    attempt = UnitAttempt(state, Decider(state), planner, findings, step, group, classes)
+    attempt.only_asking = True
+    return attempt

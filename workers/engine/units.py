@@ -55,15 +55,23 @@ class Units:
 
     def of(self, pod: Pod) -> Unit:
         """A plugin that fails is logged, and the pod's attempt will then say so."""
+        unit, step = self._find(pod)
+        if step:
+            self._watch.add(step, unit.key, pod)
+            self._told.setdefault(unit.key, {})[pod.uid] = unit
+        return unit
+
+    def peek(self, pod: Pod) -> Unit:
+        """As `of`, for an onlooker: `doubtful` goes by what the queue was told."""
+        return self._find(pod)[0]
+
+    def _find(self, pod: Pod) -> tuple[Unit, Step[Group] | None]:
         for step in self._pipelines[pod.scheduler_name].groups:
             name = step.ask(step.extension.name_of, pod, self._cluster)
             if name is not None:
                 rank = self.rank(pod) or Rank(pod.priority, pod.created, pod.name)
-                unit = Unit(str(name) or pod.uid, pod.namespace, *rank)
-                self._watch.add(step, unit.key, pod)
-                self._told.setdefault(unit.key, {})[pod.uid] = unit
-                return unit
-        return Unit.alone(pod)
+                return Unit(str(name) or pod.uid, pod.namespace, *rank), step
+        return Unit.alone(pod), None
 
     def rank(self, pod: Pod) -> Rank | None:
         for step in self._pipelines[pod.scheduler_name].groups:

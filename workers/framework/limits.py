@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 
 from workers.framework.evictions import Demand, Victims
 from workers.framework.extension import Extension, Rejected
+from workers.framework.statements import Debit, Statement
 from workers.model import Pod
 from workers.state.cluster import Cluster
 from workers.state.holds import Entitlement
@@ -61,3 +62,11 @@ class Limit(Extension, ABC):
     @abstractmethod
     def admit(self, demand: Demand, victims: Victims, cluster: Cluster) -> None:
         """Raises `Rejected`. The unit holds no room yet, and its victims count as gone."""
+
+    def statements(self, cluster: Cluster) -> Iterable[Statement]:
+        """Its accounts, each after its parent, for `berth queues`, the status page and metrics."""
+        return ()
+
+    def debit(self, pods: Sequence[Pod], cluster: Cluster) -> Debit | None:
+        """Which of those a waiting unit stands in line for."""
+        return None

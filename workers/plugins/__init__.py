@@ -58,6 +58,7 @@ from workers.framework.points import (
 )
 from workers.framework.queue_sort import Lane, QueuedUnit, QueueSort
 from workers.framework.remedies import MovePolicy, Objection, RoomKeeper
+from workers.framework.statements import Debit, Figures, Statement
 from workers.framework.units import Unit
 from workers.model import Kind, Node, Pod, Record
 from workers.model.base import Metadata, Shape
@@ -81,12 +82,14 @@ __all__ = [
     "Cluster",
     "ClusterFilter",
     "ClusterScore",
+    "Debit",
     "Demand",
     "Domains",
     "Entitlement",
     "EvictionPolicy",
     "FailedAttempt",
     "Failure",
+    "Figures",
     "Filter",
     "FilterState",
     "Gauge",
@@ -138,6 +141,7 @@ __all__ = [
     "ScoreState",
     "Shape",
     "Shortfall",
+    "Statement",
     "StatusWriter",
     "Unit",
     "VictimRule",

@@ -37,7 +37,7 @@ from cluster.lab.sandbox.waiting import wait_until
 
 T = TypeVar("T")
 Env = Mapping[str, str] | None
-_RUN_IN_A_REPLICAS_POD = ("explain", "status")
+_RUN_IN_A_REPLICAS_POD = ("explain", "queues", "status")
 
 
 @dataclass(eq=False)

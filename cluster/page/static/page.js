@@ -1,27 +1,15 @@
 // Polls the replica that served this page, and shows what it says.
 
-import { byId, count, html, show, table } from "./dom.js";
+import { age, ask, badge, byId, count, html, quiet, show, table } from "./dom.js";
 import { LONGEST_SPAN, plot } from "./plot.js";
-import { tell } from "./story.js";
+import { bringIntoView, refreshExplanation, refreshPods } from "./pods.js";
+import { refreshSharing } from "./queues.js";
 
 const QUEUES = ["active", "backoff", "unschedulable"];
 const RATE_SAMPLES = 3;
-const POD_TONES = { Unschedulable: "bad", SchedulerError: "bad", Preempting: "warn", Waiting: "warn" };
-
-const badge = (text, tone = "") => html("span", { class: `badge ${tone}` }, text);
-const quiet = (text, tag = "p") => html(tag, { class: "quiet" }, text);
-const podInAddress = () => new URLSearchParams(location.hash.slice(1)).get("pod");
 
 let samples = [];
-let selected = podInAddress();
-
-async function ask(path, query = {}) {
-  const response = await fetch(`api/${path}?${new URLSearchParams(query)}`, {
-    signal: AbortSignal.timeout(10_000),
-  });
-  if (!response.ok) throw new Error(await response.text());
-  return response.json();
-}
+const failures = new Map(); // by the refresh that failed
 
 function report(problem) {
   byId("problem").hidden = !problem;
@@ -85,15 +73,7 @@ function showAlerts({ stall, warnings }) {
 }
 
 async function refreshStatus() {
-  let status;
-  try {
-    status = await ask("status");
-  } catch (error) {
-    document.body.classList.add("stale");
-    report(`This replica does not answer, so the page is out of date (${error.message})`);
-    return;
-  }
-  document.body.classList.remove("stale");
+  const status = await ask("status");
   if (status.redis_error) {
     const rest = status.leader ? "so only the leader is listed" : "and no leader is known";
     report(`Redis is unreachable, ${rest}: ${status.redis_error}`);
@@ -115,102 +95,36 @@ async function refreshStatus() {
   showWorkers(status.workers ?? []);
 }
 
-function age(seconds) {
-  const units = [[86400, "d"], [3600, "h"], [60, "min"]];
-  const [size, unit] = units.find(([length]) => seconds >= length) ?? [];
-  return size ? `${Math.floor(seconds / size)} ${unit}` : "< 1 min";
-}
-
-// One row stands for all the pods of a workload that share a cause, and explains the oldest.
-function workloadRow({ namespace, workload, count: pods, pod, age: seconds }) {
-  const name = workload ? `${namespace}/${workload}` : pod;
-  const others = workload ? `${count(pods)} pod${pods === 1 ? "" : "s"}` : `+ ${count(pods - 1)} like it`;
-  return html(
-    "li",
-    {},
-    html(
-      "button",
-      { value: pod, "aria-pressed": pod === selected, title: name },
-      html("span", { class: "name" }, name),
-      quiet(workload || pods > 1 ? `${others} · ${age(seconds)}` : age(seconds), "span"),
-    ),
-  );
-}
-
-function causeRows({ state, cause, count: pods, workloads }) {
-  const label = badge(`${count(pods)} ${state}`, POD_TONES[state]);
-  const rows = [html("li", { class: "cause" }, label, ` ${cause}`), ...workloads.map(workloadRow)];
-  const rest = pods - workloads.reduce((sum, workload) => sum + workload.count, 0);
-  return rest ? [...rows, html("li", { class: "quiet more" }, `and ${count(rest)} more`)] : rows;
-}
-
-async function refreshPods() {
-  const search = byId("search").value.trim();
-  const { total, matching, causes } = await ask("pending", { search });
-  if (search !== byId("search").value.trim()) return;
-  byId("pending-count").textContent = count(total);
-  const items = causes.flatMap(causeRows);
-  const rest = matching - causes.reduce((sum, cause) => sum + cause.count, 0);
-  if (rest) items.push(quiet(`and ${count(rest)} with other causes`, "li"));
-  if (!matching) items.push(quiet(total ? "No pod matches." : "No pod is waiting.", "li"));
-  show(byId("pods"), ...items);
-  if (!selected) show(byId("explanation"), quiet(total ? "Choose a pod to see why it waits." : ""));
-}
-
-function section({ title, lines, columns, rows }) {
-  return [
-    ...(title ? [html("h4", {}, title)] : []),
-    ...lines.map((line) => html("p", {}, line)),
-    ...(rows.length ? [table(columns, rows)] : []),
-  ];
-}
-
-async function refreshExplanation() {
-  const pod = selected;
-  if (!pod) return;
-  let body;
+async function attempt(refresh) {
   try {
-    const { sections } = await ask("explain", { pod });
-    body = sections.flatMap(section);
+    await refresh();
+    failures.delete(refresh);
   } catch (error) {
-    body = [quiet(error.message)];
+    failures.set(refresh, error.message);
   }
-  if (pod !== selected) return;
-  show(byId("explanation"), html("div", { class: "title" }, html("h3", {}, pod)), ...body);
+  const [why] = failures.values();
+  document.body.classList.toggle("stale", Boolean(why));
+  byId("outdated").hidden = !why;
+  const notice = why ? `This replica does not answer, so the page is out of date (${why})` : "";
+  if (byId("outdated").textContent !== notice) byId("outdated").textContent = notice;
 }
 
-// The next request waits for the last answer, and a hidden tab asks nothing.
+// The next request waits for the last answer, and a hidden tab asks nothing more.
 async function every(seconds, refresh) {
-  for (;;) {
-    if (!document.hidden) await refresh().catch(console.warn);
-    await new Promise((resolve) => setTimeout(resolve, seconds * 1000));
-  }
+  await attempt(refresh);
+  (async () => {
+    for (;;) {
+      await new Promise((resolve) => setTimeout(resolve, seconds * 1000));
+      if (!document.hidden) await attempt(refresh);
+    }
+  })();
 }
 
-function followAddress() {
-  selected = podInAddress();
-  for (const button of byId("pods").querySelectorAll("button")) {
-    button.setAttribute("aria-pressed", button.value === selected);
-  }
-  refreshExplanation();
-  tell(selected);
-}
-
-addEventListener("hashchange", followAddress);
-byId("pods").addEventListener("click", (event) => {
-  const button = event.target.closest("button");
-  if (!button) return;
-  history.replaceState(null, "", `#${new URLSearchParams({ pod: button.value })}`);
-  followAddress();
-});
-
-let typing;
-byId("search").addEventListener("input", () => {
-  clearTimeout(typing);
-  typing = setTimeout(() => refreshPods().catch(console.warn), 200);
-});
-
-tell(selected);
-every(1, refreshStatus);
-every(2, refreshPods);
-every(5, refreshExplanation);
+// Only once every part has its height can the page scroll to one of them.
+await Promise.all([
+  every(1, refreshStatus),
+  every(2, refreshPods),
+  every(3, refreshSharing),
+  every(5, refreshExplanation),
+]);
+bringIntoView();

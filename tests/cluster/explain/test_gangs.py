@@ -51,7 +51,7 @@ def berth(cluster, *args):
 def test_a_pod_that_would_fit_alone_is_told_what_holds_it(cluster, key):
     explanation = berth(cluster, "explain", key)["explanation"]
     with urlopen(f"{cluster.leader().ui_url.rstrip('/')}/api/explain?pod={key}") as page:
-        [_last_attempt, *sections] = json.load(page)["sections"]
+        sections = json.load(page)["sections"]
     for answer in (str(explanation), str(sections)):
         assert SAID[key].lower() in answer.lower()
         assert "fits now" not in answer and "can take it" not in answer

@@ -1,12 +1,13 @@
 """Queues in the input, and the annotations that lead pods to them."""
 
+import re
 from datetime import UTC, datetime, timedelta
 
 import pytest
 
 from cluster.lab.sandbox import objects as o
 from cluster.lab.sandbox.queues import queue, team
-from tests.support.simulate import placements, refusal, simulate, stored
+from tests.support.simulate import placements, refusal, run, running, simulate, stored, stream
 
 NODE = o.node("n1", 8)
 
@@ -36,3 +37,16 @@ def test_a_borrower_is_reclaimed_if_it_has_run_long_enough(minutes, node):
     borrower["status"] = {"phase": "Running", "startTime": since}
     tree = [*(queue(name, {"cpu": 4}) for name in "ab"), team("a"), team("b")]
     assert placements(NODE, *tree, borrower, o.pod("owner", 4, namespace="b"))["owner"] == node
+
+
+def test_explain_shows_the_moves_that_would_open_room():
+    old = [running(f"old{i}", f"n{i}", 3, owner=f"ReplicaSet/old{i}") for i in (1, 2)]
+    for pod in old:
+        pod["metadata"]["ownerReferences"][0] |= {"apiVersion": "apps/v1", "uid": "u"}
+        pod["metadata"]["creationTimestamp"] = "2020-01-01T00:00:00Z"
+    objects = [NODE, o.node("n2", 8), *old, o.pod("large", 8)]
+    said = run("-", "--explain", input=stream(objects)).stdout
+    assert "10 of cpu is free, but no whole node" in said
+    assert re.search(r"default/old1 +n1 +n2 +has not opted in", said)
+    said = run("-", "--explain", input=stream([*objects, team("default", movable=True)])).stdout
+    assert re.search(r"default/old1 +n1 +n2 +may move", said)

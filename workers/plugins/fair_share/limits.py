@@ -1,6 +1,6 @@
 """Admits a unit that may use its account, and that stays within the account's limit."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 
 from workers.model import Namespace
 from workers.model.gangs import ElasticQuota
@@ -9,14 +9,17 @@ from workers.plugins import (
     SCHEDULER_ERROR,
     SYSTEM_PRIORITY,
     Cluster,
+    Debit,
     Demand,
     Entitlement,
     Limit,
     Pod,
     Rejected,
+    Statement,
     Victims,
 )
 from workers.plugins.coscheduling.index import Gangs
+from workers.plugins.fair_share import statements
 from workers.plugins.fair_share.accounts import QUOTA_EXCEEDED
 from workers.plugins.fair_share.ledger import Ledger
 from workers.plugins.fair_share.part import Part
@@ -67,3 +70,16 @@ class WithinLimit(Part, Limit):
             gang = cluster.index(Gangs).of(pod)
             unit = gang.waiting()[: gang.need] if gang and gang.need > 0 else [pod]
             yield from account.explain(cluster.index(Ledger).wanted(account, unit), self.min_run)
+
+    def statements(self, cluster: Cluster) -> Iterable[Statement]:
+        ledger = cluster.index(Ledger)
+        if self.serves_queues:
+            return statements.of_queues(ledger.tree)
+        return statements.of_quotas(ledger.pool)
+
+    def debit(self, pods: Sequence[Pod], cluster: Cluster) -> Debit | None:
+        account = self.account_of(pods[0], cluster)
+        if account is None or self._refusal(pods[0], cluster):
+            return None
+        kind = Queue.kind if self.serves_queues else ElasticQuota.kind
+        return Debit(kind, account.name, cluster.index(Ledger).wanted(account, pods))

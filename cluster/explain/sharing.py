@@ -1,0 +1,88 @@
+"""How the cluster is shared: what `berth queues` prints, and the status page shows."""
+
+from collections.abc import Iterator, Sequence
+from typing import Self
+
+from msgspec import Struct
+
+from cluster.explain import line
+from cluster.explain.section import Section, rounded
+from workers.engine import Figures, HeldRoom, InLine, Statement
+
+COLUMNS = ("guarantee", "deserved", "limit", "share", "used", "held", "demand")
+_UNITS_SHOWN = 20
+
+
+class Row(Struct, frozen=True):
+    name: str
+    depth: int
+    figures: Figures
+    cells: Sequence[str]
+    """For `COLUMNS`, and then its waiting pods."""
+
+
+class Table(Struct, frozen=True):
+    """The accounts of one kind, in one resource."""
+
+    kind: str
+    resource: str
+    rows: list[Row]
+
+
+class Sharing(Struct, frozen=True, kw_only=True):
+    queues: Sequence[Statement]
+    waiting: Sequence[InLine]
+    held: Sequence[HeldRoom]
+    notes: Sequence[str]
+
+    def under(self, name: str) -> Self:
+        """One queue and its descendants. Places stay those in the whole line."""
+        kept: dict[tuple[str, str], Statement] = {}
+        for each in self.queues:
+            if each.name == name or (each.kind, each.parent) in kept:
+                kept[each.kind, each.name] = each
+        waiting = [unit for unit in self.waiting if (unit.kind, unit.queue) in kept]
+        names = {unit.name for unit in waiting}
+        held = [room for room in self.held if room.name in names]
+        return type(self)(queues=list(kept.values()), waiting=waiting, held=held, notes=self.notes)
+
+
+def tables(queues: Sequence[Statement]) -> list[Table]:
+    """For each resource that some account has terms for. Devices come first."""
+    depths: dict[tuple[str, str], int] = {}
+    found: dict[tuple[str, str], list[Row]] = {}
+    for each in queues:
+        depth = depths[each.kind, each.name] = depths.get((each.kind, each.parent), -1) + 1
+        for resource, figures in each.resources.items():
+            amounts = (getattr(figures, column) for column in COLUMNS)
+            cells = ["-" if amount is None else rounded(resource, amount) for amount in amounts]
+            row = Row(each.name, depth, figures, [*cells, f"{each.waiting_pods:,}"])
+            found.setdefault((each.kind, resource), []).append(row)
+    return [
+        Table(kind, resource, found[kind, resource])
+        for kind, resource in sorted(found, key=lambda key: ("/" not in key[1], key[1]))
+        if any((r.figures.share, r.figures.limit) != (None, None) for r in found[kind, resource])
+    ]
+
+
+def problems(queues: Sequence[Statement]) -> list[str]:
+    return [f"{each.name} takes no new pods. {each.problem}." for each in queues if each.problem]
+
+
+def sections(sharing: Sharing, *, every_unit: bool) -> Iterator[Section]:
+    if not sharing.queues:
+        yield Section(lines=["There is no Queue and no ElasticQuota."])
+    elif not (found := tables(sharing.queues)):
+        yield Section(lines=["No queue names a resource, and none of their pods asks for one."])
+    else:
+        for table in found:
+            rows = [("  " * row.depth + row.name, *row.cells) for row in table.rows]
+            yield Section(table.resource, (), (table.kind, *COLUMNS, "waiting pods"), rows)
+    if said := problems(sharing.queues):
+        yield Section("Problems", said)
+    shown = len(sharing.waiting) if every_unit else _UNITS_SHOWN
+    yield line.line_section(sharing.waiting, sharing.held, shown)
+    if sharing.held:
+        yield line.held_section(sharing.held)
+    if sharing.notes:
+        yield Section(lines=sharing.notes)
