@@ -15,7 +15,7 @@ from cluster.lab.audit import AuditError
 from cluster.lab.bench import (
     contention,
     decisions,
-    gangs,
+    features,
     latency,
     memory,
     no_api,
@@ -45,7 +45,8 @@ _PARTS: dict[Part, Callable[[Settings, Images], Iterator[Row]]] = {
     Part.SLEEPING_PLUGIN: plugins.sleeping,
     Part.SCALE: no_api.scale,
     Part.MEMORY: memory.measure,
-    Part.GANGS: gangs.measure,
+    Part.GANGS: features.of_gangs,
+    Part.QUEUES: features.of_queues,
     Part.LARGE_GANG: decisions.large_gang,
     Part.WAITING_GANGS: contention.gpu_frees,
     Part.QUOTAS: contention.quotas,

@@ -19,6 +19,7 @@ class Part(StrEnum):
     SCALE = "scale"
     MEMORY = "memory"
     GANGS = "gangs"
+    QUEUES = "queues"
     LARGE_GANG = "large-gang"
     WAITING_GANGS = "waiting-gangs"
     QUOTAS = "quotas"

@@ -1,7 +1,8 @@
-"""What gangs cost: two clusters take turns, with the same pods, and one of them has gangs."""
+"""What gangs and queues cost: two clusters with the same pods take turns, and one has them."""
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import cycle
 
 from cluster.lab.bench import meters, workloads
 from cluster.lab.bench.images import Images
@@ -9,24 +10,36 @@ from cluster.lab.bench.meters import Row
 from cluster.lab.bench.settings import Settings
 from cluster.lab.bench.timed_run import run_in_turns
 from cluster.lab.bench.workloads import Workload
-from cluster.lab.sandbox import gangs
+from cluster.lab.sandbox import gangs, queues
 
 _SIZE = 8
 _PODS_PER_STUCK_GANG = 40
 
 
-def measure(settings: Settings, images: Images) -> Iterator[Row]:
+def of_gangs(settings: Settings, images: Images) -> Iterator[Row]:
     plain = workloads.build("identical", settings)
     churning = replace(plain, churn=True)
     pairs = {
         "gangs of 8": (plain, _in_gangs(plain)),
         "beside gangs that cannot fit": (churning, _beside_stuck_gangs(churning)),
     }
+    return _compare("gangs", pairs, settings, images)
+
+
+def of_queues(settings: Settings, images: Images) -> Iterator[Row]:
+    plain = workloads.build("identical", settings)
+    pairs = {"1,000 queues in three levels": (plain, _in_queues(plain))}
+    return _compare("queues", pairs, settings, images)
+
+
+def _compare(
+    feature: str, pairs: dict[str, tuple[Workload, Workload]], settings: Settings, images: Images
+) -> Iterator[Row]:
     for number in settings.run_numbers(default=3):
-        for name, (plain, with_gangs) in pairs.items():
-            before: Row = {"workload": name, "case": "without gangs", "run": number}
-            after: Row = before | {"case": "with gangs"}
-            pair = [(before, plain, settings), (after, with_gangs, settings)]
+        for name, (plain, other) in pairs.items():
+            before: Row = {"workload": name, "case": f"without {feature}", "run": number}
+            after: Row = before | {"case": f"with {feature}"}
+            pair = [(before, plain, settings), (after, other, settings)]
             if number % 2 == 0:
                 pair.reverse()  # neither always goes first
             with meters.void_on_failure(before, after):
@@ -49,6 +62,20 @@ def _in_gangs(plain: Workload) -> Workload:
         for number in range(count)
     ]
     return replace(plain, backlog=members, setup=groups)
+
+
+def _in_queues(plain: Workload) -> Workload:
+    """Ten departments of nine groups of ten teams, to which the pods are dealt in turn."""
+    departments = {f"d{number}": "root" for number in range(10)}
+    groups = {f"{parent}-{number}": parent for parent in departments for number in range(9)}
+    teams = {f"{parent}-{number}": parent for parent in groups for number in range(10)}
+    setup = [queues.queue(name, parent=parent) for name, parent in (departments | groups).items()]
+    setup += [queues.queue(name, {"cpu": 100}, parent=parent) for name, parent in teams.items()]
+    backlog = [
+        queues.annotated(workloads.plain(number), {queues.QUEUE_NAME: team})
+        for number, team in zip(range(len(plain.backlog)), cycle(teams))
+    ]
+    return replace(plain, backlog=backlog, setup=setup)
 
 
 def _beside_stuck_gangs(plain: Workload) -> Workload:
