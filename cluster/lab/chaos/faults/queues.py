@@ -20,17 +20,16 @@ def move_pods(rig: Rig) -> None:
 
 def backfill(rig: Rig) -> None:
     """Of two pods, only the one that will end in time may use the room kept for a large one."""
-    running = Job("running", 1, 4, priority="urgent", seconds=600)
-    large = Job("large", 1, 8, priority="urgent")
-    others = [
-        Job(name, 1, priority="urgent", seconds=s) for name, s in (("long", 900), ("short", 300))
-    ]
-    _Backfill(rig, Case({"r": [8]}, [running], large, 0, deserved={"a": 8}, others=others)).play()
+    # Turns at keeping room go by fair share, so the large pod's queue must use nothing.
+    running, large = Job("running", 1, 4, team="b", seconds=600), Job("large", 1, 8)
+    others = [Job("long", 1, team="b", seconds=900), Job("short", 1, team="b", seconds=300)]
+    case = Case({"r": [8]}, [running], large, 0, deserved={"a": 4, "b": 4}, others=others)
+    _Backfill(rig, case).play()
 
 
 class _Backfill(Contest):
     def play(self) -> None:
-        rig, case, namespace = self._rig, self._case, self._namespaces["a"]
+        rig, case, namespaces = self._rig, self._case, self._namespaces
         made = self._set_up()
         [running] = self._submit(case.running[0])
         rig.wait(lambda: running in rig.pods.bound, "the first job to start")
@@ -38,13 +37,13 @@ class _Backfill(Contest):
             [large] = self._submit(case.arriving)
 
         def is_promised() -> bool:
-            return "It starts by" in str(rig.api.get("Pod", large, namespace)["status"])
+            return "It starts by" in str(rig.api.get("Pod", large, namespaces["a"])["status"])
 
         rig.wait(is_promised, "room to be kept for the large pod", interval=0.2)
         [long], [short] = map(self._submit, case.others)
         rig.wait(lambda: short in rig.pods.bound, "the short pod to be backfilled")
         for name in (running, short):
-            rig.api.delete("Pod", name, namespace)
+            rig.api.delete("Pod", name, namespaces["b"])
         rig.wait(lambda: rig.pods.bound & {large, long}, "the large pod to start")
         if long in rig.pods.bound:
             rig.failures.append(f"{rig.fault}: a pod that runs too long took the kept room")
