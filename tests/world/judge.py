@@ -292,7 +292,10 @@ class Judge:
         self._excuse(loses)
         for holder, node in view.kept.items():
             meets = node in placement.values() or view.share_a_limit(unit.pods[0], holder)
-            if meets and _may_pass(view, unit, placement, holder):
+            in_time = view.ends_in_time(placement, holder) and unit.priority <= view.priority(
+                holder
+            )
+            if meets and not in_time and _may_pass(view, unit, placement, holder):
                 self._promises.excuse()
         if not view.queue(unit.pods[0]):
             self._supply_falls(view)

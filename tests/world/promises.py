@@ -59,10 +59,10 @@ class Promises:
                     self.excuse()
             return
         holder = next(iter(kept))
-        if may_pass(holder):
-            self.excuse()
-        elif view.ends_in_time(placement, holder):
+        if view.ends_in_time(placement, holder):
             self.let_in.update({pod.uid: self.api.now + pod.limit for pod in placement})
+        elif may_pass(holder):
+            self.excuse()
         else:
             raise Fault("kept room", f"{unit} takes the room of {list(kept)}, and may delay it")
 
@@ -80,4 +80,4 @@ class Promises:
             for pod in view.bound
             if (pod.stops_by if pod.leaving else pod.since + pod.limit) <= now
         }
-        self.excuse(lambda _, nodes: nodes & late)
+        self.excuse(lambda _, nodes: late if view.tree.guaranteed else nodes & late)

@@ -11,7 +11,7 @@ from unittest.mock import patch
 
 from tests.world import scenes
 from tests.world.stories import Story
-from workers.engine import fitting
+from workers.engine import Engine, fitting
 from workers.engine.moving import carrier
 from workers.engine.moving.search import MoveSearch
 from workers.engine.planning import evictable, search, trimming
@@ -21,7 +21,10 @@ from workers.plugins.coscheduling import starvation
 from workers.plugins.coscheduling.turns import Turns
 from workers.plugins.fair_share.accounts import Account
 from workers.plugins.fair_share.evictions import Reclaim
+from workers.plugins.fair_share.protection import Walk
 from workers.plugins.fair_share.queue import QueueAccount
+from workers.plugins.fair_share.tree import Tree
+from workers.state.holds import Holds
 
 
 class Seeded(NamedTuple):
@@ -52,8 +55,8 @@ def _singly(_rules, victims):
     return [(pod,) for pod in {pod.uid: pod for pod in victims}.values()]
 
 
-def _everyone(running, *_):
-    return {uid: its.since for uid, its in running.items()}
+def _everyone(walk, _share):
+    return {uid: its.since for uid, its in walk._running.items()}
 
 
 _GANGS = ("gangs", "priorities")
@@ -93,7 +96,11 @@ SAFEGUARDS = {
     "room kept from replacements": Safeguard(
         Reclaim, "keeps_room_from", says(0), "room taken", Seeded(8, _QUOTAS)
     ),
+    "plans outlast their leader": Safeguard(
+        Engine, "resume_evictions", says(None), "room taken", scenes.failover_in_a_reclaim
+    ),
     # Holds end
+    "a hold ends whole": Safeguard(Holds, "end", says(None), "kept room", Seeded(3, _GANGS)),
     "holds are looked at again": Safeguard(
         parked.ParkedUnits, "_check_hold", says(None), "stale hold", Seeded(0, _NODES)
     ),
@@ -101,6 +108,13 @@ SAFEGUARDS = {
         starvation, "_can_be_expected_to_leave", says(True), "kept room", Seeded(0, _GANGS)
     ),
     # Queues
+    "victims stay in demand": Safeguard(
+        Tree, "remember_victim", says(None), "shares", scenes.reclaim
+    ),
+    "shares protect": Safeguard(Walk, "borrowers", _everyone, "protected victim", scenes.reclaim),
+    "borrowers come of age": Safeguard(
+        Tree, "watch_borrowers", says(None), "could evict", scenes.reclaim
+    ),
     "capabilities": Safeguard(
         QueueAccount, "admit", says(None), "does not fit", scenes.at_a_capability
     ),

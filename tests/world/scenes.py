@@ -5,19 +5,17 @@ from tests.world.world import World
 
 
 def failover_in_a_reclaim():
-    world = World(node("n0"), quota("a", 4), quota("b", 0), quota("idle", 8))
-    world.add(job("b/web", 2, gpu=2, priority=9, grace=30)).run(1)
-    world.add(job("b/quick", gpu=0)).run(1).add(job("a/owner", gpu=4)).run(1)
-    world.fail_over()
-    world.run(600)
+    world = World(node("n0"), quota("a", 4), quota("b", 0), job("b/web", 2, gpu=2, grace=30)).run(1)
+    world.add(job("a/owner", gpu=4, priority=5)).run(1).fail_over()
+    world.run(1).add(job("urgent", gpu=4, priority=9)).run(600)
 
 
 def reclaim():
-    """The oldest is the smallest, and so would be the best victim."""
-    world = World(node("n0", gpu=8), *teams(queue("a", 4, capability=8), queue("b", 4)))
-    for name, gpus in (("old", 3), ("young", 5), ("over", 1)):
+    """The old pod is the smaller, and so would be the better victim."""
+    world = World(node("n0", gpu=8), *teams(queue("a", 4), queue("b", 4)))
+    for name, gpus in (("old", 3), ("young", 5)):
         world.add(job(f"a/{name}", gpu=gpus, owner="")).run(1)
-    world.add(job("b/owner", gpu=3), job("b/large", gpu=8)).run(700)
+    world.add(job("b/owner"), job("b/large", gpu=8, zone="none")).run(700)
 
 
 def at_a_capability():

@@ -15,7 +15,7 @@ from workers.engine.state import EngineState
 from workers.engine.trial import Trial, time_needed
 from workers.framework.calls import Step
 from workers.framework.cluster_rules import ClusterFilter
-from workers.framework.extension import Rejected
+from workers.framework.extension import UNSCHEDULABLE, Rejected
 from workers.framework.groups import Group, GroupRefusal, PodGroup
 from workers.model import Pod
 from workers.state.holds import Reason
@@ -65,7 +65,8 @@ class Fitting(Trial):
             with self.state.holds.lifted(self._outranked()):
                 if self._fits("fit") or self._backfills():
                     return None
-        elif self._backfills():  # kept room counts against limits too
+        # Kept room counts against limits too. Quota is not lent, or its holder would lose its turn.
+        elif denial.rejected.reason == UNSCHEDULABLE and self._backfills():
             return None
         findings.no_fit = self._say_why_not(denial)
         findings.fit_nowhere = self.fit_nowhere

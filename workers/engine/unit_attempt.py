@@ -185,7 +185,7 @@ class UnitAttempt(Evicting):
             # Any other objection is to evicting them, and they are only waited for.
             return not (denial and isinstance(denial.rejected, OverLimit))
 
-        if not self.findings.denial or is_admitted(()):
+        if is_admitted(()):
             return Plan(nodes, awaited)
         # Its limit waits for pods on other nodes as well.
         known = {pod.uid for pod in awaited}

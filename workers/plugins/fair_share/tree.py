@@ -79,6 +79,7 @@ class Tree(Book):
         self._add_up()
         self.sources.forget()
         self.shape, self.is_outdated, self._shared_at = self.shape + 1, False, -math.inf
+        self.lent_version += 1  # a queue that has lost its share protects nothing
         after = {queue: _standing(queue) for queue in self.accounts.values()}
         return {queue for queue in before | after if before.get(queue) != after.get(queue)}
 

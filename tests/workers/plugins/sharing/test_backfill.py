@@ -64,6 +64,18 @@ def test_a_promise_waits_for_the_pods_that_keep_a_unit_out_of_a_guarantee():
     assert world.run(3300).running("big")
 
 
+def test_nothing_is_promised_of_room_that_will_be_another_queues_guarantee():
+    world = World(*nodes(1), *teams(queue("owner", guarantee=4), queue("a")))
+    world.add(timed("owner/old", 3600)).run(1).add(job("a/big", gpu=4)).run(400)
+    assert "Room is kept" not in world.refusals["big-0"][1]
+
+
+def test_no_pod_is_backfilled_on_the_capability_that_the_holder_needs():
+    world = World(*nodes(2), *teams(queue("a", 8, capability=8)), timed("old", 3600, on=("n0",)))
+    world.add(gang("a/big", 2, gpu=4)).run(300).add(timed("a/new", 1000)).run(10)
+    assert (world.running("new"), STARTS_BY in world.refusals["big-0"][1]) == ([], True)
+
+
 def test_without_a_known_end_there_is_no_promise_and_no_backfill():
     world = World(*nodes(2), job("old", on=("n0",)), gang("big", 2, gpu=4)).run(300)
     assert world.refusals["big-0"][1].endswith("as it frees.")

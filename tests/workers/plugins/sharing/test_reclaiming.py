@@ -127,6 +127,12 @@ def test_whose_priority_counts_against_a_protected_pod(urgent, evicts):
     assert bool(world.add(urgent).run().evicted) == evicts
 
 
+def test_a_queue_that_loses_its_place_in_the_tree_protects_nothing_from_an_outsider():
+    world = World(node("n0"), *A_AND_B, job("a/a", gpu=4)).run()
+    assert world.add(job("urgent", gpu=4, priority=9)).run().evicted == []
+    assert world.add(queue("a", 8, parent="a")).run().evicted == ["a-0"]
+
+
 def test_a_pod_outside_the_tree_is_never_reclaimed():
     world = World(node("n0"), *A_AND_B, job("web", gpu=4)).run(1)
     assert world.add(job("a/a", gpu=4)).run(700).evicted == []
