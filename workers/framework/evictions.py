@@ -1,7 +1,6 @@
 """Who may be evicted for whom. Plugins say only that: one planner finds the least harmful plan."""
 
 from abc import ABC, abstractmethod
-from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
@@ -46,11 +45,16 @@ class Demand(NamedTuple):
         cls, pods: Sequence[Pod], at_least: Mapping[str, int] = {}, *, may_preempt: bool = True
     ) -> "Demand":
         """The pods have their unit's priority."""
-        total = Counter(dict(pods[0].spec.requests.resources))
-        for pod in pods[1:]:
-            total.update(dict(pod.spec.requests.resources))
+        total: dict[str, int] = {}
+        for pod in pods:
+            for name, amount in pod.spec.requests.resources:
+                if amount:
+                    total[name] = total.get(name, 0) + amount
+        total.update(
+            (name, least) for name, least in at_least.items() if least > total.get(name, 0)
+        )
         may_preempt = may_preempt and all(pod.spec.may_preempt for pod in pods)
-        return cls(pods, total | Counter(at_least), pods[0].priority, may_preempt)
+        return cls(pods, total, pods[0].priority, may_preempt)
 
     @property
     def namespace(self) -> str:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from workers.model.requests import Resources
@@ -254,4 +254,5 @@ class Book(ABC):
         """Between batches. Tell the engine of pods that have become reclaimable."""
 
     @abstractmethod
-    def writes(self) -> Iterable[Write]: ...
+    def writes(self, names: Iterable[str]) -> Iterator[Write]:
+        """To the status of these accounts, each only when it is asked for."""

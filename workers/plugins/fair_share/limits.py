@@ -20,7 +20,7 @@ from workers.plugins import (
 )
 from workers.plugins.coscheduling.index import Gangs
 from workers.plugins.fair_share import statements
-from workers.plugins.fair_share.accounts import QUOTA_EXCEEDED
+from workers.plugins.fair_share.accounts import QUOTA_EXCEEDED, Account
 from workers.plugins.fair_share.ledger import Ledger
 from workers.plugins.fair_share.part import Part
 
@@ -51,7 +51,7 @@ class WithinLimit(Part, Limit):
             raise Rejected(refusals[0]).because(QUOTA_EXCEEDED)
         if len(scopes) > 1:
             raise Rejected("its pods must all name the same queue").because(SCHEDULER_ERROR)
-        if account := self.account_of(demand.pods[0], cluster):
+        if isinstance(account := scopes.pop(), Account):
             request = self.request(account, demand, cluster)
             account.admit(request, victims, self.losses(victims, cluster))
 

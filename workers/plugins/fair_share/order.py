@@ -3,11 +3,12 @@
 import heapq
 from collections.abc import Collection, Iterator, Sequence
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
-from workers.plugins import Cluster, Lane, Pod, QueuedUnit, QueueSort, Unit
+from workers.plugins import Cluster, Lane, Pod, QueueSort, Unit
 from workers.plugins.fair_share.accounts import Account
-from workers.plugins.fair_share.amounts import Amounts
+from workers.plugins.fair_share.amounts import NOTHING, Amounts
 from workers.plugins.fair_share.ledger import Ledger
 from workers.plugins.fair_share.part import Part
 
@@ -23,69 +24,73 @@ class FairOrder(Part, QueueSort):
             while lanes[0].head:
                 yield lanes[0]
             return
-        accounts, ledger = self.book(cluster).accounts, cluster.index(Ledger)
-        branches: dict[Account | None, _Branch] = {None: _Branch(None, None, ledger)}
-
-        def branch_of(account: Account | None) -> _Branch:
-            if account not in branches:
-                assert account
-                branches[account] = _Branch(account, branch_of(account.parent), ledger)
-            return branches[account]
-
+        accounts, turns = self.book(cluster).accounts, _Turns(cluster.index(Ledger))
         for lane in lanes:  # one whose account has gone is left for last
             account = accounts.get(lane.name.partition("/")[0])
             if account and not (self.serves_queues and account.problem):
-                branch_of(account).lanes.append(lane)
-        for branch in reversed(branches.values()):
-            branch.line_up()
-        while next_up := branches[None].first():
-            leaf, lane = next_up
-            leaf.charge(lane)
+                turns.lanes.setdefault(account, []).append(lane)
+        yield from turns.run()
+
+
+_Place = tuple[Any, int, Account, Account, Lane]
+"""A child's among its siblings: its key, a tie-break, itself, and its next leaf and lane."""
+
+
+class _Turns:
+    """For one batch. It is made for every lane anew, so it keeps to plain tuples and heaps."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        self.lanes: dict[Account, list[Lane]] = {}
+        self._ledger = ledger
+        self._children: dict[Account | None, list[_Place]] = {None: []}
+        self._taken: dict[Account, Amounts] = {}
+
+    def run(self) -> Iterator[Lane]:
+        parents: dict[Account, int] = {}
+        for leaf in self.lanes:
+            if leaf.parent and leaf.parent not in parents:
+                path = list(_upwards(leaf.parent))
+                parents.update((each, len(path) - i) for i, each in enumerate(path))
+        leaves = [each for each in self.lanes if each not in parents]
+        for account in (*leaves, *sorted(parents, key=parents.__getitem__, reverse=True)):
+            self._line_up(account)
+        while top := self._children[None]:
+            *_, leaf, lane = top[0]
+            path = list(_upwards(leaf))
+            self._charge(path, lane)
             yield lane
-            leaf.take_place_anew()
+            for each in path:  # it was first among its siblings
+                heapq.heappop(self._children[each.parent])
+                self._line_up(each)
 
-
-class _Branch:
-    """An account with waiting units, in it or below it."""
-
-    def __init__(self, account: Account | None, parent: "_Branch | None", ledger: Ledger) -> None:
-        self.lanes: list[Lane] = []
-        self._account, self._parent, self._ledger = account, parent, ledger
-        self._path: list[_Branch] = [self, *parent._path] if parent else []
-        self._taken = Amounts()
-        self._children: list[tuple[Any, int, _Branch]] = []
-
-    def first(self) -> "tuple[_Branch, Lane] | None":
-        if self._children:
-            return self._children[0][2].first()
-        lanes = [lane for lane in self.lanes if lane.head]
-        if len(lanes) > 1:
-            lanes.sort(key=lambda lane: self._turn(lane.head))
-        return (self, lanes[0]) if lanes else None
-
-    def _turn(self, head: QueuedUnit | None) -> Any:
-        assert self._account and head
-        wanted = partial(self._ledger.wanted, self._account, head.pods)
-        return self._account.turn(self._taken, head, wanted)
-
-    def line_up(self) -> None:
+    def _line_up(self, account: Account) -> None:
         """Among its siblings. Its children must have done so."""
-        if self._parent and (first := self.first()):
-            heapq.heappush(self._parent._children, (self._turn(first[1].head), id(self), self))
+        if children := self._children.get(account):
+            *_, leaf, lane = children[0]
+            key = self._turn(account, lane)
+        else:
+            keyed = [(self._turn(account, e), e) for e in self.lanes.get(account, ()) if e.head]
+            if not keyed:
+                return
+            leaf, (key, lane) = account, min(keyed, key=itemgetter(0)) if keyed[1:] else keyed[0]
+        siblings = self._children.setdefault(account.parent, [])
+        heapq.heappush(siblings, (key, id(account), account, leaf, lane))
 
-    def charge(self, lane: Lane) -> None:
+    def _turn(self, account: Account, lane: Lane) -> Any:
+        assert lane.head
+        wanted = partial(self._ledger.wanted, account, lane.head.pods)
+        return account.turn(self._taken.get(account, NOTHING), lane.head, wanted)
+
+    def _charge(self, path: list[Account], lane: Lane) -> None:
         """The cluster does not show the batch's units yet."""
-        assert self._account and lane.head
-        wanted = self._ledger.wanted(self._account, lane.head.pods)
-        if all(
-            each._account.could_take(wanted, each._taken) for each in self._path if each._account
-        ):
-            for each in self._path:
-                each._taken.add(wanted.items())
+        assert lane.head
+        wanted = self._ledger.wanted(path[0], lane.head.pods)
+        if all(each.could_take(wanted, self._taken.get(each, NOTHING)) for each in path):
+            for each in path:
+                self._taken.setdefault(each, Amounts()).add(wanted.items())
 
-    def take_place_anew(self) -> None:
-        """It was first, and so was each of its ancestors."""
-        for branch in self._path:
-            assert branch._parent
-            heapq.heappop(branch._parent._children)
-            branch.line_up()
+
+def _upwards(account: Account | None) -> Iterator[Account]:
+    while account:
+        yield account
+        account = account.parent

@@ -1,7 +1,7 @@
 """All the ElasticQuotas. They may borrow only what the others' mins leave unused."""
 
 from collections import Counter
-from collections.abc import Collection, Hashable, Iterator
+from collections.abc import Collection, Hashable, Iterable, Iterator
 
 from msgspec import structs
 
@@ -121,9 +121,9 @@ class Pool(Book):
             else:
                 self.borrowers.discard(account.name)
 
-    def writes(self) -> Iterator[Write]:
+    def writes(self, names: Iterable[str]) -> Iterator[Write]:
         """scheduler-plugins' controller may write there too, so only a new figure of Berth's is."""
-        for account in self.accounts.values():
+        for account in map(self.accounts.__getitem__, names):
             quota = account.quota
             figure = {name: account.placed[name] for name in quota.min.keys() | quota.max.keys()}
             if figure.items() <= quota.reported.items():

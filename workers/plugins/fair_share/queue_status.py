@@ -1,7 +1,7 @@
 """What Berth writes to a Queue's status."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from workers.model import format_quantity
@@ -14,26 +14,31 @@ from workers.plugins.fair_share.amounts import Amounts
 from workers.plugins.fair_share.queue import QueueAccount
 
 _PHASES = ("pending", "inqueue", "running", "completed", "unknown")
+_NO_GROUPS: Counter[str] = Counter()
 
 
-def writes(queues: Mapping[str, QueueAccount], cluster: Cluster) -> Iterator[Write]:
+def writes(queues: Sequence[QueueAccount], cluster: Cluster) -> Iterator[Write]:
     """Volcano's controller may write there too, so only a new figure of Berth's is."""
     groups = _groups_by_queue(cluster) if queues else {}
-    allocated: defaultdict[QueueAccount, Amounts] = defaultdict(Amounts)
-    for queue in queues.values():
-        for node in queue.path:
-            allocated[node].add(queue.placed.items())
-    for name, queue in queues.items():
-        record: Queue = cluster.objects[Queue.kind][name]
-        counts = groups.get(name, Counter())
-        figure = (record.uid, frozenset(allocated[queue].items()), frozenset(counts.items()))
+    for queue in queues:
+        record: Queue = cluster.objects[Queue.kind][queue.name]
+        allocated, counts = _allocated(queue), groups.get(queue.name, _NO_GROUPS)
+        figure = (record.uid, frozenset(allocated.items()), frozenset(counts.items()))
         if figure == queue.shown:
             continue
-        if not (patch := _changes(record.status, allocated[queue], counts)):
+        if not (patch := _changes(record.status, allocated, counts)):
             queue.shown = figure
         else:  # whoever closes a queue meanwhile must not find it opened
             queue.shown = None
             yield Patch(record, {"status": patch}, "status", same_version="state" in patch)
+
+
+def _allocated(queue: QueueAccount) -> Amounts:
+    allocated = Amounts(queue.in_use)
+    for other in queue.tree.nominating if queue.parent else (queue,):
+        if queue in other.path:
+            allocated.add(other.nominated.items(), -1)
+    return allocated
 
 
 def _changes(status: Mapping[str, Any], allocated: Amounts, counts: Counter[str]) -> dict[str, Any]:

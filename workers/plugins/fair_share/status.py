@@ -1,22 +1,26 @@
 """Writes what each account uses to its object's status."""
 
+from collections import deque
 from collections.abc import Iterable
+from itertools import islice
 
 from workers.plugins import Args, Cluster, StatusWriter, Write
 from workers.plugins.fair_share.part import Part
 
-_AT_ONCE = 16
+_AT_ONCE = 8
 """So that a thousand busy accounts take no more of the API server than a few do."""
 
 
 class ReportUse(Part, StatusWriter):
     def __init__(self, args: Args) -> None:
         super().__init__(args)
-        self._last = ""
+        self._start = 0
 
     def writes(self, cluster: Cluster) -> Iterable[Write]:
         """They take turns, so that one whose writes are refused holds up no other."""
-        due = self.book(cluster).writes()
-        chosen = sorted(due, key=lambda w: (w.target.key <= self._last, w.target.key))[:_AT_ONCE]
-        self._last = chosen[-1].target.key if chosen else ""
+        book = self.book(cluster)
+        names = deque(book.accounts)
+        names.rotate(-self._start)
+        chosen = list(islice(book.writes(names), _AT_ONCE))
+        self._start = (self._start + _AT_ONCE) % (len(names) or 1)
         return chosen

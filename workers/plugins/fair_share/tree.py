@@ -286,8 +286,8 @@ class Tree(Book):
                     parked.reopen(cluster.pods.by_uid[uid].node)
             cluster.alarm(next_at)
 
-    def writes(self) -> Iterable[Write]:
-        return queue_status.writes(self.accounts, self.cluster)
+    def writes(self, names: Iterable[str]) -> Iterator[Write]:
+        return queue_status.writes([self.accounts[name] for name in names], self.cluster)
 
 
 def _standing(queue: QueueAccount) -> Hashable:
