@@ -10,7 +10,7 @@ from cluster.explain.section import Section, counted
 from cluster.explain.story import Story, story_of
 from cluster.explain.target import POD, Target
 from cluster.observe.pod_trace import trace_id
-from cluster.traces.jaeger import Jaeger, JaegerError, Traces
+from cluster.traces.jaeger import UNLIMITED, Jaeger, JaegerError, Traces
 from cluster.traces.times import when
 
 LOOK_BACK = 7 * 86_400
@@ -41,9 +41,11 @@ class Past(Struct, kw_only=True):
 class Archive:
     """Raises JaegerError for an address that is none. A search that fails is part of its answer."""
 
-    def __init__(self, url: str, query_url: str, service: str, patience: float) -> None:
+    def __init__(
+        self, url: str, query_url: str, service: str, patience: float, most_bytes: int = UNLIMITED
+    ) -> None:
         self._links = Jaeger(url or query_url).url
-        self._jaeger = Jaeger(query_url or url, service, patience)
+        self._jaeger = Jaeger(query_url or url, service, patience, most_bytes)
 
     def look_up(self, readings: Sequence[Target], since: float, uid: str = "") -> Past:
         """For the first of the readings that Jaeger knows."""

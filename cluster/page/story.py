@@ -15,6 +15,7 @@ from cluster.traces.jaeger import JaegerError
 from workers.model import Pod
 
 _PATIENCE = 5.0
+_MOST_BYTES = 16 * 2**20  # decoding a reply stops the event loop, and takes several times its size
 _FRESH_FOR = 2.0
 _MAX_WAITING = 16
 _REST_PER_SECOND = 19  # of decoding, which holds the interpreter: so it gets 5% at most
@@ -54,7 +55,9 @@ class Stories:
         started = time.thread_time()
         try:
             targets = readings(name, "default")
-            archive = past.Archive(self._links, self._query_url, self._service, _PATIENCE)
+            archive = past.Archive(
+                self._links, self._query_url, self._service, _PATIENCE, _MOST_BYTES
+            )
         except (ValueError, JaegerError) as error:
             raise web.HTTPBadRequest(text=f"{error}.") from None
         found = archive.look_up(targets, time.time() - past.LOOK_BACK, uid)

@@ -7,6 +7,7 @@ in the UI's own search, which was removed after 2.20. So a search by tags asks t
 import contextlib
 import io
 import json
+import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -21,6 +22,8 @@ import urllib3
 from cluster.traces.replies import Found, OtlpReply, Span, UiReply
 
 SERVICE = "berth-scheduler"
+UNLIMITED = sys.maxsize
+_CHUNK = 2**16
 _CONNECT_WITHIN = 5.0
 _CLOCK_SKEW = 60
 
@@ -51,8 +54,13 @@ class Trace(NamedTuple):
 
 
 class Jaeger:
-    def __init__(self, url: str, service: str = SERVICE, patience: float = 120) -> None:
-        """`patience` is in seconds. Jaeger sends nothing until its search is done."""
+    def __init__(
+        self, url: str, service: str = SERVICE, patience: float = 120, most_bytes: int = UNLIMITED
+    ) -> None:
+        """`patience` is in seconds. Jaeger sends nothing until its search is done.
+
+        A search limits the number of traces but not their spans, so `most_bytes` limits a reply.
+        """
         try:
             parts = urllib3.util.parse_url(url.strip())
         except ValueError:
@@ -64,6 +72,7 @@ class Jaeger:
         parts = parts._replace(path=path, query=None, fragment=None)
         self._url_with_login = parts.url
         self._timeouts = min(_CONNECT_WITHIN, patience), patience
+        self._most_bytes = most_bytes
         self.url = parts._replace(auth=None).url
         self.service = service
 
@@ -109,7 +118,11 @@ class Jaeger:
 
     def _from_ui(self, path: str, query: dict[str, str]) -> Iterator[Found]:
         with self._get(path, query) as response:
-            reply = self._decode(response.content, UiReply, response)
+            body = bytearray()
+            for chunk in response.iter_content(_CHUNK):
+                body += chunk
+                self._check_size(len(body))
+            reply = self._decode(body, UiReply, response)
         for error in reply.errors or ():
             if error.code != HTTPStatus.NOT_FOUND and not reply.data:
                 raise JaegerError(f"{self.url} refused the search: {error.msg}")
@@ -119,7 +132,9 @@ class Jaeger:
         """Jaeger 1 sends a line for each trace, and Jaeger 2 one line for all."""
         with self._get("/api/v3/traces", query) as response:
             response.raw.decode_content, response.raw.auto_close = True, False
-            for line in io.BufferedReader(response.raw):
+            lines, read = io.BufferedReader(response.raw), 0
+            while line := lines.readline(self._most_bytes):
+                self._check_size(read := read + len(line))
                 reply = self._decode(line, OtlpReply, response)
                 if reply.result:
                     yield from reply.result.spans()
@@ -141,7 +156,14 @@ class Jaeger:
         except (OSError, urllib3.exceptions.HTTPError) as error:
             raise JaegerError(f"cannot read from {self.url}: {_first_cause(error)}") from None
 
-    def _decode(self, text: bytes, shape: type[T], response: requests.Response) -> T:
+    def _check_size(self, read: int) -> None:
+        if read >= self._most_bytes:
+            raise JaegerError(
+                f"the traces are over {self._most_bytes >> 20} MiB, which is too much for a replica"
+                " to read; use berth explain"
+            )
+
+    def _decode(self, text: bytes | bytearray, shape: type[T], response: requests.Response) -> T:
         try:
             return msgspec.json.decode(text, type=shape, strict=False)
         except ValueError:

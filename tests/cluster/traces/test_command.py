@@ -1,5 +1,6 @@
 """`berth traces` on a real Jaeger 1, and on replies in the form that Jaeger 2 gives them."""
 
+import asyncio
 import contextlib
 import json
 import threading
@@ -8,6 +9,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 from urllib.parse import parse_qs, urlsplit
 
 import pytest
+from aiohttp.test_utils import make_mocked_request
 from opentelemetry import trace
 from typer.testing import CliRunner
 
@@ -17,6 +19,7 @@ from cluster.lab.sandbox.jaeger import Jaeger
 from cluster.lab.sandbox.waiting import wait_until
 from cluster.observe.pod_trace import PodTrace, trace_id
 from cluster.observe.tracing import Tracing
+from cluster.page import Stories
 from cluster.traces import jaeger as reading
 from workers.model import parse
 
@@ -99,11 +102,12 @@ class Jaeger2Replies(BaseHTTPRequestHandler):
     def do_GET(self):
         status, reply = 404, {"error": {"httpCode": 404, "message": "No traces found"}}
         self.server.query = parse_qs(urlsplit(self.path).query)
-        if "operation_name=schedule" in self.path:
+        if self.server.answers_when in self.path:
             status, reply = self.server.reply
         self.send_response(status)
         self.end_headers()
-        self.wfile.write(json.dumps(reply).encode())
+        with contextlib.suppress(ConnectionError):  # a reader may stop at its limit
+            self.wfile.write(json.dumps(reply).encode())
 
     def log_message(self, *args):
         pass
@@ -112,7 +116,7 @@ class Jaeger2Replies(BaseHTTPRequestHandler):
 @contextlib.contextmanager
 def jaeger_2(status, reply):
     with HTTPServer(("127.0.0.1", 0), Jaeger2Replies) as server:
-        server.reply = (status, reply)
+        server.reply, server.answers_when = (status, reply), "operation_name=schedule"
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         try:
             yield server
@@ -165,6 +169,26 @@ def test_without_the_uis_search_tags_go_to_v3_which_must_heed_them():
         assert server.query["query.attributes"] == ['{"k8s.pod.name": "p"}']
         with pytest.raises(reading.JaegerError, match="ignores tags"):
             reader.search("schedule", 0, 1, tags={"k8s.pod.name": "another"})
+
+
+@pytest.mark.parametrize("tags", [{}, {"k8s.pod.name": "p"}])
+def test_a_reply_past_the_limit_is_not_decoded(tags):
+    with jaeger_2(200, {"data": [], "result": {}, "padding": "x" * 2**20}) as server:
+        url = f"http://127.0.0.1:{server.server_port}"
+        assert reading.Jaeger(url, most_bytes=2**21).search("schedule", 0, 1, tags=tags) == {}
+        with pytest.raises(reading.JaegerError, match="over 1 MiB"):
+            reading.Jaeger(url, most_bytes=2**20).search("schedule", 0, 1, tags=tags)
+
+
+def test_the_page_gives_up_on_traces_that_are_too_large():
+    async def ask(url):
+        request = make_mocked_request("GET", "/api/story?of=shop/deploy/cart")
+        return await Stories(url, "", "berth", lambda key: None).tell(request)
+
+    with jaeger_2(200, {"data": [], "padding": "x" * 2**24}) as server:
+        server.answers_when = "berth.workload"
+        answer = asyncio.run(ask(f"http://127.0.0.1:{server.server_port}"))
+    assert b"over 16 MiB" in answer.body
 
 
 def test_jaeger_2s_reason_for_a_refusal_is_passed_on():
