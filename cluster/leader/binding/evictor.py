@@ -167,7 +167,7 @@ class Evictor:
 
         remove = partial(self._remove, victim, plan.grounds_of(victim), plan, must_go)
         if error := await self._queue.submit(victim.namespace, remove):
-            raise EvictionFailed(f"preempting {victim.key}: {error}")
+            raise _failure(victim, plan.preemptor.namespace, error)
 
     async def _remove(
         self, victim: Pod, grounds: Grounds, plan: Plan | None, must_go: Callable[[], bool]
@@ -204,6 +204,17 @@ class Evictor:
             if plan:
                 plan.evicted.append(victim)
         return failure
+
+
+def _failure(victim: Pod, readers_namespace: str, error: ApiError) -> EvictionFailed:
+    """It becomes the preemptor's message, and the server's words may name the victim too."""
+    if victim.namespace == readers_namespace:
+        return EvictionFailed(f"preempting {victim.key}: {error}")
+    _log.warning("Cannot preempt %s: %s", victim.key, error)
+    answer = f"answered {error.status}" if error.status else "did not answer"
+    return EvictionFailed(
+        f"preempting a pod of another namespace: the API server {answer}; Berth's log has the rest"
+    )
 
 
 async def _until(condition: Callable[[], bool], deadline: float) -> None:
