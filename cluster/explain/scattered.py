@@ -41,6 +41,8 @@ def section(found: Fragmentation) -> Section:
 def _outlook(found: Fragmentation) -> str:
     if found.no_moves:
         return f"No pods are moved for it, since {found.no_moves}."
+    if found.cut_short:
+        return "The search for moves takes longer than an explanation may."
     if not found.moves:
         return "Berth finds no moves that would open room, even if every pod opted in."
     plan = f"Moving {counted(len(found.moves), 'pod')} would open room"

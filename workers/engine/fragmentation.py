@@ -49,6 +49,8 @@ class Fragmentation(Struct, frozen=True, kw_only=True):
     moves: Sequence[HelpfulMove] = ()
     no_moves: str = ""
     """Why Berth would not move pods for it, whatever they allow."""
+    cut_short: bool = False
+    """The search for moves ran out of time, so there may be some."""
 
 
 def fragmentation(state: EngineState, pod: Pod) -> Fragmentation | None:
@@ -132,6 +134,6 @@ def _with_moves(found: Fragmentation, attempt: UnitAttempt) -> Fragmentation:
     try:
         cure = attempt.moves_that_would_help()
     except Pause:
-        cure = None
+        return structs.replace(found, cut_short=True)
     moves = [HelpfulMove(move.pod.key, *move[1:]) for move in cure.moves] if cure else []
     return structs.replace(found, moves=moves)

@@ -9,6 +9,8 @@ from cluster.lab.sandbox.queues import queue, team
 from tests.workers.engine.scene import Scene, edit, record
 from tests.workers.plugins.gangs import REQUIRED, group, members
 from workers.engine import Figures, HeldRoom
+from workers.engine.trial import Pause
+from workers.engine.unit_attempt import UnitAttempt
 
 GPU = "nvidia.com/gpu"
 NOW = 2e9
@@ -144,6 +146,16 @@ def test_a_plan_tells_which_pods_have_opted_in():
     found = scatter([*(node(f"n{i}") for i in range(4)), *running, *(g := gang("g", 2))], g[1])
     assert sorted(bool(move.objection) for move in found.moves) == [False, True]
     assert "1 of them may not move" in scattered.section(found).lines[1]
+
+
+def test_a_search_that_was_cut_short_does_not_say_that_no_move_helps(monkeypatch):
+    def out_of_time(attempt):
+        raise Pause
+
+    monkeypatch.setattr(UnitAttempt, "moves_that_would_help", out_of_time)
+    objects = [each for i in range(2) for each in (node(f"n{i}"), pod(f"p{i}", 4, on=f"n{i}"))]
+    found = scatter([*objects, waiting := pod("large", 8)], waiting)
+    assert "takes longer than an explanation may" in scattered.section(found).lines[1]
 
 
 def test_no_move_helps_if_nothing_fits_elsewhere():
