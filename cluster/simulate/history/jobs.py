@@ -68,7 +68,7 @@ def read(path: Path, note: Callable[[str], None]) -> list[Job]:
             note(f"{path}: the column {quote(cell)} is ignored{hint}")
 
     rows: list[tuple[int, dict[str, str]]] = []
-    for line, cells in _rows(text, delimiter, path):
+    for line, cells in _rows(text, delimiter, path, certain=True):
         if line <= header_line or cells == header:
             continue
         if any(cells[len(header) :]):
@@ -82,12 +82,26 @@ def read(path: Path, note: Callable[[str], None]) -> list[Job]:
     return [_Row(path, line, row, marks).job() for line, row in rows]
 
 
-def _rows(text: str, delimiter: str, path: Path) -> Iterator[tuple[int, list[str]]]:
-    """Each with the line on which it begins. Empty rows and comments are left out."""
-    reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
+def _rows(
+    text: str, delimiter: str, path: Path, *, certain: bool = False
+) -> Iterator[tuple[int, list[str]]]:
+    """Each with the line on which it begins. Empty rows and comments are left out.
+
+    Unless the delimiter is `certain`, a quotation mark may only seem to be left open.
+    """
+    ended = False
+
+    def lines() -> Iterator[str]:
+        nonlocal ended
+        yield from io.StringIO(text, newline=None)
+        ended = True
+
+    reader = csv.reader(lines(), delimiter=delimiter, skipinitialspace=True)
     line = 1
     try:
         for row in reader:
+            if ended and certain:  # its last cell has swallowed all later rows
+                raise InputError(f"{path}:{line}: a quotation mark is never closed")
             cells = [cell.strip() for cell in row]
             if any(cells) and not (cells[0].startswith("#") and not any(cells[1:])):
                 yield line, cells

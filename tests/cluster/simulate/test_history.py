@@ -185,3 +185,9 @@ def test_a_bad_row_is_refused_with_its_line(tmp_path, text, problem):
     with pytest.raises(InputError) as refusal:
         read(tmp_path, text)
     assert problem in str(refusal.value)
+
+
+def test_an_open_quotation_mark_does_not_swallow_the_later_jobs(tmp_path):
+    assert len(read(tmp_path, f'{HEADER},name\n0,1,1,a,"two\nlines"\n1,1,1,a,"last"')) == 2
+    with pytest.raises(InputError, match=":2: a quotation mark is never closed"):
+        read(tmp_path, f'{HEADER},name\n0,1,1,a,"big run\n1,1,1,a,x\n2,1,1,b,y\n')
