@@ -99,7 +99,7 @@ class QueueMetrics(Collector):
             for sample in family.samples:
                 if sample.labels["queue"] not in names:
                     counter.remove(sample.labels["cause"], sample.labels["queue"])
-        for name in names - parents:
+        for name in (names - parents) | {""}:  # which is also the root's parent
             for cause in CAUSES:
                 counter.labels(cause, name)
 
