@@ -51,19 +51,15 @@ def _less_harmful(view, unit, placement, victims):
     jobs = [pod.labels["job"] for pod in victims]
     breaks_a_budget = any(jobs.count(job) > most for job, most in allowed.items())
 
-    def rank(pod):
+    def is_reclaimed(pod):
         """Priority counts for nothing between two queues."""
-        queues = {view.queue(pod), view.queue(unit.pods[0])} - {None}
-        return (
-            -1
-            if len(queues) > 1 and pod.asks.keys() & view.shares.get(view.queue(pod), {})
-            else view.priority(pod)
-        )
+        return len({view.queue(pod), view.queue(unit.pods[0])} - {None}) > 1
 
-    highest = max(map(rank, victims))
+    highest = max((view.priority(pod) for pod in victims if not is_reclaimed(pod)), default=-1)
 
     def lesser(pod):
-        return pod.labels["job"] not in allowed and (breaks_a_budget or rank(pod) < highest)
+        lower = not is_reclaimed(pod) and view.priority(pod) < highest
+        return pod.labels["job"] not in allowed and (breaks_a_budget or lower)
 
     roles = sorted(pod.labels["role"] for pod in placement)
     plans = rules.plans(view, unit, lesser)

@@ -67,9 +67,9 @@ def giving_way(state: EngineState, pods: Sequence[Pod]) -> list[Hold]:
     """
     holds = state.holds
     others = [hold for hold in holds.passable if all(p.uid not in hold.nodes for p in pods[:1])]
-    own = others and next(filter(None, (holds.of.get(pod.uid) for pod in pods)), None)
     # Kept room is a claim on what will come free, and so not on room that others have made.
-    has_made_room = own and own.reason in (Reason.NOMINATION, Reason.MOVE)
+    own = (holds.of[pod.uid].reason for pod in pods if pod.uid in holds.of)
+    has_made_room = others and next(own, None) in (Reason.NOMINATION, Reason.MOVE)
     kept = [hold for hold in others if has_made_room and hold.reason is Reason.STARVATION]
     if not (others and (standing := standing_of(state, pods)).scopes):
         return kept

@@ -308,7 +308,10 @@ class Placer:
                 denial = denial and denial_of(self._state, leanest, (), at_least)
             doubt = findings.was_paused or (doubt and not denial)
         if denial:
-            reasons.limit, reasons.shortfalls = denial.step, self._unmet(denial, held=holds_room)
+            # A replacement's room counts only once the pod before it has gone.
+            before = self._cluster.moves.replaces.get(pods[0].uid)
+            counted = holds_room and before not in self._cluster.pods.by_uid
+            reasons.limit, reasons.shortfalls = denial.step, self._unmet(denial, held=counted)
             reasons.by_nodes = denial.may_be_relieved(attempt.evictable.below)
         elif not planned:
             reasons.first = attempt.first_refusal

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from msgspec import structs
 
+from workers.engine.admission import denial_of
 from workers.engine.planning import domains
 from workers.engine.planning.candidates import DryRuns
 from workers.engine.planning.dive import Dive
@@ -112,7 +113,16 @@ class MoveSearch:
         search = Search(DryRuns(), {})
         search.use(self._trial, self._members, None)
         dive = Dive(search, Path([Placing(uid, node) for uid, node in nodes.items()]))
-        return dive.replay() and dive.is_enough
+        return dive.replay() and dive.is_enough and all(map(self._is_admitted, self._moves))
+
+    def _is_admitted(self, move: Move) -> bool:
+        """A pod may run beyond a limit, or in a closed queue, where no new one could start."""
+        cluster, stand_in = self._cluster, stand_in_for(move.pod)
+        cluster.unplace(cluster.pods.by_uid[stand_in.uid])
+        try:
+            return not denial_of(self._trial.state, [stand_in])
+        finally:
+            cluster.place(stand_in, move.destination)
 
     def _domain_for(self, member: Member, choice: int) -> Mask | None:
         """The one with most room, then the next, and so on."""
@@ -221,7 +231,10 @@ class MoveSearch:
         for row in self._by_free_room(rows[others.take(rows)], scarce, most_first=False):
             destination = self._table.infos[row].node.name
             self._make(Move(pod, placement.node, destination, objection.text if objection else ""))
-            return True
+            if self._is_admitted(self._moves[-1]):
+                return True
+            self._put_back(self._moves[-1])
+            break
         return False
 
     def _has_budget(self, pod: Pod) -> bool:

@@ -2,7 +2,18 @@
 
 import pytest
 
-from tests.world.objects import MOVABLE, PREEMPTABLE, gang, job, node, nodes, queue, team, teams
+from tests.world.objects import (
+    MOVABLE,
+    NEVER,
+    PREEMPTABLE,
+    gang,
+    job,
+    node,
+    nodes,
+    queue,
+    team,
+    teams,
+)
 from tests.world.world import World
 
 OPTED_IN = team("default", "", movable=True)
@@ -127,6 +138,20 @@ def test_replacements_keep_their_quota_in_a_queue_at_its_capability(owner):
     things = [OPTED_IN, queue("a", 4, capability=4)]
     world = pair_on_one_node(*things, queue="a", owner=owner).run(30)
     assert (world.running("pair"), world.running("new")) == (["n1", "n1"], ["n0"])
+
+
+@pytest.mark.parametrize("now", [queue("a", 4, capability=2), queue("a", 4, state="Closed")])
+def test_a_pod_whose_queue_would_not_take_its_replacement_stays(now):
+    assert two_halves(OPTED_IN, now, queue="a").moved == []
+
+
+def test_a_replacement_starts_once_its_limit_allows_though_the_old_pod_is_stuck():
+    running = [small("stays", 2, "n1", owner=""), small("goes", 2, "n0", queue="a", grace=NEVER)]
+    world = World(*nodes(2, gpu=8), OPTED_IN, queue("a", 4, capability=4), *running)
+    world.add(small("other", 2, "n1", owner="", queue="a")).run(600).add(job("new", gpu=8)).run(310)
+    assert (world.moved, world.running("goes")) == (["goes-0"], [])
+    world.cancel("other")
+    assert world.run(10).running("goes") == ["n1"]
 
 
 def test_moves_are_tried_before_anyone_is_evicted_for_good():
