@@ -2,6 +2,7 @@
 budgets, volumes and claims. They react through `later`, so never in the middle of a cycle."""
 
 from collections import Counter
+from functools import partial
 from typing import NamedTuple
 
 from tests.reference.objects import dig, key, labels, name, namespace, terminating
@@ -123,6 +124,7 @@ class Controllers:
             if role.allocated_on and not (earlier or index):
                 claim["status"] = objects.allocation(role.allocated_on, role.cards)
             pod["spec"]["resourceClaims"] = [{"name": "c", "resourceClaimName": name(claim)}]
+            pod["metadata"]["labels"]["cards"] = str(role.cards)
             self.api.create(claim)
         uid = self.api.create(pod)["metadata"]["uid"]
         if job.owner:
@@ -169,9 +171,8 @@ class Controllers:
 
     def _gone(self, pod):
         for entry in pod["spec"].get("resourceClaims", []):
-            self.api.delete(
-                self.api.get("ResourceClaim", entry["resourceClaimName"], namespace(pod))
-            )
+            claim = self.api.get("ResourceClaim", entry["resourceClaimName"], namespace(pod))
+            self.later(self.jobs[labels(pod)["job"]].claims_last, partial(self.api.delete, claim))
         self._replace(pod)
 
     def _replace(self, pod):

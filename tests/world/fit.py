@@ -6,17 +6,23 @@ from types import SimpleNamespace
 
 from tests.reference import nodes, pod_affinity
 from tests.reference.objects import dig, labels, selects, selects_node
+from tests.world.objects import CARDS
 from tests.world.view import total
 
 
 class Room:
     """The nodes, if the pods in `gone` had left and those in `held` had their nodes.
 
-    A pod that leaves keeps its devices and its disk, since evicting it frees neither.
+    A pod that leaves keeps its disk. Its devices come free only for a pod with a quota, and only
+    if it has one too, or was leaving anyway.
     """
 
     def __init__(self, view, gone=(), held=()):
         self.view = view
+        self.freed = [
+            _claim(view, p) for p in gone if p.claim and (p.leaving or p.namespace in view.quotas)
+        ]
+        self.freed += view.deserted if gone else []
         self.staying = {pod: pod.node for pod in view.bound if pod not in gone}
         self.held = dict(held)
         self.used = {node: Counter() for node in view.nodes}
@@ -27,6 +33,8 @@ class Room:
     def short(self, placement, node):
         """The resources that the node has too little of."""
         asked = total(pod for pod, where in placement.items() if where == node)
+        if not any(pod.namespace in self.view.quotas for pod in placement):
+            del asked[CARDS]  # it neither evicts for them nor heeds a hold on them
         room, used = self.view.room[node], self.used[node]
         return {resource for resource in asked if used[resource] + asked[resource] > room[resource]}
 
@@ -67,7 +75,7 @@ class Room:
             return f"too little {', '.join(sorted(short))}"
         others = self.staying | self.held | done
         here = [other for other, where in (self.held | placement).items() if where == node]
-        if pod.claim and _cards_wanted(view, here, node) > _cards_free(view, node):
+        if pod.claim and _cards_wanted(view, here, node) > self._cards_for(pod, node):
             return "too few devices"
         if pod.disk and sum(_wants_a_disk(view, p) for p in here) > _disks_free(view, node):
             return "too few disks"
@@ -83,6 +91,10 @@ class Room:
             if same_set and not other.leaving and not _together(view, pod.topology, node, where):
                 return f"another {pod.topology} than {other}"
         return None
+
+    def _cards_for(self, pod, node):
+        freed = self.freed if pod.namespace in self.view.quotas else ()
+        return _cards_free(self.view, node) + sum(_size(c) for c in freed if _pool(c) == node)
 
     def _find_company(self, placement):
         """Whether there is an order in which each pod's affinity is met as it starts."""

@@ -20,7 +20,7 @@ from tests.world import rules, victims
 from tests.world.fault import Fault
 from tests.world.fit import Room, unusable
 from tests.world.moves import Moves
-from tests.world.objects import CRITICAL
+from tests.world.objects import CARDS, CRITICAL
 from tests.world.promises import Promises
 from tests.world.shares import LINGERS, Shares
 from tests.world.view import STUCK_AFTER, Pod, View, total
@@ -280,7 +280,9 @@ class Judge:
 
     def _takes_room(self, view, unit, placement):
         def loses(plan):
-            if any(pod.claim or pod.disk for pod in placement):  # a hold keeps neither
+            # A hold keeps no disk, and devices only between quotas.
+            kept = {unit.namespace, plan.pods[0].namespace} <= view.quotas.keys()
+            if any(pod.disk or (pod.claim and not kept) for pod in placement):
                 return any(pod.claim or pod.disk for pod in plan.pods) or outranks(plan)
             return outranks(plan)
 
@@ -365,6 +367,8 @@ class Judge:
             if not any(pod.nominated for pod in held):
                 keeping.append(unit)
                 self._check_kept_room(view, unit, held)
+            elif view.deserted and unit.namespace in view.quotas:
+                continue  # it waits for devices to be deallocated
             elif not any(
                 pod.node in held.values() or view.share_a_limit(pod, unit.pods[0])
                 for pod in view.bound
@@ -429,6 +433,8 @@ def _recount(view, leader):
 
     on = {pod.node: [p for p in view.bound if p.node == pod.node] for pod in view.bound}
     sums = {node: (len(pods), dict(total(pods))) for node, pods in on.items()}
+    for _, requested in sums.values():
+        requested.pop(CARDS, None)
     compare("nodes' sums", leader.node_sums(), sums)
     names = {pod.uid: pod.name for pod in view.pending}
     units = {tuple(sorted(p.name for p in u.pods)): u.priority for u in view.units.values()}

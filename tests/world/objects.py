@@ -25,13 +25,17 @@ RUN_SECONDS = "berth/run-seconds"
 PREEMPTABLE = "volcano.sh/preemptable"
 
 
+CARDS = "deviceclass/gpu"
+
+
 def thing(kind, name, namespace=None, **fields):
     metadata = {"name": name, **({"namespace": namespace} if namespace else {})}
     return {"kind": kind, "metadata": metadata, **fields}
 
 
-def amounts(cpu=None, gpu=None):
-    return {name: str(value) for name, value in (("cpu", cpu), (GPU, gpu)) if value is not None}
+def amounts(cpu=None, gpu=None, cards=None):
+    named = (("cpu", cpu), (GPU, gpu), (CARDS, cards))
+    return {name: str(value) for name, value in named if value is not None}
 
 
 def node(name, gpu=4, cpu=16, zone="z0", rack="r0", **fields):
@@ -154,6 +158,7 @@ class Job:
     owner: str = "Job"  # the controller's kind; "" for bare pods, which nothing replaces
     owner_per_role: bool = False
     grace: float = 5  # how long its pods take to stop. With NEVER, they claim to take 30 s.
+    claims_last: float = 0  # how long after a pod has gone its claim is deallocated
     budget: int | None = None  # how many of its pods may be down
     preempts: bool = True
     queue: str = ""  # in its PodGroup if that is Volcano's, and else on its pods

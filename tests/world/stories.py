@@ -27,9 +27,9 @@ from tests.world.world import World
 FEATURES = (
     "gangs", "elastic", "roles", "topology", "affinity", "quotas", "cpu quotas", "priorities",
     "budgets", "disks", "cards", "stuck victims", "nodes", "failovers",
-    "queues", "queue limits", "queue edits", "time limits", "moves",
+    "queues", "queue limits", "queue edits", "time limits", "moves", "card quotas",
 )  # fmt: skip
-_OFTEN = {"gangs": 0.8, "priorities": 0.8, "quotas": 0.5, "queues": 0.5}
+_OFTEN = {"gangs": 0.8, "priorities": 0.8, "quotas": 0.5, "queues": 0.5, "card quotas": 0}
 _PRIORITIES = (0, 10, 20)
 _TEAMS = ("a", "b", "c")
 _LEAVES = ("p", "q", "r", "s")
@@ -127,6 +127,8 @@ class Story:
         least = amounts(gpu=gpus)
         if self._has("cpu quotas", 0.5):
             least = amounts(dice.choice((2, 4, 8)), dice.choice((gpus, gpus, None)))
+        if "card quotas" in self.features:
+            least |= amounts(cards=dice.choice((0, 1, 2, 4)))
         most = gpus + dice.choice((0, 2, 4)) if dice.random() < 0.4 else None
         self.world.add(objects.quota(team, least, most))
 
@@ -218,6 +220,8 @@ class Story:
         job = Job(f"j{self._jobs}", [role], team, grace=dice.choice((0, 2, 5, 30)))
         job.owner = dice.choice(("Job", "Job", "Job", "ReplicaSet", "StatefulSet", ""))
         job.preempts = not self._has("priorities", 0.07)
+        if self._has("card quotas", 0.7):
+            job.claims_last = dice.choice((1, 20))
         if self._has("stuck victims", 0.2):
             job.grace = dice.choice((400, 900, NEVER))
         if self._has("budgets", 0.4):
@@ -258,7 +262,9 @@ class Story:
         role.zone = dice.choice(("z0", "z1")) if self._has("affinity", 0.15) else ""
         role.apart = self._has("affinity", 0.2)
         role.disk = self._has("disks", 0.25)
-        if self._has("cards", 0.25):
+        if self._has("card quotas", 0.8):
+            role.cards, role.gpu = dice.choice((1, 1, 2)), dice.choice((0, 0, role.gpu))
+        elif self._has("cards", 0.25):
             role.cards = dice.choice((1, 1, 2))
             role.allocated_on = f"lost{self._jobs + 1}" if dice.random() < 0.3 else ""
         return role

@@ -26,6 +26,8 @@ class Pod:
         self.nominated = dig(obj, "status.nominatedNodeName", "")
         self.priority = spec.get("priority", 0)
         self.asks = {resource: n for resource, n in resources.requests(obj).items() if n}
+        if "cards" in self.labels:
+            self.asks[objects.CARDS] = int(self.labels["cards"])
         self.owner = next(iter(dig(obj, "metadata.ownerReferences", [])), {})
         self.task = notes.get(objects.TASK, "")
         self.group = None
@@ -198,7 +200,17 @@ class View:
 
     @cached_property
     def room(self):
-        return {name: resources.allocatable(node) for name, node in self.nodes.items()}
+        room = {name: resources.allocatable(node) for name, node in self.nodes.items()}
+        for offer in self.api.all("ResourceSlice"):
+            room[name(offer)][objects.CARDS] = len(offer["spec"]["devices"])
+        return room
+
+    @cached_property
+    def deserted(self):
+        """The allocated claims whose pods have gone."""
+        used = {(pod.namespace, pod.claim) for pod in self.pods.values()}
+        claims = (c for c in self.api.all("ResourceClaim") if dig(c, "status.reservedFor"))
+        return [claim for claim in claims if (namespace(claim), name(claim)) not in used]
 
     @cached_property
     def gangs(self):

@@ -66,11 +66,28 @@ class Evicting(Fitting):
         if not (
             self.state.holds.awaits_victims(hold, only_its_own=only_its_own)
             or (hold.announced and self._is_denied_only_for_now(hold))
+            or (hold.announced and self.awaits_devices(self.nominated))
         ):
             return False
         with self.state.limit:
             pods = (pod for pod in self.group.members if pod.uid in self.nominated)
             return all(self._could_take(self.nominated[pod.uid], pod) for pod in pods)
+
+    def awaits_devices(self, nodes: Mapping[str, str]) -> bool:
+        """Whether these members' nodes, by UID, have devices that outlast their pods."""
+        if not self.frees_devices:
+            return False
+        with self.state.limit:
+            pods = {
+                nodes[pod.uid]: pod
+                for pod in self.group.members
+                if pod.uid in nodes and self.class_of[pod.uid].device_filters
+            }
+            runners = ((node, self.runner(pod)) for node, pod in pods.items())
+            return any(runner and runner.is_clearing(node) for node, runner in runners)
+
+    def _is_worth_a_nomination(self, found: Found) -> bool:
+        return bool(found.victims) or self.awaits_devices(nodes_of(found))
 
     def _is_denied_only_for_now(self, hold: Hold) -> bool:
         """A limit counts both other units' victims and their holds, until one of the two goes."""
@@ -165,7 +182,7 @@ class Evicting(Fitting):
             why = "not eligible due to a terminating pod on the nominated node."
             return PostFilterResult(message=f"preemption: {why}")
         found = self._evict()
-        if found and found.victims:
+        if found and self._is_worth_a_nomination(found):
             node, victims = nodes_of(found)[attempt.pod.uid], tuple(self._victims_of(found))
             message = f"found a potential placement for pod on node {node}"
             message = f"preemption: {message}, preempting {len(victims)} victims"

@@ -121,6 +121,10 @@ class FilterRunner:
             return True
         return verdict.query.resolvable(verdict.code)
 
+    def is_clearing(self, node: str) -> bool:
+        row = self.engine.table.row_of.get(node)
+        return row is not None and any(state.is_clearing(row) for state in self.states.values())
+
     @contextmanager
     def dry_run(self, row: int, *, nominees: bool = True) -> Iterator["DryRun"]:
         self.engine.limit.check()
@@ -175,6 +179,19 @@ class DryRun:
             if verdict:
                 return verdict
         return self._first_failure()
+
+    def lacks(self) -> frozenset[str]:
+        """What cluster-wide filters find too little of, with the nominees there."""
+        for pod in self._nominees:
+            self.add(pod)
+        row = self._info.row
+        found = frozenset(name for state in self._states.values() for name in state.lacks(row))
+        for pod in self._nominees:
+            self.remove(pod)
+        return found
+
+    def held_by(self, pod: Pod) -> int:
+        return sum(state.held_by(pod) for state in self._states.values())
 
     def _first_failure(self) -> Verdict | None:
         info = self._info

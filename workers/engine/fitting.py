@@ -1,6 +1,7 @@
 """The first part of a unit's attempt: within its limits, and on room that is free."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from functools import cached_property
 
 from workers.engine.admission import Denial, denial_of
@@ -159,4 +160,11 @@ class Fitting(Trial):
                 return None
             held = {} if evictable else self.nominated
             self.findings.searches[name] = Search(self._planner.dry_runs, held)
-        return self.findings.searches[name].run(self, self.members, evictable, is_hopeless)
+        with self.cluster.planning_ahead() if evictable and self.frees_devices else nullcontext():
+            return self.findings.searches[name].run(self, self.members, evictable, is_hopeless)
+
+    @cached_property
+    def frees_devices(self) -> bool:
+        """kube-scheduler evicts nobody for a device, so only a unit with a limit does."""
+        wants_any = any(cls.device_filters for cls in self.class_of.values())
+        return wants_any and self.cluster.has_a_limit(self.group.members[0])

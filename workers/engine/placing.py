@@ -220,6 +220,8 @@ class Placer:
             message = shown.message
         victims = tuple(refusal.victims)
         retry_after = refusal.retry_after or self._wait_for_victims(pods[0])
+        if not retry_after and attempt.awaits_devices(self._state.holds.node_of):
+            retry_after = STUCK_AFTER + 1
         self._evicted_from.update(pod.namespace for pod in victims)
         decisions: list[Decision] = []
         for pod in pods:

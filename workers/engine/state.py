@@ -31,6 +31,7 @@ class EngineState:
         self.table, self.layout = cluster.table, cluster.layout
         self.pods = PodTracker(cluster, self.is_ours, self.unreserve)
         self.holds = self.pods.holds
+        cluster.has_a_limit = self._has_a_limit
         self.gates = Gates(self.pipelines, cluster, limit)
         self.units = Units(self.pipelines, cluster, limit)
         self.queue_order = QueueOrder(self.pipelines, cluster, limit)
@@ -47,6 +48,10 @@ class EngineState:
 
     def is_ours(self, pod: Pod) -> bool:
         return pod.scheduler_name in self.pipelines
+
+    def _has_a_limit(self, pod: Pod) -> bool:
+        steps = self.pipelines[pod.scheduler_name].limits
+        return any(s.call(s.extension.scope_of, pod, self.cluster) is not None for s in steps)
 
     def gate(self, pod: Pod) -> str:
         """Why a pending pod is held back. Its unit then keeps no room."""

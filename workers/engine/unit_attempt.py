@@ -85,7 +85,7 @@ class UnitAttempt(Evicting):
             return moving
         if not (self.demand.may_preempt and (found := self._evict())):
             return refusal
-        if not found.victims:
+        if not self._is_worth_a_nomination(found):
             if self.findings.was_paused:  # room has come free since
                 self.findings.searches.clear()
                 self.findings.no_fit = None

@@ -49,6 +49,18 @@ class FilterState(State):
         """About how many such pods each of these rows, which pass, would take. It ranks domains."""
         return None
 
+    def lacks(self, row: int) -> Iterable[str]:
+        """What evictions must free on the row besides the pod's requests, as limits name it."""
+        return ()
+
+    def held_by(self, pod: Pod) -> int:
+        """How much of that a pod holds. It ranks victims."""
+        return 0
+
+    def is_clearing(self, row: int) -> bool:
+        """Whether pods that have left the row still hold some of that, and soon will not."""
+        return False
+
     def obstacles(self, row: int) -> Iterable[Obstacle]:
         return ()
 

@@ -9,6 +9,7 @@ from workers.model.pod import Pod
 from workers.model.requests import CLASS_RESOURCE_PREFIX
 from workers.model.version import kubernetes_minor
 
+COUNTED_AS = "deviceclass/"
 _IMPLICIT_NAMES_FROM = 36
 
 
@@ -31,3 +32,10 @@ def served_by_classes(pod: Pod, cluster: _Objects) -> dict[str, str]:
         elif implicit and (name := resource.removeprefix(CLASS_RESOURCE_PREFIX)) in classes:
             served[resource] = name
     return served
+
+
+def resource_names(class_name: str, cluster: _Objects) -> list[str]:
+    """Those under which queues and quotas count the class's devices."""
+    device_class = cluster.get(DeviceClass.kind, class_name)
+    extended = device_class.extended_resource_name if isinstance(device_class, DeviceClass) else ""
+    return [COUNTED_AS + class_name, *filter(None, [extended])]

@@ -21,6 +21,7 @@ from workers.framework.evictions import WholeGroup
 from workers.framework.extension import Extension
 from workers.framework.points import READY
 from workers.state import overrun
+from workers.state.cluster import STUCK_AFTER
 from workers.state.containers import SetsByKey, add_count
 from workers.state.device_set import DeviceSet, Miss, Misses, Selectors
 from workers.state.matching import (
@@ -44,6 +45,7 @@ __all__ = [
     "PINNED_ELSEWHERE",
     "READY",
     "SLIP",
+    "STUCK_AFTER",
     "Advice",
     "ClaimWrite",
     "ClaimWriter",

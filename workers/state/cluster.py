@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -65,6 +65,10 @@ class Cluster:
         """The UIDs of the pending pods that a gate holds back."""
         self.backfilled: dict[str, float] = {}
         """By UID, when each pod that has used held room said that it would end."""
+        self.has_a_limit: Callable[[Pod], bool] = lambda pod: False
+        """Whether a queue, a quota or some other limit applies to the pod."""
+        self.planning = 0
+        """While a plan for devices is sought, a number that no other search has had."""
         self.moves = MoveLog()
         self.next_alarm = math.inf
         self.table = NodeTable()
@@ -132,6 +136,15 @@ class Cluster:
             yield
         finally:
             self.listener, self._quiet = before
+
+    @contextmanager
+    def planning_ahead(self) -> Iterator[None]:
+        """Filters may count on what pods leave behind coming free. No placement may outlast it."""
+        self.planning = self.version = self.version + 1
+        try:
+            yield
+        finally:
+            self.planning, self.version = 0, self.version + 1
 
     @contextmanager
     def supposing(self, nodes: Collection[Node]) -> Iterator[None]:

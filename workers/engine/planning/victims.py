@@ -69,7 +69,10 @@ class _Choice:
     def __init__(self, attempt: FailedAttempt, row: int, evictable: Evictable) -> None:
         self._attempt, self._row, self._evictable = attempt, row, evictable
         self._rules = evictable.rules
-        self._short = _short_of(attempt, row)
+        self._requests_short = self._short = _short_of(attempt, row)
+        if attempt.cls.device_filters:
+            with attempt.dry_run(row) as dry_run:
+                self._short |= dry_run.lacks()
 
     def among(self, pods: list[Pod]) -> Candidate | Verdict | None:
         found: list[Candidate] = []
@@ -105,7 +108,11 @@ class _Choice:
 
     def _size(self, pod: Pod) -> float:
         wanted = self._attempt.pod.spec.requests
-        return sum(pod.held.get(name) / wanted.get(name) for name in self._short)
+        size = sum(pod.held.get(name) / wanted.get(name) for name in self._requests_short)
+        if self._short == self._requests_short:
+            return size
+        with self._attempt.dry_run(self._row) as dry_run:
+            return size + dry_run.held_by(pod)
 
     def _allowed_together(self, order: list[Pod], *, singly: bool) -> list[Pod]:
         """As many as may all go, the least important first. If `singly`, with nobody else."""

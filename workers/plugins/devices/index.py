@@ -59,6 +59,10 @@ class Devices(Index):
         self.epoch = 0
         """Moves with a change that can matter to any node."""
         self.searches: dict[Hashable, Any] = {}
+        self.plan: tuple[int, dict[Hashable, Any]] = (0, {})
+        """The same for one `cluster.planning`."""
+        self.deserted: dict[str, float] = {}
+        """By UID, since when a claim has been known to outlast its pods."""
         self._pools = Pools()
         self._claims_of: dict[str, tuple[ResourceClaim, ...]] = {}
         self._extended: SetsByKey[str, str] = SetsByKey()
@@ -222,6 +226,7 @@ class Devices(Index):
         old, new = self.uses_of(uid), self._current_uses(key, uid)
         if old == new:
             return
+        self.deserted.pop(uid, None)
         for device in {use.device for use in old}:
             del self.holders[device][uid]
             if not self.holders[device]:

@@ -2,14 +2,11 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 
 import numpy as np
 
 from workers.model import Pod
-from workers.model.base import Value
 from workers.model.claims import MAX_CONSUMERS, MAX_DEVICES, ResourceClaim
-from workers.model.devices import Json
 from workers.plugins import (
     Change,
     Checks,
@@ -31,9 +28,11 @@ from workers.plugins.dynamic_resources.allocator import (
     too_many_devices,
 )
 from workers.plugins.dynamic_resources.args import DynamicResourcesArgs
-from workers.plugins.dynamic_resources.claims import claims_of, has_failed_to_bind
+from workers.plugins.dynamic_resources.claims import has_failed_to_bind
 from workers.plugins.dynamic_resources.extended import Extended
+from workers.plugins.dynamic_resources.needs import Claimant, Needs, needs_of
 from workers.plugins.dynamic_resources.obstacles import Obstacles
+from workers.plugins.dynamic_resources.reclaiming import Reclaiming
 from workers.plugins.dynamic_resources.searches import (
     CANNOT_ALLOCATE,
     FAULTY,
@@ -47,38 +46,11 @@ from workers.plugins.dynamic_resources.selection import Matcher
 from workers.plugins.toolkit import Floats, PluginError, match_any
 
 NOT_AVAILABLE = FAULTY + 1
-INSUFFICIENT = FAULTY + 2
+TAKEN = FAULTY + 2
+"""In place of CANNOT_ALLOCATE, for a pod that may have devices freed for it."""
+INSUFFICIENT = FAULTY + 3
 """Plus the extended resource's position, for a node that advertises it."""
-_NO_ALLOCATION = (CANNOT_ALLOCATE, INVALID_POOLS)
-
-
-class Claimant(Value, frozen=True):
-    """Stands for the pod. Its claims are read at its turn, after earlier pods' allocations."""
-
-    uid: str
-    claims: tuple[str, ...]
-    extended: Extended | None
-
-    @classmethod
-    def of(cls, pod: Pod, cluster: Cluster) -> "Claimant | None":
-        extended = Extended.of(pod, cluster) if pod.spec.extended_requests else None
-        if not pod.resource_claims and extended is None:
-            return None
-        claims = claims_of(pod, cluster.index(Devices))
-        return cls(pod.uid, tuple(claim.key for claim in claims), extended)
-
-
-@dataclass
-class Needs:
-    """What the pod needs on some of the nodes. They differ only by extended resources."""
-
-    rows: Mask
-    claims: list[ResourceClaim]
-    extended_status: Json | None = None
-    to_create: Json | None = None
-    """The last of the claims, if it does not exist yet."""
-    unallocated: tuple[ResourceClaim, ...] = ()
-    searches: Searches | None = None
+_NO_ALLOCATION = (CANNOT_ALLOCATE, TAKEN, INVALID_POOLS)
 
 
 class Allocations(FilterState, ScoreState):
@@ -86,35 +58,21 @@ class Allocations(FilterState, ScoreState):
         self._index = index = cluster.index(Devices)
         self._table, self._extended = cluster.table, pod.extended
         self._moved: Counter[tuple[int, str]] = Counter()
-        self._needs = list(self._list_needs(pod))
+        self._needs = list(needs_of(pod, index))
+        record = cluster.get(Pod.kind, pod.key)
+        reclaims = isinstance(record, Pod) and cluster.has_a_limit(record)
+        self._reclaiming = Reclaiming(index, args.search_steps) if reclaims else None
         checks: list[tuple[int, Mask]] = []
         for needs in self._needs:
             if searches := self._search(needs, args):
                 for code in (CANNOT_ALLOCATE, INVALID_POOLS, TIMED_OUT):
-                    checks.append((code, (searches.outcomes != code) | ~needs.rows))
+                    said = TAKEN if reclaims and code == CANNOT_ALLOCATE else code
+                    checks.append((said, (searches.outcomes != code) | ~needs.rows))
         claims = {claim.key: claim for needs in self._needs for claim in needs.claims}
         for claim in (claims | index.extended_claims(pod.uid)).values():
             if index.allocation_of(claim):
                 checks.append((NOT_AVAILABLE, self._usable_on(claim, args)))
         self._checks = [(code, passes) for code, passes in checks if not passes.all()]
-
-    def _list_needs(self, pod: Claimant) -> Iterator[Needs]:
-        claims = [_usable(key, pod.uid, self._index) for key in pod.claims]
-        if pod.extended is None:
-            yield Needs(np.ones(len(self._table.infos), np.bool_), claims)
-            return
-        for resources, rows in pod.extended.by_what_they_lack(self._table):
-            if not resources:
-                yield Needs(rows, claims)
-                continue
-            claim, to_create = pod.extended.claim_for(resources)
-            status = pod.extended.status_for(resources, claim)
-            if (made := self._index.claim(claim.key)) is None:
-                yield Needs(rows, [*claims, claim], status, to_create)
-            elif made.terminating or (made.controller_uid, made.spec) != (pod.uid, claim.spec):
-                raise Rejected(f'resourceclaim "{made.name}" is being deleted, or is another\'s')
-            else:
-                yield Needs(rows, [*claims, made], status)
 
     def _search(self, needs: Needs, args: DynamicResourcesArgs) -> Searches | None:
         index = self._index
@@ -123,7 +81,10 @@ class Allocations(FilterState, ScoreState):
             for claim in needs.unallocated:
                 _check_requests(claim, index)
             problem = Problem.of([c.spec for c in needs.unallocated], args.search_steps, index)
-            needs.searches = Searches.of(problem, index)
+            if self._reclaiming and index.cluster.planning:
+                needs.searches = Searches.for_a_plan(problem, index, needs.allocated)
+            else:
+                needs.searches = Searches.of(problem, index)
             needs.searches.refresh(needs.rows)
         return needs.searches
 
@@ -144,6 +105,25 @@ class Allocations(FilterState, ScoreState):
     def add(self, pod: Pod, row: int, change: Change) -> None:
         for resource in self._extended.resources if self._extended else ():
             self._moved[row, resource] += change * pod.held.get(resource)
+        if self._reclaiming:
+            self._reclaiming.add(pod, change)
+
+    def reject_row(self, row: int) -> int:
+        if not (self._reclaiming and self._reclaiming.has_moved_pods):
+            return super().reject_row(row)
+        failed = (code for code, passes in self.checks() if code != TAKEN and not passes[row])
+        return next(failed, 0) or (0 if self._reclaiming.fits(self.needs_on(row), row) else TAKEN)
+
+    def lacks(self, row: int) -> Iterable[str]:
+        if self._reclaiming and self.reject_row(row) == TAKEN:
+            return self._reclaiming.names_of(self.needs_on(row).claims)
+        return ()
+
+    def held_by(self, pod: Pod) -> int:
+        return self._reclaiming.held_by(pod) if self._reclaiming else 0
+
+    def is_clearing(self, row: int) -> bool:
+        return bool(self._reclaiming and self._reclaiming.is_clearing(row))
 
     def checks(self) -> Checks:
         return (
@@ -189,8 +169,9 @@ class Allocations(FilterState, ScoreState):
         if needs.searches is None:
             return []
         problem, node = needs.searches.problem, self._table.infos[row].node
+        devices = self._reclaiming.devices_for(needs, row) if self._reclaiming else self._index
         try:
-            return problem.solve(self._index.pools().offers_for(node), self._index, Matcher())
+            return problem.solve(self._index.pools().offers_for(node), devices, Matcher())
         except OutOfSteps:
             raise _fault(f"node {node.name}: {TIMED_OUT_REASON}") from None
         except AllocationError as error:
@@ -209,6 +190,8 @@ class Allocations(FilterState, ScoreState):
     def copies(self, rows: Rows) -> Ints | None:
         """By the number of devices alone, whatever the selectors say."""
         index, infos, pools = self._index, self._table.infos, self._index.pools()
+        if self._reclaiming and index.cluster.planning:
+            return None  # evictions may free more
         counts = np.full(len(rows), MAX_CONSUMERS, np.int64)
         for position, row in enumerate(rows.tolist()):
             requests = (each for c in self.needs_on(row).unallocated for each in c.spec.requests)
@@ -240,18 +223,6 @@ class Allocations(FilterState, ScoreState):
 
 def _fault(problem: str) -> PluginError:
     return PluginError(f'running Filter plugin "DynamicResources": {problem}')
-
-
-def _usable(key: str, pod_uid: str, index: Devices) -> ResourceClaim:
-    claim = index.claim(key)
-    if claim is None:
-        raise Rejected(f'could not find ResourceClaim "{key}"')
-    users = index.users.get(claim.uid, {})
-    if len(claim.reserved_for) + len(users) >= MAX_CONSUMERS:
-        consumers = {pod_uid, *users, *(consumer.uid for consumer in claim.reserved_for)}
-        if len(consumers) > MAX_CONSUMERS:
-            raise Rejected("resourceclaim in use")
-    return claim
 
 
 def _check_requests(claim: ResourceClaim, index: Devices) -> None:

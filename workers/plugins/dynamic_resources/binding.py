@@ -79,7 +79,8 @@ class DeviceBinder(Reserve, PreBind, ClaimWriter):
             return Failure(f"{name} was deleted")
         if (allocation := index.allocation_of(claim)) is None:
             return Failure(f"{name} was deallocated")
-        if claim.allocation is None and (rival := index.rival_of(claim)):
+        # A plan counts on its victims' devices, and is always rolled back.
+        if claim.allocation is None and not cluster.planning and (rival := index.rival_of(claim)):
             return Failure(f"the devices chosen for {name} have gone to claim {rival}")
         target = cluster.get(Node.kind, node)
         selector = allocation.node_selector

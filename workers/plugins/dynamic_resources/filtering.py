@@ -19,12 +19,14 @@ from workers.plugins.devices.index import Devices
 from workers.plugins.dynamic_resources.allocations import (
     INSUFFICIENT,
     NOT_AVAILABLE,
+    TAKEN,
     Allocations,
-    Claimant,
     reach_of,
 )
 from workers.plugins.dynamic_resources.args import DynamicResourcesArgs
 from workers.plugins.dynamic_resources.claims import claims_of, existing_claims
+from workers.plugins.dynamic_resources.needs import Claimant
+from workers.plugins.dynamic_resources.reclaiming import may_use_devices
 from workers.plugins.dynamic_resources.searches import (
     CANNOT_ALLOCATE,
     INVALID_POOLS,
@@ -36,6 +38,7 @@ from workers.plugins.toolkit import ClaimWrite, DeviceFilter, DeviceSet, Selecto
 
 _REASONS = {
     CANNOT_ALLOCATE: "cannot allocate all claims",
+    TAKEN: "cannot allocate all claims",
     INVALID_POOLS: "invalid resource pools were encountered",
     TIMED_OUT: TIMED_OUT_REASON,
     NOT_AVAILABLE: "resourceclaim not available on the node",
@@ -74,10 +77,10 @@ class DevicesFit(DeviceFilter[Claimant]):
         return (_REASONS[code],)
 
     def resolvable(self, input: Claimant, code: int) -> bool:
-        return code >= INSUFFICIENT
+        return code == TAKEN or code >= INSUFFICIENT
 
     def reacts_to(self, pod: Pod) -> bool:
-        return False  # a state that other pods matter to always has checks
+        return may_use_devices(pod)
 
     def may_be_helped_by(self, input: Claimant, cluster: Cluster, record: Record) -> bool:
         if isinstance(record, ResourceClaim):

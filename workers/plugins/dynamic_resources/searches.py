@@ -13,6 +13,7 @@ from workers.model.claims import DeviceClaim
 from workers.model.version import DEVICE_TIMEOUT_IS_AN_ERROR, UNSOUND_POOLS_ARE_SKIPPED
 from workers.plugins import Mask, Rows
 from workers.plugins.devices.index import Devices
+from workers.plugins.devices.outlook import Outlook
 from workers.plugins.devices.pools import Offer
 from workers.plugins.dynamic_resources.allocator import (
     AllocationError,
@@ -47,15 +48,18 @@ class Problem(NamedTuple):
 class Searches:
     """The time limit may end `refresh` at any row, and the next call goes on from there."""
 
-    def __init__(self, problem: Problem, index: Devices) -> None:
-        self.problem = problem
+    def __init__(
+        self, problem: Problem, index: Devices, kept: frozenset[str] | None = None
+    ) -> None:
+        """With `kept`, claims whose pods are off their nodes count as freed, but for those."""
+        self.problem, self._kept = problem, kept
         self.outcomes = np.zeros(0, np.int8)
         self.preferences = np.zeros(0, np.int64)
         """By row, how early in their lists the chosen subrequests are."""
         self._index = index
         self._stale = np.zeros(0, np.bool_)
         self._rests_on_replies = np.zeros(0, np.bool_)
-        self._as_of = (-1, 0, 0)
+        self._as_of = (-1, 0, 0, 0)
 
     @classmethod
     def of(cls, problem: Problem, index: Devices) -> "Searches":
@@ -63,6 +67,14 @@ class Searches:
         if searches is None:
             searches = cls(problem, index)
             index.remember(problem, searches)
+        return searches
+
+    @classmethod
+    def for_a_plan(cls, problem: Problem, index: Devices, kept: frozenset[str]) -> "Searches":
+        """They serve the members of the plan in hand."""
+        if index.plan[0] != index.cluster.planning:
+            index.plan = (index.cluster.planning, {})
+        searches: Searches = index.plan[1].setdefault((problem, kept), cls(problem, index, kept))
         return searches
 
     def refresh(self, wanted: Mask) -> None:
@@ -82,20 +94,23 @@ class Searches:
     def _search_rows(self, rows: Rows, *, use_replies: bool) -> None:
         infos, pools = self._index.cluster.table.infos, self._index.pools()
         known: dict[tuple[Offer, ...], tuple[int, int, bool]] = {}
+        devices = self._index
+        if self._kept is not None:
+            devices = Outlook(devices, kept=self._kept).devices()
         for row in rows.tolist():
             overrun.check()
             node = infos[row].node
             offers = () if node is ABSENT else pools.offers_for(node)
             if offers not in known:
                 matcher = Matcher(use_replies=use_replies)
-                known[offers] = (*self._search(offers, matcher), matcher.rests_on_replies)
+                known[offers] = (*self._search(offers, devices, matcher), matcher.rests_on_replies)
             self.outcomes[row], self.preferences[row], self._rests_on_replies[row] = known[offers]
             self._stale[row] = False
 
     def _mark_stale(self) -> None:
         index, table = self._index, self._index.cluster.table
         index.pools()
-        size, (epoch, device_clock, node_clock) = len(table.infos), self._as_of
+        size, (epoch, device_clock, node_clock, pod_clock) = len(table.infos), self._as_of
         if len(self._stale) < size:
             self.outcomes = np.resize(self.outcomes, size)
             self.preferences = np.resize(self.preferences, size)
@@ -106,11 +121,16 @@ class Searches:
         else:
             self._stale[index.changes.array_since(device_clock)] = True
             self._stale[table.node_changes.array_since(node_clock)] = True
-        self._as_of = (index.epoch, index.changes.clock, table.node_changes.clock)
+            if self._kept is not None:
+                self._stale[table.changes.array_since(pod_clock)] = True
+        clocks = (index.changes.clock, table.node_changes.clock, table.changes.clock)
+        self._as_of = (index.epoch, *clocks)
 
-    def _search(self, offers: tuple[Offer, ...], matcher: Matcher) -> tuple[int, int]:
+    def _search(
+        self, offers: tuple[Offer, ...], devices: Devices, matcher: Matcher
+    ) -> tuple[int, int]:
         try:
-            choices = self.problem.solve(offers, self._index, matcher)
+            choices = self.problem.solve(offers, devices, matcher)
         except OutOfSteps:
             return FAULTY if self.problem.minor >= DEVICE_TIMEOUT_IS_AN_ERROR else TIMED_OUT, 0
         except AllocationError:

@@ -17,6 +17,7 @@ from workers.plugins import (
 )
 from workers.plugins.fair_share.accounts import Account, Request
 from workers.plugins.fair_share.amounts import describe
+from workers.plugins.fair_share.devices import uses_devices
 from workers.plugins.fair_share.part import Part
 
 
@@ -49,6 +50,8 @@ class Reclaim(Part, EvictionPolicy):
     def keeps_room_from(self, demand: Demand, victims: Sequence[Pod], cluster: Cluster) -> int:
         own = self.account_of(demand.pods[0], cluster)
         reclaims = own and any(self.account_of(pod, cluster) not in (own, None) for pod in victims)
+        if not victims and any(uses_devices(pod, cluster) for pod in demand.pods):
+            reclaims = bool(self._entitled(demand, cluster))  # the devices outlast the victims
         return SYSTEM_PRIORITY - 1 if reclaims else demand.priority
 
 

@@ -6,6 +6,7 @@ from typing import Self
 from workers.model import Namespace
 from workers.model.claims import ResourceClaim
 from workers.model.devices import DeviceClass
+from workers.model.extended import served_by_classes
 from workers.model.gangs import ElasticQuota, PodGroup
 from workers.model.queues import Queue
 from workers.plugins import Change, Cluster, Demand, Index, Node, Placement, Pod, Record
@@ -145,7 +146,7 @@ class Ledger(Index):
                 self._dependents.add(key, new.uid)
             if not new.node_name:
                 self._pending[new.uid] = new
-            if old and (old.tenancy, old.resource_claims) != (new.tenancy, new.resource_claims):
+            if old and _basis(old, self.cluster) != _basis(new, self.cluster):
                 self._stale.add(new.uid)
 
     def _remember_if_evicted(self, pod: Pod) -> None:
@@ -277,6 +278,11 @@ def _gang_of(pod: Pod) -> tuple[str, str] | None:
 
 def _queue_of(namespace: Record | None) -> str:
     return namespace.tenancy.queue if isinstance(namespace, Namespace) else ""
+
+
+def _basis(pod: Pod, cluster: Cluster) -> Hashable:
+    """What its account and its charge follow, of the fields that can change."""
+    return pod.tenancy, pod.resource_claims, bool(served_by_classes(pod, cluster)) and pod.node_name
 
 
 def _dependencies(pod: Pod) -> Iterator[Hashable]:
