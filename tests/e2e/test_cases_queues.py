@@ -17,6 +17,7 @@ from cluster.lab.sandbox.queues import (
 from tests.e2e.pair import pair, routes, start_pair
 from tests.e2e.scene import held
 from tests.reference.objects import dig
+from tests.support.devices import allocated, claim, device_class, offer, user, wanting
 
 __all__ = ["pair", "routes"]
 
@@ -226,3 +227,35 @@ def test_a_successor_finishes_the_moves_and_evicts_no_pod_twice(scene, pair):
     assert scene.bound("large") == "n1"
     scene.until(lambda: not plan(scene), "the record to go")
     assert (pair.standby_route.evicted, pair.standby_route.deleted) == (["second"], [])
+
+
+def test_a_queue_takes_back_devices_and_a_new_leader_waits_for_their_claims(scene):
+    def submit(namespace, name, count=1):
+        made = claim(name, wanting(count=count))
+        made["metadata"]["namespace"] = namespace
+        scene.given(made)
+        scene.submit(user(name, namespace=namespace))
+
+    def deallocate(name):
+        """As Kubernetes' controller would, of which the sandbox has none."""
+        scene.set_status("ResourceClaim", name, {"allocation": None, "reservedFor": None}, "b")
+
+    scene.given(node("n"), device_class(), offer("n", "w", "x", "y", "z"), team("a"), team("b"))
+    given_queues(scene, *(queue(name, {"deviceclass/gpu": 2}) for name in ("a", "b")))
+    for name in ("b0", "b1", "b2", "b3"):
+        submit("b", name)
+        scene.bound(name, "b")
+    submit("a", "train", 2)
+    scene.until(lambda: terminating(scene) == {"b2", "b3"}, "the borrowers to be evicted")
+    for name in ("b2", "b3"):
+        scene.api.delete("Pod", name, "b")
+    scene.sandbox.berth("step-down")
+    deallocate("b2")
+    submit("b", "b4")
+    scene.pending("b4", "cannot allocate all claims", "b")
+    assert not terminating(scene)
+
+    deallocate("b3")
+    assert scene.bound("train", "a") == "n"
+    given = [device for each in scene.api.list("ResourceClaim") for device in allocated(each)]
+    assert sorted(given) == ["n/w", "n/x", "n/y", "n/z"] and not terminating(scene)

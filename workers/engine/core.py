@@ -93,6 +93,10 @@ class Engine:
     def set_time(self, now: float) -> None:
         self._cluster.set_time(now)
 
+    def begin_term(self, now: float) -> None:
+        self._cluster.set_time(now)
+        self._cluster.term_began = now
+
     @property
     def next_alarm(self) -> float:
         """When to give it the time and call `woken`, even if nothing else happens."""

@@ -53,6 +53,8 @@ class Cluster:
         """The kinds that it has asked for in vain."""
         self.now = 0.0
         """The wall clock, as the leader last gave it."""
+        self.term_began = 0.0
+        """Earlier readings of `now` are worth nothing, since a standby is not given the time."""
         self.nominees: dict[str, Pod] = {}
         """By UID, the pods that hold room by a nomination."""
         self.nominated_to: Mapping[str, str] = {}

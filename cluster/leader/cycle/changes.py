@@ -25,7 +25,7 @@ class Changes:
 
     def take_over(self, inherited: Iterable[Intent]) -> None:
         cache, parts = self._cache, self._parts
-        cache.engine.set_time(self._queue.clock())  # inherited work gets deadlines
+        cache.engine.begin_term(self._queue.clock())  # inherited work gets deadlines
         for intent in inherited:
             if pod := cache.pod(intent.key):
                 self._queue.inherit(pod, intent.node)

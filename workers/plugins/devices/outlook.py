@@ -91,5 +91,5 @@ class Outlook(Mapping[DeviceId, Owners]):
             index.deserted.pop(uid, None)
             # As under kube-scheduler, a pod outside every queue and quota is not evicted for this.
             return all(pod.terminating or cluster.has_a_limit(pod) for pod in victims)
-        since = index.deserted.setdefault(uid, cluster.now)
+        since = max(index.deserted.setdefault(uid, cluster.now), cluster.term_began)
         return bool(names) and cluster.now <= since + STUCK_AFTER

@@ -15,6 +15,7 @@ from tests.support.devices import (
     wanting,
 )
 from tests.workers.engine.scene import Scene, edit, profile, record, terminating
+from workers.model import ServerVersion
 from workers.plugins.devices.index import Devices
 from workers.plugins.fair_share.ledger import Ledger
 
@@ -93,6 +94,19 @@ def test_a_replacement_cannot_keep_its_victims_claim_alive():
     assert scene.tick().nodes(replacement, train) == [None, "n"]
 
 
+def test_a_new_leader_waits_for_a_claim_whose_pod_it_saw_go_as_a_standby():
+    scene = Queues("x", "y")
+    [gone] = scene.run(claim("c"), "x", user("b0", "c"))
+    scene.run(claim("d"), "y", user("b1", "d"))
+    scene.delete(gone)
+    scene.tick().now += 3600
+    scene.engine.begin_term(scene.now)
+    scene.add(claim("p"), claim("q"), into("a", user("q")))
+    scene.add(train := into("a", user("p")))
+    decision = scene.tick().one(train)
+    assert (decision.nominated_node, decision.victims) == ("n", ())
+
+
 def test_a_newcomer_gets_the_device_that_no_nominee_needs():
     scene = Queues(device("x", fast=True), device("y", fast=True), device("z", fast=False))
     scene.run(claim("c"), "y", user("b0", "c"))
@@ -124,6 +138,7 @@ def test_a_device_plugins_gpu_is_no_device_of_the_class():
 
 def test_a_class_asked_for_by_its_own_name_counts_as_its_extended_resource():
     scene = Queues("x", "y")
+    scene.engine.apply(ServerVersion.of(36))
     scene.add(queue("b", capability={GPU: 1}))
     greedy = into("b", pod("p", resources={"deviceclass.resource.kubernetes.io/gpu": 2}))
     assert f"its capability of 1 {GPU}" in scene.tick().one(greedy).message

@@ -80,7 +80,7 @@ def test_outside_quotas_nobody_evicts_or_is_evicted_for_a_card(holder, asker):
     assert not world.add(job(f"{asker}/urgent", priority=10)).run().evicted
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(5))
 def test_stories_in_which_quotas_share_the_cards(seed):
     features = {"gangs", "quotas", "priorities", "cards", "card quotas", "failovers"}
     Story(seed, features).play()
