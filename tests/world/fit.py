@@ -13,15 +13,13 @@ from tests.world.view import total
 class Room:
     """The nodes, if the pods in `gone` had left and those in `held` had their nodes.
 
-    A pod that leaves keeps its disk. Its devices come free only for a pod with a quota, and only
+    A pod that leaves keeps its disk. Its devices come free only for a pod with an account, and only
     if it has one too, or was leaving anyway.
     """
 
     def __init__(self, view, gone=(), held=()):
         self.view = view
-        self.freed = [
-            _claim(view, p) for p in gone if p.claim and (p.leaving or p.namespace in view.quotas)
-        ]
+        self.freed = [_claim(view, p) for p in gone if p.claim and (p.leaving or view.account(p))]
         self.freed += view.deserted if gone else []
         self.staying = {pod: pod.node for pod in view.bound if pod not in gone}
         self.held = dict(held)
@@ -33,7 +31,7 @@ class Room:
     def short(self, placement, node):
         """The resources that the node has too little of."""
         asked = total(pod for pod, where in placement.items() if where == node)
-        if not any(pod.namespace in self.view.quotas for pod in placement):
+        if not any(map(self.view.account, placement)):
             del asked[CARDS]  # it neither evicts for them nor heeds a hold on them
         room, used = self.view.room[node], self.used[node]
         return {resource for resource in asked if used[resource] + asked[resource] > room[resource]}
@@ -93,7 +91,7 @@ class Room:
         return None
 
     def _cards_for(self, pod, node):
-        freed = self.freed if pod.namespace in self.view.quotas else ()
+        freed = self.freed if self.view.account(pod) else ()
         return _cards_free(self.view, node) + sum(_size(c) for c in freed if _pool(c) == node)
 
     def _find_company(self, placement):

@@ -280,8 +280,8 @@ class Judge:
 
     def _takes_room(self, view, unit, placement):
         def loses(plan):
-            # A hold keeps no disk, and devices only between quotas.
-            kept = {unit.namespace, plan.pods[0].namespace} <= view.quotas.keys()
+            # A hold keeps no disk, and devices only between accounts.
+            kept = view.account(unit.pods[0]) and view.account(plan.pods[0])
             if any(pod.disk or (pod.claim and not kept) for pod in placement):
                 return any(pod.claim or pod.disk for pod in plan.pods) or outranks(plan)
             return outranks(plan)
@@ -367,7 +367,7 @@ class Judge:
             if not any(pod.nominated for pod in held):
                 keeping.append(unit)
                 self._check_kept_room(view, unit, held)
-            elif view.deserted and unit.namespace in view.quotas:
+            elif view.deserted and view.account(unit.pods[0]):
                 continue  # it waits for devices to be deallocated
             elif not any(
                 pod.node in held.values() or view.share_a_limit(pod, unit.pods[0])
