@@ -5,7 +5,7 @@ nominated or, in a dry run, taken away.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -104,6 +104,10 @@ class DeviceFilter(ClusterFilter[Input]):
     @abstractmethod
     def selectors(self, input: Input, cluster: Cluster) -> Iterable[Selectors]:
         """Those that its state will match every device set against."""
+
+    def likeness(self, input: Input, cluster: Cluster) -> Hashable:
+        """Equal for pods that the same devices would serve."""
+        return input
 
     @abstractmethod
     def device_sets(self, cluster: Cluster) -> Iterable[DeviceSet]: ...

@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from workers.engine.admission import denial_of, limits_on
+from workers.engine.classes import PodClass
 from workers.engine.decisions import Placed
 from workers.engine.failed_attempt import FailedAttempt
 from workers.engine.planning import domains
@@ -16,6 +17,7 @@ from workers.engine.planning.path import Cost, Move, Path
 from workers.engine.planning.room import domains_of
 from workers.engine.planning.victims import Candidate, select
 from workers.engine.trial import MustAsk, Trial
+from workers.framework.cluster_rules import DeviceFilter
 from workers.framework.evictions import Victims
 from workers.model import Pod
 from workers.state.overrun import Overrun
@@ -247,16 +249,28 @@ class Dive:
 
     def _candidates(self, member: Member) -> Candidates:
         cls = self._trial.class_of[member.pod.uid]
-        key = (cls.filter_key(), member.pod_set)
+        key = (self._likeness(cls), member.pod_set)
         if key not in self.path.candidates:
             rows, held = (
                 self._table.row_of,
                 () if self._trial.lone else self._trial.nominated.values(),
             )
             first = [rows[node] for node in set(held) if node in rows]
-            alike = self._tally.lacking if self._members.kinds <= FEW else 1
+            few_kinds = self._members.kinds <= FEW or cls.device_filters
+            alike = self._tally.lacking if few_kinds else 1
             self.path.candidates[key] = Candidates(self._searcher.dry_runs, alike, first)
         return self.path.candidates[key]
+
+    def _likeness(self, cls: PodClass) -> Hashable:
+        """Each pod with claims is a class of its own, but like ones can share their candidates."""
+        if not cls.device_filters:
+            return cls.filter_key()
+        return cls.priority, tuple(
+            query.step.call(query.step.rule.likeness, query.input, self._trial.cluster)
+            if isinstance(query.step.rule, DeviceFilter)
+            else query.key
+            for query in cls.filters
+        )
 
     # Domains
 

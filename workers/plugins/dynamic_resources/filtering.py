@@ -1,6 +1,6 @@
 """Which nodes can give a pod its devices, which are best, and what to do if none can."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 
 from workers.model import Pod, Record, ServerVersion, kubernetes_minor
 from workers.model.claims import OpenClaimIntent, Request, ResourceClaim
@@ -63,6 +63,12 @@ class DevicesFit(DeviceFilter[Claimant]):
         if input.extended:
             requests += [Request(name="", device_class=name) for _, name in input.extended.classes]
         return [selectors_of(r, index) for r in requests if index.device_class(r.device_class)]
+
+    def likeness(self, input: Claimant, cluster: Cluster) -> Hashable:
+        index, extended = cluster.index(Devices), input.extended
+        claims = filter(None, map(index.claim, input.claims))
+        asked = tuple(claim.key if index.allocation_of(claim) else claim.spec for claim in claims)
+        return asked, extended and (extended.classes, extended.totals)
 
     def device_sets(self, cluster: Cluster) -> Iterable[DeviceSet]:
         pools = cluster.index(Devices).pools().by_id.values()
