@@ -79,6 +79,7 @@ restore)
   [ ! -e $MANIFEST ] || fail "Berth still runs here. First run stop, on every node."
   [ -e $SET_ASIDE ] ||
     fail "There is no $SET_ASIDE. Write a new manifest: kubeadm init phase control-plane scheduler"
+  [ ! -e $KUBE_SCHEDULER ] || fail "There is a newer $KUBE_SCHEDULER. Keep it, and delete $SET_ASIDE."
   mv $SET_ASIDE $KUBE_SCHEDULER
   echo "kube-scheduler starts here."
   ;;

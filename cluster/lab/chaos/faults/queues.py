@@ -21,8 +21,8 @@ def move_pods(rig: Rig) -> None:
 def backfill(rig: Rig) -> None:
     """Of two pods, only the one that will end in time may use the room kept for a large one."""
     # Turns at keeping room go by fair share, so the large pod's queue must use nothing.
-    running, large = Job("running", 1, 4, team="b", seconds=600), Job("large", 1, 8)
-    others = [Job("long", 1, team="b", seconds=900), Job("short", 1, team="b", seconds=300)]
+    running, large = Job("running", 1, 4, team="b", seconds=240), Job("large", 1, 8)
+    others = [Job("long", 1, team="b", seconds=480), Job("short", 1, team="b", seconds=60)]
     case = Case({"r": [8]}, [running], large, 0, deserved={"a": 4, "b": 4}, others=others)
     _Backfill(rig, case).play()
 
