@@ -56,7 +56,7 @@ def _singly(_rules, victims):
 
 
 def _everyone(walk, _share):
-    return {uid: its.since for uid, its in walk._running.items()}
+    return {uid: its.since for uid, its in walk.running.items()}
 
 
 _GANGS = ("gangs", "priorities")

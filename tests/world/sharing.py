@@ -112,7 +112,12 @@ def is_entitled(view, pods, held=()):
 
 
 def protected(view, queue, newcomers=(), gone=()):
-    """The walk. `newcomers` would be bound now."""
+    """`newcomers` would be bound now."""
+    return {pod for unit in _walk(view, queue, newcomers, gone) for pod in unit}
+
+
+def _walk(view, queue, newcomers=(), gone=()):
+    """Yields the protected units."""
 
     def place(pod):
         since = view.seniority.get(pod.uid, pod.since)
@@ -128,14 +133,19 @@ def protected(view, queue, newcomers=(), gone=()):
         units.append((first, 0, core, []))
         units += [(max(first, place(pod)), 1, [pod], core) for pod in members[len(core) :]]
     if view.tree.is_stopped(queue):
-        return set(running)
+        yield from ([pod] for pod in running)
+        return
     left, found = _own_share(view, queue), set()
     for *_, pods, needs in sorted(units, key=lambda unit: unit[:2]):
         asks = total(pods)
-        if found.issuperset(needs) and all(asks[r] <= amount for r, amount in left.items()):
+        if (
+            pods
+            and found.issuperset(needs)
+            and all(asks[r] <= amount for r, amount in left.items())
+        ):
             left = {r: amount - asks[r] for r, amount in left.items()}
             found.update(pods)
-    return found
+            yield pods
 
 
 def _own_share(view, queue):
@@ -154,7 +164,8 @@ def why_not_reclaimed(view, pods, victims, surely):
     others = [pod for pod in view.holds if pod not in pods]
     if not is_entitled(view, pods, others if surely else ()):
         return f"{ours} would pass its share, so it takes nothing from {theirs}"
-    if safe := protected(view, theirs).intersection(victims):
+    safe = protected(view, theirs).intersection(victims)
+    if safe and not _stand_in(view, list(pods), victims, surely):
         return f"the share of {theirs} protects {sorted(safe, key=str)}"
     if young := [pod for pod in victims if _age(view, pod, surely) < view.min_run]:
         return f"{young} have not run long enough"
@@ -167,6 +178,32 @@ def why_not_reclaimed(view, pods, victims, surely):
     if branch and not any(_is_over(view, branch[-1], r, () if surely else others) for r in asked):
         return f"{branch[-1]} is within its share"
     return None
+
+
+def _stand_in(view, pods, victims, surely):
+    """Whether the protected ones among the victims go in the place of borrowers like them."""
+    queue = view.queue(victims[0])
+
+    def shape(pod):
+        amounts = tuple(pod.asks.get(r, 0) for r in view.shares[queue])
+        return pod.preemptable, view.priority(pod), amounts
+
+    def count(units):
+        return Counter(view.priority(unit[0]) for unit in units)
+
+    safe = protected(view, queue)
+    borrowers = [pod for pod in _staying(view) if view.queue(pod) == queue and pod not in safe]
+    spare = Counter(shape(pod) for pod in borrowers if _age(view, pod, surely) >= view.min_run)
+    lost = Counter(map(shape, victims))
+    if any(lost[shape(pod)] > spare[shape(pod)] for pod in safe.intersection(victims)):
+        return False
+    if not all(pod.group or any(shape(pod)[-1]) for pod in victims):
+        return False
+    # The search is greedy, so only the plain case is asked of it.
+    mixed = len({*map(shape, borrowers)}) > 1 or any(pod.group for pod in (*victims, *borrowers))
+    if surely and (mixed or pods[1:] or view.share_a_limit(victims[0], pods[0])):
+        return False
+    return count(_walk(view, queue, gone=victims)) >= count(_walk(view, queue))
 
 
 def _age(view, pod, surely):

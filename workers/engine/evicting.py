@@ -123,7 +123,20 @@ class Evicting(Fitting):
         )
         if denial and not denial.may_be_relieved(evictable.below):
             return None
-        return self._search(name, evictable)
+        if not any(permit.first for permit in evictable.permits):
+            return self._search(name, evictable)
+        permits = [each._replace(only=each.first or each.only) for each in evictable.permits]
+        narrower = Evictable(evictable.demand, permits, evictable.rules, self.cluster)
+        narrower.as_kube_scheduler = evictable.as_kube_scheduler
+        return self._search(name, narrower) or self._as_a_last_resort(name, evictable)
+
+    def _as_a_last_resort(self, name: str, evictable: Evictable) -> Found | None:
+        """The guards see the whole plan again, since its victims change when it is finished."""
+        if (found := self._search(f"{name} as a last resort", evictable)) is None:
+            return None
+        short = set(evictable.demand.total).union(*(move.short or () for move in found.path.moves))
+        with self.state.limit:
+            return found if evictable.allows(found.victims, short) else None
 
     def _victims_of(self, found: Found) -> list[Pod]:
         return sorted(flatten(found.victims), key=self.evictable.importance)

@@ -76,6 +76,8 @@ class Permit(NamedTuple):
     """While it stays equal, only a change to a node, or `Parked.reopen`, adds to those pods."""
     forfeit: bool = False
     """They have forfeited their protection, so no guard is asked about them."""
+    first: Callable[[Placement], bool] | None = None
+    """Some of `only`. The others are a last resort, for when no plan can do with these."""
 
 
 class Parked(Protocol):

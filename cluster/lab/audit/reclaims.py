@@ -68,17 +68,24 @@ class Reclaims:
             _may_evict_protected(each, tree.path_of(each), pod, path) for each in nominees
         ):
             return None
-        ahead, outside = [], Counter[str]()
+        governed = {name for q in tree.versions for name in (*q.deserved, *q.guarantee)}
+        ahead: list[Pod] = []
+        behind: list[Pod] = []
+        outside = Counter[str]()
         for other in self._holders(low, high):
             its = tree.path_of(other)
             if not its or its[0].name in tree.children:
                 outside.update(other.requests)
-            if (its is None or its[:1] == path[:1]) and not self._comes_after(other, pod):
-                ahead.append(other)
+            if its is None or its[:1] == path[:1]:
+                (behind if self._comes_after(other, pod) else ahead).append(other)
         fellows = (each for each in ahead if pod.group and each.group == pod.group)
         if any(each.tenancy.promises_an_end for each in (pod, *fellows)):
             return None
-        governed = {name for q in tree.versions for name in (*q.deserved, *q.guarantee)}
+        # It may have gone in the place of the last pod like it, unless that one has gone too.
+        alike = [each for each in behind if _are_alike(each, pod, governed)]
+        if staying := [each for each in alike if not self._was_evicted_by(each, high)]:
+            last = max(staying, key=lambda each: each.bound_at)
+            ahead += [each for each in behind if not self._comes_after(each, last)]
         if not governed or any(each.device_claims for each in ahead):
             return None
         used, supply = resources.total(each.requests for each in ahead), self._supply(low, high)
@@ -93,6 +100,11 @@ class Reclaims:
     def _may_be_rolled_back(self, pod: Pod, low: int) -> bool:
         writes = (each for each in self._history.lease.all_versions() if each.end > low)
         return any(group.name == str(pod.group) for w in writes for group in w.value.groups)
+
+    def _was_evicted_by(self, pod: Pod, at: int) -> bool:
+        return any(
+            v.value.evicted_by and v.start <= at for v in self._history.pods.versions[pod.uid]
+        )
 
     def _holders(self, low: int, high: int) -> Iterator[Pod]:
         """The pods that may have held room, with a bind or before it."""
@@ -126,6 +138,11 @@ def _may_evict_protected(nominee: Pod, its: Path | None, victim: Pod, path: Path
         return True
     outranks = nominee.priority > victim.priority or bool(nominee.group or victim.group)
     return outranks and (its is None or its[:1] == path[:1])
+
+
+def _are_alike(one: Pod, other: Pod, governed: set[str]) -> bool:
+    same = all(one.requests.get(name, 0) == other.requests.get(name, 0) for name in governed)
+    return same and (one.priority, one.tenancy.pinned) == (other.priority, other.tenancy.pinned)
 
 
 def _sure_share(tree: Tree, path: Path, resource: str, supply: int) -> int:

@@ -8,6 +8,7 @@ from workers.plugins import Change
 from workers.plugins.fair_share.accounts import Running
 from workers.plugins.fair_share.amounts import Charge, Tally
 from workers.plugins.fair_share.protection import Walk
+from workers.plugins.fair_share.stand_ins import StandIns
 
 
 def borrowers(running, share):
@@ -37,3 +38,26 @@ def test_it_finds_the_same_borrowers(seed):
             walk.count(uid, running[uid], Change.ADD)
         share = {"cpu": rng.randrange(30), "gpu": rng.randrange(40)}
         assert walk.borrowers(share).keys() == borrowers(running, share)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "gone", "allowed"),
+    [
+        ("4444", "02", True),
+        ("4444", "01", True),
+        ("4444", "012", False),
+        ("44144", "03", True),
+        ("4422", "0", False),
+        ("44844", "01", False),
+    ],
+    ids=["one", "both", "too many", "a small one between", "unlike", "fewer would be protected"],
+)
+def test_which_pods_a_share_of_eight_may_lose(sizes, gone, allowed):
+    running, share = {}, {"gpu": 8}
+    walk = Walk(running, cluster=None)
+    for since, size in enumerate(sizes):
+        charge, uid = Charge((("gpu", int(size)),)), str(since)
+        running[uid] = Running(charge, 0, False, since, since, True, 0, uid, None, 0)
+        walk.count(uid, running[uid], Change.ADD)
+    found = walk.borrowers(share)
+    assert StandIns(walk, share, found, found).allow(set(gone)) == allowed

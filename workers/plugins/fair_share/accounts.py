@@ -54,7 +54,14 @@ class Request(NamedTuple):
     """How long a borrower must have run before it may be reclaimed."""
 
 
-Lent = Callable[[Placement], bool]
+class Lent(NamedTuple):
+    """The pods that a unit may reclaim. The fields are `Permit`'s."""
+
+    only: Callable[[Placement], bool]
+    key: Hashable = None
+    first: Callable[[Placement], bool] | None = None
+
+
 Losses = Mapping["Account", Victims]
 """Victims by account, without those that are leaving anyway."""
 
@@ -192,16 +199,18 @@ class Account(ABC):
         """Raises `Rejected`, for its limit or for a protected victim of its own."""
 
     @abstractmethod
-    def lent_by_others(self, request: Request) -> tuple[Lent, Hashable] | None:
-        """Whom an entitled unit may evict, with a `Permit.key`. None if there is nobody."""
+    def lent_by_others(self, request: Request) -> Lent | None:
+        """Whom an entitled unit may evict. None if there is nobody."""
 
     @abstractmethod
     def reclaim_token(self) -> Hashable:
         """Changes when `is_entitled` or `lent_by_others` could."""
 
     @abstractmethod
-    def all_borrow(self, victims: Victims, short: Collection[str], claimant: "Account") -> bool:
-        """In a resource that is short. So nobody loses a GPU for borrowing plentiful cpu."""
+    def may_lose(
+        self, victims: Victims, short: Collection[str], claimant: "Account", min_run: float
+    ) -> bool:
+        """It must borrow what is short. So nobody loses a GPU for borrowing plentiful cpu."""
 
     @abstractmethod
     def protects_any(self, victims: Victims) -> bool:

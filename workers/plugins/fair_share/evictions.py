@@ -44,7 +44,7 @@ class Reclaim(Part, EvictionPolicy):
     def permit(self, demand: Demand, cluster: Cluster) -> Permit | None:
         entitled = self._entitled(demand, cluster)
         if lent := entitled and entitled[0].lent_by_others(entitled[1]):
-            return Permit(SYSTEM_PRIORITY, lent[0], cause=RECLAIM, key=lent[1])
+            return Permit(SYSTEM_PRIORITY, lent.only, cause=RECLAIM, key=lent.key, first=lent.first)
         return None
 
     def keeps_room_from(self, demand: Demand, victims: Sequence[Pod], cluster: Cluster) -> int:
@@ -95,7 +95,7 @@ class Protection(Part, VictimRule):
         def allows(victims: Victims, short: Collection[str]) -> bool:
             for account, theirs in self.losses(victims, cluster).items():
                 if own and account is not own:
-                    if not account.all_borrow(theirs, short, own):
+                    if not account.may_lose(theirs, short, own, self.min_run):
                         return False
                 elif not at_home and account.protects_any(theirs):
                     return False

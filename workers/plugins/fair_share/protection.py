@@ -1,12 +1,14 @@
 """Which of a queue's running pods its share protects. The others are borrowers.
 
 Why evictions end while shares stand still: count a queue's protected units at each priority.
-Losing a borrower changes no count. A reclaim, or the preemption of a protected unit, raises the
-count at the newcomer's priority and changes none above it, which cannot go on for ever.
+Losing a borrower changes no count, and a stand-in goes only if that lowers none. A reclaim, or the
+preemption of a protected unit, raises the count at the newcomer's priority and changes none above
+it, which cannot go on for ever.
 """
 
 import bisect
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from workers.model.requests import Resources
@@ -30,17 +32,21 @@ class Walk:
     """A queue's running units in order. Only the end, where the share runs out, is ever walked."""
 
     def __init__(self, running: Mapping[str, Running], cluster: Cluster) -> None:
-        self._running, self._cluster = running, cluster
+        self.running, self._cluster = running, cluster
+        self.claims: Counter[Claim] = Counter()
+        """How many of the pods use each."""
         self._lone: list[_Unit] = []
         self._in_gangs: dict[str, None] = {}
         self._total = Amounts()
-        self._with_claims = 0
 
     def count(self, uid: str, its: Running, change: Change) -> None:
         if its.leaving:
             return
         self._total.add(its.charge.resources, change)
-        self._with_claims += change * bool(its.charge.claims)
+        for claim in its.charge.claims:
+            self.claims[claim] += change
+            if not self.claims[claim]:
+                del self.claims[claim]
         if its.gang and change is Change.ADD:
             self._in_gangs[uid] = None
         elif its.gang:
@@ -52,13 +58,30 @@ class Walk:
 
     def borrowers(self, share: Mapping[str, int]) -> dict[str, float]:
         """By UID, since when each one's unit has run."""
-        running, units = self._running, self._lone.copy()
-        for unit in sorted(self._gang_units()):
+        return self._left_over(self._units(), share)
+
+    def protected(self, share: Mapping[str, int], without: Collection[str] = ()) -> Counter[int]:
+        """How many units it would protect at each priority, were those pods gone."""
+        units = self._units(without)
+        borrowers = self._left_over(units, share, without)
+        return Counter(-unit.place[1] for unit in units if unit.uids[0] not in borrowers)
+
+    def _units(self, without: Collection[str] = ()) -> list[_Unit]:
+        units = [u for u in self._lone if u.uids[0] not in without] if without else self._lone[:]
+        for unit in sorted(self._gang_units(without)):
             bisect.insort(units, unit)
+        return units
+
+    def _left_over(
+        self, units: list[_Unit], share: Mapping[str, int], without: Collection[str] = ()
+    ) -> dict[str, float]:
+        running = self.running
         left = {name: amount - self._total[name] for name, amount in share.items()}
+        for uid in without:
+            _take(left, running[uid].charge.resources, -1)
         # Those before `first` fit together. Shared claims do not add up, so then all are walked.
         first = len(units)
-        while first and (self._with_claims or min(left.values(), default=0) < 0):
+        while first and (self.claims or min(left.values(), default=0) < 0):
             first -= 1
             for uid in units[first].uids:
                 _take(left, running[uid].charge.resources, -1)
@@ -75,10 +98,10 @@ class Walk:
                 _take(left, wanted, 1)
         return found
 
-    def _gang_units(self) -> Iterator[_Unit]:
-        running = self._running
+    def _gang_units(self, without: Collection[str]) -> Iterator[_Unit]:
+        running = self.running
         by_gang: dict[tuple[str, str], list[tuple[int, _Place, str]]] = {}
-        for uid in self._in_gangs:
+        for uid in self._in_gangs.keys() - without:
             its = running[uid]
             assert its.gang
             by_gang.setdefault(its.gang, []).append((-its.own_priority, _place(its), uid))

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple, Protocol
 
 from workers.model import format_quantity
@@ -28,8 +28,9 @@ from workers.plugins.fair_share.accounts import (
     Request,
     Running,
 )
-from workers.plugins.fair_share.amounts import Amounts, Tally, describe
+from workers.plugins.fair_share.amounts import Amounts, Charge, Tally, describe
 from workers.plugins.fair_share.protection import Walk
+from workers.plugins.fair_share.stand_ins import StandIns
 
 
 class Tree(Protocol):
@@ -83,10 +84,21 @@ class QueueAccount(Account):
         self.borrows: frozenset[str] = frozenset()
         """The same for its own pods and `own_share`."""
         self._walk = Walk(self.running, self.cluster)
+        self._stand_ins: tuple[Hashable, StandIns] | None = None
+        self._taken: set[str] = set()
+        """Those of `running` that the plan in hand has evicted so far."""
 
     # Counting
 
+    def place(self, placement: Placement, charge: Charge, change: Change) -> None:
+        super().place(placement, charge, change)
+        if change is Change.ADD and not placement.leaving:
+            self._taken.discard(placement.pod.uid)
+        elif (its := self.running.get(placement.pod.uid)) and not its.leaving:
+            self._taken.add(placement.pod.uid)
+
     def set_running(self, uid: str, running: Running | None) -> None:
+        self._taken.discard(uid)
         for its, change in ((self.running.get(uid), Change.REMOVE), (running, Change.ADD)):
             if its:
                 self._walk.count(uid, its, change)
@@ -229,10 +241,18 @@ class QueueAccount(Account):
 
     def forget_borrowers(self) -> None:
         vars(self).pop("borrowers", None)
+        self._stand_ins = None
 
     def reclaimable(self, min_run: float) -> Iterator[str]:
         now = self.cluster.now
         return (uid for uid, since in self.borrowers.items() if since + min_run <= now)
+
+    def stand_ins(self, min_run: float) -> StandIns:
+        as_of = (min_run, self.cluster.now)
+        if self._stand_ins is None or self._stand_ins[0] != as_of:
+            found = StandIns(self._walk, self.own_share, self.borrowers, self.reclaimable(min_run))
+            self._stand_ins = as_of, found
+        return self._stand_ins[1]
 
     def lends_to(self, claimant: "QueueAccount", wanted: Iterable[str]) -> bool:
         """Its branch, just below their common ancestor, must be over its share."""
@@ -241,22 +261,24 @@ class QueueAccount(Account):
             return False
         return not (branch[-1].over if branch else self.borrows).isdisjoint(wanted)
 
-    def lent_by_others(self, request: Request) -> tuple[Lent, Hashable] | None:
+    def lent_by_others(self, request: Request) -> Lent | None:
         cluster, charged, wanted = self.cluster, self.tree.charged, request.wanted
 
-        def is_lent(placement: Placement) -> bool:
+        def is_lent(placement: Placement, *, or_stands_in: bool = False) -> bool:
             lender = charged.get(placement.pod.uid)
             if lender and placement.pod.terminating:
                 return True  # to wait for it is better than to evict another
             if lender is None or not lender.borrows or not lender.lends_to(self, wanted):
                 return False
-            return (
-                lender.borrowers.get(placement.pod.uid, math.inf) + request.min_run <= cluster.now
-            )
+            since = lender.borrowers.get(uid := placement.pod.uid, math.inf)
+            if or_stands_in and uid in lender.stand_ins(request.min_run):
+                since = lender.running[uid].since
+            return since + request.min_run <= cluster.now
 
         lenders = (each for each in self.tree.lenders if each.lends_to(self, wanted))
         if any(any(lender.reclaimable(request.min_run)) for lender in lenders):
-            return is_lent, (self, self.tree.shape, self.tree.branches_over)
+            key = (self, self.tree.shape, self.tree.branches_over)
+            return Lent(partial(is_lent, or_stands_in=True), key, first=is_lent)
         return None
 
     def reclaim_token(self) -> Hashable:
@@ -264,11 +286,16 @@ class QueueAccount(Account):
             return None
         return tuple(max(0, self.unclaimed(name)) for name in self.share), self.tree.version
 
-    def all_borrow(self, victims: Victims, short: Collection[str], claimant: Account) -> bool:
+    def may_lose(
+        self, victims: Victims, short: Collection[str], claimant: Account, min_run: float
+    ) -> bool:
         contested = self.share.keys() & short
         if contested and self.borrows.isdisjoint(contested):
             return False
-        return all(pod.uid in self.borrowers for pods in victims for pod in pods)
+        gone = self._taken.union(pod.uid for pods in victims for pod in pods)
+        if all(uid in self.borrowers for uid in gone):
+            return True
+        return self.stand_ins(min_run).allow(gone)
 
     def protects_any(self, victims: Victims) -> bool:
         uids = (pod.uid for pods in victims for pod in pods if pod.uid not in self.borrowers)

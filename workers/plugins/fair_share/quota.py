@@ -161,7 +161,7 @@ class QuotaAccount(Account):
 
     # Evictions
 
-    def lent_by_others(self, request: Request) -> tuple[Lent, Hashable] | None:
+    def lent_by_others(self, request: Request) -> Lent | None:
         def borrows(namespace: str) -> bool:
             other = self.pool.accounts.get(namespace)
             if other is None or other is self or other.problem:  # then its min is unknown
@@ -173,7 +173,7 @@ class QuotaAccount(Account):
         def is_lent(placement: Placement) -> bool:
             return borrows(placement.pod.namespace)
 
-        return (is_lent, None) if any(map(borrows, self.pool.borrowers)) else None
+        return Lent(is_lent) if any(map(borrows, self.pool.borrowers)) else None
 
     def reclaim_token(self) -> Hashable:
         return self.version, self.pool.lent_version
@@ -187,7 +187,9 @@ class QuotaAccount(Account):
             after = {r: self.staying[r] - lost[r] + held[r] for r in self._governed(held)}
             yield held, {name for name, amount in after.items() if amount > self.quota.min[name]}
 
-    def all_borrow(self, victims: Victims, short: Collection[str], claimant: Account) -> bool:
+    def may_lose(
+        self, victims: Victims, short: Collection[str], claimant: Account, min_run: float
+    ) -> bool:
         for held, above in self._comebacks(victims):
             borrowed = above if self._governed(held) else held.keys() & claimant.entitlement.keys()
             if borrowed.isdisjoint(short):

@@ -281,9 +281,11 @@ class Tree(Book):
                 later = (since for uid, since in queue.borrowers.items() if uid not in ready)
                 next_at = min(later, default=math.inf) + min_run
                 announced[queue] = (queue.version, next_at, ready)
-                self.version += bool(ready - known)
-                for uid in ready - known:
-                    parked.reopen(cluster.pods.by_uid[uid].node)
+                if new := ready - known:
+                    self.version += 1
+                    uids = (*new, *queue.stand_ins(min_run).of(new))
+                    for node in dict.fromkeys(cluster.pods.by_uid[uid].node for uid in uids):
+                        parked.reopen(node)
             cluster.alarm(next_at)
 
     def writes(self, names: Iterable[str]) -> Iterator[Write]:

@@ -74,19 +74,21 @@ def test_a_limit_that_has_just_changed_blames_nobody():
     assert story.at_bind() == [("queue-limit", "late")]
 
 
-def running(name, second, queue_name="a", **spec):
+def running(name, second, queue_name="a", cpu=2, **spec):
     bound = {"type": "PodScheduled", "status": "True"}
     bound["lastTransitionTime"] = f"2026-01-01T00:00:0{second}Z"
-    return of(name, queue_name, 2, nodeName="n", **spec) | {"status": {"conditions": [bound]}}
+    return of(name, queue_name, cpu, nodeName="n", **spec) | {"status": {"conditions": [bound]}}
 
 
-def reclaimed(victim, preemptor=None, *, third=None, b_deserves=4, first=None):
-    """a deserves two of its three pods."""
-    pods = [first or running("first", 1), running("second", 2), third or running("third", 3)]
+def reclaimed(victim, preemptor=None, *, third=None, b_deserves=4, first=None, after=()):
+    """a deserves two of its three pods. The third is smaller than the others."""
+    third = third or running("third", 3, cpu=1)
+    pods = [first or running("first", 1), running("second", 2), third]
     story = cluster(queue("a", {"cpu": 4}), queue("b", {"cpu": b_deserves}), *pods)
     story.add(preemptor or of("claimant", "b", 4))
     story.change("claimant", status={"nominatedNodeName": "n"})
-    story.evict(victim)
+    for each in (*after, victim):
+        story.evict(each)
     return story.at_bind() == [("reclaim", victim)]
 
 
@@ -97,12 +99,18 @@ def test_only_borrowers_may_be_reclaimed():
     assert reclaimed("third", third=running("third", 3, priority=1))
 
 
+def test_a_protected_pod_may_go_in_the_place_of_a_borrower_like_it_that_stays():
+    assert not reclaimed("first", third=running("third", 3))
+    assert reclaimed("first", third=running("third", 3), after=["third"])
+    assert reclaimed("first", third=running("third", 3, priority=-1))
+
+
 def test_evictions_of_a_protected_pod_that_may_be_right():
     assert not reclaimed("first", of("claimant", "a", 4, priority=1))
     assert not reclaimed("first", of("claimant", "b", 4, priority=2_000_000_000))
     assert not reclaimed("first", first=annotated(running("first", 1), {RUN_SECONDS: "5"}))
     assert not reclaimed("second", b_deserves=12), "the cluster is too small for both"
-    assert not reclaimed("second", third=annotated(running("third", 3), {MOVABLE: "true"}))
+    assert not reclaimed("second", third=annotated(running("third", 3, cpu=1), {MOVABLE: "true"}))
 
 
 def replica(name, notes=None):

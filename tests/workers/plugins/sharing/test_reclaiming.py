@@ -138,6 +138,69 @@ def test_a_pod_outside_the_tree_is_never_reclaimed():
     assert world.add(job("a/a", gpu=4)).run(700).evicted == []
 
 
+# Borrowers that are spread over nodes
+
+
+def spread(count, *, share, wait=0, **old):
+    """Queue a has an old and a new pod of 4 GPUs on each node. b and c deserve the rest."""
+    rest = 8 * count - share
+    world = World(*nodes(count, gpu=8), *teams(queue("a", share), queue("b", rest), queue("c", 0)))
+    one_by_one(world, *(job(f"a/old{i}", gpu=4, on=(f"n{i}",), **old) for i in range(count)))
+    world.run(wait)
+    return one_by_one(world, *(job(f"a/new{i}", gpu=4, on=(f"n{i}",)) for i in range(count)))
+
+
+def used_by_a(world, count):
+    return sum(4 * len(world.running(f"{age}{i}")) for age in ("old", "new") for i in range(count))
+
+
+def test_a_protected_pod_goes_in_the_place_of_a_borrower_like_it_and_there_it_ends():
+    world = spread(2, share=8).add(job("b/owner", gpu=8)).run(7200)
+    [node_name] = world.running("owner")
+    assert sorted(world.evicted) == [f"new{node_name[1]}-0", f"old{node_name[1]}-0"]
+    assert used_by_a(world, 2) == 8
+
+
+def test_a_protected_pod_does_not_go_for_a_borrower_that_is_too_young():
+    world = spread(2, share=8, wait=3600).add(job("b/owner", gpu=8))
+    assert world.run(598).evicted == []
+    assert len(world.run(1).evicted) == 2
+
+
+@pytest.mark.parametrize("old", [{"priority": 1}, {"notes": {PREEMPTABLE: "false"}}])
+def test_a_protected_pod_does_not_go_for_a_lesser_borrower(old):
+    assert spread(2, share=8, **old).add(job("b/owner", gpu=8)).run(3600).evicted == []
+
+
+def test_borrowers_go_first_though_a_protected_pod_would_lose_less():
+    world = World(*nodes(3, cpu=8), *teams(queue("a", 2), queue("b", 10)))
+    world.add(job("web", gpu=2, on=("n0",)), job("db", gpu=2, cpu=7, on=("n2",)))
+    sizes = {"old": (2, "n0"), "large": (4, "n1"), "new": (2, "n2")}
+    one_by_one(world, *(job(f"a/{name}", gpu=n, on=(on,)) for name, (n, on) in sizes.items()))
+    world.add(job("b/unplaceable", gpu=4, zone="none")).run(600)
+    assert world.add(job("b/b", gpu=2, cpu=4)).run().evicted == ["large-0"]
+
+
+@pytest.mark.parametrize(
+    ("owners", "left"),
+    [
+        ([job("b/one", gpu=8, grace=30), job("b/two", gpu=8, grace=30)], 16),
+        ([gang("b/both", 2, gpu=8)], 24),
+    ],
+    ids=["two pods", "a gang"],
+)
+def test_reclaimers_together_take_no_more_than_is_borrowed(owners, left):
+    """b's share has room for both, since it counts a node that no pod can use."""
+    world = spread(3, share=12).add(node("small", gpu=4, cpu=0), queue("b", 16)).run(600)
+    assert used_by_a(world.add(*owners).run(3600), 3) == left
+    assert len(world.evicted) == (24 - left) // 4
+
+
+def test_a_gang_takes_protected_pods_on_several_nodes():
+    world = spread(4, share=16).add(gang("b/owner", 2, gpu=8)).run(7200)
+    assert (len(world.evicted), len(world.running("owner")), used_by_a(world, 4)) == (4, 2, 16)
+
+
 # Limits
 
 
