@@ -14,7 +14,8 @@ def obstacles(found: Explanation, said: str = "") -> Iterator[Section]:
     if found.gate and found.gate not in said:
         yield Section("It is held back", [_sentence(found.gate)])
     if found.group_refusal not in said:
-        yield Section("Its gang cannot start", [found.group_refusal])
+        title = "Its gang goes on without it" if found.is_spare else "Its gang cannot start"
+        yield Section(title, [found.group_refusal])
     if found.feasible and not found.gate:
         where = f"{found.feasible:,} of {counted(found.nodes, 'node')}"
         yield Section("As things stand", [f"{where} can take it: it {found.message}."])
@@ -41,6 +42,7 @@ def obstacles(found: Explanation, said: str = "") -> Iterator[Section]:
         )
     if found.preemption:
         verdict = "Helps" if found.preemption.helps else "Does not help"
+        verdict = "Under way" if found.preemption.under_way else verdict
         yield Section("Preemption", [f"{verdict}: {found.preemption.detail}."])
 
 

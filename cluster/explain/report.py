@@ -84,6 +84,8 @@ def advice(explanation: Explanation, wait: Waiting | None) -> str:
     """One line that stands for a whole explanation."""
     if wait and (explanation.feasible or not wait.node):
         return f"waits for: {wait.waiting_for}"
+    if (outlook := explanation.preemption) and outlook.under_way and not explanation.gate:
+        return outlook.detail
     said = explanation.gate or explanation.smallest_change or explanation.message
     if explanation.fragmentation:
         return f"{scattered.headline(explanation.fragmentation)}: {said}"

@@ -8,7 +8,7 @@ from workers.engine.classes import PodRejection
 from workers.engine.state import EngineState
 from workers.framework.calls import Step
 from workers.framework.evictions import Demand, Victims
-from workers.framework.extension import Rejected
+from workers.framework.extension import UNSCHEDULABLE, Rejected
 from workers.framework.limits import Limit, OverLimit
 from workers.model import Pod
 from workers.state.holds import Entitlement, Standing
@@ -21,6 +21,12 @@ class Denial(NamedTuple):
     @property
     def rejection(self) -> PodRejection:
         return PodRejection.of(self.step.name, self.rejected)
+
+    @property
+    def beyond_the_cluster(self) -> int:
+        """The unit's excess over a limit that comes from the cluster's size, or else 0."""
+        over = self.rejected
+        return over.excess if isinstance(over, OverLimit) and over.reason == UNSCHEDULABLE else 0
 
     def may_be_relieved(self, below: int | None) -> bool:
         """Whether evicting pods of a priority below that could get the unit within the limit."""

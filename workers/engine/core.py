@@ -23,10 +23,16 @@ from workers.engine.decisions import (
     Unfinished,
     Unschedulable,
 )
-from workers.engine.explain import Explanation, evaluate, explain, held_back, with_its_group
+from workers.engine.explain import (
+    Explanation,
+    concluded,
+    evaluate,
+    explain,
+    held_back,
+    with_its_group,
+)
 from workers.engine.filter_runner import FilterRunner, PodRejected
 from workers.engine.findings import Planner
-from workers.engine.fragmentation import fragmentation
 from workers.engine.gates import Gate
 from workers.engine.moving.carrier import Carrier
 from workers.engine.placing import Placer
@@ -363,9 +369,7 @@ class Engine:
             found = held_back(found, gate)
         elif state.awaits_a_node(pod.uid):
             with state.transaction():
-                found = with_its_group(state, pod, found)
-                if not (found.feasible or found.error):
-                    found = structs.replace(found, fragmentation=fragmentation(state, pod))
+                found = concluded(state, pod, with_its_group(state, pod, found))
         details: list[str] = []
         own = self._holds.of.get(pod.uid)
         with self._holds.lifted(own.nodes if own else ()):  # or its queue would count it twice

@@ -1,9 +1,19 @@
 """Read-only answers about one pod: every node's result, and an account for people."""
 
+from collections.abc import Sequence
+
 from msgspec import Struct, structs
 
 from workers.engine.admission import denial_of
-from workers.engine.advising.changes import change_for_group, change_for_one, remedy_of, shortened
+from workers.engine.advising.changes import (
+    Change,
+    change_by_moves,
+    change_for_group,
+    change_for_one,
+    change_for_rejected,
+    remedy_of,
+    shortened,
+)
 from workers.engine.advising.survey import FailedRule, Survey, failed_rule
 from workers.engine.attempt import Attempts, TryOptions
 from workers.engine.batch import plan
@@ -17,7 +27,7 @@ from workers.engine.decisions import (
 )
 from workers.engine.feasibility import Feasibility
 from workers.engine.filter_runner import FilterRunner, PodRejected
-from workers.engine.fragmentation import Fragmentation
+from workers.engine.fragmentation import Fragmentation, fragmentation
 from workers.engine.scoring import Scoring
 from workers.engine.state import EngineState
 from workers.engine.trial import Pause
@@ -33,7 +43,7 @@ from workers.framework.messages import NO_NODES
 from workers.model import Pod
 from workers.state.overrun import Overrun
 
-_NAMED_VICTIMS = 10
+_NAMED = 10
 _NEAREST = 5
 _CUT_SHORT = "The search for a plan takes longer than an explanation may."
 
@@ -51,6 +61,8 @@ class PreemptionOutlook(Struct, frozen=True):
     detail: str
     node: str = ""
     victims: tuple[str, ...] = ()
+    under_way: bool = False
+    """Its victims are leaving, and nothing else is needed."""
 
 
 class Explanation(Struct, frozen=True, kw_only=True):
@@ -66,6 +78,8 @@ class Explanation(Struct, frozen=True, kw_only=True):
     """Why the pod is not being tried. The rest says what would happen if it were."""
     group_refusal: str = ""
     """Why its group cannot be placed. The rules and the nearest nodes are for the pod alone."""
+    is_spare: bool = False
+    """Its group has its minimum without it."""
     feasible: int = 0
     ranking: tuple[RankedNode, ...] = ()
     rules: tuple[FailedRule, ...] = ()
@@ -124,7 +138,7 @@ def explain(state: EngineState, pod: Pod) -> Explanation:
         attempt = only_asking(state, None, PodGroup(pod.key, [pod], 1), [cls])
         refusal = _outcome(attempt)
         assert refusal is not None
-        outlook = _outlook(refusal, attempt, options.nominated)
+        outlook = _under_way(refusal, attempt) or _outlook(refusal, attempt)
         if rejection := attempt.findings.rejection:
             return _rejected(state, pod, refusal, rejection, outlook)
         with state.limit, state.holds.lifted([pod.uid]):
@@ -153,31 +167,36 @@ def with_its_group(state: EngineState, pod: Pod, alone: Explanation) -> Explanat
     batch = plan(state, [pod], lambda: True)
     if (planned := batch.groups.get(0)) is None:
         return alone
+    group = planned.group
     try:
-        refusal = _outcome(only_asking(state, planned.step, planned.group, batch.class_of))
-        if refusal is None:
+        attempt = only_asking(state, planned.step, group, batch.class_of)
+        if (refusal := _outcome(attempt)) is None:
             return alone
-        change = change_for_group(state, planned.step, planned.group)
+        outlook = _under_way(refusal, attempt)
+        change = Change() if outlook else change_for_group(state, planned.step, group)
     except (PluginError, Overrun) as error:
         return structs.replace(alone, message=str(error), feasible=0, ranking=(), error=True)
     refused = structs.replace(alone, message=refusal.message, feasible=0, ranking=())
-    outlook: PreemptionOutlook | None
-    if victims := tuple(victim.key for victim in refusal.victims):
-        more = len(victims) - _NAMED_VICTIMS
-        named = ", ".join(victims[:_NAMED_VICTIMS]) + (f" and {more:,} more" if more > 0 else "")
-        detail = f"evicting {named} would make room for the whole group"
-        outlook = PreemptionOutlook(True, detail, victims=victims)
-    elif refusal.nominations is None:
-        outlook = alone.preemption
-    else:
-        outlook = PreemptionOutlook(False, "no evictions would let the whole group start")
     return structs.replace(
         refused,
         group_refusal=refusal.message,
+        is_spare=group.has_its_minimum,
         smallest_change=change.words,
         notes=change.notes,
-        preemption=outlook,
+        preemption=outlook or _group_outlook(refusal, group, alone),
     )
+
+
+def concluded(state: EngineState, pod: Pod, found: Explanation) -> Explanation:
+    """Waiting for victims is a smaller change than moves are, and moves than any other."""
+    if found.feasible or found.error:
+        return found
+    if found.preemption and found.preemption.under_way:
+        return structs.replace(found, nearest=(), smallest_change="", notes=())
+    scattered = fragmentation(state, pod)
+    if scattered and scattered.moves:
+        found = structs.replace(found, smallest_change=change_by_moves(scattered.moves), notes=())
+    return structs.replace(found, fragmentation=scattered)
 
 
 def _rejected(
@@ -188,12 +207,14 @@ def _rejected(
     outlook: PreemptionOutlook,
 ) -> Explanation:
     no_help = PreemptionOutlook(False, "evicting pods would not change that")
+    with state.limit, state.holds.lifted([pod.uid]):
+        change = change_for_rejected(state, pod, rejection.message)
     return Explanation(
         pod=pod.key,
         nodes=state.table.count,
         message=refusal.message,
         rules=(failed_rule(state, rejection.plugin, rejection.message, state.table.live()),),
-        smallest_change=f"no node can help until this is resolved: {rejection.message}",
+        smallest_change=change.words,
         preemption=outlook if outlook.helps else no_help,
     )
 
@@ -238,7 +259,39 @@ def _near_miss(node: str, obstacles: list[Obstacle]) -> NearMiss:
     )
 
 
-def _outlook(refusal: GroupRefusal, attempt: UnitAttempt, nominated: str) -> PreemptionOutlook:
+def _under_way(refusal: GroupRefusal, attempt: UnitAttempt) -> PreemptionOutlook | None:
+    """Only the leader that chose the victims knows them. Any other engine finds them again."""
+    if refusal.victims and all(victim.terminating for victim in refusal.victims):
+        nodes = {victim.node_name for victim in refusal.victims}
+    elif refusal.nominations is None and attempt.nominated and attempt.awaits_victims:
+        nodes = set(attempt.nominated.values())
+    else:
+        return None
+    whom = "its victims" if attempt.nominated else "terminating pods"
+    detail = f"it is waiting for {whom} to leave {_named(sorted(nodes))}"
+    node = next(iter((refusal.nominations or attempt.nominated).values()), "")
+    victims = tuple(victim.key for victim in refusal.victims)
+    return PreemptionOutlook(True, detail, node if attempt.lone else "", victims, under_way=True)
+
+
+def _group_outlook(
+    refusal: GroupRefusal, group: PodGroup, alone: Explanation
+) -> PreemptionOutlook | None:
+    whom = "it" if group.has_its_minimum else "the whole group"
+    if victims := tuple(victim.key for victim in refusal.victims):
+        detail = f"evicting {_named(victims)} would make room for {whom}"
+        return PreemptionOutlook(True, detail, victims=victims)
+    if refusal.nominations is None and not (alone.preemption and alone.preemption.under_way):
+        return alone.preemption
+    return PreemptionOutlook(False, f"no evictions would let {whom} start")
+
+
+def _named(names: Sequence[str]) -> str:
+    more = len(names) - _NAMED
+    return ", ".join(names[:_NAMED]) + (f" and {more:,} more" if more > 0 else "")
+
+
+def _outlook(refusal: GroupRefusal, attempt: UnitAttempt) -> PreemptionOutlook:
     demand = attempt.demand
     if node := next(iter((refusal.nominations or {}).values()), ""):
         victims = tuple(victim.key for victim in refusal.victims)
@@ -250,8 +303,5 @@ def _outlook(refusal: GroupRefusal, attempt: UnitAttempt, nominated: str) -> Pre
         return PreemptionOutlook(False, "preemption is off in this profile")
     if not demand.may_preempt:
         return PreemptionOutlook(False, "the pod's preemptionPolicy is Never")
-    if refusal.nominations is None and nominated:
-        detail = f"the pod is waiting for its victims to leave {nominated}"
-        return PreemptionOutlook(True, detail, nominated)
     detail = f"evicting pods of priority below {demand.priority} opens no node"
     return PreemptionOutlook(False, detail)

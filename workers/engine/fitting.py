@@ -120,6 +120,10 @@ class Fitting(Trial):
         labels = sorted({each.levels[0][-1] for each in group.sets if each.required})
         where = "".join(f" in one {label}" for label in labels)
         message = f"{group.name} needs {pods}{where}, and only {len(search.placed)} would fit."
+        why_not = search.why_not
+        if group.has_its_minimum:
+            message = f"{group.name} has its minimum, and this spare member does not fit{where}."
+            why_not = why_not.removeprefix(f"For {group.members[0].name}: ")
         if search.cut_short:
             message += " The search for another arrangement reached its bound."
         # Such as freeing a claim that ties a member to a lost node.
@@ -127,7 +131,7 @@ class Fitting(Trial):
         for attempt in dict.fromkeys(failed):
             for step in self.pipeline.own_post_filters:
                 self.findings.claim_writes += attempt.ask(step).claim_writes
-        return GroupRefusal(f"{message} {search.why_not}".strip(), nominations={})
+        return GroupRefusal(f"{message} {why_not}".strip(), nominations={})
 
     def admit(self, pods: Sequence[Pod], at_least: Mapping[str, int]) -> None:
         if pods:

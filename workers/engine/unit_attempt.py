@@ -123,11 +123,11 @@ class UnitAttempt(Evicting):
                 )
         return None
 
-    def fits_on_free_room(self) -> bool:
-        """For advice. Nothing changes. Raises `Pause`."""
+    def nodes_on_free_room(self) -> dict[str, str] | None:
+        """For advice: by UID, if the unit fits. Nothing changes. Raises `Pause`."""
         with self.as_it_sees_the_cluster():
             try:
-                return self.fit() is None
+                return None if self.fit() else dict(self.placed)
             finally:
                 self.roll_back()
 

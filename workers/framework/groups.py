@@ -48,6 +48,8 @@ class PodGroup(NamedTuple):
     at_least: Mapping[str, int] = {}
     """Resources that limits must leave it, even if its members ask for less."""
     may_preempt: bool = True
+    has_its_minimum: bool = False
+    """Enough members are placed already, so these are spare."""
 
 
 class Rank(NamedTuple):

@@ -5,7 +5,8 @@ from collections.abc import Mapping
 
 NO_NODES = "no nodes available to schedule pods"
 _LONGEST_CAUSE = 300
-_NODE_COUNTS = re.compile(r"^0/\d+ nodes are available: |(?<=[:,] )\d+ (node\(s\) )?")
+_NODE_COUNTS = re.compile(r"(?:^|(?<=, ))\d+ (?:node\(s\) )?")
+_AVAILABLE = " nodes are available: "
 _PARTICULARS = re.compile(r"For \S+|\d+")
 
 
@@ -21,7 +22,11 @@ def without_counts(message: str) -> str:
     head = message.partition(" preemption: ")[0]
     if head.startswith("0/") and not head.endswith("."):
         head = head.rsplit(". ", 1)[0]
-    reasons = _NODE_COUNTS.sub("", head).rstrip(".")
+    before, available, listed = head.partition(_AVAILABLE)
+    if listed[:1].isdigit():  # or else one reason stands for all nodes, and its numbers are its own
+        listed = _NODE_COUNTS.sub("", listed)
+    is_for_one = available and before.startswith("0/")
+    reasons = (listed if is_for_one else before + available + listed).rstrip(".")
     return (reasons[:1].upper() + reasons[1:])[:_LONGEST_CAUSE]
 
 

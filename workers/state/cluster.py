@@ -71,6 +71,8 @@ class Cluster:
         """Whether a queue, a quota or some other limit applies to the pod."""
         self.planning = 0
         """While a plan for devices is sought, a number that no other search has had."""
+        self.supposed: Collection[Node] = ()
+        """The nodes that exist only for a trial of some advice."""
         self.moves = MoveLog()
         self.next_alarm = math.inf
         self.table = NodeTable()
@@ -156,9 +158,11 @@ class Cluster:
             for node in nodes:
                 records[node.name] = node
                 self.table.set_node(node.name, node)
+            self.supposed = nodes
             self.version += 1
             yield
         finally:
+            self.supposed = ()
             for node in nodes:
                 records.pop(node.name, None)
                 self.table.set_node(node.name, ABSENT)

@@ -85,3 +85,9 @@ def test_messages_that_differ_only_in_their_counts_are_one_cause():
 def test_a_cause_is_the_filters_reason_without_what_post_filters_added(reason, remarks):
     message = f"0/2 nodes are available: 2 {reason}.{remarks}"
     assert Grouping().cause_of(refused("p", message), None).text == reason
+
+
+@pytest.mark.parametrize("start", ["", "0/2 nodes are available: "])
+@pytest.mark.parametrize("reason", ["Must be a number of pods, 1 or more: 'two'", "Seats: 3 left"])
+def test_a_cause_keeps_the_numbers_that_count_no_nodes(start, reason):
+    assert Grouping().cause_of(refused("p", f"{start}{reason}."), None).text == reason

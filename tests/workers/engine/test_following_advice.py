@@ -12,7 +12,7 @@ from tests.support import devices
 from tests.workers.engine.scene import Scene, edit, mounting, on, profile, record, volume
 from tests.workers.engine.scene import claim as volume_claim
 from tests.workers.plugins.gangs import LABEL, REQUIRED, Gangs, group, members, nodes
-from workers.engine.advising.changes import NONE_FOUND
+from workers.engine.advising.changes import NONE_FOUND, NOT_ROOM
 
 GPU, WEB = "nvidia.com/gpu", {"app": "web"}
 POOLS = ["general", "batch"]
@@ -109,6 +109,11 @@ class Reader:
                 requests(each)[resource] = f"{max(0, held - left)}{unit}"
                 left = max(0, left - held)
 
+    def do_free_on(self, amount, resource, name):
+        r"free (\d+)(?:Gi)? (\S+) on (\w+)"
+        self.here = name
+        self.do_free(amount, resource)
+
     def do_shrink(self, amount, resource):
         r"request at most (\w+) (\S+)"
         requests(self.pods[0])[resource] = amount
@@ -177,7 +182,7 @@ def follow(seed, size):
     assert bool(scene.bound(*pods)) == bool(found.feasible), f"seed {seed}: explaining left a trace"
     if found.feasible:
         return []
-    if found.smallest_change == NONE_FOUND:
+    if found.smallest_change.startswith((NONE_FOUND, NOT_ROOM)):
         return ["nothing"]
     reader = Reader(objects, pods)
     reader.follow(found.smallest_change)
@@ -188,7 +193,7 @@ def follow(seed, size):
 def test_a_pod_starts_once_its_advice_is_followed():
     followed = Counter(phrase for seed in range(300) for phrase in follow(seed, 1))
     every = {name for name in vars(Reader) if name.startswith("do_")}
-    assert followed.keys() == every - {"do_lower"}
+    assert followed.keys() == every - {"do_lower", "do_free_on"}
 
 
 def test_a_gang_starts_once_its_advice_is_followed():

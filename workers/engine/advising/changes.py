@@ -1,19 +1,26 @@
 """Chooses one change that would let a pod, or its whole group, start."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
+from workers.engine.admission import denial_of
 from workers.engine.advising.new_nodes import nodes_to_add
 from workers.engine.advising.supposing import Supposed
 from workers.engine.advising.survey import Ranked, Survey
 from workers.engine.filter_runner import PodRejected
+from workers.engine.fragmentation import HelpfulMove
 from workers.engine.state import EngineState
 from workers.framework.api import IMPOSSIBLE, PINNED_ELSEWHERE, SLIP, Obstacle, distance_of
 from workers.framework.calls import Step
 from workers.framework.groups import Group, PodGroup
-from workers.model import Pod
+from workers.model import Pod, format_quantity
+from workers.model.requests import Requests
 
 NONE_FOUND = "no one change was found that would let it start"
+NOT_ROOM = "more room would not be enough"
 _OBSTACLES_NAMED = 8
 
 
@@ -48,10 +55,33 @@ def change_for_one(state: EngineState, pod: Pod, ranked: Ranked) -> Change:
     return Change(words, _notes([worst]))
 
 
+def change_for_rejected(state: EngineState, pod: Pod, rejection: str) -> Change:
+    """For a pod that was refused before any node was looked at. Lift its own hold first."""
+    unit, denial = Supposed(state, PodGroup(pod.key, [pod], 1)), denial_of(state, [pod])
+    if denial and denial.beyond_the_cluster:
+        return Change(nodes_to_add(unit, {}, ()) or NONE_FOUND)
+    return Change(f"no node can help until this is resolved: {rejection}")
+
+
+def change_by_moves(moves: Sequence[HelpfulMove]) -> str:
+    by_objection: dict[str, list[str]] = {}
+    for move in moves:
+        if move.objection:
+            by_objection.setdefault(move.objection, []).append(move.pod)
+    if not by_objection:
+        return "none is needed, since Berth moves pods for it once it has waited long enough"
+    parts = (
+        f"{first} and {len(more):,} more, each of which {why}" if more else f"{first}, which {why}"
+        for why, (first, *more) in by_objection.items()
+    )
+    return f"let Berth move {'; and '.join(parts)}"
+
+
 def change_for_group(state: EngineState, step: Step[Group], group: PodGroup) -> Change:
     """Without words if it lacks something other than room, which its refusal then names."""
     unit = Supposed(state, group, step)
-    if (placed := unit.tried().placed) is None:
+    as_it_is = unit.tried()
+    if as_it_is.starts or (placed := as_it_is.placed) is None:
         return Change()
     ranked = _nearest_to(unit, next(pod for pod in group.members if pod.uid not in placed))
     obstacles = ranked[0][1] if ranked else []
@@ -67,10 +97,38 @@ def change_for_group(state: EngineState, step: Step[Group], group: PodGroup) -> 
             return _together(slips, added, ())
     if added := nodes_to_add(unit, placed, [name for name, _ in ranked]):
         return Change(added, _notes(_hopeless(obstacles)))
+    given_room = unit.edited([_asking_for_nothing]).tried()
+    lacks_only_room = given_room.starts and not as_it_is.excess
+    if lacks_only_room and (freed := _room_to_free(unit, given_room.placed or {})):
+        return Change(freed)
     fewer = unit._replace(group=group._replace(minimum=len(placed)))
     if placed and fewer.tried().starts:
         return Change(f"lower its minimum by {group.minimum - len(placed):,}")
+    if given_room.why_not:
+        return Change(f"{NOT_ROOM}. {given_room.why_not.rstrip('.')}")
     return Change(NONE_FOUND)
+
+
+def _asking_for_nothing(pod: Pod) -> Pod:
+    """Such a pod meets only the obstacles that a lack of room would hide."""
+    return replace(pod, spec=replace(pod.spec, requests=Requests()), held=Requests())
+
+
+def _room_to_free(unit: Supposed, nodes: Mapping[str, str]) -> str:
+    """For members that only these nodes suit, by UID. Empty if one could never hold them."""
+    state, wanted = unit.state, Counter[tuple[str, str]]()
+    for pod in [each for each in unit.group.members if each.uid in nodes][: unit.group.minimum]:
+        for resource, amount in pod.spec.requests.resources:
+            wanted[nodes[pod.uid], resource] += amount
+    lacking = []
+    for (node, resource), amount in sorted(wanted.items()):
+        info = state.table.infos[state.table.row_of[node]]
+        whole = info.node.allocatable.get(resource, 0)
+        if amount > whole or any(pod.uid not in nodes for pod in state.holds.on(node)):
+            return ""
+        if (short := amount + info.requested.get(resource, 0) - whole) > 0:
+            lacking.append(f"free {format_quantity(resource, short)} {resource} on {node}")
+    return _remedies([Obstacle(each, each) for each in lacking])
 
 
 def shortened(obstacles: Sequence[Obstacle]) -> list[Obstacle]:

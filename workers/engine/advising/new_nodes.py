@@ -1,5 +1,6 @@
 """Makes up the nodes that a unit lacks, and describes them only once it has started on them."""
 
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Container, Iterator, Mapping, Sequence
 from itertools import islice, product
@@ -7,7 +8,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from workers.engine.advising.supposing import Supposed
+from workers.engine.advising.supposing import Result, Supposed
 from workers.model import Labels, Node, NodeTerm, Pod, Requirement, Selector, format_quantity
 from workers.model.pod_spec import PodSpec
 from workers.model.requests import Resources
@@ -48,13 +49,43 @@ def nodes_to_add(unit: Supposed, placed: Mapping[str, str], near: Sequence[str])
         if not sketches or sketches.total() > _MOST_NODES or frozenset(sketches.items()) in tried:
             continue
         tried.add(frozenset(sketches.items()))
-        nodes = [_node(i, each, model) for i, each in enumerate(sketches.elements())]
-        if _given_devices(unit, pods).tried(nodes).starts:
+        equipped = _given_devices(unit, pods)
+        if (result := _tried(equipped, sketches, model)).excess:
+            whole = _sketches(unit, pods, model, alike=alike, packed=True, whole=True)
+            sketches = _enough_for_the_limit(equipped, whole, model)
+            if not sketches:
+                break
+            result = _tried(equipped, sketches, model)
+        if result.starts:
             kinds = "; and ".join(_words(each, count) for each, count in sketches.items())
             return f"add {kinds}"
         if not has_time():
             break
     return ""
+
+
+def _tried(unit: Supposed, sketches: Counter[_Sketch], model: Node) -> Result:
+    return unit.tried([_node(i, each, model) for i, each in enumerate(sketches.elements())])
+
+
+def _enough_for_the_limit(
+    unit: Supposed, sketches: Counter[_Sketch], model: Node
+) -> Counter[_Sketch]:
+    """New room goes first to what others are guaranteed. Empty if no number of nodes will do."""
+    [(usual, _)] = sketches.most_common(1)
+
+    def with_more(count: int) -> Counter[_Sketch]:
+        return sketches + Counter({usual: count})
+
+    def excess(count: int) -> int:
+        return _tried(unit, with_more(count), model).excess
+
+    more, before, most = 0, 0, _MOST_NODES - sketches.total()
+    while left := excess(more):
+        if left == before or more >= most:
+            return Counter()
+        more, before = min(most, 2 * more or 1), left
+    return with_more(bisect_left(range(more), True, key=lambda count: not excess(count)))
 
 
 def _models(unit: Supposed, first: Sequence[str]) -> list[Node]:
@@ -81,9 +112,18 @@ def _topology_keys(unit: Supposed) -> list[str]:
 
 
 def _sketches(
-    unit: Supposed, pods: Sequence[Pod], model: Node, *, alike: bool, packed: bool
+    unit: Supposed,
+    pods: Sequence[Pod],
+    model: Node,
+    *,
+    alike: bool,
+    packed: bool,
+    whole: bool = False,
 ) -> Counter[_Sketch]:
-    """If `packed`, each takes as many like pods as the largest node that they may use could."""
+    """If `packed`, each takes as many like pods as the largest node that they may use could.
+
+    If `whole`, it has room for that many even if there are fewer.
+    """
     sketches: Counter[_Sketch] = Counter()
     domain = {key: model.labels.get(key, "new") for key in _topology_keys(unit)}
     nodes = unit.state.cluster.nodes()
@@ -96,11 +136,11 @@ def _sketches(
         if (labels := _selected_by(spec, domain, model, in_use)) is None:
             return Counter()
         requests, each = spec.requests.resources, 1
-        if packed and count > 1 and not has_devices:
+        if packed and (whole or count > 1) and not has_devices:
             usable = filter(spec.selects, nodes)
             each = max(1, max((_copies(requests, node) for node in usable), default=1))
         number = -(-count // each)
-        each = -(-count // number)
+        each = each if whole else -(-count // number)
         room = tuple((name, amount * each) for name, amount in requests)
         said = tuple(sorted(labels.items())), model.name if alike else ""
         sketches[_Sketch(room, each, *said, spec.node_features, has_devices)] += number

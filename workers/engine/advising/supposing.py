@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import NamedTuple
 
+from workers.engine.admission import Denial, denial_of
 from workers.engine.attempt import Attempts, TryOptions
 from workers.engine.batch_state import BatchState
 from workers.engine.decider import Decider
@@ -20,6 +21,10 @@ class Result(NamedTuple):
     starts: bool
     placed: Mapping[str, str] | None = None
     """If it lacks only room, the nodes of the members that have some, by UID."""
+    why_not: str = ""
+    """For a group: a member that did not fit, and what the nodes said."""
+    excess: int = 0
+    """Over a limit that comes from the cluster's size."""
 
 
 class Supposed(NamedTuple):
@@ -40,6 +45,8 @@ class Supposed(NamedTuple):
             if self.step:
                 return self._as_a_group()
             with state.limit:
+                if denial := denial_of(state, pods):
+                    return _denied(denial)
                 cls = state.classifier().class_of(pods[0])
                 decision = Attempts(BatchState(state)).decide(pods[0], cls, TryOptions())
             return Result(isinstance(decision, Placed), {})
@@ -54,11 +61,18 @@ class Supposed(NamedTuple):
         real = {pod.uid: pending[pod.uid] for pod in group.members}
         pending.update({pod.uid: pod for pod in group.members})
         try:
-            if attempt.fits_on_free_room():
-                return Result(starts=True)
+            if (nodes := attempt.nodes_on_free_room()) is not None:
+                return Result(True, nodes)
         except Pause:
             return Result(starts=False)
         finally:
             pending.update(real)
+        if findings.denial:
+            return _denied(findings.denial)
         search = findings.searches.get("fit")
-        return Result(False, search.placed if search and not findings.denial else None)
+        return Result(False, search.placed, search.why_not) if search else Result(starts=False)
+
+
+def _denied(denial: Denial) -> Result:
+    excess = denial.beyond_the_cluster
+    return Result(False, {} if excess else None, excess=excess)

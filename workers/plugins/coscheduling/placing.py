@@ -58,7 +58,7 @@ class Minimums(Group):
         sets = pod_sets(gang, members, cluster)
         group = PodGroup(gang.title, members, 1, priority, sets=sets, may_preempt=may_preempt)
         if need <= 0:
-            return group
+            return group._replace(has_its_minimum=True)
         timeout = spec.timeout or self.args.permit_waiting_time_seconds
         return group._replace(
             minimum=need,

@@ -170,7 +170,8 @@ class Tree(Book):
 
     def size(self, resource: str) -> int:
         """What the queues' pods would hold if the cluster were full."""
-        return self.supply[resource] + self.sources.stranded[resource]
+        supposed = sum(node.allocatable.get(resource, 0) for node in self.cluster.supposed)
+        return self.supply[resource] + self.sources.stranded[resource] + supposed
 
     def remember_victim(self, queue: QueueAccount, charge: Charge) -> None:
         self._victims.append((self.cluster.now + _VICTIMS_LINGER, queue, charge))
