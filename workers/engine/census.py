@@ -85,6 +85,10 @@ class Census:
                 return debit
         return Debit("", "", Demand.of(pods).total)
 
+    def _is_ruled_out(self, pods: Sequence[Pod]) -> bool:
+        steps = self._state.pipelines[pods[0].scheduler_name].limits
+        return any(s.ask(s.extension.rules_out, pods, self._cluster) is True for s in steps)
+
     # The line
 
     def whole_line(self) -> list[InLine]:
@@ -113,7 +117,8 @@ class Census:
                 yield
         lanes: defaultdict[str, list[QueuedUnit]] = defaultdict(list)
         for count, (key, unit) in enumerate(units.items(), 1):
-            lanes[order.lane_of(unit, members[key])].append(queued(unit, members[key]))
+            if not self._is_ruled_out(members[key]):
+                lanes[order.lane_of(unit, members[key])].append(queued(unit, members[key]))
             if count % _PER_STEP == 0:
                 yield
         line: list[InLine] = []

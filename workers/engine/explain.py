@@ -38,6 +38,7 @@ from workers.framework.api import (
     distance_of,
 )
 from workers.framework.calls import PluginError
+from workers.framework.evictions import RECLAIM
 from workers.framework.groups import GroupRefusal, PodGroup
 from workers.framework.messages import NO_NODES
 from workers.model import Pod
@@ -304,4 +305,7 @@ def _outlook(refusal: GroupRefusal, attempt: UnitAttempt) -> PreemptionOutlook:
     if not demand.may_preempt:
         return PreemptionOutlook(False, "the pod's preemptionPolicy is Never")
     detail = f"evicting pods of priority below {demand.priority} opens no node"
+    if any(permit.cause == RECLAIM for permit in attempt.evictable.permits):
+        detail = "no set of the borrowers that it may reclaim opens a node"
+        detail += f", even with pods of priority below {demand.priority}"
     return PreemptionOutlook(False, detail)

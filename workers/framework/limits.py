@@ -67,6 +67,10 @@ class Limit(Extension, ABC):
         """Its accounts, each after its parent, for `berth queues`, the status page and metrics."""
         return ()
 
+    def rules_out(self, pods: Sequence[Pod], cluster: Cluster) -> bool:
+        """Whether no free room would let a waiting unit start. It then has no place in line."""
+        return False
+
     def debit(self, pods: Sequence[Pod], cluster: Cluster) -> Debit | None:
         """Which of those a waiting unit stands in line for."""
         return None

@@ -136,7 +136,7 @@ def test_explain_tells_a_gang_of_scattered_room_and_who_holds_it(cluster):
     assert len(re.findall(r"vision/old-\d +n\d +n\d +has not opted in", said)) == 2
     assert "By team: queue vision has 6." in said
     assert "It starts by " in said
-    assert "Queue speech uses 0 nvidia.com/gpu" in said  # its own held room is not against it
+    assert "Queue speech uses 0 nvidia.com/gpu and holds 16 nvidia.com/gpu" in said
 
 
 def test_the_dashboard_reads_series_that_exist(cluster):

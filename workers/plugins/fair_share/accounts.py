@@ -79,6 +79,8 @@ class Account(ABC):
         self.staying = Tally()
         """As `placed`, without the pods that are terminating or about to be evicted."""
         self.nominated = Tally()
+        self.held = Amounts()
+        """`nominated` as it has lasted, with the room of a unit that is being judged."""
         self.replacing = Tally()
         """Room held for the replacements of pods that are being moved, and are still `placed`."""
         self.by_priority: dict[int, Tally] = {}
@@ -176,6 +178,11 @@ class Account(ABC):
     @abstractmethod
     def entitlement(self) -> Mapping[str, int]:
         """Of each resource that is shared out: a Queue's share, or a quota's min."""
+
+    @property
+    @abstractmethod
+    def ceiling(self) -> Mapping[str, int]:
+        """A unit that asks for more than this can never start."""
 
     @property
     @abstractmethod

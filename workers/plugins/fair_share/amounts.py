@@ -1,6 +1,6 @@
 """Sums of resources, in which a claim's devices count once however many pods share it."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple, Self
 
 from workers.model import format_quantity
@@ -85,3 +85,8 @@ class Tally(Amounts):
 def describe(amounts: Mapping[str, int], resources: Iterable[str]) -> str:
     shown = (f"{format_quantity(name, amounts.get(name, 0))} {name}" for name in sorted(resources))
     return ", ".join(shown)
+
+
+def describe_use(used: Amounts, held: Amounts, resources: Collection[str]) -> str:
+    holds = any(held[name] for name in resources)
+    return f"uses {describe(used, resources)}" + f" and holds {describe(held, resources)}" * holds

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 
 from workers.plugins import Change
 from workers.plugins.coscheduling.index import Gangs
+from workers.plugins.fair_share.accounts import Account
 from workers.plugins.fair_share.amounts import Amounts, Charge, Tally
 from workers.plugins.fair_share.queue import QueueAccount
 
@@ -20,12 +21,12 @@ def demand_of(queue: QueueAccount, victims: Iterable[Charge]) -> Amounts:
         if (room := max(0, most - queue.staying[name])) < waiting[name]
     }
     if limits:
-        waiting = _within(limits, queue)
+        waiting = waiting_within(limits, queue)
     names = {*queue.staying, *waiting, *lost}
     return Amounts({name: queue.staying[name] + max(waiting[name], lost[name]) for name in names})
 
 
-def _within(limits: dict[str, int], queue: QueueAccount) -> Amounts:
+def waiting_within(limits: Mapping[str, int], queue: Account) -> Amounts:
     """What the waiting units ask for that could start within the limits."""
     total = Tally()
     for key, shapes in queue.waiting_shapes.items():
@@ -33,11 +34,15 @@ def _within(limits: dict[str, int], queue: QueueAccount) -> Amounts:
         need = max(gang.need, 0) if gang else 0
         # Beyond a gang's minimum, each pod is a unit of its own.
         for unit in [shapes] if need else ({charge: count} for charge, count in shapes.items()):
-            if all(_least(unit, need or 1, name) <= room for name, room in limits.items()):
+            if could_start(unit, need or 1, limits):
                 for charge, count in unit.items():
                     total.count(charge, Change.ADD)
                     total.add(charge.resources, count - 1)
     return total
+
+
+def could_start(shapes: Mapping[Charge, int], need: int, limits: Mapping[str, int]) -> bool:
+    return all(_least(shapes, need, name) <= room for name, room in limits.items())
 
 
 def _least(shapes: Mapping[Charge, int], need: int, resource: str) -> int:

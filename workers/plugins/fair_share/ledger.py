@@ -208,6 +208,7 @@ class Ledger(Index):
                 self.nomination_changed(nominees[uid], change)
         while self._nominated:
             account, before = self._nominated.popitem()
+            account.held = Amounts(account.nominated)
             if before != account.nominated:
                 account.version += 1
                 self._changed.add(account)

@@ -1,5 +1,6 @@
 """Admits a unit that may use its account, and that stays within the account's limit."""
 
+from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 
 from workers.model import Namespace
@@ -21,6 +22,8 @@ from workers.plugins import (
 from workers.plugins.coscheduling.index import Gangs
 from workers.plugins.fair_share import statements
 from workers.plugins.fair_share.accounts import QUOTA_EXCEEDED, Account
+from workers.plugins.fair_share.demand import could_start
+from workers.plugins.fair_share.devices import charge_of
 from workers.plugins.fair_share.ledger import Ledger
 from workers.plugins.fair_share.part import Part
 
@@ -77,9 +80,19 @@ class WithinLimit(Part, Limit):
             return statements.of_queues(ledger.tree)
         return statements.of_quotas(ledger.pool)
 
+    def rules_out(self, pods: Sequence[Pod], cluster: Cluster) -> bool:
+        if self._refusal(pods[0], cluster):
+            return True
+        account = self.account_of(pods[0], cluster)
+        if account is None or not (ceiling := account.ceiling):
+            return False
+        gang = cluster.index(Gangs).of(pods[0])
+        shapes = Counter(charge_of(pod, cluster) for pod in pods)
+        return not could_start(shapes, max(gang.need if gang else 1, 1), ceiling)
+
     def debit(self, pods: Sequence[Pod], cluster: Cluster) -> Debit | None:
         account = self.account_of(pods[0], cluster)
-        if account is None or self._refusal(pods[0], cluster):
+        if account is None:
             return None
         kind = Queue.kind if self.serves_queues else ElasticQuota.kind
         return Debit(kind, account.name, cluster.index(Ledger).wanted(account, pods))

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
+from itertools import islice
 from typing import NamedTuple, Protocol
 
 from workers.model import format_quantity
@@ -28,9 +29,11 @@ from workers.plugins.fair_share.accounts import (
     Request,
     Running,
 )
-from workers.plugins.fair_share.amounts import Amounts, Charge, Tally, describe
+from workers.plugins.fair_share.amounts import Amounts, Charge, Tally, describe, describe_use
 from workers.plugins.fair_share.protection import Walk
 from workers.plugins.fair_share.stand_ins import StandIns
+
+_NAMED = 5
 
 
 class Tree(Protocol):
@@ -42,6 +45,7 @@ class Tree(Protocol):
     nominating: set["QueueAccount"]
     lenders: dict["QueueAccount", None]
     bounded: frozenset[str]
+    guaranteed: list["QueueAccount"]
     supply: Amounts
     shape: int
     version: int
@@ -87,6 +91,13 @@ class QueueAccount(Account):
         self._stand_ins: tuple[Hashable, StandIns] | None = None
         self._taken: set[str] = set()
         """Those of `running` that the plan in hand has evicted so far."""
+
+    def branch(self) -> Iterator["QueueAccount"]:
+        """Itself and its descendants, each after its parent."""
+        yield self
+        for child in self.children:
+            if child.parent is self:
+                yield from child.branch()
 
     # Counting
 
@@ -160,6 +171,13 @@ class QueueAccount(Account):
                 idle += max(0, kept - committed)
         return least
 
+    @property
+    def ceiling(self) -> Mapping[str, int]:
+        least: dict[str, int] = {}
+        for node in self.path:
+            least |= {r: min(most, least.get(r, most)) for r, most in node.capability.items()}
+        return least
+
     def guarantees(self, wanted: Amounts) -> bool:
         return any(
             all(node.committed[name] + wanted[name] <= node.guarantee[name] for name in named)
@@ -174,6 +192,11 @@ class QueueAccount(Account):
     def admit(self, request: Request, victims: Victims, losses: Losses) -> None:
         placed = (self.tree.charged.get(pod.uid) for pods in victims for pod in pods)
         freed = {queue: queue.freed_by(victims) for queue in dict.fromkeys(placed) if queue}
+        for node in self.path:
+            for resource, most in node.capability.items():
+                if request.wanted[resource] > most:
+                    excess = request.wanted[resource] + node.in_use[resource] - most
+                    raise self._over(request, resource, excess, node)
         # A capability is named first, since neither new nodes nor kept room would help with that.
         for could_grow in (True, False):
             for resource in sorted(self.tree.bounded.intersection(request.wanted)):
@@ -201,9 +224,14 @@ class QueueAccount(Account):
         ]
         if at is self.tree.root:  # more nodes would help, so autoscalers must see it
             message = f"the {resource} that {self.title} lacks is guaranteed to other queues"
+            others = (each for each in self.tree.guaranteed if each not in self.path)
+            if names := _some(each.name for each in others if each.guarantee[resource]):
+                message += f" ({names})"
             return OverLimit(message, until, excess, relief)
         most = f"{format_quantity(resource, at.capability[resource])} {resource}"
         message = f"{at.title} has too little left of its capability of {most}"
+        if amount > at.capability[resource]:
+            message = f"{at.title} can never fit it in its capability of {most}"
         return OverLimit(message, until, excess, relief).because(QUOTA_EXCEEDED)
 
     def _reclaimable_under(
@@ -347,22 +375,38 @@ class QueueAccount(Account):
             yield "It asks for nothing that queues share out, so nothing is reclaimed for it."
             return
         for node in self.path[:-1]:
-            used, share = describe(node.claimed, governed), describe(node.share, governed)
-            yield f"{node.title} uses {used}, and its share is {share}."
-        if not self.is_entitled(wanted):
-            yield f"Nothing is reclaimed for it, since it would take {self.title} over its share."
-            return
-        lenders = [each for each in self.tree.lenders if each.lends_to(self, wanted)]
-        ready = min(
-            (min(each.borrowers.values(), default=math.inf) for each in lenders), default=math.inf
-        )
-        if ready == math.inf:
-            yield "It is within that share, but no queue that may be reclaimed from is borrowing."
-        elif (wait := ready + min_run - self.cluster.now) > 0:
-            yield f"It is within that share. The first borrower can be reclaimed in {wait:.0f} s."
+            used, held = Amounts(), Amounts()
+            for each in node.branch():
+                used.add(each.placed.items())
+                held.add(each.held.items())
+            use, share = describe_use(used, held, governed), describe(node.share, governed)
+            yield f"{node.title} {use}, and its share is {share}."
+        if self.is_entitled(wanted):
+            yield from self._explain_lenders(wanted, min_run)
         else:
-            names = ", ".join(sorted(each.name for each in lenders)[:5])
-            yield f"It is within that share, and may reclaim from {names} if that makes room."
+            yield f"Nothing is reclaimed for it, since it would take {self.title} over its share."
+
+    def _explain_lenders(self, wanted: Amounts, min_run: float) -> Iterator[str]:
+        lenders = [each for each in self.tree.lenders if each.lends_to(self, wanted)]
+        # A borrower that is not bound yet has no age.
+        times = (t for each in lenders for t in each.borrowers.values() if t < math.inf)
+        waits = [wait for since in times if (wait := since + min_run - self.cluster.now) > 0]
+        if ready := sorted(each.name for each in lenders if any(each.reclaimable(min_run))):
+            yield f"It is within that share, and may reclaim from {_some(ready)}."
+            if waits:
+                yield f"Others are too young. The next can be reclaimed in {min(waits):.0f} s."
+        elif waits:
+            yield (
+                "It is within that share, but the borrowers are too young."
+                f" The first can be reclaimed in {min(waits):.0f} s."
+            )
+        else:
+            yield "It is within that share, but no queue runs a borrower that it may reclaim."
+
+
+def _some(names: Iterable[str]) -> str:
+    first = list(islice(names, _NAMED + 1))
+    return ", ".join(first[:_NAMED]) + " and others" * (len(first) > _NAMED)
 
 
 class _Headroom(NamedTuple):

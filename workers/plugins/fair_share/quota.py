@@ -27,7 +27,7 @@ from workers.plugins import (
     Victims,
 )
 from workers.plugins.fair_share.accounts import QUOTA_EXCEEDED, Account, Lent, Losses, Request
-from workers.plugins.fair_share.amounts import NOTHING, Amounts, Tally
+from workers.plugins.fair_share.amounts import NOTHING, Amounts, Tally, describe_use
 from workers.plugins.toolkit import WholeGroup
 
 _GUARANTEED = -1.0  # sorts before every borrower's fullness
@@ -96,6 +96,10 @@ class QuotaAccount(Account):
     def is_entitled(self, wanted: Mapping[str, int], freed: Amounts = NOTHING) -> bool:
         return bool(self._governed(wanted)) and not self._borrowed(wanted, freed)
 
+    @property
+    def ceiling(self) -> Mapping[str, int]:
+        return self.quota.max
+
     def guarantees(self, wanted: Amounts) -> bool:
         return self.is_entitled(wanted)
 
@@ -132,6 +136,8 @@ class QuotaAccount(Account):
         if excess.over_max:
             most = format_quantity(resource, self.quota.max[resource])
             problem = f"has too little left of its max of {most} {resource}"
+            if wanted[resource] > self.quota.max[resource]:
+                problem = f"can never fit it in its max of {most} {resource}"
             until = [
                 Shortfall(_Headroom(self, resource, True, below), wanted[resource])
                 for below in (None, priority)
@@ -246,8 +252,8 @@ class QuotaAccount(Account):
                 shown(bound[resource]) if resource in bound else "none"
                 for bound in (quota.min, quota.max)
             )
-            used = shown(self.used(resource))
-            yield f"{self.title} uses {used} {resource} (min {least}, max {most})."
+            use = describe_use(self.placed, self.held, [resource])
+            yield f"{self.title} {use} (min {least}, max {most})."
             borrowed = Counter(
                 {
                     namespace: other.staying[resource] - other.quota.min[resource]

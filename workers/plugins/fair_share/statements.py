@@ -7,6 +7,7 @@ from workers.model.gangs import ElasticQuota
 from workers.model.queues import Queue
 from workers.plugins import Figures, Statement
 from workers.plugins.fair_share.accounts import Account
+from workers.plugins.fair_share.demand import waiting_within
 from workers.plugins.fair_share.pool import Pool
 from workers.plugins.fair_share.queue import QueueAccount
 from workers.plugins.fair_share.tree import Tree
@@ -17,7 +18,7 @@ _ALWAYS = ("cpu", "memory")
 class _Sums:
     def __init__(self, account: Account) -> None:
         self.used, self.held = Counter(account.placed), Counter(account.nominated)
-        self.demand = Counter(account.staying) + Counter(account.waiting)
+        self.demand = Counter(account.staying) + Counter(waiting_within(account.ceiling, account))
         self.waiting_pods = len(account.waiters)
 
     def add(self, child: "_Sums") -> None:
@@ -35,7 +36,7 @@ def of_queues(tree: Tree) -> list[Statement]:
     """Each follows its parent. Those that are not attached come last."""
     if not tree.accounts:
         return []
-    queues = [*_branch(tree.root), *(each for each in tree.accounts.values() if not each.parent)]
+    queues = [*tree.root.branch(), *(each for each in tree.accounts.values() if not each.parent)]
     sums = {queue: _Sums(queue) for queue in queues}
     for queue in reversed(queues):
         if queue.parent:
@@ -43,13 +44,6 @@ def of_queues(tree: Tree) -> list[Statement]:
     # Any pod can ask for a resource that nobody has, and must not make series with it.
     shared = [name for name in tree.governed if tree.supply[name] or tree.root.deserved[name]]
     return [_of_queue(queue, sums[queue], shared) for queue in queues]
-
-
-def _branch(queue: QueueAccount) -> Iterator[QueueAccount]:
-    yield queue
-    for child in queue.children:
-        if child.parent is queue:
-            yield from _branch(child)
 
 
 def _of_queue(queue: QueueAccount, sums: _Sums, shared: Iterable[str]) -> Statement:

@@ -35,6 +35,8 @@ class Tree(Book):
         self.governed: frozenset[str] = frozenset()
         self.bounded: frozenset[str] = frozenset()
         """The resources in some capability or guarantee."""
+        self.guaranteed: list[QueueAccount] = []
+        """The queues whose spec has a guarantee."""
         self.supply = Amounts()
         self.lenders: dict[QueueAccount, None] = {}
         """The queues whose own pods are over their share."""
@@ -115,6 +117,7 @@ class Tree(Book):
         specs = [queue.spec for queue in self._attached]
         self._named = frozenset(name for s in specs for name, _ in (*s.deserved, *s.guarantee))
         self.bounded = frozenset(name for s in specs for name, _ in (*s.capability, *s.guarantee))
+        self.guaranteed = [queue for queue in self._attached if queue.spec.guarantee]
         detached = (queue for queue in self.accounts.values() if not queue.parent)
         for queue in (*detached, *reversed(self._attached)):
             children = [child for child in queue.children if child.parent is queue]

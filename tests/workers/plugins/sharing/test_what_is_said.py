@@ -1,0 +1,63 @@
+"""What people are told of a unit that waits in a queue."""
+
+import pytest
+
+from tests.world.objects import GPU, gang, job, node, nodes, queue, teams
+from tests.world.world import World
+
+
+def explained(world, key):
+    engine = world.leader.engine
+    return engine.explain(engine.records("Pod")[key])
+
+
+def test_it_says_why_nothing_is_reclaimed():
+    world = World(*nodes(2), *teams(queue("a", 0), queue("b", 4)))
+    world.add(job("web", 2, gpu=2, on=("n0", "n1")), job("a/first", gpu=2)).run(100)
+    world.add(job("a/second", gpu=2)).run(0).add(job("b/b", gpu=4)).run(100)
+    said = explained(world, "b/b-0")
+    assert said.details[-1].endswith("too young. The first can be reclaimed in 400 s.")
+    said = explained(world.run(450), "b/b-0")
+    assert said.details[-2:] == (
+        "It is within that share, and may reclaim from a.",
+        "Others are too young. The next can be reclaimed in 50 s.",
+    )
+    assert said.preemption.detail.startswith("no set of the borrowers that it may reclaim opens")
+
+
+def test_held_room_is_told_apart_from_use_and_lends_nothing():
+    leaves = teams(queue("a", 0, parent="x"), queue("b", 2, parent="x"), queue("c", 0, parent="x"))
+    world = World(node("n0"), queue("x"), *leaves, job("a/a", gpu=2)).run(1)
+    world.add(job("c/large", gpu=4)).run(700).add(job("b/b", gpu=2, zone="none")).run(1)
+    assert "Room is kept" in world.refusals["large-0"][1]
+    department = f"Queue x uses 2 {GPU} and holds 4 {GPU}, and its share is 4 {GPU}."
+    own, others = explained(world, "c/large-0").details, explained(world, "b/b-0").details
+    assert department in own
+    assert department in others
+    assert others[-1] == "It is within that share, and may reclaim from a."
+
+
+@pytest.mark.parametrize("limited", ["a", "x"])
+def test_a_gang_larger_than_a_capability_is_told_so_and_stands_in_no_line(limited):
+    most = {limited: {"capability": 12}}
+    queues = [
+        queue("x", **most.get("x", {})),
+        *teams(queue("a", 8, parent="x", **most.get("a", {}))),
+    ]
+    world = World(node("n0"), *queues, gang("a/huge", 4, gpu=4), gang("a/fair", 2, gpu=4)).run()
+    told = f"Queue {limited} can never fit it in its capability of 12 {GPU}"
+    assert told in world.refusals["huge-0"][1]
+    census = world.leader.engine.census
+    assert [unit.pods for unit in census.whole_line()] == [["a/fair-0", "a/fair-1"]]
+    assert {each.resources[GPU].demand for each in census.statements()} == {8}
+
+
+def test_a_pod_whose_queue_refuses_it_stands_in_no_line():
+    world = World(node("n0"), *teams(queue("a", 8)), job("a/lost", queue="typo"), job("a/a", gpu=8))
+    assert [unit.name for unit in world.run().leader.engine.census.whole_line()] == ["a/a-0"]
+
+
+def test_a_pod_is_told_whose_guarantees_keep_it_out():
+    queues = teams(queue("a", guarantee=1), queue("b", guarantee=2), queue("c", guarantee=1))
+    world = World(node("n0"), *queues, job("a/a", gpu=2)).run()
+    assert "is guaranteed to other queues (b, c)" in world.refusals["a-0"][1]
