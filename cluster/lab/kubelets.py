@@ -35,6 +35,7 @@ log = logging.getLogger("kubelets")
 
 _WRITERS = 4
 _RUN_SECONDS = "berth/run-seconds"
+_KILLED = 143  # the exit code after SIGTERM
 _LEASES = "kube-node-lease"
 _RUNNING_CONDITIONS = ("PodReadyToStartContainers", "Initialized", "ContainersReady", "Ready")
 
@@ -167,15 +168,18 @@ class Kubelets:
 
     def _pod_changed(self, pod: Object) -> None:
         metadata = pod["metadata"]
-        uid = metadata["uid"]
+        uid, finished = metadata["uid"], pod["status"].get("phase") in ("Succeeded", "Failed")
         with self._lock:
             if "deletionTimestamp" in metadata:
                 self._release(uid)
-                if metadata.get("deletionGracePeriodSeconds") and uid not in self._ending:
+                # A Job keeps its pod until that has a final phase. Other pods are spared the write.
+                if metadata.get("finalizers") and not finished:
+                    self._report(pod, _ended(pod, _KILLED))
+                elif metadata.get("deletionGracePeriodSeconds") and uid not in self._ending:
                     self._ending.add(uid)
                     address = metadata["name"], metadata["namespace"]
                     self._writes.put(partial(self._api.delete, "Pod", *address, uid=uid))
-            elif pod["status"].get("phase") in ("Succeeded", "Failed"):
+            elif finished:
                 self._release(uid)
             elif uid not in self._admitted and uid not in self._rejected:
                 self._admit(pod)
@@ -232,7 +236,7 @@ class Kubelets:
                 if left is None or left > 0:
                     self._new_end.wait(left)
                 elif pod := self._timed.get(heapq.heappop(self._ends)[1]):
-                    self._report(pod, _succeeded(pod))
+                    self._report(pod, _ended(pod, 0))
 
     def _release(self, uid: str) -> None:
         self._timed.pop(uid, None)
@@ -268,15 +272,16 @@ def _running(spec: Object) -> Object:
     }
 
 
-def _succeeded(pod: Object) -> Object:
-    now = _now()
-    ended = {"exitCode": 0, "reason": "Completed", "finishedAt": now}
+def _ended(pod: Object, exit_code: int) -> Object:
+    now, reason = _now(), "PodFailed" if exit_code else "PodCompleted"
+    ended = {"exitCode": exit_code, "reason": "Error" if exit_code else "Completed"}
+    ended["finishedAt"] = now
     ended["startedAt"] = pod["status"].get("startTime")
     state = {"ready": False, "started": False, "state": {"terminated": ended}}
     return {
-        "phase": "Succeeded",
+        "phase": "Failed" if exit_code else "Succeeded",
         "conditions": [
-            {"type": name, "status": "False", "reason": "PodCompleted", "lastTransitionTime": now}
+            {"type": name, "status": "False", "reason": reason, "lastTransitionTime": now}
             for name in ("ContainersReady", "Ready")
         ],
         "containerStatuses": [

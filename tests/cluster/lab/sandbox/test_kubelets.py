@@ -73,3 +73,16 @@ def test_a_pod_succeeds_after_its_run_seconds_and_frees_its_room(api):
     assert list(container["state"]) == ["terminated"]
     api.create(objects.pod("next", 1, nodeName="timed"))
     assert [settled(api, name)["phase"] for name in ("long", "odd", "next")] == ["Running"] * 3
+
+
+@pytest.mark.parametrize("grace", [0, 30])
+def test_a_deleted_pod_that_a_finalizer_keeps_gets_a_final_phase(api, grace):
+    name = f"tracked-{grace}"
+    pod = objects.pod(name, nodeName=name)
+    pod["metadata"]["finalizers"] = ["batch.kubernetes.io/job-tracking"]
+    api.create_many([objects.node(name), pod])
+    settled(api, name)
+    api.delete("Pod", name, grace=grace)
+    wait_until(lambda: api.get("Pod", name)["status"]["phase"] == "Failed", "its final phase")
+    api.patch("Pod", name, {"metadata": {"finalizers": None}})
+    wait_until(lambda: not api.find("Pod", name), "the deletion to finish")
