@@ -42,6 +42,10 @@ class EndState:
             if pod.scheduler in profiles and not pod.node and not pod.finished
         }
         pending = [pod for pod in self._unbound.values() if awaits_a_node(pod)]
+        # No member of these is bound until one of them has its volumes or devices.
+        self._preparing = {
+            pod.group for pod in pending if self.gangs.is_member(pod) and self._is_prepared_for(pod)
+        }
         self._kept_room = self._why_room_may_be_kept(pending)
         # How many pods were not tested for a fit, by cause.
         self.unjudged = Counter(filter(None, map(self._why_unjudged, pending)))
@@ -91,15 +95,16 @@ class EndState:
         profile = self._profiles[pod.scheduler]
         if profile.may_hold and pod.reason != "SchedulerError":
             return None
-        if pod.reason == "WaitingForGang":  # such a pod is in no queue
+        prepares = pod.group in self._preparing  # then its condition is an old one, if it has any
+        if pod.reason == "WaitingForGang" and not prepares:  # such a pod is in no queue
             if self.gangs.may_lack_members(pod):
                 return None
             return Violation(Check.LOST_POD, pod.key, "it waits for a gang that has its members")
-        if self._cluster.devices.lacks_a_claim(pod):  # nor is this one
-            return None
+        if self._cluster.devices.lacks_a_claim(pod) or self.gangs.is_refused_as_written(pod):
+            return None  # nor are these
         if self._queued is not None and uid not in self._queued:
             return Violation(Check.LOST_POD, pod.key, "it is pending, but in no queue")
-        if self._cluster.devices.may_await_devices(pod):
+        if prepares or self._cluster.devices.may_await_devices(pod):
             return None
         if pod.reason == "SchedulerError" and self._cluster.devices.wanted(pod) is None:
             return None  # one of its selectors may be at fault
@@ -127,6 +132,8 @@ class EndState:
         """Such room counts against a limit too, and no pod's status shows all of it."""
         if self.gangs.may_keep_room:
             return "room may be kept for a gang that has waited long"
+        if any(pod.group in self._preparing and not pod.nominated for pod in pending):
+            return "room is kept for a gang whose volumes or devices are being prepared"
         if any(log.moves for log in self._history.lease.current.values()):
             return "room is kept for pods that are being moved"
         for pod in pending:
@@ -156,3 +163,12 @@ class EndState:
     def _waits_for_volumes(self, pod: Pod) -> bool:
         claims = self._history.claims.current
         return any(name in claims and not claims[name].volume for name in pod.claims)
+
+    def _is_prepared_for(self, pod: Pod) -> bool:
+        """It has been given a node, and waits there for a volume or a device."""
+        claims = self._history.claims.current
+        return (
+            any(name in claims and claims[name].selected_node for name in pod.claims)
+            or (not pod.reason and self._waits_for_volumes(pod))
+            or self._cluster.devices.may_await_devices(pod)
+        )

@@ -1,7 +1,8 @@
 """The checks of a bind against pods on other nodes too: anti-affinity, skew and affinity.
 
 Anti-affinity must hold when the bind lands. Skew and affinity must hold in the order of decisions,
-which only the commit log shows, since concurrent binds land in any order.
+which only the commit log shows, since concurrent binds land in any order. A gang is
+decided as a whole, so the order in which the log lists its members says nothing.
 """
 
 from collections import defaultdict
@@ -13,10 +14,11 @@ from numpy.typing import NDArray
 
 from cluster.lab.audit.domains import OUTSIDE, UNSURE, Ints, Layout, Matcher, NodeIndex
 from cluster.lab.audit.history import NEVER, History
+from cluster.lab.audit.objects import GroupName, Pod
 from cluster.lab.audit.on_node import violation
 from cluster.lab.audit.result import Check, Violation
 from cluster.lab.audit.rules import AffinityTerm, Spread
-from cluster.lab.audit.stays import Decision, Placements
+from cluster.lab.audit.stays import Decision, Placements, Stay
 
 Mask = NDArray[np.bool_]
 _BLOCK = 256
@@ -77,6 +79,25 @@ class BetweenPods:
         self._stays = _Stays(np.array(rows, np.int64).reshape(-1, 8).T)
         decided = {id(decision.stay): decision for decision in placements.decisions}
         self._decision_of = [decided.get(id(stay)) for stay in placements.stays]
+        self._gang_numbers: dict[GroupName, int] = {}
+        self._gangs = np.array([self._gang_number(stay) for stay in placements.stays], np.int64)
+        created = (history.pods.versions[pod.uid][0].start for pod in self._pods)
+        self._created = np.fromiter(created, np.int64)
+
+    def _gang_number(self, stay: Stay) -> int:
+        """0 for a stay that no decision about a gang began."""
+        if not (stay.pod.group and stay.own):
+            return 0
+        return self._gang_numbers.setdefault(stay.pod.group, len(self._gang_numbers) + 1)
+
+    def _mates(self, decision: Decision, stays: _Stays) -> Mask:
+        """The other members that may have been placed in the same decision."""
+        gang, view = self._gang_number(decision.stay), decision.view
+        if not gang or Check.PARTIAL_GANG in decision.profile.unchecked:
+            return np.zeros(len(stays.index), np.bool_)
+        pending = (self._created[stays.index] <= view.taken) & (stays.start > view.pods)
+        others: Mask = (self._gangs[stays.index] == gang) & (stays.start != decision.stay.start)
+        return others & pending
 
     def check_binds(self) -> Iterator[Violation]:
         owners: dict[AffinityTerm, list[int]] = defaultdict(list)
@@ -130,6 +151,7 @@ class BetweenPods:
     def _skew(self, spread: Spread, decisions: list[Decision]) -> Iterator[Violation]:
         layout = self._layout(spread.topology)
         counted = self._stays.only(self._matcher.select([spread.pods], surely=True))
+        obeys = np.array([spread in pod.rules.spread for pod in self._pods])
         for decision, stays in counted.near(decisions):
             view = decision.view
             domain = self._domain(layout, decision, view.taken)
@@ -138,9 +160,13 @@ class BetweenPods:
             if domain < 0:
                 continue
             where = layout.of_node[stays.node]
+            # Of the mates that obey the constraint, whichever came here last saw all the others.
+            mates = self._mates(decision, stays)
             sure = stays.surely_seen(decision) & (stays.terminating > view.taken)
+            sure &= ~mates | obeys[stays.index]
             here = np.count_nonzero(sure & (where == domain)) + spread.itself
-            possible = where[stays.possibly_seen(decision) & (stays.terminating > view.pods)]
+            seen = stays.possibly_seen(decision) | mates
+            possible = where[seen & (stays.terminating > view.pods)]
             counts = np.bincount(possible[possible >= 0], minlength=len(layout.names))
             fewest = counts[layout.sure].min() + np.count_nonzero(possible == UNSURE)
             if layout.sure.size + layout.unsure_nodes < spread.min_domains:
@@ -160,13 +186,18 @@ class BetweenPods:
         wanted = self._stays.only(self._matcher.select(selectors, surely=False))
         surely_wanted = np.zeros(len(self._pods), np.bool_)
         surely_wanted[self._matcher.select(selectors, surely=True)] = True
+        obeys = np.array([pod.rules.affinity == terms for pod in self._pods])
         for decision, stays in wanted.near(decisions):
             domains = [self._domain(layout, decision, decision.view.taken) for layout in layouts]
             if OUTSIDE in domains:
                 yield violation(Check.AFFINITY, decision, "the node lacks a topology key")
             if min(domains) < 0:
                 continue
-            possible = stays.node[stays.possibly_seen(decision)]
+            seen, unlike = stays.possibly_seen(decision), self._mates(decision, stays)
+            unlike &= ~obeys[stays.index]  # for mates with the same terms, any order is as good
+            for row in np.flatnonzero(unlike & ~seen):
+                seen[row] = not self._needs(self._pods[stays.index[row]], decision.stay.pod)
+            possible = stays.node[seen]
             lonely = [
                 layout.names[domain]
                 for layout, domain in zip(layouts, domains, strict=True)
@@ -174,7 +205,7 @@ class BetweenPods:
             ]
             if not lonely:
                 continue
-            sure = stays.node[stays.surely_seen(decision) & surely_wanted[stays.index]]
+            sure = stays.node[stays.surely_seen(decision) & surely_wanted[stays.index] & ~unlike]
             first_of_group = not any(
                 (layout.of_node[sure] >= 0).any() for layout in layouts
             ) and all(
@@ -185,3 +216,8 @@ class BetweenPods:
                 yield violation(
                     Check.AFFINITY, decision, f"no pod that it needs was in {lonely[0]}"
                 )
+
+    def _needs(self, pod: Pod, other: Pod) -> bool:
+        """Two pods that need each other cannot both have come second."""
+        terms = pod.rules.affinity
+        return bool(terms) and all(self._matcher.picks(t.pods, other, surely=True) for t in terms)

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from cluster.lab.audit.history import NEVER, History, Version
-from cluster.lab.audit.objects import Group, GroupName, Pod, PodSet
+from cluster.lab.audit.objects import GANG_SIZE, Group, GroupName, Pod, PodSet
 from cluster.lab.audit.profiles import Profile, Profiles
 from cluster.lab.audit.result import Check, Violation, counted
 
@@ -122,6 +122,13 @@ class Gangs:
         if group is None or group.asks_for_more:
             return True
         return members.started + len(members.pending) < group.minimum
+
+    def is_refused_as_written(self, pod: Pod) -> bool:
+        """Its SchedulerError names something that it or its group does ask for."""
+        if pod.misstates_gang_size:
+            return GANG_SIZE in pod.error
+        group = self._group(pod.group) if pod.group and self.is_member(pod) else None
+        return group is not None and any(words in pod.error for words in group.refusable)
 
     def decided_with(self, pod: Pod) -> list[Pod] | None:
         """The pods that may need room along with this one. None if more than pods may count."""

@@ -24,6 +24,11 @@ _INLINE_DISKS = {"awsElasticBlockStore", "azureDisk", "cinder", "gcePersistentDi
 
 # Reasons of the condition PodScheduled=False that a pod may rest at.
 REFUSALS = ("Unschedulable", "WaitingForGang", "QuotaExceeded")
+GANG_SIZE = "berth/gang-size"
+_MAY_BE_UNSUPPORTED = (
+    "subGroupPolicy", "networkTopology", "parentCompositePodGroupName", "resourceClaims",
+    "subGroups",
+)  # fmt: skip
 
 
 class GroupName(NamedTuple):
@@ -62,12 +67,14 @@ class Pod(NamedTuple):
     succeeded: bool
     group: GroupName | None
     gang_size: int  # if that annotation is what gives it a group
+    misstates_gang_size: bool
     created: float
     controller: str  # such as "Job default/train"
     pod_set: PodSet | None
     evicted_by: str  # the scheduler that preempted it
     nominated: str
     reason: str  # of the condition PodScheduled=False
+    error: str  # that condition's message, if the reason is SchedulerError
     epoch: int | None
     tenancy: tenancy.Tenancy
     bound_at: str  # in whole seconds, as the scheduler reads it
@@ -84,11 +91,12 @@ def read_pod(pod: Json, minor: int = DEFAULT_MINOR) -> Pod:
     namespace, labels = meta["namespace"], meta.get("labels") or {}
     volumes = spec.get("volumes") or ()
     epoch = (meta.get("annotations") or {}).get("berth/epoch", "")
-    reasons = [
-        condition.get("reason", "")
+    refusals = [
+        condition
         for condition in status.get("conditions") or ()
         if condition["type"] == "PodScheduled" and condition["status"] == "False"
     ]
+    reason = refusals[0].get("reason", "") if refusals else ""
     bound_at = [
         condition.get("lastTransitionTime") or ""
         for condition in status.get("conditions") or ()
@@ -131,12 +139,14 @@ def read_pod(pod: Json, minor: int = DEFAULT_MINOR) -> Pod:
         succeeded=status.get("phase") == "Succeeded",
         group=group,
         gang_size=gang_size,
+        misstates_gang_size=not group and GANG_SIZE in (meta.get("annotations") or {}),
         created=_created(pod),
         controller=controller,
         pod_set=_pod_set(meta, controller),
         evicted_by=evicted_by[0] if evicted_by else "",
         nominated=status.get("nominatedNodeName", ""),
-        reason=reasons[0] if reasons else "",
+        reason=reason,
+        error=refusals[0].get("message", "") if reason == "SchedulerError" else "",
         epoch=int(epoch) if epoch.isdecimal() and len(epoch) < 19 else None,
         tenancy=tenancy.read_tenancy(meta),
         bound_at=bound_at[0] if bound_at else "",
@@ -157,7 +167,7 @@ def _group_name(meta: Json, spec: Json) -> GroupName | None:
 
 
 def _gang_size(meta: Json) -> int:
-    written = (meta.get("annotations") or {}).get("berth/gang-size", "").strip()
+    written = (meta.get("annotations") or {}).get(GANG_SIZE, "").strip()
     return int(written) if re.fullmatch("[0-9]{1,9}", written) else 0
 
 
@@ -178,6 +188,7 @@ class Group(NamedTuple):
     timeout: int  # 0 for the scheduler's default
     asks_for_more: bool  # than a number of members
     queue: str = ""
+    refusable: tuple[str, ...] = ()  # what it names that a scheduler may refuse it for
 
 
 class _GangPolicy(msgspec.Struct, rename="camel"):
@@ -198,13 +209,18 @@ class _GroupSpec(msgspec.Struct, rename="camel"):
     min_task_member: Any = None
     sub_groups: list[_SubGroup] = []
     queue: str = ""
+    priority_class_name: str = ""
 
 
 def read_group(group: Json) -> Group:
+    written = group.get("spec") or {}
     try:
-        spec = msgspec.convert(group.get("spec") or {}, _GroupSpec)
+        spec = msgspec.convert(written, _GroupSpec)
+        refusable = [f"spec.{field}" for field in _MAY_BE_UNSUPPORTED if written.get(field)]
     except msgspec.ValidationError:  # a loose definition let it in, and it binds nobody
-        spec = _GroupSpec()
+        spec, refusable = _GroupSpec(), ["spec"]
+    if spec.priority_class_name:
+        refusable.append(f"priority class {spec.priority_class_name} ")
     gang = spec.scheduling_policy.get("gang")
     in_sub_groups = sum(each.min_member for each in spec.sub_groups)
     return Group(
@@ -213,6 +229,7 @@ def read_group(group: Json) -> Group:
         timeout=spec.schedule_timeout_seconds,
         asks_for_more=bool(spec.min_resources or spec.min_task_member or spec.sub_groups),
         queue=spec.queue,
+        refusable=tuple(refusable),
     )
 
 

@@ -5,8 +5,8 @@ import pytest
 from cluster.lab.audit.at_end import EndState
 from cluster.lab.audit.profiles import read_profiles
 from cluster.lab.sandbox.gangs import elastic_quota, member, pod_group
-from cluster.lab.sandbox.objects import node, owned, pod
-from tests.cluster.lab.audit.story import Story, lease, refused
+from cluster.lab.sandbox.objects import node, owned, pod, pod_affinity, spread
+from tests.cluster.lab.audit.story import Story, disk, lease, refused, using
 
 PARTIAL = [("partial-gang", "PodGroup default/g")]
 
@@ -249,3 +249,87 @@ def test_each_controllers_pods_stay_in_one_rack(second, annotations, first_leave
             story.delete(name)
     judged, found = EndState(story.history, story.profiles, None).gangs.check_topology()
     assert (judged, len(found)) == (2, strays)
+
+
+HEAD, WORKER = {"role": "head"}, {"role": "worker"}
+
+
+def in_gang(made, group="g"):
+    made["metadata"].setdefault("labels", {})["scheduling.x-k8s.io/pod-group"] = group
+    return made
+
+
+def placed_together(*pods, zones):
+    """In one write of the Lease, which lists them in this order."""
+    story = Story(node("a", zone="a"), node("b", zone="b"), pod_group("g", len(pods)), lease())
+    nodes = {each["metadata"]["name"]: zone for each, zone in zip(pods, zones, strict=True)}
+    story.add(*pods)
+    story.commit(**nodes)
+    for name, zone in nodes.items():
+        story.bind(name, zone)
+    return story.at_bind()
+
+
+@pytest.mark.parametrize(
+    ("zones", "group", "of_head", "right"),
+    [
+        ("aa", "g", {}, True),
+        ("ab", "g", {}, False),
+        ("aa", "another", {}, False),
+        ("aa", "g", {"affinity": pod_affinity(WORKER)}, False),
+    ],
+)
+def test_a_worker_may_be_listed_before_the_head_that_it_needs(zones, group, of_head, right):
+    worker = in_gang(pod("worker", labels=dict(WORKER), affinity=pod_affinity(HEAD)))
+    head = in_gang(pod("head", labels=dict(HEAD), **of_head), group)
+    assert placed_together(worker, head, zones=zones) == ([] if right else [("affinity", "worker")])
+
+
+def workers(**spec):
+    return [in_gang(pod(f"w{i}", labels=dict(WORKER), **spec)) for i in range(4)]
+
+
+def test_members_that_need_each_other_may_not_split_into_pairs():
+    found = placed_together(*workers(affinity=pod_affinity(WORKER)), zones="aabb")
+    assert found == [("affinity", "w2")]
+
+
+@pytest.mark.parametrize(("zones", "found"), [("aabb", []), ("aaab", [("skew", "w2")])])
+def test_a_gangs_skew_is_judged_in_its_best_order(zones, found):
+    members = workers(topologySpreadConstraints=[spread(WORKER)])
+    assert placed_together(*members, zones=zones) == found
+
+
+CRITICAL = {"priorityClassName": "system-node-critical"}
+SYSTEM_CLASS = "its priority class system-node-critical is a system class"
+IN_VOLCANO = {"scheduling.k8s.io/group-name": "g"}
+
+
+@pytest.mark.parametrize(
+    ("annotations", "spec", "message", "lost"),
+    [
+        (IN_VOLCANO, CRITICAL, SYSTEM_CLASS, False),
+        (IN_VOLCANO, CRITICAL, "a plugin failed", True),
+        (IN_VOLCANO, {}, SYSTEM_CLASS, True),
+        (IN_VOLCANO, {"subGroupPolicy": [{}]}, "spec.subGroupPolicy: not supported", False),
+        ({"berth/gang-size": "two"}, {}, "the annotation berth/gang-size must be a number", False),
+        ({}, {}, "the annotation berth/gang-size must be a number", True),
+    ],
+)
+def test_a_pod_that_is_refused_for_what_it_asks_is_in_no_queue(annotations, spec, message, lost):
+    group = pod_group("g", 1) | {"kind": "Volcano PodGroup", "spec": {"minMember": 1} | spec}
+    waiting = refused(pod("p", annotations=annotations), "SchedulerError")
+    waiting["status"]["conditions"][0]["message"] = message
+    assert Story(node("n"), group, waiting).at_end({}) == [("lost-pod", "p")] * lost
+
+
+@pytest.mark.parametrize("reason", ["", "WaitingForGang"])
+@pytest.mark.parametrize("provisioning", [True, False])
+def test_members_wait_for_another_members_volume(provisioning, reason):
+    volume, claim = disk("x")
+    if provisioning:
+        claim["metadata"]["annotations"] = {"volume.kubernetes.io/selected-node": "n"}
+    worker = refused(member("w", "g"), reason) if reason else member("w", "g")
+    story = Story(node("n"), volume, claim, pod_group("g", 2), in_gang(using("head", "x")), worker)
+    assert (("lost-pod", "w") in story.at_end()) != provisioning
+    assert ("lost-pod", "w") in story.at_end({"uid-head": "binding"})
