@@ -6,7 +6,7 @@ from cluster.explain.section import some
 from cluster.simulate.objects import KINDS, Inventory, Json, Manifest, Origin, merged
 from workers.engine import SchedulerConfig
 from workers.model import Kind, Pod, Record
-from workers.model.gangs import SucceededPod
+from workers.model.gangs import PriorityClass, SucceededPod
 from workers.model.membership import GANG_SIZE
 
 
@@ -38,8 +38,22 @@ def records(inventory: Inventory, config: SchedulerConfig) -> Iterator[Record]:
     for name in (*inventory.plugin_kinds, *also_simulated):
         for manifest in inventory.all(name) if name in kinds else ():
             yield manifest.record(Record, kinds[name])
+    if PriorityClass.kind in kinds:
+        for manifest in _classes_that_pods_show(inventory):
+            yield manifest.record(Record, kinds[PriorityClass.kind])
     for pod in inventory.succeeded if SucceededPod.kind in kinds else ():
         yield pod.record(Record, kinds[SucceededPod.kind])
+
+
+def _classes_that_pods_show(inventory: Inventory) -> Iterator[Manifest]:
+    """A dump often lacks the classes, and a group that names a missing one would wait."""
+    known = {"", None, *(each.name for each in inventory.all(PriorityClass.kind))}
+    for pod in inventory.all("Pod"):
+        if (name := pod.spec.get("priorityClassName")) not in known and "priority" in pod.spec:
+            known.add(name)
+            body = {"metadata": {"name": name}, "value": pod.spec["priority"]}
+            body["preemptionPolicy"] = pod.spec.get("preemptionPolicy", "PreemptLowerPriority")
+            yield Manifest(PriorityClass.kind, body, pod.origin)
 
 
 def names_a_gang(template: Json, origin: Origin) -> bool:

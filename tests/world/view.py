@@ -71,7 +71,7 @@ def total(pods):
 class Gang:
     group: dict
     priority_class: dict | None
-    refused: bool  # its class is one that pods must have themselves, as none here does
+    refused: bool  # its class is missing, or one that pods must have themselves, as none here does
     bound: list = field(default_factory=list)  # none of these is leaving
     pending: list = field(default_factory=list)
     succeeded: list = field(default_factory=list)  # in this run
@@ -219,8 +219,10 @@ class View:
             if pod.group and not pod.leaving:
                 if pod.group not in gangs:
                     group = self.api.get(*pod.group)
-                    named = self.api.get("PriorityClass", dig(group, "spec.priorityClassName"))
-                    gangs[pod.group] = Gang(group, named, self._is_guarded(named, pod))
+                    wanted = dig(group, "spec.priorityClassName")
+                    named = self.api.get("PriorityClass", wanted)
+                    refused = self._is_guarded(named, pod) if named else bool(wanted)
+                    gangs[pod.group] = Gang(group, named, refused)
                 (gangs[pod.group].bound if pod.node else gangs[pod.group].pending).append(pod)
         for pod in map(self._read, self.api.all("SucceededPod")):
             if gang := gangs.get(pod.group):
@@ -236,7 +238,7 @@ class View:
     def _is_guarded(self, priority_class, pod):
         quotas = [q for q in self.api.all("ResourceQuota") if namespace(q) == pod.namespace]
         scopes = [s for q in quotas for s in dig(q, "spec.scopeSelector.matchExpressions", [])]
-        named = name(priority_class) if priority_class else ""
+        named = name(priority_class)
         return named.startswith("system-") or any(named in scope["values"] for scope in scopes)
 
     def priority(self, pod):

@@ -221,3 +221,14 @@ def test_a_rule_that_is_not_applied_is_unchecked_if_it_governs_a_new_object(
     rule = custom("v1", kind) | {"spec": spec}
     assert check(*NODES, rule, job(2))[2] == [kind] * is_unchecked
     assert check(*NODES, rule, running("p", "n1"))[0] == 0
+
+
+def test_a_groups_priority_class_must_exist_or_show_in_a_dumps_pods():
+    group = custom("scheduling.volcano.sh/v1beta1", "PodGroup")
+    group["spec"] = {"minMember": 1, "priorityClassName": "high"}
+    world = [*NODES, group, o.pod("p", annotations={"scheduling.k8s.io/group-name": "x"})]
+    result = run("-", "--check", input=stream(world))
+    assert result.exit_code == 1
+    assert "priority class high does not exist" in " ".join(result.stdout.split())
+    assert check(*world, o.priority_class("high", 5))[0] == 0
+    assert check(*world, running("old", "n1", priorityClassName="high", priority=5))[0] == 0

@@ -37,7 +37,9 @@ def standing_of(
     elif priority is None:  # every cluster has these, though a simulation's input may not
         priority = _SYSTEM_CLASSES.get(spec.priority_class)
     if priority is None:
-        return Standing(lowest or 0, may_preempt)
+        is_missing = spec.priority_class and PriorityClass.kind not in cluster.unread
+        problem = f"its priority class {spec.priority_class} does not exist" if is_missing else ""
+        return Standing(lowest or 0, may_preempt, problem)
     if lowest is None or priority <= lowest:
         return Standing(priority, may_preempt)
     guard = next((each for each in quotas if each.is_scoped_to(spec.priority_class)), None)

@@ -167,6 +167,14 @@ def test_a_group_may_not_name_a_guarded_class_that_its_members_lack(class_name, 
     assert (world.evicted, reason, class_name in message) == ([], "SchedulerError", True)
 
 
+def test_members_wait_for_the_class_that_their_group_names():
+    world = World(node("n0"), gang("train", 2, volcano=True, group_class="high")).run(600)
+    reason, message = world.refusals["train-0"]
+    assert (world.running("train"), reason) == ([], "SchedulerError")
+    assert message.endswith("its priority class high does not exist")
+    assert world.add(HIGH).run(1).running("train") == ["n0", "n0"]
+
+
 def test_a_groups_class_brings_its_preemption_policy():
     polite = priority_class("polite", 100, preemptionPolicy="Never")
     world = World(polite, node("n0"), job("web", gpu=4)).run()
