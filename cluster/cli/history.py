@@ -4,7 +4,7 @@ import gc
 import os
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
@@ -23,6 +23,14 @@ from workers.engine import SchedulerConfig
 _REDRAW_EVERY, _LINE_EVERY = 0.2, 5.0
 
 
+def check_report(page: Path, inputs: Iterable[Path | None]) -> None:
+    if page.is_dir() or not os.access(page if page.exists() else page.parent / ".", os.W_OK):
+        raise InputError(f"cannot write {page}: name another file with --report")
+    for path in filter(None, inputs) if page.exists() else ():
+        if path.exists() and page.samefile(path):
+            raise InputError(f"--report would overwrite the input {path}")
+
+
 def play(
     inventory: Inventory,
     config: SchedulerConfig,
@@ -35,10 +43,6 @@ def play(
     json: bool,
 ) -> None:
     history = jobs.read(source, inventory.note)
-    if page.is_dir() or not os.access(page if page.exists() else page.parent / ".", os.W_OK):
-        raise InputError(f"cannot write {page}: name another file with --report")
-    if page.exists() and page.samefile(source):
-        raise InputError(f"--report would overwrite the jobs in {source}")
     gc.set_threshold(20_000)  # as in a replica
     with _progress(len(history)) as progress:
         played = playback.play(

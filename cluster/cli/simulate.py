@@ -142,6 +142,7 @@ def command(
         if jobs:
             cluster = (inventory, settings, scheduler_name, changes)
             page = report or _REPORT
+            history.check_report(page, [jobs, config, kubeconfig, *sources.paths(files or [])])
             history.play(*cluster, source=jobs, checkpoint=checkpoint, page=page, json=json)
             return
         answer = planning.answer(

@@ -43,12 +43,12 @@ def read(
 ) -> None:
     """Add every object to `inventory`. As with kubectl apply, a later definition wins."""
     reader = _Reader(inventory, namespace)
-    for argument, paths in _files(arguments):
+    for argument, found in _files(arguments):
         before = reader.objects
         name = "standard input" if argument == STANDARD_INPUT else argument
         if argument == STANDARD_INPUT:
             reader.add_text(documents.read_stream(sys.stdin.buffer, name), name, was_named=True)
-        for path in paths:
+        for path in found:
             reader.add_text(documents.read_file(path), str(path), was_named=path == Path(argument))
         if reader.objects == before:
             if not allow_empty:
@@ -57,6 +57,11 @@ def read(
     if reader.unrelated:
         counts = ", ".join(f"{n} {kind}" for kind, n in sorted(reader.unrelated.items()))
         inventory.note(f"not simulated: {counts}")
+
+
+def paths(arguments: Iterable[str]) -> list[Path]:
+    """The files that `read` takes."""
+    return [path for _, found in _files(arguments) for path in found]
 
 
 def _looks_like_kubernetes(value: Any) -> bool:

@@ -143,6 +143,21 @@ def test_the_example_is_summarised_and_plotted(tmp_path):
     assert "&lt;b&gt;.csv" in page.read_text()
 
 
+@pytest.mark.parametrize("name", ["jobs.csv", "manifests/cluster.yaml", "config.yaml", "link"])
+def test_the_report_overwrites_no_input(tmp_path, name):
+    source, folder, config = (tmp_path / each for each in ("jobs.csv", "manifests", "config.yaml"))
+    folder.mkdir()
+    source.write_bytes((EXAMPLE / "jobs.csv").read_bytes())
+    (folder / "cluster.yaml").write_bytes((EXAMPLE / "cluster.yaml").read_bytes())
+    header = "apiVersion: kubescheduler.config.k8s.io/v1\nkind: KubeSchedulerConfiguration"
+    config.write_text(header)
+    (tmp_path / "link").symlink_to(folder / "cluster.yaml")
+    before = (page := tmp_path / name).read_bytes()
+    result = run(folder, "--jobs", source, "--config", config, "--report", page)
+    assert (result.exit_code, page.read_bytes()) == (2, before)
+    assert "would overwrite" in result.stderr
+
+
 def read(tmp_path, text, encoding="utf-8"):
     (tmp_path / "jobs.csv").write_bytes(text.encode(encoding))
     return [job._replace(line=0) for job in jobs.read(tmp_path / "jobs.csv", lambda note: None)]
