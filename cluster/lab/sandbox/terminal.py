@@ -90,6 +90,7 @@ def describe(sandbox: Sandbox) -> str:
         "Kubeconfig": str(sandbox.kubeconfig),
         "kubectl": shlex.join([*sandbox.kubectl_command(), "get", "nodes"]),
         "Status": shlex.join([*_own_command(), "status", *target]),
+        "API server": sandbox.control_plane.url,
         "Redis": sandbox.redis_url,
         "Jaeger": sandbox.jaeger_url or "not running",
         "Logs": str(sandbox.supervisor.log_directory),
@@ -98,6 +99,9 @@ def describe(sandbox: Sandbox) -> str:
         rows[replica.id] = f"pid {replica.pid}, page {replica.ui_url}, {replica.url}/metrics"
     for worker in sandbox.workers.values():
         rows[worker.id] = f"pid {worker.pid}"
+    members = {member.pid for member in (*sandbox.replicas.values(), *sandbox.workers.values())}
+    servers = (each for each in sandbox.supervisor.processes if each.pid not in members)
+    rows["Servers"] = ", ".join(f"{each.name} pid {each.pid}" for each in servers if each.alive)
     lines = [f"  {name:<11} {value}" for name, value in rows.items()]
     return "\n".join([*lines, *sandbox.notes])
 

@@ -42,6 +42,9 @@ def test_up_prints_a_working_kubectl_line_and_ctrl_c_leaves_nothing(berth, tmp_p
     assert http_get(printed["Jaeger"]).status == 200
 
     children = psutil.Process(up.pid).children(recursive=True)
+    pids = dict(re.findall(r"(\S+) pid (\d+)", printed["Servers"]))
+    assert all(any(part in name for name in pids) for part in ("redis", "apiserver", "etcd"))
+    assert set(map(int, pids.values())) <= {child.pid for child in children}
     psutil.Process(up.pid).send_signal(signal.SIGINT)
     assert up.wait() == 0, up.log()
     wait_until(lambda: not any(child.is_running() for child in children), "every child to end")
