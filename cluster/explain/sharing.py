@@ -1,5 +1,6 @@
 """How the cluster is shared: what `berth queues` prints, and the status page shows."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Self
 
@@ -49,14 +50,16 @@ class Sharing(Struct, frozen=True, kw_only=True):
 
 def tables(queues: Sequence[Statement]) -> list[Table]:
     """For each resource that some account has terms for. Devices come first."""
-    depths: dict[tuple[str, str], int] = {}
+    # By resource, how many of an account and its ancestors have a row.
+    rows_above: dict[tuple[str, str], Counter[str]] = {}
     found: dict[tuple[str, str], list[Row]] = {}
     for each in queues:
-        depth = depths[each.kind, each.name] = depths.get((each.kind, each.parent), -1) + 1
+        depths = rows_above.get((each.kind, each.parent), Counter())
+        rows_above[each.kind, each.name] = depths + Counter(each.resources.keys())
         for resource, figures in each.resources.items():
             amounts = (getattr(figures, column) for column in COLUMNS)
             cells = ["-" if amount is None else rounded(resource, amount) for amount in amounts]
-            row = Row(each.name, depth, figures, [*cells, f"{each.waiting_pods:,}"])
+            row = Row(each.name, depths[resource], figures, [*cells, f"{each.waiting_pods:,}"])
             found.setdefault((each.kind, resource), []).append(row)
     return [
         Table(kind, resource, found[kind, resource])

@@ -51,7 +51,7 @@ def _of_queue(queue: QueueAccount, sums: _Sums, shared: Iterable[str]) -> Statem
     return Statement(
         kind=Queue.kind,
         name=queue.name,
-        parent="" if is_root else queue.spec.parent,
+        parent=queue.parent.name if queue.parent else "",
         weight=None if is_root else queue.spec.weight,
         waiting_pods=sums.waiting_pods,
         problem=queue.problem or ("" if state == "Open" else f"{queue.title} is {state}"),
