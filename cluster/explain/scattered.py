@@ -44,7 +44,7 @@ def _outlook(found: Fragmentation) -> str:
     if found.cut_short:
         return "The search for moves takes longer than an explanation may."
     if not found.moves:
-        return "Berth finds no moves that would open room, even if every pod opted in."
+        return "Berth finds no moves that would open room, whatever pods and their budgets allowed."
     plan = f"Moving {counted(len(found.moves), 'pod')} would open room"
     if staying := sum(1 for move in found.moves if move.objection):
         return f"{plan}. As things stand, {staying:,} of them may not move."

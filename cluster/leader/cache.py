@@ -286,12 +286,17 @@ class Cache:
                 self._watch_what_goes_with(record.membership.format)
             self.track(record)
 
+    def preempted(self) -> list[tuple[Pod, float]]:
+        """Those of `evicted` that a scheduler deleted. The others may have been drained."""
+        return [(pod, left_at) for pod, left_at in self.evicted.values() if pod.preempted]
+
     def track(self, pod: Pod, *, gone: bool = False) -> None:
         """File the pod as pending, gated or neither."""
         waits = pod.scheduler_name in self._profiles and not (
             gone or pod.node_name or pod.terminating
         )
-        if pod.preempted and (gone or pod.terminating) and pod.uid not in self.evicted:
+        is_victim = pod.preempted or pod.evicted_by_api
+        if is_victim and (gone or pod.terminating) and pod.uid not in self.evicted:
             self.evicted[pod.uid] = (pod, time.time())
         known = self.pending.pop(pod.uid, None)
         if gated := self.gated.pop(pod.uid, None):

@@ -94,7 +94,8 @@ class EventRecorder:
         self._enqueue(event)
 
     def moved(self, pod: Pod, note: str) -> None:
-        self._enqueue(_new(pod, pod.scheduler_name, "Normal", "Moved", "Evicting", truncate(note)))
+        note, suffix = truncate(note), _once(pod, "evicted")
+        self._enqueue(_new(pod, pod.scheduler_name, "Normal", "Moved", "Evicting", note, suffix))
 
     def opening_room(self, pod: Pod, note: str) -> None:
         event = _new(pod, pod.scheduler_name, "Normal", "OpeningRoom", "Evicting", truncate(note))

@@ -181,8 +181,7 @@ def test_a_controllers_pods_move_one_after_the_other(scene, pair):
     ]
 
 
-def test_a_budgets_refusal_ends_the_plan_and_frees_its_room(scene, pair):
-    fragmented(scene)
+def given_a_budget_of_one(scene):
     allowing = {"observedGeneration": 1, "currentHealthy": 1, "disruptionsAllowed": 1}
     scene.given(
         {
@@ -194,6 +193,31 @@ def test_a_budgets_refusal_ends_the_plan_and_frees_its_room(scene, pair):
         }
     )
     scene.settle()
+
+
+def test_a_plan_outlasts_a_budget_that_has_yet_to_count_the_replacement(scene, pair):
+    fragmented(scene, ("web", "web"))
+    given_a_budget_of_one(scene)
+    scene.submit(pod("large", 4))
+    scene.wait_evicted("first")
+    scene.let_go("first")
+    scene.submit(replica("first-again", 2, "web"))
+    scene.bound("first-again")
+    scene.set_status("Pod", "first-again", READY)
+    scene.until(lambda: pair.route.evicted.count("second") > 1, "it to ask again")
+    assert not terminating(scene)
+
+    scene.set_status("PodDisruptionBudget", "web", {"disruptionsAllowed": 1})
+    scene.wait_evicted("second")
+    scene.submit(replica("second-again", 1, "web"))
+    scene.let_go("second")
+    assert scene.bound("large") == "n1"
+    scene.until(lambda: not plan(scene), "the record to go")
+
+
+def test_a_budgets_refusal_ends_the_plan_and_frees_its_room(scene, pair):
+    fragmented(scene)
+    given_a_budget_of_one(scene)
     pair.route.hold_deletes(after=0)
     scene.submit(pod("large", 4))
     scene.until(lambda: pair.route.evicted, "the first eviction")
@@ -215,9 +239,13 @@ def test_a_successor_finishes_the_moves_and_evicts_no_pod_twice(scene, pair):
     scene.submit(pod("large", 4))
     scene.until(lambda: pair.route.evicted == ["first", "second"], "the second eviction to be held")
     scene.let_go("first")
+    event(scene, "first", "Moved")
+    [told] = scene.api.list("Event", fieldSelector="involvedObject.name=first,reason=Moved")
+    scene.api.delete("Event", told["metadata"]["name"])  # as if the leader had not lived to tell
     pair.leader.kill()
     scene.submit(pod("newcomer", 1))
     assert scene.sandbox.wait_leader(other_than=pair.leader) is pair.standby
+    assert "replacement on n2" in event(scene, "first", "Moved")
 
     scene.wait_evicted("second")
     scene.pending("newcomer")

@@ -155,7 +155,7 @@ class Leader:
         self._record_moves()
         for move in due:
             if not self.writer.dead and not self.writer.move(move.pod.key):
-                self.engine.moves.refused(move.pod.uid, "429")
+                self.engine.moves.refused(move.pod.uid, "429", by_budget=True)
                 break
         return bool(due)
 

@@ -40,7 +40,8 @@ class Moves:
         for pod in destinations:
             if problem := self._why_it_stays(view, unit, pod):
                 raise Fault("moves", f"{pod} {problem}")
-        for job, count in Counter(pod.labels["job"] for pod in destinations).items():
+        owners = {(pod.labels["job"], pod.owner["uid"]) for pod in destinations}
+        for job, count in Counter(job for job, _ in sorted(owners)).items():
             budgets = (
                 b for b in self.api.all("PodDisruptionBudget") if b["metadata"]["name"] == job
             )

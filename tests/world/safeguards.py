@@ -127,7 +127,7 @@ SAFEGUARDS = {
     ),
     # Moves
     "moves keep to budgets": Safeguard(
-        MoveSearch, "_has_budget", says(True), "moves", partial(scenes.moves, budget=1)
+        MoveSearch, "_budgets_objection", says(""), "moves", partial(scenes.moves, budget=0)
     ),
     "destinations are held": Safeguard(
         carrier, "SYSTEM_PRIORITY", 0, "moves", partial(scenes.moves, owner="StatefulSet")

@@ -132,7 +132,7 @@ class UnitAttempt(Evicting):
                 self.roll_back()
 
     def moves_that_would_help(self) -> MovePlan | None:
-        """For `berth explain`, after `run`: with the pods that could move if they opted in."""
+        """For `berth explain`, after `run`: also with pods that lack an opt-in or a budget."""
         with self.as_it_sees_the_cluster():
             searches = (
                 self._move_search(step, as_if_cured=cured)

@@ -71,6 +71,8 @@ class Pod(Record, frozen=True, kw_only=True):
     """If it is terminating, the end of its grace period."""
     preempted: bool
     """Marked as a scheduler's victim."""
+    evicted_by_api: bool = False
+    """Marked by the Eviction API, as in a move or a drain."""
     started: float
     """0 until a kubelet has accepted it."""
     time_limit: int = 0
@@ -232,7 +234,7 @@ class PodShape(Shape):
     def read(self) -> Pod:
         meta, raw, status = self.metadata, self.spec, self.status
         identity = meta.identity(namespaced=True)
-        scheduled, preempted, infeasible, ready = None, False, False, False
+        scheduled, disruption, infeasible, ready = None, "", False, False
         for c in status.conditions:
             if c.type == "PodScheduled":
                 timestamp(c.last_transition_time, "status.conditions.lastTransitionTime")
@@ -244,7 +246,7 @@ class PodShape(Shape):
             elif c.type == "Ready":
                 ready = c.status == "True"
             elif c.type == "DisruptionTarget":
-                preempted = c.status == "True" and c.reason == "PreemptionByScheduler"
+                disruption = c.reason if c.status == "True" else ""
             elif c.type == "PodResizePending":
                 infeasible = c.reason == "Infeasible"
 
@@ -281,7 +283,8 @@ class PodShape(Shape):
             gated=bool(raw.scheduling_gates),
             terminating=bool(meta.deletion_timestamp),
             stops_by=timestamp(meta.deletion_timestamp, "metadata.deletionTimestamp"),
-            preempted=preempted,
+            preempted=disruption == "PreemptionByScheduler",
+            evicted_by_api=disruption == "EvictionByEvictionAPI",
             started=timestamp(status.start_time, "status.startTime"),
             time_limit=raw.active_deadline_seconds,
             grace=raw.termination_grace_period_seconds,

@@ -1,6 +1,6 @@
 """Each plan of moves in the Lease: its pods have opted in, and their budgets have room for all."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator
 
 from cluster.lab.audit.history import Clock, History
@@ -32,7 +32,9 @@ class Moves:
 
     def _problems(self, plan: MovePlan, low: int, high: int) -> Iterator[tuple[Pod, str]]:
         """A pod is excused by any version of it that the scheduler may have seen."""
-        budgets, spent = self._history.budgets, Counter[str]()
+        budgets = self._history.budgets
+        # A controller's pods move one after the other, so they count once.
+        controllers: defaultdict[str, set[str]] = defaultdict(set)
         for move in plan.moves:
             if not (versions := self._history.pods.during(move.uid, low, high)):
                 continue
@@ -41,11 +43,12 @@ class Moves:
             if all(objections := [self._objection(each, low, high) for each in versions]):
                 yield pod, objections[-1]
             covering = [key for key in budgets.versions if self._covers(key, versions, low, high)]
-            spent.update(covering)
             if len(covering) > 1:
                 yield pod, "two disruption budgets cover it"
             for key in covering:
-                if spent[key] > max(each.allowed for each in budgets.during(key, low, high)):
+                controllers[key].add(pod.controller)
+                allowed = max(each.allowed for each in budgets.during(key, low, high))
+                if len(controllers[key]) > allowed:
                     yield pod, f"the disruption budget {key} has no room for it"
 
     def _objection(self, pod: Pod, low: int, high: int) -> str:

@@ -117,7 +117,7 @@ class Groups:
 
     def _repeat_roll_back(self, record: OpenGroup) -> None:
         """Report the members that were deleted after the group's time was up."""
-        for pod, left_at in list(self._services.cache.evicted.values()) if record.roll_back else ():
+        for pod, left_at in self._services.cache.preempted() if record.roll_back else ():
             is_member = pod.membership and record.name.endswith(f" {pod.membership.key}")
             if is_member and left_at > record.deadline:
                 grounds = self._grounds(_shortfall(record, "members"), pod)

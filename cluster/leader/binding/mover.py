@@ -3,7 +3,7 @@
 1. The unit is nominated first, so its pods' status says where the room is being opened.
 2. The plan is in the Lease before the first pod is evicted, and until the last has a replacement.
 3. Pods go one at a time through the Eviction API, so a budget's refusal spares the rest.
-4. A successor holds the destinations again, and evicts only the pods that still run.
+4. A successor holds the destinations again, reports the pods that have left, and evicts the rest.
 
 Release 0.2 passes over the record and drops it, as it does with `plan_log`'s.
 """
@@ -19,6 +19,7 @@ from cluster.leader.reporting.evictions import Evictions, Preemptor
 from cluster.leader.scope import Scope
 from cluster.leader.services import Services
 from workers.engine.moving.carrier import DueMove
+from workers.framework.evictions import MOVE, Grounds
 from workers.model import Pod
 from workers.state.moves import PlanRecord
 
@@ -40,7 +41,7 @@ class Mover:
         self._evictions = Evictions(services)
         self._committed: PlanRecord | None = None
         self._evicting = False
-        self._refusal: tuple[DueMove, str] | None = None
+        self._refusal: tuple[DueMove, Exception] | None = None
 
     def take_over(self, unit_of: Callable[[str], Iterable[Pod]]) -> None:
         """Resume an earlier leader's plan. `unit_of` gives the pods that wait with a UID's."""
@@ -55,6 +56,22 @@ class Mover:
             self._engine.resume_evictions(nodes, in_the_way)
         self._carrier.resume(record)
         self._committed = record
+        self._repeat(record)
+
+    def _repeat(self, record: PlanRecord) -> None:
+        """Report the pods that have left, in case the earlier leader did not live to."""
+        pods = self._engine.records(Pod.kind).values()
+        waiting = next((pod for pod in pods if pod.uid == record.preemptor), None)
+        preemptor = Preemptor.of(waiting) if isinstance(waiting, Pod) else None
+        for move in record.moves:
+            pod, left_at = self._cache.evicted.get(move.uid, (None, 0.0))
+            if pod and pod.evicted_by_api:
+                facts = {"destination": move.destination}
+                grounds = Grounds(MOVE, self._engine.queue_of(pod), facts)
+                self._evictions.repeat(pod.uid, grounds, preemptor)
+                if preemptor:
+                    node = pod.node_name
+                    self._evictions.preempted(preemptor, node, [pod], left_at, inherited=True)
 
     # The record
 
@@ -95,18 +112,23 @@ class Mover:
     def advance(self) -> None:
         """Between cycles."""
         if self._refusal:
-            (move, why), self._refusal = self._refusal, None
-            self._carrier.refused(move.pod.uid, why)
-            # The server's words name the other tenant's pod or budget.
-            said = f": {why}" if move.pod.namespace == move.preemptor.namespace else "."
-            note = f"The API server would not evict {_as_told_to(move.preemptor, move.pod)}{said}"
-            self._services.events.moves_stopped(move.preemptor, note)
+            self._refused(*self._refusal)
+            self._refusal = None
         if self._committed and self._committed is self._carrier.record and not self._evicting:
             for move in self._carrier.due(at_most=1):
                 self._evicting = True
                 # An earlier leader's record names no queue.
                 grounds = move.grounds._replace(queue=self._engine.queue_of(move.pod))
                 self._scope.create_task(self._carry_out(move._replace(grounds=grounds)))
+
+    def _refused(self, move: DueMove, error: Exception) -> None:
+        if self._carrier.refused(move.pod.uid, str(error), by_budget=isinstance(error, _Refused)):
+            _log.info("Will ask again to evict %s: %s", move.pod.key, error)
+            return
+        # The server's words name the other tenant's pod or budget.
+        said = f": {error}" if move.pod.namespace == move.preemptor.namespace else "."
+        note = f"The API server would not evict {_as_told_to(move.preemptor, move.pod)}{said}"
+        self._services.events.moves_stopped(move.preemptor, note)
 
     async def _carry_out(self, move: DueMove) -> None:
         pod, started, unanswered = move.pod, time.time(), False
@@ -127,7 +149,7 @@ class Mover:
             if unanswered or (isinstance(error, ApiError) and error.moved_on):
                 await asyncio.sleep(_WAIT_FOR_THE_WATCH)
             if self._runs(pod):
-                self._refusal = move, str(error)
+                self._refusal = move, error
             elif unanswered:
                 self._report(move, started)
         else:

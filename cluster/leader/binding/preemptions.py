@@ -77,7 +77,7 @@ class Preemptions:
         if not self._log.plans:
             return
         pods = {digest(pod.uid): pod for pod in self._engine.records(Pod.kind).values()}
-        leaving = {digest(uid): pod for uid, (pod, _) in self._cache.evicted.items()}
+        leaving = {digest(pod.uid): pod for pod, _ in self._cache.preempted()}
         for record in reversed(self._log.plans):  # a unit's latest plan is the one that counts
             recorded = record.grounds_by_digest()
             victims = [pod for each in recorded if isinstance(pod := pods.get(each), Pod)]
@@ -104,7 +104,7 @@ class Preemptions:
     def _repeat_unrecorded(self) -> None:
         """Report the victims that needed no record, where only one pod can have evicted them."""
         recorded = {each for record in self._log.plans for each in record.digests()}
-        leaving = [pod for pod, _ in self._cache.evicted.values() if not pod.membership]
+        leaving = [pod for pod, _ in self._cache.preempted() if not pod.membership]
         nominees: dict[str, list[Pod]] = {pod.node_name: [] for pod in leaving}
         for pod, _ in self._cache.pending.values() if leaving else ():
             if pod.nominated_node in nominees and not pod.membership:

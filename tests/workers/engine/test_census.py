@@ -89,6 +89,18 @@ def test_a_faulty_queue_is_listed_with_its_problem():
     assert "there is no Queue gone" in sharing.problems(statements)[0]
 
 
+def test_a_queue_is_indented_only_under_ancestors_that_its_table_shows():
+    limit = {"capability": {"deviceclass/gpu": 2}}
+    engine = engine_with(
+        *(node("n"), queue("all", {GPU: 8}), queue("search", parent="all", **limit)),
+        *(queue("ads", parent="product"), queue("product", parent="ads")),
+    )
+    tables = sharing.tables(engine.census.statements())
+    depths = {table.resource: {row.name: row.depth for row in table.rows} for table in tables}
+    assert depths["deviceclass/gpu"] == {"search": 0}
+    assert depths[GPU] == {"root": 0, "all": 1, "search": 2, "ads": 0, "product": 0}
+
+
 def test_the_line_is_the_fair_order_and_a_gang_is_one_unit():
     """Shares are 6 and 2, and whoever has least of their share goes next."""
     pods = [
@@ -146,6 +158,22 @@ def test_a_plan_tells_which_pods_have_opted_in():
     found = scatter([*(node(f"n{i}") for i in range(4)), *running, *(g := gang("g", 2))], g[1])
     assert sorted(bool(move.objection) for move in found.moves) == [False, True]
     assert "1 of them may not move" in scattered.section(found).lines[1]
+
+
+@pytest.mark.parametrize(("allowed", "kept"), [(0, 2), (1, 1), (2, 0)])
+def test_a_plan_names_the_budget_that_keeps_pods_of_several_controllers(allowed, kept):
+    budget = {
+        "kind": "PodDisruptionBudget",
+        "metadata": {"name": "web", "namespace": "default"},
+        "spec": {"selector": {"matchLabels": {"app": "web"}}},
+        "status": {"disruptionsAllowed": allowed},
+    }
+    fields = {"annotations": {"berth/movable": "true"}, "labels": {"app": "web"}}
+    running = [pod(f"p{i}", 4, on=f"n{i}", **fields) for i in range(4)]
+    nodes = [node(f"n{i}") for i in range(4)]
+    found = scatter([*nodes, *running, budget, *(g := gang("g", 2))], g[1])
+    said = [row[-1] for row in scattered.section(found).rows]
+    assert (len(said), sum("disruption budget web" in each for each in said)) == (2, kept)
 
 
 def test_a_search_that_was_cut_short_does_not_say_that_no_move_helps(monkeypatch):

@@ -21,6 +21,9 @@ _log = logging.getLogger("berth")
 _PATIENCE = 300.0
 """For a pod's replacement to come and be Ready, beyond the pod's grace period."""
 _LEFT_OUT_FOR = 900.0
+_BUDGET_LAGS_BY = 30.0
+"""At most, behind a replacement's readiness. Kubernetes' disruption controller has to count it."""
+_ASK_AGAIN_AFTER = 1.0
 _CLOCKS_DIFFER_BY = 30.0
 """The API server dates a pod. To take a waiting sibling for the replacement does no harm."""
 
@@ -42,6 +45,8 @@ class _Step:
     deadline: float = 0
     """0 until the pod has been handed out for eviction."""
     replacement: Pod | None = None
+    first_asked: float | None = None
+    not_before: float = 0
 
 
 class Carrier:
@@ -96,26 +101,42 @@ class Carrier:
         self._holds.begin(Hold(nodes, Reason.MOVE, SYSTEM_PRIORITY - 1, victims))
 
     def due(self, at_most: int = MOST_MOVES) -> list[DueMove]:
-        """The pods to evict now, each given once."""
+        """The pods to evict now, each given once unless it is refused."""
         self.catch_up()
         due: list[DueMove] = []
-        busy = set()
+        busy, now = set(), self._cluster.now
         for step in sorted(self._steps, key=lambda each: not each.deadline):
-            if not step.deadline and step.record.controller not in busy and len(due) < at_most:
+            is_ready = not step.deadline and step.not_before <= now
+            if is_ready and step.record.controller not in busy and len(due) < at_most:
                 assert self.record and step.pod
-                step.deadline = self._cluster.now + _PATIENCE + step.pod.grace
-                self._log.count(self._cluster.now)
+                step.deadline = now + _PATIENCE + step.pod.grace
+                if step.first_asked is None:
+                    step.first_asked = now
+                    self._log.count(now)
                 preemptor = self._state.pods.pending[self.record.preemptor]
                 due.append(DueMove(step.pod, step.record.destination, preemptor, step.grounds))
                 self._cluster.alarm(step.deadline)
             busy.add(step.record.controller)
         return due
 
-    def refused(self, uid: str, why: str) -> None:
-        """The API server would not evict the pod."""
-        for step in (each for each in self._steps if each.record.uid == uid):
-            step.deadline = 0
-            self.give_up(f"{step.stand_in.key} cannot be evicted: {why}")
+    def refused(self, uid: str, why: str, *, by_budget: bool) -> bool:
+        """The API server would not evict the pod. Returns whether it will be due again."""
+        if (step := next((each for each in self._steps if each.record.uid == uid), None)) is None:
+            return False
+        step.deadline = 0
+        if by_budget and self._budget_may_lag(step):
+            step.not_before = self._cluster.now + _ASK_AGAIN_AFTER
+            self._cluster.alarm(step.not_before)
+            return True
+        self.give_up(f"{step.stand_in.key} cannot be evicted: {why}")
+        return False
+
+    def _budget_may_lag(self, step: _Step) -> bool:
+        """Whether it may not yet have counted the replacement of the controller's last pod."""
+        assert self.record and step.first_asked is not None
+        done = set(self.record.moves) - {each.record for each in self._steps}
+        follows = any(move.controller == step.record.controller for move in done)
+        return follows and self._cluster.now < step.first_asked + _BUDGET_LAGS_BY
 
     def catch_up(self) -> None:
         if self.record is None:
@@ -130,7 +151,8 @@ class Carrier:
         for step in [each for each in self._steps if self._is_over(each)]:
             self._close(step)
         for step in self._steps:
-            self._cluster.alarm(step.deadline or float("inf"))
+            if (at := step.deadline or step.not_before) > self._cluster.now:
+                self._cluster.alarm(at)
         if not self._steps:
             self.record, self._log.under_way = None, False
 

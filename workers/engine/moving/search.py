@@ -1,6 +1,5 @@
 """Finds moves after which a unit would fit, and every moved pod would too."""
 
-from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -220,9 +219,12 @@ class MoveSearch:
         others = np.ones(len(free), np.bool_)
         emptied = (placement.node, *(move.source for move in self._moves))
         others[[self._table.row_of[node] for node in emptied]] = False
-        if not (others & (free >= pod.held.get(scarce))).any() or not self._has_budget(pod):
+        if not (others & (free >= pod.held.get(scarce))).any():
             return False
-        objection = self._objection(placement)
+        if (of_budget := self._budgets_objection(pod)) and not self._as_if_cured:
+            return False
+        of_policy = self._objection(placement)
+        objection = ", and ".join(filter(None, (of_policy and of_policy.text, of_budget)))
         cluster.unplace(placement)
         try:
             rows = self._trial.feasible(stand_in_for(pod))
@@ -230,28 +232,31 @@ class MoveSearch:
             cluster.place(pod, placement.node)
         for row in self._by_free_room(rows[others.take(rows)], scarce, most_first=False):
             destination = self._table.infos[row].node.name
-            self._make(Move(pod, placement.node, destination, objection.text if objection else ""))
+            self._make(Move(pod, placement.node, destination, objection))
             if self._is_admitted(self._moves[-1]):
                 return True
             self._put_back(self._moves[-1])
             break
         return False
 
-    def _has_budget(self, pod: Pod) -> bool:
-        """The Eviction API refuses a pod that two budgets cover."""
+    def _budgets_objection(self, pod: Pod) -> str:
+        """A controller has only one pod down at a time, so all its moves count once."""
         cluster = self._cluster
-        if len(budgets := cluster.selecting(PodDisruptionBudget, pod)) != 1:
-            return not budgets
-        placements = cluster.pods.by_uid
-        others = [move.pod for move in self._moves]
-        others += (placements[uid].pod for uid in cluster.evicted if uid in placements)
-        spent = Counter(
-            budget.key
-            for other in others
-            if not other.terminating
-            for budget in cluster.selecting(PodDisruptionBudget, other)
-        )
-        return spent[budgets[0].key] < budgets[0].disruptions_allowed
+        if not (budgets := cluster.selecting(PodDisruptionBudget, pod)):
+            return ""
+        if len(budgets) > 1:
+            return "is under several disruption budgets, so Kubernetes will not evict it"
+        [budget], placements = budgets, cluster.pods.by_uid
+
+        def spends(other: Pod) -> bool:
+            return not other.terminating and budget in cluster.selecting(PodDisruptionBudget, other)
+
+        moved = (pod, *(move.pod for move in self._moves))
+        controllers = {each.controller.uid for each in moved if each.controller and spends(each)}
+        victims = sum(spends(placements[uid].pod) for uid in cluster.evicted if uid in placements)
+        if len(controllers) + victims <= budget.disruptions_allowed:
+            return ""
+        return f"is kept by the disruption budget {budget.name}, which has no room for it"
 
     def _make(self, move: Move) -> None:
         self._cluster.unplace(self._cluster.pods.by_uid[move.pod.uid])

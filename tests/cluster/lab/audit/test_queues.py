@@ -113,8 +113,8 @@ def test_evictions_of_a_protected_pod_that_may_be_right():
     assert not reclaimed("second", third=annotated(running("third", 3, cpu=1), {MOVABLE: "true"}))
 
 
-def replica(name, notes=None):
-    made = owned(pod(name, nodeName="n", labels={"app": "web"}), "ReplicaSet", "web", "apps/v1")
+def replica(name, notes=None, owner="web"):
+    made = owned(pod(name, nodeName="n", labels={"app": "web"}), "ReplicaSet", owner, "apps/v1")
     return annotated(made, {MOVABLE: "true"} if notes is None else notes)
 
 
@@ -145,8 +145,10 @@ def planned(story, *names):
         ([replica("b", notes={MOVABLE: "false"}), team("default", movable=True)], "b"),
         ([replica("b", notes={MOVABLE: "true", "karpenter.sh/do-not-disrupt": "true"})], "b"),
         ([annotated(pod("b", nodeName="n"), {MOVABLE: "true"})], "b"),
-        ([replica("b"), budget("web", 2)], ""),
-        ([replica("b"), budget("web", 1)], "b"),
+        ([replica("b"), budget("web", 1)], ""),
+        ([replica("b"), budget("web", 0)], "ab"),
+        ([replica("b", owner="canary"), budget("web", 2)], ""),
+        ([replica("b", owner="canary"), budget("web", 1)], "b"),
         ([replica("b"), budget("web", 2), budget("too", 2)], "ab"),
     ],
 )

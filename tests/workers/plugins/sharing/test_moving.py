@@ -122,6 +122,27 @@ def test_a_controller_loses_its_next_pod_only_when_the_last_ones_replacement_is_
     assert (len(world.run(10).moved), world.running("new")) == (2, ["n0"])
 
 
+def test_a_budget_of_one_lets_all_of_a_controllers_pods_move():
+    world = pair_on_one_node(budget=1, ready_after=20).run(60)
+    assert (len(world.moved), world.running("new")) == (2, ["n0"])
+
+
+@pytest.mark.parametrize(("lag", "moves"), [(10, 2), (40, 1)])
+def test_a_budget_has_half_a_minute_to_count_the_replacement(lag, moves):
+    world = pair_on_one_node(budget=1, ready_after=20).run(5)
+
+    def allow(count):
+        budget = world.api.get("PodDisruptionBudget", "pair", "default")
+        world.api.patch(budget, {"status": {"disruptionsAllowed": count}})
+
+    world.controllers.jobs["pair"].budget = 0
+    allow(0)
+    assert len(world.run(15 + lag).moved) == 1
+    world.controllers.jobs["pair"].budget = 1
+    allow(1)
+    assert (len(world.run(10).moved), world.leader.holds()) == (moves, {})
+
+
 def test_a_plan_is_dropped_if_a_replacement_is_not_ready_in_time():
     world = pair_on_one_node(ready_after=9999).run(310)
     assert (len(world.moved), world.leader.holds()) == (1, {})
