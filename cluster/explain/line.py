@@ -19,7 +19,7 @@ _AHEAD_SHOWN = 3
 _REASONS = {
     "nomination": "its victims are leaving",
     "starvation": "it has waited long",
-    "binding": "its gang is partly bound",
+    "binding": "its bind has failed",
     "move": "it is being moved there",
 }
 

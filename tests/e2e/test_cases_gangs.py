@@ -1,5 +1,7 @@
 """Gangs and quotas on running replicas, with denied binds and leaders that die half-way."""
 
+import pytest
+
 from cluster.lab.sandbox.gangs import ELASTIC_QUOTA, POD_GROUP, elastic_quota, member, pod_group
 from cluster.lab.sandbox.objects import namespace, node, owned, pod
 from cluster.lab.sandbox.webhook import Webhook
@@ -96,6 +98,44 @@ def test_a_gang_with_a_denied_bind_keeps_its_room_and_is_then_rolled_back(scene,
     events = scene.api.list("Event", fieldSelector="involvedObject.name=g0,reason=RolledBack")
     assert "still short of 1 members" in events[0]["message"]
     scene.until(lambda: scene.metric("berth_groups_total", result="rolled_back"), "the count")
+
+
+@pytest.mark.parametrize("size", [1, 2], ids=["a lone pod", "a gang"])
+def test_a_preemptor_whose_bind_is_denied_keeps_the_room_that_it_evicted_for(scene, size):
+    fleet(scene, size)
+    scene.given(*priority_classes())
+    scene.submit(*(held(pod(f"victim{i}", 4)) for i in range(size)))
+    scene.until(lambda: len(on_nodes(scene)) == size, "the victims")
+    high = {"priorityClassName": "high"}
+    with Webhook(scene.sandbox, ["pods/binding"], refusal="not you", names=["g0"]):
+        failed = scene.metric("scheduler_schedule_attempts_total", result="error")
+        gang(scene, "g", size, **high) if size > 1 else scene.submit(pod("g0", 4, **high))
+        for i in range(size):
+            scene.wait_evicted(f"victim{i}")
+            scene.let_go(f"victim{i}")
+        scene.pending("g0", "not you", reason="SchedulerError")
+        scene.submit(pod("replacement", 4))
+        scene.until(
+            lambda: scene.metric("scheduler_schedule_attempts_total", result="error") > failed + 1,
+            "a second denial",
+        )
+        scene.pending("replacement", "Insufficient cpu")
+    assert scene.bound("g0")
+    assert scene.pending("replacement")
+
+
+def test_a_gang_that_is_rolled_back_twice_rests(scene):
+    fleet(scene, 4)
+    scene.api.create(pod_group("resting", 2, scheduleTimeoutSeconds=2))
+    with Webhook(scene.sandbox, ["pods/binding"], refusal="not you", names=["denied"]):
+        scene.submit(member("denied", "resting", 4))
+        for name in ("first", "second"):
+            scene.submit(held(member(name, "resting", 4)))
+            scene.wait_evicted(name)
+        scene.until(lambda: not scene.metric("berth_open_groups"), "the second roll-back to end")
+        scene.submit(member("third", "resting", 4))
+        scene.pending("third", "rolled back 2 times in a row", reason="SchedulerError")
+    assert scene.bound("third")
 
 
 def test_a_gang_that_was_whole_once_is_not_rolled_back(scene):

@@ -20,7 +20,7 @@ _NOBODY = -(2**40)
 class Reason(Enum):
     NOMINATION = "its victims are making way for it"
     STARVATION = "it has waited long"
-    BINDING = "its bind has failed, and its group is partly bound"
+    BINDING = "its bind has failed"
     MOVE = "it replaces a pod that was moved"
 
 
@@ -128,11 +128,13 @@ class Holds:
         if uid in self._lifted:
             return
         pod, node = self._waiting(uid) or self.stand_ins.get(uid), ""
+        hold = self.of.get(uid)
         if pod:
             node = self._unwritten.get(uid, pod.nominated_node)
-            if node == pod.nominated_node:
+            # A status that agrees with an unannounced hold is about to be cleared.
+            if node == pod.nominated_node and (hold is None or hold.announced):
                 self._unwritten.pop(uid, None)
-        if (hold := self.of.get(uid)) and hold.nodes[uid] != node:
+        if hold and hold.nodes[uid] != node:
             self._unwritten.pop(uid, None)
             self._close(hold, but_for=(uid,))
         if pod and node and uid not in self.of:

@@ -10,8 +10,9 @@ import logging
 import time
 from collections.abc import Iterator
 from functools import partial
+from typing import NamedTuple
 
-from cachetools import TTLCache
+from cachetools import LRUCache, TTLCache
 
 from cluster.coordination.commit_log import GROUPS_SHARE, CommitLog, OpenGroup
 from cluster.coordination.shares import Share
@@ -34,6 +35,12 @@ _log = logging.getLogger("berth")
 _READ_WITHIN = 0.5
 _CHECK_EVERY = 0.05
 _REPORT_EVERY = 60.0
+_LONGEST_REST = 900.0
+
+
+class _RollBacks(NamedTuple):
+    in_a_row: int = 0
+    rests_until: float = 0
 
 
 class Groups:
@@ -48,6 +55,7 @@ class Groups:
         self._group_of: dict[str, str] = {}  # by pod UID, for members that have had an intent
         self._members: dict[str, dict[str, Pod]] = {}  # the same, by group
         self._rolling_back: dict[str, asyncio.Task[None]] = {}
+        self._rolled_back: LRUCache[str, _RollBacks] = LRUCache(4096)
         self._kept_waiting: TTLCache[str, bool] = TTLCache(maxsize=4096, ttl=_REPORT_EVERY)
         self._checked_at = 0.0
 
@@ -59,6 +67,12 @@ class Groups:
         step, group = planned.step, planned.group
         if group.name in self._rolling_back:
             planned.error = f"{group.name} is being rolled back"
+        elif (past := self._rolled_back.get(group.name)) and time.time() < past.rests_until:
+            until = time.strftime("%H:%M:%S UTC", time.gmtime(past.rests_until))
+            planned.error = (
+                f"{group.name} was rolled back {past.in_a_row} times in a row, "
+                f"and is not tried again before {until}"
+            )
         if planned.error or (source := group.source) is None or source.kind not in self._kinds:
             return
         kind, client = self._kinds[source.kind], self._services.client
@@ -126,10 +140,9 @@ class Groups:
     def _grounds(self, shortfall: str, member: Pod) -> Grounds:
         return Grounds(ROLL_BACK, self._engine.queue_of(member), {"shortfall": shortfall})
 
-    def released(self, uid: str, node: str) -> None:
-        """A pod's intent has ended without a bind. A member keeps its node for its next attempt."""
-        if uid in self._group_of:
-            self._engine.keep_room(uid, node)
+    def follows(self, uid: str) -> bool:
+        """Whether the pod is a member of a group that is being bound."""
+        return uid in self._group_of
 
     def check(self) -> None:
         """Between cycles."""
@@ -172,8 +185,17 @@ class Groups:
             self._group_of.pop(uid, None)
             if uid not in self._log.open:
                 self._engine.clear_nomination(uid)
+        self._count_roll_back(record, result)
         self._services.metrics.group_results.labels(result).inc()
         group_trace.emit(record.name, record.since, result, members.values())
+
+    def _count_roll_back(self, record: OpenGroup, result: str) -> None:
+        """Each try may evict, so a group that keeps failing rests for longer each time."""
+        count = self._rolled_back.pop(record.name, _RollBacks()).in_a_row
+        if result == "rolled_back":
+            rest = (record.deadline - record.since) * (2 ** min(count, 16) - 1)
+            until = time.time() + min(rest, _LONGEST_REST)
+            self._rolled_back[record.name] = _RollBacks(count + 1, until)
 
 
 def _shortfall(record: OpenGroup, missing: str) -> str:

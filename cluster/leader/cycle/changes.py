@@ -72,13 +72,20 @@ class Changes:
             queue.file(pod, gated=not pending, since=pending and pending[1])
             if binding:
                 self._unbound(binding)
-                parts.groups.released(uid, binding.intent.node)
+                self._keep_room(binding)
             parts.reporter.pod_changed(uid, gated=not pending)
         elif uid not in self._log.open:
             pod = replace(pod, node_name="") if gone else pod
             queue.remove(pod, as_intended=bool(binding and pod.node_name == binding.intent.node))
             if gone and pod.scheduler_name in self._profiles:
                 parts.reporter.record(uid, None)
+
+    def _keep_room(self, binding: Binding) -> None:
+        """For the next attempt. Else a gang could stay short, and a preemptor would evict anew."""
+        intent, record = binding.intent, binding.attempt and binding.attempt.record
+        had_room = record and record.unscored in ("nominated", "held")
+        if had_room or self._parts.groups.follows(intent.uid):
+            self._cache.engine.keep_room(intent.uid, intent.node)
 
     def _abandon(self, binding: Binding) -> None:
         """The pod could not be fenced. It gets another attempt all the same."""

@@ -204,7 +204,10 @@ class Evictable:
         over: set[str] = set()
         taken: Counter[str] = Counter()
         for pod in by_importance if self._cluster.records(PodDisruptionBudget.kind) else ():
-            for budget in () if self.is_free(pod) else self._budgets_of(pod):
+            counted = self.is_free(pod) or (
+                pod.uid in self._cluster.evicted and not pod.terminating
+            )
+            for budget in () if counted else self._budgets_of(pod):
                 taken[budget.key] += 1
                 if taken[budget.key] + self.spent[budget.key] > budget.disruptions_allowed:
                     over.add(pod.uid)
@@ -215,7 +218,7 @@ class Evictable:
         self._guards = self.rules.guards(self.demand)
         # Budgets do not show yet the victims of other plans that are still to be deleted.
         self.spent = Counter()
-        if self.as_kube_scheduler or not self._cluster.records(PodDisruptionBudget.kind):
+        if not self._cluster.records(PodDisruptionBudget.kind):
             return
         placements = self._cluster.pods.by_uid
         for uid in self._cluster.evicted:

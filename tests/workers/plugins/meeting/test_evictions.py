@@ -97,6 +97,14 @@ def test_a_budget_is_counted_over_the_whole_plan():
     assert (jobs_hit(world), len(world.evicted)) == (["db", "web"], 2)
 
 
+def test_a_budget_is_counted_over_preemptors_that_come_together():
+    world = World(
+        *nodes(6), job("db", 3, gpu=4, budget=1), job("web", 3, gpu=4, priority=5, owner="")
+    ).run()
+    world.add(job("urgent", 3, gpu=4, priority=9)).run(1)
+    assert sorted(name.partition("-")[0] for name in world.evicted) == ["db", "web", "web"]
+
+
 @pytest.mark.parametrize("cheap", [0, 1])
 def test_the_rack_with_the_least_victims_is_taken(cheap):
     world = World(*(node(f"n{i}", rack=f"r{i // 2}") for i in range(4)))
