@@ -63,9 +63,10 @@ def answer(
         simulation = simulate(changes)
     else:
         sizing, simulation = size(inventory, auto)
-        if sizing.unhelped and (unlimited := _without_limits(inventory)):
+        refused = [key for key in sizing.unhelped if simulation.outcomes[key].over_limit]
+        if refused and (unlimited := _without_limits(inventory)):
             try:
-                sizing = _compared(sizing, size(unlimited, auto)[0])
+                sizing = _compared(sizing, refused, size(unlimited, auto)[0])
             except InputError as error:
                 simulation.inventory.note(f"without quotas and queues, {error}")
         changes = changes.adding(sizing.copies)
@@ -96,10 +97,11 @@ def _without_limits(inventory: Inventory) -> Inventory | None:
     return unlimited if limits else None
 
 
-def _compared(sizing: Sizing, unlimited: Sizing) -> Sizing:
+def _compared(sizing: Sizing, refused: list[str], unlimited: Sizing) -> Sizing:
+    """Other pods may start without the limits too, but only since the order is then another."""
     hopeless = set(unlimited.unhelped)
-    pods = [key for key in sizing.unhelped if key not in hopeless]
-    if len(hopeless) >= len(sizing.unhelped):  # the limits only change which pods are left
+    pods = [key for key in refused if key not in hopeless]
+    if not pods or len(hopeless) >= len(sizing.unhelped):  # they only change which pods are left
         return sizing
     return replace(sizing, limited=Limited(pods, unlimited.copies))
 

@@ -29,9 +29,11 @@ from workers.engine import (
     Unit,
     Unschedulable,
 )
+from workers.engine.admission import denial_of
 from workers.model import KINDS, Node, Pod, Record
 from workers.model.queues import Queue
 from workers.model.storage import ClaimRef
+from workers.plugins.fair_share.accounts import QUOTA_EXCEEDED
 from workers.plugins.volumes.storage import BindVolume, VolumeWrite
 
 _BATCH_SIZE = 128
@@ -46,6 +48,8 @@ class SimulatedPod:
     node: str | None = None
     message: str = ""
     moved_from: str | None = None
+    over_limit: bool = False
+    """A quota or a queue's capability refused it, whatever the nodes."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,6 +98,7 @@ class Simulation:
         may_borrow = self._engine.records("Pod") and self._engine.records(Queue.kind)
         self._now = time.time() if may_borrow else 0.0
         self._engine.set_time(self._now)
+        self._engine.state.settle()  # a pod's lane depends on its queue, so the tree must stand
         pending = (pod for pod in inventory.all("Pod") if not pod.spec.get("nodeName"))
         # A gang's members all exist before any is let into the queue.
         pods = [
@@ -106,7 +111,9 @@ class Simulation:
         self._note_warnings(pods)
         for manifest, reason in inventory.refused:
             pod = manifest.record(Pod)
-            self.outcomes[pod.key] = SimulatedPod(pod, message=f"not created: {reason}")
+            self.outcomes[pod.key] = SimulatedPod(
+                pod, message=f"not created: {reason}", over_limit=True
+            )
 
     def run(self) -> None:
         while self._queue.units.pods_in[Stage.ACTIVE]:
@@ -118,6 +125,17 @@ class Simulation:
     def pending(self) -> list[str]:
         """The pods that needed a node and have none."""
         return [key for key, outcome in self.outcomes.items() if outcome.node is None]
+
+    def beyond_the_cluster(self) -> int:
+        """How far the pending units are, in all, over limits that come from the cluster's size."""
+        state, units = self._engine.state, defaultdict[object, list[Pod]](list)
+        state.settle()
+        for pod in (self.outcomes[key].pod for key in self.pending()):
+            if state.awaits_a_node(pod.uid):
+                gang = pod.membership
+                units[(gang.kind, gang.key) if gang else pod.key].append(pod)
+        denials = (denial_of(state, pods) for pods in units.values())
+        return sum(denial.beyond_the_cluster for denial in denials if denial)
 
     def hand_over(self) -> Engine:
         """Its engine, without the pending pods, for another queue to go on with."""
@@ -200,7 +218,11 @@ class Simulation:
             if isinstance(decision, Placed):
                 self._bind(decision)
             else:
-                self.outcomes[decision.pod.key].message = decision.message
+                outcome = self.outcomes[decision.pod.key]
+                outcome.message = decision.message
+                outcome.over_limit = (
+                    isinstance(decision, Unschedulable) and decision.reason == QUOTA_EXCEEDED
+                )
             if isinstance(decision, Unschedulable) and decision.victims:
                 for victim in decision.victims:
                     if victim.uid not in evicted:  # each member of a gang names all its victims

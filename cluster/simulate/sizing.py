@@ -23,7 +23,7 @@ class Sizing:
 
 @dataclass(frozen=True)
 class Limited:
-    """The unhelped pods that would be placed if there were no quotas and queues."""
+    """The unhelped pods that a quota or a queue refuses, and that would be placed without those."""
 
     pods: list[str]
     copies: Copies
@@ -45,11 +45,14 @@ def fewest_copies(
             shortfalls[key] = _shortfall(simulate(copies))
         return shortfalls[key]
 
-    each, most = 0, room // len(models)
+    each, most, excess = 0, room // len(models), 0
     while True:
         simulation = simulate(dict.fromkeys(models, each))
         shortfalls[(each,) * len(models)] = left = _shortfall(simulation)
-        if not left or _has_spare_copies(simulation, models):
+        # Even an empty copy helps while it goes towards what other queues are guaranteed.
+        before, excess = excess, simulation.beyond_the_cluster()
+        may_help = excess not in (0, before) and each < most
+        if not left or (_has_spare_copies(simulation, models) and not may_help):
             break
         if each == most:
             raise InputError(f"pods are still pending at the limit of {nodes.MAX_NODES:,} nodes")

@@ -3,6 +3,7 @@
 import pytest
 
 from cluster.lab.sandbox import objects as o
+from cluster.lab.sandbox.queues import queue, team
 from tests.support.simulate import placements, refusal, run, running, simulate, stream, workload
 
 NODES = [
@@ -137,3 +138,20 @@ def test_auto_says_when_a_quota_and_not_the_nodes_is_the_limit(kind, api, spec):
     assert "Add 4 nodes like n1.\nQuotas or queues, not nodes, are the limit for 12 pods" in said
     assert "you would have to add 16 nodes like n1 in all." in said
     assert "No number of nodes like n1 would help default/huge." in said
+
+
+def test_auto_adds_the_nodes_that_cover_other_queues_guarantees():
+    queues = [queue("ours"), queue("idle", guarantee={"cpu": 20}), team("default", "ours")]
+    answer = simulate(o.node("n1", 4), *queues, o.pod("p", 4), args=("--add-nodes", "n1=auto"))
+    assert answer["auto"] == {"copies": {"n1": 5}, "unhelped": []}
+
+
+def test_auto_does_not_blame_queues_for_the_order_in_which_they_place_pods():
+    def tied(name, namespace, cpu):
+        return o.pod(name, cpu, namespace=namespace, nodeSelector={o.HOSTNAME: "n1"})
+
+    world = [o.node("n1", 4), queue("a", {"cpu": 4}), queue("b"), team("a"), team("b")]
+    world += [o.node("n2", 4), running("busy", "n2", 4, namespace="b")]
+    pods = [tied("small-1", "b", 2), tied("small-2", "b", 2), tied("large", "a", 4)]
+    answer = simulate(*world, *pods, args=("--add-nodes", "n1=auto"))
+    assert answer["auto"] == {"copies": {"n1": 0}, "unhelped": ["b/small-1", "b/small-2"]}

@@ -18,6 +18,19 @@ def test_a_namespaces_queue_limits_its_pods():
     assert placed == {"first": "n1", "second": None}
 
 
+def test_the_emptier_queue_goes_first_whatever_the_order_of_the_input():
+    world = [
+        NODE,
+        queue("a"),
+        queue("b"),
+        team("a"),
+        team("b"),
+        running("x", "n1", 4, namespace="b"),
+    ]
+    pods = [o.pod(name, 4, namespace=name) for name in "ba"]
+    assert placements(*world, *pods) == {"b": None, "a": "n1"}
+
+
 def test_a_namespace_may_be_refused():
     result = simulate(NODE, queue("a", namespaces=["a"]), team("b", "a"), o.pod("p", namespace="b"))
     [pod] = result["pods"]
