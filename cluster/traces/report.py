@@ -79,8 +79,14 @@ def _evictions(summary: Summary, most: int) -> Iterator[Part]:
         ]
         for loss in summary.losses[:most]
     ]
-    lines = [f"{_count(len(summary.evictions), 'pod')} evicted.", *_rest(summary.losses, most)]
-    yield Part("Evictions", lines, ["WHO", "LOST TO", "CAUSE", "ROOM", "PODS", "HAD RUN"], rows, 4)
+    lines = [
+        f"{_count(len(summary.evictions), 'pod')} evicted.",
+        "Room and run time are sums over a row's pods.",
+        *_rest(summary.losses, most),
+    ]
+    yield Part(
+        "Evictions", lines, ["WHO", "LOST TO", "CAUSE", "ROOM", "PODS", "TOTAL RUN TIME"], rows, 4
+    )
     latest = []
     for each in summary.evictions[: most // 2]:
         latest.append(f"{when(each.at)}, {each.key} from {each.node}. {each.why()}")

@@ -26,6 +26,7 @@ _CAUSE_OF_STAGE = {
 }
 _AFTER_A_VERDICT = ("gated", "unschedulableQ", "backoffQ")
 _NO_NODE_FITS = re.compile(r"\b0/\d+ nodes are available: .*")
+_GANG = re.compile(r"(?:[A-Z]\w* )?(?:PodGroup|gang) [\w.-]+/[\w./-]*\w(: )?")
 _VERDICTS = ("held back", "attempt")
 
 
@@ -100,12 +101,18 @@ def _cause(verdict: Span) -> str:
     tags = verdict.attributes
     reasons, plugins = tags.get("berth.reasons", ""), tags.get("berth.plugins", "a plugin")
     if verdict.name == "held back":
-        return f"Held back by {plugins}"
+        return _for_any_gang(reasons) or f"Held back by {plugins}"
     if tags.get("berth.result") != "unschedulable":
         return "A retry after an error"
     if "berth.nominated_node" in tags:
         return "Its victims to leave"
-    # A gang's message begins with its name, and a quota's has amounts that keep changing.
+    # A gang's message begins with how many of its pods would fit, which keeps changing.
     if nodes := _NO_NODE_FITS.search(reasons):
         return without_counts(nodes[0])
-    return f"Refused by {plugins}" if "berth.plugins" in tags else without_counts(reasons)
+    return _for_any_gang(reasons) or f"Refused by {plugins}"
+
+
+def _for_any_gang(reasons: str) -> str:
+    """Without the gang's name, or every job would have a row of its own."""
+    first = reasons.partition(". ")[0]
+    return without_counts(_GANG.sub(lambda named: "" if named[1] else "its gang", first))

@@ -16,6 +16,7 @@ from workers.model import parse
 
 NAMES = {"k8s.namespace.name": "ns", "k8s.pod.name": "p", "k8s.pod.uid": "u"}
 NO_GPU = "0/9 nodes are available: 9 Insufficient gpu. preemption: not eligible."
+AT_CAPABILITY = "Queue a has too little left of its capability of 12 nvidia.com/gpu"
 RECLAIMED = Eviction(
     at=5,
     namespace="ns",
@@ -74,11 +75,26 @@ WAITS = {
             span("activeQ", 70, 71),
             span("schedule", 0, 71, result="deleted"),
         ],
-        {"Insufficient gpu": 10, "Refused by Quota": 20, "Its victims to leave": 40, "Its turn": 1},
+        {"Insufficient gpu": 10, "Over its max": 20, "Its victims to leave": 40, "Its turn": 1},
     ),
     "refused, and then under a leader that knew nothing of that": (
         [span("activeQ", 0, 900), refused(1), refused(900)],
         {"Its turn": 1, "Insufficient gpu": 999},
+    ),
+    "gangs that are held back for different causes": (
+        [
+            span("held back", 0, 0, reasons="waiting for KAI PodGroup ns/g to have 3 members"),
+            span("gated", 0, 400),
+            span("held back", 400, 400, reasons="berth/gang-size must be a number, 1 or more"),
+        ],
+        {
+            "Waiting for its gang to have 3 members": 400,
+            "Berth/gang-size must be a number, 1 or more": 600,
+        },
+    ),
+    "a gang over its queue's capability": (
+        [refused(0, f"Job gang ns/j: {AT_CAPABILITY}. Room is kept.", plugins="Coscheduling")],
+        {AT_CAPABILITY: 300},
     ),
     "only evicted": ([span_of(RECLAIMED)], {}),
 }

@@ -197,8 +197,8 @@ class TestEverythingSampled:
         assert (loss["cause"], loss["held"]) == ("preemption", {"cpu": "3"})
         pending = {(w["name"], w["cause"]): w["pending"] for w in report["waits_by_namespace"]}
         assert pending["default", "Insufficient cpu"] == 1
-        assert pending["default", "Held back by SchedulingGates"] == 1
-        assert pending["default", "Held back by Coscheduling"] == 1
+        assert pending["default", "Waiting for its scheduling gates to be removed"] == 1
+        assert pending["default", "Waiting for its gang to have 2 members"] == 1
         assert pending["other", "Its victims to leave"] == 0
         for text in (path.read_text(), day.record.run("traces")):
             in_order(text, "Waits by namespace", "Evictions", "The room was for other/urgent")
