@@ -135,7 +135,8 @@ def _answer(
             fail(printable(str(error)))
         fail(printable(f"cannot read the cluster: {error}"), code=1)
     if isinstance(answer, Overview):
-        answer.past = look_up([target for target in targets if target.kind != POD])
+        named = f"{answer.namespace}/{answer.workload}"
+        answer.past = look_up(readings(named, "") if answer.workload else [])
     elif answer.is_ours:
         answer.past = found = look_up([Target(answer.namespace, POD, answer.name)], answer.uid)
         if found:

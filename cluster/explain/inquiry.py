@@ -6,7 +6,7 @@ configuration. That asks nothing of the leader, and works when there is none.
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Container, Sequence
 from dataclasses import dataclass, field
 from http import HTTPStatus
 
@@ -18,6 +18,7 @@ from cluster.coordination.view import RedisView, leader_in
 from cluster.explain import line, report
 from cluster.explain.answer import Answer, Overview, Queue, State, web_address
 from cluster.explain.groups import Grouping
+from cluster.explain.owners import Owners
 from cluster.explain.sharing import Sharing
 from cluster.explain.snapshot import Snapshot
 from cluster.explain.target import POD, Target
@@ -79,7 +80,19 @@ class Inquiry:
 
     async def about(self, readings: Sequence[Target]) -> Answer | Overview:
         """Answers for the first of the readings that exists."""
-        target, obj = await self._find(readings)
+        built_in = [target for target in readings if target.kind.is_built_in]
+        if not built_in:
+            return await self._about_other_kind(readings[-1])
+        try:
+            target, obj = await self._find(built_in)
+        except (NotFound, ApiError) as error:
+            is_absent = isinstance(error, NotFound) or error.status == HTTPStatus.FORBIDDEN
+            if not is_absent or readings[-1] in built_in:
+                raise
+            try:
+                return await self._about_other_kind(readings[-1])
+            except (NotFound, ApiError):  # so the first word most likely named a namespace
+                raise error from None
         await self._read_installation()
         if target.kind == POD:
             return await self._about_pod(obj)
@@ -176,13 +189,29 @@ class Inquiry:
                 for child in page["items"] or ()
                 if any(ref["uid"] in owners for ref in child["metadata"].get("ownerReferences", ()))
             }
-        snapshot = await self._cluster()
-        pods = [p for p in snapshot.pods.values() if p.controller and p.controller.uid in owners]
-        workload = f"{target.kind.name}/{target.name}"
-        overview = self._overview(snapshot, pods, target.namespace, workload)
+        overview = await self._about_pods_of(owners, target, target.kind.name)
         for condition in obj.get("status", {}).get("conditions", ()):
             if condition.get("type") == "ReplicaFailure" and condition.get("status") == "True":
                 overview.notes.append(f"It cannot create pods: {condition.get('message', '')}")
+        return overview
+
+    async def _about_other_kind(self, target: Target) -> Overview:
+        """Such as an operator's. It is known only through its pods."""
+        owners = Owners(self._client, target)
+        uids = await owners.of_its_pods()
+        unread = f"listing {', '.join(sorted(owners.unread))} is forbidden" if owners.unread else ""
+        if not uids:
+            raise NotFound(f"no pod belongs to a {target}{unread and f', but {unread}'}")
+        await self._read_installation()
+        overview = await self._about_pods_of(uids, target, owners.kind)
+        if unread:
+            overview.notes.append(f"It may have more pods through other objects: {unread}.")
+        return overview
+
+    async def _about_pods_of(self, owners: Container[str], target: Target, kind: str) -> Overview:
+        snapshot = await self._cluster()
+        pods = [p for p in snapshot.pods.values() if p.controller and p.controller.uid in owners]
+        overview = self._overview(snapshot, pods, target.namespace, f"{kind}/{target.name}")
         for cause in overview.causes[:_EXAMPLES]:
             example = Target(target.namespace, POD, snapshot.pods[cause.workloads[0].pod].name)
             try:

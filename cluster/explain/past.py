@@ -49,6 +49,7 @@ class Archive:
 
     def look_up(self, readings: Sequence[Target], since: float, uid: str = "") -> Past:
         """For the first of the readings that Jaeger knows."""
+        missed = None
         for target in readings:
             past = Past(namespace=target.namespace, name=target.name, since=since, uid=uid)
             if target.kind != POD:
@@ -58,14 +59,16 @@ class Archive:
             except JaegerError as error:
                 past.error = str(error)
                 past.unchecked_url = f"{self._links}/trace/{trace_id(uid)}" if uid else None
-                break
+                return past
             for story in filter(None, (story_of(*each) for each in traces.items())):
                 story.trace_url = f"{self._links}/trace/{story.trace_id}"
                 past.stories.append(story)
             if past.stories:
                 past.stories.sort(key=lambda story: (story.uid == uid, story.began), reverse=True)
-                break
-        return past
+                return past
+            if target.kind.is_built_in:  # any other may be only a namespace's name
+                missed = past
+        return missed or past
 
 
 def _of_pod(jaeger: Jaeger, past: Past) -> Traces:

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from cluster.coordination.commit_log import Intent
 from cluster.coordination.queues import RecordedDecision
 from cluster.explain.holders import ScarceResource, scarce_resources
-from cluster.explain.waiting import Waiting, waiting_of
+from cluster.explain.waiting import GangWaits, Waiting, waiting_of
 from cluster.kube.client import ApiClient, Object
 from cluster.kube.resources import list_all, record_of
 from cluster.kube.version import UnknownVersion, read_version
@@ -30,6 +30,7 @@ class Snapshot:
         self._decisions: Mapping[str, RecordedDecision] = {}
         self.leaders_holds: Sequence[HeldRoom] = ()
         self._selected_at: dict[str, float] = {}
+        self._gang_waits: GangWaits | None = None
 
     async def read(self, client: ApiClient) -> None:
         try:
@@ -74,7 +75,7 @@ class Snapshot:
         """Without Redis: a pod holds room where its volume was asked for, if it fits there."""
         ours = [pod for pod in self.pending() if pod.scheduler_name in self.engine.config.profiles]
         for pod in sorted(ours, key=lambda pod: (-pod.priority, pod.created, pod.key)):
-            waiting = self.waiting(pod)
+            waiting = self._own_wait(pod)
             if waiting and waiting.node and not (pod.gated or waiting.holds_room):
                 self._hold(pod, waiting.node)
                 if self.engine.recheck(pod.uid):
@@ -84,10 +85,16 @@ class Snapshot:
     def _hold(self, pod: Pod, node: str) -> None:
         if pod.uid not in self.held:
             self.engine.reserve(pod, node)
-            self.held[pod.uid] = (pod, node)
+            self.held[pod.uid], self._gang_waits = (pod, node), None
 
     def waiting(self, pod: Pod, earlier: RecordedDecision | None = None) -> Waiting | None:
         """`earlier` is the pod's last decision, which tells of a wait that is between attempts."""
+        if self._gang_waits is None:
+            held = (each for each, _ in self.held.values())
+            self._gang_waits = GangWaits((each, self._own_wait(each)) for each in held)
+        return self._gang_waits.explained(pod, self._own_wait(pod, earlier))
+
+    def _own_wait(self, pod: Pod, earlier: RecordedDecision | None = None) -> Waiting | None:
         decision = self._decisions.get(pod.uid, earlier)
         node = self.held[pod.uid][1] if pod.uid in self.held else ""
         return waiting_of(pod, self.engine.get, node, decision, self._selected_at)

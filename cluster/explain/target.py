@@ -12,6 +12,8 @@ class WorkloadKind(NamedTuple):
     group: str = ""
     owns: "WorkloadKind | None" = None
     """The kind through which it controls its pods, if it does not do so itself."""
+    is_built_in: bool = True
+    """If not, only `name` is known, as it was typed."""
 
     def path(self, namespace: str) -> str:
         root = f"/apis/{self.group}/v1" if self.group else "/api/v1"
@@ -58,6 +60,11 @@ def spelt_out(text: str) -> str:
     return "/".join((*(word for word in words if word != POD.name), name))
 
 
+def _kind(word: str) -> WorkloadKind:
+    word = word.lower()
+    return _BY_SPELLING.get(word) or WorkloadKind(word, word, is_built_in=False)
+
+
 def readings(text: str, namespace: str) -> list[Target]:
     """What the text may mean, in the order to try. Raises ValueError if it means nothing.
 
@@ -70,15 +77,15 @@ def readings(text: str, namespace: str) -> list[Target]:
         case [first, name]:
             if "." not in first:
                 found.append(Target(first, POD, name))
-            if kind := _BY_SPELLING.get(first.lower()):
-                found.append(Target(namespace, kind, name))
-        case [first, second, name] if second.lower() in _BY_SPELLING:
-            found.append(Target(first, _BY_SPELLING[second.lower()], name))
-    found = [one for one in found if is_subdomain(one.namespace) and is_subdomain(one.name)]
+            found.append(Target(namespace, _kind(first), name))
+        case [first, second, name]:
+            found.append(Target(first, _kind(second), name))
+    found = [
+        one for one in found if all(map(is_subdomain, (one.namespace, one.kind.name, one.name)))
+    ]
     if not found:
-        kinds = ", ".join(kind.name for kind in _KINDS)
         raise ValueError(
             f"{quote(text)} in the namespace {quote(namespace)} is not a pod's [NAMESPACE/]NAME, "
-            f"nor KIND/NAME with one of these kinds: {kinds}"
+            "nor a workload's [NAMESPACE/]KIND/NAME"
         )
     return found

@@ -1,8 +1,9 @@
 """What a pod waits for when it is not waiting for a node: a volume, or its bind."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from cluster.coordination.queues import RecordedDecision
 from cluster.explain.section import Section, duration, some
@@ -11,6 +12,7 @@ from workers.model import PersistentVolume, PersistentVolumeClaim, Pod, Record, 
 Lookup = Callable[[str, str], Record | None]
 """Finds an object by its kind and key."""
 _NO_PROVISIONER = "kubernetes.io/no-provisioner"
+_BIND = "its bind to complete"
 
 
 class UnboundClaim(Struct, frozen=True):
@@ -31,6 +33,28 @@ class Waiting(Struct, frozen=True, kw_only=True):
     since: float
     since_is_exact: bool
     """If not, the pod began to wait at some time after `since`."""
+    member: str = ""
+    """The key of the member of its gang that holds it back. `claims` are then that pod's."""
+
+
+class GangWaits:
+    """No member of a gang is bound until all can be, so one member's wait is the others' too."""
+
+    def __init__(self, waits: Iterable[tuple[Pod, Waiting | None]] = ()) -> None:
+        """`waits` are those of the pods that hold room."""
+        self._unready: dict[tuple[str, str], tuple[str, Waiting]] = {}
+        for pod, waiting in sorted(waits, key=lambda pair: pair[0].key):
+            if (gang := pod.membership) and waiting and waiting.waiting_for != _BIND:
+                self._unready.setdefault((gang.kind, gang.key), (pod.key, waiting))
+
+    def explained(self, pod: Pod, own: Waiting | None) -> Waiting | None:
+        gang = pod.membership
+        unready = gang and self._unready.get((gang.kind, gang.key))
+        if not (unready and own and own.waiting_for == _BIND):
+            return own
+        key, its = unready
+        what = f"{key}, of the same gang, which waits for {its.waiting_for}"
+        return replace(own, member=key, claims=its.claims, waiting_for=what)
 
 
 def waiting_of(
@@ -57,7 +81,7 @@ def waiting_of(
         since, is_exact = max(min(times), pod.created), True
     else:
         since, is_exact = pod.created, False
-    described = some([_describe(claim) for claim in claims], shown=3) or "its bind to complete"
+    described = some([_describe(claim) for claim in claims], shown=3) or _BIND
     return Waiting(
         node=held_on or next((claim.selected_node for claim in claims if claim.selected_node), ""),
         holds_room=bool(held_on),

@@ -136,8 +136,10 @@ class _Api:
     def __init__(self, source: Source, waits: Waits) -> None:
         self._waits = waits
         self._source = source
-        self._budget = Budget(share=0.05, max_waiting=16)
-        self._queues_budget = Budget(share=0.03, max_waiting=16)  # so no explanation holds it up
+        # One each, since a long explanation is followed by a rest that is many times as long.
+        self._pending_budget = Budget(share=0.05, max_waiting=16)
+        self._explain_budget = Budget(share=0.05, max_waiting=16)
+        self._queues_budget = Budget(share=0.03, max_waiting=16)
         self._line = queues.Line(source.engine)
         self._asking = asyncio.Lock()
         self._status: dict[str, Any] = {}
@@ -148,16 +150,16 @@ class _Api:
     async def pending(self, request: web.Request) -> web.Response:
         self._must_have_listed()
         search = request.query.get("search", "")
-        await self._waits.refresh()
+        await self._waits.refresh(self._source.pending)
         steps = listing(self._source.pending, self._waits, search)
-        return _json(await self._budget.run_in_steps(steps))
+        return _json(await self._pending_budget.run_in_steps(steps))
 
     async def explain(self, request: web.Request) -> web.Response:
         self._must_have_listed()
         key = request.query.get("pod", "")
-        await self._waits.refresh()
+        await self._waits.refresh(self._source.pending)
         waiting = await self._line.recent(self._source.leaders_holds())
-        return _json(await self._budget.run(lambda: self._explain(key, waiting)))
+        return _json(await self._explain_budget.run(lambda: self._explain(key, waiting)))
 
     async def queues(self, request: web.Request) -> web.Response:
         self._must_have_listed()

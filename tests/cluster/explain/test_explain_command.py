@@ -234,3 +234,26 @@ def test_with_no_leader_and_then_no_redis(cluster, explain):
     assert "from the API server alone: cannot use Redis" in text
     assert f"{leader.id} led last" in text
     assert "lacks 200m cpu" in text
+
+
+def test_a_workload_of_an_operators_kind(cluster, explain):
+    api = cluster.api
+    api.create(o.namespace("ml"))
+
+    def pod(name):
+        return o.pod(name, 999, namespace="ml", labels={"app": name})
+
+    api.create(o.owned(pod("direct"), "PyTorchJob", "x", "kubeflow.org/v1"))
+    between = o.deployment(pod("between"), 1) | {"kind": "ReplicaSet"}
+    between = api.create(o.owned(between, "Rollout", "x", "argoproj.io/v1alpha1"))
+    for name in "ab":
+        api.create(owned(pod(name), between))
+    for words, workload, pending in (
+        (["ml/pytorchjob/x"], "pytorchjob/x", 1),
+        (["-n", "ml", "PyTorchJob.kubeflow.org/x"], "pytorchjob/x", 1),
+        (["-n", "ml", "rollout/x"], "rollout/x", 2),
+    ):
+        found = explain(*words, "--json")
+        assert (found["workload"], found["pending"]) == (workload, pending)
+    assert "no pod belongs to a tfjob x in the namespace ml" in explain("ml/tfjob/x", exit_code=2)
+    assert "there is no pod x in the namespace ml" in explain("ml/x", exit_code=2)

@@ -5,8 +5,10 @@ import pytest
 from cluster.coordination.queues import RecordedDecision
 from cluster.explain import waiting
 from cluster.explain.groups import Grouping
-from cluster.lab.sandbox.objects import pod
+from cluster.explain.snapshot import Snapshot
+from cluster.lab.sandbox.objects import node, pod
 from tests.workers.engine.scene import Scene, claim, edit, mounting, record, storage_class, volume
+from tests.workers.plugins.gangs import members
 from workers.model.storage import SELECTED_NODE
 
 SELECTED = edit(claim("data"), metadata={"annotations": {SELECTED_NODE: "n"}})
@@ -91,3 +93,20 @@ def test_a_cause_is_the_filters_reason_without_what_post_filters_added(reason, r
 @pytest.mark.parametrize("reason", ["Must be a number of pods, 1 or more: 'two'", "Seats: 3 left"])
 def test_a_cause_keeps_the_numbers_that_count_no_nodes(start, reason):
     assert Grouping().cause_of(refused("p", f"{start}{reason}."), None).text == reason
+
+
+def test_a_gangs_members_name_the_one_whose_volume_they_wait_for():
+    head, worker = members("g", 2, cpu=1)
+    pods = [edit(head, spec={"volumes": mounting("data")}), worker, *members("other", 1)]
+    snapshot = Snapshot(Scene().engine.config)
+    for obj in (node("n", 8), storage_class(), SELECTED, *pods):
+        snapshot.engine.apply(record(obj))
+    decision = RecordedDecision(node="n", at=1, epoch=1, attempts=1, feasible=1, ranking=())
+    snapshot.hold_recorded({record(each).uid: decision for each in pods})
+    waits = [snapshot.waiting(record(each)) for each in pods]
+    assert [each.waiting_for for each in waits] == [
+        PROVISIONER,
+        f"default/g0, of the same gang, which waits for {PROVISIONER}",
+        "its bind to complete",
+    ]
+    assert waiting.section(waits[1], now=9).lines[-1].endswith("describe pvc -n default data")

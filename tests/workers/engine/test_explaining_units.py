@@ -6,6 +6,7 @@ from cluster.explain import report
 from cluster.explain.obstacles import obstacles
 from cluster.lab.sandbox import objects as o
 from cluster.lab.sandbox.queues import queue, team
+from tests.support import devices
 from tests.workers.engine.scene import (
     claim,
     edit,
@@ -16,7 +17,7 @@ from tests.workers.engine.scene import (
     terminating,
     volume,
 )
-from tests.workers.plugins.gangs import Gangs, group, members, nodes, quota, running
+from tests.workers.plugins.gangs import LABEL, Gangs, group, members, nodes, quota, running
 
 GPU = "nvidia.com/gpu"
 LOCAL = storage_class(provisioner="kubernetes.io/no-provisioner")
@@ -99,6 +100,13 @@ def test_no_node_helps_with_a_capability():
     objects = [*nodes(1), queue("ours", capability={"cpu": 2}), team("default", "ours")]
     found = explain(Gangs(*objects, *(pods := unit(1))), pods[0])
     assert found.smallest_change.startswith("no node can help")
+
+
+def test_no_node_helps_a_gang_whose_device_class_is_missing():
+    pods = [edit(devices.user(name), metadata={"labels": {LABEL: "g"}}) for name in "ab"]
+    found = explain(Gangs(*nodes(1), group("g", 2), *map(devices.claim, "ab"), *pods), pods[0])
+    assert found.smallest_change.startswith("no node can help")
+    assert found.smallest_change.endswith("does not exist")
 
 
 def with_local_volumes(*hosts):

@@ -21,6 +21,7 @@ from workers.model.requests import Requests
 
 NONE_FOUND = "no one change was found that would let it start"
 NOT_ROOM = "more room would not be enough"
+_NO_NODE = "no node can help until this is resolved"
 _OBSTACLES_NAMED = 8
 
 
@@ -49,7 +50,7 @@ def change_for_one(state: EngineState, pod: Pod, ranked: Ranked) -> Change:
     if not _is_tied(obstacles) and len(ranked) > 1 and _is_tied(ranked[1][1]):
         words = f"let it go to other nodes: it is tied to {node}, which {worst.detail}"
     elif _is_tied(obstacles):
-        words = worst.remedy or f"no node can help until this is resolved: {worst.detail}"
+        words = worst.remedy or f"{_NO_NODE}: {worst.detail}"
     else:
         words = worst.remedy or NONE_FOUND
     return Change(words, _notes([worst]))
@@ -60,7 +61,7 @@ def change_for_rejected(state: EngineState, pod: Pod, rejection: str) -> Change:
     unit, denial = Supposed(state, PodGroup(pod.key, [pod], 1)), denial_of(state, [pod])
     if denial and denial.beyond_the_cluster:
         return Change(nodes_to_add(unit, {}, ()) or NONE_FOUND)
-    return Change(f"no node can help until this is resolved: {rejection}")
+    return Change(f"{_NO_NODE}: {rejection}")
 
 
 def change_by_moves(moves: Sequence[HelpfulMove]) -> str:
@@ -83,7 +84,13 @@ def change_for_group(state: EngineState, step: Step[Group], group: PodGroup) -> 
     as_it_is = unit.tried()
     if as_it_is.starts or (placed := as_it_is.placed) is None:
         return Change()
-    ranked = _nearest_to(unit, next(pod for pod in group.members if pod.uid not in placed))
+    left_out = next(pod for pod in group.members if pod.uid not in placed)
+    try:
+        ranked = _nearest_to(unit, left_out)
+    except PodRejected as rejected:
+        if left_out.resource_claims:  # a trial on new nodes would not see a fault in its claims
+            return Change(f"{_NO_NODE}: {rejected}")
+        ranked = []
     obstacles = ranked[0][1] if ranked else []
     likely = obstacles and distance_of(obstacles) < IMPOSSIBLE
     if likely and all(each.edit for each in obstacles) and _edited(unit, obstacles).tried().starts:
@@ -157,10 +164,7 @@ def _with_consequences(unit: Supposed, node: str, obstacles: list[Obstacle]) -> 
 def _nearest_to(unit: Supposed, pod: Pod) -> Ranked:
     state = unit.state
     with state.limit, state.holds.lifted([each.uid for each in unit.group.members]):
-        try:
-            return Survey.of(state, pod).nearest()
-        except PodRejected:
-            return []
+        return Survey.of(state, pod).nearest()
 
 
 def _edited(unit: Supposed, obstacles: Sequence[Obstacle]) -> Supposed:
