@@ -17,6 +17,14 @@ def test_a_story_breaks_no_rule(seed):
     Story(seed).play()
 
 
+def test_a_unit_whose_plan_only_a_limit_spoiled_is_woken_when_a_pod_leaves_another_node():
+    Story(193, ("queues", "gangs", "elastic", "failovers", "priorities", "queue limits")).play()
+
+
+def test_a_gang_that_may_use_kept_room_is_woken_when_the_rest_comes_free_elsewhere():
+    Story(4013).play()
+
+
 @pytest.mark.parametrize("name", SAFEGUARDS)
 def test_a_story_breaks_a_rule_only_without_the_safeguard(name):
     safeguard = SAFEGUARDS[name]

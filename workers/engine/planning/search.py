@@ -154,6 +154,7 @@ class Search:
         if self.evictable:
             finished = trimming.finish(trial, self.members, self.evictable, path.moves)
             if finished is None:
+                self.met_a_limit = True
                 self._be_thorough()
                 return
             victims = finished.victims
