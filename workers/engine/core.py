@@ -102,6 +102,7 @@ class Engine:
     def begin_term(self, now: float) -> None:
         self._cluster.set_time(now)
         self._cluster.term_began = now
+        self.state.settle()  # the lanes that pods are filed in depend on the tree of queues
 
     @property
     def next_alarm(self) -> float:
