@@ -216,6 +216,8 @@ class Placer:
         alone = attempt.first_refusal
         plugins = alone.plugins if alone else frozenset([ref.plugin] if ref else ())
         message, shown = str(refusal.message), pods[0].scheduled_condition
+        if refusal.starts_by and (hold := self._state.holds.of.get(pods[0].uid)) and hold.borrows:
+            message += " As it would borrow, a queue that is within its share may still go first."
         if planned and shown and same_cause(shown.message, message):
             message = shown.message
         victims = tuple(refusal.victims)

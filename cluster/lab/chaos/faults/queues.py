@@ -21,8 +21,9 @@ def move_pods(rig: Rig) -> None:
 def backfill(rig: Rig) -> None:
     """Of two pods, only the one that will end in time may use the room kept for a large one."""
     # Turns at keeping room go by fair share, so the large pod's queue must use nothing.
+    # The others are in its queue, since it would borrow, and so gives way to another's share.
     running, large = Job("running", 1, 4, team="b", seconds=240), Job("large", 1, 8)
-    others = [Job("long", 1, team="b", seconds=480), Job("short", 1, team="b", seconds=60)]
+    others = [Job("long", 1, seconds=480), Job("short", 1, seconds=60)]
     case = Case({"r": [8]}, [running], large, 0, deserved={"a": 4, "b": 4}, others=others)
     _Backfill(rig, case).play()
 
@@ -42,8 +43,8 @@ class _Backfill(Contest):
         rig.wait(is_promised, "room to be kept for the large pod", interval=0.2)
         [long], [short] = map(self._submit, case.others)
         rig.wait(lambda: short in rig.pods.bound, "the short pod to be backfilled")
-        for name in (running, short):
-            rig.api.delete("Pod", name, namespaces["b"])
+        rig.api.delete("Pod", running, namespaces["b"])
+        rig.api.delete("Pod", short, namespaces["a"])
         rig.wait(lambda: rig.pods.bound & {large, long}, "the large pod to start")
         if long in rig.pods.bound:
             rig.failures.append(f"{rig.fault}: a pod that runs too long took the kept room")

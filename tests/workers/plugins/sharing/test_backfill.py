@@ -76,6 +76,16 @@ def test_no_pod_is_backfilled_on_the_capability_that_the_holder_needs():
     assert (world.running("new"), STARTS_BY in world.refusals["big-0"][1]) == ([], True)
 
 
+@pytest.mark.parametrize(("deserved", "borrows"), [(2, True), (8, False)])
+def test_a_holder_is_told_if_another_queues_share_comes_before_its_start(deserved, borrows):
+    queues = teams(queue("a", deserved), queue("b", 8 - deserved, reclaimable=False))
+    world = World(*nodes(1, gpu=8), *queues, timed("b/old", 3600)).run(0)
+    world.add(job("a/big", gpu=8)).run(300)
+    said = world.refusals["big-0"][1]
+    assert (STARTS_BY in said, "may still go first" in said) == (True, borrows)
+    assert bool(world.add(job("b/small")).run(1).running("small")) == borrows
+
+
 def test_without_a_known_end_there_is_no_promise_and_no_backfill():
     world = World(*nodes(2), job("old", on=("n0",)), gang("big", 2, gpu=4)).run(300)
     assert world.refusals["big-0"][1].endswith("as it frees.")
