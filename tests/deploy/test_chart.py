@@ -272,7 +272,7 @@ def test_volcanos_groups_may_be_patched_only_in_volcanos_place(rendered):
     def may_patch(objects):
         (role,) = of_kind(objects, "ClusterRole")
         rules = [rule for rule in role["rules"] if "scheduling.volcano.sh" in rule["apiGroups"]]
-        return any("patch" in rule["verbs"] for rule in rules)
+        return any("patch" in r["verbs"] and "podgroups" in r["resources"] for r in rules)
 
     profiles = [{"schedulerName": "berth"}, {"schedulerName": "volcano"}]
     assert not may_patch(rendered)

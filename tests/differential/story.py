@@ -113,13 +113,21 @@ class Story:
         self._evicted.clear()
 
     def _woken(self):
-        """The parked pods to try again. All that now fit must have been woken."""
+        """The parked pods to try again. All that now fit must have been woken.
+
+        But one may wait behind a pod that fits the same nodes, and is then due in a later round.
+        """
         woken = {pod.uid for pod in self._call("woken")}
         retries = []
-        for parked, pod_key in self._parked.items():
-            if scheduler.schedule(self._begin(self._pod(pod_key))).feasible:
-                assert parked in woken, f"{pod_key} fits, and was not woken"
-                self.wake_ups += 1
+        fits = {
+            parked: (pod_key.partition("/")[0], set(feasible))
+            for parked, pod_key in self._parked.items()
+            if (feasible := scheduler.schedule(self._begin(self._pod(pod_key))).feasible)
+        }
+        ahead = [nodes for parked, nodes in fits.items() if parked in woken]
+        for parked, nodes in fits.items():
+            assert nodes in ahead, f"{self._parked[parked]} fits, and was not woken"
+        self.wake_ups += len(ahead)
         for parked, pod_key in list(self._parked.items()):
             if parked in woken:
                 del self._parked[parked]

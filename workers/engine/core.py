@@ -1,5 +1,6 @@
 """The engine's face: it follows the cluster, places batches, wakes pods and answers questions."""
 
+import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 
@@ -253,9 +254,12 @@ class Engine:
         pods = [pending[uid] for uid in nodes]
         ranked = [structs.replace(pod, priority=self._cluster.priority_of(pod)) for pod in pods]
         rows = {self.state.table.row_of.get(node, -1) for node in nodes.values()}
-        residents = (each.pod for row in rows for each in self._cluster.pods.on(row))
+        # Only a queue's or a quota's pods evict those of any priority.
+        below = math.inf if limits_on(self.state, pods) else ranked[0].priority
+        residents = (each for row in rows for each in self._cluster.pods.on(row))
+        lesser = (each.pod for each in residents if each.priority < below)
         leaving = [placements[uid].pod for uid in victims if uid in placements] or [
-            pod for pod in residents if pod.terminating and pod.preempted
+            pod for pod in lesser if pod.terminating and pod.preempted
         ]
         holding.nominate(self.state, ranked, nodes, leaving)
 

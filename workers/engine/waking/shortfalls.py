@@ -5,11 +5,12 @@ import logging
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from workers.engine.state import EngineState
 from workers.framework.calls import Step
 from workers.framework.limits import Gauge, Shortfall
+from workers.framework.units import Unit
 from workers.model import Pod
 from workers.state.overrun import PLUGIN_FAULTS
 
@@ -30,12 +31,22 @@ class _Line:
     """No unit in the line needs less."""
 
 
+class _Waiter(NamedTuple):
+    unit: Unit
+    """Its key is the UID."""
+    pods: Collection[Pod]
+    lines: list[_Line]
+
+    def rank(self) -> tuple[int, float, str]:
+        return -self.unit.priority, self.unit.created, self.unit.name
+
+
 class Shortfalls:
     def __init__(self, state: EngineState) -> None:
         self._state = state
         self._lines: dict[Source, dict[Gauge, _Line]] = defaultdict(dict)
         self._tokens: dict[Source, Hashable] = {}
-        self._waiting: dict[str, tuple[Collection[Pod], list[_Line]]] = {}
+        self._waiting: dict[str, _Waiter] = {}
         self._promised: dict[str, _Line] = {}
         self._due: set[_Line] = set()
 
@@ -51,10 +62,12 @@ class Shortfalls:
             line.least = min(line.least, needed) if line.needs else needed
             line.needs[uid] = needed
             lines.append(line)
-        self._waiting[uid] = (pods, lines)
+        unit = self._state.units.peek(next(iter(pods)))._replace(key=uid)
+        self._waiting[uid] = _Waiter(unit, pods, lines)
 
     def remove(self, uid: str) -> None:
-        for line in self._waiting.pop(uid, ((), ()))[1]:
+        waiter = self._waiting.pop(uid, None)
+        for line in waiter.lines if waiter else ():
             line.needs.pop(uid, None)
             self._drop_if_empty(line)
 
@@ -101,15 +114,12 @@ class Shortfalls:
 
     def _in_queue_order(self, line: _Line, left: int) -> Iterable[str]:
         """Those that need no more than is left, and are among their namespace's first."""
-        by_namespace: defaultdict[str, list[tuple[int, float, str, Pod]]] = defaultdict(list)
+        by_namespace: defaultdict[str, list[_Waiter]] = defaultdict(list)
         for uid, needed in line.needs.items():
             if needed <= left:
-                pod = next(iter(self._waiting[uid][0]))
-                by_namespace[pod.namespace].append((-pod.priority, pod.created, uid, pod))
+                waiter = self._waiting[uid]
+                by_namespace[waiter.unit.namespace].append(waiter)
         most = left // line.least if line.least > 0 else len(line.needs)
-        firsts = (
-            each[-1] for some in by_namespace.values() for each in heapq.nsmallest(most, some)
-        )
-        units = (self._state.units.of(pod)._replace(key=pod.uid) for pod in firsts)
-        ordered = self._state.queue_order.sort((u, self._waiting[u.key][0]) for u in units)
+        firsts = (heapq.nsmallest(most, some, _Waiter.rank) for some in by_namespace.values())
+        ordered = self._state.queue_order.sort((w.unit, w.pods) for some in firsts for w in some)
         return (unit.key for unit in ordered)
