@@ -102,14 +102,15 @@ def _on_a_real_server(workload: Workload, settings: Settings, images: Images) ->
 
 def _totals_at_rest(sandbox: Sandbox, leader: Member) -> Row:
     def totals() -> Row:
-        scrapes = {replica: replica.metrics() for replica in sandbox.replicas.values()}
-        sent = "rest_client_requests_total"
-        writes = sum(m.value(sent) - m.value(sent, method="GET") for m in scrapes.values())
-        # Idle replicas read a few times a second, to check on the server. Only groups' reads count.
+        # Idle replicas renew the Lease and check on the server all the time, which does not count.
         lines = sandbox.api.request("GET", "/metrics").splitlines()
         served = Metrics("\n".join(line for line in lines if line.startswith(_SERVED)))
-        reads = served.value(_SERVED, resource="podgroups", verb="GET", code="200")
-        return {"attempts": scrapes[leader].value(ATTEMPTS), "requests": writes + reads}
+        requests = served.value(_SERVED, resource="podgroups", verb="GET", code="200") + sum(
+            served.value(_SERVED, resource=resource, verb=verb)
+            for resource in ("pods", "events", "podgroups")
+            for verb in ("POST", "PUT", "PATCH", "APPLY")
+        )
+        return {"attempts": leader.metrics().value(ATTEMPTS), "requests": requests}
 
     def steady() -> Row | None:
         first = totals()
