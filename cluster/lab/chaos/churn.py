@@ -61,6 +61,7 @@ def tight_cluster(nodes: int) -> list[Object]:
         *gpus.installation(fleet, _CONTESTED),
         objects.node(_CONTESTED, cpu=1, taints=[objects.taint(_CONTESTED)]),
         objects.priority_class("spare", -10),
+        objects.priority_class("patient", 0, preemptionPolicy="Never"),
         objects.priority_class("urgent", 1000),
         objects.priority_class("timed", 1000, preemptionPolicy="Never"),
         objects.priority_class("first", 2000, preemptionPolicy="Never"),

@@ -66,6 +66,7 @@ def cheapest_rack(rig: Rig) -> None:
 def budget_of_one(rig: Rig) -> None:
     """A gang needs three victims, and a disruption budget allows only one of the cheapest."""
     guarded = Job("guarded", 3, priority="spare", budget=1, may_lose=1)
-    running = [guarded, Job("routine", 2, may_lose=2)]
+    # If these could preempt, their replacements would rightly take the other guarded pods' room.
+    running = [guarded, Job("routine", 2, priority="patient", may_lose=2)]
     gang = Job("gang", 3, priority="urgent", gang=True)
     Contest(rig, Case({"r": [1] * 5}, running, gang, victims=3)).play()
