@@ -33,6 +33,9 @@ from workers.model import Pod
 
 _log = logging.getLogger("berth")
 _SLOTS = 32
+# A bind that a webhook holds keeps a seat of API Priority and Fairness, and by default the
+# scheduler's priority level has 98. If one namespace had them all, every other request would wait.
+_PER_NAMESPACE = 64
 _BIND_ATTEMPTS = 3
 _ANNOTATION_LIMIT = 256 * 1024
 
@@ -81,8 +84,7 @@ class Binder:
         self._extenders = extenders
         self._configured = services.settings.config.extenders
         self._scope = scope
-        per_namespace = max(_SLOTS, window.largest_allowance)
-        self._queue = WriteQueue(scope, slots=_SLOTS, per_namespace=per_namespace)
+        self._queue = WriteQueue(scope, slots=_SLOTS, per_namespace=_PER_NAMESPACE)
 
     @property
     def has_extenders(self) -> bool:

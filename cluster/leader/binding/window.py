@@ -46,10 +46,6 @@ class Window:
         return self.size - len(self._own) + in_slow_namespaces
 
     @property
-    def largest_allowance(self) -> int:
-        return int(_ONE_NAMESPACE * self.size)
-
-    @property
     def overdue(self) -> int:
         return sum(len(uids) for uids in self._overdue.values())
 
@@ -108,4 +104,4 @@ class Window:
         if self._log.half_full:  # the rest of the Lease is kept for the window
             return least
         share = _ALL_NAMESPACES * self.size // len(self._overdue)
-        return max(least, min(share, self.largest_allowance))
+        return max(least, min(share, int(_ONE_NAMESPACE * self.size)))
