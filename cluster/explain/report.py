@@ -206,7 +206,7 @@ def _queue(queue: Queue) -> str:
                 f"{where}. Next retry: when the cluster changes in a way that could help.{backoff}"
             )
         case "inflight" if queue.stage == "paused":
-            return "It holds no room, and waits for an answer from an extender or the workers."
+            return "It holds no room, and waits for an answer from an extender."
         case "inflight":
             return "The leader is placing it now."
 

@@ -166,9 +166,6 @@ class Metrics:
         self.fallbacks = counter(
             "berth_shard_fallbacks", "Shards that the leader evaluated itself, by cause.", "cause"
         )
-        self.matched_devices = counter(
-            "berth_matched_devices", "Devices that workers matched against a request's selectors."
-        )
         self.rejected_winners = counter(
             "berth_rejected_winners", "Nodes that won on a worker's word and failed on the leader."
         )

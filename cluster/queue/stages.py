@@ -11,7 +11,7 @@ class Stage(StrEnum):
     BACKOFF = auto()
     UNSCHEDULABLE = auto()
     DECIDING = auto()  # in a batch
-    PAUSED = auto()  # waits for an extender or a worker, and holds no room
+    PAUSED = auto()  # waits for an extender, and holds no room
     RESERVED = auto()  # holds room, and waits for PreBind
     BINDING = auto()  # has an open intent
 

@@ -92,7 +92,7 @@ class StallDetector:
             return "watch", _with_detail(failing, services.api_outage.cause)
         if not term.waiting_on and term.pods_in[Stage.PAUSED]:
             asked = (e.url_prefix for q in term.parts.questions.open.values() for e in q.extenders)
-            whom = ", ".join(dict.fromkeys(asked)) or "the workers that match devices"
+            whom = ", ".join(dict.fromkeys(asked)) or "an extender"
             return "answer", f"the leader is waiting on an answer from {whom}"
         if not term.waiting_on:
             return "unknown", "the leader knows of no cause; try berth step-down"

@@ -15,7 +15,6 @@ from workers.engine.filter_runner import FilterRunner, PodRejected
 from workers.engine.scoring import Scoring
 from workers.engine.stopwatch import UNSCHEDULABLE
 from workers.framework.calls import PluginError
-from workers.framework.cluster_rules import FilterState
 from workers.framework.messages import NO_NODES
 from workers.framework.queries import Query
 from workers.model import Pod
@@ -72,26 +71,7 @@ class Attempts:
         self._engine.limit.check()
         if not self._engine.table.count:
             return FailedAttempt(self._engine, pod, cls, Diagnosis(0, [], NO_NODES))
-        decision = self._decide(pod, cls, options)
-        if not cls.device_filters or (isinstance(decision, FailedAttempt) and decision.rejection):
-            return decision
-        # Neither a winner nor a refusal may rest on devices that only a worker has matched.
-        table, every = self._engine.table, self._engine.layout.rows()
-        rows = np.array([table.row_of[decision.node]]) if isinstance(decision, Placed) else every
-        if not (wrong := self._recheck(cls, rows)):
-            return decision
-        self.rejected_winners.append(table.infos[wrong[0]].node.name)
-        self._recheck(cls, every)
-        self.forget(cls, [query for query in cls.filters + cls.scores if not query.step.local])
         return self._decide(pod, cls, options)
-
-    def _recheck(self, cls: PodClass, rows: Rows) -> list[int]:
-        wrong: list[int] = []
-        for query in cls.device_filters:
-            state = self.batch.state(query)
-            assert isinstance(state, FilterState)
-            wrong += query.step.call(state.recheck, rows)
-        return wrong
 
     def _decide(self, pod: Pod, cls: PodClass, options: TryOptions) -> Placed | FailedAttempt:
         table, consultation = self._engine.table, options.consultation

@@ -42,7 +42,7 @@ class PodClass:
     filters: tuple[Query, ...] = ()
     scores: tuple[Query, ...] = ()
     device_filters: tuple[Query, ...] = ()
-    """Those of the filters for which workers match devices."""
+    """Those of the filters that choose among devices."""
     rejection: PodRejection | None = None
     error: str = ""
     overran: bool = False

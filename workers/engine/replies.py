@@ -68,8 +68,6 @@ class WorkerResults:
     """Of the queries that failed there. The leader evaluates those itself."""
     input_bytes: int = 0
     """The mean size of the queries' encoded inputs."""
-    matched_devices: int = 0
-    """Their device sets have been told already."""
 
     def part(self, query: Query) -> Part:
         values, evaluated = self.results[query], self.evaluated.get(query)

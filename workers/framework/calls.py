@@ -187,9 +187,6 @@ class CheckedState(FilterState, ScoreState):
     def confirm(self, rows: Rows) -> None:
         self._step.call(self.state.confirm, rows)
 
-    def recheck(self, rows: Rows) -> list[int]:
-        return self._step.call(lambda: list(map(int, self.state.recheck(rows))))
-
     def copies(self, rows: Rows) -> Ints | None:
         def read() -> Ints | None:
             counts = self.state.copies(rows)

@@ -11,9 +11,7 @@ import numpy as np
 
 from workers.framework.api import BaseFilter, Floats, Input, Obstacle, Rule
 from workers.model import Pod, Record
-from workers.model.devices import Properties
 from workers.state.cluster import Cluster
-from workers.state.device_set import DeviceSet, Selectors
 from workers.state.table import Change, Domains, Ints, Mask, Rows
 
 Checks = Sequence[tuple[int, Mask]]
@@ -40,10 +38,6 @@ class FilterState(State):
 
     def confirm(self, rows: Rows) -> None:
         """These rows pass every filter. Raise if one that it could not judge is among them."""
-
-    def recheck(self, rows: Rows) -> Sequence[int]:
-        """Of a `DeviceFilter`: redo what workers matched on these rows, and list the wrong ones."""
-        return ()
 
     def copies(self, rows: Rows) -> Ints | None:
         """About how many such pods each of these rows, which pass, would take. It ranks domains."""
@@ -99,22 +93,11 @@ class ClusterFilter(BaseFilter[Input], ABC):
 
 
 class DeviceFilter(ClusterFilter[Input]):
-    """Chooses among devices. The workers match them against its selectors before a pod's turn."""
-
-    @abstractmethod
-    def selectors(self, input: Input, cluster: Cluster) -> Iterable[Selectors]:
-        """Those that its state will match every device set against."""
+    """Chooses among devices, which the planner may then free for a pod."""
 
     def likeness(self, input: Input, cluster: Cluster) -> Hashable:
         """Equal for pods that the same devices would serve."""
         return input
-
-    @abstractmethod
-    def device_sets(self, cluster: Cluster) -> Iterable[DeviceSet]: ...
-
-    @abstractmethod
-    def picks(self, selector: str, device: Properties) -> bool | str:
-        """Whether the selector picks the device, or else what went wrong. It runs anywhere."""
 
 
 class ClusterScore(Rule[Input], ABC):

@@ -25,7 +25,7 @@ from workers.plugins import (
     ScoreState,
 )
 from workers.plugins.devices.index import Devices
-from workers.plugins.dynamic_resources.selection import Matcher
+from workers.plugins.dynamic_resources.selection import select
 from workers.plugins.resource_usage import ResourceWeight
 from workers.plugins.toolkit import Input
 
@@ -96,13 +96,13 @@ class _NodesWithDevices(ScoreState):
 
     def _count(self, class_name: str, node: Node) -> tuple[int, int]:
         """The node's devices of that class, and how many of them are held."""
-        device_class, matcher = self._index.device_class(class_name), Matcher(use_replies=True)
+        device_class = self._index.device_class(class_name)
         assert device_class
         members = [
             device.id
             for offer in self._index.pools().offers_for(node)
             for device, miss in zip(
-                offer.devices, matcher.select(device_class.selectors, offer), strict=True
+                offer.devices, select(device_class.selectors, offer), strict=True
             )
             if not miss
         ]

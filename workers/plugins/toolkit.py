@@ -34,7 +34,6 @@ from workers.state.matching import (
     untolerated,
 )
 from workers.state.pod_index import PodSelection
-from workers.state.shards import shard_of
 from workers.state.table import ABSENT, Journal, extremes
 from workers.state.term_index import Effect, PlacedTerms
 
@@ -77,6 +76,5 @@ __all__ = [
     "match_term",
     "overrun",
     "rows_matching",
-    "shard_of",
     "untolerated",
 ]

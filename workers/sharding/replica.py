@@ -13,7 +13,6 @@ from workers.framework.calls import PluginError
 from workers.framework.queries import Query, RuleStep
 from workers.framework.registry import registry
 from workers.sharding import wire
-from workers.sharding.matching import MatchReplica
 from workers.state.shards import Layout, shard_of
 from workers.state.table import ABSENT, Mask, NodeInfo, NodeTable
 
@@ -39,7 +38,6 @@ class ShardReplica:
         self._table = NodeTable()
         self._layout = Layout(self._table)
         self._evaluator = Evaluator(self._table, self._layout)
-        self._matches = MatchReplica(self._clock)
 
     def handle(self, request: bytes) -> Handled:
         message = wire.decode(request, wire.Request)
@@ -49,8 +47,6 @@ class ShardReplica:
                 raise wire.WireError("a query refers to no step")
             if not steps[index].local:
                 raise wire.WireError(f"plugin {steps[index].name} runs only on the leader")
-        if message.matching and message.matching.step >= len(steps):
-            raise wire.WireError("a matching refers to no step")
         guards = (guard for alternatives in message.guards.values() for guard in alternatives)
         if any(position >= len(message.queries) for guard in guards for position in guard):
             raise wire.WireError("a guard refers to no query")
@@ -65,10 +61,6 @@ class ShardReplica:
         if synced:
             self._update(message)
             self._answer(message, [steps[index] for index, _ in message.queries], reply, seconds)
-            if message.matching:
-                step, started = steps[message.matching.step], self._clock()
-                reply.matches = self._matches.handle(message.matching, step)
-                seconds[True][step.name] = self._clock() - started
         nodes = self._table.count if synced else 0
         return Handled(wire.encode(reply), nodes, message.classes, seconds[True], seconds[False])
 

@@ -16,7 +16,6 @@ from workers.engine import Batch, Engine, WorkerResults
 from workers.engine.replies import Values
 from workers.framework.queries import Query, RuleStep
 from workers.sharding import wire
-from workers.sharding.matching import Matching, MatchSender
 from workers.state.shards import SHARDS
 from workers.state.table import Journal, Mask, NodeInfo, Rows
 
@@ -37,7 +36,6 @@ class _Sent:
     """Of the shards that were asked about, as they were then."""
     queries: Sequence[Query] = ()
     input_bytes: int = 0
-    matching: Matching | None = None
 
 
 class ShardSender:
@@ -49,7 +47,6 @@ class ShardSender:
         self._sequence = 0
         self._unconfirmed: dict[int, _Sent] = {}  # by sequence
         self._confirmed = _Sent()
-        self._matches = MatchSender()
         self.synced: frozenset[int] = frozenset()
         """The shards that the worker is known to hold, up to the last confirmed request."""
 
@@ -58,7 +55,6 @@ class ShardSender:
         batch: Batch | None,
         shards: frozenset[int],
         skipped: frozenset[int] = frozenset(),
-        matching: Matching | None = None,
     ) -> bytes:
         """Changes since the last confirmed request, some unsynced shards, and the work."""
         table, layout, since = self._state.table, self._state.layout, self._confirmed
@@ -77,10 +73,6 @@ class ShardSender:
         steps: dict[RuleStep, int] = {}
         inputs = _encode_inputs(batch.queries) if batch else {}
         queries = [(steps.setdefault(q.step, len(steps)), raw) for q, raw in inputs.items()]
-        to_match = None
-        if matching:
-            matching, step = matching.within(shards), steps.setdefault(matching.step, len(steps))
-            to_match = self._matches.request(matching, step, shards)
         self.synced = kept
         self._sequence += 1
         asked = (kept | fresh) - skipped
@@ -94,7 +86,6 @@ class ShardSender:
             layout.rows(asked),
             list(inputs),
             sum(map(len, inputs.values())) // max(1, len(inputs)),
-            matching,
         )
         return wire.encode(
             wire.Request(
@@ -110,7 +101,6 @@ class ShardSender:
                 queries,
                 _guards(batch, list(inputs)) if batch else {},
                 skipped,
-                to_match,
             )
         )
 
@@ -141,12 +131,8 @@ class ShardSender:
             raise wire.WireError("the reply is to another request")
         results: dict[Query, Values] = {}
         evaluated: dict[Query, Mask] = {}
-        errors, count, matched = [], len(sent.rows), 0
-        if not message.synced:
-            self._matches.start_over()
-        else:
-            if sent.matching:
-                matched = self._matches.accept(sent.matching, message.matches)
+        errors, count = [], len(sent.rows)
+        if message.synced:
             if len(message.results) != len(sent.queries):
                 raise wire.WireError("the reply does not have one result for each query")
             for i, (query, result) in enumerate(zip(sent.queries, message.results, strict=True)):
@@ -167,7 +153,6 @@ class ShardSender:
             evaluated,
             tuple(errors),
             sent.input_bytes,
-            matched,
         )
 
 

@@ -62,16 +62,6 @@ class StepSpec(Message):
     args: bytes
 
 
-class Matching(Message):
-    step: Count
-    selectors: Annotated[tuple[str, ...], Meta(max_length=255)]
-    sets: list[Count]
-    """The serials of the device sets to match."""
-    new: dict[Count, bytes]
-    """Sets that the worker lacks, in JSON, because a capacity can exceed MessagePack's 64 bits."""
-    dropped: list[Count]
-
-
 class Request(Message, omit_defaults=True):
     sender: str
     sequence: Count
@@ -90,7 +80,6 @@ class Request(Message, omit_defaults=True):
     """By position in `queries`: evaluate it only on nodes that pass one of these lists of them."""
     skipped: frozenset[Shard] = frozenset()
     """Shards to keep in sync but not to evaluate, because the leader does."""
-    matching: Matching | None = None
 
 
 class Exceptions(Struct, gc=False, forbid_unknown_fields=True):
@@ -111,8 +100,6 @@ class Reply(Message, omit_defaults=True):
     """For each query: a value per node in the order of names, one for all or most, or an error."""
     evaluated: dict[Count, bytes] = field(default_factory=dict)
     """For each guarded query, a bit for each node that has a value."""
-    matches: list[bytes | None] = field(default_factory=list)
-    """For each device set, a byte for each device. None leaves the set to the leader."""
 
 
 _encoder = msgspec.msgpack.Encoder()

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from workers.engine import Batch, Engine
 from workers.engine.classes import PodClass
 from workers.framework.queries import Query, RuleStep
-from workers.sharding.matching import Matching
 
 _FIRST_TASK_SECONDS = 0.005
 _TASK_SECONDS = 0.1
@@ -17,20 +16,16 @@ _BUSY_FOR_AT_MOST = 1.0  # other pods wait behind the one that is asked about
 
 @dataclass(eq=False)
 class WorkItem:
-    """The node-local queries of one pod class that the leader has no answer to, or a matching."""
+    """The node-local queries of one pod class that the leader has no answer to."""
 
     cls: PodClass
     queries: list[Query]
     kind: tuple[RuleStep, ...]
     """Its on-demand steps. Items of one kind are taken to cost about the same."""
-    matching: Matching | None = None
-    """Its cost depends on the selectors, so it is never measured, and is a task of its own."""
     unanswered: set[str] = field(default_factory=set)
     """The workers that owe an answer. The item is open until none is left."""
     begun: bool = False
     """It has been sent to one of them."""
-    overdue: bool = False
-    """A pod has waited long enough for this matching. Those that need it stand aside."""
 
 
 class WorkItems:

@@ -1,13 +1,11 @@
-"""What selectors make of a slice's devices. The leader and the workers share this code."""
+"""What selectors make of a slice's devices."""
 
-import itertools
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
 from workers.model.devices import Properties
 
 _REMEMBERED = 64
-_serials = itertools.count()
 
 
 class Miss(NamedTuple):
@@ -29,17 +27,12 @@ V = TypeVar("V")
 class DeviceSet:
     """Devices that are matched together. They never change: a changed slice gets a new set."""
 
-    __slots__ = ("_own", "_replied", "devices", "outdated", "serial", "shard")
-
-    def __init__(self, devices: tuple[Properties, ...], shard: int = 0) -> None:
-        self.devices, self.shard = devices, shard
-        self.serial = next(_serials)
-        self.outdated = False
+    def __init__(self, devices: tuple[Properties, ...]) -> None:
+        self.devices = devices
         self._own: dict[Selectors, Misses] = {}
-        self._replied: dict[Selectors, Misses | None] = {}
 
     def match(self, selectors: Selectors, picks: Picks) -> Misses:
-        """In this process. Requests of one class share the work of its selectors."""
+        """Requests of one class share the work of its selectors."""
         if not selectors:
             return (None,) * len(self.devices)
         if (misses := self._own.get(selectors)) is None:
@@ -49,20 +42,7 @@ class DeviceSet:
                 for miss, device in zip(earlier, self.devices, strict=True)
             )
             _remember(self._own, selectors, misses)
-            self._replied.pop(selectors, None)
         return misses
-
-    def replied(self, selectors: Selectors) -> Misses | None:
-        """What a worker has said, unless the leader knows for itself."""
-        return self._replied.get(selectors)
-
-    def learn(self, selectors: Selectors, misses: Misses | None) -> None:
-        """None if the worker leaves the set to the leader. It is then not asked again."""
-        if selectors not in self._own:
-            _remember(self._replied, selectors, misses)
-
-    def is_unmatched(self, selectors: Selectors) -> bool:
-        return selectors not in self._own and selectors not in self._replied
 
 
 def _miss(position: int, picked: bool | str) -> Miss | None:

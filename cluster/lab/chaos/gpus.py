@@ -12,7 +12,7 @@ from cluster.lab.sandbox.waiting import repeating
 
 WORKLOAD = "gpu"  # each of its pods has a claim of the same name
 _CONTESTED = "contested.example.com"
-_OTHER, _OTHER_COUNT = "nic.example.com", 128  # enough devices for the workers to be asked
+_OTHER, _OTHER_COUNT = "nic.example.com", 128
 _TICK = 0.1
 _CONFIG = [{"opaque": {"driver": devices.DRIVER, "parameters": {"sharing": "None"}}}]
 
@@ -30,7 +30,7 @@ def installation(nodes: list[Object], reserved_node: str) -> list[Object]:
 
 
 def _gpu_claim(name: str) -> Object:
-    """Its selector is its own, so that the workers have matching to do whenever a fault comes."""
+    """Its selector is its own, so that the leader has matching to do whenever a fault comes."""
     selector = f'device.attributes["{devices.DRIVER}"].model != "{name}"'
     return devices.claim(name, devices.request("gpu", selector), config=_CONFIG)
 

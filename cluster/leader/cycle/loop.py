@@ -5,7 +5,6 @@ import contextlib
 import logging
 import time
 from collections.abc import Awaitable, Callable, Iterator
-from functools import partial
 
 from opentelemetry import trace
 from opentelemetry.context import Context
@@ -24,7 +23,6 @@ from workers import __version__
 from workers.engine import Asking, Decision, Placed, Unschedulable
 from workers.model import Pod
 from workers.runtime.outage import describe
-from workers.sharding.work import WorkItem
 from workers.state.overrun import Overrun
 
 _log = logging.getLogger("berth")
@@ -166,7 +164,7 @@ class Cycle:
         deadline = now + _PLACE_FOR_AT_MOST - planned_in
         longest, slowest = planned_in, pods[0].namespace
         turn, decided, spent = 0, 0, planned_in
-        while not self._fanout.awaits(turn) and (decisions := self._next(transactions, pods)):
+        while decisions := self._next(transactions, pods):
             sound = self._act_on(decisions, placed)
             decided += 1
             before, now = now, time.monotonic()
@@ -184,27 +182,11 @@ class Cycle:
             elif now - yielded > _YIELD_EVERY:
                 await asyncio.sleep(0)  # the last batch's binds are in flight
                 yielded = now = time.monotonic()
-        if self._fanout.awaits(turn):
-            self._pause_for_workers()
-        else:
-            # Time that went to other tasks, such as binds that open connections, is no pod's fault.
-            used_up = now > deadline and spent > _PLACE_FOR_AT_MOST / 2
-            ran_out = used_up or planned_in > _PLAN_FOR_AT_MOST
-            self._queue.lanes.note_batch(decided, slowest, time.time(), ran_out=ran_out)
+        # Time that went to other tasks, such as binds that open connections, is no pod's fault.
+        used_up = now > deadline and spent > _PLACE_FOR_AT_MOST / 2
+        ran_out = used_up or planned_in > _PLAN_FOR_AT_MOST
+        self._queue.lanes.note_batch(decided, slowest, time.time(), ran_out=ran_out)
         return placed
-
-    def _pause_for_workers(self) -> None:
-        keys = []
-        for uid, items in self._fanout.overdue().items():
-            if (entry := self._queue.units.by_uid[uid]).stage is DECIDING:
-                self._queue.pause(entry, partial(_any_unanswered, items))
-                keys.append(entry.head.key)
-        if keys:
-            _log.info(
-                "Others go before %s (%d such pods) until the workers have matched its devices.",
-                keys[0],
-                len(keys),
-            )
 
     def _next(self, transactions: Iterator[list[Decision]], pods: list[Pod]) -> list[Decision]:
         try:
@@ -312,7 +294,3 @@ class Cycle:
         with _tracer.start_as_current_span(span_name, start_time=int(started * 1e9)) as span:
             yield span
         self._metrics.stage_seconds.labels(name).observe(time.time() - started)
-
-
-def _any_unanswered(items: list[WorkItem]) -> bool:
-    return any(item.unanswered for item in items)

@@ -27,7 +27,6 @@ from workers.process import tasks
 from workers.redis.keys import Keys
 from workers.redis.members import WorkerEntry
 from workers.sharding.dealing import LeaderShare, deal
-from workers.sharding.match_items import MatchItems
 from workers.sharding.work import WorkItem, WorkItems
 from workers.state.overrun import Overrun
 
@@ -38,7 +37,6 @@ _LOOK_AHEAD_ABOVE = 0.005
 _LOOK_AHEAD_BELOW = 0.5
 """With more, the batch is cut short, and its other pods keep the workers busy."""
 _PLAN_AHEAD_FOR_AT_MOST = 0.02
-_WAIT_FOR_MATCHING = 0.25  # with the default --pod-timeout, one second
 
 
 def mismatch(worker: WorkerEntry, config: SchedulerConfig) -> str:
@@ -79,7 +77,7 @@ class FanOut:
         self._channel = Channel(client, publisher, keys, token, metrics, timeout, self._scope)
         self._links: dict[str, WorkerLink] = {}  # by incarnation
         self._dealt: list[WorkerLink] = []  # those that have shards, the fullest first
-        self._items, self._match_items = WorkItems(engine), MatchItems(engine)
+        self._items = WorkItems(engine)
         self._batch = Batch()
         self._needs: dict[PodClass, list[WorkItem]] = {}
         self._guessed: list[WorkItem] = []  # by the last look ahead
@@ -111,13 +109,10 @@ class FanOut:
             return
         self._share.adjust(time.monotonic(), len(self._dealt))
         self._needs, new = self._items.raised_by(batch)
-        to_match, new_matchings = self._match_items.raised_by(batch, len(self._dealt))
-        for cls, items in to_match.items():
-            self._needs.setdefault(cls, []).extend(items)
         needed = [item for items in self._needs.values() for item in items]
         for place, link in enumerate(self._dealt):
             link.skipped = self._share.taken_from(link.shards, place, len(self._dealt))
-            link.add(new + new_matchings)
+            link.add(new)
             link.put_first(needed)
         for link in self._dealt:
             link.dispatch(awaited=True)
@@ -143,37 +138,14 @@ class FanOut:
         return len(planned.group.members) if planned else 1
 
     async def answered(self, turn: int) -> None:
-        """Until the workers have answered for that pod or group, or are late.
-
-        It still `awaits` them afterwards if there are too many devices to match meanwhile.
-        """
-        began, needed = time.monotonic(), self._needed_at(turn)
-        await self._wait_for([item for item in needed if not item.matching], began)
-        self._share.waited(time.monotonic() - began)
-        matchings = [item for item in needed if item.matching and item.unanswered]
-        if matchings and not any(item.overdue for item in matchings):
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(_WAIT_FOR_MATCHING):
-                    await self._wait_for(matchings, began)
-        for item in matchings:
-            item.overdue = True
-        self.waited += time.monotonic() - began
-
-    async def _wait_for(self, items: list[WorkItem], since: float) -> None:
-        for item in items:
+        """Until the workers have answered for that pod or group, or are late."""
+        began = time.monotonic()
+        for item in self._needed_at(turn):
             for link in self._dealt:
-                await link.wait_for(item, since)
-
-    def overdue(self) -> dict[str, list[WorkItem]]:
-        """By UID, the batch's pods that should stand aside, with the work that they wait for."""
-        found: dict[str, list[WorkItem]] = {}
-        turn = 0
-        while turn < len(self._batch.pods):
-            pods = self._batch.pods[turn : turn + self._size_at(turn)]
-            if items := [i for i in self._needed_at(turn) if i.overdue and i.unanswered]:
-                found.update(dict.fromkeys((pod.uid for pod in pods), items))
-            turn += len(pods)
-        return found
+                await link.wait_for(item, began)
+        waited = time.monotonic() - began
+        self._share.waited(waited)
+        self.waited += waited
 
     async def _look_ahead(self, count: int) -> None:
         """Ask about the pods behind the batch, which Redis still shows. A wrong guess is safe."""

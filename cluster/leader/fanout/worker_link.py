@@ -26,7 +26,6 @@ from workers.redis.keys import Keys
 from workers.redis.members import WorkerEntry
 from workers.sharding import ShardSender, WireError
 from workers.sharding.dealing import LeaderShare
-from workers.sharding.matching import Matching
 from workers.sharding.work import TaskSizer, WorkItem, as_batch
 
 _log = logging.getLogger("berth")
@@ -100,10 +99,6 @@ class _Task:
     items: list[WorkItem]
     skipped: frozenset[int]
     allowance: float
-
-    @property
-    def matching(self) -> Matching | None:
-        return self.items[0].matching if self.items else None
 
 
 class WorkerLink:
@@ -198,7 +193,7 @@ class WorkerLink:
         for item in unsent:
             if item in first:
                 continue
-            if item.begun or item.overdue:
+            if item.begun:
                 self._unsent.append(item)
             else:
                 item.unanswered.discard(self._name)
@@ -221,9 +216,7 @@ class WorkerLink:
                 self._distrust("late", f"no reply within {patience:.2g} s")
 
     def _send(self, items: list[WorkItem]) -> asyncio.Task[None]:
-        # The leader's share counts against a pod's time limit, which a matching could use up.
-        skipped = frozenset() if items and items[0].matching else self.skipped
-        task = _Task(items, skipped, self.sizer.allowance(items))
+        task = _Task(items, self.skipped, self.sizer.allowance(items))
         self._sent.append(task)
         self._asked_at = time.monotonic()
         for item in items:
@@ -233,9 +226,7 @@ class WorkerLink:
     async def _exchange(self, task: _Task) -> None:
         span = self._span(task) if task.items else trace.INVALID_SPAN
         parent = traceparent(span.get_span_context()) if task.items else ""
-        request = self._sender.request(
-            as_batch(task.items), self.shards, task.skipped, task.matching
-        )
+        request = self._sender.request(as_batch(task.items), self.shards, task.skipped)
         patience = _GIVE_UP_AFTER + self._channel.timeout + sum(t.allowance for t in self._sent)
         try:
             async with asyncio.timeout(patience):
@@ -264,9 +255,6 @@ class WorkerLink:
             "berth.shards": ",".join(map(str, sorted(self.shards - task.skipped))),
             "berth.classes": len(task.items),
         }
-        if task.matching:
-            sets = task.matching.within(self.shards).sets
-            attributes["berth.devices"] = sum(len(each.devices) for each in sets)
         return _tracer.start_span("shards", self._parent, trace.SpanKind.PRODUCER, attributes)
 
     def _accept(self, task: _Task, answer: WorkerResults, seconds: float) -> None:
@@ -275,9 +263,7 @@ class WorkerLink:
             _log.info("Worker %s answers again.", self.entry.id)
         self._trouble = ""
         self._evaluator.learn(answer)
-        if task.matching:
-            self._metrics.matched_devices.inc(answer.matched_devices)
-        elif task.items and answer.shards and 0 < seconds < float("inf"):
+        if task.items and answer.shards and 0 < seconds < float("inf"):
             self.sizer.measured(task.items, seconds)
             self._share.worked(seconds, len(task.items), len(answer.shards))
         if answer.errors:

@@ -8,7 +8,6 @@ from cluster.lab.audit import Audit
 from cluster.lab.sandbox import objects
 from cluster.lab.sandbox.waiting import wait_until
 from tests.reference.objects import condition
-from tests.support import devices
 
 
 def events(api, name, reason):
@@ -58,32 +57,6 @@ def test_workers_evaluate_the_shards_and_the_leader_steps_in_for_a_frozen_one(sa
         sandbox.wait_workers(2)
         result = audit.finish()
     assert result.ok, result.summary()
-
-
-def test_workers_match_devices_and_other_pods_go_first_if_that_takes_long(sandbox, api):
-    def ask_for(name, selector):
-        api.create_many([devices.claim(name, devices.wanting(selector))])
-        api.create(devices.user(name))
-
-    for n in range(10):
-        cards = [devices.device(f"d{i}", id=10 * n + i) for i in range(10)]
-        api.create_many([objects.node(f"n{n}"), devices.offer(f"n{n}", *cards)])
-    api.create(devices.device_class())
-    leader = sandbox.start_berth(replicas=1, workers=1, args=["--worker-timeout=30"])
-    for n in range(2):  # the leader keeps the results for a class that it meets again
-        ask_for(f"p{n}", f"$.id == {n}7" if n else "$.id == 7")
-        assert sandbox.wait_bound(f"p{n}") == f"n{n}"
-    assert leader.metrics().value("berth_matched_devices_total") == 200
-
-    worker = sandbox.workers["worker-0"]
-    worker.freeze()
-    ask_for("looping", "[42].exists(id, id == $.id)")  # it runs in the worker's child process
-    wait_until(lambda: "Others go before default/looping" in leader.log(), "it to stand aside")
-    api.create(objects.pod("plain"))
-    sandbox.wait_bound("plain")
-    worker.thaw()
-    assert sandbox.wait_bound("looping") == "n4"
-    assert not events(api, "looping", "FailedScheduling")
 
 
 def test_status_names_everyone_and_says_why_a_worker_is_unused(sandbox, api, tmp_path):

@@ -78,9 +78,6 @@ class Devices(Index):
         for uid, assumed in self.assumed.items():
             self._recount(assumed.claim.key, uid)
         self.given_up, self.due, self.epoch = old.given_up, old.due, old.epoch + 1
-        for pool in old._pools.by_id.values():
-            for offer in pool.offers:
-                offer.device_set.outdated = True  # so that the workers drop their copies
 
     def claim(self, key: str) -> ResourceClaim | None:
         return cast("ResourceClaim | None", self.cluster.get(ResourceClaim.kind, key))

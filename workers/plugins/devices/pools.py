@@ -10,7 +10,7 @@ from msgspec import structs
 
 from workers.model import Node
 from workers.model.devices import Device, DeviceId, DeviceTaintRule, Reach, ResourceSlice
-from workers.plugins.toolkit import DeviceSet, shard_of
+from workers.plugins.toolkit import DeviceSet
 
 PoolId = tuple[str, str]
 CounterId = tuple[PoolId, str, str, str]
@@ -41,8 +41,7 @@ class Pool:
         waits = any(device.binding_conditions for device in devices)
         for reach, run in groupby(devices, key=lambda device: device.reach):
             offered, order = tuple(run), (waits, self.id, len(self.offers))
-            shard = shard_of(reach.node_name or f"{self.id[1]}/{len(self.offers)}")
-            device_set = DeviceSet(tuple(device.properties for device in offered), shard)
+            device_set = DeviceSet(tuple(device.properties for device in offered))
             self.offers.append(Offer(self, reach, offered, order, device_set))
 
     @property
@@ -125,7 +124,6 @@ class Pools:
         new = Pool(slices.values(), self.rules.values()) if slices else None
         if old := self.by_id.pop(id, None):
             for offer in old.offers:
-                offer.device_set.outdated = True
                 shelf, key = self._shelf(offer.reach)
                 shelf[key].remove(offer)
                 if not shelf[key]:

@@ -42,7 +42,6 @@ from workers.plugins.dynamic_resources.searches import (
     Problem,
     Searches,
 )
-from workers.plugins.dynamic_resources.selection import Matcher
 from workers.plugins.toolkit import Floats, PluginError, match_any
 
 NOT_AVAILABLE = FAULTY + 1
@@ -150,16 +149,8 @@ class Allocations(FilterState, ScoreState):
                 if len(reached := rows[faulty.take(rows)]):
                     self._solve(reached.item(0))
 
-    def recheck(self, rows: Rows) -> list[int]:
-        return [
-            row
-            for needs in self._needs
-            if needs.searches
-            for row in needs.searches.recheck(rows[needs.rows.take(rows)]).tolist()
-        ]
-
     def choices(self, row: int) -> list[Choice]:
-        """For a row that passes, and has been rechecked."""
+        """For a row that passes."""
         choices = self._solve(row)
         assert choices is not None
         return choices
@@ -171,7 +162,7 @@ class Allocations(FilterState, ScoreState):
         problem, node = needs.searches.problem, self._table.infos[row].node
         devices = self._reclaiming.devices_for(needs, row) if self._reclaiming else self._index
         try:
-            return problem.solve(self._index.pools().offers_for(node), devices, Matcher())
+            return problem.solve(self._index.pools().offers_for(node), devices)
         except OutOfSteps:
             raise _fault(f"node {node.name}: {TIMED_OUT_REASON}") from None
         except AllocationError as error:

@@ -15,7 +15,7 @@ from workers.model.version import SELECTOR_ERROR_DETAILS, UNSOUND_POOLS_ARE_SKIP
 from workers.plugins.devices.index import Devices
 from workers.plugins.devices.pools import CounterId, Offer, Pool
 from workers.plugins.dynamic_resources.candidates import Candidate, candidates, fits
-from workers.plugins.dynamic_resources.selection import Matcher, selectors_of
+from workers.plugins.dynamic_resources.selection import select, selectors_of
 from workers.plugins.toolkit import overrun
 
 Ways = Generator[bool, None, None]
@@ -59,11 +59,10 @@ class Allocator:
         claims: Sequence[DeviceClaim],
         offers: Sequence[Offer],
         index: Devices,
-        matcher: Matcher,
         steps: int,
         minor: int,
     ) -> None:
-        self._claims, self._offers, self._index, self._matcher = claims, offers, index, matcher
+        self._claims, self._offers, self._index = claims, offers, index
         self._steps_left, self._minor = steps, minor
         self._requests = [(i, each) for i, claim in enumerate(claims) for each in claim.requests]
         self._candidates: dict[Request, list[Candidate] | None] = {}
@@ -152,7 +151,7 @@ class Allocator:
         """With those on which a selector failed, since that counts only if they are reached."""
         overrun.check()
         if request not in self._candidates:
-            every = candidates(request, self._offers_for(request), self._index, self._matcher)
+            every = candidates(request, self._offers_for(request), self._index)
             if request.count is None:
                 self._candidates[request] = self._all_or_none(claim, request, every)
             else:
@@ -170,7 +169,7 @@ class Allocator:
                 continue
             if not looks_at_taken and all(is_taken(device.id) for device in offer.devices):
                 continue
-            if any(not miss or miss.error for miss in self._matcher.select(selectors, offer)):
+            if any(not miss or miss.error for miss in select(selectors, offer)):
                 yield offer
 
     def _all_or_none(

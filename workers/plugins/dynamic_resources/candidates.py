@@ -8,7 +8,7 @@ from workers.model.claims import Request
 from workers.model.devices import Amounts, Device, qualified
 from workers.plugins.devices.index import Devices
 from workers.plugins.devices.pools import Offer, Pool
-from workers.plugins.dynamic_resources.selection import Matcher, selectors_of
+from workers.plugins.dynamic_resources.selection import select, selectors_of
 from workers.plugins.toolkit import Miss
 
 _EFFECTS_THAT_REPEL = ("NoSchedule", "NoExecute")
@@ -39,12 +39,10 @@ class Candidate(NamedTuple):
         return self.refusal not in (Refusal.SELECTOR, Refusal.TOO_SMALL, Refusal.NO_CAPACITY)
 
 
-def candidates(
-    request: Request, offers: Iterable[Offer], index: Devices, matcher: Matcher
-) -> Iterator[Candidate]:
+def candidates(request: Request, offers: Iterable[Offer], index: Devices) -> Iterator[Candidate]:
     selectors = selectors_of(request, index)
     for offer in offers:
-        for device, miss in zip(offer.devices, matcher.select(selectors, offer), strict=True):
+        for device, miss in zip(offer.devices, select(selectors, offer), strict=True):
             if miss:
                 yield Candidate(device, offer.pool, Refusal.SELECTOR, miss=miss)
             else:

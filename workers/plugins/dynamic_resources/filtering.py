@@ -3,8 +3,8 @@
 from collections.abc import Hashable, Iterable, Sequence
 
 from workers.model import Pod, Record, ServerVersion, kubernetes_minor
-from workers.model.claims import OpenClaimIntent, Request, ResourceClaim
-from workers.model.devices import DeviceClass, DeviceTaintRule, Properties, ResourceSlice
+from workers.model.claims import OpenClaimIntent, ResourceClaim
+from workers.model.devices import DeviceClass, DeviceTaintRule, ResourceSlice
 from workers.plugins import (
     Cluster,
     ClusterScore,
@@ -33,8 +33,7 @@ from workers.plugins.dynamic_resources.searches import (
     TIMED_OUT,
     TIMED_OUT_REASON,
 )
-from workers.plugins.dynamic_resources.selection import picks, selectors_of
-from workers.plugins.toolkit import ClaimWrite, DeviceFilter, DeviceSet, Selectors
+from workers.plugins.toolkit import ClaimWrite, DeviceFilter
 
 _REASONS = {
     CANNOT_ALLOCATE: "cannot allocate all claims",
@@ -55,27 +54,11 @@ class DevicesFit(DeviceFilter[Claimant]):
     def start(self, input: Claimant, cluster: Cluster) -> FilterState:
         return Allocations(input, self.args, cluster)
 
-    def selectors(self, input: Claimant, cluster: Cluster) -> Iterable[Selectors]:
-        index = cluster.index(Devices)
-        claims = filter(None, map(index.claim, input.claims))
-        specs = [claim.spec for claim in claims if not index.allocation_of(claim)]
-        requests = [request for spec in specs for each in spec.requests for request in each]
-        if input.extended:
-            requests += [Request(name="", device_class=name) for _, name in input.extended.classes]
-        return [selectors_of(r, index) for r in requests if index.device_class(r.device_class)]
-
     def likeness(self, input: Claimant, cluster: Cluster) -> Hashable:
         index, extended = cluster.index(Devices), input.extended
         claims = filter(None, map(index.claim, input.claims))
         asked = tuple(claim.key if index.allocation_of(claim) else claim.spec for claim in claims)
         return asked, extended and (extended.classes, extended.totals)
-
-    def device_sets(self, cluster: Cluster) -> Iterable[DeviceSet]:
-        pools = cluster.index(Devices).pools().by_id.values()
-        return [offer.device_set for pool in pools for offer in pool.offers]
-
-    def picks(self, selector: str, device: Properties) -> bool | str:
-        return picks(selector, device)
 
     def reasons(self, input: Claimant, code: int) -> Sequence[str]:
         if code >= INSUFFICIENT and input.extended:

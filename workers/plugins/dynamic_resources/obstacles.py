@@ -13,7 +13,6 @@ from workers.plugins.devices.pools import Pool
 from workers.plugins.dynamic_resources.allocator import AllocationError, OutOfSteps, is_skipped
 from workers.plugins.dynamic_resources.candidates import Candidate, Refusal, candidates, untolerated
 from workers.plugins.dynamic_resources.searches import Problem
-from workers.plugins.dynamic_resources.selection import Matcher
 from workers.plugins.toolkit import IMPOSSIBLE, overrun
 
 _NAMED = 4
@@ -51,14 +50,14 @@ class Obstacles:
         assert device_class
         return [
             candidate
-            for candidate in candidates(request, self._offers, self._index, Matcher())
+            for candidate in candidates(request, self._offers, self._index)
             if not candidate.miss or candidate.miss.selector >= len(device_class.selectors)
         ]
 
     def _fits(self, spec: DeviceClaim) -> bool:
         try:
             problem = self._problem._replace(claims=(spec,))
-            return problem.solve(self._offers, self._index, Matcher()) is not None
+            return problem.solve(self._offers, self._index) is not None
         except (AllocationError, OutOfSteps):
             return False
 

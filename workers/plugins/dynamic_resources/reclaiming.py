@@ -18,7 +18,6 @@ from workers.plugins.dynamic_resources.candidates import candidates
 from workers.plugins.dynamic_resources.claims import existing_claims
 from workers.plugins.dynamic_resources.needs import Claimant, Needs, needs_of
 from workers.plugins.dynamic_resources.searches import Problem
-from workers.plugins.dynamic_resources.selection import Matcher
 
 
 def may_use_devices(pod: Pod) -> bool:
@@ -64,7 +63,7 @@ class Reclaiming:
             return True
         devices = self._devices(needs, kept)
         try:
-            return needs.searches.problem.solve(self._offers(row), devices, Matcher()) is not None
+            return needs.searches.problem.solve(self._offers(row), devices) is not None
         except (AllocationError, OutOfSteps):
             return False
 
@@ -117,16 +116,14 @@ class Reclaiming:
         if not all(devices.device_class(request.device_class) for request in requests):
             return []
         try:
-            choices = Problem.of(specs, self._steps, devices).solve(offers, devices, Matcher())
+            choices = Problem.of(specs, self._steps, devices).solve(offers, devices)
         except (AllocationError, OutOfSteps):
             return []
         if choices is not None:
             chosen = (each.candidate for each in choices if not each.request.admin_access)
             return [DeviceUse(each.device.id, each.share) for each in chosen]
         # It keeps room as that comes free, so it keeps every device that it could use.
-        usable = (
-            c for request in requests for c in candidates(request, offers, devices, Matcher())
-        )
+        usable = (c for request in requests for c in candidates(request, offers, devices))
         return [DeviceUse(each.device.id, None) for each in usable if not each.refusal]
 
     def _would_keep_alive(self, claims: list[ResourceClaim], kept: list[DeviceUse]) -> bool:

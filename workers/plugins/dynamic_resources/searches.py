@@ -11,7 +11,7 @@ import numpy as np
 from workers.model import kubernetes_minor
 from workers.model.claims import DeviceClaim
 from workers.model.version import DEVICE_TIMEOUT_IS_AN_ERROR, UNSOUND_POOLS_ARE_SKIPPED
-from workers.plugins import Mask, Rows
+from workers.plugins import Mask
 from workers.plugins.devices.index import Devices
 from workers.plugins.devices.outlook import Outlook
 from workers.plugins.devices.pools import Offer
@@ -21,7 +21,6 @@ from workers.plugins.dynamic_resources.allocator import (
     Choice,
     OutOfSteps,
 )
-from workers.plugins.dynamic_resources.selection import Matcher
 from workers.plugins.toolkit import ABSENT, overrun
 
 FOUND, CANNOT_ALLOCATE, INVALID_POOLS, TIMED_OUT, FAULTY = range(5)
@@ -38,11 +37,9 @@ class Problem(NamedTuple):
     def of(cls, claims: Sequence[DeviceClaim], steps: int, index: Devices) -> "Problem":
         return cls(tuple(claims), steps, kubernetes_minor(index.cluster))
 
-    def solve(
-        self, offers: Sequence[Offer], index: Devices, matcher: Matcher
-    ) -> list[Choice] | None:
+    def solve(self, offers: Sequence[Offer], index: Devices) -> list[Choice] | None:
         """May raise `AllocationError` or `OutOfSteps`."""
-        return Allocator(self.claims, offers, index, matcher, self.steps, self.minor).allocate()
+        return Allocator(self.claims, offers, index, self.steps, self.minor).allocate()
 
 
 class Searches:
@@ -58,7 +55,6 @@ class Searches:
         """By row, how early in their lists the chosen subrequests are."""
         self._index = index
         self._stale = np.zeros(0, np.bool_)
-        self._rests_on_replies = np.zeros(0, np.bool_)
         self._as_of = (-1, 0, 0, 0)
 
     @classmethod
@@ -79,32 +75,18 @@ class Searches:
 
     def refresh(self, wanted: Mask) -> None:
         self._mark_stale()
-        self._search_rows((self._stale & wanted).nonzero()[0], use_replies=True)
-
-    def recheck(self, rows: Rows) -> Rows:
-        """Search these fresh rows without workers' replies. Returns those that differ."""
-        rows = rows[self._rests_on_replies.take(rows)]
-        if not len(rows):
-            return rows
-        outcomes, preferences = self.outcomes.take(rows), self.preferences.take(rows)
-        self._search_rows(rows, use_replies=False)
-        same = (self.outcomes.take(rows) == outcomes) & (self.preferences.take(rows) == preferences)
-        return rows.compress(~same)
-
-    def _search_rows(self, rows: Rows, *, use_replies: bool) -> None:
         infos, pools = self._index.cluster.table.infos, self._index.pools()
-        known: dict[tuple[Offer, ...], tuple[int, int, bool]] = {}
+        known: dict[tuple[Offer, ...], tuple[int, int]] = {}
         devices = self._index
         if self._kept is not None:
             devices = Outlook(devices, kept=self._kept).devices()
-        for row in rows.tolist():
+        for row in (self._stale & wanted).nonzero()[0].tolist():
             overrun.check()
             node = infos[row].node
             offers = () if node is ABSENT else pools.offers_for(node)
             if offers not in known:
-                matcher = Matcher(use_replies=use_replies)
-                known[offers] = (*self._search(offers, devices, matcher), matcher.rests_on_replies)
-            self.outcomes[row], self.preferences[row], self._rests_on_replies[row] = known[offers]
+                known[offers] = self._search(offers, devices)
+            self.outcomes[row], self.preferences[row] = known[offers]
             self._stale[row] = False
 
     def _mark_stale(self) -> None:
@@ -114,7 +96,6 @@ class Searches:
         if len(self._stale) < size:
             self.outcomes = np.resize(self.outcomes, size)
             self.preferences = np.resize(self.preferences, size)
-            self._rests_on_replies = np.resize(self._rests_on_replies, size)
             self._stale = np.pad(self._stale, (0, size - len(self._stale)), constant_values=True)
         if epoch != index.epoch:
             self._stale[:] = True
@@ -126,11 +107,9 @@ class Searches:
         clocks = (index.changes.clock, table.node_changes.clock, table.changes.clock)
         self._as_of = (index.epoch, *clocks)
 
-    def _search(
-        self, offers: tuple[Offer, ...], devices: Devices, matcher: Matcher
-    ) -> tuple[int, int]:
+    def _search(self, offers: tuple[Offer, ...], devices: Devices) -> tuple[int, int]:
         try:
-            choices = self.problem.solve(offers, devices, matcher)
+            choices = self.problem.solve(offers, devices)
         except OutOfSteps:
             return FAULTY if self.problem.minor >= DEVICE_TIMEOUT_IS_AN_ERROR else TIMED_OUT, 0
         except AllocationError:

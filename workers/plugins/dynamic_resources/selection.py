@@ -7,19 +7,8 @@ from workers.plugins.devices.pools import Offer
 from workers.plugins.toolkit import Misses, Selectors, overrun
 
 
-class Matcher:
-    """For one search of one node."""
-
-    def __init__(self, *, use_replies: bool = False) -> None:
-        self.rests_on_replies = False
-        """Whether anything that it has said was a worker's word."""
-        self._use_replies = use_replies
-
-    def select(self, selectors: Selectors, offer: Offer) -> Misses:
-        if self._use_replies and (misses := offer.device_set.replied(selectors)) is not None:
-            self.rests_on_replies = True
-            return misses
-        return offer.device_set.match(selectors, picks)
+def select(selectors: Selectors, offer: Offer) -> Misses:
+    return offer.device_set.match(selectors, picks)
 
 
 def selectors_of(request: Request, index: Devices) -> Selectors:
