@@ -3,12 +3,13 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+import numpy as np
 from cachetools import LRUCache
 
 from workers.framework.evictions import ANY_PRIORITY
 from workers.state.cluster import Cluster
 from workers.state.holds import Holds
-from workers.state.table import Change, NodeInfo, NodeTable, Rows
+from workers.state.table import Change, Mask, NodeInfo, NodeTable, Rows
 
 WORTH_A_TABLE = 32
 """Fewer rows than this are quicker to filter one by one."""
@@ -18,7 +19,7 @@ WORTH_A_TABLE = 32
 class _WhatIf:
     table: NodeTable
     as_of: int
-    stale: set[int]
+    stale: Mask
 
 
 class WhatIfTables:
@@ -44,15 +45,16 @@ class WhatIfTables:
         nominees_from = _next_up(priority, self._holds.priorities)
         key = (victims_below, nominees_from)
         if key not in self._tables:
-            everything = set(range(len(real.infos)))
-            self._tables[key] = _WhatIf(NodeTable(), real.changes.clock, everything)
+            self._tables[key] = _WhatIf(NodeTable(), real.changes.clock, np.zeros(0, np.bool_))
         what_if = self._tables[key]
-        what_if.stale.update(real.changes.since(what_if.as_of))
-        what_if.as_of = real.changes.clock
         table = what_if.table
-        table.infos += real.infos[len(table.infos) :]
+        if added := real.infos[len(table.infos) :]:
+            table.infos += added
+            what_if.stale = np.append(what_if.stale, np.ones(len(added), np.bool_))
+        what_if.stale[real.changes.array_since(what_if.as_of)] = True
+        what_if.as_of = real.changes.clock
         table.row_of, table.count = real.row_of, real.count
-        for row in what_if.stale.intersection(rows.tolist()) if what_if.stale else ():
+        for row in rows[what_if.stale.take(rows)].tolist():
             if victims_below is None:
                 info = real.infos[row].copy()
             else:
@@ -60,7 +62,7 @@ class WhatIfTables:
             for nominee in self._holds.ahead_of(nominees_from, info.node.name):
                 info.add(nominee)
             table.replace(info)
-            what_if.stale.remove(row)
+            what_if.stale[row] = False
         return table
 
 

@@ -123,7 +123,8 @@ class Candidates:
                 heapq.heappush(self._heap, (result.harm, self._looked_at, row))
                 self._enough -= 1
                 self._harmless |= not result.harm.budgets_broken
-                if any(len(each) > 1 for each in result.victims):
+                # No result that reaches far is kept.
+                if not was_known and any(len(each) > 1 for each in result.victims):
                     self.far_reaching.append(row)
             if not was_known:
                 worked()
