@@ -10,7 +10,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from importlib.resources import files
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 import redis.asyncio
@@ -31,6 +31,7 @@ _KEY_NUMBERS = {name: number for number, name in enumerate(_KEYS, start=1)}
 _ARGUMENTS_IN_A_COMMAND = 2000
 _ARGUMENTS_IN_A_SCRIPT = 10_000
 
+H = TypeVar("H", bound=History)
 Command = list[str | int]
 """A verb, the number of a key, and arguments."""
 
@@ -61,10 +62,14 @@ class RecordedDecision(msgspec.Struct, frozen=True):
 
 
 def read_pod(raw: bytes) -> StoredPod:
+    return _read(raw, StoredPod)
+
+
+def _read(raw: bytes, kind: type[H]) -> H:
     try:
-        return msgspec.json.decode(raw, type=StoredPod)
+        return msgspec.json.decode(raw, type=kind)
     except (msgspec.DecodeError, UnicodeDecodeError):
-        return StoredPod(enqueued=time.time(), since=time.time())
+        return kind(enqueued=time.time(), since=time.time())
 
 
 def _text(value: msgspec.Struct) -> str:
@@ -105,9 +110,8 @@ class RedisStore:
         """Drop every ticket, and return the histories, by pod UID."""
         self._sequence = None
         await self._run([["UNLINK", _KEY_NUMBERS[shelf]] for shelf in SHELVES], Request(0))
-        fields = len(History.__struct_fields__)
         return {
-            uid.decode(errors="replace"): History(*astuple(read_pod(raw))[:fields])
+            uid.decode(errors="replace"): _read(raw, History)
             async for uid, raw in self._redis.hscan_iter(self._keys.pods, count=5000)
         }
 

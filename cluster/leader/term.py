@@ -67,7 +67,7 @@ class Term:
         self._cycle = Cycle(services, self.parts, self._commit, self.fanout, self._scope)
         self._services = services
         self._won = won
-        self._caught_up = False
+        self._caught_up = self._filed = False
         self._turn_to_write = asyncio.Lock()  # or a renewal would make a commit fail and repeat
         self._written_at = 0.0
 
@@ -79,7 +79,7 @@ class Term:
     @property
     def pods_in(self) -> Mapping[Stage, int]:
         """How many pending pods are in each stage. Until the queue is filled, all wait for that."""
-        if self._caught_up:
+        if self._filed:
             return self.parts.queue.units.pods_in
         cache = self._services.cache
         unfiled = {Stage.ACTIVE: len(cache.pending), Stage.GATED: len(cache.gated)}
@@ -111,7 +111,6 @@ class Term:
 
     async def _lead(self) -> None:
         await self._take_over()
-        await asyncio.sleep(0)  # the first binds get the connections that are already open
         self.parts.binder.give_up_inherited()
         self._scope.create_task(self.fanout.run(self._services.holds_lock))
         self._scope.create_task(Statuses(self._services, self._scope).run())
@@ -133,8 +132,8 @@ class Term:
                 inherited = await self.log.catch_up()
             self._caught_up = True
             with _tracer.start_as_current_span("reconcile"):
-                self._cycle.changes.take_over(inherited)
-                await self.parts.intake.restore()
+                histories = await self.parts.stores.reset()
+                self._cycle.changes.take_over(inherited, histories)
             _log.info(
                 "Leading epoch %d, with %d inherited intents and %d pending pods.",
                 self.log.epoch,
@@ -144,9 +143,13 @@ class Term:
             span.set_attributes({"berth.epoch": self.log.epoch, "berth.inherited": len(inherited)})
             span.set_attribute("berth.without_redis", bool(self.parts.stores.without_redis))
             with _tracer.start_as_current_span("first cycle") as first:
-                if cycle := await self._cycle.once():
+                if cycle := await self._cycle.first(histories):
                     first.add_link(cycle)
                     first.set_attribute("berth.cycle.trace_id", f"{cycle.trace_id:032x}")
+        await asyncio.sleep(0)  # the first binds get the connections that are already open
+        await self._cycle.changes.file_the_rest()
+        self.parts.intake.batches.restore(histories)
+        self._filed = True
 
     async def _claim(self) -> None:
         """Redis has a copy of the epoch, so that it keeps rising if the Lease is lost."""

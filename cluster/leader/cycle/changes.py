@@ -1,6 +1,7 @@
 """Tells the queue what happened between two cycles: in the watch, to binds and to evictions."""
 
-from collections.abc import Iterable
+import asyncio
+from collections.abc import Iterable, Mapping
 
 from msgspec.structs import replace
 
@@ -9,10 +10,13 @@ from cluster.leader.binding.binder import Binding
 from cluster.leader.cache import for_seconds
 from cluster.leader.cycle.parts import Parts
 from cluster.leader.services import Services
+from cluster.queue.front import front_of
+from cluster.queue.history import History
 from cluster.queue.stages import ACTIVE, UNSCHEDULABLE
 from workers.model import Pod
 
 _WAKE_FOR_AT_MOST = 0.02  # in one cycle; the engine goes on from there in the next
+_FILED_IN_A_TURN = 64
 
 
 class Changes:
@@ -23,17 +27,16 @@ class Changes:
         self._queue = parts.queue
         self._log = parts.log
 
-    def take_over(self, inherited: Iterable[Intent]) -> None:
+    def take_over(self, inherited: Iterable[Intent], histories: Mapping[str, History]) -> None:
+        """Files as many pods as the first batch needs. `file_the_rest` must follow that batch."""
         cache, parts = self._cache, self._parts
         cache.engine.begin_term(self._queue.clock())  # inherited work gets deadlines
         for intent in inherited:
             if pod := cache.pod(intent.key):
                 self._queue.inherit(pod, intent.node)
             parts.binder.inherit(intent)
-        for pod, since in cache.pending.values():
-            self._queue.file(pod, gated=False, since=since)
-        for pod in cache.gated.values():
-            self._queue.file(pod, gated=True)
+        for pod in self._needed_first(histories):
+            self._file(pod)
         cache.on_pod = self.pod_changed
         parts.claims.take_over()
         parts.preemptions.take_over(self._waiting_with)
@@ -41,6 +44,28 @@ class Changes:
         # They held room in the last leader's memory, so nobody may go before them.
         for pod in parts.groups.inherit():
             self._queue.hurry(pod.uid)
+
+    async def file_the_rest(self) -> None:
+        for done, pod in enumerate(self._unfiled()):
+            if done % _FILED_IN_A_TURN == 0:
+                await asyncio.sleep(0)  # the first binds are in flight
+            self._file(pod)
+
+    def _needed_first(self, histories: Mapping[str, History]) -> list[Pod]:
+        cache, log, unfiled = self._cache, self._log, self._unfiled()
+        if log.groups or log.plans or log.moves:  # their pods may be anywhere in the queue
+            return unfiled
+        pending = [pod for pod in unfiled if pod.uid in cache.pending]
+        return front_of(cache.engine, pending, histories, self._parts.intake.batch_limit) or unfiled
+
+    def _unfiled(self) -> list[Pod]:
+        cache, filed = self._cache, self._queue.units.by_uid
+        waiting = (*(pod for pod, _ in cache.pending.values()), *cache.gated.values())
+        return [pod for pod in waiting if pod.uid not in filed]
+
+    def _file(self, pod: Pod) -> None:
+        pending = self._cache.pending.get(pod.uid)
+        self._queue.file(pod, gated=not pending, since=pending and pending[1])
 
     def _waiting_with(self, uid: str) -> Iterable[Pod]:
         entry = self._queue.units.by_uid.get(uid)
@@ -67,13 +92,12 @@ class Changes:
         uid, parts, queue = pod.uid, self._parts, self._queue
         parts.fencer.forget(uid)
         binding = parts.binder.settle(uid) if self._log.settle(uid) else None
-        pending = self._cache.pending.get(uid)
-        if pending or uid in self._cache.gated:
-            queue.file(pod, gated=not pending, since=pending and pending[1])
+        if self._cache.unplaced(uid):
+            self._file(pod)
             if binding:
                 self._unbound(binding)
                 self._keep_room(binding)
-            parts.reporter.pod_changed(uid, gated=not pending)
+            parts.reporter.pod_changed(uid, gated=uid in self._cache.gated)
         elif uid not in self._log.open:
             pod = replace(pod, node_name="") if gone else pod
             queue.remove(pod, as_intended=bool(binding and pod.node_name == binding.intent.node))

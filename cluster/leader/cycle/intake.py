@@ -1,6 +1,7 @@
 """When the leader takes a batch from the queues, and how large a one."""
 
 import time
+from collections.abc import Mapping
 
 from cluster.coordination.commit_log import CommitLog
 from cluster.leader.binding.window import Window
@@ -8,6 +9,8 @@ from cluster.leader.cycle.stores import Stores
 from cluster.leader.services import Services
 from cluster.queue.batches import Batches
 from cluster.queue.driver import Driver
+from cluster.queue.history import History
+from cluster.queue.store import MemoryStore
 from cluster.queue.units import Entry
 
 WINDOW_PATIENCE = 0.25
@@ -22,7 +25,6 @@ class Intake:
         self, services: Services, log: CommitLog, window: Window, queue: Driver, store: Stores
     ) -> None:
         self.batches = Batches(queue)
-        self.batches.ledger.suspect = True  # what the store holds is an earlier leader's
         self.scheduled_at = 0.0
         # A term starts cold, with no synced worker and few connections. Its batches double from
         # a small one, so that the first bind does not wait for a full batch to be placed.
@@ -62,13 +64,14 @@ class Intake:
         due = self._exchanged_at + patience - time.monotonic()
         return min(due, self.batches.ready_in(room)) if (room := self.room()) else due
 
-    async def restore(self) -> None:
-        """Make the store hold exactly the pending units."""
-        self.batches.restore(await self._store.reset())
+    def first_batch(self, histories: Mapping[str, History]) -> list[Entry]:
+        """Out of a store of its own, so that it does not wait for the real one to be written."""
+        self.batches.restore(histories)
+        return self.batches.take_from(MemoryStore(), self.room())
 
     async def next_batch(self) -> list[Entry]:
         if self.batches.ledger.suspect or self._store.can_return:
-            await self.restore()
+            self.batches.restore(await self._store.reset())
         if self.exchange_in() > 0:
             return []
         self._exchanged_at = time.monotonic()

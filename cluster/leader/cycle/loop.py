@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 
 from opentelemetry import trace
 from opentelemetry.context import Context
@@ -17,6 +17,7 @@ from cluster.leader.fanout.fan_out import FanOut
 from cluster.leader.reporting.attempt import Attempt
 from cluster.leader.scope import Scope
 from cluster.leader.services import Services
+from cluster.queue.history import History
 from cluster.queue.stages import DECIDING, GATED, RESERVED, UNSCHEDULABLE
 from cluster.queue.units import Entry
 from workers import __version__
@@ -62,15 +63,20 @@ class Cycle:
             if not await self.once():
                 await self._rest()
 
+    async def first(self, histories: Mapping[str, History]) -> trace.SpanContext | None:
+        """As `once`. It leaves the watch alone, or a new pod could pass those not yet filed."""
+        self.changes.between_cycles()
+        return await self._schedule(time.time(), self._intake.first_batch(histories))
+
     async def once(self) -> trace.SpanContext | None:
         """One cycle. Returns its span's context, or None if there was nothing to do."""
-        intake = self._intake
         self._cache.engine.set_time(time.time())
         await self._cache.apply()
         self.changes.between_cycles()
-        started = time.time()
-        batch = await intake.next_batch()
-        placed = self._finish_waits()
+        return await self._schedule(time.time(), await self._intake.next_batch())
+
+    async def _schedule(self, started: float, batch: list[Entry]) -> trace.SpanContext | None:
+        intake, placed = self._intake, self._finish_waits()
         if not batch and not placed:
             await self._commit_due()
             return None
