@@ -13,10 +13,11 @@ from typing import Any, NamedTuple
 from cel_expr_python import cel
 from google.protobuf.message import DecodeError
 
-from workers.cel import cost, reads, syntax
+from workers.cel import cost, syntax
 from workers.cel.library import FUNCTIONS, quantity_value, semver_value
+from workers.cel.reads import reads_of
 from workers.cel.rewriting import Rewriter
-from workers.model.devices import Properties, qualified
+from workers.model.devices import Properties, Reads, qualified
 
 _CONFIG = """
 extensions:
@@ -34,7 +35,7 @@ _STATUS_CODE = re.compile(r"^[A-Z_]+: (ERROR: )?| \[[A-Z_]+\]$")
 class Program(NamedTuple):
     expression: cel.Expression
     is_cheap: bool
-    names_read: tuple[str, ...] | None
+    reads: Reads | None
 
     def run(self, device: Properties) -> bool | str:
         """Whether it picks the device, or else what went wrong."""
@@ -56,12 +57,12 @@ def compile_selector(source: str) -> Program | str:
     """The program, or else what is wrong with the source."""
     try:
         tree = _parse(source)
-        names_read = reads.names_read(tree)
+        reads = reads_of(tree)
         Rewriter(_parse).rewrite(tree)
         expression = _environment().deserialize(syntax.encode(tree))
     except (RuntimeError, ValueError, DecodeError) as error:
         return f"CEL compile error: {_plain(error)}"
-    return Program(expression, cost.is_cheap(tree), names_read)
+    return Program(expression, cost.is_cheap(tree), reads)
 
 
 def _parse(source: str) -> syntax.Expr:

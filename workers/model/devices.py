@@ -1,6 +1,6 @@
 """What drivers and administrators publish: ResourceSlices, DeviceClasses and DeviceTaintRules."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any, ClassVar
 
 from msgspec import field
@@ -16,6 +16,10 @@ DeviceId = tuple[str, str, str]
 Amounts = tuple[tuple[str, int], ...]
 """Quantities in billionths, sorted by name."""
 Json = dict[str, Any]
+TextTest = Callable[[str], bool]
+Reads = Mapping[str, tuple[TextTest, ...] | None]
+"""The names that a selector reads, in any domain. Where it learns no more of a string than the
+outcome of some tests, those tests."""
 
 
 def read_amounts(quantities: Mapping[str, Quantity], path: str) -> Amounts:
@@ -28,6 +32,10 @@ def read_amounts(quantities: Mapping[str, Quantity], path: str) -> Amounts:
 def qualified(name: str, driver: str) -> str:
     """A bare name of an attribute or a capacity is in the driver's domain."""
     return name if "/" in name else f"{driver}/{name}"
+
+
+def _bare(name: str) -> str:
+    return name.split("/", 1)[-1]
 
 
 class Attribute(Value, frozen=True):
@@ -69,6 +77,18 @@ class Properties(Value, frozen=True):
 
     def attribute(self, name: str) -> Attribute | None:
         return next((attribute for attribute in self.attributes if attribute.name == name), None)
+
+    def names(self) -> Iterator[str]:
+        """Of its attributes and capacities, without their domains."""
+        return (_bare(each.name) for part in (self.attributes, self.capacities) for each in part)
+
+    def with_only(self, names: Container[str]) -> "Properties":
+        return Properties(
+            self.driver,
+            tuple([each for each in self.attributes if _bare(each.name) in names]),
+            tuple([each for each in self.capacities if _bare(each.name) in names]),
+            self.allow_multiple_allocations,
+        )
 
 
 class DeviceTaint(Value, frozen=True):

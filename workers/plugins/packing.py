@@ -21,7 +21,6 @@ from workers.plugins import (
     fair_share,
 )
 from workers.plugins.devices.index import Devices
-from workers.plugins.dynamic_resources.selection import select
 from workers.plugins.fair_share.amounts import Tally
 from workers.plugins.fair_share.devices import charge_of, classes_behind
 from workers.plugins.fair_share.ledger import Ledger
@@ -76,7 +75,7 @@ class _Fullness(ScoreState):
                 not miss and (not held or device.id in index.holders)
                 for offer in pools.offers_for(info.node)
                 for device, miss in zip(
-                    offer.devices, select(device_class.selectors, offer), strict=True
+                    offer.devices, offer.select(device_class.selectors), strict=True
                 )
             )
 

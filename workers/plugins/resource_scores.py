@@ -25,7 +25,6 @@ from workers.plugins import (
     ScoreState,
 )
 from workers.plugins.devices.index import Devices
-from workers.plugins.dynamic_resources.selection import select
 from workers.plugins.resource_usage import ResourceWeight
 from workers.plugins.toolkit import Input
 
@@ -102,7 +101,7 @@ class _NodesWithDevices(ScoreState):
             device.id
             for offer in self._index.pools().offers_for(node)
             for device, miss in zip(
-                offer.devices, select(device_class.selectors, offer), strict=True
+                offer.devices, offer.select(device_class.selectors), strict=True
             )
             if not miss
         ]

@@ -23,7 +23,6 @@ from workers.framework.points import READY
 from workers.state import overrun
 from workers.state.cluster import STUCK_AFTER
 from workers.state.containers import SetsByKey, add_count
-from workers.state.device_set import DeviceSet, Miss, Misses, Selectors
 from workers.state.matching import (
     HARD_EFFECTS,
     count_untolerated,
@@ -49,21 +48,17 @@ __all__ = [
     "ClaimWrite",
     "ClaimWriter",
     "DeviceFilter",
-    "DeviceSet",
     "DomainCounts",
     "Effect",
     "Extension",
     "Floats",
     "Input",
     "Journal",
-    "Miss",
-    "Misses",
     "Percent",
     "PlacedTerms",
     "PluginError",
     "PodSelection",
     "Rule",
-    "Selectors",
     "SetsByKey",
     "WholeGroup",
     "add_count",

@@ -10,7 +10,7 @@ from cluster.lab.sandbox.objects import Labels, Object
 NODES, PODS = 5000, 4000
 NODE_CPU = 32
 _DEVICE_NODES, _DEVICES_PER_NODE = 500, 8
-_DEVICE_PODS = {"devices": 1000, "selectors": 200}
+_DEVICE_PODS = {"devices": 1000, "selectors": 200, "broad-selectors": 200}
 URGENT = objects.priority_class("urgent", 1000)
 _NEVER_PREEMPTS = objects.priority_class("patient", 1000, preemptionPolicy="Never")
 _DEPLOYMENT_SIZE = 100
@@ -107,7 +107,7 @@ def _devices(nodes: int, pods: int) -> Workload:
     return Workload(cluster, [devices.pod(name, name, memory="256Mi") for name in names], setup)
 
 
-def _selectors(nodes: int, pods: int) -> Workload:
+def _selectors(nodes: int, pods: int, operator: str = "==") -> Workload:
     """As `_devices`, but each GPU has a UUID, as real ones do, and each claim names one."""
     workload = _devices(nodes, pods)
     slices = [each for each in workload.setup if each["kind"] == "ResourceSlice"]
@@ -115,9 +115,14 @@ def _selectors(nodes: int, pods: int) -> Workload:
         card["attributes"]["uuid"] = {"string": f"GPU-{number}"}
     claims = [each for each in workload.setup if each["kind"] == "ResourceClaim"]
     for number, claim in enumerate(claims):
-        selector = f'device.attributes["{devices.DRIVER}"].uuid == "GPU-{number}"'
+        selector = f'device.attributes["{devices.DRIVER}"].uuid {operator} "GPU-{number}"'
         claim["spec"]["devices"]["requests"] = [devices.request("gpu", selector)]
     return workload
+
+
+def _broad_selectors(nodes: int, pods: int) -> Workload:
+    """As `_selectors`, but each claim takes any GPU except the one that it names."""
+    return _selectors(nodes, pods, "!=")
 
 
 # Each takes the numbers of nodes and pods.
@@ -137,6 +142,7 @@ SYNTHETIC = BASIC | {
     "churn": _churn,
     "devices": _devices,
     "selectors": _selectors,
+    "broad-selectors": _broad_selectors,
 }
 NAMES = (*SYNTHETIC, "openb")
 

@@ -8,6 +8,7 @@ from cluster.lab.audit import Audit
 from cluster.lab.sandbox import objects
 from cluster.lab.sandbox.waiting import wait_until
 from tests.reference.objects import condition
+from tests.support import devices
 
 
 def events(api, name, reason):
@@ -57,6 +58,20 @@ def test_workers_evaluate_the_shards_and_the_leader_steps_in_for_a_frozen_one(sa
         sandbox.wait_workers(2)
         result = audit.finish()
     assert result.ok, result.summary()
+
+
+def test_other_pods_go_first_while_a_slow_selector_is_matched(sandbox, api):
+    for n in range(10):
+        cards = [devices.device(f"d{i}", id=100 * n + i) for i in range(100)]
+        api.create_many([objects.node(f"n{n}"), devices.offer(f"n{n}", *cards)])
+    nested = "cel.bind(a, [$.id], " + "cel.bind(a, [a, a, a, a], " * 8 + "a == a" + ")" * 9
+    api.create_many([devices.device_class(), devices.claim("slow", devices.wanting(nested))])
+    sandbox.start_berth(replicas=1, workers=0, args=["--pod-timeout=0.2"])
+    api.create(devices.user("slow"))
+    api.create(objects.pod("plain"))
+    sandbox.wait_bound("plain")
+    assert sandbox.wait_unschedulable("slow")["reason"] == "SchedulerError"
+    assert "took longer" in sandbox.wait_unschedulable("slow")["message"]
 
 
 def test_status_names_everyone_and_says_why_a_worker_is_unused(sandbox, api, tmp_path):

@@ -6,9 +6,9 @@ import pytest
 from tests.support.devices import growing
 from workers.cel import confinement
 from workers.cel.confinement import run_confined
+from workers.cel.evaluation import evaluate
 from workers.cel.program import compile_selector
 from workers.model.devices import Properties
-from workers.plugins.dynamic_resources import cel
 from workers.runtime.time_limit import TimeLimit
 from workers.state.overrun import Overrun
 
@@ -44,9 +44,9 @@ def test_only_cheap_selectors_run_in_the_schedulers_process(selector, cheap):
 
 @pytest.mark.parametrize(("selector", "limit"), [(ENDLESS, "0.25 s of CPU"), (HUGE, "needs more")])
 def test_a_costly_selector_fails_alone_and_is_tried_on_one_device(selector, limit):
-    error = cel.evaluate(selector, DEVICE)
+    error = evaluate(selector, DEVICE)
     assert error.startswith("CEL runtime error: ") and limit in error
-    assert cel.evaluate(selector, Properties("other.example")) == error
+    assert evaluate(selector, Properties("other.example")) == error
     assert not children()
     assert run_confined(LOOP, DEVICE) is True
 

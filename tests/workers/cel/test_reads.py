@@ -5,7 +5,6 @@ import random
 import pytest
 
 from workers.cel.program import compile_selector
-from workers.cel.reads import narrow
 from workers.model.devices import Attribute, Capacity, Properties
 
 ANY = None
@@ -43,8 +42,8 @@ def program_of(text):
 
 @pytest.mark.parametrize(("selector", "names"), CASES.items())
 def test_the_names_that_a_selector_reads(selector, names):
-    expected = None if names is ANY else tuple(f"/{name}" for name in names.split())
-    assert program_of(selector).names_read == expected
+    reads = program_of(selector).reads
+    assert (reads if reads is ANY else " ".join(sorted(reads))) == names
 
 
 @pytest.mark.parametrize("selector", [text for text, names in CASES.items() if names is not ANY])
@@ -59,4 +58,4 @@ def test_the_rest_makes_no_difference(selector):
             tuple(each for each in attributes if dice.random() < 0.6),
             tuple(each for each in capacities if dice.random() < 0.6),
         )
-        assert program.run(narrow(device, program.names_read)) == program.run(device)
+        assert program.run(device.with_only(program.reads)) == program.run(device)

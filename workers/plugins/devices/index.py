@@ -9,7 +9,7 @@ from collections.abc import Collection, Hashable, Iterable
 from typing import Any, NamedTuple, Self, cast
 
 from workers.model import Pod, Record
-from workers.model.claims import Allocation, DeviceUse, OpenClaimIntent, ResourceClaim
+from workers.model.claims import Allocation, DeviceUse, OpenClaimIntent, Request, ResourceClaim
 from workers.model.devices import (
     Amounts,
     DeviceClass,
@@ -19,6 +19,7 @@ from workers.model.devices import (
     ResourceSlice,
 )
 from workers.plugins import Cluster, Index
+from workers.plugins.devices.catalog import Selectors
 from workers.plugins.devices.pools import CounterId, Pool, PoolId, Pools
 from workers.plugins.toolkit import Journal, SetsByKey
 
@@ -84,6 +85,12 @@ class Devices(Index):
 
     def device_class(self, name: str) -> DeviceClass | None:
         return cast("DeviceClass | None", self.cluster.get(DeviceClass.kind, name))
+
+    def selectors_of(self, request: Request) -> Selectors:
+        """Its class must exist."""
+        device_class = self.device_class(request.device_class)
+        assert device_class
+        return device_class.selectors + request.selectors
 
     def extended_claims(self, pod_uid: str) -> dict[str, ResourceClaim]:
         """By key, the claims that a scheduler has made for the pod's extended resources."""

@@ -1,8 +1,8 @@
 """The devices that drivers offer, by pool and by node. Pools are put together when first read."""
 
 from collections import Counter
-from collections.abc import Collection, Hashable, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any
 
@@ -10,7 +10,7 @@ from msgspec import structs
 
 from workers.model import Node
 from workers.model.devices import Device, DeviceId, DeviceTaintRule, Reach, ResourceSlice
-from workers.plugins.toolkit import DeviceSet
+from workers.plugins.devices.catalog import Catalog, Miss, Selectors
 
 PoolId = tuple[str, str]
 CounterId = tuple[PoolId, str, str, str]
@@ -41,8 +41,7 @@ class Pool:
         waits = any(device.binding_conditions for device in devices)
         for reach, run in groupby(devices, key=lambda device: device.reach):
             offered, order = tuple(run), (waits, self.id, len(self.offers))
-            device_set = DeviceSet(tuple(device.properties for device in offered))
-            self.offers.append(Offer(self, reach, offered, order, device_set))
+            self.offers.append(Offer(self, reach, offered, order))
 
     @property
     def is_sound(self) -> bool:
@@ -90,8 +89,19 @@ class Offer:
     devices: tuple[Device, ...]
     order: tuple[bool, PoolId, int]
     """Pools with binding conditions are tried last."""
-    device_set: DeviceSet
-    """What selectors have made of the devices. It goes when a slice of the pool changes."""
+    _listing: tuple[Catalog, range] = field(init=False)
+    _last: tuple[Selectors, Sequence[Miss | None]] | None = None
+
+    def list_in(self, catalog: Catalog) -> None:
+        properties = (device.properties for device in self.devices)
+        self._listing = catalog, catalog.add(properties, self.reach.node_name)
+
+    def select(self, selectors: Selectors) -> Sequence[Miss | None]:
+        """For each device, None if every selector picks it."""
+        if self._last is None or self._last[0] != selectors:
+            catalog, positions = self._listing
+            self._last = selectors, catalog.select(selectors, positions)
+        return self._last[1]
 
 
 class Pools:
@@ -99,6 +109,9 @@ class Pools:
         self.by_id: dict[PoolId, Pool] = {}
         self.rules: dict[str, DeviceTaintRule] = {}
         self.outdated: set[PoolId] = set()
+        self.catalog = Catalog()
+        self._withdrawn = 0
+        """How many of the catalog's devices are no longer on offer."""
         self._slices: dict[PoolId, dict[str, ResourceSlice]] = {}
         self._local: dict[str, set[Offer]] = {}
         self._remote: dict[Reach, set[Offer]] = {}
@@ -124,6 +137,7 @@ class Pools:
         new = Pool(slices.values(), self.rules.values()) if slices else None
         if old := self.by_id.pop(id, None):
             for offer in old.offers:
+                self._withdrawn += len(offer.devices)
                 shelf, key = self._shelf(offer.reach)
                 shelf[key].remove(offer)
                 if not shelf[key]:
@@ -131,12 +145,21 @@ class Pools:
         if new:
             self.by_id[id] = new
             for offer in new.offers:
+                offer.list_in(self.catalog)
                 shelf, key = self._shelf(offer.reach)
                 shelf.setdefault(key, set()).add(offer)
         else:
             del self._slices[id]
+        if 2 * self._withdrawn > len(self.catalog.devices):
+            self._start_new_catalog()
         self.outdated.remove(id)
         return [pool for pool in (old, new) if pool]
+
+    def _start_new_catalog(self) -> None:
+        self.catalog, self._withdrawn = Catalog(), 0
+        for pool in self.by_id.values():
+            for offer in pool.offers:
+                offer.list_in(self.catalog)
 
     def _shelf(self, reach: Reach) -> tuple[dict[Any, set[Offer]], Hashable]:
         return (self._local, reach.node_name) if reach.node_name else (self._remote, reach)

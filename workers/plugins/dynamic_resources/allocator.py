@@ -15,7 +15,6 @@ from workers.model.version import SELECTOR_ERROR_DETAILS, UNSOUND_POOLS_ARE_SKIP
 from workers.plugins.devices.index import Devices
 from workers.plugins.devices.pools import CounterId, Offer, Pool
 from workers.plugins.dynamic_resources.candidates import Candidate, candidates, fits
-from workers.plugins.dynamic_resources.selection import select, selectors_of
 from workers.plugins.toolkit import overrun
 
 Ways = Generator[bool, None, None]
@@ -162,14 +161,14 @@ class Allocator:
 
     def _offers_for(self, request: Request) -> Iterator[Offer]:
         """Less those with nothing for it. In a full cluster, few then need matching at all."""
-        selectors, is_taken = selectors_of(request, self._index), self._index.is_taken_whole
+        selectors, is_taken = self._index.selectors_of(request), self._index.is_taken_whole
         looks_at_taken = request.admin_access or request.count is None
         for offer in self._offers:
             if is_skipped(offer.pool, self._minor):
                 continue
             if not looks_at_taken and all(is_taken(device.id) for device in offer.devices):
                 continue
-            if any(not miss or miss.error for miss in select(selectors, offer)):
+            if any(not miss or miss.error for miss in offer.select(selectors)):
                 yield offer
 
     def _all_or_none(
@@ -195,7 +194,7 @@ class Allocator:
         if self._is_taken(candidate.device.id, claim, request):
             return  # it is passed over
         position, error = candidate.miss
-        in_class = len(selectors_of(request, self._index)) - len(request.selectors)
+        in_class = len(self._index.selectors_of(request)) - len(request.selectors)
         said = f": {error}"
         if self._minor >= SELECTOR_ERROR_DETAILS and "runtime error" in error:
             hint = _MISSING_KEY_HINT if "no such key:" in error else ""

@@ -6,10 +6,9 @@ from typing import NamedTuple
 
 from workers.model.claims import Request
 from workers.model.devices import Amounts, Device, qualified
+from workers.plugins.devices.catalog import Miss
 from workers.plugins.devices.index import Devices
 from workers.plugins.devices.pools import Offer, Pool
-from workers.plugins.dynamic_resources.selection import select, selectors_of
-from workers.plugins.toolkit import Miss
 
 _EFFECTS_THAT_REPEL = ("NoSchedule", "NoExecute")
 
@@ -40,9 +39,9 @@ class Candidate(NamedTuple):
 
 
 def candidates(request: Request, offers: Iterable[Offer], index: Devices) -> Iterator[Candidate]:
-    selectors = selectors_of(request, index)
+    selectors = index.selectors_of(request)
     for offer in offers:
-        for device, miss in zip(offer.devices, select(selectors, offer), strict=True):
+        for device, miss in zip(offer.devices, offer.select(selectors), strict=True):
             if miss:
                 yield Candidate(device, offer.pool, Refusal.SELECTOR, miss=miss)
             else:

@@ -1,17 +1,21 @@
 """What the allocator says of every node, kept for claims of the same spec.
 
 A thousand pods of one template then cost one search of each node, and one more for each placement.
+Claims that differ only in their selectors share the nodes on whose devices those agree.
 """
 
 from collections.abc import Sequence
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
+from msgspec import structs
 
 from workers.model import kubernetes_minor
 from workers.model.claims import DeviceClaim
 from workers.model.version import DEVICE_TIMEOUT_IS_AN_ERROR, UNSOUND_POOLS_ARE_SKIPPED
 from workers.plugins import Mask
+from workers.plugins.devices.catalog import Codes
 from workers.plugins.devices.index import Devices
 from workers.plugins.devices.outlook import Outlook
 from workers.plugins.devices.pools import Offer
@@ -26,6 +30,7 @@ from workers.plugins.toolkit import ABSENT, overrun
 FOUND, CANNOT_ALLOCATE, INVALID_POOLS, TIMED_OUT, FAULTY = range(5)
 TIMED_OUT_REASON = "timed out trying to allocate devices"
 MAX_SUBREQUESTS = 8
+_RELATIVES = 8
 
 
 class Problem(NamedTuple):
@@ -36,6 +41,25 @@ class Problem(NamedTuple):
     @classmethod
     def of(cls, claims: Sequence[DeviceClaim], steps: int, index: Devices) -> "Problem":
         return cls(tuple(claims), steps, kubernetes_minor(index.cluster))
+
+    def without_selectors(self) -> "Problem":
+        def bare(claim: DeviceClaim) -> DeviceClaim:
+            requests = tuple(
+                tuple(structs.replace(request, selectors=()) for request in alternatives)
+                for alternatives in claim.requests
+            )
+            return structs.replace(claim, requests=requests)
+
+        return self._replace(claims=tuple(map(bare, self.claims)))
+
+    def summary(self, index: Devices) -> Codes | None:
+        """All that a search learns from the selectors, by request and then by device."""
+        catalog, found = index.pools().catalog, []
+        for request in (r for claim in self.claims for each in claim.requests for r in each):
+            if (codes := catalog.summary(index.selectors_of(request))) is None:
+                return None
+            found.append(codes)
+        return np.stack(found) if found else None
 
     def solve(self, offers: Sequence[Offer], index: Devices) -> list[Choice] | None:
         """May raise `AllocationError` or `OutOfSteps`."""
@@ -50,6 +74,7 @@ class Searches:
     ) -> None:
         """With `kept`, claims whose pods are off their nodes count as freed, but for those."""
         self.problem, self._kept = problem, kept
+        self._family = problem.without_selectors()
         self.outcomes = np.zeros(0, np.int8)
         self.preferences = np.zeros(0, np.int64)
         """By row, how early in their lists the chosen subrequests are."""
@@ -62,6 +87,7 @@ class Searches:
         searches: Searches | None = index.searches.get(problem)
         if searches is None:
             searches = cls(problem, index)
+            searches._inherit()
             index.remember(problem, searches)
         return searches
 
@@ -72,6 +98,29 @@ class Searches:
             index.plan = (index.cluster.planning, {})
         searches: Searches = index.plan[1].setdefault((problem, kept), cls(problem, index, kept))
         return searches
+
+    def _inherit(self) -> None:
+        """Start from the results of a recent problem that differs least, and only by selectors."""
+        index = self._index
+        recent = (each for each in reversed(index.searches.values()) if isinstance(each, Searches))
+        relatives = list(islice((s for s in recent if s._family == self._family), _RELATIVES))
+        if not relatives or (own := self.problem.summary(index)) is None:
+            return
+        differences = {
+            relative: (theirs != own).any(axis=0).nonzero()[0]
+            for relative in relatives
+            if (theirs := relative.problem.summary(index)) is not None
+        }
+        if not differences:
+            return
+        nearest = min(differences, key=lambda relative: len(differences[relative]))
+        node_of, row_of = index.pools().catalog.nodes, index.cluster.table.row_of
+        nodes = {node_of[position] for position in differences[nearest].tolist()}
+        if "" not in nodes:
+            self.outcomes, self.preferences = nearest.outcomes.copy(), nearest.preferences.copy()
+            self._stale, self._as_of = nearest._stale.copy(), nearest._as_of
+            self._mark_stale()
+            self._stale[[row_of[node] for node in nodes if node in row_of]] = True
 
     def refresh(self, wanted: Mask) -> None:
         self._mark_stale()

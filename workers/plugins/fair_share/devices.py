@@ -10,7 +10,6 @@ from workers.model.requests import Resources
 from workers.plugins import Cluster, Mask, Pod
 from workers.plugins.devices.index import Devices
 from workers.plugins.devices.outlook import Outlook
-from workers.plugins.dynamic_resources.selection import select
 from workers.plugins.fair_share.amounts import Amounts, Charge
 from workers.plugins.toolkit import overrun
 
@@ -70,7 +69,7 @@ def _most_on_a_node(class_name: str, cluster: Cluster) -> int:
     if key not in index.searches and (device_class := index.device_class(class_name)):
         has_time, by_node = cluster.limit.timer(_COUNT_FOR), Counter[str]()
         for offer in (offer for pool in index.pools().by_id.values() for offer in pool.offers):
-            misses = select(device_class.selectors, offer) if has_time() else ()
+            misses = offer.select(device_class.selectors) if has_time() else ()
             by_node[offer.reach.node_name] += len(offer.devices) - sum(map(bool, misses))
         from_anywhere = by_node.pop("", 0)
         index.remember(key, from_anywhere + max(by_node.values(), default=0))
@@ -109,5 +108,5 @@ class DeviceCounts:
         for offer in (offer for pool in pools.by_id.values() for offer in pool.offers):
             node = offer.reach.node_name
             for each in classes if not node or (node in rows and usable[rows[node]]) else ():
-                misses = select(each.selectors, offer)
+                misses = offer.select(each.selectors)
                 yield from (d.id for d, miss in zip(offer.devices, misses, strict=True) if not miss)

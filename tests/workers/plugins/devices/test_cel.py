@@ -5,9 +5,9 @@ import sys
 
 import pytest
 
+from workers.cel.evaluation import evaluate
 from workers.model.devices import Attribute, Capacity, Properties
 from workers.model.quantity import parse_quantity
-from workers.plugins.dynamic_resources.cel import evaluate
 
 GPU = Properties(
     "gpu.example",

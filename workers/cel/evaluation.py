@@ -1,12 +1,9 @@
 """Evaluates device selectors. The runtime is large, so import this only when one is met."""
 
-from functools import lru_cache
-
 from cachetools import LRUCache
 
 from workers.cel.confinement import TooCostly, run_confined
-from workers.cel.program import Program, compile_selector
-from workers.cel.reads import narrow
+from workers.cel.program import compile_selector
 from workers.model.devices import Properties
 
 # One device is enough to condemn a selector: trying each would use up every attempt's time.
@@ -18,15 +15,8 @@ def evaluate(source: str, device: Properties) -> bool | str:
     program = compile_selector(source)
     if isinstance(program, str):
         return program
-    if program.names_read is not None:
-        device = narrow(device, program.names_read)
-    return _evaluate(source, device)
-
-
-@lru_cache(maxsize=4096)
-def _evaluate(source: str, device: Properties) -> bool | str:
-    program = compile_selector(source)
-    assert isinstance(program, Program)
+    if program.reads is not None:
+        device = device.with_only(program.reads)
     if program.is_cheap:
         return program.run(device)
     if source not in _too_costly:
