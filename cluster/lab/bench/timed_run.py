@@ -122,7 +122,7 @@ class TimedRun:
         if self._contender != Contender.BERTH or not self._workload.backlog:
             return 0, ShardCounts()
         leader = self.sandbox.wait_leader()
-        since, before = self._clock.now(), meters.shard_counts([leader])
+        before, since = meters.shard_counts([leader]), self._clock.now()
         if not self._settings.workers:
             return since, before
         deadline = since + _STALL

@@ -24,8 +24,8 @@ class ShardCounts:
     def add(self, replica: Member) -> None:
         metrics = replica.metrics()
         self.by_workers += int(metrics.value("berth_shard_evaluations_total", by="worker"))
-        for sample in metrics.samples:
-            if sample.name == "berth_shard_fallbacks_total" and sample.value:
+        for sample in metrics.named("berth_shard_fallbacks_total"):
+            if sample.value:
                 self.fallbacks[sample.labels["cause"]] += int(sample.value)
 
     def __str__(self) -> str:

@@ -2,10 +2,12 @@
 
 import sys
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Self
 
 import urllib3
 from prometheus_client.parser import text_string_to_metric_families
+from prometheus_client.samples import Sample
 
 from cluster.lab.sandbox.processes import Command, Process, Supervisor
 
@@ -27,18 +29,25 @@ class Metrics:
 
     def __init__(self, text: str) -> None:
         self.text = text
-        self.samples = [
-            sample for family in text_string_to_metric_families(text) for sample in family.samples
-        ]
+
+    @cached_property
+    def samples(self) -> list[Sample]:
+        return self.named("")
+
+    def named(self, prefix: str) -> list[Sample]:
+        """Only these are parsed. With a thousand queues, all would take a second of a run's CPU."""
+        lines = (line for line in self.text.splitlines() if line.startswith(prefix))
+        families = text_string_to_metric_families("\n".join(lines))
+        return [sample for family in families for sample in family.samples]
 
     def __contains__(self, name: str) -> bool:
-        return any(sample.name == name for sample in self.samples)
+        return any(sample.name == name for sample in self.named(name))
 
     def value(self, name: str, /, **labels: str) -> float:
         """The sum of the series that have these labels; 0 if there is none."""
         return sum(
             sample.value
-            for sample in self.samples
+            for sample in self.named(name)
             if sample.name == name and labels.items() <= sample.labels.items()
         )
 
