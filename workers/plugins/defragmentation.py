@@ -5,9 +5,10 @@ moves a smaller one.
 """
 
 import math
-from collections.abc import Sequence
-from typing import Annotated, NamedTuple
+from collections.abc import Hashable, Sequence
+from typing import Annotated, NamedTuple, Self
 
+from cachetools import LRUCache
 from msgspec import Meta
 
 from workers.model import Namespace, PodDisruptionBudget, kinds_named
@@ -30,7 +31,8 @@ from workers.plugins import (
 from workers.plugins.coscheduling.index import Gangs
 from workers.plugins.coscheduling.passing import needs_only_its_turn
 
-_SEARCH_AGAIN_AFTER = 60.0
+_FIRST_PAUSE = 60.0
+_LONGEST_PAUSE = 300.0  # after which every parked unit is tried again anyway
 _LOOK_EVERY = 1.0
 _CALLED_AT_ONCE = 4
 _REPLACING = (("apps", "ReplicaSet"), ("apps", "StatefulSet"), ("batch", "Job"))
@@ -61,6 +63,15 @@ class _Waiter(NamedTuple):
     total: tuple[tuple[str, int], ...]
     due: float
 
+    @classmethod
+    def of(cls, demand: Demand, due: float) -> Self:
+        return cls(demand.pods, tuple(demand.total.items()), due)
+
+    @property
+    def kind(self) -> Hashable:
+        """One search speaks for the units that ask for the same."""
+        return self.total, self.pods[0].spec, self.pods[0].priority
+
 
 class Defragmentation(MovePolicy):
     args: DefragmentationArgs
@@ -69,6 +80,8 @@ class Defragmentation(MovePolicy):
         super().__init__(args)
         self._waiters: dict[str, _Waiter] = {}
         """By the UID of each unit's first pod."""
+        self._pauses: LRUCache[Hashable, float] = LRUCache(1024)
+        """By kind, after its next search. It doubles while enough is free and no plan is found."""
         self._looked_at = -math.inf
         self._next_due = math.inf
         self._as_of = -1
@@ -82,10 +95,11 @@ class Defragmentation(MovePolicy):
             return 0
         known = self._waiters.get(pods[0].uid)
         due = known.due if known else max(pod.created for pod in pods) + self.args.after_seconds
-        waiter = _Waiter(pods, tuple(demand.total.items()), due)
+        waiter = _Waiter.of(demand, due)
         allowed = self._allowance(cluster) if due <= cluster.now else 0
         if allowed and _adds_up(waiter, cluster):
-            waiter = waiter._replace(due=cluster.now + _SEARCH_AGAIN_AFTER)
+            waiter = self._rested(waiter, cluster.now)
+            self._pauses[waiter.kind] = min(2 * (waiter.due - cluster.now), _LONGEST_PAUSE)
         elif needs_only_its_turn(pods, cluster):  # there may be thousands, and none needs a call
             return 0
         else:
@@ -93,6 +107,9 @@ class Defragmentation(MovePolicy):
         self._waiters[pods[0].uid] = waiter
         self._next_due = min(self._next_due, waiter.due if waiter.due > cluster.now else math.inf)
         return allowed
+
+    def _rested(self, waiter: _Waiter, now: float) -> _Waiter:
+        return waiter._replace(due=now + self._pauses.get(waiter.kind, _FIRST_PAUSE))
 
     def _allowance(self, cluster: Cluster) -> int:
         if cluster.moves.under_way:
@@ -102,6 +119,8 @@ class Defragmentation(MovePolicy):
     def between_batches(self, parked: Parked, cluster: Cluster) -> None:
         """Call the first units that are due, and for which enough is free."""
         now, as_of = cluster.now, cluster.table.changes.clock
+        if cluster.moves.under_way:
+            self._pauses.clear()
         if not self._waiters:
             return
         if as_of == self._as_of and now < self._next_due:
@@ -113,23 +132,24 @@ class Defragmentation(MovePolicy):
         self._looked_at, self._as_of = now, as_of
         self._waiters = {uid: w for uid, w in self._waiters.items() if cluster.waits(w.pods[0])}
         due = [waiter for waiter in self._waiters.values() if waiter.due <= now]
-        if due := _with_enough(due, cluster):
+        awaited, due = {waiter.kind for waiter in due}, _with_enough(due, cluster)
+        for kind in awaited - {waiter.kind for waiter in due}:
+            self._pauses.pop(kind, None)
+        if due:
             self._call(due, parked, cluster)
         later = (waiter.due for waiter in self._waiters.values() if waiter.due > now)
-        self._next_due = min((*later, now + _SEARCH_AGAIN_AFTER if due else math.inf))
+        self._next_due = min((*later, now + _FIRST_PAUSE if due else math.inf))
         cluster.alarm(self._next_due)
 
     def _call(self, due: list[_Waiter], parked: Parked, cluster: Cluster) -> None:
-        """One search speaks for the units that ask for the same, until they are due again."""
-        called: dict[object, str] = {}
+        called: dict[Hashable, str] = {}
         units = (waiter.pods for waiter in due if self._allowance(cluster))
         for pods in parked.in_queue_order(units):
             waiter = self._waiters[pods[0].uid]
-            alike = (waiter.total, pods[0].spec, pods[0].priority)
-            if alike in called:
-                self._waiters[pods[0].uid] = waiter._replace(due=cluster.now + _SEARCH_AGAIN_AFTER)
+            if waiter.kind in called:
+                self._waiters[pods[0].uid] = self._rested(waiter, cluster.now)
             elif len(called) < _CALLED_AT_ONCE:
-                called[alike] = pods[0].uid
+                called[waiter.kind] = pods[0].uid
         for uid in called.values():
             # It is noted again if it is still short of room, and not of quota.
             del self._waiters[uid]
@@ -150,6 +170,7 @@ class Defragmentation(MovePolicy):
                 text = "has a Job whose podFailurePolicy does not ignore DisruptionTarget"
                 return Objection(text, curable=True)
         if pod.bound_at + self.args.min_run_seconds > now:
+            self._pauses.pop(_Waiter.of(demand, now).kind, None)  # time alone may help
             return Objection(f"has run less than {self.args.min_run_seconds:g} s", curable=True)
         if cluster.moves.left_out_until.get(pod.uid, 0) > now:
             return Objection("was in a plan that failed", curable=True)

@@ -1,5 +1,7 @@
 """Pods that are moved to open room. Nodes have 8 GPUs."""
 
+from unittest.mock import patch
+
 import pytest
 
 from tests.world.objects import (
@@ -15,6 +17,7 @@ from tests.world.objects import (
     teams,
 )
 from tests.world.world import World
+from workers.engine.moving.search import MoveSearch
 
 OPTED_IN = team("default", "", movable=True)
 
@@ -52,6 +55,15 @@ def test_nothing_moves_if_a_budget_spoils_the_plan():
 def test_nothing_moves_if_the_pods_fit_nowhere_else():
     world = World(*nodes(3, gpu=8), OPTED_IN, small("five", 5, "n0", "n1", "n2"))
     assert world.add(job("new", gpu=8)).run(3600).moved == []
+
+
+def test_a_search_that_keeps_failing_is_made_ever_less_often():
+    world = World(*nodes(6, gpu=8), OPTED_IN, small("five", 5, *(f"n{i}" for i in range(6))))
+    world.run(600).add(gang("new", 2, gpu=8))
+    began, searched = world.api.now, []
+    with patch.object(MoveSearch, "run", lambda *_: searched.append(world.api.now - began)):
+        world.run(1400)
+    assert searched == pytest.approx([300, 360, 480, 720, 1020, 1320], abs=10)
 
 
 @pytest.mark.parametrize(("pinned", "moves"), [(0, 2), (2, 2), (3, 0)])
