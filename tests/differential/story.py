@@ -115,18 +115,19 @@ class Story:
     def _woken(self):
         """The parked pods to try again. All that now fit must have been woken.
 
-        But one may wait behind a pod that fits the same nodes, and is then due in a later round.
+        But one may wait behind a pod of its class, and is then due in a later round.
         """
         woken = {pod.uid for pod in self._call("woken")}
-        retries = []
+        retries, class_of = [], self.engine.state.classifier().class_of
         fits = {
-            parked: (pod_key.partition("/")[0], set(feasible))
+            parked: (pod.namespace, class_of(pod).filter_key(), set(feasible))
             for parked, pod_key in self._parked.items()
             if (feasible := scheduler.schedule(self._begin(self._pod(pod_key))).feasible)
+            for pod in [self.engine.get("Pod", pod_key)]
         }
-        ahead = [nodes for parked, nodes in fits.items() if parked in woken]
-        for parked, nodes in fits.items():
-            assert nodes in ahead, f"{self._parked[parked]} fits, and was not woken"
+        ahead = [kind for parked, kind in fits.items() if parked in woken]
+        for parked, kind in fits.items():
+            assert kind in ahead, f"{self._parked[parked]} fits, and was not woken"
         self.wake_ups += len(ahead)
         for parked, pod_key in list(self._parked.items()):
             if parked in woken:
