@@ -181,29 +181,31 @@ def why_not_reclaimed(view, pods, victims, surely):
 
 
 def _stand_in(view, pods, victims, surely):
-    """Whether the protected ones among the victims go in the place of borrowers like them."""
+    """Whether the queue's share would protect as much afterwards, in pods that have run long."""
     queue = view.queue(victims[0])
 
     def shape(pod):
         amounts = tuple(pod.asks.get(r, 0) for r in view.shares[queue])
         return pod.preemptable, view.priority(pod), amounts
 
-    def count(units):
-        return Counter(view.priority(unit[0]) for unit in units)
+    def held(some):
+        amounts = Counter()
+        for pod in some:
+            for r in view.shares[queue]:
+                amounts[pod.preemptable, view.priority(pod), r] += pod.asks.get(r, 0)
+        return amounts
 
     safe = protected(view, queue)
     borrowers = [pod for pod in _staying(view) if view.queue(pod) == queue and pod not in safe]
-    spare = Counter(shape(pod) for pod in borrowers if _age(view, pod, surely) >= view.min_run)
-    lost = Counter(map(shape, victims))
-    if any(lost[shape(pod)] > spare[shape(pod)] for pod in safe.intersection(victims)):
-        return False
+    spare = {pod for pod in borrowers if _age(view, pod, surely) >= view.min_run}
     if not all(pod.group or any(shape(pod)[-1]) for pod in victims):
         return False
-    # The search is greedy, so only the plain case is asked of it.
-    mixed = len({*map(shape, borrowers)}) > 1 or any(pod.group for pod in (*victims, *borrowers))
-    if surely and (mixed or pods[1:] or view.share_a_limit(victims[0], pods[0])):
+    # The search for an exchange is greedy, so only the plain case is asked of it.
+    mixed = len({*map(shape, (*borrowers, *victims))}) > 1
+    in_gangs = any(pod.group for pod in (*victims, *borrowers))
+    if surely and (mixed or in_gangs or pods[1:] or view.share_a_limit(victims[0], pods[0])):
         return False
-    return count(_walk(view, queue, gone=victims)) >= count(_walk(view, queue))
+    return held(protected(view, queue, gone=victims) & (safe | spare)) >= held(safe)
 
 
 def _age(view, pod, surely):

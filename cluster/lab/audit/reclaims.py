@@ -81,21 +81,25 @@ class Reclaims:
         fellows = (each for each in ahead if pod.group and each.group == pod.group)
         if any(each.tenancy.promises_an_end for each in (pod, *fellows)):
             return None
-        # It may have gone in the place of the last pod like it, unless that one has gone too.
-        alike = [each for each in behind if _are_alike(each, pod, governed)]
-        if staying := [each for each in alike if not self._was_evicted_by(each, high)]:
-            last = max(staying, key=lambda each: each.bound_at)
-            ahead += [each for each in behind if not self._comes_after(each, last)]
-        if not governed or any(each.device_claims for each in ahead):
+        if not governed:
             return None
-        used, supply = resources.total(each.requests for each in ahead), self._supply(low, high)
-        if all(
-            used[name] <= _sure_share(tree, path, name, supply[name] - outside[name])
-            for name in governed & used.keys()
-        ):
-            message = f"evicted for another's pod, though the share of Queue {path[0].name} held it"
-            return Violation(Check.RECLAIM, pod.key, message, victim.at)
-        return None
+        supply = self._supply(low, high)
+        sure = {
+            name: _sure_share(tree, path, name, supply[name] - outside[name]) for name in governed
+        }
+        if not _fit(ahead, sure):
+            return None
+        # It may have gone in the place of later pods of its rank, if those that stay hold as much.
+        spare = resources.total(
+            each.requests
+            for each in behind
+            if _have_one_rank(each, pod) and not self._was_evicted_by(each, high)
+            if not _fit([*ahead, *(p for p in behind if not self._comes_after(p, each))], sure)
+        )
+        if spare and all(pod.requests.get(name, 0) <= spare[name] for name in governed):
+            return None
+        message = f"evicted for another's pod, though the share of Queue {path[0].name} held it"
+        return Violation(Check.RECLAIM, pod.key, message, victim.at)
 
     def _may_be_rolled_back(self, pod: Pod, low: int) -> bool:
         writes = (each for each in self._history.lease.all_versions() if each.end > low)
@@ -140,9 +144,15 @@ def _may_evict_protected(nominee: Pod, its: Path | None, victim: Pod, path: Path
     return outranks and (its is None or its[:1] == path[:1])
 
 
-def _are_alike(one: Pod, other: Pod, governed: set[str]) -> bool:
-    same = all(one.requests.get(name, 0) == other.requests.get(name, 0) for name in governed)
-    return same and (one.priority, one.tenancy.pinned) == (other.priority, other.tenancy.pinned)
+def _have_one_rank(one: Pod, other: Pod) -> bool:
+    return (one.priority, one.tenancy.pinned) == (other.priority, other.tenancy.pinned)
+
+
+def _fit(pods: list[Pod], share: dict[str, int]) -> bool:
+    """Surely. The audit does not count the devices of claims."""
+    used = resources.total(each.requests for each in pods)
+    fits = all(used[name] <= amount for name, amount in share.items())
+    return fits and not any(each.device_claims for each in pods)
 
 
 def _sure_share(tree: Tree, path: Path, resource: str, supply: int) -> int:

@@ -40,18 +40,19 @@ def test_it_finds_the_same_borrowers(seed):
         assert walk.borrowers(share).keys() == borrowers(running, share)
 
 
-@pytest.mark.parametrize(
-    ("sizes", "gone", "allowed"),
-    [
-        ("4444", "02", True),
-        ("4444", "01", True),
-        ("4444", "012", False),
-        ("44144", "03", True),
-        ("4422", "0", False),
-        ("44844", "01", False),
-    ],
-    ids=["one", "both", "too many", "a small one between", "unlike", "fewer would be protected"],
-)
+EXCHANGES = {
+    "one": ("4444", "02", True),
+    "both": ("4444", "01", True),
+    "too many": ("4444", "012", False),
+    "for smaller ones": ("4422", "0", True),
+    "for a larger one": ("22224", "01", True),
+    "for too little": ("4421", "0", False),
+    "for one that would not fit": ("22224", "0", False),
+    "less would be protected": ("44344", "03", False),
+}
+
+
+@pytest.mark.parametrize(("sizes", "gone", "allowed"), EXCHANGES.values(), ids=EXCHANGES)
 def test_which_pods_a_share_of_eight_may_lose(sizes, gone, allowed):
     running, share = {}, {"gpu": 8}
     walk = Walk(running, cluster=None)
@@ -60,4 +61,4 @@ def test_which_pods_a_share_of_eight_may_lose(sizes, gone, allowed):
         running[uid] = Running(charge, 0, False, since, since, True, 0, uid, None, 0)
         walk.count(uid, running[uid], Change.ADD)
     found = walk.borrowers(share)
-    assert StandIns(walk, share, found, found).allow(set(gone)) == allowed
+    assert StandIns(walk, share, found, found).allow(frozenset(gone)) == allowed

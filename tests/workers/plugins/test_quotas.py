@@ -127,6 +127,16 @@ def test_usage_is_written_until_the_status_shows_it():
     assert scene.engine.status_writes() == []
 
 
+def test_usage_is_written_more_slowly_while_a_backlog_is_bound():
+    scene = Gangs(*nodes(1), *(quota(name, None, 99) for name in "abc"))
+    backlog = [each for name in "abc" for each in pods(name, 11, "10m")]
+    placed = scene.decide(*backlog)
+    written = [write.target.namespace for _ in "abc" for write in scene.engine.status_writes()]
+    assert sorted(written) == ["a", "b", "c"]
+    scene.add(*(edit(p, spec={"nodeName": d.node}) for p, d in zip(backlog, placed, strict=True)))
+    assert len(scene.engine.status_writes()) == 3
+
+
 def test_no_pod_passes_a_quota_whose_first_list_is_late():
     scene = Gangs(*nodes(3))
     scene.engine.set_served("ElasticQuota", served=True, listed=False)

@@ -76,6 +76,7 @@ class _Choice:
 
     def among(self, pods: list[Pod]) -> Candidate | Verdict | None:
         found: list[Candidate] = []
+        has_groups = any(len(each) > 1 for each in self._rules.together(pods))
         for order in self._orders(pods):
             result = self._from(order)
             if isinstance(result, Candidate):
@@ -83,7 +84,8 @@ class _Choice:
             elif result:
                 return result
             if not isinstance(result, Candidate) or any(len(each) > 1 for each in result.victims):
-                for singly in (True, False):
+                # Without gangs, the two are the same.
+                for singly in (True, False) if has_groups else (False,):
                     narrower = self._from(self._allowed_together(order, singly=singly))
                     found += [narrower] if isinstance(narrower, Candidate) else []
         return min(found, key=lambda candidate: candidate.harm, default=None)

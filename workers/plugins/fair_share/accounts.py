@@ -1,7 +1,6 @@
 """An account is what pods are charged to. A book is all the accounts of one kind."""
 
 from abc import ABC, abstractmethod
-from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -18,6 +17,8 @@ from workers.plugins import (
     Write,
 )
 from workers.plugins.fair_share.amounts import Amounts, Charge, Tally
+from workers.plugins.fair_share.devices import charge_of
+from workers.plugins.toolkit import add_count
 
 QUOTA_EXCEEDED = "QuotaExceeded"
 
@@ -75,6 +76,8 @@ class Account(ABC):
 
     def __init__(self, name: str, cluster: Cluster) -> None:
         self.name, self.cluster = name, cluster
+        self.path: Sequence[Account] = (self,)
+        """From itself up to the root. One with a bad `spec.parent` has only itself."""
         self.placed = Tally()
         self.staying = Tally()
         """As `placed`, without the pods that are terminating or about to be evicted."""
@@ -91,7 +94,7 @@ class Account(ABC):
         self.waiting = Tally()
         """The pending pods that hold no room and that nothing holds back."""
         self.waiters: dict[str, Waiter] = {}
-        self.waiting_shapes: dict[tuple[str, str] | None, Counter[Charge]] = {}
+        self.waiting_shapes: dict[tuple[str, str] | None, dict[Charge, int]] = {}
         """How many of them ask for the same, by gang. A backlog has many pods and few shapes."""
         self.version = 0
         """Moves when its terms, `running` or `nominated` have changed."""
@@ -117,17 +120,18 @@ class Account(ABC):
             del self.by_priority[placement.priority]
 
     def set_running(self, uid: str, running: Running | None) -> None:
-        self.running.pop(uid, None)
-        self.running.update({uid: running} if running else {})
+        if running:
+            self.running[uid] = running
+        else:
+            del self.running[uid]
 
     def set_waiting(self, uid: str, waiter: Waiter | None) -> None:
         for each, change in ((self.waiters.pop(uid, None), Change.REMOVE), (waiter, Change.ADD)):
             if each:
                 self.waiting.count(each.charge, change)
-                shapes = self.waiting_shapes.setdefault(each.gang, Counter())
-                shapes[each.charge] += change
-                if not shapes[each.charge]:
-                    del shapes[each.charge]
+                add_count(
+                    shapes := self.waiting_shapes.setdefault(each.gang, {}), each.charge, change
+                )
                 if not shapes:
                     del self.waiting_shapes[each.gang]
         if waiter:
@@ -148,6 +152,9 @@ class Account(ABC):
 
     def claim(self, resources: Resources, change: Change) -> None:  # noqa: B027
         """What it will use, once its victims have gone, has changed."""
+
+    def wanted(self, pods: Iterable[Pod]) -> Amounts:
+        return self.placed.added_by([charge_of(pod, self.cluster) for pod in pods])
 
     def used(self, resource: str) -> int:
         return self.placed[resource] + self.nominated[resource]
@@ -194,6 +201,11 @@ class Account(ABC):
         """If so, no unit is entitled, whatever it asks for."""
         return False
 
+    @property
+    def is_unlimited(self) -> bool:
+        """If so, it admits any unit that evicts nobody."""
+        return False
+
     @abstractmethod
     def is_entitled(self, wanted: Mapping[str, int]) -> bool:
         """Whether a unit that asks for that may reclaim."""
@@ -232,10 +244,10 @@ class Account(ABC):
         return self.version
 
     @abstractmethod
-    def lane(self, wanted: Callable[[], Amounts]) -> str: ...
+    def lane(self, pods: Collection[Pod]) -> str: ...
 
     @abstractmethod
-    def turn(self, taken: Amounts, head: QueuedUnit, wanted: Callable[[], Amounts]) -> Any:
+    def turn(self, taken: Amounts, head: QueuedUnit) -> Any:
         """Its key among its siblings, least first. `taken` is what this batch has given it."""
 
     @abstractmethod

@@ -17,9 +17,17 @@ class Charge(NamedTuple):
     resources: Resources
     claims: tuple[Claim, ...] = ()
 
+    @property
+    def in_all(self) -> Resources:
+        """A resource may be in it more than once."""
+        return (
+            sum((devices for _, devices in self.claims), self.resources)
+            if self.claims
+            else self.resources
+        )
+
     def get(self, resource: str) -> int:
-        parts = (self.resources, *(devices for _, devices in self.claims))
-        return sum(amount for part in parts for name, amount in part if name == resource)
+        return sum([amount for name, amount in self.in_all if name == resource])
 
 
 class Amounts(dict[str, int]):
@@ -69,9 +77,14 @@ class Tally(Amounts):
         return moved
 
     def added_by(self, charges: Iterable[Charge]) -> Amounts:
-        new = Tally.of(charges)
-        for claim in new._users.keys() & self._users.keys():
-            new.add(claim[1], Change.REMOVE)
+        new = Amounts()
+        claims: set[Claim] = set()
+        for charge in charges:
+            new.add(charge.resources)
+            claims.update(charge.claims)
+        for claim in claims:
+            if claim not in self._users:
+                new.add(claim[1])
         return new
 
     def freed_by(self, charges: Iterable[Charge]) -> Amounts:
@@ -80,6 +93,10 @@ class Tally(Amounts):
             if users < self._users.get(claim, 0):
                 gone.add(claim[1], Change.REMOVE)
         return gone
+
+
+def most_of(one: Amounts, other: Amounts) -> Amounts:
+    return Amounts({name: max(one[name], other[name]) for name in one.keys() | other.keys()})
 
 
 def describe(amounts: Mapping[str, int], resources: Iterable[str]) -> str:

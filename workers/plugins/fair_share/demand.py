@@ -5,15 +5,16 @@ from collections.abc import Iterable, Mapping
 from workers.plugins import Change
 from workers.plugins.coscheduling.index import Gangs
 from workers.plugins.fair_share.accounts import Account
-from workers.plugins.fair_share.amounts import Amounts, Charge, Tally
+from workers.plugins.fair_share.amounts import Amounts, Charge, Tally, most_of
 from workers.plugins.fair_share.queue import QueueAccount
 
 
 def demand_of(queue: QueueAccount, victims: Iterable[Charge]) -> Amounts:
     """Of its own pods. A victim and its pending replacement count once."""
     lost = Tally.of(victims)
-    lost.add(queue.placed.items())
-    lost.add(queue.staying.items(), -1)
+    if queue.placed != queue.staying:
+        lost.add(queue.placed.items())
+        lost.add(queue.staying.items(), -1)
     waiting: Amounts = queue.waiting
     limits = {
         name: room
@@ -22,8 +23,9 @@ def demand_of(queue: QueueAccount, victims: Iterable[Charge]) -> Amounts:
     }
     if limits:
         waiting = waiting_within(limits, queue)
-    names = {*queue.staying, *waiting, *lost}
-    return Amounts({name: queue.staying[name] + max(waiting[name], lost[name]) for name in names})
+    demand = Amounts(queue.staying)
+    demand.add((most_of(waiting, lost) if lost else waiting).items())
+    return demand
 
 
 def waiting_within(limits: Mapping[str, int], queue: Account) -> Amounts:

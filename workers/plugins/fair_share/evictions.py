@@ -36,7 +36,7 @@ class Reclaim(Part, EvictionPolicy):
 
     def _entitled(self, demand: Demand, cluster: Cluster) -> tuple[Account, Request] | None:
         if (account := self.account_of(demand.pods[0], cluster)) and not account.is_full:
-            request = self.request(account, demand, cluster)
+            request = self.request(account, demand)
             if account.is_entitled(request.wanted):
                 return account, request
         return None
@@ -89,7 +89,7 @@ class Protection(Part, VictimRule):
         at_home = bool(
             own
             and own.below(demand.priority, "pods")
-            and own.may_displace_protected(self.request(own, demand, cluster))
+            and own.may_displace_protected(self.request(own, demand))
         )
 
         def allows(victims: Victims, short: Collection[str]) -> bool:

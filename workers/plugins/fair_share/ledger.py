@@ -1,6 +1,6 @@
 """Charges each pod to its account. Until a quota or a Queue exists, it does nothing."""
 
-from collections.abc import Collection, Hashable, Iterable, Iterator
+from collections.abc import Collection, Hashable, Iterator
 from typing import Self
 
 from workers.model import Namespace
@@ -9,7 +9,7 @@ from workers.model.devices import DeviceClass
 from workers.model.extended import served_by_classes
 from workers.model.gangs import ElasticQuota, PodGroup
 from workers.model.queues import Queue
-from workers.plugins import Change, Cluster, Demand, Index, Node, Placement, Pod, Record
+from workers.plugins import Change, Cluster, Index, Node, Placement, Pod, Record
 from workers.plugins.fair_share.accounts import Account, Running, Waiter
 from workers.plugins.fair_share.amounts import Amounts, Charge
 from workers.plugins.fair_share.devices import charge_of, claim_keys
@@ -27,6 +27,8 @@ class Ledger(Index):
         self.pool, self.tree = Pool(cluster), Tree(cluster)
         self.charged: dict[str, Account] = {}
         """By UID, the account of each pod that is bound or holds room."""
+        self.binding: set[str] = set()
+        """Those of them whose binds have not landed yet."""
         self._nominees: dict[str, tuple[Account, Charge]] = {}
         self._replacing: dict[str, str] = {}
         """Those of the nominees that stand for a pod which is still there, each with its UID."""
@@ -37,8 +39,8 @@ class Ledger(Index):
         self._pending: dict[str, Pod] = {}
         self._dependents: SetsByKey[Hashable, str] = SetsByKey()
         """The UIDs of the pods whose charge an object bears on, by its kind and key."""
-        self._misplaced: set[str] = set()
-        """Those that name a queue which they cannot use."""
+        self._misplaced: dict[str, tuple[str, str]] = {}
+        """By UID, for those that name a queue which they cannot use: that, and their namespace."""
         self._stale: set[str] = set()
         """Those to charge anew."""
         self._touched: set[str] = set()
@@ -83,15 +85,6 @@ class Ledger(Index):
         name = self.queue_named_by(pod)
         return name and self.tree.refusal(name, pod.namespace)
 
-    def wanted(self, account: Account, pods: Iterable[Pod]) -> Amounts:
-        return account.placed.added_by(charge_of(pod, self.cluster) for pod in pods)
-
-    def wanted_by(self, account: Account, demand: Demand) -> Amounts:
-        """With what its group asks for beyond its pods' requests."""
-        wanted = self.wanted(account, demand.pods)
-        wanted.update((r, amount) for r, amount in demand.total.items() if amount > wanted[r])
-        return wanted
-
     # Following the cluster
 
     def object_changed(self, old: Record | None, new: Record | None) -> None:
@@ -123,8 +116,7 @@ class Ledger(Index):
         if not self._is_open:
             self._is_open = True
             for pod in self.cluster.objects[Pod.kind].values():
-                self.pod_changed(None, pod)
-            self._stale |= self._touched
+                self._follow(pod)
 
     def _recharge_namespace(self, namespace: str) -> None:
         self._stale.update(each.pod.uid for each in self.cluster.pods.in_namespace(namespace))
@@ -142,12 +134,15 @@ class Ledger(Index):
                 self._remember_if_evicted(old)
         if new:
             self._touched.add(new.uid)
-            for key in _dependencies(new):
-                self._dependents.add(key, new.uid)
-            if not new.node_name:
-                self._pending[new.uid] = new
+            self._follow(new)
             if old and _basis(old, self.cluster) != _basis(new, self.cluster):
                 self._stale.add(new.uid)
+
+    def _follow(self, pod: Pod) -> None:
+        for key in _dependencies(pod):
+            self._dependents.add(key, pod.uid)
+        if not pod.node_name:
+            self._pending[pod.uid] = pod
 
     def _remember_if_evicted(self, pod: Pod) -> None:
         queue = self.tree.charged.get(pod.uid)
@@ -219,21 +214,37 @@ class Ledger(Index):
     def _reshape(self) -> None:
         was_empty = not self.tree.accounts
         if changed := self.tree.rebuild():
-            self._stale |= self._misplaced
+            names = {queue.name for queue in changed}
+            for uid, (named, namespace) in self._misplaced.items():
+                if named in names or self._queue_of(namespace) in names:
+                    self._stale.add(uid)
             self._stale.update(
                 uid for uid, (owner, _) in self._nominees.items() if owner in changed
             )
         for queue in changed:
             self._stale.update(queue.charges, queue.waiters)
         if was_empty or any(queue.name == _DEFAULT for queue in changed):
-            self._stale.update(pod.uid for pod in self.cluster.objects[Pod.kind].values())
+            self._find_tenants()
+
+    def _find_tenants(self) -> None:
+        """Of a large cluster's pods, few may name a queue, and fewer one that exists."""
+        accounts = self.tree.accounts
+        for pod in self.cluster.objects[Pod.kind].values() if accounts else ():
+            if name := self.queue_named_by(pod):
+                if name in accounts or self._queue_of(pod.namespace) in accounts:
+                    self._stale.add(pod.uid)
+                else:
+                    self._misplaced[pod.uid] = name, pod.namespace
 
     def _review(self, uid: str) -> None:
         """Bring what has lasted of one pod up to date."""
         placement = self.cluster.pods.by_uid.get(uid)
         pod = placement.pod if placement else self._pending.get(uid)
         refused = bool(pod and self.refusal(pod))
-        (self._misplaced.add if refused else self._misplaced.discard)(uid)
+        if pod and refused:
+            self._misplaced[uid] = self.queue_named_by(pod), pod.namespace
+        else:
+            self._misplaced.pop(uid, None)
         running = waiting = None
         if account := self.charged.get(uid):
             assert placement
@@ -241,6 +252,7 @@ class Ledger(Index):
         elif pod and not placement and not refused and self._waits(pod):
             account = self.account_of(pod)
             waiting = Waiter(charge_of(pod, self.cluster), _gang_of(pod)) if account else None
+        (self.binding.add if running and uid in self._pending else self.binding.discard)(uid)
         before = self._settled.pop(uid, None)
         if account:
             self._settled[uid] = account

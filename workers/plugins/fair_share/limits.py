@@ -54,13 +54,13 @@ class WithinLimit(Part, Limit):
             raise Rejected(refusals[0]).because(QUOTA_EXCEEDED)
         if len(scopes) > 1:
             raise Rejected("its pods must all name the same queue").because(SCHEDULER_ERROR)
-        if isinstance(account := scopes.pop(), Account):
-            request = self.request(account, demand, cluster)
+        if isinstance(account := scopes.pop(), Account) and (victims or not account.is_unlimited):
+            request = self.request(account, demand)
             account.admit(request, victims, self.losses(victims, cluster))
 
     def entitlement(self, demand: Demand, cluster: Cluster) -> Entitlement:
         if account := self.account_of(demand.pods[0], cluster):
-            wanted = self.request(account, demand, cluster).wanted
+            wanted = self.request(account, demand).wanted
             if account.guarantees(wanted):
                 return Entitlement.GUARANTEE
             if account.is_entitled(wanted):
@@ -72,7 +72,7 @@ class WithinLimit(Part, Limit):
         if account and not self._refusal(pod, cluster):
             gang = cluster.index(Gangs).of(pod)
             unit = gang.waiting()[: gang.need] if gang and gang.need > 0 else [pod]
-            yield from account.explain(cluster.index(Ledger).wanted(account, unit), self.min_run)
+            yield from account.explain(account.wanted(unit), self.min_run)
 
     def statements(self, cluster: Cluster) -> Iterable[Statement]:
         ledger = cluster.index(Ledger)
@@ -95,4 +95,4 @@ class WithinLimit(Part, Limit):
         if account is None:
             return None
         kind = Queue.kind if self.serves_queues else ElasticQuota.kind
-        return Debit(kind, account.name, cluster.index(Ledger).wanted(account, pods))
+        return Debit(kind, account.name, account.wanted(pods))

@@ -33,8 +33,11 @@ class Part(Extension):
         account = ledger.charged.get(pod.uid) or ledger.account_of(pod)
         return account if account and accounts.get(account.name) is account else None
 
-    def request(self, account: Account, demand: Demand, cluster: Cluster) -> Request:
-        return Request(demand, cluster.index(Ledger).wanted_by(account, demand), self.min_run)
+    def request(self, account: Account, demand: Demand) -> Request:
+        """With what its group asks for beyond its pods' requests."""
+        wanted = account.wanted(demand.pods)
+        wanted.update((r, amount) for r, amount in demand.total.items() if amount > wanted[r])
+        return Request(demand, wanted, self.min_run)
 
     def losses(self, victims: Victims, cluster: Cluster) -> dict[Account, list[Sequence[Pod]]]:
         """A gang that has split itself between accounts since its bind is protected by none."""

@@ -1,8 +1,8 @@
 """Which of a queue's running pods its share protects. The others are borrowers.
 
-Why evictions end while shares stand still: count a queue's protected units at each priority.
-Losing a borrower changes no count, and a stand-in goes only if that lowers none. A reclaim, or the
-preemption of a protected unit, raises the count at the newcomer's priority and changes none above
+Why evictions end while shares stand still: add up what a queue's protected units hold at each
+priority. Losing a borrower changes no sum, and stand-ins go only if that lowers none. A reclaim, or
+the preemption of a protected unit, raises the sum at the newcomer's priority and changes none above
 it, which cannot go on for ever.
 """
 
@@ -38,6 +38,8 @@ class Walk:
         self._lone: list[_Unit] = []
         self._in_gangs: dict[str, None] = {}
         self._total = Amounts()
+        for uid, its in sorted(running.items(), key=lambda each: _place(each[1])):
+            self.count(uid, its, Change.ADD)
 
     def count(self, uid: str, its: Running, change: Change) -> None:
         if its.leaving:
@@ -54,28 +56,13 @@ class Walk:
         elif change is Change.ADD:
             bisect.insort(self._lone, _Unit(_place(its), (uid,), its.since))
         else:
-            del self._lone[bisect.bisect_left(self._lone, (_place(its), (uid,)))]
+            del self._lone[_position(self._lone, uid, its)]
 
-    def borrowers(self, share: Mapping[str, int]) -> dict[str, float]:
-        """By UID, since when each one's unit has run."""
-        return self._left_over(self._units(), share)
-
-    def protected(self, share: Mapping[str, int], without: Collection[str] = ()) -> Counter[int]:
-        """How many units it would protect at each priority, were those pods gone."""
-        units = self._units(without)
-        borrowers = self._left_over(units, share, without)
-        return Counter(-unit.place[1] for unit in units if unit.uids[0] not in borrowers)
-
-    def _units(self, without: Collection[str] = ()) -> list[_Unit]:
-        units = [u for u in self._lone if u.uids[0] not in without] if without else self._lone[:]
-        for unit in sorted(self._gang_units(without)):
-            bisect.insort(units, unit)
-        return units
-
-    def _left_over(
-        self, units: list[_Unit], share: Mapping[str, int], without: Collection[str] = ()
+    def borrowers(
+        self, share: Mapping[str, int], without: Collection[str] = ()
     ) -> dict[str, float]:
-        running = self.running
+        """By UID, since when each one's unit has run, were the pods in `without` gone."""
+        running, units = self.running, self._units(without)
         left = {name: amount - self._total[name] for name, amount in share.items()}
         for uid in without:
             _take(left, running[uid].charge.resources, -1)
@@ -98,6 +85,15 @@ class Walk:
                 _take(left, wanted, 1)
         return found
 
+    def _units(self, without: Collection[str]) -> list[_Unit]:
+        units = self._lone[:]
+        for uid in without:
+            if uid not in self._in_gangs:
+                del units[_position(units, uid, self.running[uid])]
+        for unit in sorted(self._gang_units(without)):
+            bisect.insort(units, unit)
+        return units
+
     def _gang_units(self, without: Collection[str]) -> Iterator[_Unit]:
         running = self.running
         by_gang: dict[tuple[str, str], list[tuple[int, _Place, str]]] = {}
@@ -119,6 +115,11 @@ class Walk:
 
 def _place(its: Running) -> _Place:
     return its.preemptable, -its.priority, its.seniority, its.created, its.key
+
+
+def _position(units: list[_Unit], uid: str, its: Running) -> int:
+    """Of a lone pod that is among them."""
+    return bisect.bisect_left(units, (_place(its), (uid,)))
 
 
 def _take(left: dict[str, int], resources: Resources, times: int) -> None:

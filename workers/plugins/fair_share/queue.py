@@ -1,7 +1,7 @@
 """A Queue's account: its limit, its share, and who may take room from whom."""
 
 import math
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import islice
@@ -16,6 +16,7 @@ from workers.plugins import (
     Cluster,
     OverLimit,
     Placement,
+    Pod,
     QueuedUnit,
     Rejected,
     Shortfall,
@@ -61,14 +62,17 @@ class Headroom(NamedTuple):
 
 class QueueAccount(Account):
     parent: "QueueAccount | None"
+    path: tuple["QueueAccount", ...]
 
     def __init__(self, name: str, tree: Tree) -> None:
         super().__init__(name, tree.cluster)
         self.tree, self.title = tree, f"Queue {name}"
         self.spec = QueueSpec()
         self.children: list[QueueAccount] = []
-        self.path: tuple[QueueAccount, ...] = (self,)
-        """From itself up to the root. One with a bad `spec.parent` has only itself."""
+        self.namespaces: frozenset[str] | None = None
+        """Those that it and all its ancestors let in. None is all."""
+        self.takes_pods = False
+        """It is a leaf, and all its path is open and sound."""
         self.guarantee, self.deserved = Amounts(), Amounts()
         self.capability: dict[str, int] = {}
         self.limit: dict[str, int] = {}
@@ -87,7 +91,7 @@ class QueueAccount(Account):
         """The resources of which it has claimed more than its share."""
         self.borrows: frozenset[str] = frozenset()
         """The same for its own pods and `own_share`."""
-        self._walk = Walk(self.running, self.cluster)
+        self._walk: Walk | None = None
         self._stand_ins: tuple[Hashable, StandIns] | None = None
         self._taken: set[str] = set()
         """Those of `running` that the plan in hand has evicted so far."""
@@ -111,7 +115,7 @@ class QueueAccount(Account):
     def set_running(self, uid: str, running: Running | None) -> None:
         self._taken.discard(uid)
         for its, change in ((self.running.get(uid), Change.REMOVE), (running, Change.ADD)):
-            if its:
+            if its and self._walk:
                 self._walk.count(uid, its, change)
         super().set_running(uid, running)
 
@@ -189,6 +193,10 @@ class QueueAccount(Account):
     def terms(self) -> Hashable:
         return self.tree.shape
 
+    @property
+    def is_unlimited(self) -> bool:
+        return not self.tree.bounded and self.parent is not None
+
     def admit(self, request: Request, victims: Victims, losses: Losses) -> None:
         placed = (self.tree.charged.get(pod.uid) for pods in victims for pod in pods)
         freed = {queue: queue.freed_by(victims) for queue in dict.fromkeys(placed) if queue}
@@ -262,10 +270,16 @@ class QueueAccount(Account):
         governed = [name for name in wanted if name in self.share]
         return bool(governed) and all(wanted[name] <= self.unclaimed(name) for name in governed)
 
+    @property
+    def walk(self) -> Walk:
+        """A queue that has never borrowed pays nothing for it."""
+        self._walk = self._walk or Walk(self.running, self.cluster)
+        return self._walk
+
     @cached_property
     def borrowers(self) -> dict[str, float]:
         """The tree forgets them when its pods or its share have changed."""
-        return self._walk.borrowers(self.own_share) if self.borrows and not self.problem else {}
+        return self.walk.borrowers(self.own_share) if self.borrows and not self.problem else {}
 
     def forget_borrowers(self) -> None:
         vars(self).pop("borrowers", None)
@@ -278,7 +292,7 @@ class QueueAccount(Account):
     def stand_ins(self, min_run: float) -> StandIns:
         as_of = (min_run, self.cluster.now)
         if self._stand_ins is None or self._stand_ins[0] != as_of:
-            found = StandIns(self._walk, self.own_share, self.borrowers, self.reclaimable(min_run))
+            found = StandIns(self.walk, self.own_share, self.borrowers, self.reclaimable(min_run))
             self._stand_ins = as_of, found
         return self._stand_ins[1]
 
@@ -320,7 +334,7 @@ class QueueAccount(Account):
         contested = self.share.keys() & short
         if contested and self.borrows.isdisjoint(contested):
             return False
-        gone = self._taken.union(pod.uid for pods in victims for pod in pods)
+        gone = frozenset(pod.uid for pods in victims for pod in pods).union(self._taken)
         if all(uid in self.borrowers for uid in gone):
             return True
         return self.stand_ins(min_run).allow(gone)
@@ -350,21 +364,20 @@ class QueueAccount(Account):
 
     # Its turn
 
-    def lane(self, wanted: Callable[[], Amounts]) -> str:
+    def lane(self, pods: Collection[Pod]) -> str:
         return self.name
 
-    def turn(
-        self, taken: Amounts, head: QueuedUnit, wanted: Callable[[], Amounts]
-    ) -> tuple[float, float, str]:
+    def turn(self, taken: Amounts, head: QueuedUnit) -> tuple[float, float, str]:
         fullness = 0.0
         for name, share in self.share.items():
-            if used := self.claimed[name] + taken[name]:
-                fullness = max(fullness, used / share if share else math.inf)
+            used = self.claimed.get(name, 0) + taken.get(name, 0)
+            if used and (part := used / share if share else math.inf) > fullness:
+                fullness = part
         return fullness, head.unit.created, head.unit.name
 
     def could_take(self, wanted: Amounts, taken: Amounts) -> bool:
         most = self.tree.supply if self is self.tree.root else self.capability
-        return all(
+        return not most or all(
             self.in_use[name] + taken[name] + amount <= most[name]
             for name, amount in wanted.items()
             if name in most

@@ -6,7 +6,7 @@ in the place of a lower one without turning a guaranteed unit into a reclaimer.
 
 import math
 from collections import Counter
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, Protocol
@@ -21,6 +21,7 @@ from workers.plugins import (
     Cluster,
     OverLimit,
     Placement,
+    Pod,
     QueuedUnit,
     Rejected,
     Shortfall,
@@ -223,17 +224,15 @@ class QuotaAccount(Account):
 
     # Its turn
 
-    def lane(self, wanted: Callable[[], Amounts]) -> str:
+    def lane(self, pods: Collection[Pod]) -> str:
         """One of two, so that its own large borrower hides no guaranteed unit."""
-        if self.pool.least.keys().isdisjoint(asked := wanted()):
+        if self.pool.least.keys().isdisjoint(asked := self.wanted(pods)):
             return ""  # it neither is guaranteed nor borrows
         return f"{self.name}/{'within' if self.is_entitled(asked) else 'above'}"
 
-    def turn(
-        self, taken: Amounts, head: QueuedUnit, wanted: Callable[[], Amounts]
-    ) -> tuple[float, Any]:
+    def turn(self, taken: Amounts, head: QueuedUnit) -> tuple[float, Any]:
         """A guaranteed unit goes first, or a borrower would take new room only to be evicted."""
-        asked, mins = wanted(), self.quota.min
+        asked, mins = self.wanted(head.pods), self.quota.min
         named = [(asked[r], self.used(r) + taken[r], mins[r]) for r in self._governed(asked)]
         if named and all(used + more <= least for more, used, least in named):
             return _GUARANTEED, head.place

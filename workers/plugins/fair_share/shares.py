@@ -21,8 +21,6 @@ _Round = list[tuple[int, int, int]]
 
 def divide(amount: int, claimants: Sequence[Claimant]) -> list[int]:
     """The shares add up to the lesser of the amount and the demand, and none passes its demand."""
-    if sum(each.demand for each in claimants) <= amount:
-        return [each.demand for each in claimants]
     shares = [0] * len(claimants)
     for marks in _rounds(claimants):
         wants = [(i, min(mark, claimants[i].demand) - shares[i], rate) for i, mark, rate in marks]

@@ -5,10 +5,13 @@ from collections.abc import Iterable
 from itertools import islice
 
 from workers.plugins import Args, Cluster, StatusWriter, Write
+from workers.plugins.fair_share.ledger import Ledger
 from workers.plugins.fair_share.part import Part
 
 _AT_ONCE = 8
 """So that a thousand busy accounts take no more of the API server than a few do."""
+_BACKLOG = 32
+"""With so many binds under way, a figure is soon outdated, and writing it would delay them."""
 
 
 class ReportUse(Part, StatusWriter):
@@ -21,6 +24,7 @@ class ReportUse(Part, StatusWriter):
         book = self.book(cluster)
         names = deque(book.accounts)
         names.rotate(-self._start)
-        chosen = list(islice(book.writes(names), _AT_ONCE))
-        self._start = (self._start + _AT_ONCE) % (len(names) or 1)
+        count = 1 if len(cluster.index(Ledger).binding) >= _BACKLOG else _AT_ONCE
+        chosen = list(islice(book.writes(names), count))
+        self._start = (self._start + count) % (len(names) or 1)
         return chosen

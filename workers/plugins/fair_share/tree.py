@@ -1,14 +1,14 @@
 """The tree of Queues: its shape, and the shares that follow from supply and demand."""
 
 import math
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Collection, Hashable, Iterable, Iterator
 
 from workers.model.queues import NAMESPACES, ROOT, Queue, QueueSpec
 from workers.plugins import Cluster, Parked, Write
 from workers.plugins.fair_share import queue_status
 from workers.plugins.fair_share.accounts import Account, Book
-from workers.plugins.fair_share.amounts import Amounts, Charge
+from workers.plugins.fair_share.amounts import Amounts, Charge, most_of
 from workers.plugins.fair_share.demand import demand_of
 from workers.plugins.fair_share.queue import QueueAccount
 from workers.plugins.fair_share.shares import Claimant, divide
@@ -19,6 +19,7 @@ _SHARED_AT_ONCE = 64
 """Up to this many queues, shares follow every change. More take too long, and wait a second."""
 _VICTIMS_LINGER = 30.0
 """A victim's replacement may be slow to come. Its queue's share must not fall meanwhile."""
+_Shares = dict[QueueAccount, dict[str, int]]
 
 
 class Tree(Book):
@@ -101,6 +102,11 @@ class Tree(Book):
         for queue in self.accounts.values():
             if queue.parent is None:
                 queue.problem = self._why_detached(queue)
+            specs = [node.spec for node in queue.path]
+            lists = [spec.namespaces for spec in specs if spec.namespaces is not None]
+            queue.namespaces = frozenset.intersection(*lists) if lists else None
+            is_open = all(spec.state == "Open" for spec in specs)
+            queue.takes_pods = is_open and not (queue.problem or queue.children)
 
     def _why_detached(self, queue: QueueAccount) -> str:
         seen: set[QueueAccount] = set()
@@ -124,12 +130,12 @@ class Tree(Book):
             queue.capability, queue.share, queue.own_share = dict(queue.spec.capability), {}, {}
             queue.over = queue.borrows = frozenset()
             guaranteed = _sum(child.guarantee for child in children)
-            queue.guarantee = _most(Amounts(queue.spec.guarantee), guaranteed)
+            queue.guarantee = most_of(Amounts(queue.spec.guarantee), guaranteed)
             deserved = _sum(child.deserved for child in children) | dict(queue.spec.deserved)
-            queue.deserved = _most(Amounts(deserved), queue.guarantee)
+            queue.deserved = most_of(Amounts(deserved), queue.guarantee)
             own, coming = (queue.placed, queue.nominated), (queue.nominated, queue.replacing)
             queue.in_use = _sum((*own, *(child.in_use for child in children)))
-            queue.committed = _sum((*own, *(_most(c.committed, c.guarantee) for c in children)))
+            queue.committed = _sum((*own, *(most_of(c.committed, c.guarantee) for c in children)))
             queue.claimed = _sum((*coming, queue.staying, *(c.claimed for c in children)))
             queue.forget_borrowers()
         for queue in self._attached:
@@ -150,14 +156,15 @@ class Tree(Book):
     # Who may use it
 
     def may_use(self, name: str, namespace: str) -> QueueAccount | None:
-        if queue := self.accounts.get(name):
-            for node in queue.path:
-                if node.spec.namespaces is not None and namespace not in node.spec.namespaces:
-                    return None
-        return queue
+        queue = self.accounts.get(name)
+        return (
+            queue if queue and (queue.namespaces is None or namespace in queue.namespaces) else None
+        )
 
     def refusal(self, name: str, namespace: str) -> str:
         """Why a new pod of that namespace cannot go into the queue."""
+        if (queue := self.may_use(name, namespace)) and queue.takes_pods:
+            return ""
         if (queue := self._find(name)) is None:
             return f"there is no Queue {name}"
         if queue.problem:
@@ -223,32 +230,36 @@ class Tree(Book):
         if self._divided and supply == self.supply:
             return
         self.supply, self.governed, self._divided = supply, governed, True
-        shares: dict[QueueAccount, dict[str, int]] = {queue: {} for queue in self._attached}
+        shares: _Shares = {queue: {} for queue in self._attached}
+        own_shares: _Shares = {queue: {} for queue in self._attached if queue.children}
         for resource in governed:
-            self._divide(resource, shares)
+            self._divide(resource, shares, own_shares)
         yield self.root
         for queue, share in shares.items():
-            given = _sum(Amounts(shares[each]) for each in queue.children if each in shares)
-            own = {name: amount - given[name] for name, amount in share.items()} if given else share
-            if (share, own) != (queue.share, queue.own_share):
+            own = own_shares.get(queue, share)
+            if share != queue.share or own != queue.own_share:
                 queue.share, queue.own_share = share, own
                 yield queue
 
-    def _divide(self, resource: str, shares: dict[QueueAccount, dict[str, int]]) -> None:
-        below: Counter[QueueAccount | None] = Counter()
+    def _divide(self, resource: str, shares: _Shares, own_shares: _Shares) -> None:
+        below: dict[QueueAccount | None, int] = {}
         for queue in reversed(self._attached):
-            demand = max(self._demands[queue][resource] + below[queue], queue.guarantee[resource])
+            asked = self._demands[queue].get(resource, 0) + below.get(queue, 0)
+            demand = max(asked, queue.guarantee.get(resource, 0))
             queue.demand[resource] = demand = min(demand, queue.capability.get(resource, demand))
-            below[queue.parent] += demand
+            below[queue.parent] = below.get(queue.parent, 0) + demand
         shares[self.root][resource] = self.supply[resource]
-        for queue in self._attached:
-            if children := [child for child in queue.children if child.parent is queue]:
+        for queue in own_shares:
+            children = [child for child in queue.children if child.parent is queue]
+            # Pods that ran in it before it had children are one more, that deserves nothing.
+            amount, own = shares[queue][resource], self._demands[queue][resource]
+            parts = [child.demand[resource] for child in children]
+            if sum(parts) + own > amount:
                 claimants = [_claimant(child, resource) for child in children]
-                # Pods that ran in it before it had children are one more, that deserves nothing.
-                own = Claimant("", self._demands[queue][resource])
-                parts = divide(shares[queue][resource], [*claimants, own])
-                for child, part in zip(children, parts, strict=False):
-                    shares[child][resource] = part
+                parts = divide(amount, [*claimants, Claimant("", own)])[:-1]
+            for child, part in zip(children, parts, strict=True):
+                shares[child][resource] = part
+            own_shares[queue][resource] = amount - sum(parts)
 
     def _compare(self, queue: QueueAccount) -> None:
         over = frozenset(name for name, share in queue.share.items() if queue.claimed[name] > share)
@@ -287,7 +298,7 @@ class Tree(Book):
                 announced[queue] = (queue.version, next_at, ready)
                 if new := ready - known:
                     self.version += 1
-                    uids = (*new, *queue.stand_ins(min_run).of(new))
+                    uids = (*new, *queue.stand_ins(min_run))
                     for node in dict.fromkeys(cluster.pods.by_uid[uid].node for uid in uids):
                         parked.reopen(node)
             cluster.alarm(next_at)
@@ -320,7 +331,3 @@ def _sum(parts: Iterable[Amounts]) -> Amounts:
     for part in parts:
         total.add(part.items())
     return total
-
-
-def _most(one: Amounts, other: Amounts) -> Amounts:
-    return Amounts({name: max(one[name], other[name]) for name in one.keys() | other.keys()})

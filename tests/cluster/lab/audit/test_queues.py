@@ -99,7 +99,8 @@ def test_only_borrowers_may_be_reclaimed():
     assert reclaimed("third", third=running("third", 3, priority=1))
 
 
-def test_a_protected_pod_may_go_in_the_place_of_a_borrower_like_it_that_stays():
+def test_a_protected_pod_may_go_in_the_place_of_a_borrower_that_holds_as_much_and_stays():
+    assert not reclaimed("first", third=running("third", 3, cpu=3))
     assert not reclaimed("first", third=running("third", 3))
     assert reclaimed("first", third=running("third", 3), after=["third"])
     assert reclaimed("first", third=running("third", 3, priority=-1))

@@ -161,6 +161,17 @@ def test_a_protected_pod_goes_in_the_place_of_a_borrower_like_it_and_there_it_en
     assert used_by_a(world, 2) == 8
 
 
+@pytest.mark.parametrize(("new", "left"), [((3, 1, 2, 2), 8), ((3, 0, 2, 1), 14)])
+def test_a_protected_pod_goes_for_smaller_borrowers_that_add_up_to_as_much(new, left):
+    world = World(*nodes(2, gpu=8), *A_AND_B)
+    places = zip((4, 4, *new), ("n0", "n1", "n0", "n0", "n1", "n1"), strict=True)
+    sizes = {f"j{i}": (gpu, on) for i, (gpu, on) in enumerate(places) if gpu}
+    one_by_one(world, *(job(f"a/{name}", gpu=gpu, on=(on,)) for name, (gpu, on) in sizes.items()))
+    world.add(job("b/owner", gpu=8)).run(7200)
+    assert sum(gpu for name, (gpu, _) in sizes.items() if world.running(name)) == left
+    assert bool(world.running("owner")) == (left == 8)
+
+
 def test_a_protected_pod_does_not_go_for_a_borrower_that_is_too_young():
     world = spread(2, share=8, wait=3600).add(job("b/owner", gpu=8))
     assert world.run(598).evicted == []

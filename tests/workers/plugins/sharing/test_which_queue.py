@@ -121,6 +121,14 @@ def test_the_pods_of_a_deleted_queue_count_in_their_namespaces():
     assert queue_of(world.run(), "j-0") == "own"
 
 
+def test_running_pods_come_to_count_in_a_queue_that_is_created_later():
+    pods = [job("a/own", gpu=1), job("b/stray", gpu=2, notes={QUEUE_NAME: "none"})]
+    world = World(node("n0"), team("a", "a"), team("b", "b"), *pods).run(1)
+    for name, used in (("other", 0), ("a", 1), ("b", 2)):
+        said = world.add(queue(name, 4)).run(1).leader.engine.census.statements()
+        assert next(each for each in said if each.name == name).resources[GPU].used == used
+
+
 def test_a_namespace_that_is_annotated_later_brings_its_pods_into_the_queue():
     world = World(node("n0"), *teams(queue("b", 4)), queue("a", 0), job("ns/j", gpu=4)).run()
     world.add(job("b/b", gpu=4)).run(700).add(team("ns", "a")).run()
