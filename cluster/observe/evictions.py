@@ -74,6 +74,8 @@ class Eviction(Struct, frozen=True, kw_only=True):
             said.append(f"Its queue was {self.queue}{self._standing('victim')}.")
         if (other := facts.get("preemptor.queue", self.queue)) != self.queue and not for_tenant:
             said.append(f"The preemptor's queue was {other}{self._standing('preemptor')}.")
+        if budget := facts.get("budget"):
+            said.append(f"This broke its disruption budget {budget}, as Berth found no other plan.")
         if destination := facts.get("destination"):
             said.append(f"There was room for its replacement on {destination}.")
         return " ".join(said)

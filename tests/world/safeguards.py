@@ -88,7 +88,7 @@ SAFEGUARDS = {
     "budgets": Safeguard(
         evictable.Evictable,
         "over_budget",
-        says(set()),
+        says({}),
         "more harm than needed",
         Seeded(3, _BUDGETS),
     ),

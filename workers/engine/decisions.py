@@ -41,6 +41,8 @@ class Placed(Struct, frozen=True):
     waits: bool = False
     """It must not be bound until its writes are made and `Engine.pre_bind` finds it ready."""
     group: GroupRef | None = None
+    was_held: bool = False
+    """It has taken room that was held for it."""
 
 
 class Unschedulable(Struct, frozen=True):

@@ -30,18 +30,19 @@ from workers.engine.trial import Pause, time_needed
 from workers.engine.unit_attempt import UnitAttempt
 from workers.engine.waking.parked import ParkedUnits, Reasons
 from workers.framework.calls import PluginError
-from workers.framework.evictions import Demand, Grounds
+from workers.framework.evictions import Demand
 from workers.framework.groups import GroupRefusal, PodGroup
 from workers.framework.limits import OverLimit, Shortfall
 from workers.framework.messages import same_cause
 from workers.model import Pod
 from workers.state.cluster import STUCK_AFTER
-from workers.state.holds import Hold
+from workers.state.holds import Entitlement, Hold, Standing
 from workers.state.overrun import Overrun
 from workers.state.table import Change
 
 _log = logging.getLogger("berth")
 _ALONE = TryOptions()
+_WITHIN_ANOTHER_SHARE = Standing(scopes="another queue", entitlement=Entitlement.SHARE)
 
 
 class Placer:
@@ -197,7 +198,8 @@ class Placer:
         for pod in attempt.group.members:
             if placed := attempt.decisions.get(pod.uid):
                 self._cluster.announce_move(self._cluster.pods.by_uid[pod.uid], Change.ADD)
-                decisions.append(structs.replace(placed, group=ref))
+                was_held = attempt.nominated.get(pod.uid) == placed.node
+                decisions.append(structs.replace(placed, group=ref, was_held=was_held))
             else:
                 decisions.append(Unfinished(pod))
         return decisions
@@ -207,8 +209,10 @@ class Placer:
     ) -> list[Decision]:
         findings, pods, ref = attempt.findings, attempt.group.members, _ref_to(planned)
         moves = attempt.moves.moves if attempt.moves else []
-        leaving = [*refusal.victims, *(move.pod for move in moves)]
-        grounds = self._grounds(attempt, leaving) if leaving else {}
+        moved, grounds = [move.pod for move in moves], {}
+        if leaving := [*refusal.victims, *moved]:
+            with self._state.holds.lifted(attempt.class_of), self._state.limit:
+                grounds = attempt.evictable.grounds(refusal.victims, moved)
         displaced = self._hold(attempt, refusal, leaving)
         if moves:
             self._carrier.begin(next(iter(refusal.nominations or ())), moves, grounds)
@@ -216,7 +220,8 @@ class Placer:
         alone = attempt.first_refusal
         plugins = alone.plugins if alone else frozenset([ref.plugin] if ref else ())
         message, shown = str(refusal.message), pods[0].scheduled_condition
-        if refusal.starts_by and (hold := self._state.holds.of.get(pods[0].uid)) and hold.borrows:
+        hold = self._state.holds.of.get(pods[0].uid)
+        if refusal.starts_by and hold and hold.gives_way_to(_WITHIN_ANOTHER_SHARE):
             message += " As it would borrow, a queue that is within its share may still go first."
         if planned and shown and same_cause(shown.message, message):
             message = shown.message
@@ -249,10 +254,6 @@ class Placer:
                 )
             )
         return decisions
-
-    def _grounds(self, attempt: UnitAttempt, victims: Sequence[Pod]) -> dict[str, Grounds]:
-        with self._state.holds.lifted(attempt.class_of), self._state.limit:
-            return {victim.uid: attempt.evictable.grounds(victim) for victim in victims}
 
     def _hold(
         self, attempt: UnitAttempt, refusal: GroupRefusal, leaving: Sequence[Pod]
@@ -303,19 +304,19 @@ class Placer:
         reasons.scopes = tuple(limits_on(self._state, pods).values())
         reasons.time_needed = time_needed(pods)
         holds_room = any(pod.uid in self._state.holds.of for pod in pods)
-        doubt = findings.was_paused or any(s.met_a_limit for s in findings.searches.values())
-        denial = findings.denial
+        denial, spoiled = findings.denial, any(s.met_a_limit for s in findings.searches.values())
         if attempt.members.has_a_choice:  # whatever is open to any choice is open to the leanest
             leanest, at_least = attempt.members.leanest, attempt.group.at_least
             reasons.demand = reasons.demand._replace(total=Demand.of(leanest).total)
             with self._state.holds.lifted(attempt.class_of):
                 denial = denial and denial_of(self._state, leanest, (), at_least)
-            doubt = findings.was_paused or (doubt and not denial)
+            spoiled &= not denial
         if denial:
             # A replacement's room counts only once the pod before it has gone.
             before = self._cluster.moves.replaces.get(pods[0].uid)
             counted = holds_room and before not in self._cluster.pods.by_uid
-            reasons.limit, reasons.shortfalls = denial.step, self._unmet(denial, held=counted)
+            reasons.limit = denial.step
+            reasons.shortfalls = self._awaited(denial, held=counted, any_gain=spoiled)
             reasons.by_nodes = denial.may_be_relieved(attempt.evictable.below)
         elif not planned:
             reasons.first = attempt.first_refusal
@@ -328,16 +329,22 @@ class Placer:
             reasons.waits_for = findings.fit_nowhere
         self._parked.park(pods, attempt.class_of, reasons)
         # A pause may have hidden a change, and no gauge speaks for all choices of members.
-        if doubt:
+        if findings.was_paused or (spoiled and not (denial and reasons.shortfalls)):
             self._parked.wake_on_any_event(pods[0].uid, since=findings.began_at)
 
-    def _unmet(self, denial: Denial, *, held: bool) -> list[Shortfall]:
-        """The gauges already count what a unit holds, so then they need only be out of debt."""
-        if not isinstance(denial.rejected, OverLimit):
-            return []
-        until = (Shortfall(gauge, 0 if held else needed) for gauge, needed in denial.rejected.until)
-        read = denial.step.call
-        return [each for each in until if read(each.gauge.read, self._cluster) < each.needed]
+    def _awaited(self, denial: Denial, *, held: bool, any_gain: bool) -> list[Shortfall]:
+        """The gauges already count what a unit holds, so then they need only be out of debt.
+
+        If victims made up part of the excess, it is unknown how much is missing: `any_gain` may do.
+        """
+        awaited = []
+        for gauge, needed in (
+            denial.rejected.until if isinstance(denial.rejected, OverLimit) else ()
+        ):
+            reading = denial.step.call(gauge.read, self._cluster)
+            if reading < (least := reading + 1 if any_gain else 0 if held else needed):
+                awaited.append(Shortfall(gauge, least))
+        return awaited
 
 
 def _ref_to(planned: PlannedGroup | None) -> GroupRef | None:

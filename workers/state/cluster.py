@@ -257,6 +257,14 @@ class Cluster:
         record: Node | None = self.objects[Node.kind].get(node)
         return record is None or any(taint.key in _LOST for taint in record.taints)
 
+    def is_doomed(self, pod: Pod) -> bool:
+        """Evicted, and not terminating yet. So its disruption budget does not show the loss."""
+        return pod.uid in self.evicted and not pod.terminating
+
+    def doomed(self) -> list[Pod]:
+        placements = filter(None, map(self.pods.by_uid.get, self.evicted))
+        return [each.pod for each in placements if self.is_doomed(each.pod)]
+
     def is_stuck(self, placement: Placement) -> bool:
         """Whether a pod that is leaving, or were it evicted, cannot be counted on to stop."""
         pod = placement.pod

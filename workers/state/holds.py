@@ -70,10 +70,6 @@ class Hold:
         return unit.entitlement is Entitlement.GUARANTEE > owner.entitlement
 
     @property
-    def borrows(self) -> bool:
-        return bool(self.owner.scopes) and self.owner.entitlement is Entitlement.NONE
-
-    @property
     def announced(self) -> bool:
         """Whether the pods' status names the nodes. Autoscalers add no node for such pods."""
         return self.reason is Reason.NOMINATION

@@ -106,9 +106,8 @@ class Changes:
 
     def _keep_room(self, binding: Binding) -> None:
         """For the next attempt. Else a gang could stay short, and a preemptor would evict anew."""
-        intent, record = binding.intent, binding.attempt and binding.attempt.record
-        had_room = record and record.unscored in ("nominated", "held")
-        if had_room or self._parts.groups.follows(intent.uid):
+        intent, attempt = binding.intent, binding.attempt
+        if (attempt and attempt.took_held_room) or self._parts.groups.follows(intent.uid):
             self._cache.engine.keep_room(intent.uid, intent.node)
 
     def _abandon(self, binding: Binding) -> None:

@@ -124,6 +124,7 @@ class Cycle:
             self._metrics.miscounts.inc()
             self._queue.fail(attempt.pod.uid, f"internal error: {problem}")
             return False
+        attempt.took_held_room = placed.was_held
         self._parts.groups.opening(attempt.pod, placed.group)
         self._binder.open(attempt.pod, placed.node)
         self._queue.ready(attempt.pod.uid)

@@ -24,6 +24,7 @@ class Attempt:
     decided: float = 0.0
     woken: float | None = None  # when it left unschedulableQ
     record: RecordedDecision | None = None  # once it is placed
+    took_held_room: bool = False
 
     def write_spans(self, epoch: int, outcome: Attributes, error: str = "") -> None:
         """Once it is decided, and only if the pod is sampled."""

@@ -246,14 +246,14 @@ class MoveSearch:
             return ""
         if len(budgets) > 1:
             return "is under several disruption budgets, so Kubernetes will not evict it"
-        [budget], placements = budgets, cluster.pods.by_uid
+        [budget] = budgets
 
         def spends(other: Pod) -> bool:
             return not other.terminating and budget in cluster.selecting(PodDisruptionBudget, other)
 
         moved = (pod, *(move.pod for move in self._moves))
         controllers = {each.controller.uid for each in moved if each.controller and spends(each)}
-        victims = sum(spends(placements[uid].pod) for uid in cluster.evicted if uid in placements)
+        victims = sum(map(spends, cluster.doomed()))
         if len(controllers) + victims <= budget.disruptions_allowed:
             return ""
         return f"is kept by the disruption budget {budget.name}, which has no room for it"

@@ -135,11 +135,17 @@ class Evictable:
                 return permit
         return None
 
-    def grounds(self, victim: Pod) -> Grounds:
-        """Ask before the plan has a hold, while the victims do not count as leaving."""
-        permit = self._permit_for(self._cluster.pods.by_uid[victim.uid])
-        facts = self.rules.facts(victim, self.demand)
-        return Grounds(permit.cause if permit else PREEMPTION, facts.get("victim.queue", ""), facts)
+    def grounds(self, victims: Sequence[Pod], moved: Sequence[Pod]) -> dict[str, Grounds]:
+        """By UID. Ask before the plan has a hold, while the victims do not count as leaving."""
+        self.begin_plan()
+        over, found = self.over_budget(victims), {}
+        for pod in (*victims, *moved):
+            permit = self._permit_for(self._cluster.pods.by_uid[pod.uid])
+            facts = self.rules.facts(pod, self.demand)
+            facts |= {"budget": over[pod.uid]} if pod.uid in over else {}
+            cause = permit.cause if permit else PREEMPTION
+            found[pod.uid] = Grounds(cause, facts.get("victim.queue", ""), facts)
+        return found
 
     def _outranks(self, victim: Pod, priority: int) -> bool:
         return self.rules.priority_of(victim) < priority and not self.rules.protect(victim)
@@ -199,31 +205,24 @@ class Evictable:
 
     # Disruption budgets
 
-    def over_budget(self, by_importance: Iterable[Pod]) -> set[str]:
-        """The UIDs of those whose eviction would overdraw a budget, if all before them go too."""
-        over: set[str] = set()
+    def over_budget(self, by_importance: Iterable[Pod]) -> dict[str, str]:
+        """By UID, the budget that a pod's eviction would overdraw, if all before it go too."""
+        over: dict[str, str] = {}
         taken: Counter[str] = Counter()
         for pod in by_importance if self._cluster.records(PodDisruptionBudget.kind) else ():
-            counted = self.is_free(pod) or (
-                pod.uid in self._cluster.evicted and not pod.terminating
-            )
+            counted = self.is_free(pod) or self._cluster.is_doomed(pod)
             for budget in () if counted else self._budgets_of(pod):
                 taken[budget.key] += 1
                 if taken[budget.key] + self.spent[budget.key] > budget.disruptions_allowed:
-                    over.add(pod.uid)
+                    over[pod.uid] = budget.name
         return over
 
     def begin_plan(self) -> None:
         """Call it while no member is placed, or the guards would count that one twice."""
         self._guards = self.rules.guards(self.demand)
-        # Budgets do not show yet the victims of other plans that are still to be deleted.
-        self.spent = Counter()
-        if not self._cluster.records(PodDisruptionBudget.kind):
-            return
-        placements = self._cluster.pods.by_uid
-        for uid in self._cluster.evicted:
-            if uid in placements and not (pod := placements[uid].pod).terminating:
-                self.spent.update(budget.key for budget in self._budgets_of(pod))
+        cluster = self._cluster
+        doomed = cluster.doomed() if cluster.records(PodDisruptionBudget.kind) else ()
+        self.spent = Counter(budget.key for pod in doomed for budget in self._budgets_of(pod))
 
     def spend(self, victims: Iterable[Pod]) -> None:
         for pod in victims if self._cluster.records(PodDisruptionBudget.kind) else ():
@@ -273,5 +272,5 @@ class Leavers(Evictable):
         last = max(map(self.rules.priority_of, awaited), default=_BELOW_ALL)
         return Harm(highest_priority=last, pods=len(awaited))
 
-    def over_budget(self, by_importance: Iterable[Pod]) -> set[str]:
-        return set()
+    def over_budget(self, by_importance: Iterable[Pod]) -> dict[str, str]:
+        return {}

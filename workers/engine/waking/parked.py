@@ -96,7 +96,6 @@ class ParkedUnits(Listener):
         """For units that no hint can speak for, the `events` that they have seen."""
         self._passers: dict[_Parked, Reasons] = {}
         """The units that a time limit or a guarantee may let into room that is kept for another."""
-        self._timed_groups: dict[_Parked, Reasons] = {}
         self._remedies: list[Step[Remedy]] = list(
             dict.fromkeys(
                 step
@@ -129,8 +128,6 @@ class ParkedUnits(Listener):
                     self._relays.refused(parked)
         if why.time_needed < math.inf or (why.scopes and not why.limit):
             self._passers[unit] = why
-        if why.time_needed < math.inf and unit.is_group:
-            self._timed_groups[unit] = why
         if why.group:
             self._groups.add(why.group, unit, pods[0])
         if why.shortfalls:
@@ -188,7 +185,6 @@ class ParkedUnits(Listener):
             self._due.pop(unit, None)
             self._woken_by_any.pop(unit, None)
             self._passers.pop(unit, None)
-            self._timed_groups.pop(unit, None)
             self._groups.remove(unit)
             self._shortfalls.remove(unit.uids[0])
 
@@ -317,9 +313,14 @@ class ParkedUnits(Listener):
                 self._holds_due[hold] = self._holds_due.get(hold, False) or node in changes.edited
         for hold in state.holds.passable if self._passers else ():
             if nodes := changes.nodes.intersection(hold.nodes.values()):
-                self._offer(hold, nodes, self._passers)
+                self._offer(hold, nodes, self._passers.items())
             elif changes.nodes and hold.starts_by:  # a gang may need room elsewhere as well
-                self._offer(hold, set(hold.nodes.values()), self._timed_groups)
+                timed = (
+                    (unit, why)
+                    for unit, why in self._passers.items()
+                    if unit.is_group and why.time_needed < math.inf
+                )
+                self._offer(hold, set(hold.nodes.values()), timed)
         tokens = [self._classifier.tokens(pipeline) for pipeline in state.pipelines.values()]
         tokens_moved, self._tokens = tokens != self._tokens, tokens
         for namespace in self._namespaces.values():
@@ -332,12 +333,14 @@ class ParkedUnits(Listener):
                 namespace.sweeping = True
                 self._sweeps.append(self._sweep(namespace))
 
-    def _offer(self, hold: Hold, nodes: Collection[str], to: Mapping[_Parked, Reasons]) -> None:
+    def _offer(
+        self, hold: Hold, nodes: Collection[str], to: Iterable[tuple[_Parked, Reasons]]
+    ) -> None:
         """The filters count held room as taken, so no hint tells of it to those that may use it."""
         state, table = self._state, self._state.table
         infos = [table.infos[table.row_of[node]] for node in nodes if node in table.row_of]
         may_pass: dict[Hashable, bool] = {}
-        for unit, why in to.items():
+        for unit, why in to:
             pods, in_time = why.demand.pods, state.cluster.now + why.time_needed <= hold.starts_by
             if pods[0].uid in hold.nodes:
                 continue

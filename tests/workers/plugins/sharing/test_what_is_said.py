@@ -2,6 +2,8 @@
 
 import pytest
 
+from cluster.observe.evictions import Eviction
+from cluster.queue.stages import Reason
 from tests.world.objects import GPU, gang, job, node, nodes, queue, teams
 from tests.world.world import World
 
@@ -23,6 +25,20 @@ def test_it_says_why_nothing_is_reclaimed():
         "Others are too young. The next can be reclaimed in 50 s.",
     )
     assert said.preemption.detail.startswith("no set of the borrowers that it may reclaim opens")
+
+
+@pytest.mark.parametrize(("allowed", "broken"), [(0, 2), (1, 1), (2, 0)])
+def test_a_victim_is_told_if_the_reclaim_broke_its_budget(allowed, broken):
+    world = World(node("n0"), *teams(queue("a", 0), queue("b", 4)))
+    world.add(job("a/web", 2, gpu=2, budget=allowed)).run(600)
+    grounds = {}
+    world.leader.queue.listen(lambda m: grounds.update(m.decisions[0].grounds), Reason.REJECTED)
+    world.add(job("b/owner", gpu=4)).run()
+    victim = {"at": 0, "namespace": "a", "name": "web", "uid": "", "node": "n0"}
+    said = [Eviction(**victim, cause=each.cause, facts=each.facts) for each in grounds.values()]
+    assert len(said) == 2
+    told = "This broke its disruption budget web"
+    assert sum(told in each.why(for_tenant=True) for each in said) == broken
 
 
 def test_held_room_is_told_apart_from_use_and_lends_nothing():
