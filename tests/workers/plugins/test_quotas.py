@@ -130,7 +130,7 @@ def test_usage_is_written_until_the_status_shows_it():
 def test_usage_is_written_more_slowly_while_a_backlog_is_bound():
     scene = Gangs(*nodes(1), *(quota(name, None, 99) for name in "abc"))
     backlog = [each for name in "abc" for each in pods(name, 11, "10m")]
-    placed = scene.decide(*backlog)
+    placed = scene.place(*backlog)
     written = [write.target.namespace for _ in "abc" for write in scene.engine.status_writes()]
     assert sorted(written) == ["a", "b", "c"]
     scene.add(*(edit(p, spec={"nodeName": d.node}) for p, d in zip(backlog, placed, strict=True)))
