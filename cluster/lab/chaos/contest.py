@@ -214,7 +214,7 @@ class Contest:
 
 
 def _apart(job: Job, pod: str) -> Object:
-    """One member to a node. The other terms are the pod's own, so no two members share work."""
+    """One member to a node. The other terms are the pod's own, so no two members are alike."""
     selectors = [{"job": job.name}, *({"avoids": f"{pod}-{n}"} for n in range(job.apart - 1))]
     terms = [
         {"labelSelector": {"matchLabels": labels}, "topologyKey": objects.HOSTNAME}

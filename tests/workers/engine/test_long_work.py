@@ -2,9 +2,12 @@
 
 import itertools
 
+from cluster.lab.sandbox.gangs import member, pod_group
 from cluster.lab.sandbox.objects import node, pod, pod_anti_affinity
 from tests.workers.engine.scene import Scene, on, record
 from workers.engine import Unfinished
+from workers.engine.planning import candidates
+from workers.engine.planning.members import Members
 from workers.engine.waking.hints import Hints
 from workers.engine.what_if import WhatIfTables
 from workers.state.overrun import Unlimited
@@ -87,3 +90,72 @@ def test_a_search_for_victims_that_runs_out_of_time_goes_on_in_the_next_attempt(
         attempts += 1
     assert 1 < attempts <= 10
     assert [victim.name for victim in decision.victims] == ["blocker4"]
+
+
+def unlike_gang(size, avoids=lambda i: f"nobody-{i}"):
+    """Its members need the same of a node, and each avoids other pods."""
+    members = [
+        member(f"m{i}", "g", 1, priority=5, affinity=pod_anti_affinity({"app": avoids(i)}))
+        for i in range(size)
+    ]
+    return pod_group("g", size), members
+
+
+class Clock(Unlimited):
+    """A pod's limit is 30 seconds, which pass only in the functions that are `taking` them."""
+
+    now = 0
+
+    def timer(self, share):
+        deadline = self.now + 30 * share
+        return lambda: self.now < deadline
+
+    def taking(self, seconds, function):
+        def timed(*args):
+            self.now += seconds
+            return function(*args)
+
+        return timed
+
+
+def planned(scene, members):
+    """The decision, and how many slices it took."""
+    for slices in range(1, 500):
+        if not isinstance(decision := scene.place(*members)[0], Unfinished):
+            return decision, slices
+    raise AssertionError("the plan makes no progress")
+
+
+def test_unlike_members_share_one_look_at_the_nodes(monkeypatch):
+    group, members = unlike_gang(30)
+    scene, dry_runs = full_cluster(30), []
+    scene.add(group)
+    select = candidates.select
+    monkeypatch.setattr(candidates, "select", lambda *args: dry_runs.append(args) or select(*args))
+    assert len(planned(scene, members)[0].victims) == 30
+    assert len(dry_runs) < 30 * 30 / 2
+
+
+def test_a_node_that_one_member_must_avoid_is_still_found_for_another(monkeypatch):
+    group, members = unlike_gang(10, avoids=lambda i: f"rival-{i}")
+    scene = Scene(group, limit=(clock := Clock()))
+    monkeypatch.setattr(candidates, "select", clock.taking(4, candidates.select))
+    for i in range(10):  # only one member may go to each node
+        scene.add(node(f"n{i}", 1), on(f"n{i}", f"victim{i}", 1))
+        for other in set(range(10)) - {i}:
+            labels = {"app": f"rival-{other}"}
+            scene.add(on(f"n{i}", f"rival-{i}-{other}", None, labels=labels, priority=9))
+    assert len(planned(scene, members)[0].victims) == 10
+
+
+def test_what_a_slice_repeats_does_not_use_up_its_time(monkeypatch):
+    """On a slow machine it would otherwise make one step in each."""
+    clock, (group, members) = Clock(), unlike_gang(12)
+    monkeypatch.setattr(Members.in_order, "func", clock.taking(1000, Members.in_order.func))
+    monkeypatch.setattr(candidates, "select", clock.taking(1, candidates.select))
+    scene = Scene(group, limit=clock)
+    for i in range(12):
+        scene.add(node(f"n{i}", 1), on(f"n{i}", f"victim{i}", 1))
+    decision, slices = planned(scene, members)
+    dry_runs = clock.now % 1000
+    assert (len(decision.victims), 1 < slices < dry_runs / 5) == (12, True)

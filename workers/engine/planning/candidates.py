@@ -1,4 +1,4 @@
-"""The nodes that evictions would open for one class of pods, least harm first."""
+"""The nodes that evictions would open for pods that need the same of them, least harm first."""
 
 import heapq
 from collections import Counter
@@ -63,12 +63,26 @@ class Candidates:
         self._enough = 0
         self._harmless = False
         self._stale = False
-        """Whether the plan has grown since the rows were listed."""
+        """Whether the plan has grown since the rows were listed, or another kind has asked."""
+        self._kind: Hashable = None
+        self._refused: set[Hashable] = set()
+        """The kinds that have found no row since the plan last grew."""
 
     def best(
-        self, attempt: FailedAttempt, evictable: Evictable, worked: Callable[[], None]
+        self,
+        kind: Hashable,
+        attempt: FailedAttempt,
+        evictable: Evictable,
+        worked: Callable[[], None],
     ) -> tuple[int, Candidate] | None:
-        """`worked` is called after each dry run, and may pause the search."""
+        """`worked` is called after each dry run, and may pause the search.
+
+        Rows that failed for another `kind` of pod are tried again before this one is refused.
+        """
+        if kind in self._refused:
+            return None
+        self._stale |= kind != self._kind
+        self._kind = kind
         trier = _Trier(attempt, evictable, self._dry_runs)
         while True:
             if self._unseen is None or (self._stale and not (self._heap or self._unseen)):
@@ -79,6 +93,7 @@ class Candidates:
             if found := self._pop_outdated(trier):
                 return found
             if not (self._unseen or self._stale):
+                self._refused.add(kind)
                 return None
             self._harmless = False
 
@@ -86,6 +101,7 @@ class Candidates:
         """A pod has gone there, perhaps with victims. The next may need fewer, or more."""
         heapq.heappush(self._heap, (NO_HARM, 0, row))
         self._stale = True
+        self._refused.clear()
 
     def runners_up(self, count: int) -> list[int]:
         return [row for _, _, row in heapq.nsmallest(count, self._heap)]

@@ -1,6 +1,8 @@
 """Follows one path to its end, always taking the best next move, and notes the roads not taken."""
 
+from collections import Counter
 from collections.abc import Hashable, Iterator
+from functools import cached_property
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -171,8 +173,8 @@ class Dive:
     def make_room(self, member: Member, attempt: FailedAttempt) -> Move | None:
         if (evictable := self._evictable) is None:
             return None
-        candidates = self._candidates(member)
-        best = candidates.best(attempt, evictable, self._searcher.worked)
+        kind = self._likeness(self._trial.class_of[member.pod.uid])
+        best = self._candidates(member).best(kind, attempt, evictable, self._searcher.worked)
         if self._trial.lone and attempt.consultation and attempt.consultation.question:
             raise MustAsk(attempt.consultation.question)
         if best:
@@ -248,18 +250,23 @@ class Dive:
         return True
 
     def _candidates(self, member: Member) -> Candidates:
+        """Of many kinds, those that need the same of a node share one look at all the nodes."""
         cls = self._trial.class_of[member.pod.uid]
-        key = (self._likeness(cls), member.pod_set)
+        shares = self._members.kinds > FEW and not cls.device_filters
+        key = (_needs(cls) if shares else self._likeness(cls), member.pod_set)
         if key not in self.path.candidates:
-            rows, held = (
-                self._table.row_of,
-                () if self._trial.lone else self._trial.nominated.values(),
-            )
+            rows = self._table.row_of
+            held = () if self._trial.lone else self._trial.nominated.values()
             first = [rows[node] for node in set(held) if node in rows]
-            few_kinds = self._members.kinds <= FEW or cls.device_filters
-            alike = self._tally.lacking if few_kinds else 1
+            alike = self._tally.lacking
+            if shares:
+                alike = min(alike, self._with_needs[key[0]])
             self.path.candidates[key] = Candidates(self._searcher.dry_runs, alike, first)
         return self.path.candidates[key]
+
+    @cached_property
+    def _with_needs(self) -> Counter[Hashable]:
+        return Counter(map(_needs, self._trial.class_of.values()))
 
     def _likeness(self, cls: PodClass) -> Hashable:
         """Each pod with claims is a class of its own, but like ones can share their candidates."""
@@ -373,6 +380,10 @@ class Dive:
         if self._members.spare and self._members.kinds > 1:
             here.skipped |= {member.kind}
             note(Branch(here, 0))
+
+
+def _needs(cls: PodClass) -> Hashable:
+    return cls.priority, tuple([query.key for query in cls.filters if query.step.local])
 
 
 def _affinity_keys(pods: list[Pod]) -> set[str]:

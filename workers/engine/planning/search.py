@@ -62,8 +62,7 @@ class Search:
         self._seen: set[Hashable] = set()
         self._effort = self._domains_effort = 0
         self._checking = self._has_failed = self._has_hope = False
-        self._has_time: Callable[[], bool] = lambda: True
-        self._has_worked = False
+        self._has_time: Callable[[], bool] | None = None
         if nominated:
             self._push(-1, 0, Branch(Path(), 0))
             moves = [Move(uid, node) for uid, node in nominated.items()]
@@ -84,15 +83,13 @@ class Search:
         if evictable and not trial.lone:
             # Where nobody is evicted, the first plan for alike members is good enough.
             self.thorough |= evictable.evicts or members.kinds > 1 or self._is_entangled()
-        self._best_is_checked, first = False, True
+        self._best_is_checked, self._has_time = False, None
         while self._path or self._advance(is_hopeless):
             assert self._path
             trial.roll_back()
             dive = Dive(self, self._path)
             whole = dive.replay()
-            if first:  # a slice must get further than the last, however long that takes to repeat
-                self._has_time, self._has_worked = trial.state.limit.timer(_SLICE), False
-            first, self._best_is_checked = False, self._best_is_checked and bool(evictable)
+            self._best_is_checked &= bool(evictable)
             if whole or not self._path.whole_or_nothing:
                 dive.go_on()
                 self._judge(dive)
@@ -106,9 +103,11 @@ class Search:
     # What a dive calls
 
     def worked(self) -> None:
-        if self._has_worked and not self._has_time():
+        # A slice's time begins with its first new step, however long it took to get there again.
+        if self._has_time is None:
+            self._has_time = self.trial.state.limit.timer(_SLICE)
+        elif not self._has_time():
             raise Pause
-        self._has_worked = True
 
     def is_promising(self, path: Path) -> bool:
         best = self._best

@@ -7,7 +7,7 @@ from cluster.lab.chaos.rig import Rig
 
 
 def slow_gang(rig: Rig) -> None:
-    """On 200 full nodes, a gang of 200 with anti-affinity terms takes long to plan evictions."""
+    """On 200 full nodes, a gang of 200 whose anti-affinity terms all differ plans evictions."""
     running = Job("filler", 400, may_lose=200)
     gang = Job("slow", 200, priority="urgent", gang=True, apart=4)
     Contest(rig, Case({"r": [2] * 200}, [running], gang, victims=200)).play()
