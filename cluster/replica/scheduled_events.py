@@ -5,8 +5,8 @@ keep each bind until the writer announces that its event is written, and write i
 writer goes first. An event is named after its pod's UID, so the API server refuses a repeat.
 """
 
+import heapq
 import time
-from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -29,7 +29,8 @@ class ScheduledEvents:
         self._id = replica_id
         self._write = write
         self._clock = clock
-        self._kept: deque[Pod] = deque(maxlen=KEPT_AT_MOST)  # for another replica, or for later
+        # For another replica, or for later. A heap by version, since only the oldest are looked at.
+        self._kept: list[tuple[int, int, Pod]] = []
         self._writing: set[int] = set()  # the pods' versions
         self._finished = 0
         self._paused_until = 0.0
@@ -38,11 +39,14 @@ class ScheduledEvents:
 
     def bound(self, pod: Pod) -> None:
         """The watch has shown a pod that Berth bound."""
-        self._write_or_keep(pod)
+        if self._can_wait(pod.resource_version):
+            self._keep(pod)
+        else:
+            self._begin(pod)
 
     def progress(self, listed_at: int, position: int) -> EventProgress:
         """This replica has seen each bind after its latest list, up to its watch's position."""
-        unwritten = [*self._writing, *(pod.resource_version for pod in self._kept)]
+        unwritten = [*self._writing, *(version for version, _, _ in self._kept[:1])]
         through = min(unwritten) - 1 if unwritten else position
         return EventProgress(after=listed_at, through=through, finished=self._finished)
 
@@ -50,10 +54,14 @@ class ScheduledEvents:
         """After each exchange of announcements. `others` is empty if that failed."""
         self._choose_writers(others, leader)
         announced = [other.events for other in others]
-        for _ in range(len(self._kept)):
-            pod = self._kept.popleft()
-            if not any(each.after < pod.resource_version <= each.through for each in announced):
-                self._write_or_keep(pod)
+        while self._kept:
+            version, _, pod = self._kept[0]
+            written = any(each.after < version <= each.through for each in announced)
+            if not written and self._can_wait(version):
+                break  # and so can every later one
+            heapq.heappop(self._kept)
+            if not written:
+                self._begin(pod)
 
     def leave_to(self, leader: ReplicaEntry) -> None:
         """Without Redis, only the leader's progress is known, from the Lease. So it writes."""
@@ -76,18 +84,23 @@ class ScheduledEvents:
         self._moved_at = {writer: moved_at.get(writer, now) for writer in before}
         self._writers = [writer for writer in before if now - self._moved_at[writer] < PATIENCE]
 
-    def _write_or_keep(self, pod: Pod) -> None:
-        left_to_another = any(each.after < pod.resource_version for _, each in self._writers)
-        if left_to_another or self._clock() < self._paused_until:
-            self._kept.append(pod)
-        else:
-            self._writing.add(pod.resource_version)
-            self._write(pod, partial(self._finish, pod))
+    def _can_wait(self, version: int) -> bool:
+        left_to_another = any(each.after < version for _, each in self._writers)
+        return left_to_another or self._clock() < self._paused_until
+
+    def _keep(self, pod: Pod) -> None:
+        heapq.heappush(self._kept, (pod.resource_version, id(pod), pod))
+        if len(self._kept) > KEPT_AT_MOST:
+            heapq.heappop(self._kept)
+
+    def _begin(self, pod: Pod) -> None:
+        self._writing.add(pod.resource_version)
+        self._write(pod, partial(self._finish, pod))
 
     def _finish(self, pod: Pod, *, unanswered: bool) -> None:
         self._writing.discard(pod.resource_version)
         if unanswered:
-            self._kept.append(pod)
+            self._keep(pod)
             self._paused_until = self._clock() + _PAUSE
         else:
             self._finished += 1
