@@ -51,6 +51,7 @@ class Change(NamedTuple):
 class Election:
     def __init__(self, lock: Lock, candidate: str, ttl: float, clock: Callable[[], float]) -> None:
         self.token: str | None = None
+        self.last_holder = ""  # the latest token that the lock was seen to have
         self.answered_at = -math.inf  # when Redis last served a whole step
         self._lock = lock
         self._candidate = candidate  # unique to this process
@@ -139,6 +140,7 @@ class Election:
             return None
         now = self._clock()
         if holder:
+            self.last_holder = holder.token
             self._witnessed = holder.token if holder.connected else ""
             self._witnessed_at, self._expiry = now, now + holder.expires_in
             return None
@@ -149,7 +151,7 @@ class Election:
         if not self._lock.acquire(token):
             return None
         self.token, self._renewal, self._interrupted = token, (token, now), False
-        self._witnessed = self._superseded = ""
+        self.last_holder, self._witnessed, self._superseded = token, "", ""
         if not previous:
             return Change(token, "the lock was free")
         if now >= self._expiry:

@@ -29,6 +29,7 @@ class Elector(threading.Thread):
         on_change: Callable[[Change], None],
         vetoed: Callable[[], bool] = lambda: False,
         holder_lives: Callable[[], bool] = lambda: False,
+        on_new_holder: Callable[[], None] = lambda: None,
     ) -> None:
         super().__init__(name="elector", daemon=True)
         self._lock = RedisLock(address.client(ttl / 2), keys, candidate, ttl, outage, vetoed)
@@ -36,6 +37,7 @@ class Elector(threading.Thread):
         self._unfit = unfit
         self._holder_lives = holder_lives
         self._on_change = on_change
+        self._on_new_holder = on_new_holder
         # Not a SimpleQueue: it waits for ever if a signal comes past its timeout, after a pause.
         self._orders: queue.Queue[Callable[[], None]] = queue.Queue()
         self._stopping = False
@@ -61,7 +63,10 @@ class Elector(threading.Thread):
 
     def run(self) -> None:
         while not self._stopping:
+            holder = self.election.last_holder
             self._report(self.election.step(self._unfit(), self._holder_lives()))
+            if holder not in ("", self.election.last_holder):
+                self._on_new_holder()
             self._wait()
         self._report(self.election.resign("this replica is shutting down"))
         self._lock.close()

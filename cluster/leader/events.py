@@ -68,6 +68,9 @@ class EventRecorder:
         """Until it is cancelled, which ends the writes."""
         await self._scope.run(_forever())
 
+    def pause(self, seconds: float) -> None:
+        self._queue.pause(seconds)
+
     async def drain(self, timeout: float) -> None:
         if self._queued:
             with contextlib.suppress(TimeoutError):

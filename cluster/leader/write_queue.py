@@ -41,6 +41,7 @@ class WriteQueue:
         self._slow_at: dict[_Job, float] = {}
         self._timing = False
         self._leaving: deque[_Job] = deque()  # slow, and yet to give their slots up
+        self._pauses = 0
 
     @property
     def busy(self) -> bool:
@@ -58,12 +59,21 @@ class WriteQueue:
         self._start_next()
         return result
 
+    def pause(self, seconds: float) -> None:
+        """Start no write for so long."""
+        self._pauses += 1
+        asyncio.get_running_loop().call_later(seconds, self._end_pause)
+
+    def _end_pause(self) -> None:
+        self._pauses -= 1
+        self._start_next()
+
     def _start_next(self) -> None:
         while job := self._take_next():
             self._scope.create_task(self._work(job))
 
     def _take_next(self) -> _Job | None:
-        if self.busy or (namespace := self._whose_turn()) is None:
+        if self._pauses or self.busy or (namespace := self._whose_turn()) is None:
             return None
         jobs = self._waiting.pop(namespace)
         job = jobs.popleft()

@@ -11,6 +11,7 @@ import math
 import secrets
 import time
 from collections.abc import Callable
+from functools import partial
 
 from cluster.coordination.commit_log import CannotLead, Unconfirmed
 from cluster.coordination.election import LOCK_GONE, Change
@@ -23,6 +24,8 @@ from cluster.observe.health import Health
 
 _log = logging.getLogger("berth")
 _STOP_WITHIN = 1.0
+# A takeover's requests go one after another, and each would queue behind a backlog of events.
+_EVENTS_YIELD_FOR = 0.25
 
 
 class Leadership:
@@ -32,9 +35,9 @@ class Leadership:
         settings, loop = services.settings, asyncio.get_running_loop()
         candidate = f"{settings.id}/{secrets.token_hex(8)}"
 
-        def from_the_elector(change: Change) -> None:
+        def on_the_loop(call: Callable[..., None], *arguments: object) -> None:
             with contextlib.suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(self._apply, change)
+                loop.call_soon_threadsafe(call, *arguments)
 
         self.elector = Elector(
             address=settings.redis,
@@ -43,9 +46,10 @@ class Leadership:
             ttl=settings.lock_ttl,
             outage=services.redis_outage,
             unfit=health.unfit,
-            on_change=from_the_elector,
+            on_change=partial(on_the_loop, self._apply),
             vetoed=lambda: bool(health.redis_veto),
             holder_lives=lambda: self.lease.holder_lives,
+            on_new_holder=partial(on_the_loop, services.events.pause, _EVENTS_YIELD_FOR),
         )
         self.lease: LeaseElection = LeaseElection(
             self.elector.election, candidate, settings.lock_ttl, time.monotonic

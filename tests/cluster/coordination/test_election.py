@@ -29,7 +29,7 @@ def pair(redis_sandbox):
     """A leader, and a standby that has seen it."""
     leader, standby = Candidate(redis_sandbox, "a"), Candidate(redis_sandbox, "b")
     assert leader.step().token == "a/x.1"
-    assert standby.step() is None
+    assert (standby.step(), standby.election.last_holder) == (None, "a/x.1")
     yield leader, standby
     leader.lock.close()
     standby.lock.close()
@@ -40,6 +40,7 @@ def test_a_standby_takes_over_when_the_leaders_connection_closes(pair):
     leader.lock.close()
     change = wait_until(standby.step, "the takeover")
     assert (change.token, change.reason) == ("b/x.1", "a released the lock or disconnected")
+    assert standby.election.last_holder == "b/x.1"
 
 
 def test_a_standby_that_was_itself_disconnected_waits_for_the_ttl(pair, redis_sandbox):

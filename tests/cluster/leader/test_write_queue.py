@@ -21,6 +21,23 @@ def test_namespaces_take_turns():
     assert order == ["a1", "a2", "b1", "a3", "b2", "a4"]
 
 
+def test_writes_wait_out_the_longest_pause():
+    order = []
+
+    async def write():
+        order.append("written")
+
+    async def scenario():
+        queue = WriteQueue(Scope(), slots=1, per_namespace=1)
+        queue.pause(0)
+        asyncio.get_running_loop().call_later(0.01, order.append, "still paused")
+        queue.pause(0.02)
+        await queue.submit("a", write)
+
+    asyncio.run(scenario())
+    assert order == ["still paused", "written"]
+
+
 def test_slow_writes_count_only_against_their_namespace_and_end_with_the_scope(monkeypatch):
     monkeypatch.setattr(write_queue, "SLOW_AFTER", 0.001)
     started = []
