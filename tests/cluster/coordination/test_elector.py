@@ -3,7 +3,11 @@
 import sys
 import time
 
+from cluster.coordination.elector import Elector
 from cluster.lab.sandbox.waiting import wait_until
+from workers.redis.address import RedisAddress
+from workers.redis.keys import Keys
+from workers.runtime.outage import Outage
 
 BUSY_LEADER = """
 import sys, time
@@ -34,3 +38,29 @@ def test_a_leader_that_is_paused_while_it_decides_goes_on_renewing(redis_sandbox
         time.sleep(0.02)
     expiry = redis.pexpiretime(lock)
     wait_until(lambda: redis.pexpiretime(lock) > expiry, "a renewal", timeout=15)
+
+
+def test_a_standby_tells_of_each_new_holder_but_not_of_the_first_that_it_sees(redis_sandbox):
+    redis, lock, told = redis_sandbox.redis_servers.client(), redis_sandbox.key("lock"), []
+    redis.set(lock, "a/x.1", ex=600)
+    elector = Elector(
+        address=RedisAddress.parse(redis_sandbox.redis_url),
+        keys=Keys("berth"),
+        candidate="c/x",
+        ttl=600,
+        outage=Outage("Redis"),
+        unfit=lambda: None,
+        on_change=lambda change: None,
+        on_new_holder=lambda: told.append(elector.election.last_holder),
+    )
+    elector.start()
+    try:
+        wait_until(lambda: elector.election.last_holder, "the first holder to be seen")
+        redis.set(lock, "b/x.1", ex=600)
+        wait_until(lambda: told, "the second holder to be seen")
+        redis.delete(lock)
+        wait_until(lambda: len(told) > 1, "its own turn")
+    finally:
+        elector.stop()
+        elector.join()
+    assert told == ["b/x.1", "c/x.1"]
