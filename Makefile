@@ -9,13 +9,23 @@ unexport PYTHONDONTWRITEBYTECODE
 
 install: .venv/installed
 
-.venv/installed: pyproject.toml constraints.txt
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Berth needs Python 3.11 or newer: try make PYTHON=python3.11")'
-	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+define install
+@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Berth needs Python 3.11 or newer: try make PYTHON=python3.11")'
+$(PYTHON) -m venv .venv
+$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '$(1)'
+endef
+
+# Without the development tools. Python compiles the few modules that the demo uses as it meets them.
+.venv/installed-for-demo: pyproject.toml constraints.txt
+	$(call install,.)
 	@touch $@
 
-demo: install
+.venv/installed: pyproject.toml constraints.txt
+	$(call install,.[dev])
+	$(BIN)/python -m compileall -q -j 0 .venv/lib
+	@touch $@ .venv/installed-for-demo
+
+demo: .venv/installed-for-demo
 	$(BIN)/berth demo
 
 # Each process has servers of its own, and a file's tests share replicas.
