@@ -167,6 +167,7 @@ class _Connection(asyncio.Protocol):
     def _deliver(self) -> None:
         if self._answer and not self._answer.done():
             self._answer.set_result(WholeResponse(self._status, self._retry_after, self._body))
+            self._answer, self._body = None, b""  # it may be a whole pod, and this may idle
 
     def _fail(self, error: Exception) -> None:
         if self._answer and not self._answer.done():

@@ -298,6 +298,8 @@ class Cache:
         is_victim = pod.preempted or pod.evicted_by_api
         if is_victim and (gone or pod.terminating) and pod.uid not in self.evicted:
             self.evicted[pod.uid] = (pod, time.time())
+        elif gone:
+            self.evicted.expire()  # or old victims would stay until the next one came
         known = self.pending.pop(pod.uid, None)
         if gated := self.gated.pop(pod.uid, None):
             self.engine.forget_gate(pod.uid)

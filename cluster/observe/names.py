@@ -8,6 +8,7 @@ from workers.model import Pod
 
 # A CronJob names each Job after itself and the minute, counted from 1970, for which it was due.
 _OF_A_CRON_JOB = re.compile(r"job/(.+)-(?:2[89]|[3-9]\d)\d{6}")
+_LONGEST_KEPT = 320  # the API server does not limit an owner's name
 
 
 def names(namespace: str, name: str, uid: str) -> Attributes:
@@ -18,7 +19,8 @@ def owners(pod: Pod) -> Attributes:
     """Its workload, and its own controller if that is another object. Not to be changed."""
     if (owner := pod.controller) is None:
         return {}
-    return _owners(owner.kind, owner.name, pod.labels.get("pod-template-hash"))
+    name = _owners if len(owner.kind) + len(owner.name) > _LONGEST_KEPT else _kept_owners
+    return name(owner.kind, owner.name, pod.labels.get("pod-template-hash"))
 
 
 def workload_of(pod: Pod) -> str:
@@ -35,7 +37,6 @@ def _workload(kind: str, name: str, template_hash: str | None) -> str:
     return f"{kind.lower()}/{name}"
 
 
-@lru_cache(maxsize=1024)
 def _owners(kind: str, name: str, template_hash: str | None) -> Attributes:
     controller, workload = f"{kind.lower()}/{name}", _workload(kind, name, template_hash)
     if timed := _OF_A_CRON_JOB.fullmatch(workload):
@@ -43,3 +44,6 @@ def _owners(kind: str, name: str, template_hash: str | None) -> Attributes:
     if workload == controller:
         return {"berth.workload": workload}
     return {"berth.workload": workload, "berth.controller": controller}
+
+
+_kept_owners = lru_cache(maxsize=1024)(_owners)

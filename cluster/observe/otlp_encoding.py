@@ -95,12 +95,16 @@ def _link(trace_id: int, span_id: int) -> bytes:
     return b"\x6a\x1c\x0a\x10%b\x12\x08%b" % (trace_id.to_bytes(16), span_id.to_bytes(8))
 
 
-@lru_cache(maxsize=4096)
 def _attribute(item: tuple[str, str | int]) -> bytes:
     key, value = item
     if isinstance(value, str):
         text = value.encode(errors="replace")
         return _before_text(key, len(text)) + text
+    return _number_attribute(key, value)
+
+
+@lru_cache(maxsize=1024)
+def _number_attribute(key: str, value: int) -> bytes:
     return _field(9, _text(1, key) + _field(2, _number(3, value)))
 
 

@@ -9,7 +9,7 @@ from functools import reduce
 
 import pytest
 
-from cluster.lab.sandbox.objects import HOSTNAME, fleet, pod, spread
+from cluster.lab.sandbox.objects import HOSTNAME, fleet, node, pod, spread, taint
 from tests.workers.engine.scene import Scene, claim, edit, record, thing, volume
 from tests.workers.sizes import (
     NODE_PARTS,
@@ -169,6 +169,19 @@ def test_deleted_pods_leave_a_bounded_amount_behind():
 
     left, _ = bytes_used(lambda: come_and_go(0, 100))
     assert left < 6 * 2**20  # of 25 MB
+
+
+def test_nodes_with_ever_new_labels_and_taints_leave_a_bounded_amount_behind():
+    scene = Scene()
+
+    def relabel():
+        for i in range(2000):
+            labels = {f"{i}-{j}-" + "x" * 300: "v" for j in range(12)}
+            taints = [taint(f"{i}-{j}", "PreferNoSchedule") for j in range(16)]
+            scene.add(node("n", labels=labels, taints=taints))
+
+    _, most = bytes_used(relabel)
+    assert most < 6 * 2**20  # of 14 MB
 
 
 def test_scheduled_pods_leave_a_bounded_amount_behind():

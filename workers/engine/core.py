@@ -90,6 +90,8 @@ class Engine:
 
     def delete(self, kind: str, key: str) -> None:
         if kind == Pod.kind:
+            if pod := self.get(kind, key):
+                self._planner.forget(pod.uid)
             self._pods.delete(key)
         else:
             self._cluster.store(kind, key, None)

@@ -51,6 +51,11 @@ class Planner:
         findings.was_paused = True
         self._paused[findings.uids] = findings
 
+    def forget(self, uid: str) -> None:
+        """The pod has gone, so its unit's attempt will never be resumed."""
+        for uids in [uids for uids in self._paused if uid in uids]:
+            del self._paused[uids]
+
 
 def _spec_of(group: PodGroup) -> tuple[object, ...]:
     sets = [(each.levels, each.required) for each in group.sets]

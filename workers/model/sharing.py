@@ -1,12 +1,12 @@
 """Lets records hold one copy of their equal parts.
 
-These caches outlive the objects that filled them, so each is bounded in bytes: either it admits
-only small values, or it weighs what it holds. A miss costs memory or time, never correctness.
+These caches outlive the objects that filled them, so each is bounded in bytes. A miss costs memory
+or time, never correctness.
 """
 
+import sys
 from collections import OrderedDict
-from collections.abc import Hashable, Mapping
-from functools import lru_cache
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, TypeVar
 
 from msgspec import msgpack
@@ -21,23 +21,33 @@ encode = msgpack.Encoder().encode
 NO_LABELS: Mapping[str, str] = {}
 
 
-@lru_cache(maxsize=32768)
-def _first_text(text: Any) -> Any:
-    return text
+class _FirstCopies(dict[Any, Any]):
+    """It is emptied when full. A value that is still in use then costs one more copy."""
+
+    def __init__(self, max_bytes: int, size_of: Callable[[Any], int]) -> None:
+        self._max_bytes, self._size_of, self._used = max_bytes, size_of, 0
+
+    def __missing__(self, value: K) -> K:
+        if self._used > self._max_bytes:
+            self.clear()
+            self._used = 0
+        self._used += self._size_of(value)
+        self[value] = value
+        return value
 
 
-@lru_cache(maxsize=4096)
-def _first_part(part: Any) -> Any:
-    return part
+# With the table's own entry. A part is many small objects, so it far exceeds its encoding.
+_texts = _FirstCopies(3 * 2**20, lambda text: sys.getsizeof(text) + 40)
+_parts = _FirstCopies(2 * 2**20, lambda part: 8 * len(encode(part)) + 100)
 
 
 def share(value: K) -> K:
     """An equal value that other records already hold, if it is small and there is one."""
     if isinstance(value, str):
         if len(value) <= _MAX_TEXT:
-            value = _first_text(value)
+            value = _texts[value]
     elif len(encode(value)) <= _MAX_PART_BYTES:
-        value = _first_part(value)
+        value = _parts[value]
     return value
 
 

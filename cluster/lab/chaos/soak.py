@@ -14,6 +14,7 @@ PODS = 100_000
 NODES = 100
 _WAVE = 1000
 _SAMPLES = 10
+_TOLERATIONS, _NODE_LABELS, _RELABELLED_PER_WAVE = 1000, 100, 20
 # From the half-way sample to the last, a figure may grow by this share plus this much.
 _SHARE, _SLACK = 0.05, 4
 
@@ -26,12 +27,14 @@ def soak(settings: Settings) -> Report:
     nodes = settings.nodes or NODES
     marks = [total * step // _SAMPLES for step in range(1, _SAMPLES + 1)]
     samples: list[Sample] = []
-    with Rig(settings, objects.fleet(nodes, cpu=1000, pods=_WAVE), Sandbox()) as rig:
+    fleet = objects.fleet(nodes, cpu=1000, pods=_WAVE)
+    with Rig(settings, fleet, Sandbox()) as rig:
         with rig.recording_failure():
             done = 0
             for mark in marks:
                 while done < mark:
                     wave = range(done, min(done + _WAVE, mark))
+                    _relabel(rig, fleet, wave.start)
                     _pass_through(rig, [_pod(number) for number in wave])
                     done = wave.stop
                     settings.on_progress(done, total)
@@ -49,8 +52,21 @@ def _pod(number: int) -> Object:
         rules["affinity"] = objects.pod_anti_affinity(labels)
     elif number // 10 % 5 == 2:
         rules["topologySpreadConstraints"] = [objects.spread(labels)]
+    if number % 49 == 0:  # bulky, and of every kind in turn
+        keys = (f"example.com/{number}-{i}" for i in range(_TOLERATIONS))
+        rules["tolerations"] = [{"key": key, "operator": "Exists"} for key in keys]
     cpu = "2000" if number % 50 == 0 else "100m"  # one in fifty fits nowhere
     return objects.pod(f"pod-{number}", cpu, f"{1024 + number // 10}Ki", labels=labels, **rules)
+
+
+def _relabel(rig: Rig, fleet: list[Object], number: int) -> None:
+    """Some nodes trade their extra labels for ones that no node has had."""
+    for node in fleet[:_RELABELLED_PER_WAVE]:
+        name = node["metadata"]["name"]
+        new = {f"example.com/{name}-{number}-{i}": f"{number}-{i}" for i in range(_NODE_LABELS)}
+        labels = node["metadata"]["labels"] | new
+        patch = [{"op": "replace", "path": "/metadata/labels", "value": labels}]
+        rig.api.patch("Node", name, patch, strategy="json")
 
 
 def _pass_through(rig: Rig, pods: list[Object]) -> None:

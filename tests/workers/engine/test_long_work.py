@@ -126,6 +126,19 @@ def planned(scene, members):
     raise AssertionError("the plan makes no progress")
 
 
+def test_a_paused_attempt_goes_with_its_pod():
+    limit, x = Unlimited(), {"app": "x"}
+    limit.running_out = True
+    scene = Scene(limit=limit)
+    for i in range(40):
+        scene.add(node(f"n{i}"), on(f"n{i}", f"x{i}", labels=x))
+    shy = pod("shy", priority=1, affinity=pod_anti_affinity(x))
+    assert isinstance(scene.one(shy), Unfinished)
+    assert len(scene.engine._planner._paused) == 1
+    scene.delete(shy)
+    assert not scene.engine._planner._paused
+
+
 def test_unlike_members_share_one_look_at_the_nodes(monkeypatch):
     group, members = unlike_gang(30)
     scene, dry_runs = full_cluster(30), []

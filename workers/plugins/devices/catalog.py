@@ -4,7 +4,6 @@ Devices that a selector cannot tell apart are of one *kind* to it, and share one
 are worked out over columns, so a new selector usually costs a few evaluations in any cluster.
 """
 
-import sys
 from array import array
 from collections.abc import Hashable, Iterable, Iterator
 from functools import partial
@@ -24,7 +23,7 @@ Codes = NDArray[Any]
 """Small integers, one for each device."""
 
 _UNKNOWN, _PICKED, _MISSED, _FAILED = range(4)
-_REMEMBERED_SELECTORS = 256
+_REMEMBERED_SELECTORS = 128
 _FEW_KINDS = 256
 
 
@@ -107,7 +106,7 @@ class _Verdicts:
         if self._by_kind[kind] == _UNKNOWN:
             overrun.check()
             if isinstance(verdict := self._evaluate(self._devices[position]), str):
-                self._by_kind[kind], self._errors[kind] = _FAILED, sys.intern(verdict)
+                self._by_kind[kind], self._errors[kind] = _FAILED, verdict
             else:
                 self._by_kind[kind] = _PICKED if verdict else _MISSED
         return self._by_kind[kind] == _PICKED or self._errors.get(kind, False)

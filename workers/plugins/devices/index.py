@@ -4,7 +4,7 @@ A claim holds a device in three ways: its status lists it, this leader has chose
 holds room, or a write that would allocate it is in the commit log. The last outlives the pod.
 """
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Collection, Hashable, Iterable
 from typing import Any, NamedTuple, Self, cast
 
@@ -23,7 +23,9 @@ from workers.plugins.devices.catalog import Selectors
 from workers.plugins.devices.pools import CounterId, Pool, PoolId, Pools
 from workers.plugins.toolkit import Journal, SetsByKey
 
+_SEARCHES_BYTES = 16 * 2**20
 _REMEMBERED_SEARCHES = 256
+_BYTES_PER_ROW = 10
 
 
 class Assumed(NamedTuple):
@@ -60,6 +62,7 @@ class Devices(Index):
         self.epoch = 0
         """Moves with a change that can matter to any node."""
         self.searches: dict[Hashable, Any] = {}
+        self._search_sizes: deque[int] = deque()
         self.plan: tuple[int, dict[Hashable, Any]] = (0, {})
         """The same for one `cluster.planning`."""
         self.deserted: dict[str, float] = {}
@@ -146,9 +149,13 @@ class Devices(Index):
         return drawn
 
     def remember(self, problem: Hashable, searches: Any) -> None:
-        if len(self.searches) >= _REMEMBERED_SEARCHES:
-            del self.searches[next(iter(self.searches))]
+        """For a problem that is not among `searches`. It is kept long after its claim has gone."""
+        sizes = self._search_sizes
         self.searches[problem] = searches
+        sizes.append(len(repr(problem)) + _BYTES_PER_ROW * len(self.cluster.table.infos))
+        while len(sizes) > _REMEMBERED_SEARCHES or sum(sizes) - sizes[-1] > _SEARCHES_BYTES:
+            del self.searches[next(iter(self.searches))]
+            sizes.popleft()
 
     # What the leader decides
 

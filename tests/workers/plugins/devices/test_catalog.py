@@ -130,6 +130,14 @@ def test_slices_that_keep_changing_do_not_pile_up():
     assert ask(scene, "last", wanting('$.uuid == "u0-3"')) == ("n0", 1)
 
 
+def test_searches_are_remembered_by_their_size(monkeypatch):
+    monkeypatch.setattr("workers.plugins.devices.index._SEARCHES_BYTES", 30_000)
+    scene = cluster(1)
+    for n in range(10):
+        ask(scene, f"p{n}", wanting(f'$.uuid == "{n}{"x" * 9000}"'))
+    assert len(scene.engine.state.cluster.index(Devices).searches) == 4
+
+
 def story(seed):
     """Claims of a few families arrive, while nodes, slices and the class change."""
     dice, scene, told = random.Random(seed), cluster(6), []
