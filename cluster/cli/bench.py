@@ -79,7 +79,7 @@ def command(
         int | None, option("--pods", "Default: each part's own.", min=2, max=400_000)
     ] = None,
     runs: Annotated[
-        int | None, option("--runs", "Default: 3 for rates, else 1.", min=1, max=100)
+        int | None, option("--runs", "Default: 3 for rates and starts, else 1.", min=1, max=100)
     ] = None,
     cap: Annotated[
         float | None, option("--cap", "Stop timing a rate after this many seconds.", min=0.1)

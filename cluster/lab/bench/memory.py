@@ -1,6 +1,7 @@
 """Kubernetes' own limit, 5,000 nodes with 150,000 pods: start, memory, and a lost Lease."""
 
 import base64
+import itertools
 import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator
@@ -22,6 +23,7 @@ from cluster.lab.sandbox.objects import Object
 from cluster.lab.sandbox.processes import Process
 from cluster.lab.sandbox.waiting import repeating, wait_until
 
+_SIZES = (30_000, 150_000)
 _APP_SIZE = 50
 _TRANSACTION = 128  # etcd's limit
 _LONE_PODS = 20
@@ -30,29 +32,34 @@ _UID = "u" * 36
 
 
 def measure(settings: Settings, images: Images) -> Iterator[Row]:
-    nodes, pods = workloads.fleet(settings.nodes or workloads.NODES), settings.pods or 150_000
-    image = images.prepare(Workload(nodes))
-    for run in settings.run_numbers(default=1):
-        with fresh_sandbox(image) as sandbox:
-            empty = {"run": run, "nodes": len(nodes), "pods": 0}
-            if Contender.BERTH in settings.contenders:
-                yield empty | _observe_berth(sandbox, settings, range(_LONE_PODS))
-            full = empty | {"pods": pods, "pod_bytes": _populate(sandbox, nodes, pods)}
-            if Contender.BERTH in settings.contenders:
-                yield full | _observe_berth(sandbox, settings, range(_LONE_PODS, 2 * _LONE_PODS))
-            if Contender.KUBE_SCHEDULER in settings.contenders:
-                yield full | _observe_kube_scheduler(sandbox, settings)
+    """One cluster grows from size to size. At each, the schedulers take turns to start on it."""
+    nodes = workloads.fleet(settings.nodes or workloads.NODES)
+    sizes = (settings.pods,) if settings.pods else _SIZES
+    starts = itertools.count()
+    with fresh_sandbox(images.prepare(Workload(nodes))) as sandbox:
+        if Contender.BERTH in settings.contenders:
+            empty = {"run": 1, "nodes": len(nodes), "pods": 0}
+            yield empty | _observe_berth(sandbox, settings, next(starts))
+        for stored, pods in itertools.pairwise((0, *sizes)):
+            pod_bytes = _populate(sandbox, nodes, range(stored, pods))
+            for run in settings.run_numbers(default=3):
+                full = {"run": run, "nodes": len(nodes), "pods": pods, "pod_bytes": pod_bytes}
+                if Contender.BERTH in settings.contenders:
+                    yield full | _observe_berth(sandbox, settings, next(starts))
+                if Contender.KUBE_SCHEDULER in settings.contenders:
+                    yield full | _observe_kube_scheduler(sandbox, settings, next(starts))
 
 
-def _observe_berth(sandbox: Sandbox, settings: Settings, numbers: range) -> Row:
+def _observe_berth(sandbox: Sandbox, settings: Settings, number: int) -> Row:
     row: Row = {"contender": Contender.BERTH}
     flags, env = settings.berth_flags, settings.berth_env
 
-    def start() -> None:
+    def start() -> list[Process]:
         for n in range(settings.replicas):
             sandbox.start_replica(f"replica-{n}", *flags, env=env)
         for n in range(settings.workers):
             sandbox.start_worker(f"worker-{n}", env=env)
+        return [*sandbox.replicas.values(), *sandbox.workers.values()]
 
     def record_peaks() -> None:
         _record_peak(row, "replica_peak_mib", sandbox.replicas.values())
@@ -60,44 +67,52 @@ def _observe_berth(sandbox: Sandbox, settings: Settings, numbers: range) -> Row:
 
     with repeating(record_peaks, period=0.1):
         began = time.monotonic()
-        row["first_bind_s"] = _first_bind(sandbox, f"first-{numbers.stop}", start)
+        row |= _first_bind(sandbox, f"first-{number}", start)
         for replica in sandbox.replicas.values():
             replica.wait_ready(timeout=_PATIENCE)
         leader = sandbox.wait_leader(timeout=_PATIENCE)
         row["start_s"] = time.monotonic() - began
         if settings.workers:
             sandbox.wait_workers(settings.workers, _PATIENCE)
-        row |= one_at_a_time(sandbox, leader, sandbox.api.create, numbers)
+        lone_pods = range(number * _LONE_PODS, (number + 1) * _LONE_PODS)
+        row |= one_at_a_time(sandbox, leader, sandbox.api.create, lone_pods)
         row["replica_mib"] = meters.mebibytes(leader.pid)
-        row |= _lose_the_lease(sandbox, f"after-loss-{numbers.stop}")
+        row |= _lose_the_lease(sandbox, f"after-loss-{number}")
     sandbox.stop_schedulers()
+    sandbox.restart_redis()  # or the next start would wait for the killed leader's lock
     return row
 
 
-def _observe_kube_scheduler(sandbox: Sandbox, settings: Settings) -> Row:
+def _observe_kube_scheduler(sandbox: Sandbox, settings: Settings, number: int) -> Row:
     """As many replicas as Berth has, since its standbys list the cluster too."""
     row: Row = {"contender": Contender.KUBE_SCHEDULER}
     config = {"profiles": [{"schedulerName": sandbox.scheduler_name}]}
     replicas: list[Process] = []
 
-    def start() -> None:
+    def start() -> list[Process]:
         for n in range(settings.replicas):
             replicas.append(sandbox.start_kube_scheduler(config, name=f"kube-scheduler-{n}"))
+        return replicas
 
     with repeating(lambda: _record_peak(row, "replica_peak_mib", replicas), period=0.1):
-        row["first_bind_s"] = _first_bind(sandbox, "first-of-kube-scheduler", start)
+        row |= _first_bind(sandbox, f"first-{number}", start)
         _record_peak(row, "replica_peak_mib", replicas)
     sandbox.stop_schedulers()
     return row
 
 
-def _first_bind(sandbox: Sandbox, probe: str, start: Callable[[], None]) -> float:
-    """The seconds from a scheduler's start until it has bound a pod that was waiting."""
+def _first_bind(sandbox: Sandbox, probe: str, start: Callable[[], list[Process]]) -> Row:
+    """From a scheduler's start until it has bound a pod that was waiting."""
+    servers = [sandbox.control_plane.apiserver, sandbox.control_plane.etcd]
     sandbox.api.create(objects.pod(probe))
-    began = time.monotonic()
-    start()
+    began, servers_before = time.monotonic(), meters.cpu_seconds(servers)
+    started = start()
     sandbox.wait_bound(probe, timeout=_PATIENCE)
-    return time.monotonic() - began
+    return {
+        "first_bind_s": time.monotonic() - began,
+        "own_cpu_s": meters.cpu_seconds(started),
+        "servers_cpu_s": meters.cpu_seconds(servers) - servers_before,
+    }
 
 
 def _lose_the_lease(sandbox: Sandbox, probe: str) -> Row:
@@ -121,8 +136,8 @@ def _record_peak(row: Row, column: str, processes: Iterable[Process]) -> None:
     row[column] = max([row.get(column, 0), *sizes])
 
 
-def _populate(sandbox: Sandbox, nodes: list[Object], count: int) -> int:
-    """Fill the nodes with running pods, and return the size of one as JSON.
+def _populate(sandbox: Sandbox, nodes: list[Object], wanted: range) -> int:
+    """Put the running pods with these numbers on the nodes, and return the size of one as JSON.
 
     The API server stores one pod. Its copies go straight into etcd, which is several times faster.
     """
@@ -138,12 +153,12 @@ def _populate(sandbox: Sandbox, nodes: list[Object], count: int) -> int:
         stored = _call(etcd, "range", {"key": _key(name)})["kvs"][0]["value"]
         template = base64.b64decode(stored).replace(pod["metadata"]["uid"].encode(), _UID.encode())
         api.delete("Pod", name)
-        for first in range(0, count, _TRANSACTION):
-            numbers = range(first, min(count, first + _TRANSACTION))
+        for first in wanted[::_TRANSACTION]:
+            numbers = range(first, min(wanted.stop, first + _TRANSACTION))
             puts = [_put(template, number, names[number % len(names)]) for number in numbers]
             _call(etcd, "txn", {"success": puts})
-            advance(numbers.stop, count)
-    last = _name(count - 1)
+            advance(numbers.stop, wanted.stop)
+    last = _name(wanted[-1])
     # With this version, the API server answers from its cache, which takes the pods in order.
     wait_until(
         lambda: api.request("GET", f"/api/v1/namespaces/default/pods/{last}", resourceVersion="0"),
