@@ -1,5 +1,6 @@
 """The `berth` command. Each subcommand is the `command` function of the module named after it."""
 
+import gc
 import os
 from importlib import import_module
 from types import ModuleType
@@ -34,9 +35,11 @@ _READ_ON_IMPORT = ("OTEL_PYTHON_TRACER_PROVIDER", "OTEL_SPAN_ATTRIBUTE_COUNT_LIM
 def _import_command(name: str) -> ModuleType:
     """Tracing is set up later, where a bad variable is logged and stops nothing."""
     hidden = {key: os.environ.pop(key) for key in _READ_ON_IMPORT if key in os.environ}
+    gc.disable()  # modules are no garbage, and looking through them is a tenth of the import
     try:
         return import_module(f"{__name__}.{name.replace('-', '_')}")
     finally:
+        gc.enable()
         os.environ.update(hidden)
 
 

@@ -9,7 +9,7 @@ import contextlib
 import math
 import ssl
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator
 from typing import Any, Self, TypeVar
 from urllib.parse import urlencode
 
@@ -23,17 +23,21 @@ from cluster.kube.session import Body, Session, read_answer
 from cluster.kube.write_pool import CONNECT_TIMEOUT, WholeResponse
 
 Object = dict[str, Any]
-Decoder = Callable[[bytes], Object]
 T = TypeVar("T")
 MERGE_PATCH = "MERGE-PATCH"
 """A method: PATCH with a plain JSON merge patch, which custom resources need."""
 GET_PROTOBUF, PUT_PROTOBUF = "GET-PROTOBUF", "PUT-PROTOBUF"
+POST_PROTOBUF = "POST-PROTOBUF"
+_GET_EITHER = "GET-EITHER"
 _JSON = "application/json"
+_EITHER = f"{protobuf.MEDIA_TYPE}, {_JSON}"
 _METHODS = {  # what each is in HTTP, what it sends, and what it accepts
     "PATCH": ("PATCH", "application/strategic-merge-patch+json", _JSON),
     MERGE_PATCH: ("PATCH", "application/merge-patch+json", _JSON),
     GET_PROTOBUF: ("GET", _JSON, protobuf.MEDIA_TYPE),
     PUT_PROTOBUF: ("PUT", protobuf.MEDIA_TYPE, _JSON),
+    POST_PROTOBUF: ("POST", protobuf.MEDIA_TYPE, _EITHER),
+    _GET_EITHER: ("GET", _JSON, _EITHER),
 }
 
 ANY_VERSION = {"resourceVersion": "1", "resourceVersionMatch": "NotOlderThan"}
@@ -42,6 +46,8 @@ ANY_VERSION = {"resourceVersion": "1", "resourceVersionMatch": "NotOlderThan"}
 _FIRST_PAUSE = 0.05
 _PAGE_OBJECTS = 500
 _PAGE_BYTES = 4 * 2**20  # a page is decoded in one step of the event loop
+_LONG_PAGE_OBJECTS = 20_000
+_LONG_PAGE_BYTES = 256 * 2**20
 
 
 class _Cause(msgspec.Struct):
@@ -263,23 +269,27 @@ class ApiClient:
         return _decode(await self.send("GET", path, timeout=timeout, throttled=throttled))
 
     async def pages(
-        self, path: str, query: dict[str, str], decode: Decoder = decoding.decode
-    ) -> AsyncIterator[Object]:
+        self, path: str, query: dict[str, str], *, as_protobuf: bool = False
+    ) -> AsyncGenerator[Object, None]:
         """A list, page by page, and by default consistent. After a 410 the caller starts again.
 
         The server limits a page by count alone, and 500 objects can come to a gigabyte. So a page
         that proves too large is asked for again in parts, and each page sizes the next.
+
+        With `as_protobuf` the items are bytes, and one may come twice. A server or a proxy may
+        answer in JSON all the same.
         """
-        limit = _PAGE_OBJECTS
+        method, limit = _GET_EITHER if as_protobuf else "GET", _PAGE_OBJECTS
         while True:
             url = f"{path}?{urlencode(query | {'limit': str(limit)})}"
             at_most = _PAGE_BYTES if limit > 1 else math.inf
-            raw = await retried(self._get_unless_larger, url, at_most, attempts=3)
+            raw = await retried(self._get_unless_larger, method, url, at_most, attempts=3)
             if raw is None:
                 limit = max(1, limit // 8)
                 continue
-            page = _decode(raw, decode)
-            if not _is_list(page):
+            if in_protobuf := as_protobuf and raw.startswith(protobuf.MAGIC):
+                page = _decode(raw, protobuf.decode_page)
+            elif not _is_list(page := _decode(raw)):
                 raise ApiError(0, "the answer is not a list; is this an API server?")
             yield page
             if not (token := page["metadata"].get("continue")):
@@ -287,41 +297,83 @@ class ApiClient:
             # The token names the version, and the server refuses to be told twice.
             query = {name: value for name, value in query.items() if name not in ANY_VERSION}
             query["continue"] = token
+            if in_protobuf:
+                break
             would_half_fill = limit * (_PAGE_BYTES // 2) // len(raw)
             limit = max(1, min(would_half_fill, _PAGE_OBJECTS))
+        async with contextlib.aclosing(self._long_pages(path, query)) as parts:
+            async for part in parts:
+                yield part
 
-    async def _get_unless_larger(self, path: str, at_most: float) -> bytes | None:
+    async def _long_pages(self, path: str, query: dict[str, str]) -> AsyncGenerator[Object, None]:
+        """The rest of a list in protobuf, in parts as it arrives.
+
+        For each page the server's cache goes through all the objects that are left, so short pages
+        cost it the square of their number. A page that it may not finish in its 60 s is asked for
+        again in smaller ones. The token fixes the version, so what comes twice is the same.
+        """
         limits = aiohttp.ClientTimeout(total=60, sock_connect=CONNECT_TIMEOUT)
-        body = bytearray()
+        limit = _LONG_PAGE_OBJECTS
+        while query["continue"]:
+            url = f"{path}?{urlencode(query | {'limit': str(limit)})}"
+            reader, size = protobuf.PageReader(), 0
+            try:
+                async with await retried(self._open_page, url, limits, attempts=3) as response:
+                    async for chunk in response.content.iter_any():
+                        if (part := _decode(chunk, reader.feed))["items"]:
+                            yield part
+                        if (size := size + len(chunk)) > _LONG_PAGE_BYTES and limit > 1:
+                            limit = max(1, limit // 8)
+                            break
+                    else:
+                        if not reader.is_whole:
+                            raise ApiError(0, "a page of the list is not whole")
+                        query = query | {"continue": part["metadata"]["continue"]}
+                        would_half_fill = limit * (_LONG_PAGE_BYTES // 2) // size
+                        limit = max(1, min(would_half_fill, _LONG_PAGE_OBJECTS))
+            except transport.FAILURES as error:
+                raise self._unanswered("GET", error) from None
+
+    async def _open_page(self, url: str, limits: aiohttp.ClientTimeout) -> aiohttp.ClientResponse:
         try:
-            async with await self._open("GET", path, None, limits) as response:
+            return await self._open(GET_PROTOBUF, url, None, limits)
+        except transport.FAILURES as error:
+            raise self._unanswered("GET", error) from None
+
+    async def _get_unless_larger(self, method: str, path: str, at_most: float) -> bytes | None:
+        limits = aiohttp.ClientTimeout(total=60, sock_connect=CONNECT_TIMEOUT)
+        chunks = []
+        try:
+            async with await self._open(method, path, None, limits) as response:
                 async for chunk in response.content.iter_any():
-                    body += chunk
-                    if len(body) > at_most:
+                    chunks.append(chunk)
+                    if (at_most := at_most - len(chunk)) < 0:
                         return None
         except transport.FAILURES as error:
             raise self._unanswered("GET", error) from None
-        return bytes(body)
+        return b"".join(chunks)
 
     @contextlib.asynccontextmanager
     async def watch(
-        self, path: str, query: dict[str, str], seconds: int, decode: Decoder = decoding.decode
+        self, path: str, query: dict[str, str], seconds: int, *, as_protobuf: bool = False
     ) -> AsyncIterator[AsyncIterator[list[Object]]]:
         """A watch that the server ends after `seconds`. Silence past that is a dead connection."""
         query = query | {"watch": "1", "allowWatchBookmarks": "1", "timeoutSeconds": str(seconds)}
         limits = aiohttp.ClientTimeout(sock_connect=CONNECT_TIMEOUT, sock_read=seconds + 2)
+        method = _GET_EITHER if as_protobuf else "GET"
         try:
-            async with await self._open("GET", f"{path}?{urlencode(query)}", None, limits) as body:
-                yield self._events(body.content, decode)
+            async with await self._open(method, f"{path}?{urlencode(query)}", None, limits) as body:
+                yield self._events(body)
         except transport.FAILURES as error:
             raise self._unanswered("GET", error) from None
 
-    async def _events(
-        self, stream: aiohttp.StreamReader, decode: Decoder
-    ) -> AsyncIterator[list[Object]]:
-        async for lines in decoding.lines(stream.iter_any()):
+    async def _events(self, response: aiohttp.ClientResponse) -> AsyncIterator[list[Object]]:
+        framed = response.content_type == protobuf.MEDIA_TYPE
+        split = protobuf.frames if framed else decoding.lines
+        decode = protobuf.decode_event if framed else decoding.decode
+        async for events in split(response.content.iter_any()):
             self._heard_at = time.monotonic()
-            yield [_decode(line, decode) for line in lines]
+            yield [_decode(event, decode) for event in events]
 
     async def _open(
         self, method: str, path: str, body: Object | None, limits: aiohttp.ClientTimeout
@@ -370,11 +422,12 @@ def _refusal(answer: WholeResponse) -> ApiError:
     return ApiError.from_body(answer.status, answer.body, retry_after)
 
 
-def _decode(raw: bytes, decode: Decoder = decoding.decode) -> Object:
+def _decode(raw: bytes, decode: Callable[[bytes], Object] = decoding.decode) -> Object:
     try:
         return decode(raw)
     except ValueError:
-        raise ApiError(0, "the answer is not JSON; is this an API server?") from None
+        encoding = "JSON" if decode is decoding.decode else "protobuf"
+        raise ApiError(0, f"the answer is not {encoding}; is this an API server?") from None
 
 
 def _is_list(page: Object) -> bool:
@@ -383,5 +436,5 @@ def _is_list(page: Object) -> bool:
     return (
         isinstance(page.get("metadata"), dict)
         and isinstance(items, list | None)
-        and all(isinstance(item, msgspec.Raw) or decoding.is_named(item) for item in items or ())
+        and all(map(decoding.is_named, items or ()))
     )

@@ -8,13 +8,16 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import Protocol
 
-import msgspec
+from google.protobuf.message import DecodeError
 
-from cluster.kube import decoding, pod_decoding, resources
+from cluster.kube import decoding, resources
 from cluster.kube.client import ANY_VERSION, ApiClient, ApiError, Object
 from cluster.kube.forbidden import require_serving
+from cluster.kube.protobuf_shapes import reader_of
 from cluster.kube.resources import key_of, record_of
-from workers.model import Kind, Pod, Record
+from workers.model import KINDS, Kind, Node, Pod, Record
+from workers.model.node import NodeShape
+from workers.model.pod import PodShape
 from workers.runtime.outage import Outage, describe
 
 _log = logging.getLogger("berth")
@@ -23,6 +26,7 @@ ABSENT, UNKNOWN = 0, -1  # in place of a list's version
 _FIRST_PAUSE = 0.05
 _LONGEST_PAUSE = 1.0
 _FORBIDDEN, _NOT_FOUND, _GONE, _BUSY = 403, 404, 410, 429
+_NO_VERSION = "the answer has no resourceVersion; is this an API server?"
 _LOOKS = 10  # at the server, within `OPTIONAL_WAIT`
 _TIMEOUT = 504  # how the server refuses a resourceVersion from the future
 _TURN = 0.02  # how long a list is parsed before other tasks get a turn
@@ -57,8 +61,10 @@ class Reflector:
         self._outage = outage
         self._version: int | None = None
         self._of_pods = kind.name == Pod.kind
-        # A stale first list of pods is safe, since a takeover waits for the commit log's watermark.
-        self._may_list_from_cache = self._of_pods
+        self._as_protobuf = kind.shape in (PodShape, NodeShape)
+        # The long lists first come from the server's cache, which is no staler than a watch. For
+        # pods that is safe because a takeover waits for the commit log's watermark.
+        self._may_list_from_cache = kind.path in (KINDS[Pod.kind].path, KINDS[Node.kind].path)
         self._doubted = False
         self._served = False  # the sink has a real list
         self._empty_for: ApiError | None = None  # why the sink was told that the kind is absent
@@ -214,9 +220,9 @@ class Reflector:
         query = self.kind.query | {"resourceVersion": str(self._version)}
         # A dead connection shows only when the watch should have ended, so the pods' is short.
         seconds = 8 if self._of_pods else random.randint(20, 40)
-        decode = pod_decoding.decode_event if self._of_pods else decoding.decode
         opened = time.monotonic()
-        async with self._client.watch(self.kind.path, query, seconds, decode) as stream:
+        watch = self._client.watch(self.kind.path, query, seconds, as_protobuf=self._as_protobuf)
+        async with watch as stream:
             self.failing_since, self._doubted = None, False
             if self._trouble_logged:
                 self._trouble_logged = False
@@ -246,8 +252,14 @@ class Reflector:
 
     def _deliver(self, event: Object) -> int:
         kind, change, obj = self.kind.name, event.get("type"), event.get("object", {})
-        if isinstance(obj, Pod):
-            self._sink.watched(kind, obj.key, obj, obj.resource_version)
+        if isinstance(obj, bytes):
+            obj = self._read_protobuf(obj)
+        if isinstance(obj, Record):
+            if change == "BOOKMARK":
+                self._sink.bookmarked(kind, obj.resource_version)
+            else:
+                left = None if change == "DELETED" else obj
+                self._sink.watched(kind, obj.key, left, obj.resource_version)
             return obj.resource_version
         if change == "ERROR":
             raise ApiError.from_event(obj)
@@ -264,36 +276,52 @@ class Reflector:
 
     async def _list(self) -> int:
         kind = self.kind.name
-        records: list[Record] = []
+        records: dict[str, Record] = {}
         query = self.kind.query | (ANY_VERSION if self._may_list_from_cache else {})
-        decode = pod_decoding.decode_page if self._of_pods else decoding.decode
-        async for page in self._client.pages(self.kind.path, query, decode):
-            self._may_list_from_cache, self._looks = False, 0
-            version = _version_of(page)
-            turn_ends = time.monotonic() + _TURN
-            for item in page["items"] or ():
-                if time.monotonic() > turn_ends:
-                    await asyncio.sleep(0)
-                    turn_ends = time.monotonic() + _TURN
-                if record := self._read_item(item):
-                    records.append(record)
-        self._tell(records, version)
+        pages = self._client.pages(self.kind.path, query, as_protobuf=self._as_protobuf)
+        async with contextlib.aclosing(pages):  # a page may be on its way when this is cancelled
+            async for page in pages:
+                self._may_list_from_cache, self._looks = False, 0
+                version = _version_of(page)
+                turn_ends = time.monotonic() + _TURN
+                for item in page["items"] or ():
+                    if time.monotonic() > turn_ends:
+                        await asyncio.sleep(0)
+                        turn_ends = time.monotonic() + _TURN
+                    if record := self._read_item(item):
+                        records[record.key] = record
+        self._tell(list(records.values()), version)
         if self._empty_for:
             _log.info("%s is available now.", kind)
         self._served, self._empty_for = True, None
         return version
 
-    def _read_item(self, item: Object | msgspec.Raw) -> Record | None:
+    def _read_item(self, item: Object | bytes) -> Record | None:
         """The sink's own record, if the object has not changed."""
-        obj = pod_decoding.decode_item(item) if isinstance(item, msgspec.Raw) else item
-        if isinstance(obj, Pod):
+        obj = self._read_protobuf(item) if isinstance(item, bytes) else item
+        if isinstance(obj, Record):
             key, current = obj.key, (obj.uid, obj.resource_version)
         else:
             key, current = key_of(obj), (obj["metadata"].get("uid"), _version_of(obj))
         known = self._sink.get(self.kind.name, key)
         if known and (known.uid, known.resource_version) == current:
             return known
-        return obj if isinstance(obj, Pod) else record_of(self.kind, obj)
+        return obj if isinstance(obj, Record) else record_of(self.kind, obj)
+
+    def _read_protobuf(self, message: bytes) -> Record | Object:
+        """An unusual object is given in its JSON form, for the lenient reader of every kind."""
+        reader = reader_of(self.kind.shape)
+        try:
+            shape, likeness = reader.read(message)
+            record: Record = shape.read(likeness) if self._of_pods else shape.read()
+        except Exception:  # whatever it was, the lenient way meets it again and reports it
+            try:
+                return reader.data(message)
+            except DecodeError:
+                raise ApiError(0, "the answer is not protobuf; is this an API server?") from None
+        if not record.resource_version:
+            raise ApiError(0, _NO_VERSION)
+        return record
 
     async def _server_went_back(self) -> bool:
         """After etcd is restored, a watch from our version would wait in silence."""
@@ -304,4 +332,4 @@ def _version_of(obj: Object) -> int:
     try:
         return int(obj["metadata"]["resourceVersion"])
     except (KeyError, TypeError, ValueError):
-        raise ApiError(0, "the answer has no resourceVersion; is this an API server?") from None
+        raise ApiError(0, _NO_VERSION) from None

@@ -11,7 +11,17 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from cluster.coordination.commit_log import Intent
-from cluster.kube.client import GET_PROTOBUF, MERGE_PATCH, PUT_PROTOBUF, ApiClient, ApiError, Object
+from cluster.kube.client import (
+    GET_PROTOBUF,
+    MERGE_PATCH,
+    POST_PROTOBUF,
+    PUT_PROTOBUF,
+    ApiClient,
+    ApiError,
+    Object,
+)
+from cluster.kube.event_encoding import encode_event
+from cluster.kube.session import Body
 from cluster.kube.stored_claim import API_VERSION, StoredClaim
 from workers.framework.points import Write
 from workers.model import Kind, Pod
@@ -131,7 +141,7 @@ class Writer:
         await self._send("POST", collection, obj)
 
     async def create_event(self, namespace: str, event: Object) -> None:
-        await self._send("POST", _events_path(namespace), event)
+        await self._send(POST_PROTOBUF, _events_path(namespace), encode_event(event))
 
     async def patch_event(self, namespace: str, name: str, changes: Object) -> None:
         await self.patch(Patch(f"{_events_path(namespace)}/{name}", changes))
@@ -164,7 +174,7 @@ class Writer:
                 if patch.preconditions.resource_version or not (error.moved_on and rereads_left):
                     raise
 
-    async def _send(self, method: str, path: str, body: Object, traceparent: str = "") -> None:
+    async def _send(self, method: str, path: str, body: Body, traceparent: str = "") -> None:
         await self._client.send(
             method, _with_timeout(path), body, timeout=SERVER_TIMEOUT + 2, traceparent=traceparent
         )
@@ -184,7 +194,7 @@ class NullWriter(Writer):
     async def _patch_claim(self, patch: Patch) -> None:
         pass
 
-    async def _send(self, method: str, path: str, body: Object, traceparent: str = "") -> None:
+    async def _send(self, method: str, path: str, body: Body, traceparent: str = "") -> None:
         pass
 
     async def _request(

@@ -15,6 +15,7 @@ from hashlib import blake2b
 from typing import Protocol
 
 from cluster.kube.client import ApiError, Object, retried
+from cluster.kube.event_encoding import micro_time
 from cluster.kube.writes import Writer, micro_timestamp
 from cluster.leader.scope import Scope
 from cluster.leader.write_queue import WriteQueue
@@ -45,7 +46,7 @@ class _Event:
     reason: str
     action: str
     note: str
-    at: str
+    at: int  # nanoseconds since the epoch
     name: str
     count: int = 1
     queued_at: float = 0.0
@@ -171,21 +172,18 @@ class EventRecorder:
 
     async def _write(self, event: _Event) -> None:
         pod = event.pod
-        series: Object = {}
-        if event.count > 1:
-            series = {"series": {"count": event.count, "lastObservedTime": micro_timestamp()}}
         if event.created:
+            series = {"count": event.count, "lastObservedTime": micro_timestamp()}
+            changes = {"series": series} if event.count > 1 else {}
             try:
-                await self._writer.patch_event(pod.namespace, event.name, series)
+                await self._writer.patch_event(pod.namespace, event.name, changes)
                 return
             except ApiError as error:
                 if error.status != 404:  # events expire
                     raise
-        body = {
-            "apiVersion": "events.k8s.io/v1",
-            "kind": "Event",
+        body: Object = {
             "metadata": {"name": event.name},
-            "eventTime": event.at,
+            "eventTime": micro_time(event.at),
             "type": event.type,
             "reason": event.reason,
             "action": event.action,
@@ -200,7 +198,9 @@ class EventRecorder:
                 "uid": pod.uid,
             },
         }
-        await self._writer.create_event(pod.namespace, body | series)
+        if event.count > 1:
+            body["series"] = {"count": event.count, "lastObservedTime": micro_time(time.time_ns())}
+        await self._writer.create_event(pod.namespace, body)
         event.created = True
 
 
@@ -217,7 +217,7 @@ def _new(
     pod: Pod, controller: str, type: str, reason: str, action: str, note: str, suffix: str = ""
 ) -> _Event:
     name = f"{pod.name[:230].rstrip('.-')}.{suffix or format(time.time_ns(), 'x')}"
-    return _Event(pod, controller, type, reason, action, note, micro_timestamp(), name)
+    return _Event(pod, controller, type, reason, action, note, time.time_ns(), name)
 
 
 def truncate(note: str) -> str:

@@ -1,20 +1,18 @@
 """The fault proxy, with more faults that only the end-to-end cases need."""
 
-import json
 import re
 from types import SimpleNamespace
 
+from cluster.kube import protobuf
 from cluster.lab.chaos.proxy import ApiRoute, Gate
 
-_STATUS = {
-    "kind": "Status",
-    "code": 410,
-    "reason": "Expired",
-    "message": "too old resource version",
-}
 _DELETE_POD = re.compile(rb"DELETE /api/v1/namespaces/[^/]+/pods/([^ ?]+)")
 _EVICT_POD = re.compile(rb"POST /api/v1/namespaces/[^/]+/pods/([^/]+)/eviction")
-_EXPIRED = json.dumps({"type": "ERROR", "object": _STATUS}).encode() + b"\n"
+_STATUS = protobuf._CLASSES["Status"](
+    code=410, reason="Expired", message="too old resource version"
+)
+_ERROR = protobuf._CLASSES["WatchEvent"](type="ERROR", object={"raw": protobuf.wrap(_STATUS, "v1")})
+_EXPIRED = _ERROR.ByteSize().to_bytes(4, "big") + _ERROR.SerializeToString()
 
 
 class Route(ApiRoute):

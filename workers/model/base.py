@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import lru_cache
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 from msgspec import Struct, field
 
@@ -33,28 +34,44 @@ class Record(Struct, frozen=True, gc=False, kw_only=True):
 
 
 class Shape(Struct, rename="camel", gc=False, kw_only=True):
-    """The JSON form of part of an API object. Fields that scheduling does not read are skipped."""
+    """The JSON form of part of an API object. Fields that scheduling does not read are skipped.
+
+    Objects may share a shape that was read from protobuf, so reading one must not change it.
+    """
+
+
+@dataclass(frozen=True)
+class Proto:
+    """Marks a field of a shape with its number in Kubernetes' `generated.proto`."""
+
+    number: int
+    time: bool = False
+    """It is a Time there, and RFC 3339 text in the shape."""
+    own: bool = False
+    """Objects that are otherwise alike differ in it, so it is read apart from the rest."""
+    inline_in: int = 0
+    """The number of the message that holds it, if JSON does not show that level."""
 
 
 class Owner(Value, frozen=True, rename="camel"):
-    api_version: str = ""
-    kind: str = ""
-    name: str = ""
-    uid: str = ""
-    controller: bool = False
+    api_version: Annotated[str, Proto(5)] = ""
+    kind: Annotated[str, Proto(1)] = ""
+    name: Annotated[str, Proto(3)] = ""
+    uid: Annotated[str, Proto(4)] = ""
+    controller: Annotated[bool, Proto(6)] = False
 
 
 class Metadata(Shape):
-    name: str
-    namespace: str = ""
-    uid: str = ""
-    resource_version: str = ""
-    generation: int = 0
-    creation_timestamp: str = ""
-    deletion_timestamp: str = ""
-    labels: dict[str, str] = field(default_factory=dict)
-    annotations: dict[str, str] = field(default_factory=dict)
-    owner_references: tuple[Owner, ...] = ()
+    name: Annotated[str, Proto(1, own=True)]
+    namespace: Annotated[str, Proto(3)] = ""
+    uid: Annotated[str, Proto(5, own=True)] = ""
+    resource_version: Annotated[str, Proto(6, own=True)] = ""
+    generation: Annotated[int, Proto(7)] = 0
+    creation_timestamp: Annotated[str, Proto(8, time=True, own=True)] = ""
+    deletion_timestamp: Annotated[str, Proto(9, time=True)] = ""
+    labels: Annotated[dict[str, str], Proto(11)] = field(default_factory=dict)
+    annotations: Annotated[dict[str, str], Proto(12)] = field(default_factory=dict)
+    owner_references: Annotated[tuple[Owner, ...], Proto(13)] = ()
 
     def identity(self, *, namespaced: bool) -> dict[str, Any]:
         """The fields of `Record`. A manifest has no UID yet, so its key stands in."""

@@ -1,11 +1,11 @@
 """ResourceClaims: the devices that they ask for, and those that they have been given."""
 
 from collections.abc import Mapping
-from typing import ClassVar, NamedTuple
+from typing import Annotated, ClassVar, NamedTuple
 
 from msgspec import field
 
-from workers.model.base import Metadata, ModelError, Record, Shape, Value, timestamp
+from workers.model.base import Metadata, ModelError, Proto, Record, Shape, Value, timestamp
 from workers.model.devices import (
     Amounts,
     DeviceId,
@@ -310,14 +310,17 @@ class ResourceClaimShape(Shape):
 
 
 class PodClaimShape(Shape):
-    """An entry of a pod's `resourceClaims`, or of its `resourceClaimStatuses`."""
+    name: Annotated[str, Proto(1)] = ""
+    resource_claim_name: Annotated[str, Proto(3)] = ""
 
-    name: str = ""
-    resource_claim_name: str = ""
+
+class PodClaimStatusShape(Shape):
+    name: Annotated[str, Proto(1)] = ""
+    resource_claim_name: Annotated[str, Proto(2)] = ""
 
 
 def read_pod_claims(
-    entries: tuple[PodClaimShape, ...], statuses: tuple[PodClaimShape, ...]
+    entries: tuple[PodClaimShape, ...], statuses: tuple[PodClaimStatusShape, ...]
 ) -> tuple[PodClaim, ...]:
     """A status without a claim's name says that the entry needs no claim."""
     generated = {status.name: status.resource_claim_name for status in statuses}

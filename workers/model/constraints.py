@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from workers.model.base import ModelError, Shape, Value
+from workers.model.base import ModelError, Proto, Shape, Value
 from workers.model.selectors import (
     PREFERRED,
     REQUIRED,
@@ -48,10 +48,10 @@ class SpreadConstraint(Value, frozen=True):
 
 
 class _TermShape(Shape):
-    label_selector: SelectorShape | None = None
-    namespaces: tuple[str, ...] = ()
-    namespace_selector: SelectorShape | None = None
-    topology_key: str = ""
+    label_selector: Annotated[SelectorShape | None, Proto(1)] = None
+    namespaces: Annotated[tuple[str, ...], Proto(2)] = ()
+    namespace_selector: Annotated[SelectorShape | None, Proto(4)] = None
+    topology_key: Annotated[str, Proto(3)] = ""
 
     def read(self, path: str, namespace: str, anti: bool, weight: int) -> AffinityTerm:
         if not self.topology_key:
@@ -67,13 +67,13 @@ class _TermShape(Shape):
 
 
 class _WeightedTermShape(Shape, kw_only=True):
-    weight: int = 0
-    pod_affinity_term: _TermShape
+    weight: Annotated[int, Proto(1)] = 0
+    pod_affinity_term: Annotated[_TermShape, Proto(2)]
 
 
 class _TermsShape(Shape, rename={"required": REQUIRED, "preferred": PREFERRED}):
-    required: tuple[_TermShape, ...] = ()
-    preferred: tuple[_WeightedTermShape, ...] = ()
+    required: Annotated[tuple[_TermShape, ...], Proto(1)] = ()
+    preferred: Annotated[tuple[_WeightedTermShape, ...], Proto(2)] = ()
 
     def read(self, path: str, namespace: str, *, anti: bool) -> list[AffinityTerm]:
         terms = [
@@ -90,9 +90,9 @@ class _TermsShape(Shape, rename={"required": REQUIRED, "preferred": PREFERRED}):
 
 
 class AffinityShape(Shape):
-    node_affinity: NodeAffinityShape | None = None
-    pod_affinity: _TermsShape | None = None
-    pod_anti_affinity: _TermsShape | None = None
+    node_affinity: Annotated[NodeAffinityShape | None, Proto(1)] = None
+    pod_affinity: Annotated[_TermsShape | None, Proto(2)] = None
+    pod_anti_affinity: Annotated[_TermsShape | None, Proto(3)] = None
 
     def pod_terms(self, namespace: str) -> tuple[AffinityTerm, ...]:
         terms = []
@@ -105,14 +105,14 @@ class AffinityShape(Shape):
 
 
 class SpreadShape(Shape):
-    max_skew: Positive
-    topology_key: Annotated[str, Meta(min_length=1)]
-    when_unsatisfiable: Literal["DoNotSchedule", "ScheduleAnyway"]
-    label_selector: SelectorShape | None = None
-    match_label_keys: tuple[str, ...] = ()
-    min_domains: Positive = 1
-    node_affinity_policy: Literal["Honor", "Ignore"] = "Honor"
-    node_taints_policy: Literal["Honor", "Ignore"] = "Ignore"
+    max_skew: Annotated[Positive, Proto(1)]
+    topology_key: Annotated[str, Meta(min_length=1), Proto(2)]
+    when_unsatisfiable: Annotated[Literal["DoNotSchedule", "ScheduleAnyway"], Proto(3)]
+    label_selector: Annotated[SelectorShape | None, Proto(4)] = None
+    match_label_keys: Annotated[tuple[str, ...], Proto(8)] = ()
+    min_domains: Annotated[Positive, Proto(5)] = 1
+    node_affinity_policy: Annotated[Literal["Honor", "Ignore"], Proto(6)] = "Honor"
+    node_taints_policy: Annotated[Literal["Honor", "Ignore"], Proto(7)] = "Ignore"
 
     def read(self, path: str) -> SpreadConstraint:
         return SpreadConstraint(

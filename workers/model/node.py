@@ -5,7 +5,7 @@ from typing import Annotated, ClassVar, Literal
 
 from msgspec import Meta, field
 
-from workers.model.base import Labels, Metadata, Record, Shape, Value, timestamp
+from workers.model.base import Labels, Metadata, Proto, Record, Shape, Value, timestamp
 from workers.model.quantity import HUGE, Quantity, amounts, units
 from workers.model.selectors import as_int64
 from workers.model.sharing import share
@@ -14,9 +14,9 @@ Capacity = Annotated[int, Meta(ge=0, lt=HUGE)]
 
 
 class Taint(Value, frozen=True):
-    key: str
-    effect: Literal["NoSchedule", "PreferNoSchedule", "NoExecute"]
-    value: str = ""
+    key: Annotated[str, Proto(1)]
+    effect: Annotated[Literal["NoSchedule", "PreferNoSchedule", "NoExecute"], Proto(3)]
+    value: Annotated[str, Proto(2)] = ""
 
     def tolerated_by(self, tolerations: Iterable["Toleration"]) -> bool:
         return any(toleration.tolerates(self) for toleration in tolerations)
@@ -26,10 +26,10 @@ class Taint(Value, frozen=True):
 
 
 class Toleration(Value, frozen=True):
-    key: str = ""
-    operator: str = ""
-    value: str = ""
-    effect: str = ""
+    key: Annotated[str, Proto(1)] = ""
+    operator: Annotated[str, Proto(2)] = ""
+    value: Annotated[str, Proto(3)] = ""
+    effect: Annotated[str, Proto(4)] = ""
 
     def tolerates(self, taint: Taint) -> bool:
         if self.effect not in ("", taint.effect) or self.key not in ("", taint.key):
@@ -77,31 +77,31 @@ _CONDITION_TAINTS = {
 
 
 class _Spec(Shape):
-    unschedulable: bool = False
-    taints: tuple[Taint, ...] = ()
+    unschedulable: Annotated[bool, Proto(4)] = False
+    taints: Annotated[tuple[Taint, ...], Proto(5)] = ()
 
 
 class _Condition(Shape):
-    type: str = ""
-    status: str = ""
+    type: Annotated[str, Proto(1)] = ""
+    status: Annotated[str, Proto(2)] = ""
 
 
 class _Image(Shape):
-    names: tuple[str, ...] = ()
-    size_bytes: int = 0
+    names: Annotated[tuple[str, ...], Proto(1)] = ()
+    size_bytes: Annotated[int, Proto(2)] = 0
 
 
 class _Status(Shape):
-    allocatable: dict[str, Quantity] = field(default_factory=dict)
-    conditions: tuple[_Condition, ...] = ()
-    images: tuple[_Image, ...] = ()
-    declared_features: frozenset[str] = frozenset()
+    allocatable: Annotated[dict[str, Quantity], Proto(2)] = field(default_factory=dict)
+    conditions: Annotated[tuple[_Condition, ...], Proto(4)] = ()
+    images: Annotated[tuple[_Image, ...], Proto(8, own=True)] = ()
+    declared_features: Annotated[frozenset[str], Proto(14)] = frozenset()
 
 
 class NodeShape(Shape):
-    metadata: Metadata
-    spec: _Spec = field(default_factory=_Spec)
-    status: _Status = field(default_factory=_Status)
+    metadata: Annotated[Metadata, Proto(1, own=True)]
+    spec: Annotated[_Spec, Proto(2, own=True)] = field(default_factory=_Spec)
+    status: Annotated[_Status, Proto(3, own=True)] = field(default_factory=_Status)
 
     def read(self) -> Node:
         meta, status = self.metadata, self.status

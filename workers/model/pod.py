@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Iterator
-from typing import Annotated, ClassVar
+from typing import Annotated, Any, ClassVar
 from weakref import WeakValueDictionary
 
 from msgspec import Meta, field, structs
 
-from workers.model.base import Labels, Metadata, Owner, Record, Shape, Value, timestamp
-from workers.model.claims import PodClaim, PodClaimShape, read_pod_claims
+from workers.model.base import Labels, Metadata, Owner, Proto, Record, Shape, Value, timestamp
+from workers.model.claims import PodClaim, PodClaimShape, PodClaimStatusShape, read_pod_claims
 from workers.model.constraints import AffinityShape, SpreadShape
 from workers.model.limits import first_exceeded
 from workers.model.membership import Membership, read_membership
@@ -111,34 +111,34 @@ class Pod(Record, frozen=True, kw_only=True):
 
 
 class _Named(Shape):
-    name: str = ""
+    name: Annotated[str, Proto(1)] = ""
 
 
 class _GroupName(Shape):
-    pod_group_name: str = ""
+    pod_group_name: Annotated[str, Proto(1)] = ""
 
 
 class _Spec(Shape):
-    scheduling_group: _GroupName | None = None
-    node_name: str = ""
-    scheduler_name: str = ""
-    priority: Annotated[int, Meta(ge=-(2**31), le=2**31 - 1)] = 0
-    preemption_policy: str = ""
-    scheduling_gates: tuple[_Named, ...] = ()
-    resource_claims: tuple[PodClaimShape, ...] = ()
-    init_containers: tuple[ContainerShape, ...] = ()
-    containers: tuple[ContainerShape, ...] = ()
-    resources: ResourcesShape | None = None
-    overhead: dict[str, Quantity] = field(default_factory=dict)
-    node_selector: dict[str, str] = field(default_factory=dict)
-    affinity: AffinityShape | None = None
-    tolerations: tuple[Toleration, ...] = ()
-    topology_spread_constraints: tuple[SpreadShape, ...] = ()
-    volumes: list[VolumeShape] = field(default_factory=list)
-    active_deadline_seconds: int = 0
-    termination_grace_period_seconds: int = 30
-    host_network: bool = False
-    host_users: bool = True
+    scheduling_group: Annotated[_GroupName | None, Proto(43)] = None
+    node_name: Annotated[str, Proto(10, own=True)] = ""
+    scheduler_name: Annotated[str, Proto(19)] = ""
+    priority: Annotated[int, Meta(ge=-(2**31), le=2**31 - 1), Proto(25)] = 0
+    preemption_policy: Annotated[str, Proto(31)] = ""
+    scheduling_gates: Annotated[tuple[_Named, ...], Proto(38)] = ()
+    resource_claims: Annotated[tuple[PodClaimShape, ...], Proto(39)] = ()
+    init_containers: Annotated[tuple[ContainerShape, ...], Proto(20)] = ()
+    containers: Annotated[tuple[ContainerShape, ...], Proto(2)] = ()
+    resources: Annotated[ResourcesShape | None, Proto(40)] = None
+    overhead: Annotated[dict[str, Quantity], Proto(32)] = field(default_factory=dict)
+    node_selector: Annotated[dict[str, str], Proto(7)] = field(default_factory=dict)
+    affinity: Annotated[AffinityShape | None, Proto(18)] = None
+    tolerations: Annotated[tuple[Toleration, ...], Proto(22)] = ()
+    topology_spread_constraints: Annotated[tuple[SpreadShape, ...], Proto(33)] = ()
+    volumes: Annotated[tuple[VolumeShape, ...], Proto(1, own=True)] = ()
+    active_deadline_seconds: Annotated[int, Proto(5)] = 0
+    termination_grace_period_seconds: Annotated[int, Proto(4)] = 30
+    host_network: Annotated[bool, Proto(11)] = False
+    host_users: Annotated[bool, Proto(37)] = True
 
     def demand(self) -> Demand:
         return Demand(self.init_containers, self.containers, self.resources, self.overhead)
@@ -200,38 +200,62 @@ def _tagged(image: str) -> str:
 
 
 class _Condition(Shape):
-    type: str = ""
-    status: str = ""
-    reason: str = ""
-    message: str = ""
-    observed_generation: int = 0
-    last_transition_time: str = ""
+    type: Annotated[str, Proto(1)] = ""
+    status: Annotated[str, Proto(2)] = ""
+    reason: Annotated[str, Proto(5)] = ""
+    message: Annotated[str, Proto(6)] = ""
+    observed_generation: Annotated[int, Proto(7)] = 0
+    last_transition_time: Annotated[str, Proto(4, time=True)] = ""
+
+
+class _ExtendedClaim(Shape):
+    resource_claim_name: Annotated[str, Proto(2)] = ""
 
 
 class _Status(Shape):
-    nominated_node_name: str = ""
-    start_time: str = ""
-    extended_resource_claim_status: PodClaimShape | None = None
-    resource_claim_statuses: tuple[PodClaimShape, ...] = ()
-    conditions: tuple[_Condition, ...] = ()
-    init_container_statuses: tuple[ContainerStatusShape, ...] = ()
-    container_statuses: tuple[ContainerStatusShape, ...] = ()
-    resources: ResourcesShape | None = None
-    allocated_resources: dict[str, Quantity] | None = None
+    nominated_node_name: Annotated[str, Proto(11)] = ""
+    start_time: Annotated[str, Proto(7, time=True, own=True)] = ""
+    extended_resource_claim_status: Annotated[_ExtendedClaim | None, Proto(18)] = None
+    resource_claim_statuses: Annotated[tuple[PodClaimStatusShape, ...], Proto(15)] = ()
+    conditions: Annotated[tuple[_Condition, ...], Proto(2, own=True)] = ()
+    init_container_statuses: Annotated[tuple[ContainerStatusShape, ...], Proto(10)] = ()
+    container_statuses: Annotated[tuple[ContainerStatusShape, ...], Proto(8)] = ()
+    resources: Annotated[ResourcesShape | None, Proto(20)] = None
+    allocated_resources: Annotated[dict[str, Quantity] | None, Proto(19)] = None
 
 
 _specs: ByContent[PodSpec] = ByContent(2 * 2**20)
 _large_specs: WeakValueDictionary[bytes, PodSpec] = WeakValueDictionary()
 """Those too large for `_specs`, for as long as a pod has them."""
 _held: ByContent[HeldByVersion] = ByContent(2 * 2**20)
+_alike: ByContent[Pod] = ByContent(2**18)
+_BLANKS: dict[str, Any] = dict.fromkeys(
+    (
+        *Record.__struct_fields__,
+        "created",
+        "node_name",
+        "preempted",
+        "started",
+        "scheduled_condition",
+    )
+)
+
+
+def _read_spec(template: bytes, shape: _Spec, namespace: str) -> PodSpec:
+    if _specs.admits(template):
+        return _specs.put(template, shape.read(namespace))
+    if (spec := _large_specs.get(template)) is None:
+        spec = _large_specs[template] = shape.read(namespace)
+    return spec
 
 
 class PodShape(Shape):
-    metadata: Metadata
-    spec: _Spec = field(default_factory=_Spec)
-    status: _Status = field(default_factory=_Status)
+    metadata: Annotated[Metadata, Proto(1, own=True)]
+    spec: Annotated[_Spec, Proto(2, own=True)] = field(default_factory=_Spec)
+    status: Annotated[_Status, Proto(3, own=True)] = field(default_factory=_Status)
 
-    def read(self) -> Pod:
+    def read(self, likeness: bytes = b"") -> Pod:
+        """Shapes with the same `likeness`, if one is given, differ only in their `own` fields."""
         meta, raw, status = self.metadata, self.spec, self.status
         identity = meta.identity(namespaced=True)
         scheduled, disruption, infeasible, ready = None, "", False, False
@@ -250,23 +274,45 @@ class PodShape(Shape):
             elif c.type == "PodResizePending":
                 infeasible = c.reason == "Infeasible"
 
-        # What remains after these differences is the same for all replicas of a template.
-        node_name, raw.node_name = raw.node_name, ""
-        group, raw.scheduling_group = raw.scheduling_group, None
-        extended = status.extended_resource_claim_status
-        claims, raw.resource_claims = raw.resource_claims, ()
-        has_local_data = any(volume.is_local() for volume in raw.volumes)
-        raw.volumes = [volume for volume in raw.volumes if volume.matters()]
-        template = encode((identity["namespace"], raw))
-        spec = _specs.get(template) or self._read_spec(template, identity["namespace"])
-        held = self._held(template, infeasible)
-        return Pod(
+        volumes = tuple(filter(VolumeShape.matters, raw.volumes))
+        key = likeness + encode((bool(raw.node_name), volumes, infeasible))
+        if (alike := _alike.get(key)) is None:
+            alike = self._read_common(identity["namespace"], volumes, infeasible)
+            if likeness:
+                _alike.put(key, alike)
+        return structs.replace(
+            alike,
             **identity,
             created=timestamp(meta.creation_timestamp, "metadata.creationTimestamp"),
+            node_name=share(raw.node_name),
+            preempted=disruption == "PreemptionByScheduler",
+            evicted_by_api=disruption == "EvictionByEvictionAPI",
+            started=timestamp(status.start_time, "status.startTime"),
+            has_local_data=any(map(VolumeShape.is_local, raw.volumes)),
+            ready=ready,
+            scheduled_condition=scheduled,
+        )
+
+    def _read_common(
+        self, namespace: str, volumes: tuple[VolumeShape, ...], infeasible: bool
+    ) -> Pod:
+        """Of the `own` fields, this may know only its arguments and whether there is a node."""
+        meta, raw, status = self.metadata, self.spec, self.status
+        bound, group, claims = bool(raw.node_name), raw.scheduling_group, raw.resource_claims
+        extended = status.extended_resource_claim_status
+        # What remains after these differences is the same for all replicas of a template.
+        common = structs.replace(
+            raw, node_name="", scheduling_group=None, resource_claims=(), volumes=volumes
+        )
+        template = encode((namespace, common))
+        spec = _specs.get(template) or _read_spec(template, common, namespace)
+        held = self._held(template, infeasible)
+        return Pod(
+            **_BLANKS,
             generation=meta.generation,
             labels=share_labels(meta.labels),
-            annotations=NO_LABELS if node_name else meta.short_annotations(),
-            annotation_bytes=0 if node_name else _size_of(meta.annotations),
+            annotations=NO_LABELS if bound else meta.short_annotations(),
+            annotation_bytes=0 if bound else _size_of(meta.annotations),
             controller=meta.controller(),
             membership=read_membership(meta, group.pod_group_name if group else ""),
             resource_claims=read_pod_claims(claims, status.resource_claim_statuses)
@@ -276,31 +322,17 @@ class PodShape(Shape):
             spec=spec,
             held=held[0][1] if held else spec.requests,
             held_by_version=held if len(held) > 1 else (),
-            node_name=share(node_name),
-            bound_by_berth=bool(node_name) and "berth/epoch" in meta.annotations,
+            bound_by_berth=bound and "berth/epoch" in meta.annotations,
             scheduler_name=share(raw.scheduler_name or "default-scheduler"),
             priority=raw.priority,
             gated=bool(raw.scheduling_gates),
             terminating=bool(meta.deletion_timestamp),
             stops_by=timestamp(meta.deletion_timestamp, "metadata.deletionTimestamp"),
-            preempted=disruption == "PreemptionByScheduler",
-            evicted_by_api=disruption == "EvictionByEvictionAPI",
-            started=timestamp(status.start_time, "status.startTime"),
             time_limit=raw.active_deadline_seconds,
             grace=raw.termination_grace_period_seconds,
             tenancy=read_tenancy(meta),
-            has_local_data=has_local_data,
-            ready=ready,
             nominated_node=status.nominated_node_name,
-            scheduled_condition=scheduled,
         )
-
-    def _read_spec(self, template: bytes, namespace: str) -> PodSpec:
-        if _specs.admits(template):
-            return _specs.put(template, self.spec.read(namespace))
-        if (spec := _large_specs.get(template)) is None:
-            spec = _large_specs[template] = self.spec.read(namespace)
-        return spec
 
     def _held(self, template: bytes, infeasible: bool) -> HeldByVersion:
         """Empty if no kubelet has reported on the pod."""

@@ -14,7 +14,7 @@ def define_messages(messages: Mapping[str, str]) -> dict[str, Any]:
     file = descriptor_pb2.FileDescriptorProto(name="messages.proto")
     for message_name, fields in messages.items():
         message = file.message_type.add(name=message_name)
-        for number, name, declared in map(str.split, fields.split(",")):
+        for number, name, declared in map(str.split, filter(None, fields.split(","))):
             field = message.field.add(name=name, number=int(number))
             kind = declared.removeprefix("*")
             field.label = field.LABEL_OPTIONAL if kind == declared else field.LABEL_REPEATED

@@ -5,7 +5,7 @@ from typing import Annotated, NamedTuple
 
 from msgspec import Meta, field
 
-from workers.model.base import Shape, Value
+from workers.model.base import Proto, Shape, Value
 from workers.model.quantity import NANO, Quantity, amounts, is_extended, units
 from workers.model.sharing import share
 
@@ -42,31 +42,31 @@ class ExtendedRequest(Value, frozen=True):
 
 
 class ResourcesShape(Shape):
-    requests: dict[str, Quantity] = field(default_factory=dict)
+    requests: Annotated[dict[str, Quantity], Proto(2)] = field(default_factory=dict)
 
 
 class PortShape(Shape):
-    host_port: Annotated[int, Meta(ge=0, le=65535)] = 0
-    hostIP: str = ""
-    protocol: str = ""
+    host_port: Annotated[int, Meta(ge=0, le=65535), Proto(2)] = 0
+    hostIP: Annotated[str, Proto(5)] = ""
+    protocol: Annotated[str, Proto(4)] = ""
 
 
 class _RestartRule(Shape):
-    action: str = ""
+    action: Annotated[str, Proto(1)] = ""
 
 
 class _Mount(Shape, omit_defaults=True):
-    bind_mount_options: tuple[str, ...] = ()
+    bind_mount_options: Annotated[tuple[str, ...], Proto(8)] = ()
 
 
 class ContainerShape(Shape, omit_defaults=True):
-    name: str = ""
-    image: str = ""
-    resources: ResourcesShape | None = None
-    ports: tuple[PortShape, ...] = ()
-    restart_policy: str = ""
-    restart_policy_rules: tuple[_RestartRule, ...] = ()
-    volume_mounts: tuple[_Mount, ...] = ()
+    name: Annotated[str, Proto(1)] = ""
+    image: Annotated[str, Proto(2)] = ""
+    resources: Annotated[ResourcesShape | None, Proto(8)] = None
+    ports: Annotated[tuple[PortShape, ...], Proto(6)] = ()
+    restart_policy: Annotated[str, Proto(24)] = ""
+    restart_policy_rules: Annotated[tuple[_RestartRule, ...], Proto(25)] = ()
+    volume_mounts: Annotated[tuple[_Mount, ...], Proto(9)] = ()
 
 
 class Container(NamedTuple):

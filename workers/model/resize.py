@@ -5,11 +5,11 @@ that the runtime has applied. An Infeasible resize will never happen, so its spe
 """
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 from msgspec import field
 
-from workers.model.base import Shape
+from workers.model.base import Proto, Shape
 from workers.model.quantity import Quantity, amounts
 from workers.model.requests import (
     Amounts,
@@ -27,9 +27,9 @@ HeldByVersion = tuple[tuple[int, Requests], ...]
 
 
 class ContainerStatusShape(Shape):
-    name: str = ""
-    resources: ResourcesShape | None = None
-    allocated_resources: dict[str, Quantity] = field(default_factory=dict)
+    name: Annotated[str, Proto(1)] = ""
+    resources: Annotated[ResourcesShape | None, Proto(11)] = None
+    allocated_resources: Annotated[dict[str, Quantity], Proto(10)] = field(default_factory=dict)
 
 
 class Sizes(NamedTuple):

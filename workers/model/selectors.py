@@ -3,10 +3,11 @@
 import re
 from bisect import bisect_left
 from collections.abc import Iterable
+from typing import Annotated
 
 from msgspec import field
 
-from workers.model.base import Labels, ModelError, Shape, Value
+from workers.model.base import Labels, ModelError, Proto, Shape, Value
 from workers.model.sharing import share
 
 _INTEGER = re.compile(r"[+-]?0*[0-9]{1,19}")
@@ -112,9 +113,9 @@ class NodeAffinity(Value, frozen=True):
 
 
 class RequirementShape(Shape):
-    key: str = ""
-    operator: str = ""
-    values: tuple[str, ...] = ()
+    key: Annotated[str, Proto(1)] = ""
+    operator: Annotated[str, Proto(2)] = ""
+    values: Annotated[tuple[str, ...], Proto(3)] = ()
 
     def read(self, path: str, *, numeric: bool = False) -> Requirement:
         operator, count = self.operator, len(self.values)
@@ -132,8 +133,8 @@ class RequirementShape(Shape):
 
 
 class SelectorShape(Shape):
-    match_labels: dict[str, str] = field(default_factory=dict)
-    match_expressions: tuple[RequirementShape, ...] = ()
+    match_labels: Annotated[dict[str, str], Proto(1)] = field(default_factory=dict)
+    match_expressions: Annotated[tuple[RequirementShape, ...], Proto(2)] = ()
 
 
 def read_selector(shape: SelectorShape | None, path: str) -> Selector:
@@ -146,8 +147,8 @@ def read_selector(shape: SelectorShape | None, path: str) -> Selector:
 
 
 class NodeTermShape(Shape):
-    match_expressions: tuple[RequirementShape, ...] = ()
-    match_fields: tuple[RequirementShape, ...] = ()
+    match_expressions: Annotated[tuple[RequirementShape, ...], Proto(1)] = ()
+    match_fields: Annotated[tuple[RequirementShape, ...], Proto(2)] = ()
 
     def read(self, path: str) -> NodeTerm:
         if not self.match_expressions and not self.match_fields:
@@ -167,7 +168,7 @@ class NodeTermShape(Shape):
 
 
 class NodeSelectorShape(Shape):
-    node_selector_terms: tuple[NodeTermShape, ...] = ()
+    node_selector_terms: Annotated[tuple[NodeTermShape, ...], Proto(1)] = ()
 
     def read(self, path: str) -> NodeSelector:
         terms = enumerate(self.node_selector_terms)
@@ -183,8 +184,8 @@ def read_weight(weight: int, path: str) -> int:
 
 
 class _PreferredShape(Shape):
-    weight: int = 0
-    preference: NodeTermShape | None = None
+    weight: Annotated[int, Proto(1)] = 0
+    preference: Annotated[NodeTermShape | None, Proto(2)] = None
 
     def read(self, path: str) -> PreferredNodeTerm:
         term = (self.preference or NodeTermShape()).read(f"{path}.preference")
@@ -196,8 +197,8 @@ PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"
 
 
 class NodeAffinityShape(Shape, rename={"required": REQUIRED, "preferred": PREFERRED}):
-    required: NodeSelectorShape | None = None
-    preferred: tuple[_PreferredShape, ...] = ()
+    required: Annotated[NodeSelectorShape | None, Proto(1)] = None
+    preferred: Annotated[tuple[_PreferredShape, ...], Proto(2)] = ()
 
     def read(self, path: str) -> NodeAffinity:
         return NodeAffinity(

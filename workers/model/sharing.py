@@ -16,6 +16,7 @@ V = TypeVar("V")
 _MAX_TEXT = 320
 """Enough for any name or label."""
 _MAX_PART_BYTES = 1024
+_ENTRY_BYTES = 64  # so that tiny contents cannot be held in great numbers
 
 encode = msgpack.Encoder().encode
 NO_LABELS: Mapping[str, str] = {}
@@ -68,9 +69,9 @@ class ByContent(OrderedDict[bytes, V]):
     def put(self, content: bytes, value: V) -> V:
         if self.admits(content) and content not in self:
             self[content] = value
-            self._room -= len(content)
+            self._room -= len(content) + _ENTRY_BYTES
             while self._room < 0:
-                self._room += len(self.popitem(last=False)[0])
+                self._room += len(self.popitem(last=False)[0]) + _ENTRY_BYTES
         return value
 
 

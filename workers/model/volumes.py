@@ -1,8 +1,9 @@
 """The volumes in a pod's spec, and the disks behind them."""
 
 from collections.abc import Iterator, Sequence
+from typing import Annotated
 
-from workers.model.base import Shape, Value
+from workers.model.base import Proto, Shape, Value
 
 MIGRATED_DRIVERS = {
     "kubernetes.io/aws-ebs": "ebs.csi.aws.com",
@@ -52,64 +53,84 @@ class PodVolumes(Value, frozen=True):
     attachables: tuple[Attachable, ...]
 
 
-class _Source(Shape):
-    """The fields of all the sources below; each kind uses a few."""
+class _Present(Shape):
+    """A source of which only the kind matters."""
 
-    claim_name: str = ""
-    volumeID: str = ""
-    pd_name: str = ""
-    diskURI: str = ""
-    iqn: str = ""
-    pool: str = "rbd"
-    image: str = ""
-    monitors: tuple[str, ...] = ()
-    read_only: bool = False
+
+class _ById(Shape):
+    volumeID: Annotated[str, Proto(1)] = ""
+
+
+class _GceDisk(Shape):
+    pd_name: Annotated[str, Proto(1)] = ""
+    read_only: Annotated[bool, Proto(4)] = False
+
+
+class _AzureDisk(Shape):
+    diskURI: Annotated[str, Proto(2)] = ""
+
+
+class _Iscsi(Shape):
+    iqn: Annotated[str, Proto(2)] = ""
+    read_only: Annotated[bool, Proto(6)] = False
+
+
+class _Rbd(Shape):
+    monitors: Annotated[tuple[str, ...], Proto(1)] = ()
+    image: Annotated[str, Proto(2)] = ""
+    pool: Annotated[str, Proto(4)] = "rbd"
+    read_only: Annotated[bool, Proto(8)] = False
+
+
+class _Claim(Shape):
+    claim_name: Annotated[str, Proto(1)] = ""
+
+
+class _Image(Shape):
+    reference: Annotated[str, Proto(1)] = ""
+
+
+class _EmptyDir(Shape):
+    medium: Annotated[str, Proto(1)] = ""
+
+
+def _source(number: int) -> Proto:
+    """A field of the VolumeSource in a pod's volume."""
+    return Proto(number, inline_in=2)
 
 
 class InTreeShape(Shape):
-    aws_elastic_block_store: _Source | None = None
-    gce_persistent_disk: _Source | None = None
-    azure_disk: _Source | None = None
-    cinder: _Source | None = None
-    portworx_volume: _Source | None = None
+    aws_elastic_block_store: Annotated[_ById | None, _source(4)] = None
+    gce_persistent_disk: Annotated[_GceDisk | None, _source(3)] = None
+    azure_disk: Annotated[_AzureDisk | None, _source(22)] = None
+    cinder: Annotated[_ById | None, _source(13)] = None
+    portworx_volume: Annotated[_ById | None, _source(24)] = None
 
     def migrated(self) -> Attachable | None:
-        if source := self.aws_elastic_block_store:
-            plugin, handle = "aws-ebs", source.volumeID.rpartition("/")[2]
-        elif source := self.gce_persistent_disk:
-            plugin, handle = "gce-pd", source.pd_name
-        elif source := self.azure_disk:
-            plugin, handle = "azure-disk", source.diskURI
-        elif source := self.cinder:
-            plugin, handle = "cinder", source.volumeID
-        elif source := self.portworx_volume:
-            plugin, handle = "portworx-volume", source.volumeID
+        if aws := self.aws_elastic_block_store:
+            plugin, handle = "aws-ebs", aws.volumeID.rpartition("/")[2]
+        elif gce := self.gce_persistent_disk:
+            plugin, handle = "gce-pd", gce.pd_name
+        elif azure := self.azure_disk:
+            plugin, handle = "azure-disk", azure.diskURI
+        elif cinder := self.cinder:
+            plugin, handle = "cinder", cinder.volumeID
+        elif portworx := self.portworx_volume:
+            plugin, handle = "portworx-volume", portworx.volumeID
         else:
             return None
         return Attachable(MIGRATED_DRIVERS[f"kubernetes.io/{plugin}"], handle)
 
 
-class _EphemeralShape(Shape):
-    pass
-
-
-class _ImageSource(Shape):
-    reference: str = ""
-
-
-class _LocalSource(Shape):
-    medium: str = ""
-
-
 class VolumeShape(InTreeShape):
-    name: str = ""
-    persistent_volume_claim: _Source | None = None
-    ephemeral: _EphemeralShape | None = None
-    iscsi: _Source | None = None
-    rbd: _Source | None = None
-    image: _ImageSource | None = None
-    host_path: _LocalSource | None = None
-    empty_dir: _LocalSource | None = None
+    name: Annotated[str, Proto(1)] = ""
+    persistent_volume_claim: Annotated[_Claim | None, _source(10)] = None
+    ephemeral: Annotated[_Present | None, _source(29)] = None
+    iscsi: Annotated[_Iscsi | None, _source(8)] = None
+    rbd: Annotated[_Rbd | None, _source(11)] = None
+    image: Annotated[_Image | None, _source(30)] = None
+    host_path: Annotated[_Present | None, _source(1)] = None
+    empty_dir: Annotated[_EmptyDir | None, _source(2)] = None
 
     def is_local(self) -> bool:
         """Whether it keeps data on the node's disk. Scratch space in memory does not."""
@@ -120,14 +141,14 @@ class VolumeShape(InTreeShape):
         return bool(source or self.image or self.migrated())
 
     def disks(self) -> Iterator[Disk]:
-        if source := self.aws_elastic_block_store:
-            yield Disk("awsElasticBlockStore", source.volumeID, read_only=False)
-        if source := self.gce_persistent_disk:
-            yield Disk("gcePersistentDisk", source.pd_name, source.read_only)
-        if source := self.iscsi:
-            yield Disk("iscsi", source.iqn, source.read_only)
-        if source := self.rbd:
-            yield Disk("rbd", f"{source.pool}/{source.image}", source.read_only, source.monitors)
+        if aws := self.aws_elastic_block_store:
+            yield Disk("awsElasticBlockStore", aws.volumeID, read_only=False)
+        if gce := self.gce_persistent_disk:
+            yield Disk("gcePersistentDisk", gce.pd_name, gce.read_only)
+        if iscsi := self.iscsi:
+            yield Disk("iscsi", iscsi.iqn, iscsi.read_only)
+        if rbd := self.rbd:
+            yield Disk("rbd", f"{rbd.pool}/{rbd.image}", rbd.read_only, rbd.monitors)
 
 
 def read_volumes(volumes: Sequence[VolumeShape]) -> PodVolumes | None:

@@ -19,6 +19,7 @@ from cluster.coordination.commit_log import Intent, Log, Stored
 from cluster.coordination.election import Change
 from cluster.kube.client import ApiClient
 from cluster.kube.lease import LeaseStore
+from cluster.kube.session import Body
 from cluster.kube.writes import NullWriter, Patch
 from cluster.lab.sandbox.objects import Object
 from cluster.leader.cache import Cache
@@ -115,7 +116,7 @@ class Echo(NullWriter):
         self.deletions += 1
         self.remove(victim.key)
 
-    async def _send(self, method: str, path: str, body: Object, traceparent: str = "") -> None:
+    async def _send(self, method: str, path: str, body: Body, traceparent: str = "") -> None:
         self.requests += 1
 
 

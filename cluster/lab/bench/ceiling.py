@@ -8,7 +8,7 @@ It writes with Berth's own client, so that a slower one does not lower the ceili
 import asyncio
 import ssl
 import sys
-from datetime import UTC, datetime
+import time
 from itertools import cycle
 from pathlib import Path
 
@@ -17,6 +17,8 @@ import msgspec
 import uvloop
 from yarl import URL
 
+from cluster.kube.event_encoding import encode_event, micro_time
+from cluster.kube.protobuf import MEDIA_TYPE
 from cluster.kube.write_pool import WritePool, header_lines
 from cluster.lab.sandbox.api import Api, Object
 from cluster.lab.sandbox.errors import LabError
@@ -34,6 +36,8 @@ class _Writer:
         self._session = session
         self._pool = WritePool(URL(api.server), api.tls or ssl.create_default_context(), "")
         self._headers = header_lines(session.headers.items())
+        in_protobuf = {**session.headers, "Content-Type": MEDIA_TYPE, "Accept": MEDIA_TYPE}
+        self._protobuf_headers = header_lines(in_protobuf.items())
         self._lease = lease
         self._slots = asyncio.Semaphore(_CONNECTIONS)
         self._open: dict[_Intent, asyncio.Task[None]] = {}
@@ -48,7 +52,8 @@ class _Writer:
         await self._commit([])
 
     async def watch(self, version: str) -> None:
-        async with self._session.get(f"{_PODS}&watch=1&resourceVersion={version}") as response:
+        url = f"{_PODS}&watch=1&resourceVersion={version}"
+        async with self._session.get(url, headers={"Accept": MEDIA_TYPE}) as response:
             while await response.content.readany():
                 pass
 
@@ -70,7 +75,7 @@ class _Writer:
         }
         event = {
             "metadata": {"name": f"{name}.{version}"},
-            "eventTime": datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ"),
+            "eventTime": micro_time(time.time_ns()),
             "type": "Normal",
             "reason": "Scheduled",
             "action": "Binding",
@@ -81,11 +86,13 @@ class _Writer:
         }
         async with self._slots:
             await self._send("POST", f"/api/v1/namespaces/{namespace}/pods/{name}/binding", binding)
-            await self._send("POST", f"/apis/events.k8s.io/v1/namespaces/{namespace}/events", event)
+            events = f"/apis/events.k8s.io/v1/namespaces/{namespace}/events"
+            await self._send("POST", events, encode_event(event))
 
-    async def _send(self, method: str, path: str, body: Object) -> bytes:
-        raw = msgspec.json.encode(body)
-        answer = await self._pool.send(method, path, self._headers, raw, timeout=60)
+    async def _send(self, method: str, path: str, body: Object | bytes) -> bytes:
+        headers = self._protobuf_headers if isinstance(body, bytes) else self._headers
+        raw = body if isinstance(body, bytes) else msgspec.json.encode(body)
+        answer = await self._pool.send(method, path, headers, raw, timeout=60)
         if answer.status >= 300:
             raise LabError(f"{method} {path} was refused: {answer.body[:200]!r}")
         return answer.body

@@ -58,7 +58,7 @@ class SlowApi:
 
         def is_held(data):
             is_pod_watch = re.match(rb"GET /api/v1/pods\?\S*watch=", request)
-            return self.binds_unseen and is_pod_watch and b'"nodeName"' in data
+            return self.binds_unseen and is_pod_watch and b"berth/epoch" in data
 
         with contextlib.closing(to_server):
             await until_one_ends(requests(), _relay(from_server, to_client, is_held))
