@@ -25,35 +25,47 @@ class Publisher:
         self._app = tasks.create_app(address, _TIMEOUT)
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="publisher")
         self._producer: Any = None
+        self._waiting: list[tuple[str, tasks.Task]] = []
+        self._sending: asyncio.Task[None] | None = None
 
     async def warm_up(self) -> None:
         """Celery loads lazily; a standby does that now rather than during its takeover."""
         with contextlib.suppress(PublishError):
-            await asyncio.wrap_future(self._thread.submit(self._send, "", None))
+            await asyncio.wrap_future(self._thread.submit(self._send, []))
 
     async def send(self, queue: str, task: tasks.Task) -> None:
-        await asyncio.wrap_future(self._thread.submit(self._send, queue, task))
+        """The tasks of one turn of the event loop share a round trip to Redis."""
+        if self._sending is None:
+            self._sending = asyncio.create_task(self._send_waiting())
+        self._waiting.append((queue, task))
+        await asyncio.shield(self._sending)
+
+    async def _send_waiting(self) -> None:
+        waiting, self._waiting, self._sending = self._waiting, [], None
+        await asyncio.wrap_future(self._thread.submit(self._send, waiting))
 
     def close(self) -> None:
         self._thread.shutdown(wait=False, cancel_futures=True)
 
-    def _send(self, queue: str, task: tasks.Task | None) -> None:
+    def _send(self, waiting: list[tuple[str, tasks.Task]]) -> None:
         try:
             if self._producer is None:
                 connection = self._app.connection_for_write()
                 connection.ensure_connection(max_retries=0)
                 self._producer = self._app.amqp.Producer(connection, auto_declare=False)
                 _ = self._app.amqp.router, self._app.AsyncResult, self._app.backend
-            if task is not None:
-                self._app.send_task(
-                    tasks.EVALUATE,
-                    (msgspec.msgpack.encode(task),),
-                    queue=tasks.queue(queue),
-                    producer=self._producer,
-                    ignore_result=True,
-                    argsrepr="(...)",  # or Celery builds a repr of the whole request
-                    kwargsrepr="{}",
-                )
+            with self._producer.batch():
+                for queue, task in waiting:
+                    self._app.send_task(
+                        tasks.EVALUATE,
+                        (msgspec.msgpack.encode(task),),
+                        queue=tasks.queue(queue),
+                        producer=self._producer,
+                        declare=(),
+                        ignore_result=True,
+                        argsrepr="(...)",  # or Celery builds a repr of the whole request
+                        kwargsrepr="{}",
+                    )
         except (KombuError, redis.RedisError, OSError) as error:
             producer, self._producer = self._producer, None
             if producer:
