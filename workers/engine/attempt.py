@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from workers.engine.batch_state import BatchState
+from workers.engine.candidate_rating import CandidateRating
 from workers.engine.classes import PodClass
 from workers.engine.consultation import Consultation
 from workers.engine.decisions import Placed, RankedNode
@@ -13,14 +14,13 @@ from workers.engine.failed_attempt import FailedAttempt
 from workers.engine.feasibility import Feasibility
 from workers.engine.filter_runner import FilterRunner, PodRejected
 from workers.engine.scoring import Scoring
+from workers.engine.shortlist import RANKED, can_be_shortlisted
 from workers.engine.stopwatch import UNSCHEDULABLE
 from workers.framework.calls import PluginError
 from workers.framework.messages import NO_NODES
 from workers.framework.queries import Query
 from workers.model import Pod
 from workers.state.table import Mask, Rows
-
-RANKED = 3
 
 
 class TryOptions(NamedTuple):
@@ -71,9 +71,6 @@ class Attempts:
         self._engine.limit.check()
         if not self._engine.table.count:
             return FailedAttempt(self._engine, pod, cls, Diagnosis(0, [], NO_NODES))
-        return self._decide(pod, cls, options)
-
-    def _decide(self, pod: Pod, cls: PodClass, options: TryOptions) -> Placed | FailedAttempt:
         table, consultation = self._engine.table, options.consultation
         stopwatch, nominated_node = self._engine.stopwatch, options.nominated
         try:
@@ -94,7 +91,39 @@ class Attempts:
             return Placed(pod, nominated_node, (), feasible=1)
         if options.nowhere_else:
             return FailedAttempt(self._engine, pod, cls, Diagnosis(table.count, []), runner)
+        if options.within is None and not consultation and (short := self._in_short(pod, runner)):
+            return short
+        return self._among_all(pod, runner, options)
 
+    def _in_short(self, pod: Pod, runner: FilterRunner) -> Placed | None:
+        """From the workers' best nodes. None leaves it, and any refusal, to a look at all."""
+        cls, engine = runner.cls, self._engine
+        shortlist = self.batch.take_shortlist(pod)
+        if not (shortlist and shortlist.is_for(cls) and can_be_shortlisted(cls, engine.cluster)):
+            return None
+        holds = engine.holds
+        held = holds.rows_ahead_of(cls.priority).nonzero()[0] if holds.node_of else None
+        if not (candidates := shortlist.candidates(engine.cluster, self.batch.live, held)):
+            return None
+        rating = CandidateRating(shortlist, runner, self.batch)
+        rows = rating.feasible(candidates.rows)
+        if rows is not candidates.rows and len(wrong := np.setdiff1d(candidates.listed, rows)):
+            self.rejected_winners.append(engine.table.infos[wrong[0]].node.name)
+            return None
+        engine.stopwatch.lap("Filter")
+        if not len(rows):
+            return None
+        ranking = rating.rate(rows).ranking(pod, RANKED)
+        engine.stopwatch.lap("Score")
+        if not runner.passes_locally(engine.table.row_of[ranking[0].node]):
+            return None
+        return Placed(pod, ranking[0].node, ranking, len(rows) + candidates.feasible_elsewhere)
+
+    def _among_all(
+        self, pod: Pod, runner: FilterRunner, options: TryOptions
+    ) -> Placed | FailedAttempt:
+        cls, consultation = runner.cls, options.consultation
+        table, stopwatch = self._engine.table, self._engine.stopwatch
         feasibility = self.feasibility(cls)
         rows = feasibility.rows(runner)
         if options.within is not None:
@@ -114,8 +143,8 @@ class Attempts:
             self.rejected_winners.append(winner)
         if self.batch.rests_on_replies:
             # Replies crossed Redis. Neither a refused winner nor an eviction may rest on them.
-            return self.without_replies()._decide(pod, cls, options)
-        diagnosis = feasibility.diagnose(runner, nominated_node)
+            return self.without_replies().decide(pod, cls, options)
+        diagnosis = feasibility.diagnose(runner, options.nominated)
         if consultation and len(feasible):
             rejections = diagnosis.rejections + consultation.rejections(feasible)
             diagnosis = Diagnosis(table.count, rejections)

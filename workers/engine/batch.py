@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from msgspec import structs
 
 from workers.engine.classes import Classifier, PodClass
+from workers.engine.shortlist import Shortlist
 from workers.engine.state import EngineState
 from workers.framework.calls import PluginError, Step
 from workers.framework.groups import MAX_GROUP_SIZE, Group, PodGroup
@@ -33,6 +34,8 @@ class Batch:
     classes: list[PodClass] = field(default_factory=list)
     queries: list[Query] = field(default_factory=list)
     """The distinct node-local queries, which workers can answer."""
+    shortlists: list[Shortlist] = field(default_factory=list)
+    """Questions for the workers about single pods, whose own queries are not among those."""
     rejected_winners: int = 0
     """How often a worker's answer led to a node that the leader's own table refused."""
     rejected_nodes: list[str] = field(default_factory=list)

@@ -3,10 +3,12 @@
 from collections.abc import Iterable
 
 from workers.engine.results import Results
+from workers.engine.shortlist import Shortlist
 from workers.engine.state import EngineState
 from workers.framework.calls import CheckedState
 from workers.framework.cluster_rules import ClusterFilter, ClusterScore, State
 from workers.framework.queries import Query
+from workers.model import Pod
 from workers.state.pod_index import Placement
 from workers.state.shards import ALL_SHARDS
 from workers.state.table import Change, Ints, Rows
@@ -30,6 +32,10 @@ class BatchState:
         twin = BatchState(self.engine)
         twin.placed, twin._states = self.placed, self._states
         return twin
+
+    def take_shortlist(self, pod: Pod) -> Shortlist | None:
+        """It serves one attempt."""
+        return self.engine.evaluator.shortlists.pop(pod.uid, None) if self._use_replies else None
 
     def values(self, query: Query, rows: Rows) -> Ints:
         """Of any node-local query."""

@@ -9,7 +9,6 @@ from workers.engine.classes import PodClass
 from workers.engine.diagnosis import Diagnosis, NodeRejection
 from workers.engine.filter_runner import FilterRunner, Verdict, by_code
 from workers.engine.results import FEW_ROWS, Results, every_row
-from workers.engine.what_if import WORTH_A_TABLE
 from workers.framework.api import Filter
 from workers.framework.queries import Query
 from workers.state.table import Mask, Rows
@@ -99,17 +98,7 @@ class Feasibility:
         """The rows that have nominees to count and fail once they are counted."""
         holds = self.batch.engine.holds
         rows = (among & holds.rows_ahead_of(self.cls.priority)).nonzero()[0]
-        left, failures = runner.screen(rows, None)
-        if len(rows) >= WORTH_A_TABLE and runner.is_all_screened():
-            left = left[runner.rows_with_reactions().take(left)]
-        known = {} if runner.checks else self._held
-        held: dict[Verdict, list[int]] = {}
-        for row in left.tolist():
-            if row not in known:
-                known[row] = runner.verdict(row)
-            if verdict := known[row]:
-                held.setdefault(verdict, []).append(row)
-        return failures + [(verdict, np.array(listed)) for verdict, listed in held.items()]
+        return runner.held_for_nominees(rows, {} if runner.checks else self._held)
 
     def diagnose(self, runner: FilterRunner, nominated_node: str) -> Diagnosis:
         """Each rejected node under the first filter that it fails."""

@@ -90,6 +90,21 @@ class FilterRunner:
                 rows = rows[codes == 0]
         return rows, failures
 
+    def held_for_nominees(
+        self, rows: Rows, known: dict[int, Verdict | None]
+    ) -> list[tuple[Verdict, Rows]]:
+        """Those of the rows that fail once their nominees are counted. It adds to `known`."""
+        left, failures = self.screen(rows, None)
+        if len(rows) >= WORTH_A_TABLE and self.is_all_screened():
+            left = left[self.rows_with_reactions().take(left)]
+        held: dict[Verdict, list[int]] = {}
+        for row in left.tolist():
+            if row not in known:
+                known[row] = self.verdict(row)
+            if verdict := known[row]:
+                held.setdefault(verdict, []).append(row)
+        return failures + [(verdict, np.array(listed)) for verdict, listed in held.items()]
+
     def is_all_screened(self) -> bool:
         """Whether a row that `screen` left can fail only if it is among `rows_with_reactions`."""
         rest = dropwhile(lambda query: query.step.local, self.cls.filters)

@@ -1,9 +1,12 @@
 """The leader's cache of results, which also holds what workers have answered."""
 
+from collections import OrderedDict
+
 import numpy as np
 
 from workers.engine.replies import Part, Replies, Sparse, WorkerResults
 from workers.engine.results import FEW_ROWS, Evaluator, PartialResults, Results, journal_of
+from workers.engine.shortlist import Shortlist
 from workers.framework.queries import Query
 from workers.state.shards import ALL_SHARDS, Layout
 from workers.state.table import Ints, Mask, NodeTable
@@ -11,6 +14,7 @@ from workers.state.table import Ints, Mask, NodeTable
 _QUICKER_THAN_ASKING = 1024
 """A built-in rule takes less time on this many rows than a task takes to reach a worker."""
 _REPLIED = "replied"
+_SHORTLISTS_KEPT = 1024
 
 
 class LeaderEvaluator(Evaluator):
@@ -19,8 +23,17 @@ class LeaderEvaluator(Evaluator):
     def __init__(self, table: NodeTable, layout: Layout) -> None:
         super().__init__(table, layout)
         self._replies = Replies()
+        self.shortlists: OrderedDict[str, Shortlist] = OrderedDict()
+        """By the UID of the pod whose turn it awaits."""
+
+    def expect(self, uid: str, shortlist: Shortlist) -> None:
+        self.shortlists[uid] = shortlist
+        if len(self.shortlists) > _SHORTLISTS_KEPT:  # of pods that went before their turn
+            self.shortlists.popitem(last=False)
 
     def learn(self, answer: WorkerResults) -> None:
+        for shortlist, listing in answer.listings:
+            shortlist.listings.append(listing)
         for query in answer.results:
             # A built-in filter may have been sent only to guard an on-demand query.
             may_be_known = answer.evaluated and not query.step.on_demand
@@ -33,6 +46,7 @@ class LeaderEvaluator(Evaluator):
 
     def forget_replies(self) -> None:
         self._replies = Replies()
+        self.shortlists.clear()
         for key, results in list(self._cache.items()):
             if results.replied:
                 del self._cache[key]

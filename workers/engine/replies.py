@@ -1,12 +1,13 @@
 """What workers have answered, kept as it arrived until a pod needs it."""
 
 from collections import OrderedDict
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from workers.engine.shortlist import Listing, Shortlist
 from workers.framework.queries import Query
 from workers.state.table import Mask, Rows
 
@@ -66,6 +67,7 @@ class WorkerResults:
     """For on-demand queries, the positions in `rows` that have a value."""
     errors: tuple[str, ...] = ()
     """Of the queries that failed there. The leader evaluates those itself."""
+    listings: Sequence[tuple[Shortlist, Listing]] = ()
     input_bytes: int = 0
     """The mean size of the queries' encoded inputs."""
 

@@ -1,11 +1,12 @@
 """Node-local results, kept current and cached. The leader and the workers share this code."""
 
+from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
-from cachetools import FIFOCache, LRUCache
+from cachetools import LRUCache
 
 from workers.engine.replies import Part
 from workers.framework.queries import Query
@@ -149,7 +150,7 @@ class Evaluator:
     def __init__(self, table: NodeTable, layout: Layout) -> None:
         self._table, self._layout = table, layout
         self._cache: LRUCache[Hashable, Any] = LRUCache(_CACHE_BYTES, _size)
-        self._seen: FIFOCache[int, bool] = FIFOCache(_CACHE_ENTRIES // 2)
+        self._met: OrderedDict[int, None] = OrderedDict()
         self._scopes: LRUCache[frozenset[int], Mask] = LRUCache(16)
         self._scopes_as_of = (-1, -1)
 
@@ -165,18 +166,20 @@ class Evaluator:
             scope[self._layout.rows(shards)] = True
         return scope
 
-    def _worth_keeping(self, query: Query) -> bool:
-        """When every pod's requests differ, keeping each result would only flush the others."""
-        if not query.step.dynamic or (key := hash(query.key)) in self._seen:
+    def has_met(self, query: Query) -> bool:
+        """Whether the query has come up lately. From now on it has."""
+        key = hash(query.key)
+        if key in self._met:
             return True
-        self._seen[key] = True
+        self._met[key] = None
+        # One that comes up less often would be pushed out of the cache before its next use.
+        while 2 * len(self._met) > min(_CACHE_ENTRIES, _CACHE_BYTES // (8 * self._table.count + 1)):
+            self._met.popitem(last=False)
         return False
 
-    def in_name_order(self, query: Query, shards: frozenset[int]) -> np.ndarray[Any, Any]:
-        rows = self._layout.rows(shards)
-        if (query.key, shards) in self._cache or self._worth_keeping(query):
-            return self.evaluate(query, shards).values.take(rows)
-        return query.on_rows(self._table, rows)
+    def _worth_keeping(self, query: Query) -> bool:
+        """When every pod's requests differ, keeping each result would only flush the others."""
+        return not query.step.dynamic or self.has_met(query)
 
     def evaluate(self, query: Query, shards: frozenset[int]) -> Results:
         scope = self.scope(shards)

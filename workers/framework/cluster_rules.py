@@ -69,7 +69,17 @@ class ScoreState(State):
         raise NotImplementedError
 
 
-class ClusterFilter(BaseFilter[Input], ABC):
+class ClusterRule(Rule[Input]):
+    def is_idle(self, input: Input, cluster: Cluster) -> bool:
+        """True promises that its state would have nothing to say, as the cluster is now.
+
+        A rule that has an input for every pod should say so, or it keeps the leader from placing
+        any pod from the workers' best nodes alone.
+        """
+        return False
+
+
+class ClusterFilter(BaseFilter[Input], ClusterRule[Input], ABC):
     @abstractmethod
     def start(self, input: Input, cluster: Cluster) -> FilterState:
         """May raise `Rejected`."""
@@ -100,7 +110,7 @@ class DeviceFilter(ClusterFilter[Input]):
         return input
 
 
-class ClusterScore(Rule[Input], ABC):
+class ClusterScore(ClusterRule[Input], ABC):
     @abstractmethod
     def start(self, input: Input, cluster: Cluster) -> ScoreState: ...
 

@@ -1,8 +1,10 @@
 """A filter or a score together with its input: the unit that is evaluated, cached and sent."""
 
 from collections.abc import Hashable
+from functools import cached_property
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from workers.framework.api import BaseFilter, Filter, Rule, Score
@@ -35,6 +37,19 @@ class RuleStep(Step[Rule[Any]]):
         elif isinstance(rule, Score):
             self.on_node, self.on_rows = rule.score_node, rule.score
             self.vectorised = type(rule).score is not Score.score
+
+    @cached_property
+    def _decoder(self) -> msgspec.msgpack.Decoder[Any]:
+        return msgspec.msgpack.Decoder(self.rule.input_type)
+
+    def decode_input(self, raw: msgspec.Raw) -> Any:
+        return self._decoder.decode(raw)
+
+    @cached_property
+    def score_of_zeros(self) -> int:
+        """What each node gets if the raw score is 0 on all of them. For a built-in score."""
+        assert isinstance(self.rule, Score)
+        return int(self.rule.normalize(np.zeros(1, np.int64)).item())
 
 
 class Query:

@@ -63,6 +63,10 @@ class Subject(Value, frozen=True):
         labels = [item for item in pod.labels.items() if item[0] in keys or item[0] in own_keys]
         return cls(pod.namespace, frozenset(labels), terms)
 
+    def is_unconcerned(self, cluster: Cluster) -> bool:
+        """It has no terms, and no placed pod's term selects it."""
+        return not (self.terms or cluster.pods.terms.selecting(self.namespace, dict(self.labels)))
+
 
 class _ByTopology(dict[str, DomainCounts]):
     def __init__(self, table: NodeTable) -> None:
@@ -223,6 +227,9 @@ class AffinityFilter(ClusterFilter[Subject]):
     def prepare(self, pod: Pod, cluster: Cluster) -> Subject:
         return Subject.of(pod, cluster, required=True)
 
+    def is_idle(self, input: Subject, cluster: Cluster) -> bool:
+        return input.is_unconcerned(cluster)
+
     def start(self, input: Subject, cluster: Cluster) -> FilterState:
         return _RequiredState(input, cluster)
 
@@ -311,6 +318,9 @@ class AffinityScore(ClusterScore[Subject]):
         if self.args.ignore_preferred_terms_of_existing_pods and not subject.terms:
             return None
         return subject
+
+    def is_idle(self, input: Subject, cluster: Cluster) -> bool:
+        return input.is_unconcerned(cluster)
 
     def start(self, input: Subject, cluster: Cluster) -> ScoreState:
         return _PreferredState(input, cluster, self.args.hard_pod_affinity_weight)

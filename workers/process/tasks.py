@@ -12,7 +12,7 @@ from kombu import Queue, serialization
 
 from workers.redis.address import RedisAddress
 
-TASK_FORMAT = 3
+TASK_FORMAT = 4
 EVALUATE = "berth.evaluate"
 CONTENT_TYPE = "application/x-berth"
 REPLY_LIFE_SECONDS = 30

@@ -161,7 +161,10 @@ class Worker:
                 "berth.classes": handled.classes,
             },
         )
-        stages = {"filter": handled.filter_seconds, "score": handled.score_seconds}
+        stages = {
+            "filter": handled.seconds_by_plugin(filters=True),
+            "score": handled.seconds_by_plugin(filters=False),
+        }
         spent = {stage: int(sum(plugins.values()) * 1e9) for stage, plugins in stages.items()}
         at = max(started, ended - sum(spent.values()))
         for stage, plugins in stages.items():

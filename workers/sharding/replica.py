@@ -2,19 +2,18 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import msgspec
-import numpy as np
 from cachetools import LRUCache
 
 from workers.engine.results import Evaluator
 from workers.framework.calls import PluginError
-from workers.framework.queries import Query, RuleStep
+from workers.framework.queries import RuleStep
 from workers.framework.registry import registry
 from workers.sharding import wire
+from workers.sharding.answering import Answering
 from workers.state.shards import Layout, shard_of
-from workers.state.table import ABSENT, Mask, NodeInfo, NodeTable
+from workers.state.table import ABSENT, NodeInfo, NodeTable
 
 
 @dataclass(frozen=True)
@@ -22,8 +21,14 @@ class Handled:
     reply: bytes
     nodes: int
     classes: int
-    filter_seconds: dict[str, float]
-    score_seconds: dict[str, float]
+    seconds: dict[RuleStep, float]
+
+    def seconds_by_plugin(self, *, filters: bool) -> dict[str, float]:
+        spent: dict[str, float] = {}
+        for step, seconds in self.seconds.items():
+            if step.is_filter == filters:
+                spent[step.name] = spent.get(step.name, 0) + seconds
+        return spent
 
 
 class ShardReplica:
@@ -42,14 +47,7 @@ class ShardReplica:
     def handle(self, request: bytes) -> Handled:
         message = wire.decode(request, wire.Request)
         steps = [self._step(spec) for spec in message.steps]
-        for index, _ in message.queries:
-            if index >= len(steps):
-                raise wire.WireError("a query refers to no step")
-            if not steps[index].local:
-                raise wire.WireError(f"plugin {steps[index].name} runs only on the leader")
-        guards = (guard for alternatives in message.guards.values() for guard in alternatives)
-        if any(position >= len(message.queries) for guard in guards for position in guard):
-            raise wire.WireError("a guard refers to no query")
+        _check(message, steps)
         if message.sender != self._sender:
             self._start_over(message.sender)
         # An overtaken request must not turn the state back.
@@ -57,12 +55,16 @@ class ShardReplica:
             not message.kept or (message.kept <= self._shards and message.base <= self._sequence)
         )
         reply = wire.Reply(message.sender, message.sequence, synced, [])
-        seconds: dict[bool, dict[str, float]] = {True: {}, False: {}}
-        if synced:
-            self._update(message)
-            self._answer(message, [steps[index] for index, _ in message.queries], reply, seconds)
-        nodes = self._table.count if synced else 0
-        return Handled(wire.encode(reply), nodes, message.classes, seconds[True], seconds[False])
+        if not synced:
+            return Handled(wire.encode(reply), 0, message.classes, {})
+        self._update(message)
+        shards = self._shards - message.skipped
+        queries = [(steps[index], raw) for index, raw in message.queries]
+        rows = self._layout.rows(shards)
+        answering = Answering(queries, self._table, self._evaluator, shards, rows, self._clock)
+        answering.in_full(message.in_full, message.guards, reply)
+        reply.listings = [answering.listing(asked) for asked in message.shortlists]
+        return Handled(wire.encode(reply), self._table.count, message.classes, answering.seconds)
 
     def _step(self, spec: wire.StepSpec) -> RuleStep:
         key = (spec.plugin, spec.is_filter, spec.args)
@@ -109,53 +111,18 @@ class ShardReplica:
             table.changes.touch(row)
         self._shards, self._sequence = shards, message.sequence
 
-    def _answer(
-        self,
-        message: wire.Request,
-        steps: list[RuleStep],
-        reply: wire.Reply,
-        seconds: dict[bool, dict[str, float]],
-    ) -> None:
-        shards = self._shards - message.skipped
-        rows = self._layout.rows(shards)
-        passing: dict[int, Mask] = {}
-        reply.results = [0] * len(steps)
-        # Guards come before what they guard: built-in rules, other filters, other scores.
-        order = sorted(
-            range(len(steps)), key=lambda i: (steps[i].on_demand, not steps[i].is_filter)
-        )
-        for position in order:
-            step, started = steps[position], self._clock()
-            values: np.ndarray[Any, Any]
-            try:
-                query = _query(step, bytes(message.queries[position][1]))
-                if step.on_demand:
-                    wanted = _passing_any(message.guards.get(position, [[]]), passing, len(rows))
-                    values = np.zeros(len(rows), np.int64)
-                    values[wanted] = self._evaluator.on_demand(query).at(rows[wanted])
-                    reply.evaluated[position] = wire.pack_mask(wanted)
-                else:
-                    values = self._evaluator.in_name_order(query, shards)
-                reply.results[position] = wire.pack_values(values)
-                if message.guards and step.is_filter:
-                    passing[position] = values == 0
-            except PluginError as error:
-                reply.results[position] = [str(error)]
-            spent = seconds[step.is_filter]
-            spent[step.name] = spent.get(step.name, 0) + self._clock() - started
 
-
-def _query(step: RuleStep, raw: bytes) -> Query:
-    input = step.call(msgspec.msgpack.decode, raw, type=step.rule.input_type)
-    return Query(step, input, (step, raw))
-
-
-def _passing_any(guards: list[list[int]], passing: dict[int, Mask], count: int) -> Mask:
-    """A filter that failed passes no node."""
-    found = np.zeros(count, np.bool_)
-    for guard in guards:
-        if all(position in passing for position in guard):
-            found |= np.logical_and.reduce([passing[position] for position in guard])
-            if found.all():
-                break
-    return found
+def _check(message: wire.Request, steps: list[RuleStep]) -> None:
+    for index, _ in message.queries:
+        if index >= len(steps):
+            raise wire.WireError("a query refers to no step")
+        if not steps[index].local:
+            raise wire.WireError(f"plugin {steps[index].name} runs only on the leader")
+    guards = (guard for alternatives in message.guards.values() for guard in alternatives)
+    if any(position >= message.in_full for guard in guards for position in guard):
+        raise wire.WireError("a guard refers to no query")
+    used = [message.in_full - 1]
+    for asked in message.shortlists:
+        used += asked.filters + [position for position, _ in asked.scores]
+    if max(used) >= len(message.queries):
+        raise wire.WireError("a question refers to no query")

@@ -8,14 +8,14 @@ import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-import msgspec
 import numpy as np
-from msgspec import Raw
 
 from workers.engine import Batch, Engine, WorkerResults
 from workers.engine.replies import Values
-from workers.framework.queries import Query, RuleStep
+from workers.engine.shortlist import Listing, Shortlist
+from workers.framework.queries import Query
 from workers.sharding import wire
+from workers.sharding.questions import Questions
 from workers.state.shards import SHARDS
 from workers.state.table import Journal, Mask, NodeInfo, Rows
 
@@ -36,6 +36,27 @@ class _Sent:
     """Of the shards that were asked about, as they were then."""
     queries: Sequence[Query] = ()
     input_bytes: int = 0
+    shortlists: Sequence[Shortlist] = ()
+    positions: Rows = field(default_factory=lambda: np.zeros(0, np.intp))
+
+    @property
+    def questions(self) -> tuple[int, int]:
+        return len(self.queries), len(self.shortlists)
+
+    def read(self, listed: wire.Listing) -> Listing:
+        count = len(self.rows)
+        beyond = any(max(best, default=0) >= count for best, _ in listed.ladders)
+        if beyond or listed.feasible > count or len(listed.fits) not in (0, (count + 7) // 8):
+            raise wire.WireError(f"a list is not of the {count} nodes")
+        return Listing(
+            self.asked,
+            self.rows,
+            self.positions,
+            self.clock,
+            listed.ladders,
+            listed.feasible,
+            listed.fits,
+        )
 
 
 class ShardSender:
@@ -70,9 +91,7 @@ class ShardSender:
             nodes += snapshot
             usage += snapshot
 
-        steps: dict[RuleStep, int] = {}
-        inputs = _encode_inputs(batch.queries) if batch else {}
-        queries = [(steps.setdefault(q.step, len(steps)), raw) for q, raw in inputs.items()]
+        questions = Questions(batch or Batch())
         self.synced = kept
         self._sequence += 1
         asked = (kept | fresh) - skipped
@@ -84,8 +103,10 @@ class ShardSender:
             table.node_changes.clock,
             asked,
             layout.rows(asked),
-            list(inputs),
-            sum(map(len, inputs.values())) // max(1, len(inputs)),
+            questions.in_full,
+            questions.mean_input_bytes,
+            list(questions.shortlists),
+            layout.positions(asked),
         )
         return wire.encode(
             wire.Request(
@@ -96,10 +117,12 @@ class ShardSender:
                 fresh,
                 [info.node for info in nodes],
                 [wire.NodeSums.of(info) for info in usage],
-                len(batch.classes) if batch else 0,
-                [wire.StepSpec(step.name, step.is_filter, step.args) for step in steps],
-                queries,
-                _guards(batch, list(inputs)) if batch else {},
+                questions.classes,
+                questions.steps,
+                questions.queries,
+                len(questions.in_full),
+                list(questions.shortlists.values()),
+                questions.guards,
                 skipped,
             )
         )
@@ -131,10 +154,11 @@ class ShardSender:
             raise wire.WireError("the reply is to another request")
         results: dict[Query, Values] = {}
         evaluated: dict[Query, Mask] = {}
+        listings: list[tuple[Shortlist, Listing]] = []
         errors, count = [], len(sent.rows)
         if message.synced:
-            if len(message.results) != len(sent.queries):
-                raise wire.WireError("the reply does not have one result for each query")
+            if (len(message.results), len(message.listings)) != sent.questions:
+                raise wire.WireError("the reply does not have one result for each question")
             for i, (query, result) in enumerate(zip(sent.queries, message.results, strict=True)):
                 if isinstance(result, list):
                     errors.append(" ".join(result)[:1000])
@@ -142,6 +166,11 @@ class ShardSender:
                 results[query] = wire.unpack_values(result, count)
                 if query.step.on_demand:
                     evaluated[query] = wire.unpack_mask(message.evaluated.get(i, b""), count)
+            for shortlist, listed in zip(sent.shortlists, message.listings, strict=True):
+                if isinstance(listed, str):
+                    errors.append(listed[:1000])
+                elif listed:
+                    listings.append((shortlist, sent.read(listed)))
         self.synced = sent.shards if message.synced else frozenset()
         self._confirmed = sent
         return WorkerResults(
@@ -152,26 +181,6 @@ class ShardSender:
             sent.node_clock,
             evaluated,
             tuple(errors),
+            listings,
             sent.input_bytes,
         )
-
-
-def _guards(batch: Batch, queries: Sequence[Query]) -> dict[int, list[list[int]]]:
-    guards = batch.guards()
-    position = {query: i for i, query in enumerate(queries)} if guards else {}
-    return {
-        position[query]: [[position[q] for q in guard if q in position] for guard in alternatives]
-        for query, alternatives in guards.items()
-        if query in position
-    }
-
-
-def _encode_inputs(queries: Sequence[Query]) -> dict[Query, Raw]:
-    """An external plugin's input that cannot be encoded is left for the leader to evaluate."""
-    encoded = {}
-    for query in queries:
-        try:
-            encoded[query] = Raw(msgspec.msgpack.encode(query.input))
-        except (TypeError, ValueError, OverflowError):
-            continue
-    return encoded

@@ -16,7 +16,7 @@ from workers.model import HUGE, HostPort, Node
 from workers.state.shards import SHARDS
 from workers.state.table import Mask, NodeInfo, extremes
 
-FORMAT = 1
+FORMAT = 2
 MAX_BYTES = 256 * 2**20
 _TAG = b"BRT"
 _DTYPES = {1: "u1", 2: "<i2", 4: "<i4", 8: "<i8"}
@@ -62,6 +62,16 @@ class StepSpec(Message):
     args: bytes
 
 
+class Shortlisting(Message):
+    """Asks for one pod's best nodes. Its queries are given by their positions in the request."""
+
+    filters: list[Count]
+    scores: list[tuple[Count, Count]]
+    """With their weights."""
+    tie_key: Value
+    ahead: Count
+
+
 class Request(Message, omit_defaults=True):
     sender: str
     sequence: Count
@@ -76,6 +86,9 @@ class Request(Message, omit_defaults=True):
     steps: list[StepSpec]
     queries: list[tuple[Count, Raw]]
     """A position in `steps`, and that plugin's input."""
+    in_full: Count
+    """So many of the first queries want a value for each node. The rest only serve `shortlists`."""
+    shortlists: list[Shortlisting]
     guards: dict[Count, list[list[Count]]] = field(default_factory=dict)
     """By position in `queries`: evaluate it only on nodes that pass one of these lists of them."""
     skipped: frozenset[Shard] = frozenset()
@@ -91,6 +104,14 @@ class Exceptions(Struct, gc=False, forbid_unknown_fields=True):
     values: bytes
 
 
+class Listing(Message):
+    """See `workers.engine.shortlist`."""
+
+    ladders: list[tuple[list[Count], bool]]
+    feasible: Count
+    fits: bytes
+
+
 class Reply(Message, omit_defaults=True):
     sender: str
     sequence: Count
@@ -100,6 +121,8 @@ class Reply(Message, omit_defaults=True):
     """For each query: a value per node in the order of names, one for all or most, or an error."""
     evaluated: dict[Count, bytes] = field(default_factory=dict)
     """For each guarded query, a bit for each node that has a value."""
+    listings: list[Listing | str | None] = field(default_factory=list)
+    """For each shortlist. A plugin's error, or None, leaves the worker's shards to the leader."""
 
 
 _encoder = msgspec.msgpack.Encoder()

@@ -6,7 +6,10 @@ from dataclasses import dataclass, field
 
 from workers.engine import Batch, Engine
 from workers.engine.classes import PodClass
+from workers.engine.shortlist import Shortlist, can_be_shortlisted
+from workers.framework.extenders import deciding_for
 from workers.framework.queries import Query, RuleStep
+from workers.model import Pod
 
 _FIRST_TASK_SECONDS = 0.005
 _TASK_SECONDS = 0.1
@@ -22,6 +25,8 @@ class WorkItem:
     queries: list[Query]
     kind: tuple[RuleStep, ...]
     """Its on-demand steps. Items of one kind are taken to cost about the same."""
+    shortlist: Shortlist | None = None
+    """In place of the queries, if only the best nodes for one pod are asked for."""
     unanswered: set[str] = field(default_factory=set)
     """The workers that owe an answer. The item is open until none is left."""
     begun: bool = False
@@ -32,16 +37,21 @@ class WorkItems:
     """The open items. No query is asked again while its answer is on the way."""
 
     def __init__(self, engine: Engine) -> None:
-        self._evaluator = engine.state.evaluator
-        self._by_key: dict[Hashable, WorkItem] = {}
+        self._state = engine.state
+        self._by_key: dict[Hashable, WorkItem] = {}  # of a query, or a shortlist
 
-    def raised_by(self, batch: Batch) -> tuple[dict[PodClass, list[WorkItem]], list[WorkItem]]:
-        """The items that each class depends on, and those of them that are new."""
+    def raised_by(
+        self, batch: Batch, ahead: int = 0
+    ) -> tuple[dict[PodClass, list[WorkItem]], list[WorkItem]]:
+        """The items that each class depends on, and those of them that are new.
+
+        So many pods go `ahead` of the batch.
+        """
         self._by_key = {key: each for key, each in self._by_key.items() if each.unanswered}
-        by_key, has_answer = self._by_key, self._evaluator.has_answer
+        by_key, has_answer = self._by_key, self._state.evaluator.has_answer
         settled: set[Query] = set()
         needs: dict[PodClass, list[WorkItem]] = {}
-        new = []
+        new, turns = [], _turns_alone(batch)
         for cls in batch.classes:
             awaited, unknown = [], []
             for query in cls.filters + cls.scores:
@@ -53,36 +63,78 @@ class WorkItems:
                     settled.add(query)
                 else:
                     unknown.append(query)
-            if unknown:
-                new.append(item := self._item(cls, unknown))
+            turn = turns.get(cls) if unknown else None
+            if turn is not None and (asked := self._asked_about(batch.pods[turn], cls)):
+                awaited += [by_key[asked]] if asked in by_key else []
+            elif unknown:
+                item = None
+                if turn is not None:
+                    item = self._in_short(batch.pods[turn], cls, unknown, ahead + turn)
+                new.append(item := item or self._in_full(cls, unknown))
                 awaited.append(item)
-                by_key.update((query.key, item) for query in unknown)
+                keys = [item.shortlist] if item.shortlist else [query.key for query in unknown]
+                by_key.update(dict.fromkeys(keys, item))
             if awaited:
                 needs[cls] = awaited
         return needs, new
 
-    def _item(self, cls: PodClass, unknown: list[Query]) -> WorkItem:
+    def _asked_about(self, pod: Pod, cls: PodClass) -> Shortlist | None:
+        """The pod's shortlist from an earlier batch, if that has answers or will get some."""
+        asked = self._state.evaluator.shortlists.get(pod.uid)
+        usable = asked and (asked.listings or asked in self._by_key) and asked.is_for(cls)
+        return asked if usable else None
+
+    def _in_short(
+        self, pod: Pod, cls: PodClass, unknown: list[Query], ahead: int
+    ) -> WorkItem | None:
+        """None if every node's value is needed, or is likely to serve other pods too."""
+        state, evaluator = self._state, self._state.evaluator
+        if state.ties.round_robin or not can_be_shortlisted(cls, state.cluster):
+            return None
+        if state.extenders and deciding_for(pod, state.extenders):
+            return None
+        if sum(map(evaluator.has_met, unknown)):
+            return None
+        own = frozenset([query.step for query in unknown])
+        evaluator.expect(pod.uid, shortlist := Shortlist(cls, own, state.ties.key_of(pod), ahead))
+        kind = tuple([query.step for query in unknown if query.step.on_demand])
+        return WorkItem(cls, [], kind, shortlist)
+
+    def _in_full(self, cls: PodClass, unknown: list[Query]) -> WorkItem:
         if not cls.pipeline.has_external:
             return WorkItem(cls, unknown, ())
         # A new filter may let in nodes that an on-demand query has no values for yet.
         new_nodes = any(query.step.is_filter for query in unknown)
+        covers = self._state.evaluator.covers_most_nodes
         on_demand = [
             query
             for query in cls.filters + cls.scores
-            if query.step.on_demand
-            and (query in unknown or (new_nodes and not self._evaluator.covers_most_nodes(query)))
+            if query.step.on_demand and (query in unknown or (new_nodes and not covers(query)))
         ]
         guards = [query for query in cls.filters if query.step.local] if on_demand else []
         queries = list(dict.fromkeys(unknown + on_demand + guards))
         return WorkItem(cls, queries, tuple(query.step for query in on_demand))
 
 
+def _turns_alone(batch: Batch) -> dict[PodClass, int | None]:
+    """For a class whose only pod is a unit by itself, that pod's position."""
+    turns: dict[PodClass, int | None] = {}
+    for turn, cls in enumerate(batch.class_of):
+        turns[cls] = None if cls in turns else turn
+    for first, planned in batch.groups.items():
+        turns.update(dict.fromkeys(batch.class_of[first : first + len(planned.group.members)]))
+    return turns
+
+
 def as_batch(items: Iterable[WorkItem]) -> Batch:
     """What `ShardSender.request` needs to ask them."""
     batch = Batch()
     for item in items:
-        batch.classes.append(item.cls)
-        batch.queries += item.queries
+        if item.shortlist:
+            batch.shortlists.append(item.shortlist)
+        else:
+            batch.classes.append(item.cls)
+            batch.queries += item.queries
     return batch
 
 

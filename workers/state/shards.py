@@ -21,7 +21,7 @@ class Layout:
         self._table = table
         self._membership = -1
         self._rows: dict[frozenset[int], Rows] = {}
-        self._ranks = np.zeros(0, np.intp)
+        self._positions: dict[frozenset[int], Rows] = {}
         self.last_removal = [0] * SHARDS
         """By shard, the clock of `table.changes` when it last lost a node."""
 
@@ -34,7 +34,7 @@ class Layout:
         if self._membership != table.membership or len(self._rows) > 2 * SHARDS:
             names = sorted(info.node.name for info in table.infos if info.node is not ABSENT)
             self._rows = {ALL_SHARDS: np.array([table.row_of[name] for name in names], np.intp)}
-            self._ranks = self._ranks[:0]
+            self._positions = {}
             self._membership = table.membership
         rows = self._rows.get(shards)
         if rows is None:
@@ -44,10 +44,11 @@ class Layout:
             rows = self._rows[shards] = everything[wanted[self.shards()[everything]]]
         return rows
 
-    def ranks(self) -> Rows:
-        """Each row's position in the order of names."""
-        rows = self.rows()
-        if len(self._ranks) != len(self._table.infos):
-            self._ranks = np.zeros(len(self._table.infos), np.intp)
-            self._ranks[rows] = np.arange(len(rows))
-        return self._ranks
+    def positions(self, shards: frozenset[int] = ALL_SHARDS) -> Rows:
+        """Each row's position in `rows`. It is -1 for other rows, and for one beyond the last."""
+        rows = self.rows(shards)
+        positions = self._positions.get(shards)
+        if positions is None:
+            positions = self._positions[shards] = np.full(len(self._table.infos) + 1, -1)
+            positions[rows] = np.arange(len(rows))
+        return positions

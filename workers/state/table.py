@@ -1,5 +1,6 @@
 """Nodes as rows, and NumPy columns over them that are brought up to date when read."""
 
+from array import array
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from enum import IntEnum
@@ -17,6 +18,7 @@ Ints = NDArray[np.int64]
 Mask = NDArray[np.bool_]
 Rows = NDArray[np.intp]
 T = TypeVar("T")
+_QUICKER_AS_A_SET = 128
 
 
 class Change(IntEnum):
@@ -98,32 +100,45 @@ class Journal:
 
     def __init__(self) -> None:
         self.clock = 0
-        self._rows: list[int] = []
-        self._size = 0
+        self.touched_at = array("q")
+        """By row, the clock just after its last change."""
+        self._rows = array("q")
         self._last_asked: tuple[int, int, Rows] = (0, 0, np.zeros(0, np.intp))
 
     def touch(self, row: int) -> None:
         self.clock += 1
         self._rows.append(row)
-        if row >= self._size:
-            self._size = row + 1
-        if len(self._rows) > 4 * self._size + 4096:
+        if (missing := row + 1 - len(self.touched_at)) > 0:
+            self.touched_at.extend([0] * missing)
+        self.touched_at[row] = self.clock
+        if len(self._rows) > 4 * len(self.touched_at) + 4096:
             del self._rows[: len(self._rows) // 2]
 
     def since(self, clock: int) -> Sequence[int]:
-        """The rows touched after `clock`, each once. For a reader too far behind, all of them."""
+        """The rows touched after `clock`, each once."""
         count = self.clock - clock
         if count <= 1:
             return self._rows[-1:] if count else ()
-        if count > len(self._rows):
-            return range(self._size)
-        return list(set(self._rows[-count:]))
+        if count <= _QUICKER_AS_A_SET:
+            return list(set(self._rows[-count:]))
+        rows: list[int] = self.array_since(clock).tolist()
+        return rows
 
     def array_since(self, clock: int) -> Rows:
         """`since` as an array, the same one for all who ask the same."""
         if self._last_asked[:2] != (clock, self.clock):
-            self._last_asked = (clock, self.clock, np.array(self.since(clock), np.intp))
+            self._last_asked = (clock, self.clock, self._find_since(clock))
         return self._last_asked[2]
+
+    def _find_since(self, clock: int) -> Rows:
+        # An array cannot grow while it has a view, so none is given a name.
+        first = len(self._rows) - (self.clock - clock)
+        if first < 0:
+            return (np.frombuffer(self.touched_at, np.int64) > clock).nonzero()[0]
+        rows = np.frombuffer(self._rows[first:], np.intp)
+        last = np.frombuffer(self.touched_at, np.int64).take(rows)
+        latest: Rows = rows[last == np.arange(clock + 1, self.clock + 1)]
+        return latest
 
 
 class Domains(NamedTuple):

@@ -115,6 +115,8 @@ class TermIndex:
 
     def selecting(self, namespace: str, labels: Labels) -> list[PlacedTerms]:
         """The terms that select a pod with this namespace and these labels."""
+        if not self._placed:
+            return []
         key = (namespace, frozenset(labels.items()))
         if self._kept and (kept := self._kept.get(key)):
             kept.tests_since_read = 0

@@ -32,10 +32,10 @@ from workers.state.overrun import Overrun
 
 _log = logging.getLogger("berth")
 _LOOK_EVERY = 0.25
-_LOOK_AHEAD_ABOVE = 0.005
-"""Seconds of a worker's time in one batch. With less, planning pods twice costs what it saves."""
+_LOOK_AHEAD_ABOVE = 0.0005
+"""Seconds of a worker's time for a pod. With less it keeps up, and planning twice is a waste."""
 _LOOK_AHEAD_BELOW = 0.5
-"""With more, the batch is cut short, and its other pods keep the workers busy."""
+"""For a whole batch. With more it is cut short, and its other pods keep the workers busy."""
 _PLAN_AHEAD_FOR_AT_MOST = 0.02
 
 
@@ -119,7 +119,8 @@ class FanOut:
         # The next batch is likely to cost what this one does, whenever its work was asked for.
         work = {*needed, *self._guessed}
         self._guessed = []
-        pays = _LOOK_AHEAD_ABOVE < self._dealt[0].sizer.expected(work) < _LOOK_AHEAD_BELOW
+        expected = self._dealt[0].sizer.expected(work)
+        pays = _LOOK_AHEAD_ABOVE * len(batch.pods) < expected < _LOOK_AHEAD_BELOW
         if pays and (self._looking_ahead is None or self._looking_ahead.done()):
             self._looking_ahead = self._scope.create_task(self._look_ahead(len(batch.pods)))
         if self.awaits(turn=0):
@@ -158,7 +159,7 @@ class FanOut:
         pods = [pending[uid] for uid in uids if uid in pending]
         try:
             batch = self._engine.plan(pods, for_seconds(_PLAN_AHEAD_FOR_AT_MOST))
-            _, new = self._items.raised_by(batch)
+            _, new = self._items.raised_by(batch, ahead=count)
         except (Exception, Overrun):
             _log.exception("Planning ahead failed. The pod's own attempt will report it.")
             return

@@ -101,6 +101,11 @@ class _Task:
     allowance: float
 
 
+def _is_costly(items: list[WorkItem]) -> bool:
+    """The leader takes no share of built-in rules, or its cost would grow with the cluster."""
+    return any(item.kind for item in items)
+
+
 class WorkerLink:
     def __init__(
         self,
@@ -117,11 +122,7 @@ class WorkerLink:
         self.sizer = TaskSizer()
         self._name = entry.incarnation
         self._channel, self._metrics = channel, channel.metrics
-        self._evaluator, self._sender, self._share = (
-            engine.state.evaluator,
-            ShardSender(engine),
-            share,
-        )
+        self._state, self._sender, self._share = engine.state, ShardSender(engine), share
         self._unsent: deque[WorkItem] = deque()
         self._sent: list[_Task] = []
         self._parent = context.Context()  # of the cycle that asked last
@@ -216,7 +217,9 @@ class WorkerLink:
                 self._distrust("late", f"no reply within {patience:.2g} s")
 
     def _send(self, items: list[WorkItem]) -> asyncio.Task[None]:
-        task = _Task(items, self.skipped, self.sizer.allowance(items))
+        task = _Task(
+            items, self.skipped if _is_costly(items) else frozenset(), self.sizer.allowance(items)
+        )
         self._sent.append(task)
         self._asked_at = time.monotonic()
         for item in items:
@@ -262,10 +265,11 @@ class WorkerLink:
         if self._trouble and not self._closed:
             _log.info("Worker %s answers again.", self.entry.id)
         self._trouble = ""
-        self._evaluator.learn(answer)
+        self._state.evaluator.learn(answer)
         if task.items and answer.shards and 0 < seconds < float("inf"):
             self.sizer.measured(task.items, seconds)
-            self._share.worked(seconds, len(task.items), len(answer.shards))
+            if _is_costly(task.items):
+                self._share.worked(seconds, len(task.items), len(answer.shards))
         if answer.errors:
             self._note_plugin_error(answer.errors[0])
         awaited = self._settle(task.items)

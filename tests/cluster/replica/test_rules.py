@@ -40,7 +40,7 @@ def test_the_rate_limit_allows_a_burst_then_spaces_requests():
         ({"configuration": default_config("berth").fingerprint}, ""),
         ({"configuration": "other"}, "its configuration differs from the leader's"),
         ({"version": "9.0"}, f"its version is 9.0, the leader's is {__version__}"),
-        ({"task_format": 99}, "its task format is 99, the leader's is 3"),
+        ({"task_format": 99}, "its task format is 99, the leader's is 4"),
     ],
 )
 def test_a_worker_must_match_the_leader(difference, reason):

@@ -70,7 +70,7 @@ def test_only_what_has_no_answer_is_asked_and_only_once():
     for name in "de":
         scene.place(pod(name))
     assert items.raised_by(scene.plan(pod("f"))) == ({}, [])
-    _, [other] = items.raised_by(scene.plan(pod("g", cpu=2)))
+    _, [other] = items.raised_by(scene.plan(pod("g", cpu=2), pod("h", cpu=2)))
     assert {query.step.name for query in other.queries} == {
         "NodeResourcesFit",
         "NodeResourcesBalancedAllocation",

@@ -115,7 +115,7 @@ def test_time_is_reported_by_plugin():
     request = link.sender.request(link.scene.plan(pod("p"), pod("q", 2)), ALL_SHARDS)
     handled = ShardReplica(lambda: next(ticks)).handle(request)
     assert (handled.nodes, handled.classes) == (1, 2)
-    assert handled.filter_seconds == {
+    assert handled.seconds_by_plugin(filters=True) == {
         "NodeUnschedulable": 1,
         "TaintToleration": 1,
         "NodeResourcesFit": 2,
@@ -146,8 +146,8 @@ def test_a_value_that_most_nodes_have_travels_once():
     [
         (b"", "not a Berth"),
         ("text", "not a Berth"),
-        (b"BRT\x02" + bytes(9), "format 2"),
-        (b"BRT\x01" + bytes(9), "checksum"),
+        (b"BRT\x01" + bytes(9), "format 1"),
+        (b"BRT\x02" + bytes(9), "checksum"),
     ],
 )
 def test_foreign_messages_are_refused(data, message):
