@@ -27,10 +27,10 @@ _STAGES = ("pop", "fan_out", "place", "commit")
 async def _backlog(leader: BareLeader) -> Row:
     job, api = leader.job, leader.api
     workload = workloads.BASIC[job.workload](job.nodes, job.pods)
-    async with leader.leading(workload.nodes):
+    async with leader.leading(workload.nodes + workload.setup):
         row = await _timed(leader, workload.backlog) | {"sync_s": leader.sync_seconds}
     bound = [api.pods[key] for key in api.bound_at]
-    if violation := _audit(workload.nodes, workload.backlog, bound):
+    if violation := _audit(workload.nodes, workload.setup + workload.backlog, bound):
         return row | {"void": meters.VIOLATION, "audit": violation}
     if not job.worker_pids:
         return row | {"void": ""}

@@ -14,6 +14,7 @@ class Part(StrEnum):
     LONE_POD = "lone-pod"
     NO_API = "no-api"
     FAN_OUT = "fan-out"
+    OFFLOAD = "offload"
     COSTLY_PLUGIN = "costly-plugin"
     SLEEPING_PLUGIN = "sleeping-plugin"
     SCALE = "scale"

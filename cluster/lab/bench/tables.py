@@ -68,15 +68,20 @@ def beside_no_workers(runs: Sequence[Row]) -> list[Row]:
     def case(row: Row) -> tuple[tuple[str, object], ...]:
         return tuple((name, row[name]) for name in _CASE if name in row and name != "workers")
 
-    rows = [row for row in medians(runs) if "workers" in row and row.get("pods_per_second")]
-    alone = {case(row): row["pods_per_second"] for row in rows if not row["workers"]}
+    def ratio(row: Row, column: str) -> float | None:
+        theirs = alone[case(row)].get(column)
+        return row[column] / theirs if theirs and column in row else None
+
+    rows = [row for row in medians(runs) if "workers" in row]
+    alone = {case(row): row for row in rows if not row["workers"]}
     return [
         dict(case(row))
         | {
             "workers": row["workers"],
-            "alone_per_second": alone[case(row)],
-            "pods_per_second": row["pods_per_second"],
-            "ratio": row["pods_per_second"] / alone[case(row)],
+            "alone_per_second": alone[case(row)].get("pods_per_second"),
+            "pods_per_second": row.get("pods_per_second"),
+            "ratio": ratio(row, "pods_per_second"),
+            "leader_cpu_ratio": ratio(row, "leader_cpu_ms_per_pod"),
             "late_percent": row.get("late_percent"),
         }
         for row in rows

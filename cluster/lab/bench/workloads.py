@@ -1,5 +1,6 @@
 """The clusters and pods that are measured. Both schedulers get the very same objects."""
 
+import random
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -50,10 +51,24 @@ def distinct(number: int) -> Object:
     return objects.pod(f"pod-{number:06}", f"{100 + number % 400}m", f"{256 + number // 400}Mi")
 
 
-def resident(name: str, node: Object, cpu: str | int = "100m") -> Object:
+def resident(name: str, node: Object, cpu: str | int = "100m", memory: str | None = None) -> Object:
     """A pod that is on its node from the start, and goes at once when deleted."""
     where = node["metadata"]["name"]
-    return objects.pod(name, cpu, scheduler="none", nodeName=where, terminationGracePeriodSeconds=0)
+    return objects.pod(
+        name, cpu, memory, scheduler="none", nodeName=where, terminationGracePeriodSeconds=0
+    )
+
+
+def _unlike(nodes: int, pods: int) -> Workload:
+    """Distinct pods, on nodes of many sizes that are each up to 80% full in their own way."""
+    dice, cluster, residents = random.Random(0), fleet(nodes), []
+    for number, node in enumerate(cluster):
+        cpu, gibibytes = dice.randint(8, 96), dice.randint(32, 768)
+        for amounts in node["status"]["allocatable"], node["status"]["capacity"]:
+            amounts |= {"cpu": str(cpu), "memory": f"{gibibytes}Gi"}
+        used = f"{dice.randint(1, 800 * cpu)}m", f"{dice.randint(1, 819 * gibibytes)}Mi"
+        residents.append(resident(f"resident-{number}", node, *used))
+    return Workload(cluster, list(map(distinct, range(pods))), residents)
 
 
 def _grouped(spec: Callable[[Labels], Object]) -> Callable[[int, int], Workload]:
@@ -129,6 +144,7 @@ def _broad_selectors(nodes: int, pods: int) -> Workload:
 BASIC: dict[str, Callable[[int, int], Workload]] = {
     "identical": lambda nodes, pods: Workload(fleet(nodes), plain_pods(range(pods))),
     "distinct": lambda nodes, pods: Workload(fleet(nodes), list(map(distinct, range(pods)))),
+    "unlike": _unlike,
     "zone-spread": _grouped(lambda app: {"topologySpreadConstraints": [objects.spread(app)]}),
     "host-anti-affinity": _grouped(lambda app: {"affinity": objects.pod_anti_affinity(app)}),
     "zone-affinity": _grouped(lambda app: {"affinity": objects.pod_affinity(app)}),
