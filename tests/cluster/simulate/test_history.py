@@ -104,6 +104,11 @@ def test_a_job_of_one_gpu_leaves_the_turn_at_keeping_room_to_a_larger_one(play):
     assert waits(play([*nodes(1), queue("a", 8)], rows))[2:] == [1000, 980]
 
 
+def test_room_is_kept_where_the_jobs_are_young_though_they_are_more(play):
+    rows = "0,99000,8,a 5000,500,4,a 5000,700,4,a 5010,10,8,a 5400,9000,4,a"
+    assert waits(play([*nodes(2), queue("a", 16)], rows))[3] == 5700 - 5010
+
+
 @pytest.mark.parametrize(
     ("world", "row"),
     [

@@ -29,6 +29,9 @@ from workers.plugins.coscheduling.passing import needs_only_its_turn
 from workers.plugins.coscheduling.placing import lacking
 from workers.plugins.coscheduling.turns import Turns
 
+_AFTER_ALL_ENDS = 2**40
+_YOUNG = 600
+"""Ages count alike up to this, and then from one doubling to the next."""
 _NEVER_DONE = ("DaemonSet", "Node", "ReplicaSet", "ReplicationController", "StatefulSet")
 _SKEW = 10.0  # between a decision and its bind, and between clocks
 _TURNS_PLANNED_AHEAD = 16
@@ -66,7 +69,7 @@ class Starvation(RoomKeeper):
             fellow = gang and placement.pod.uid in gang.members.placed
             return not fellow and _can_be_expected_to_leave(placement, pods[0].priority)
 
-        ends = partial(_end_of, cluster=cluster, within=self._horizon)
+        ends = partial(_likely_end_of, cluster=cluster, within=self._horizon)
         plan = None if lacking(unit, leaves, cluster) else trial.plan_without(leaves, ends)
         if plan is None:
             turns.decline(name)
@@ -143,6 +146,14 @@ def _end_of(placement: Placement, cluster: Cluster, within: float) -> float:
         return max(cluster.backfilled[pod.uid], now) + pod.grace
     end = (pod.started or min(pod.bound_at, now)) + pod.runs_at_most + pod.grace
     return end if pod.runs_at_most and now <= end <= now + within else math.inf
+
+
+def _likely_end_of(placement: Placement, cluster: Cluster, within: float) -> float:
+    """For choosing nodes. Of pods with no known end, one that has run for days will run longest."""
+    if (end := _end_of(placement, cluster, within)) < math.inf:
+        return end
+    age = cluster.now - min(placement.pod.bound_at, cluster.now)
+    return _AFTER_ALL_ENDS + int(age // _YOUNG).bit_length()
 
 
 def _promise(plan: Plan, starts_by: float) -> str:
