@@ -200,12 +200,28 @@ def _stand_in(view, pods, victims, surely):
     spare = {pod for pod in borrowers if _age(view, pod, surely) >= view.min_run}
     if not all(pod.group or any(shape(pod)[-1]) for pod in victims):
         return False
+    if not _has_waited(view, pods, surely):
+        return False
     # The search for an exchange is greedy, so only the plain case is asked of it.
     mixed = len({*map(shape, (*borrowers, *victims))}) > 1
     in_gangs = any(pod.group for pod in (*victims, *borrowers))
     if surely and (mixed or in_gangs or pods[1:] or view.share_a_limit(victims[0], pods[0])):
         return False
     return held(protected(view, queue, gone=victims) & (safe | spare)) >= held(safe)
+
+
+def _has_waited(view, pods, surely):
+    """Ten minutes for what a queue or its department deserves, and else an hour."""
+    queue, tree = view.queue(pods[0]), view.tree
+    if surely:  # a younger pod may speak for those that wait with it
+        pods = [pod for pod in view.pods.values() if view.queue(pod) == queue]
+        return view.api.now - max(pod.created for pod in pods) >= 6 * view.min_run
+    deserved = any(
+        all(used[r] <= tree.deserved(each, r) for r in total(pods).keys() & view.shares[queue])
+        for each in tree.paths[queue][:-1]
+        for used in [total(_below(view, each, [*_staying(view), *pods]))]
+    )
+    return view.api.now - max(pod.created for pod in pods) >= view.min_run * (1 if deserved else 6)
 
 
 def _age(view, pod, surely):

@@ -259,7 +259,7 @@ class Account(ABC):
         return 0
 
     @abstractmethod
-    def explain(self, wanted: Amounts, min_run: float) -> Iterable[str]: ...
+    def explain(self, pods: Collection[Pod], min_run: float) -> Iterable[str]: ...
 
 
 class Book(ABC):

@@ -240,6 +240,8 @@ class Ledger(Index):
         """Bring what has lasted of one pod up to date."""
         placement = self.cluster.pods.by_uid.get(uid)
         pod = placement.pod if placement else self._pending.get(uid)
+        if placement or not pod:
+            self.tree.exchanges_due.pop(uid, None)
         refused = bool(pod and self.refusal(pod))
         if pod and refused:
             self._misplaced[uid] = self.queue_named_by(pod), pod.namespace

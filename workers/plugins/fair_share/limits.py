@@ -72,7 +72,7 @@ class WithinLimit(Part, Limit):
         if account and not self._refusal(pod, cluster):
             gang = cluster.index(Gangs).of(pod)
             unit = gang.waiting()[: gang.need] if gang and gang.need > 0 else [pod]
-            yield from account.explain(account.wanted(unit), self.min_run)
+            yield from account.explain(unit, self.min_run)
 
     def statements(self, cluster: Cluster) -> Iterable[Statement]:
         ledger = cluster.index(Ledger)

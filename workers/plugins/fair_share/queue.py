@@ -35,6 +35,8 @@ from workers.plugins.fair_share.protection import Walk
 from workers.plugins.fair_share.stand_ins import StandIns
 
 _NAMED = 5
+_FOR_SURPLUS = 6
+"""Beyond what its queue deserves, a unit waits this many least run times for stand-ins."""
 
 
 class Tree(Protocol):
@@ -51,6 +53,7 @@ class Tree(Protocol):
     shape: int
     version: int
     branches_over: int
+    exchanges_due: dict[str, float]
 
     def size(self, resource: str) -> int: ...
 
@@ -318,10 +321,25 @@ class QueueAccount(Account):
             return since + request.min_run <= cluster.now
 
         lenders = (each for each in self.tree.lenders if each.lends_to(self, wanted))
-        if any(any(lender.reclaimable(request.min_run)) for lender in lenders):
-            key = (self, self.tree.shape, self.tree.branches_over)
-            return Lent(partial(is_lent, or_stands_in=True), key, first=is_lent)
-        return None
+        if not any(any(lender.reclaimable(request.min_run)) for lender in lenders):
+            return None
+        key, pods = (self, self.tree.shape, self.tree.branches_over), request.demand.pods
+        if (due := self._exchanges_from(pods, wanted, request.min_run)) <= cluster.now:
+            return Lent(partial(is_lent, or_stands_in=True), (key, "stand-ins"), first=is_lent)
+        self.tree.exchanges_due[pods[0].uid] = due
+        return Lent(is_lent, key)
+
+    def _exchanges_from(self, pods: Collection[Pod], wanted: Amounts, min_run: float) -> float:
+        """When a unit may take protected pods. Until then an end or a move may serve it.
+
+        A share beyond what is deserved shifts with others' demand, so that waits longer.
+        """
+        governed = self.share.keys() & wanted.keys()
+        is_deserved = any(
+            all(node.claimed[name] + wanted[name] <= node.deserved[name] for name in governed)
+            for node in self.path[:-1]
+        )
+        return max(pod.created for pod in pods) + min_run * (1 if is_deserved else _FOR_SURPLUS)
 
     def reclaim_token(self) -> Hashable:
         if self.is_full:
@@ -383,7 +401,8 @@ class QueueAccount(Account):
             if name in most
         )
 
-    def explain(self, wanted: Amounts, min_run: float) -> Iterator[str]:
+    def explain(self, pods: Collection[Pod], min_run: float) -> Iterator[str]:
+        wanted = self.wanted(pods)
         if not (governed := [name for name in wanted if name in self.share]):
             yield "It asks for nothing that queues share out, so nothing is reclaimed for it."
             return
@@ -395,17 +414,22 @@ class QueueAccount(Account):
             use, share = describe_use(used, held, governed), describe(node.share, governed)
             yield f"{node.title} {use}, and its share is {share}."
         if self.is_entitled(wanted):
-            yield from self._explain_lenders(wanted, min_run)
+            yield from self._explain_lenders(pods, wanted, min_run)
         else:
             yield f"Nothing is reclaimed for it, since it would take {self.title} over its share."
 
-    def _explain_lenders(self, wanted: Amounts, min_run: float) -> Iterator[str]:
+    def _explain_lenders(
+        self, pods: Collection[Pod], wanted: Amounts, min_run: float
+    ) -> Iterator[str]:
         lenders = [each for each in self.tree.lenders if each.lends_to(self, wanted)]
         # A borrower that is not bound yet has no age.
         times = (t for each in lenders for t in each.borrowers.values() if t < math.inf)
         waits = [wait for since in times if (wait := since + min_run - self.cluster.now) > 0]
         if ready := sorted(each.name for each in lenders if any(each.reclaimable(min_run))):
             yield f"It is within that share, and may reclaim from {_some(ready)}."
+            left = self._exchanges_from(pods, wanted, min_run) - self.cluster.now
+            if left > 0 and any(any(each.stand_ins(min_run)) for each in lenders):
+                yield f"In {left:.0f} s, protected pods may also go in the place of borrowers."
             if waits:
                 yield f"Others are too young. The next can be reclaimed in {min(waits):.0f} s."
         elif waits:

@@ -243,8 +243,8 @@ class QuotaAccount(Account):
         maxes = self.quota.max.items()
         return all(self.used(name) + taken[name] + wanted[name] <= most for name, most in maxes)
 
-    def explain(self, wanted: Amounts, min_run: float) -> Iterator[str]:
-        quota = self.quota
+    def explain(self, pods: Collection[Pod], min_run: float) -> Iterator[str]:
+        quota, wanted = self.quota, self.wanted(pods)
         for resource in (name for name in wanted if name in quota.max or name in quota.min):
             shown = partial(format_quantity, resource)
             least, most = (

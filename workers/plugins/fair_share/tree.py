@@ -45,6 +45,8 @@ class Tree(Book):
         """Moves when a Queue's spec has."""
         self.branches_over = 0
         """Moves when a parent has gone over its share."""
+        self.exchanges_due: dict[str, float] = {}
+        """By the UID of a reclaimer's first pod, when it will have waited enough for stand-ins."""
         self.sources = Supply(cluster)
         self.is_outdated = False
         self._attached: list[QueueAccount] = []
@@ -280,6 +282,11 @@ class Tree(Book):
 
     def watch_borrowers(self, min_run: float, parked: Parked) -> None:
         cluster, announced = self.cluster, self._announced.setdefault(min_run, {})
+        for uid in [uid for uid, due in self.exchanges_due.items() if due <= cluster.now]:
+            del self.exchanges_due[uid]
+            self.version += 1
+            parked.wake(uid)
+        cluster.alarm(min(self.exchanges_due.values(), default=math.inf))
         for queue in announced.keys() - self.lenders.keys():
             del announced[queue]
         awaited = bool(self.lenders) and any(map(_awaits_its_share, self._attached))

@@ -141,12 +141,12 @@ def test_a_pod_outside_the_tree_is_never_reclaimed():
 # Borrowers that are spread over nodes
 
 
-def spread(count, *, share, wait=0, **old):
+def spread(count, *early, share, wait=0, **old):
     """Queue a has an old and a new pod of 4 GPUs on each node. b and c deserve the rest."""
     rest = 8 * count - share
     world = World(*nodes(count, gpu=8), *teams(queue("a", share), queue("b", rest), queue("c", 0)))
     one_by_one(world, *(job(f"a/old{i}", gpu=4, on=(f"n{i}",), **old) for i in range(count)))
-    world.run(wait)
+    world.add(*early).run(wait)
     return one_by_one(world, *(job(f"a/new{i}", gpu=4, on=(f"n{i}",)) for i in range(count)))
 
 
@@ -173,9 +173,16 @@ def test_a_protected_pod_goes_for_smaller_borrowers_that_add_up_to_as_much(new, 
 
 
 def test_a_protected_pod_does_not_go_for_a_borrower_that_is_too_young():
-    world = spread(2, share=8, wait=3600).add(job("b/owner", gpu=8))
+    world = spread(2, job("b/owner", gpu=8), share=8, wait=3600)
     assert world.run(598).evicted == []
     assert len(world.run(1).evicted) == 2
+
+
+@pytest.mark.parametrize(("deserved", "wait"), [(8, 600), (4, 3600)], ids=["deserved", "surplus"])
+def test_a_unit_waits_before_protected_pods_go_for_it(deserved, wait):
+    world = spread(2, share=8).add(queue("b", deserved, weight=100)).run(700)
+    assert world.add(job("b/owner", gpu=8)).run(wait - 1).evicted == []
+    assert len(world.run(2).evicted) == 2
 
 
 @pytest.mark.parametrize("old", [{"priority": 1}, {"notes": {PREEMPTABLE: "false"}}])
