@@ -76,19 +76,23 @@ class _Choice:
 
     def among(self, pods: list[Pod]) -> Candidate | Verdict | None:
         found: list[Candidate] = []
-        has_groups = any(len(each) > 1 for each in self._rules.together(pods))
         for order in self._orders(pods):
-            result = self._from(order)
-            if isinstance(result, Candidate):
-                found.append(result)
-            elif result:
+            if not isinstance(chosen := self._needed_of(order), list):
+                return chosen
+            result = self._judged(chosen)
+            if len(chosen) == len(pods):  # as for a whole node. Then no order spares any.
                 return result
-            if not isinstance(result, Candidate) or any(len(each) > 1 for each in result.victims):
-                # Without gangs, the two are the same.
-                for singly in (True, False) if has_groups else (False,):
-                    narrower = self._from(self._allowed_together(order, singly=singly))
-                    found += [narrower] if isinstance(narrower, Candidate) else []
+            found += [result] if result else []
+            if result is None or any(len(each) > 1 for each in result.victims):
+                found += self._narrower(order)
         return min(found, key=lambda candidate: candidate.harm, default=None)
+
+    def _narrower(self, order: list[Pod]) -> Iterator[Candidate]:
+        has_groups = any(len(each) > 1 for each in self._rules.together(order))
+        for singly in (True, False) if has_groups else (False,):
+            chosen = self._needed_of(self._allowed_together(order, singly=singly))
+            if isinstance(chosen, list) and (result := self._judged(chosen)):
+                yield result
 
     def _orders(self, pods: list[Pod]) -> Iterator[list[Pod]]:
         """To keep the oldest, then to keep the most, then to keep the largest."""
@@ -104,8 +108,9 @@ class _Choice:
             )
             for pod in pods
         }
+        yield sorted(pods, key=lambda p: (standing[p.uid], started(p)))
         sizes = {pod.uid: self._size(pod) for pod in pods}
-        for sign in (0, 1, -1) if len(set(sizes.values())) > 1 else (0,):
+        for sign in (1, -1) if len(set(sizes.values())) > 1 else ():
             yield sorted(pods, key=lambda p: (standing[p.uid], sign * sizes[p.uid], started(p)))
 
     def _size(self, pod: Pod) -> float:
@@ -126,11 +131,11 @@ class _Choice:
                 pool.insert(0, pod)
         return pool
 
-    def _from(self, pool: list[Pod]) -> Candidate | Verdict | None:
-        """None if the victims that this order gives may not all go."""
-        chosen = _reprieve(self._attempt, self._row, [(pod,) for pod in pool])
-        if not isinstance(chosen, list):
-            return chosen
+    def _needed_of(self, pool: list[Pod]) -> list[Sequence[Pod]] | Verdict:
+        return _reprieve(self._attempt, self._row, [(pod,) for pod in pool])
+
+    def _judged(self, chosen: Victims) -> Candidate | None:
+        """None if they may not all go."""
         sets = self._rules.together(flatten(chosen))
         if len(sets) > 1 and any(len(each) > 1 for each in sets):
             sets = self._still_needed(sets)

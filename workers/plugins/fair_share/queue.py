@@ -295,7 +295,9 @@ class QueueAccount(Account):
     def stand_ins(self, min_run: float) -> StandIns:
         as_of = (min_run, self.cluster.now)
         if self._stand_ins is None or self._stand_ins[0] != as_of:
-            found = StandIns(self.walk, self.own_share, self.borrowers, self.reclaimable(min_run))
+            found = StandIns(
+                self.walk, self.own_share, self.borrowers, [*self.reclaimable(min_run)]
+            )
             self._stand_ins = as_of, found
         return self._stand_ins[1]
 
@@ -324,10 +326,24 @@ class QueueAccount(Account):
         if not any(any(lender.reclaimable(request.min_run)) for lender in lenders):
             return None
         key, pods = (self, self.tree.shape, self.tree.branches_over), request.demand.pods
-        if (due := self._exchanges_from(pods, wanted, request.min_run)) <= cluster.now:
+        if (due := self._exchanges_from(pods, wanted, request.min_run)) > cluster.now:
+            self.tree.exchanges_due[pods[0].uid] = due
+        elif self._lacks_only_a_place(wanted, request.min_run):
             return Lent(partial(is_lent, or_stands_in=True), (key, "stand-ins"), first=is_lent)
-        self.tree.exchanges_due[pods[0].uid] = due
         return Lent(is_lent, key)
+
+    def _lacks_only_a_place(self, wanted: Amounts, min_run: float) -> bool:
+        """Whether free room and reclaimable borrowers add up. Stand-ins free no more in all."""
+        tree = self.tree
+        lenders = [each.stand_ins(min_run) for each in tree.lenders if each.lends_to(self, wanted)]
+        return all(
+            wanted[name]
+            <= tree.size(name)
+            - tree.root.claimed[name]
+            + sum(each.nominated[name] for each in tree.nominating)
+            + sum(each.borrowed[name] for each in lenders)
+            for name in self.share.keys() & wanted.keys()
+        )
 
     def _exchanges_from(self, pods: Collection[Pod], wanted: Amounts, min_run: float) -> float:
         """When a unit may take protected pods. Until then an end or a move may serve it.

@@ -8,6 +8,7 @@ has no more to complain of, or to reclaim.
 from collections.abc import Collection, Iterable, Iterator, Mapping
 
 from workers.plugins.fair_share.accounts import Running
+from workers.plugins.fair_share.amounts import Tally
 from workers.plugins.fair_share.protection import Walk
 
 _Rank = tuple[bool, int]
@@ -24,10 +25,12 @@ class StandIns:
         walk: Walk,
         share: Mapping[str, int],
         borrowers: Collection[str],
-        reclaimable: Iterable[str],
+        reclaimable: Collection[str],
     ) -> None:
         self._walk, self._running = walk, walk.running
         self._share, self._borrowers = share, borrowers
+        self.borrowed = Tally.of(self._running[uid].charge for uid in reclaimable)
+        """What the reclaimable borrowers hold."""
         self._spare = {uid for uid in reclaimable if not self._shares_devices(self._running[uid])}
         self._in_all = self._sum(self._spare)
         self._ranks = {rank for rank, _ in self._in_all}
