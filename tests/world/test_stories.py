@@ -21,6 +21,14 @@ def test_a_unit_whose_plan_only_a_limit_spoiled_is_woken_when_a_pod_leaves_anoth
     Story(193, ("queues", "gangs", "elastic", "failovers", "priorities", "queue limits")).play()
 
 
+def test_a_holder_that_a_limit_refuses_is_woken_when_it_can_reclaim_its_whole_share():
+    Story(232, ("queues", "gangs", "elastic", "failovers", "priorities", "queue limits")).play()
+
+
+def test_a_preemptors_room_is_kept_from_its_own_quotas_guaranteed_victims():
+    Story(8, ("quotas", "gangs", "priorities")).play()
+
+
 def test_a_gang_that_may_use_kept_room_is_woken_when_the_rest_comes_free_elsewhere():
     Story(4013).play()
 

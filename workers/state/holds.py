@@ -64,6 +64,8 @@ class Hold:
         owner = self.owner
         if unit.outranks(owner):  # but reclaimed room goes to no borrower, or evictions could loop
             return unit.priority > self.priority or unit.entitlement > Entitlement.NONE
+        if self.announced and owner.outranks(unit):  # as its victims' replacements are
+            return False
         if self.starts_by and owner.scopes and unit.scopes != owner.scopes:
             # Time limits prolong a turn, and a borrower's own pods could set them.
             return unit.entitlement > owner.entitlement

@@ -485,7 +485,10 @@ class _WithReclaim:
 
     def read(self, cluster: Cluster) -> int:
         queue, resource = self.queue, self.resource
-        if (unclaimed := queue.unclaimed(resource)) <= 0:
+        unclaimed = queue.unclaimed(resource)
+        if unclaimed < 0 or not (
+            unclaimed or queue.nominated
+        ):  # a holder needs no more than it has
             return -1
         freed: dict[QueueAccount, int] = {}
         for placement, amount in queue._reclaimable_under(queue.path[-1], resource, self.min_run):
