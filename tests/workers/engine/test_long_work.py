@@ -161,6 +161,17 @@ def test_a_node_that_one_member_must_avoid_is_still_found_for_another(monkeypatc
     assert len(planned(scene, members)[0].victims) == 10
 
 
+def test_nodes_that_some_members_must_avoid_are_still_the_first_choice_of_the_others():
+    group, members = unlike_gang(12, avoids=lambda i: f"nobody-{i}" if i % 4 else "rival")
+    scene = Scene(group)
+    for i in range(12):
+        scene.add(node(f"dear{i}", 1), on(f"dear{i}", f"important{i}", 1, priority=4))
+        scene.add(node(f"cheap{i}", 1), on(f"cheap{i}", f"unimportant{i}", 1))
+        scene.add(on(f"cheap{i}", f"rival{i}", None, labels={"app": "rival"}, priority=9))
+    victims = planned(scene, members)[0].victims
+    assert sorted(victim.priority for victim in victims) == [0] * 9 + [4] * 3
+
+
 def test_what_a_slice_repeats_does_not_use_up_its_time(monkeypatch):
     """On a slow machine it would otherwise make one step in each."""
     clock, (group, members) = Clock(), unlike_gang(12)

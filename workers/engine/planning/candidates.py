@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from cachetools import LRUCache
 
+from workers.engine import filter_runner
 from workers.engine.failed_attempt import FailedAttempt
 from workers.engine.planning.evictable import NO_HARM, Evictable, Harm, flatten
 from workers.engine.planning.victims import Candidate, select
@@ -67,6 +68,8 @@ class Candidates:
         self._kind: Hashable = None
         self._refused: set[Hashable] = set()
         """The kinds that have found no row since the plan last grew."""
+        self._barred: list[int] = []
+        """Rows that a cluster-wide filter has refused to this kind. They may be another's best."""
 
     def best(
         self,
@@ -81,8 +84,8 @@ class Candidates:
         """
         if kind in self._refused:
             return None
-        self._stale |= kind != self._kind
-        self._kind = kind
+        if kind != self._kind:
+            self._turn_to(kind)
         trier = _Trier(attempt, evictable, self._dry_runs)
         while True:
             if self._unseen is None or (self._stale and not (self._heap or self._unseen)):
@@ -106,12 +109,23 @@ class Candidates:
     def runners_up(self, count: int) -> list[int]:
         return [row for _, _, row in heapq.nsmallest(count, self._heap)]
 
+    def _turn_to(self, kind: Hashable) -> None:
+        self._kind, self._stale = kind, True
+        if self._unseen is not None:
+            self._unseen += self._barred
+            self._enough = max(self._enough, len(self._barred))
+            self._barred = []
+
+    def _note_if_barred(self, row: int, result: Result) -> None:
+        if isinstance(result, filter_runner.Verdict) and not result.query.step.local:
+            self._barred.append(row)
+
     def _list(self, attempt: FailedAttempt, evictable: Evictable) -> None:
         cluster, rows, below = attempt.cluster, attempt.resolvable, evictable.below
         self.reasons = Counter(
             {NOT_HELPFUL: cluster.table.count - len(rows), NO_VICTIMS: len(rows)}
         )
-        self._unseen, self._stale = [], False
+        self._unseen, self._barred, self._stale = [], [], False
         if below is None or not len(rows) or not evictable.has_any():
             return
         self._enough = max(evictable.enough_nodes(len(rows)), 2 * (self._wanted - 1))
@@ -135,6 +149,7 @@ class Candidates:
                 self.reasons[NO_VICTIMS] += 1
             elif not isinstance(result, Candidate):
                 self.reasons.update(result.reasons)
+                self._note_if_barred(row, result)
             elif trier.is_worth_offering(result):
                 heapq.heappush(self._heap, (result.harm, self._looked_at, row))
                 self._enough -= 1
@@ -151,6 +166,7 @@ class Candidates:
             fresh = trier.exact(row)
             if not (isinstance(fresh, Candidate) and fresh.victims):
                 heapq.heappop(self._heap)
+                self._note_if_barred(row, fresh)
             elif fresh.harm <= harm:
                 return row, fresh
             else:
