@@ -126,7 +126,7 @@ def can_be_shortlisted(cls: PodClass, cluster: Cluster) -> bool:
         step = query.step
         if not step.local:
             assert isinstance(step.rule, ClusterRule)
-            if not step.call(step.rule.is_idle, query.input, cluster):
+            if step.external or not step.call(step.rule.is_idle, query.input, cluster):
                 return False
         elif step.normalizes and step.external:  # ours look only at the highest raw score
             return False

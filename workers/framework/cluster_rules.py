@@ -74,7 +74,7 @@ class ClusterRule(Rule[Input]):
         """True promises that its state would have nothing to say, as the cluster is now.
 
         A rule that has an input for every pod should say so, or it keeps the leader from placing
-        any pod from the workers' best nodes alone.
+        any pod from the workers' best nodes alone. Only built-in rules are asked.
         """
         return False
 

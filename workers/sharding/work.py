@@ -93,12 +93,14 @@ class WorkItems:
             return None
         if state.extenders and deciding_for(pod, state.extenders):
             return None
+        # Full replies spare the leader more calls of an outside plugin, and never run out.
+        if any(query.step.on_demand for query in unknown):
+            return None
         if sum(map(evaluator.has_met, unknown)):
             return None
         own = frozenset([query.step for query in unknown])
         evaluator.expect(pod.uid, shortlist := Shortlist(cls, own, state.ties.key_of(pod), ahead))
-        kind = tuple([query.step for query in unknown if query.step.on_demand])
-        return WorkItem(cls, [], kind, shortlist)
+        return WorkItem(cls, [], (), shortlist)
 
     def _in_full(self, cls: PodClass, unknown: list[Query]) -> WorkItem:
         if not cls.pipeline.has_external:

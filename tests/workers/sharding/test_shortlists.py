@@ -68,7 +68,8 @@ def some_node(dice, name):
     )
 
 
-def some_pod(dice, number):
+def some_pod(dice, number, *, same_requests):
+    """Each is of a class of its own, by its requests or else by its tolerations."""
     spec = {"priority": dice.choice([0, 0, 0, 5])}
     if dice.random() < 0.3:
         term = {"matchExpressions": [{"key": "disk", "operator": "In", "values": ["x"]}]}
@@ -83,6 +84,9 @@ def some_pod(dice, number):
     if dice.random() < 0.1:
         spec |= {"host_port": 80, "nodeSelector": {"disk": "y"}}
     labels = {"app": "shy"} if dice.random() < 0.1 else {}
+    if same_requests:
+        spec.setdefault("tolerations", []).append({"key": f"own-{number}", "operator": "Exists"})
+        return pod(f"p{number}", dice.choice(["200m", "900m"]), labels=labels, **spec)
     cpu = f"{dice.randint(50, 1500) if dice.random() < 0.95 else 15_000 + number}m"
     return pod(f"p{number}", cpu, f"{64 + number}Mi", labels=labels, **spec)
 
@@ -114,14 +118,17 @@ def test_the_decisions_are_those_of_the_leader_alone(seed, ways, monkeypatch):
             scene.add(chosen) if chosen else scene.delete(node(name))
 
     for _ in range(8):
-        pods = [some_pod(dice, number := number + 1) for _ in range(dice.randint(1, 50))]
+        pods = [
+            some_pod(dice, number := number + 1, same_requests=seed % 2)
+            for _ in range(dice.randint(1, 50))
+        ]
         helped.ask(helped.plan(*pods), silent=[0] * (dice.random() < 0.2))
         for _ in range(dice.choice([0, 3, 30])):
             change()
         for expected, found in zip(alone.place(*pods), helped.place(*pods), strict=True):
             assert found == expected
             kinds[type(found)] += 1
-    assert ways["short"] > kinds[Placed] / 2
+    assert ways["short"] > kinds[Placed] / 3
 
 
 def test_the_leader_judges_no_more_nodes_in_a_larger_cluster(monkeypatch, ways):
@@ -159,6 +166,12 @@ def test_only_a_lone_pod_of_a_new_class_with_no_cluster_wide_rule_gets_a_shortli
     scene.add(on("node-0000", "repels", affinity=pod_anti_affinity(web)))
     assert shortlisted(scene, pod("repelled", "5", labels=web), pod("other", "6")) == [False, True]
     assert shortlisted(Helped(*fleet(3), tie_break="round-robin"), pod("new", "1")) == [False]
+
+
+@pytest.mark.parametrize("plugin", ["NodeResourcesBalancedAllocation", "InterPodAffinity"])
+def test_a_pod_with_new_work_for_an_outside_plugin_gets_full_replies(plugin, monkeypatch):
+    monkeypatch.setattr("workers.framework.calls.is_external", plugin.__eq__)
+    assert shortlisted(Helped(*fleet(3)), pod("new", "1")) == [False]
 
 
 def test_a_shortlist_is_not_used_once_the_pod_or_the_rules_have_changed(ways):
