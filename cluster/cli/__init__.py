@@ -35,10 +35,11 @@ _READ_ON_IMPORT = ("OTEL_PYTHON_TRACER_PROVIDER", "OTEL_SPAN_ATTRIBUTE_COUNT_LIM
 def _import_command(name: str) -> ModuleType:
     """Tracing is set up later, where a bad variable is logged and stops nothing."""
     hidden = {key: os.environ.pop(key) for key in _READ_ON_IMPORT if key in os.environ}
-    gc.disable()  # modules are no garbage, and looking through them is a tenth of the import
+    gc.disable()  # modules never become garbage, and looking through them slows every start
     try:
         return import_module(f"{__name__}.{name.replace('-', '_')}")
     finally:
+        gc.freeze()
         gc.enable()
         os.environ.update(hidden)
 

@@ -8,7 +8,7 @@ their `own`. The library strips those, with all that the shapes do not name, and
 import re
 from collections.abc import Callable, Iterable
 from datetime import UTC, datetime, timedelta
-from functools import cache, cached_property
+from functools import cache
 from types import NoneType, UnionType
 from typing import Any, NamedTuple, get_args, get_origin
 
@@ -19,7 +19,7 @@ from cluster.kube.decoding import Object
 from workers.model.base import Proto
 from workers.model.protobuf import define_messages
 from workers.model.quantity import Quantity
-from workers.model.sharing import ByContent
+from workers.model.sharing import ByContent, encode
 
 _KEPT_PARTS, _KEPT_TEMPLATES = 2**16, 2**19  # bytes, for each shape
 _NOT_UNICODE = re.compile("[\udc80-\udcff]")
@@ -33,8 +33,8 @@ Read = Callable[[Any], Any]
 
 
 class _Known(ByContent[Any]):
-    def __init__(self, read: Callable[[bytes], Any]) -> None:
-        super().__init__(_KEPT_PARTS)
+    def __init__(self, read: Callable[[bytes], Any], max_bytes: int = _KEPT_PARTS) -> None:
+        super().__init__(max_bytes)
         self._read = read
 
     def __missing__(self, raw: bytes) -> Any:
@@ -104,12 +104,12 @@ class _Field(NamedTuple):
         kind = message or _SCALARS.get(self.item, "bytes")
         return f"{self.proto.number} {self.name} {'*' if self.container else ''}{kind}"
 
-    def reading(self, read_part: Callable[["Reader"], Read], collect: type = list) -> Read:
+    def reading(self, read_part: Callable[[type[Struct]], Read], collect: type = list) -> Read:
         if self.container is dict:
             return _MAPS[self.item]
         read: Read = _known_time if self.proto.time else _text
         if self.shape:
-            read = read_part(reader_of(self.shape))
+            read = read_part(self.shape)
         elif self.item in _SCALARS:
             read = self.item
         # A slice is much quicker to go through than the library's list.
@@ -121,7 +121,7 @@ def _fields_of(shape: type[Struct]) -> list[_Field]:
 
 
 def _parser(fields: Iterable[_Field], *, deep: bool = False) -> Callable[[bytes], Any]:
-    """In a `deep` one the parts are messages too, but for the items of an `own` list."""
+    """In a `deep` one the parts are messages too, but for `own` ones."""
     messages: dict[str, str] = {}
 
     def declare(fields: Iterable[_Field]) -> str:
@@ -130,7 +130,7 @@ def _parser(fields: Iterable[_Field], *, deep: bool = False) -> Callable[[bytes]
         return name
 
     def part_of(field: _Field) -> str:
-        if deep and field.shape and not (field.proto.own and field.container):
+        if deep and field.shape and not field.proto.own:
             return declare(_fields_of(field.shape))
         return ""
 
@@ -142,7 +142,7 @@ def _parser(fields: Iterable[_Field], *, deep: bool = False) -> Callable[[bytes]
 class _Walk:
     """From a message to its fields by their names in JSON, with its parts read by `read_part`."""
 
-    def __init__(self, fields: list[_Field], read_part: Callable[["Reader"], Read]) -> None:
+    def __init__(self, fields: list[_Field], read_part: Callable[[type[Struct]], Read]) -> None:
         direct = [field for field in fields if not field.proto.inline_in]
         self._readings = {f.proto.number: (f.json_name, f.reading(read_part)) for f in direct}
         if inlined := [field for field in fields if field.proto.inline_in]:
@@ -163,54 +163,65 @@ class _Walk:
         return found
 
 
+@cache
+def _as_shape(shape: type[Struct]) -> Read:
+    walk = _Walk(_fields_of(shape), _as_shape)
+    return _Known(lambda raw: msgspec.convert(walk(raw), shape)).__getitem__
+
+
+@cache
+def _as_json(shape: type[Struct]) -> Callable[[bytes], Object]:
+    return _Walk(_fields_of(shape), _as_json)
+
+
+class _Section(NamedTuple):
+    """An object's metadata, spec or status."""
+
+    name: str
+    own: list[tuple[str, Read]]
+    template: Read  # from the other fields to a shape without the own ones
+
+    @classmethod
+    def of(cls, section: _Field) -> "_Section":
+        fields = _fields_of(section.item)
+        walk = _Walk(fields, _as_shape)
+        blank = {f.encode_name: "" for f in structs.fields(section.item) if f.required}
+        known = _Known(
+            lambda raw: msgspec.convert(blank | walk(raw), section.item), _KEPT_TEMPLATES
+        )
+        own = [(f.name, f.reading(_as_shape, tuple)) for f in fields if f.proto.own]
+        return cls(section.name, own, known.__getitem__)
+
+
 class Reader:
-    """Raises protobuf's DecodeError for bytes that are no message."""
+    """Reads whole objects. Raises protobuf's DecodeError for bytes that are no message."""
 
     def __init__(self, shape: type[Struct]) -> None:
+        fields = _fields_of(shape)
         self._shape = shape
-        self._fields = _fields_of(shape)
-        self._walk = _Walk(self._fields, lambda part: part._known)
-        self._known = _Known(lambda raw: msgspec.convert(self._walk(raw), shape)).__getitem__
-        self._templates: ByContent[Struct] = ByContent(_KEPT_TEMPLATES)
-        own = [field for field in self._fields if field.proto.own]
-        self._json_names = {field.name: field.json_name for field in own}
-        self._own = [(field.name, self._own_reading(field)) for field in own]
+        self._parse = _parser(fields, deep=True)
+        self._sections = [_Section.of(field) for field in fields]
 
     def read(self, raw: bytes) -> tuple[Any, bytes]:
-        """A whole object's shape, and its likeness: all of it but the `own` fields of its parts.
+        """The object's shape, and its likeness, which is all of it but the `own` fields.
 
         ValueError if a field is not as the shape declares it.
         """
         message = self._parse(raw)
         message.DiscardUnknownFields()
-        parts = {name: read(getattr(message, name)) for name, read in self._own}
-        return self._shape(**parts), message.SerializeToString()
+        shapes, likeness = {}, []
+        for section, own_fields, template in self._sections:
+            part, own = getattr(message, section), {}
+            for name, read in own_fields:
+                own[name] = read(getattr(part, name))
+                part.ClearField(name)
+            likeness.append(common := part.SerializeToString())
+            shapes[section] = structs.replace(template(common), **own)
+        return self._shape(**shapes), encode(likeness)
 
-    @cached_property
-    def data(self) -> Callable[[bytes], Object]:
-        """Gives the JSON form of the shape's fields, whatever their values."""
-        return _Walk(self._fields, lambda part: part.data)
-
-    @cached_property
-    def _parse(self) -> Callable[[bytes], Any]:
-        return _parser(self._fields, deep=True)
-
-    @staticmethod
-    def _own_reading(field: _Field) -> Read:
-        return field.reading(
-            lambda part: part._known if field.container else part._read_part, tuple
-        )
-
-    def _read_part(self, message: Any) -> Struct:
-        own = {}
-        for name, read in self._own:
-            own[name] = read(getattr(message, name))
-            message.ClearField(name)
-        common = message.SerializeToString()
-        if (template := self._templates.get(common)) is not None:
-            return structs.replace(template, **own)
-        data = self._walk(common) | {self._json_names[name]: own[name] for name in own}
-        return self._templates.put(common, msgspec.convert(data, self._shape))
+    def data(self, raw: bytes) -> Object:
+        """The JSON form of the shape's fields, whatever their values."""
+        return _as_json(self._shape)(raw)
 
 
 @cache

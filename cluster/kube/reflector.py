@@ -299,14 +299,17 @@ class Reflector:
     def _read_item(self, item: Object | bytes) -> Record | None:
         """The sink's own record, if the object has not changed."""
         obj = self._read_protobuf(item) if isinstance(item, bytes) else item
+        if self._served and (known := self._unchanged(obj)):
+            return known
+        return obj if isinstance(obj, Record) else record_of(self.kind, obj)
+
+    def _unchanged(self, obj: Record | Object) -> Record | None:
         if isinstance(obj, Record):
             key, current = obj.key, (obj.uid, obj.resource_version)
         else:
             key, current = key_of(obj), (obj["metadata"].get("uid"), _version_of(obj))
         known = self._sink.get(self.kind.name, key)
-        if known and (known.uid, known.resource_version) == current:
-            return known
-        return obj if isinstance(obj, Record) else record_of(self.kind, obj)
+        return known if known and (known.uid, known.resource_version) == current else None
 
     def _read_protobuf(self, message: bytes) -> Record | Object:
         """An unusual object is given in its JSON form, for the lenient reader of every kind."""

@@ -37,7 +37,7 @@ class _Event(NamedTuple):
     kind: str
     key: str
     record: Record | None
-    version: int  # 0 within a list, whose objects come in no order of version
+    version: int
 
 
 class _Mark(NamedTuple):
@@ -45,7 +45,7 @@ class _Mark(NamedTuple):
 
     kind: str
     version: int
-    keys: set[str] | None = None
+    keys: list[str] | None = None
     newest: int = 0
 
 
@@ -74,7 +74,7 @@ class Cache:
         self._news = asyncio.Event()
         self._applied = asyncio.Event()
         self._profiles = config.profiles
-        self._inbox: deque[_Event | _Mark] = deque()
+        self._inbox: deque[_Event | Record | _Mark] = deque()  # a bare record is a list's
         kinds = config.kinds.values()
         self._needed = {kind.name: asyncio.Event() for kind in kinds if kind.only_with}
         self._unlisted = self.reflectors.keys() - self._needed.keys()
@@ -111,8 +111,10 @@ class Cache:
             event = self._inbox.popleft()
             if isinstance(event, _Event):
                 self._change(event.kind, event.key, event.record, event.version)
-            else:
+            elif isinstance(event, _Mark):
                 self._mark(event)
+            else:
+                self._change(event.kind, event.key, event, 0)  # a list is in no order of version
             if done % _EVENTS_PER_TURN == 0 or time.monotonic() > turn_ends:
                 await asyncio.sleep(0)
                 turn_ends = time.monotonic() + _SECONDS_PER_TURN
@@ -157,9 +159,9 @@ class Cache:
         return self.engine.get(kind, key)
 
     def listed(self, kind: str, records: list[Record], version: int) -> None:
-        self._inbox.extend(_Event(kind, record.key, record, 0) for record in records)
+        self._inbox.extend(records)
         newest = max((record.resource_version for record in records), default=0)
-        self._inbox.append(_Mark(kind, version, {record.key for record in records}, newest))
+        self._inbox.append(_Mark(kind, version, [record.key for record in records], newest))
         if kind == "Pod":
             self._pod_lists_received += 1
         elif kind == ResourceClaim.kind:
@@ -222,7 +224,8 @@ class Cache:
 
     def _mark(self, mark: _Mark) -> None:
         if mark.keys is not None:
-            for key in self.engine.records(mark.kind).keys() - mark.keys:
+            known = self.engine.records(mark.kind)  # which by now has all that were listed
+            for key in known.keys() - mark.keys if len(known) > len(mark.keys) else ():
                 self._change(mark.kind, key, None, 0)
             self._unlisted.discard(mark.kind)
             self._note_served(mark.kind, mark.version)

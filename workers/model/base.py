@@ -48,7 +48,7 @@ class Proto:
     time: bool = False
     """It is a Time there, and RFC 3339 text in the shape."""
     own: bool = False
-    """Objects that are otherwise alike differ in it, so it is read apart from the rest."""
+    """Replicas differ in it, so it is read apart. Only for fields of metadata, spec and status."""
     inline_in: int = 0
     """The number of the message that holds it, if JSON does not show that level."""
 

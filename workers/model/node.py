@@ -99,9 +99,9 @@ class _Status(Shape):
 
 
 class NodeShape(Shape):
-    metadata: Annotated[Metadata, Proto(1, own=True)]
-    spec: Annotated[_Spec, Proto(2, own=True)] = field(default_factory=_Spec)
-    status: Annotated[_Status, Proto(3, own=True)] = field(default_factory=_Status)
+    metadata: Annotated[Metadata, Proto(1)]
+    spec: Annotated[_Spec, Proto(2)] = field(default_factory=_Spec)
+    status: Annotated[_Status, Proto(3)] = field(default_factory=_Status)
 
     def read(self) -> Node:
         meta, status = self.metadata, self.status

@@ -250,9 +250,9 @@ def _read_spec(template: bytes, shape: _Spec, namespace: str) -> PodSpec:
 
 
 class PodShape(Shape):
-    metadata: Annotated[Metadata, Proto(1, own=True)]
-    spec: Annotated[_Spec, Proto(2, own=True)] = field(default_factory=_Spec)
-    status: Annotated[_Status, Proto(3, own=True)] = field(default_factory=_Status)
+    metadata: Annotated[Metadata, Proto(1)]
+    spec: Annotated[_Spec, Proto(2)] = field(default_factory=_Spec)
+    status: Annotated[_Status, Proto(3)] = field(default_factory=_Status)
 
     def read(self, likeness: bytes = b"") -> Pod:
         """Shapes with the same `likeness`, if one is given, differ only in their `own` fields."""
