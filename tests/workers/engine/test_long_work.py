@@ -3,7 +3,7 @@
 import itertools
 
 from cluster.lab.sandbox.gangs import member, pod_group
-from cluster.lab.sandbox.objects import node, pod, pod_anti_affinity
+from cluster.lab.sandbox.objects import node, pod, pod_affinity, pod_anti_affinity
 from tests.workers.engine.scene import Scene, on, record
 from workers.engine import Unfinished
 from workers.engine.planning import candidates
@@ -170,6 +170,17 @@ def test_nodes_that_some_members_must_avoid_are_still_the_first_choice_of_the_ot
         scene.add(on(f"cheap{i}", f"rival{i}", None, labels={"app": "rival"}, priority=9))
     victims = planned(scene, members)[0].victims
     assert sorted(victim.priority for victim in victims) == [0] * 9 + [4] * 3
+
+
+def test_a_member_that_is_tied_to_a_zone_does_not_confine_the_others_to_it():
+    group, members = unlike_gang(12)
+    members[0]["spec"]["affinity"] = pod_affinity({"app": "anchor"})
+    scene = Scene(group, on("dear0", "anchor", None, labels={"app": "anchor"}, priority=9))
+    for i in range(12):
+        scene.add(node(f"dear{i}", 1, zone="a"), on(f"dear{i}", f"important{i}", 1, priority=4))
+        scene.add(node(f"cheap{i}", 1, zone="b"), on(f"cheap{i}", f"unimportant{i}", 1))
+    victims = planned(scene, members)[0].victims
+    assert sorted(victim.priority for victim in victims) == [0] * 11 + [4]
 
 
 def test_what_a_slice_repeats_does_not_use_up_its_time(monkeypatch):

@@ -16,7 +16,7 @@ from workers.framework.points import NodeVictims, Verdict
 from workers.model import PodDisruptionBudget
 from workers.model.version import EXTENDERS_SEE_NODES_WITHOUT_VICTIMS, kubernetes_minor
 from workers.state.cluster import Cluster
-from workers.state.table import ABSENT
+from workers.state.table import ABSENT, Rows
 
 NOT_HELPFUL = "Preemption is not helpful for scheduling"
 NO_VICTIMS = "No preemption victims found for incoming pod"
@@ -70,6 +70,9 @@ class Candidates:
         """The kinds that have found no row since the plan last grew."""
         self._barred: list[int] = []
         """Rows that a cluster-wide filter has refused to this kind. They may be another's best."""
+        self._listed: Rows = np.zeros(0, np.intp)
+        """Rows on which evictions might have helped any of the kinds so far."""
+        self._taken: set[int] = set()
 
     def best(
         self,
@@ -85,7 +88,7 @@ class Candidates:
         if kind in self._refused:
             return None
         if kind != self._kind:
-            self._turn_to(kind)
+            self._turn_to(kind, attempt.resolvable)
         trier = _Trier(attempt, evictable, self._dry_runs)
         while True:
             if self._unseen is None or (self._stale and not (self._heap or self._unseen)):
@@ -105,19 +108,24 @@ class Candidates:
         heapq.heappush(self._heap, (NO_HARM, 0, row))
         self._stale = True
         self._refused.clear()
+        self._taken.add(row)
 
     def runners_up(self, count: int) -> list[int]:
         return [row for _, _, row in heapq.nsmallest(count, self._heap)]
 
-    def _turn_to(self, kind: Hashable) -> None:
+    def _turn_to(self, kind: Hashable, resolvable: Rows) -> None:
         self._kind, self._stale = kind, True
         if self._unseen is not None:
-            self._unseen += self._barred
-            self._enough = max(self._enough, len(self._barred))
-            self._barred = []
+            new = np.setdiff1d(resolvable, self._listed, assume_unique=True)
+            self._listed = np.concatenate((self._listed, new))
+            more, self._barred = self._barred + new.tolist(), []
+            self._unseen += more
+            self._enough = max(self._enough, len(more))
 
     def _note_if_barred(self, row: int, result: Result) -> None:
-        if isinstance(result, filter_runner.Verdict) and not result.query.step.local:
+        """But for the plan's own rows, which members that avoid each other would all try again."""
+        cluster_wide = isinstance(result, filter_runner.Verdict) and not result.query.step.local
+        if cluster_wide and row not in self._taken:
             self._barred.append(row)
 
     def _list(self, attempt: FailedAttempt, evictable: Evictable) -> None:
@@ -125,7 +133,7 @@ class Candidates:
         self.reasons = Counter(
             {NOT_HELPFUL: cluster.table.count - len(rows), NO_VICTIMS: len(rows)}
         )
-        self._unseen, self._barred, self._stale = [], [], False
+        self._unseen, self._barred, self._listed, self._stale = [], [], rows, False
         if below is None or not len(rows) or not evictable.has_any():
             return
         self._enough = max(evictable.enough_nodes(len(rows)), 2 * (self._wanted - 1))
