@@ -146,9 +146,7 @@ class Term:
                 if cycle := await self._cycle.first(histories):
                     first.add_link(cycle)
                     first.set_attribute("berth.cycle.trace_id", f"{cycle.trace_id:032x}")
-        await asyncio.sleep(0)  # the first binds get the connections that are already open
-        await self._cycle.changes.file_the_rest()
-        self.parts.intake.batches.restore(histories)
+        await self._cycle.file_the_rest(histories)
         self._filed = True
 
     async def _claim(self) -> None:

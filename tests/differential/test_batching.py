@@ -105,7 +105,7 @@ def replay(story, batch_size, worker_count, dice):
                 workers.work(chance=0.3)
                 if queue and dice.random() < 0.03:
                     engine.explain(engine.get("Pod", dice.choice(queue).pod.key))
-            assert batch.rejected_winners == 0
+            assert not batch.rejected_winners
     assert bool(workers.seen["results"]) == bool(worker_count)
     return workers.seen
 

@@ -5,9 +5,9 @@ from typing import NamedTuple
 import numpy as np
 
 from workers.engine.batch_state import BatchState
-from workers.engine.candidate_rating import CandidateRating
 from workers.engine.classes import PodClass
 from workers.engine.consultation import Consultation
+from workers.engine.contenders import ContenderRating
 from workers.engine.decisions import Placed, RankedNode
 from workers.engine.diagnosis import Diagnosis
 from workers.engine.failed_attempt import FailedAttempt
@@ -91,11 +91,15 @@ class Attempts:
             return Placed(pod, nominated_node, (), feasible=1)
         if options.nowhere_else:
             return FailedAttempt(self._engine, pod, cls, Diagnosis(table.count, []), runner)
-        if options.within is None and not consultation and (short := self._in_short(pod, runner)):
+        if (
+            options.within is None
+            and not consultation
+            and (short := self._from_shortlist(pod, runner))
+        ):
             return short
         return self._among_all(pod, runner, options)
 
-    def _in_short(self, pod: Pod, runner: FilterRunner) -> Placed | None:
+    def _from_shortlist(self, pod: Pod, runner: FilterRunner) -> Placed | None:
         """From the workers' best nodes. None leaves it, and any refusal, to a look at all."""
         cls, engine = runner.cls, self._engine
         shortlist = self.batch.take_shortlist(pod)
@@ -103,11 +107,11 @@ class Attempts:
             return None
         holds = engine.holds
         held = holds.rows_ahead_of(cls.priority).nonzero()[0] if holds.node_of else None
-        if not (candidates := shortlist.candidates(engine.cluster, self.batch.live, held)):
+        if not (contenders := shortlist.contenders(engine.cluster, self.batch.live, held)):
             return None
-        rating = CandidateRating(shortlist, runner, self.batch)
-        rows = rating.feasible(candidates.rows)
-        if rows is not candidates.rows and len(wrong := np.setdiff1d(candidates.listed, rows)):
+        rating = ContenderRating(shortlist, runner, self.batch)
+        rows = rating.feasible(contenders.rows)
+        if rows is not contenders.rows and len(wrong := np.setdiff1d(contenders.listed, rows)):
             self.rejected_winners.append(engine.table.infos[wrong[0]].node.name)
             return None
         engine.stopwatch.lap("Filter")
@@ -117,7 +121,7 @@ class Attempts:
         engine.stopwatch.lap("Score")
         if not runner.passes_locally(engine.table.row_of[ranking[0].node]):
             return None
-        return Placed(pod, ranking[0].node, ranking, len(rows) + candidates.feasible_elsewhere)
+        return Placed(pod, ranking[0].node, ranking, len(rows) + contenders.feasible_elsewhere)
 
     def _among_all(
         self, pod: Pod, runner: FilterRunner, options: TryOptions

@@ -36,9 +36,8 @@ class Batch:
     """The distinct node-local queries, which workers can answer."""
     shortlists: list[Shortlist] = field(default_factory=list)
     """Questions for the workers about single pods, whose own queries are not among those."""
-    rejected_winners: int = 0
-    """How often a worker's answer led to a node that the leader's own table refused."""
-    rejected_nodes: list[str] = field(default_factory=list)
+    rejected_winners: list[str] = field(default_factory=list)
+    """Nodes that a worker's answer led to, and that the leader's own table refused."""
 
     def guards(self) -> dict[Query, set[tuple[Query, ...]]]:
         """An on-demand query is needed only on nodes that pass one of its sets of filters."""

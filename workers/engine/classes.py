@@ -47,14 +47,6 @@ class PodClass:
     error: str = ""
     overran: bool = False
 
-    @property
-    def local_filters(self) -> list[Query]:
-        """Outside ones come last, since they may see only nodes that pass the others."""
-        local = [query for query in self.filters if query.step.local]
-        if self.pipeline.has_external:
-            local.sort(key=lambda query: query.step.on_demand)
-        return local
-
     def filter_key(self) -> Hashable:
         """Equal, across batches, for classes that fit the same nodes and have the same victims."""
         keys = tuple([query.key for query in self.filters])

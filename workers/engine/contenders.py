@@ -1,4 +1,4 @@
-"""Filters and scores a shortlist's candidates, as `Feasibility` and `Scoring` would all nodes."""
+"""Filters and scores a shortlist's contenders, as `Feasibility` and `Scoring` would all nodes."""
 
 import numpy as np
 
@@ -10,15 +10,16 @@ from workers.framework.queries import Query
 from workers.state.table import Ints, Rows
 
 
-class CandidateRating:
+class ContenderRating:
     def __init__(self, shortlist: Shortlist, runner: FilterRunner, batch: BatchState) -> None:
-        self._own, self._runner, self._batch = shortlist.own, runner, batch
+        self._new, self._runner, self._batch = shortlist.new_steps, runner, batch
         self._cls, self._engine = runner.cls, batch.engine
 
     def feasible(self, rows: Rows) -> Rows:
         """The very same array if all pass, so that the scores reuse what the filters read."""
-        for query in self._cls.local_filters:
-            if (codes := self._unless_zero(query, rows)) is not None and np.count_nonzero(codes):
+        for query in self._cls.filters:
+            codes = self._unless_zero(query, rows) if query.step.local else None
+            if codes is not None and np.count_nonzero(codes):
                 rows = rows[codes == 0]
         if (holds := self._engine.holds).node_of:
             held = rows[holds.rows_ahead_of(self._cls.priority).take(rows)]
@@ -41,8 +42,7 @@ class CandidateRating:
 
     def _unless_zero(self, query: Query, rows: Rows) -> Ints | None:
         """None if it is known to be 0 on every node."""
-        if query.step in self._own:
+        if query.step in self._new:
             return query.on_rows(self._engine.table, rows)
-        if query.step.on_demand or self._batch.results(query).any():
-            return self._batch.values(query, rows)
-        return None
+        results = self._batch.results(query)
+        return results.at(rows) if results.any() else None

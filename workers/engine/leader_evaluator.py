@@ -1,7 +1,5 @@
 """The leader's cache of results, which also holds what workers have answered."""
 
-from collections import OrderedDict
-
 import numpy as np
 
 from workers.engine.replies import Part, Replies, Sparse, WorkerResults
@@ -14,7 +12,6 @@ from workers.state.table import Ints, Mask, NodeTable
 _QUICKER_THAN_ASKING = 1024
 """A built-in rule takes less time on this many rows than a task takes to reach a worker."""
 _REPLIED = "replied"
-_SHORTLISTS_KEPT = 1024
 
 
 class LeaderEvaluator(Evaluator):
@@ -23,13 +20,8 @@ class LeaderEvaluator(Evaluator):
     def __init__(self, table: NodeTable, layout: Layout) -> None:
         super().__init__(table, layout)
         self._replies = Replies()
-        self.shortlists: OrderedDict[str, Shortlist] = OrderedDict()
+        self.shortlists: dict[str, Shortlist] = {}
         """By the UID of the pod whose turn it awaits."""
-
-    def expect(self, uid: str, shortlist: Shortlist) -> None:
-        self.shortlists[uid] = shortlist
-        if len(self.shortlists) > _SHORTLISTS_KEPT:  # of pods that went before their turn
-            self.shortlists.popitem(last=False)
 
     def learn(self, answer: WorkerResults) -> None:
         for shortlist, listing in answer.listings:

@@ -82,9 +82,7 @@ class Placer:
             if turn == last_turn[cls]:
                 done = [query for query in cls.filters + cls.scores if last_user[query] is cls]
                 self._decider.attempts.forget(cls, done)
-            if nodes := self._decider.take_rejected_winners():
-                batch.rejected_winners += len(nodes)
-                batch.rejected_nodes += nodes
+            batch.rejected_winners += self._decider.take_rejected_winners()
             if self._consultations:
                 self._conclude(decisions, self._consultations)
             turn += len(decisions)

@@ -166,8 +166,8 @@ class Evaluator:
             scope[self._layout.rows(shards)] = True
         return scope
 
-    def has_met(self, query: Query) -> bool:
-        """Whether the query has come up lately. From now on it has."""
+    def meet(self, query: Query) -> bool:
+        """Note that the query has come up. True if it had done so lately."""
         key = hash(query.key)
         if key in self._met:
             return True
@@ -179,7 +179,7 @@ class Evaluator:
 
     def _worth_keeping(self, query: Query) -> bool:
         """When every pod's requests differ, keeping each result would only flush the others."""
-        return not query.step.dynamic or self.has_met(query)
+        return not query.step.dynamic or self.meet(query)
 
     def evaluate(self, query: Query, shards: frozenset[int]) -> Results:
         scope = self.scope(shards)

@@ -48,7 +48,7 @@ class Listing(NamedTuple):
         return self.feasible - int(np.count_nonzero(bits))
 
 
-class Candidates(NamedTuple):
+class Contenders(NamedTuple):
     rows: Rows
     """In order. The pod's best nodes are among them."""
     listed: list[int]
@@ -61,8 +61,8 @@ class Shortlist:
     """A question to the workers about one pod, and their answers so far."""
 
     cls: PodClass
-    own: frozenset[RuleStep]
-    """The steps whose queries nobody evaluates on every node for the leader."""
+    new_steps: frozenset[RuleStep]
+    """Those whose queries are new, so that the leader has no values for them."""
     tie_key: int
     ahead: int
     """How many pods may be placed before this one's turn."""
@@ -72,7 +72,7 @@ class Shortlist:
         """The pod may have been prepared again since, with other inputs."""
         return cls is self.cls or _keys(cls) == _keys(self.cls)
 
-    def candidates(self, cluster: Cluster, live: Mask, held: Rows | None) -> Candidates | None:
+    def contenders(self, cluster: Cluster, live: Mask, held: Rows | None) -> Contenders | None:
         """None if no list is of use. `held` are rows that a worker could not judge."""
         journal, layout = cluster.table.changes, cluster.layout
         clock = min([listing.clock for listing in self.listings], default=journal.clock)
@@ -94,7 +94,7 @@ class Shortlist:
         if len(covered) < len(ALL_SHARDS):
             rows = np.union1d(rows, layout.rows(ALL_SHARDS - covered))
         rows.sort()
-        return Candidates(rows, listed, feasible - len(listed))
+        return Contenders(rows, listed, feasible - len(listed))
 
 
 def _keys(cls: PodClass) -> list[object]:
@@ -121,13 +121,17 @@ def _best_unchanged(
 
 
 def can_be_shortlisted(cls: PodClass, cluster: Cluster) -> bool:
-    """Whether two nodes' order depends on those two alone, once they are on one ladder."""
+    """Whether two nodes' order depends on those two alone, once they are on one ladder.
+
+    Built-in scores are normalised by the highest raw value only. An outside plugin promises no
+    such thing, and may be too slow for the leader to run on every node that has changed.
+    """
     for query in cls.filters + cls.scores:
         step = query.step
+        if step.external:
+            return False
         if not step.local:
             assert isinstance(step.rule, ClusterRule)
-            if step.external or not step.call(step.rule.is_idle, query.input, cluster):
+            if not step.call(step.rule.is_idle, query.input, cluster):
                 return False
-        elif step.normalizes and step.external:  # ours look only at the highest raw score
-            return False
     return True

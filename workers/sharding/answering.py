@@ -37,22 +37,20 @@ class Answering:
         self._shards, self._rows, self._clock = shards, rows, clock
         self._static: dict[int, Array | None] = {}  # None if it is 0 on every node
 
-    def _values(self, position: int, wanted: Mask | None) -> Array:
+    def _values(self, position: int, wanted: Mask | None = None) -> Array:
         """An on-demand query is evaluated only where it is `wanted`, and is 0 elsewhere."""
         step, raw = self._queries[position]
         started, rows = self._clock(), self._rows
         try:
             input = step.call(step.decode_input, raw)
             query = Query(step, input, (step, bytes(raw)))
-            if step.dynamic and not step.on_demand:  # the leader keeps those that come up again
+            if wanted is not None:
+                values = np.zeros(len(rows), np.int64)
+                values[wanted] = self._evaluator.on_demand(query).at(rows[wanted])
+                return values
+            if step.dynamic:  # the leader keeps those that come up again
                 return query.on_rows(self._table, rows)
-            if not step.on_demand:
-                return self._evaluator.evaluate(query, self._shards).values.take(rows)
-            if wanted is None:
-                return self._evaluator.on_demand(query).at(rows)
-            values = np.zeros(len(rows), np.int64)
-            values[wanted] = self._evaluator.on_demand(query).at(rows[wanted])
-            return values
+            return self._evaluator.evaluate(query, self._shards).values.take(rows)
         finally:
             self.seconds[step] = self.seconds.get(step, 0) + self._clock() - started
 
@@ -81,7 +79,7 @@ class Answering:
         try:
             fits = self._fits(asked.filters)
             feasible = len(self._rows) if fits is None else int(np.count_nonzero(fits))
-            totals, normalised = self._scores(asked.scores, fits)
+            totals, normalised = self._scores(asked.scores)
         except PluginError as error:
             return str(error)
         # The pods ahead take the best nodes first, and the shards have even shares of those.
@@ -92,12 +90,12 @@ class Answering:
         listed = [self._best(each, totals, asked.tie_key, length) for each in ladders]
         return wire.Listing(listed, feasible, b"" if fits is None else wire.pack_mask(fits))
 
-    def _unless_zero(self, position: int, wanted: Mask | None) -> Array | None:
+    def _unless_zero(self, position: int) -> Array | None:
         if position in self._static:
             return self._static[position]
-        values, step = self._values(position, wanted), self._queries[position][0]
+        values, step = self._values(position), self._queries[position][0]
         found = values if np.count_nonzero(values) else None
-        if not (step.dynamic or step.on_demand):
+        if not step.dynamic:
             self._static[position] = found
         return found
 
@@ -105,15 +103,15 @@ class Answering:
         """None if every node fits."""
         fits = None
         for position in filters:
-            if (codes := self._unless_zero(position, fits)) is not None:
+            if (codes := self._unless_zero(position)) is not None:
                 fits = codes == 0 if fits is None else fits & (codes == 0)
         return fits
 
-    def _scores(self, scores: list[tuple[int, int]], fits: Mask | None) -> tuple[Ints, list[Array]]:
+    def _scores(self, scores: list[tuple[int, int]]) -> tuple[Ints, list[Array]]:
         """The weighted sum of those that need no normalising, and the others' raw values."""
         totals, normalised = np.zeros(len(self._rows), np.int64), []
         for position, weight in scores:
-            if (values := self._unless_zero(position, fits)) is None:
+            if (values := self._unless_zero(position)) is None:
                 continue
             if self._queries[position][0].normalizes:
                 normalised.append(values)

@@ -52,7 +52,8 @@ class Questions:
 
     def _ask_for(self, shortlist: Shortlist) -> None:
         cls, at = shortlist.cls, self._positions
-        filters, scores = cls.local_filters, [query for query in cls.scores if query.step.local]
+        filters = [query for query in cls.filters if query.step.local]
+        scores = [query for query in cls.scores if query.step.local]
         if self._add(filters + scores):
             self.shortlists[shortlist] = wire.Shortlisting(
                 [at[query] for query in filters],

@@ -48,10 +48,15 @@ class WorkItems:
         So many pods go `ahead` of the batch.
         """
         self._by_key = {key: each for key, each in self._by_key.items() if each.unanswered}
-        by_key, has_answer = self._by_key, self._state.evaluator.has_answer
+        evaluator = self._state.evaluator
+        if not ahead and (asked_for := evaluator.shortlists):  # the others' pods have gone or wait
+            evaluator.shortlists = {
+                pod.uid: asked_for[pod.uid] for pod in batch.pods if pod.uid in asked_for
+            }
+        by_key, has_answer = self._by_key, evaluator.has_answer
         settled: set[Query] = set()
         needs: dict[PodClass, list[WorkItem]] = {}
-        new, turns = [], _turns_alone(batch)
+        new, turns = [], _sole_pods(batch)
         for cls in batch.classes:
             awaited, unknown = [], []
             for query in cls.filters + cls.scores:
@@ -93,13 +98,12 @@ class WorkItems:
             return None
         if state.extenders and deciding_for(pod, state.extenders):
             return None
-        # Full replies spare the leader more calls of an outside plugin, and never run out.
-        if any(query.step.on_demand for query in unknown):
+        repeated = [query for query in unknown if evaluator.meet(query)]
+        if repeated:
             return None
-        if sum(map(evaluator.has_met, unknown)):
-            return None
-        own = frozenset([query.step for query in unknown])
-        evaluator.expect(pod.uid, shortlist := Shortlist(cls, own, state.ties.key_of(pod), ahead))
+        new_steps = frozenset([query.step for query in unknown])
+        shortlist = Shortlist(cls, new_steps, state.ties.key_of(pod), ahead)
+        evaluator.shortlists[pod.uid] = shortlist
         return WorkItem(cls, [], (), shortlist)
 
     def _in_full(self, cls: PodClass, unknown: list[Query]) -> WorkItem:
@@ -118,7 +122,7 @@ class WorkItems:
         return WorkItem(cls, queries, tuple(query.step for query in on_demand))
 
 
-def _turns_alone(batch: Batch) -> dict[PodClass, int | None]:
+def _sole_pods(batch: Batch) -> dict[PodClass, int | None]:
     """For a class whose only pod is a unit by itself, that pod's position."""
     turns: dict[PodClass, int | None] = {}
     for turn, cls in enumerate(batch.class_of):

@@ -68,6 +68,12 @@ class Cycle:
         self.changes.between_cycles()
         return await self._schedule(time.time(), self._intake.first_batch(histories))
 
+    async def file_the_rest(self, histories: Mapping[str, History]) -> None:
+        """After `first`. The real store is then filled, as the first batch's own was."""
+        await asyncio.sleep(0)  # the first binds get the connections that are already open
+        await self.changes.file_the_rest()
+        self._intake.batches.restore(histories)
+
     async def once(self) -> trace.SpanContext | None:
         """One cycle. Returns its span's context, or None if there was nothing to do."""
         self._cache.engine.set_time(time.time())

@@ -170,7 +170,7 @@ class FanOut:
 
     def _note_rejected_winners(self) -> None:
         """Called at any time while the last batch is placed, and after."""
-        nodes, self._batch.rejected_nodes = self._batch.rejected_nodes, []
+        nodes, self._batch.rejected_winners = self._batch.rejected_winners, []
         if not nodes:
             return
         self._metrics.rejected_winners.inc(len(nodes))

@@ -1,7 +1,6 @@
 """Sends Celery tasks from a thread, since kombu blocks."""
 
 import asyncio
-import contextlib
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -26,28 +25,29 @@ class Publisher:
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="publisher")
         self._producer: Any = None
         self._waiting: list[tuple[str, tasks.Task]] = []
-        self._sending: asyncio.Task[None] | None = None
+        self._sending: asyncio.Task[str] | None = None
 
     async def warm_up(self) -> None:
         """Celery loads lazily; a standby does that now rather than during its takeover."""
-        with contextlib.suppress(PublishError):
-            await asyncio.wrap_future(self._thread.submit(self._send, []))
+        await asyncio.wrap_future(self._thread.submit(self._send, []))
 
     async def send(self, queue: str, task: tasks.Task) -> None:
         """The tasks of one turn of the event loop share a round trip to Redis."""
         if self._sending is None:
             self._sending = asyncio.create_task(self._send_waiting())
         self._waiting.append((queue, task))
-        await asyncio.shield(self._sending)
+        if problem := await asyncio.shield(self._sending):
+            raise PublishError(problem)
 
-    async def _send_waiting(self) -> None:
+    async def _send_waiting(self) -> str:
         waiting, self._waiting, self._sending = self._waiting, [], None
-        await asyncio.wrap_future(self._thread.submit(self._send, waiting))
+        return await asyncio.wrap_future(self._thread.submit(self._send, waiting))
 
     def close(self) -> None:
         self._thread.shutdown(wait=False, cancel_futures=True)
 
-    def _send(self, waiting: list[tuple[str, tasks.Task]]) -> None:
+    def _send(self, waiting: list[tuple[str, tasks.Task]]) -> str:
+        """Returns what went wrong. Those who asked may be gone, so it is not raised here."""
         try:
             if self._producer is None:
                 connection = self._app.connection_for_write()
@@ -70,4 +70,5 @@ class Publisher:
             producer, self._producer = self._producer, None
             if producer:
                 producer.connection.collect()
-            raise PublishError(describe(error)) from None
+            return describe(error)
+        return ""

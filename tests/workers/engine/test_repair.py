@@ -247,7 +247,7 @@ def test_a_rebuild_changes_nothing_and_workers_follow_it():
         batch = engine.plan([record(obj)])
         answer = sender.accept(worker.handle(sender.request(batch, ALL_SHARDS)).reply)
         [decision] = engine.place(batch, [answer])
-        return decision, batch.rejected_winners
+        return decision, len(batch.rejected_winners)
 
     engine.state.cluster.unplace(engine.state.cluster.pods.by_uid[record(RUNNING[-1]).uid])
     place_by_worker(pod("syncs", 99))

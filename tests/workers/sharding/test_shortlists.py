@@ -3,6 +3,7 @@
 import random
 from collections import Counter
 
+import numpy as np
 import pytest
 
 from cluster.lab.sandbox.gangs import member, pod_group
@@ -42,14 +43,14 @@ class Helped(Scene):
 @pytest.fixture
 def ways(monkeypatch):
     """Counts the attempts that a shortlist settled."""
-    seen, in_short = Counter(), Attempts._in_short
+    seen, in_short = Counter(), Attempts._from_shortlist
 
     def counting(self, *args):
         placed = in_short(self, *args)
         seen["short"] += placed is not None
         return placed
 
-    monkeypatch.setattr(Attempts, "_in_short", counting)
+    monkeypatch.setattr(Attempts, "_from_shortlist", counting)
     return seen
 
 
@@ -96,9 +97,6 @@ def test_the_decisions_are_those_of_the_leader_alone(seed, ways, monkeypatch):
     """Nodes come, go and change between a question and its pod's turn, and lists run out."""
     dice = random.Random(seed)
     monkeypatch.setattr(answering, "_FROM_A_TIE", dice.choice([3, 4, 24]))
-    if seed % 2:
-        outside = {"NodePorts", "NodeResourcesBalancedAllocation"}
-        monkeypatch.setattr("workers.framework.calls.is_external", outside.__contains__)
     nodes = {f"n{i}": some_node(dice, f"n{i}") for i in range(120)}
     alone, helped = Scene(*nodes.values()), Helped(*nodes.values(), workers=1 + seed % 3)
     number, kinds = 0, Counter()
@@ -169,7 +167,7 @@ def test_only_a_lone_pod_of_a_new_class_with_no_cluster_wide_rule_gets_a_shortli
 
 
 @pytest.mark.parametrize("plugin", ["NodeResourcesBalancedAllocation", "InterPodAffinity"])
-def test_a_pod_with_new_work_for_an_outside_plugin_gets_full_replies(plugin, monkeypatch):
+def test_a_pod_that_an_outside_plugin_judges_gets_full_replies(plugin, monkeypatch):
     monkeypatch.setattr("workers.framework.calls.is_external", plugin.__eq__)
     assert shortlisted(Helped(*fleet(3)), pod("new", "1")) == [False]
 
@@ -193,7 +191,7 @@ def test_a_false_list_neither_overcommits_nor_refuses(ladders, rejected):
     scene = Helped(node("a-full", 1), node("b-free", 4), workers=1)
     scene.ask(batch := scene.plan(pod("p", 2)), tamper=lie)
     [placed] = scene.engine.place(batch)
-    assert (placed.node, batch.rejected_winners) == ("b-free", rejected)
+    assert (placed.node, len(batch.rejected_winners)) == ("b-free", rejected)
 
 
 @pytest.mark.parametrize(
@@ -206,8 +204,18 @@ def test_a_list_that_is_not_of_the_workers_nodes_is_refused(listing):
         scene.ask(scene.plan(pod("p", 2)), lambda reply: setattr(reply, "listings", [listing]))
 
 
-def test_shortlists_of_pods_that_never_get_their_turn_do_not_pile_up(monkeypatch):
-    monkeypatch.setattr("workers.engine.leader_evaluator._SHORTLISTS_KEPT", 5)
+def test_shortlists_of_pods_that_never_get_their_turn_are_dropped():
     scene = Helped(*fleet(2))
     scene.ask(scene.plan(*(pods := distinct(9))))
+    scene.ask(scene.plan(*pods[4:]))
     assert list(scene.engine.state.evaluator.shortlists) == [record(p).uid for p in pods[4:]]
+
+
+def test_every_built_in_score_is_normalised_alike_however_many_nodes_have_a_raw_value():
+    """The leader normalises over a few nodes of each ladder, not over all of them."""
+    steps = Scene().engine.state.pipelines["berth"].weights
+    rules = [step.rule for step in steps if step.normalizes]
+    assert rules
+    for rule in rules:
+        few, all_ = rule.normalize(np.array([7, 40])), rule.normalize(np.array([7, 40, 7, 7, 40]))
+        assert few.tolist() == all_.tolist()[:2]

@@ -25,7 +25,7 @@ class Link:
     def place(self, *pods):
         batch = self.scene.plan(*pods)
         decisions = list(self.scene.engine.place(batch, [self.ask(batch)]))
-        assert batch.rejected_winners == 0
+        assert not batch.rejected_winners
         return decisions
 
 
@@ -64,7 +64,7 @@ def test_a_false_reply_changes_no_decision(claimed, rejected):
         if query.step.is_filter:
             reply.results[i] = claimed
     [placed] = link.scene.engine.place(batch, [link.sender.accept(wire.encode(reply))])
-    assert (placed.node, batch.rejected_winners) == ("right", rejected)
+    assert (placed.node, len(batch.rejected_winners)) == ("right", rejected)
 
 
 def test_a_false_reply_that_was_kept_refuses_no_later_pod():
