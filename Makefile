@@ -9,21 +9,22 @@ unexport PYTHONDONTWRITEBYTECODE
 
 install: .venv/installed
 
-define install
+define create_venv
 @$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Berth needs Python 3.11 or newer: try make PYTHON=python3.11")'
 $(PYTHON) -m venv .venv
-$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '$(1)'
 endef
 
-# Without the development tools. Python compiles the few modules that the demo uses as it meets them.
-.venv/installed-for-demo: pyproject.toml constraints.txt
-	$(call install,.)
-	@touch $@
-
 .venv/installed: pyproject.toml constraints.txt
-	$(call install,.[dev])
-	$(BIN)/python -m compileall -q -j 0 .venv/lib
+	$(create_venv)
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	@touch $@ .venv/installed-for-demo
+
+# The quickest way to a first run: uv, no development tools, and bytecode only for what is imported.
+.venv/installed-for-demo: pyproject.toml constraints.txt
+	$(create_venv)
+	$(BIN)/pip install --quiet --constraint constraints.txt uv
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --constraint constraints.txt --editable .
+	@touch $@
 
 demo: .venv/installed-for-demo
 	$(BIN)/berth demo
