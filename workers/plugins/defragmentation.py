@@ -204,9 +204,10 @@ def _opts_in(pod: Pod, cluster: Cluster) -> bool:
 
 def _adds_up(waiter: _Waiter, cluster: Cluster) -> bool:
     own, priority = {pod.uid for pod in waiter.pods}, waiter.pods[0].priority
+    devices_first = sorted(waiter.total, key=lambda each: "/" not in each[0])  # likeliest to lack
     return bool(waiter.total) and all(
         cluster.free(name, priority, but_for=own).sum(dtype=float) >= amount
-        for name, amount in waiter.total
+        for name, amount in devices_first
     )
 
 

@@ -1,7 +1,6 @@
 """Divides an amount between siblings, in integers."""
 
 from collections.abc import Iterator, Sequence
-from fractions import Fraction
 from typing import NamedTuple
 
 
@@ -48,7 +47,8 @@ def _pour(amount: int, wants: _Round, claimants: Sequence[Claimant]) -> Iterator
     if sum(want for _, want, _ in wants) <= amount:
         yield from ((i, want) for i, want, _ in wants)
         return
-    wants.sort(key=lambda each: Fraction(each[1], each[2]), reverse=True)
+    scale = max(rate for _, _, rate in wants) ** 2  # enough to tell any two quotients apart
+    wants.sort(key=lambda each: each[1] * scale // each[2], reverse=True)
     rates = sum(rate for _, _, rate in wants)
     while wants[-1][1] * rates <= amount * wants[-1][2]:
         i, want, rate = wants.pop()
