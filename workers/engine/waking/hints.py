@@ -285,10 +285,12 @@ class Hints:
         return QueueingHint.SKIP
 
     def _fits_without(self, runner: FilterRunner, row: int, victims: _Victims) -> bool:
+        """For a row that the filters refuse as it is."""
+        if not (leaving := list(filter(victims.may_go, self._state.cluster.pods.on(row)))):
+            return False
         with runner.dry_run(row) as dry_run:
-            for placement in self._state.cluster.pods.on(row):
-                if victims.may_go(placement):
-                    dry_run.remove(placement.pod)
+            for placement in leaving:
+                dry_run.remove(placement.pod)
             return not dry_run.verdict()
 
 

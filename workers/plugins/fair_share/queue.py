@@ -53,6 +53,7 @@ class Tree(Protocol):
     shape: int
     version: int
     branches_over: int
+    came_of_age: int
     exchanges_due: dict[str, float]
 
     def size(self, resource: str) -> int: ...
@@ -329,7 +330,8 @@ class QueueAccount(Account):
         if (due := self._exchanges_from(pods, wanted, request.min_run)) > cluster.now:
             self.tree.exchanges_due[pods[0].uid] = due
         elif self._lacks_only_a_place(wanted, request.min_run):
-            return Lent(partial(is_lent, or_stands_in=True), (key, "stand-ins"), first=is_lent)
+            or_stand_ins = partial(is_lent, or_stands_in=True)
+            return Lent(or_stand_ins, (key, self.tree.came_of_age), first=is_lent)
         return Lent(is_lent, key)
 
     def _lacks_only_a_place(self, wanted: Amounts, min_run: float) -> bool:

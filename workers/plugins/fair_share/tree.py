@@ -45,6 +45,8 @@ class Tree(Book):
         """Moves when a Queue's spec has."""
         self.branches_over = 0
         """Moves when a parent has gone over its share."""
+        self.came_of_age = 0
+        """Moves when a borrower has become reclaimable. Its stand-ins may be on any node."""
         self.exchanges_due: dict[str, float] = {}
         """By the UID of a reclaimer's first pod, when it will have waited enough for stand-ins."""
         self.sources = Supply(cluster)
@@ -304,9 +306,8 @@ class Tree(Book):
                 next_at = min(later, default=math.inf) + min_run
                 announced[queue] = (queue.version, next_at, ready)
                 if new := ready - known:
-                    self.version += 1
-                    uids = (*new, *queue.stand_ins(min_run))
-                    for node in dict.fromkeys(cluster.pods.by_uid[uid].node for uid in uids):
+                    self.version, self.came_of_age = self.version + 1, self.came_of_age + 1
+                    for node in dict.fromkeys(cluster.pods.by_uid[uid].node for uid in new):
                         parked.reopen(node)
             cluster.alarm(next_at)
 
