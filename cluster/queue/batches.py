@@ -89,6 +89,8 @@ class Batches:
                 batch.append(entry)
                 if len(batch) == self._count:
                     break
+            elif not any(map(self._allowed.get, self._units.side_lanes)):
+                break  # or the head of each of a thousand lanes would have its turn in vain
         if SLOW in self._allowed:  # one long plan can use up a batch, so the slow take turns
             batch.sort(key=lambda entry: entry.paused_at)
         return batch

@@ -1,5 +1,7 @@
 """Units, their stages and their lanes, in virtual time."""
 
+from unittest.mock import patch
+
 import pytest
 
 from cluster.lab.sandbox.objects import node, pod
@@ -9,6 +11,7 @@ from tests.cluster.queue.rig import START, Rig, names
 from tests.workers.engine.scene import on
 from tests.workers.plugins.gangs import group, members, nodes, quota
 from workers.engine import Unfinished
+from workers.plugins import Lane
 
 
 def test_backoff_doubles_up_to_two_minutes():
@@ -192,3 +195,14 @@ def test_a_batch_reads_only_the_lanes_that_changed():
     rig.cycle(8)
     rig.create(pod("new", namespace="t199"))
     assert len(rig.batches.request(8).lanes) == 1
+
+
+def test_no_more_lanes_have_a_turn_once_their_side_lane_has_had_its_allowance():
+    teams = [f"t{n}" for n in range(50)]
+    rig, line = Rig(*(quota(t, 1) for t in teams), *(pod(t, namespace=t) for t in teams)), Line()
+    line.lane_for = lambda entry: "line"
+    rig.queue.lanes.limits.append(line)
+    assert rig.take() == []
+    with patch.object(Lane, "advance", autospec=True, side_effect=Lane.advance) as advance:
+        assert len(rig.take()) == 1
+    assert advance.call_count == 1
