@@ -25,6 +25,8 @@ Codes = NDArray[Any]
 _UNKNOWN, _PICKED, _MISSED, _FAILED = range(4)
 _REMEMBERED_SELECTORS = 128
 _FEW_KINDS = 256
+_FEW_TESTS = 32
+"""Each takes a pass over all devices, and passes that the time limit ends are lost."""
 
 
 class Miss(NamedTuple):
@@ -66,6 +68,16 @@ class Catalog:
         for selector in selectors:
             if (own := self._of(selector).on_all()) is None:
                 return None
+            codes = np.where(codes == _PICKED, own, codes)
+        return codes
+
+    def known(self, selectors: Selectors) -> Codes:
+        """As `summary`, but it evaluates nothing. Other devices get a code that no summary has."""
+        codes = np.full(len(self.devices), _PICKED, np.uint8)
+        for selector in selectors:
+            own = np.full_like(codes, _UNKNOWN)
+            if verdicts := self._verdicts.get(selector):
+                own[: len(verdicts)] = verdicts.so_far()
             codes = np.where(codes == _PICKED, own, codes)
         return codes
 
@@ -118,6 +130,9 @@ class _Verdicts:
                 return None
             for position in np.unique(self._kinds, return_index=True)[1].tolist():
                 self.on(position)
+        return self.so_far()
+
+    def so_far(self) -> Codes:
         return np.array(self._by_kind, np.uint8).take(self._kinds)
 
 
@@ -169,8 +184,9 @@ class _Columns:
             overrun.check()
             self._names.update(device.names())
             self._named += 1
+        has_few_tests = sum(len(tests or ()) for tests in reads.values()) <= _FEW_TESTS
         for name in reads.keys() & self._names:
-            yield from self._told_by((name,), reads[name], start)
+            yield from self._told_by((name,), reads[name] if has_few_tests else None, start)
 
     def _told_by(
         self, names: tuple[str, ...] | None, tests: Iterable[TextTest] | None, start: int

@@ -15,7 +15,7 @@ from workers.model import kubernetes_minor
 from workers.model.claims import DeviceClaim
 from workers.model.version import DEVICE_TIMEOUT_IS_AN_ERROR, UNSOUND_POOLS_ARE_SKIPPED
 from workers.plugins import Mask
-from workers.plugins.devices.catalog import Codes
+from workers.plugins.devices.catalog import Codes, Selectors
 from workers.plugins.devices.index import Devices
 from workers.plugins.devices.outlook import Outlook
 from workers.plugins.devices.pools import Offer
@@ -52,14 +52,10 @@ class Problem(NamedTuple):
 
         return self._replace(claims=tuple(map(bare, self.claims)))
 
-    def summary(self, index: Devices) -> Codes | None:
-        """All that a search learns from the selectors, by request and then by device."""
-        catalog, found = index.pools().catalog, []
-        for request in (r for claim in self.claims for each in claim.requests for r in each):
-            if (codes := catalog.summary(index.selectors_of(request))) is None:
-                return None
-            found.append(codes)
-        return np.stack(found) if found else None
+    def selectors(self, index: Devices) -> list[Selectors]:
+        """By request."""
+        requests = (r for claim in self.claims for each in claim.requests for r in each)
+        return [index.selectors_of(request) for request in requests]
 
     def solve(self, offers: Sequence[Offer], index: Devices) -> list[Choice] | None:
         """May raise `AllocationError` or `OutOfSteps`."""
@@ -100,21 +96,26 @@ class Searches:
         return searches
 
     def _inherit(self) -> None:
-        """Start from the results of a recent problem that differs least, and only by selectors."""
-        index = self._index
+        """Start from the results of a recent problem that differs least, and only by selectors.
+
+        Another's selectors are never run here, or a costly one would use up this pod's time.
+        """
+        index, catalog = self._index, self._index.pools().catalog
         recent = (each for each in reversed(index.searches.values()) if isinstance(each, Searches))
         relatives = list(islice((s for s in recent if s._family == self._family), _RELATIVES))
-        if not relatives or (own := self.problem.summary(index)) is None:
+        if not relatives:
             return
-        differences = {
-            relative: (theirs != own).any(axis=0).nonzero()[0]
-            for relative in relatives
-            if (theirs := relative.problem.summary(index)) is not None
-        }
-        if not differences:
+        own = [catalog.summary(each) for each in self.problem.selectors(index)]
+        if not own or any(codes is None for codes in own):
             return
+
+        def differing(relative: Searches) -> Codes:
+            theirs = [catalog.known(each) for each in relative.problem.selectors(index)]
+            return np.flatnonzero((np.array(theirs) != np.array(own)).any(axis=0))
+
+        differences = {relative: differing(relative) for relative in relatives}
         nearest = min(differences, key=lambda relative: len(differences[relative]))
-        node_of, row_of = index.pools().catalog.nodes, index.cluster.table.row_of
+        node_of, row_of = catalog.nodes, index.cluster.table.row_of
         nodes = {node_of[position] for position in differences[nearest].tolist()}
         if "" not in nodes:
             self.outcomes, self.preferences = nearest.outcomes.copy(), nearest.preferences.copy()

@@ -2,6 +2,7 @@
 
 import random
 
+import numpy as np
 import pytest
 
 from cluster.lab.sandbox.objects import node
@@ -14,6 +15,7 @@ from workers.model.devices import Attribute, Capacity, Properties
 from workers.plugins.devices.catalog import Catalog, Miss
 from workers.plugins.devices.index import Devices
 from workers.plugins.dynamic_resources import searches
+from workers.plugins.toolkit import overrun
 
 TEXTS = ["a", "ab", "ba", "b", "é", "1.0.0", ""]
 FORMS = [
@@ -119,6 +121,26 @@ def test_a_selector_that_might_take_long_is_not_run_on_a_node_without_free_devic
     assert ask(scene, "loop", wanting('["u1-3"].exists(u, size($.uuid) == size(u))')) == ("n1", 1)
     uuids = [each.attribute("gpu.example/uuid").value for _, each in evaluated]
     assert uuids == ["u1-0", "u1-1", "u1-2", "u1-3"]
+
+
+def test_no_claim_pays_for_the_selectors_of_one_that_ran_out_of_time(monkeypatch):
+    scene, real = cluster(3), evaluation.evaluate
+
+    def evaluate(selector, properties):
+        if "slow" in selector:
+            raise overrun.Overrun("it took too long")
+        return real(selector, properties)
+
+    monkeypatch.setattr(evaluation, "evaluate", evaluate)
+    assert "took too long" in ask(scene, "slow", wanting('$.uuid == "slow"'))
+    assert ask(scene, "quick", wanting('$.uuid == "u1-1"')) == ("n1", 1)
+
+
+def test_a_selector_of_many_comparisons_takes_few_passes_over_the_devices(monkeypatch):
+    scene, passes = cluster(3), calls_of(monkeypatch, np, "fromiter")
+    listed = " || ".join(f'$.uuid == "u2-{i}"' for i in range(100))
+    assert ask(scene, "long", wanting(listed)) == ("n2", 1)
+    assert 0 < len(passes) < 20
 
 
 def test_slices_that_keep_changing_do_not_pile_up():
