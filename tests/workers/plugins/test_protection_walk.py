@@ -49,6 +49,7 @@ EXCHANGES = {
     "for too little": ("4421", "0", False),
     "for one that would not fit": ("22224", "0", False),
     "less would be protected": ("44344", "03", False),
+    "one that this batch has just placed": ("4444", "09", False),
 }
 
 

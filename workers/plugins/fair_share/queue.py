@@ -488,9 +488,8 @@ class _WithReclaim:
     def read(self, cluster: Cluster) -> int:
         queue, resource = self.queue, self.resource
         unclaimed = queue.unclaimed(resource)
-        if unclaimed < 0 or not (
-            unclaimed or queue.nominated
-        ):  # a holder needs no more than it has
+        # A unit that holds room may need no more of the share than it has claimed.
+        if unclaimed < 0 or not (unclaimed or queue.nominated):
             return -1
         freed: dict[QueueAccount, int] = {}
         for placement, amount in queue._reclaimable_under(queue.path[-1], resource, self.min_run):

@@ -55,6 +55,8 @@ class StandIns:
 
     def _judge(self, gone: frozenset[str]) -> bool:
         running, borrowers = self._running, self._borrowers
+        if not running.keys() >= gone:  # it lacks those that this batch has placed
+            return False
         protected = [uid for uid in gone if uid not in borrowers]
         if not _covers(self._in_all, self._sum((*protected, *(gone & self._spare)))):
             return False
