@@ -23,6 +23,7 @@ from cluster.explain.sharing import Sharing
 from cluster.explain.snapshot import Snapshot
 from cluster.explain.target import POD, Target
 from cluster.explain.waiting import volume_ties
+from cluster.kube import paging
 from cluster.kube.client import ApiClient, ApiError, Object
 from cluster.kube.lease import LeaseStore
 from cluster.observe.pod_trace import trace_id
@@ -183,9 +184,10 @@ class Inquiry:
     async def _about_workload(self, target: Target, obj: Object) -> Overview:
         owners = {obj["metadata"]["uid"]}
         if target.kind.owns:
+            children = target.kind.owns.path(target.namespace)
             owners = {
                 child["metadata"]["uid"]
-                async for page in self._client.pages(target.kind.owns.path(target.namespace), {})
+                async for page in paging.pages(self._client, children, {})
                 for child in page["items"] or ()
                 if any(ref["uid"] in owners for ref in child["metadata"].get("ownerReferences", ()))
             }

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from http import HTTPStatus
 
 from cluster.explain.target import POD, Target
+from cluster.kube import paging
 from cluster.kube.client import ApiClient, ApiError, Object
 
 _API_VERSION = re.compile(r"([a-z0-9][a-z0-9.-]*/)?[a-z0-9]+")
@@ -75,7 +76,7 @@ class Owners:
         """By each listed object's UID, the reference to its controller."""
         return {
             obj["metadata"]["uid"]: owner
-            async for page in self._client.pages(path, {})
+            async for page in paging.pages(self._client, path, {})
             for obj in page["items"] or ()
             for owner in obj["metadata"].get("ownerReferences", ())
             if owner.get("controller")

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 
 import msgspec
 
+from cluster.kube import paging
 from cluster.kube.client import ApiClient, ApiError, Object, retried
 from workers.engine import Engine
 from workers.model import KINDS, Node, Pod, Record
@@ -41,7 +42,7 @@ class WholeObjects:
             del self._nodes[name]
         outdated = [watched[n] for n in names if n in watched and self._is_outdated(watched[n])]
         if len(outdated) >= _LIST_FROM:
-            async for page in self._client.pages(KINDS[Node.kind].path, {}):
+            async for page in paging.pages(self._client, KINDS[Node.kind].path, {}):
                 self._keep(page["items"] or ())
         else:
             self._keep(await asyncio.gather(*(self._read(node) for node in outdated)))

@@ -6,7 +6,6 @@ bind, so they are not used.
 
 import asyncio
 import contextlib
-import math
 import ssl
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator
@@ -28,7 +27,8 @@ MERGE_PATCH = "MERGE-PATCH"
 """A method: PATCH with a plain JSON merge patch, which custom resources need."""
 GET_PROTOBUF, PUT_PROTOBUF = "GET-PROTOBUF", "PUT-PROTOBUF"
 POST_PROTOBUF = "POST-PROTOBUF"
-_GET_EITHER = "GET-EITHER"
+GET_EITHER = "GET-EITHER"
+"""Protobuf if the server has it, or else JSON."""
 _JSON = "application/json"
 _EITHER = f"{protobuf.MEDIA_TYPE}, {_JSON}"
 _METHODS = {  # what each is in HTTP, what it sends, and what it accepts
@@ -37,17 +37,10 @@ _METHODS = {  # what each is in HTTP, what it sends, and what it accepts
     GET_PROTOBUF: ("GET", _JSON, protobuf.MEDIA_TYPE),
     PUT_PROTOBUF: ("PUT", protobuf.MEDIA_TYPE, _JSON),
     POST_PROTOBUF: ("POST", protobuf.MEDIA_TYPE, _EITHER),
-    _GET_EITHER: ("GET", _JSON, _EITHER),
+    GET_EITHER: ("GET", _JSON, _EITHER),
 }
 
-ANY_VERSION = {"resourceVersion": "1", "resourceVersionMatch": "NotOlderThan"}
-"""A list's query that lets the server's cache answer. With version 0 it would ignore `limit`."""
-
 _FIRST_PAUSE = 0.05
-_PAGE_OBJECTS = 500
-_PAGE_BYTES = 4 * 2**20  # a page is decoded in one step of the event loop
-_LONG_PAGE_OBJECTS = 20_000
-_LONG_PAGE_BYTES = 256 * 2**20
 
 
 class _Cause(msgspec.Struct):
@@ -235,7 +228,7 @@ class ApiClient:
         limits = aiohttp.ClientTimeout(total=timeout, sock_connect=CONNECT_TIMEOUT)
         try:
             response = await self._open(method, path, body, limits)
-            return _decode(await response.read())
+            return decode_answer(await response.read())
         except transport.FAILURES as error:
             raise self._unanswered(method, error) from None
 
@@ -266,92 +259,17 @@ class ApiClient:
 
     async def read(self, path: str, timeout: float, *, throttled: bool = True) -> Object:
         """One object, as cheaply as `send` writes one, and over the same connections."""
-        return _decode(await self.send("GET", path, timeout=timeout, throttled=throttled))
+        return decode_answer(await self.send("GET", path, timeout=timeout, throttled=throttled))
 
-    async def pages(
-        self, path: str, query: dict[str, str], *, as_protobuf: bool = False
-    ) -> AsyncGenerator[Object, None]:
-        """A list, page by page, and by default consistent. After a 410 the caller starts again.
-
-        The server limits a page by count alone, and 500 objects can come to a gigabyte. So a page
-        that proves too large is asked for again in parts, and each page sizes the next.
-
-        With `as_protobuf` the items are bytes, and one may come twice. A server or a proxy may
-        answer in JSON all the same.
-        """
-        method, limit = _GET_EITHER if as_protobuf else "GET", _PAGE_OBJECTS
-        while True:
-            url = f"{path}?{urlencode(query | {'limit': str(limit)})}"
-            at_most = _PAGE_BYTES if limit > 1 else math.inf
-            raw = await retried(self._get_unless_larger, method, url, at_most, attempts=3)
-            if raw is None:
-                limit = max(1, limit // 8)
-                continue
-            if in_protobuf := as_protobuf and raw.startswith(protobuf.MAGIC):
-                page = _decode(raw, protobuf.decode_page)
-            elif not _is_list(page := _decode(raw)):
-                raise ApiError(0, "the answer is not a list; is this an API server?")
-            yield page
-            if not (token := page["metadata"].get("continue")):
-                return
-            # The token names the version, and the server refuses to be told twice.
-            query = {name: value for name, value in query.items() if name not in ANY_VERSION}
-            query["continue"] = token
-            if in_protobuf:
-                break
-            would_half_fill = limit * (_PAGE_BYTES // 2) // len(raw)
-            limit = max(1, min(would_half_fill, _PAGE_OBJECTS))
-        async with contextlib.aclosing(self._long_pages(path, query)) as parts:
-            async for part in parts:
-                yield part
-
-    async def _long_pages(self, path: str, query: dict[str, str]) -> AsyncGenerator[Object, None]:
-        """The rest of a list in protobuf, in parts as it arrives.
-
-        For each page the server's cache goes through all the objects that are left, so short pages
-        cost it the square of their number. A page that it may not finish in its 60 s is asked for
-        again in smaller ones. The token fixes the version, so what comes twice is the same.
-        """
-        limits = aiohttp.ClientTimeout(total=60, sock_connect=CONNECT_TIMEOUT)
-        limit = _LONG_PAGE_OBJECTS
-        while query["continue"]:
-            url = f"{path}?{urlencode(query | {'limit': str(limit)})}"
-            reader, size = protobuf.PageReader(), 0
-            try:
-                async with await retried(self._open_page, url, limits, attempts=3) as response:
-                    async for chunk in response.content.iter_any():
-                        if (part := _decode(chunk, reader.feed))["items"]:
-                            yield part
-                        if (size := size + len(chunk)) > _LONG_PAGE_BYTES and limit > 1:
-                            limit = max(1, limit // 8)
-                            break
-                    else:
-                        if not reader.is_whole:
-                            raise ApiError(0, "a page of the list is not whole")
-                        query = query | {"continue": part["metadata"]["continue"]}
-                        would_half_fill = limit * (_LONG_PAGE_BYTES // 2) // size
-                        limit = max(1, min(would_half_fill, _LONG_PAGE_OBJECTS))
-            except transport.FAILURES as error:
-                raise self._unanswered("GET", error) from None
-
-    async def _open_page(self, url: str, limits: aiohttp.ClientTimeout) -> aiohttp.ClientResponse:
-        try:
-            return await self._open(GET_PROTOBUF, url, None, limits)
-        except transport.FAILURES as error:
-            raise self._unanswered("GET", error) from None
-
-    async def _get_unless_larger(self, method: str, path: str, at_most: float) -> bytes | None:
-        limits = aiohttp.ClientTimeout(total=60, sock_connect=CONNECT_TIMEOUT)
-        chunks = []
+    async def chunks(self, method: str, path: str, timeout: float) -> AsyncGenerator[bytes, None]:
+        """One attempt at a long answer, as it arrives. Close it, unless it is read to its end."""
+        limits = aiohttp.ClientTimeout(total=timeout, sock_connect=CONNECT_TIMEOUT)
         try:
             async with await self._open(method, path, None, limits) as response:
                 async for chunk in response.content.iter_any():
-                    chunks.append(chunk)
-                    if (at_most := at_most - len(chunk)) < 0:
-                        return None
+                    yield chunk
         except transport.FAILURES as error:
             raise self._unanswered("GET", error) from None
-        return b"".join(chunks)
 
     @contextlib.asynccontextmanager
     async def watch(
@@ -360,7 +278,7 @@ class ApiClient:
         """A watch that the server ends after `seconds`. Silence past that is a dead connection."""
         query = query | {"watch": "1", "allowWatchBookmarks": "1", "timeoutSeconds": str(seconds)}
         limits = aiohttp.ClientTimeout(sock_connect=CONNECT_TIMEOUT, sock_read=seconds + 2)
-        method = _GET_EITHER if as_protobuf else "GET"
+        method = GET_EITHER if as_protobuf else "GET"
         try:
             async with await self._open(method, f"{path}?{urlencode(query)}", None, limits) as body:
                 yield self._events(body)
@@ -373,7 +291,7 @@ class ApiClient:
         decode = protobuf.decode_event if framed else decoding.decode
         async for events in split(response.content.iter_any()):
             self._heard_at = time.monotonic()
-            yield [_decode(event, decode) for event in events]
+            yield [decode_answer(event, decode) for event in events]
 
     async def _open(
         self, method: str, path: str, body: Object | None, limits: aiohttp.ClientTimeout
@@ -422,19 +340,9 @@ def _refusal(answer: WholeResponse) -> ApiError:
     return ApiError.from_body(answer.status, answer.body, retry_after)
 
 
-def _decode(raw: bytes, decode: Callable[[bytes], Object] = decoding.decode) -> Object:
+def decode_answer(raw: bytes, decode: Callable[[bytes], Object] = decoding.decode) -> Object:
     try:
         return decode(raw)
     except ValueError:
         encoding = "JSON" if decode is decoding.decode else "protobuf"
         raise ApiError(0, f"the answer is not {encoding}; is this an API server?") from None
-
-
-def _is_list(page: Object) -> bool:
-    """An aggregated API is any program at all, and may answer anything."""
-    items = page.get("items", False)
-    return (
-        isinstance(page.get("metadata"), dict)
-        and isinstance(items, list | None)
-        and all(map(decoding.is_named, items or ()))
-    )

@@ -61,6 +61,7 @@ class PageReader:
         self._unread = bytearray()
         self._skip = len(MAGIC)
         self._in_list = False
+        self._list_end = 0  # in `_unread`
         self._metadata: Object = {}
 
     def feed(self, chunk: bytes) -> Object:
@@ -70,7 +71,7 @@ class PageReader:
         while header := _field_at(unread, done):
             number, start, end = header
             if number == 2 and not self._in_list:
-                self._in_list, end = True, start
+                self._in_list, self._list_end, end = True, end, start
             elif end > len(unread):
                 break
             elif number == 2:
@@ -79,12 +80,14 @@ class PageReader:
                 self._metadata = _list_metadata(bytes(unread[start:end]))
             done = end
         self._skip = max(0, done - len(unread))
+        self._list_end -= min(done, len(unread))
         del unread[:done]
         return {"metadata": self._metadata, "items": items}
 
     @property
     def is_whole(self) -> bool:
-        return bool(self._metadata) and not self._unread
+        """A page that was cut off between two items shows it only by the list's length."""
+        return bool(self._metadata) and not self._unread and self._list_end <= 0
 
 
 def _field_at(data: bytearray, at: int) -> tuple[int, int, int] | None:

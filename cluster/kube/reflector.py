@@ -10,8 +10,8 @@ from typing import Protocol
 
 from google.protobuf.message import DecodeError
 
-from cluster.kube import decoding, resources
-from cluster.kube.client import ANY_VERSION, ApiClient, ApiError, Object
+from cluster.kube import decoding, paging, resources
+from cluster.kube.client import ApiClient, ApiError, Object
 from cluster.kube.forbidden import require_serving
 from cluster.kube.protobuf_shapes import reader_of
 from cluster.kube.resources import key_of, record_of
@@ -277,8 +277,8 @@ class Reflector:
     async def _list(self) -> int:
         kind = self.kind.name
         records: dict[str, Record] = {}
-        query = self.kind.query | (ANY_VERSION if self._may_list_from_cache else {})
-        pages = self._client.pages(self.kind.path, query, as_protobuf=self._as_protobuf)
+        query = self.kind.query | (paging.ANY_VERSION if self._may_list_from_cache else {})
+        pages = paging.pages(self._client, self.kind.path, query, as_protobuf=self._as_protobuf)
         async with contextlib.aclosing(pages):  # a page may be on its way when this is cancelled
             async for page in pages:
                 self._may_list_from_cache, self._looks = False, 0

@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Callable, Iterable
 from functools import partial
 from http import HTTPStatus
 
+from cluster.kube import paging
 from cluster.kube.client import ApiClient, ApiError, Object
 from cluster.kube.forbidden import Forbidden, confirmed, require_serving
 from workers.model import Kind, ModelError, Record, parse_stored
@@ -37,7 +38,7 @@ async def list_all(
 ) -> AsyncIterator[tuple[Kind, Object]]:
     for kind in kinds:
         if not kind.optional:
-            async for page in client.pages(kind.path, kind.query):
+            async for page in paging.pages(client, kind.path, kind.query):
                 for obj in page["items"] or ():
                     yield kind, obj
         elif (objects := await _list_optional(client, kind)) is not None:
@@ -66,7 +67,7 @@ async def _list_promptly(client: ApiClient, kind: Kind) -> list[Object]:
     objects: list[Object] = []
     try:
         async with asyncio.timeout(OPTIONAL_WAIT) as deadline:
-            async for page in client.pages(kind.path, kind.query):
+            async for page in paging.pages(client, kind.path, kind.query):
                 objects += page["items"] or ()
                 deadline.reschedule(asyncio.get_running_loop().time() + OPTIONAL_WAIT)
     except TimeoutError:

@@ -2,6 +2,7 @@
 
 from functools import partial
 
+from cluster.kube import paging
 from cluster.kube.client import ApiClient, ApiError
 from cluster.kube.forbidden import Forbidden, confirmed
 from cluster.kube.version import UnknownVersion, read_version
@@ -58,7 +59,7 @@ def _forbidden(kind: str, plural: str, inventory: Inventory) -> None:
 async def _list(
     client: ApiClient, kind: str, path: str, query: dict[str, str], inventory: Inventory
 ) -> None:
-    async for page in client.pages(path, query):
+    async for page in paging.pages(client, path, query):
         for body in page["items"] or ():
             metadata = body["metadata"]
             metadata.pop("managedFields", None)

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cluster.coordination.commit_log import Log
-from cluster.kube import decoding
+from cluster.kube import decoding, paging
 from cluster.kube.client import ApiClient, ApiError
 from cluster.kube.credentials import Credentials
 from cluster.kube.lease import LeaseStore
@@ -189,7 +189,7 @@ def test_a_deep_pod_takes_its_room_for_the_scheduler_explain_and_simulate(sandbo
 
 
 def test_large_objects_come_in_small_pages(sandbox, api, monkeypatch):
-    monkeypatch.setattr("cluster.kube.client._PAGE_BYTES", 100_000)
+    monkeypatch.setattr("cluster.kube.paging._PAGE_BYTES", 100_000)
     pods = [objects.pod(f"p{number:03}") for number in range(100)]
     for pod, size in zip(pods, [200_000, *[30_000] * 10], strict=False):
         pod["metadata"]["annotations"] = {"a": "x" * size}
@@ -197,7 +197,7 @@ def test_large_objects_come_in_small_pages(sandbox, api, monkeypatch):
 
     async def read():
         async with ApiClient(Credentials(sandbox.kubeconfig)) as client:
-            return [page["items"] async for page in client.pages(PODS.path, PODS.query)]
+            return [page["items"] async for page in paging.pages(client, PODS.path, PODS.query)]
 
     pages = asyncio.run(read())
     names = [pod["metadata"]["name"] for page in pages for pod in page]

@@ -16,7 +16,7 @@ import pytest
 import urllib3
 from msgspec import Struct, structs
 
-from cluster.kube import client, protobuf
+from cluster.kube import client, paging, protobuf
 from cluster.kube.protobuf_shapes import reader_of
 from cluster.lab.sandbox import objects
 from cluster.lab.sandbox.waiting import wait_until
@@ -237,7 +237,7 @@ def test_broken_unicode_is_replaced_as_in_json(sandbox, api, kind, etcd):
 
 
 def test_a_server_may_answer_in_json_all_the_same(sandbox, api, monkeypatch):
-    monkeypatch.setitem(client._METHODS, client._GET_EITHER, ("GET", client._JSON, client._JSON))
+    monkeypatch.setitem(client._METHODS, client.GET_EITHER, ("GET", client._JSON, client._JSON))
 
     async def follow():
         async with following(sandbox.kubeconfig, KINDS["Pod"], store := Store()):
@@ -256,7 +256,7 @@ def test_a_long_list_comes_whole_though_its_pages_prove_too_large(sandbox, api, 
         "_LONG_PAGE_OBJECTS": 16,
         "_LONG_PAGE_BYTES": 50_000,
     }.items():
-        monkeypatch.setattr(client, name, value)
+        monkeypatch.setattr(paging, name, value)
     pods = [objects.pod(f"p{number:02}") for number in range(40)]
     for pod in pods[20:24]:
         pod["metadata"]["annotations"] = {"a": "x" * 70_000}
@@ -304,8 +304,9 @@ def test_items_do_not_depend_on_where_chunks_end(size):
     assert [item for part in parts for item in part["items"]] == [b"one", b"", b"three"]
     assert reader.is_whole
     assert parts[-1]["metadata"] == {"resourceVersion": "7", "continue": "next"}
-    with pytest.raises(ValueError):
-        protobuf.decode_page(body[:-6])
+    for length in range(len(body) - len(field(3) + field(4))):
+        with pytest.raises(ValueError):
+            protobuf.decode_page(body[:length])
 
 
 @pytest.mark.parametrize("size", [1, 2, 5, 1000])

@@ -10,7 +10,7 @@ from workers.runtime.outage import Outage
 
 def test_a_large_cluster_is_not_listed_again_unless_etcd_went_back(sandbox, api, monkeypatch):
     monkeypatch.setattr("cluster.leader.cache.QUICK_TO_LIST", 4)
-    monkeypatch.setattr("cluster.kube.client._PAGE_OBJECTS", 2)
+    monkeypatch.setattr("cluster.kube.paging._PAGE_OBJECTS", 2)
     api.create_many(objects.pod(f"p{n}") for n in range(5))
 
     async def scenario():
