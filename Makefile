@@ -20,10 +20,12 @@ endef
 	@touch $@ .venv/installed-for-demo
 
 # The quickest way to a first run: uv, no development tools, and bytecode only for what is imported.
+# uv does not read pip's settings, so behind a mirror pip does the job.
 .venv/installed-for-demo: pyproject.toml constraints.txt
 	$(create_venv)
 	$(BIN)/pip install --quiet --constraint constraints.txt uv
-	$(BIN)/uv pip install --quiet --python $(BIN)/python --constraint constraints.txt --editable .
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --constraint constraints.txt --editable . \
+		|| $(BIN)/pip install --quiet --constraint constraints.txt --editable .
 	@touch $@
 
 demo: .venv/installed-for-demo

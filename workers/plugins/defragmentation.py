@@ -68,9 +68,9 @@ class _Waiter(NamedTuple):
         return cls(demand.pods, tuple(demand.total.items()), due)
 
     @property
-    def kind(self) -> Hashable:
-        """One search speaks for the units that ask for the same."""
-        return self.total, self.pods[0].spec, self.pods[0].priority
+    def likeness(self) -> int:
+        """One search speaks for the units that ask for the same. A hash keeps no spec alive."""
+        return hash((self.total, self.pods[0].spec, self.pods[0].priority))
 
 
 class Defragmentation(MovePolicy):
@@ -80,8 +80,8 @@ class Defragmentation(MovePolicy):
         super().__init__(args)
         self._waiters: dict[str, _Waiter] = {}
         """By the UID of each unit's first pod."""
-        self._pauses: LRUCache[Hashable, float] = LRUCache(1024)
-        """By kind, after its next search. It doubles while enough is free and no plan is found."""
+        self._pauses: LRUCache[int, float] = LRUCache(1024)
+        """By likeness, after its next search. It doubles while enough is free and no plan is found."""
         self._looked_at = -math.inf
         self._next_due = math.inf
         self._as_of = -1
@@ -99,7 +99,7 @@ class Defragmentation(MovePolicy):
         allowed = self._allowance(cluster) if due <= cluster.now else 0
         if allowed and _adds_up(waiter, cluster):
             waiter = self._rested(waiter, cluster.now)
-            self._pauses[waiter.kind] = min(2 * (waiter.due - cluster.now), _LONGEST_PAUSE)
+            self._pauses[waiter.likeness] = min(2 * (waiter.due - cluster.now), _LONGEST_PAUSE)
         elif needs_only_its_turn(pods, cluster):  # there may be thousands, and none needs a call
             return 0
         else:
@@ -109,7 +109,7 @@ class Defragmentation(MovePolicy):
         return allowed
 
     def _rested(self, waiter: _Waiter, now: float) -> _Waiter:
-        return waiter._replace(due=now + self._pauses.get(waiter.kind, _FIRST_PAUSE))
+        return waiter._replace(due=now + self._pauses.get(waiter.likeness, _FIRST_PAUSE))
 
     def _allowance(self, cluster: Cluster) -> int:
         if cluster.moves.under_way:
@@ -132,8 +132,8 @@ class Defragmentation(MovePolicy):
         self._looked_at, self._as_of = now, as_of
         self._waiters = {uid: w for uid, w in self._waiters.items() if cluster.waits(w.pods[0])}
         due = [waiter for waiter in self._waiters.values() if waiter.due <= now]
-        awaited, due = {waiter.kind for waiter in due}, _with_enough(due, cluster)
-        for kind in awaited - {waiter.kind for waiter in due}:
+        awaited, due = {waiter.likeness for waiter in due}, _with_enough(due, cluster)
+        for kind in awaited - {waiter.likeness for waiter in due}:
             self._pauses.pop(kind, None)
         if due:
             self._call(due, parked, cluster)
@@ -146,10 +146,10 @@ class Defragmentation(MovePolicy):
         units = (waiter.pods for waiter in due if self._allowance(cluster))
         for pods in parked.in_queue_order(units):
             waiter = self._waiters[pods[0].uid]
-            if waiter.kind in called:
+            if waiter.likeness in called:
                 self._waiters[pods[0].uid] = self._rested(waiter, cluster.now)
             elif len(called) < _CALLED_AT_ONCE:
-                called[waiter.kind] = pods[0].uid
+                called[waiter.likeness] = pods[0].uid
         for uid in called.values():
             # It is noted again if it is still short of room, and not of quota.
             del self._waiters[uid]
