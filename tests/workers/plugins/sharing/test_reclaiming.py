@@ -182,6 +182,9 @@ def test_a_protected_pod_does_not_go_for_a_borrower_that_is_too_young():
 def test_a_unit_waits_before_protected_pods_go_for_it(deserved, wait):
     world = spread(2, share=8).add(queue("b", deserved, weight=100)).run(700)
     assert world.add(job("b/owner", gpu=8)).run(wait - 1).evicted == []
+    engine = world.leader.engine
+    said = engine.explain(engine.records("Pod")["b/owner-0"]).details
+    assert "In 1 s, protected pods may also go in the place of borrowers." in said
     assert len(world.run(2).evicted) == 2
 
 
