@@ -81,7 +81,7 @@ class Defragmentation(MovePolicy):
         self._waiters: dict[str, _Waiter] = {}
         """By the UID of each unit's first pod."""
         self._pauses: LRUCache[int, float] = LRUCache(1024)
-        """By likeness, after its next search. It doubles while enough is free and no plan is found."""
+        """By likeness, after its next search. It doubles while enough is free but in vain."""
         self._looked_at = -math.inf
         self._next_due = math.inf
         self._as_of = -1
@@ -133,8 +133,8 @@ class Defragmentation(MovePolicy):
         self._waiters = {uid: w for uid, w in self._waiters.items() if cluster.waits(w.pods[0])}
         due = [waiter for waiter in self._waiters.values() if waiter.due <= now]
         awaited, due = {waiter.likeness for waiter in due}, _with_enough(due, cluster)
-        for kind in awaited - {waiter.likeness for waiter in due}:
-            self._pauses.pop(kind, None)
+        for likeness in awaited - {waiter.likeness for waiter in due}:
+            self._pauses.pop(likeness, None)
         if due:
             self._call(due, parked, cluster)
         later = (waiter.due for waiter in self._waiters.values() if waiter.due > now)
@@ -170,7 +170,7 @@ class Defragmentation(MovePolicy):
                 text = "has a Job whose podFailurePolicy does not ignore DisruptionTarget"
                 return Objection(text, curable=True)
         if pod.bound_at + self.args.min_run_seconds > now:
-            self._pauses.pop(_Waiter.of(demand, now).kind, None)  # time alone may help
+            self._pauses.pop(_Waiter.of(demand, now).likeness, None)  # time alone may help
             return Objection(f"has run less than {self.args.min_run_seconds:g} s", curable=True)
         if cluster.moves.left_out_until.get(pod.uid, 0) > now:
             return Objection("was in a plan that failed", curable=True)
