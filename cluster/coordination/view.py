@@ -20,6 +20,8 @@ from workers.redis.keys import Keys
 from workers.runtime.outage import describe
 
 QUEUES = ("active", "backoff", "unschedulable")
+PROFILES = "scheduling profiles"
+"""Among a replica's settings. Release 0.2 would compare "profiles" with its own fingerprint."""
 _BRIEF = 300  # characters
 _BRIEF_HOLDS = 4_000  # bytes
 _PER_REQUEST = 250  # few enough that reading a reply does not hold up a replica's event loop
@@ -145,6 +147,9 @@ def differences(replica: ReplicaEntry, others: Iterable[ReplicaEntry]) -> list[s
     found = []
     for other in others:
         ours, theirs = replica.settings, other.settings
+        if replica.version != other.version:  # a fingerprint covers its version's defaults too
+            ours = ours | {PROFILES: replica.configuration}
+            theirs = theirs | {PROFILES: other.configuration}
         if names := [name for name in ours if theirs.get(name, ours[name]) != ours[name]]:
             found.append(f"Replicas {replica.id} and {other.id} differ in {', '.join(names)}")
     return found

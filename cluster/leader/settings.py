@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 
+from cluster.coordination.view import PROFILES
 from workers.engine import SchedulerConfig
 from workers.redis.address import RedisAddress
 
@@ -52,7 +53,7 @@ class Settings:
         config = self.config
         plugins = sorted(f"{name} {version}" for name, version in config.external_plugins.items())
         return {
-            "profiles": config.fingerprint,
+            PROFILES: config.fingerprint,
             "plugin versions": ", ".join(plugins),
             "extenders": ", ".join(extender.url_prefix for extender in config.extenders),
             "backoff": f"{config.initial_backoff:g} to {config.max_backoff:g} s",

@@ -5,7 +5,7 @@ import time
 import msgspec
 import pytest
 
-from cluster.coordination.view import ReplicaEntry, differences
+from cluster.coordination.view import PROFILES, ReplicaEntry, differences
 from cluster.observe.health import Health
 
 TTL = 2
@@ -72,3 +72,13 @@ def test_replicas_are_compared_by_what_their_configurations_mean(other, differen
     theirs = msgspec.convert({"id": "b", "version": "1"} | other, ReplicaEntry)
     expected = [f"Replicas a and b differ in {difference}"] if difference else []
     assert differences(ours, [ours, theirs]) == expected
+
+
+@pytest.mark.parametrize(("configuration", "differ"), [("", False), ("a: 1", True)])
+def test_replicas_of_two_versions_are_compared_by_their_files(configuration, differ):
+    ours = ReplicaEntry(id="a", version="2", settings={PROFILES: "x"})
+    for name in ("profiles", PROFILES):
+        theirs = ReplicaEntry(
+            id="b", version="1", configuration=configuration, settings={name: "y"}
+        )
+        assert differences(ours, [theirs]) == [f"Replicas a and b differ in {PROFILES}"] * differ
