@@ -19,6 +19,11 @@ class Notice(msgspec.Struct, frozen=True, omit_defaults=True):
     configuration: bytes = b""  # its --config, packed, unless that is long
     replica: msgspec.Raw = msgspec.Raw(b"null")  # a short form of its entry in Redis
 
+    @property
+    def config_text(self) -> str | None:
+        """Empty if the holder has no --config, and None if the Lease does not have it."""
+        return unpacked(self.configuration) or ("" if self.default_profile else None)
+
 
 @lru_cache(maxsize=1)
 def packed(configuration: str) -> bytes:

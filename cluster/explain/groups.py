@@ -78,7 +78,7 @@ class Grouping:
         if waiting:
             return Cause("Binding", "Has a node, and is not bound yet")
         if pod.nominated_node:
-            return Cause("Preempting", "Waiting for preempted pods to leave")
+            return Cause("Preempting", "Waiting for pods to make way")
         if not (condition and condition.reason):
             return Cause("Queued", "Not tried yet")
         return Cause(condition.reason, self._reasons(condition.message))

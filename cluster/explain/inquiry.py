@@ -157,7 +157,7 @@ class Inquiry:
             answer.explanation = report.unless_waiting(snapshot.explain(pod), answer.waiting)
             answer.notes += berth.notes
             self._add_place(pod, answer, snapshot)
-            if not answer.explanation.feasible:
+            if not (answer.explanation.feasible or answer.explanation.only_waits):
                 answer.scarce = snapshot.scarce(
                     pod, in_a_gang=bool(answer.explanation.group_refusal)
                 )
@@ -259,7 +259,8 @@ class Inquiry:
         return self._snapshot
 
     async def _read_installation(self) -> None:
-        berth, config_text = self._berth, ""
+        berth = self._berth
+        config_text: str | None = None
         if self._redis is None:
             berth.redis_error = "no --redis was given"
         else:
@@ -275,6 +276,8 @@ class Inquiry:
         try:
             if stored := await self._lease.read():
                 berth.last_leader, berth.intents = stored.holder or None, stored.log.intents
+                if config_text is None and stored.notice:
+                    config_text = stored.notice.config_text
                 if berth.holds is None and stored.notice and not stored.notice.released:
                     berth.holds = told.held if (told := leader_in(stored)) else None
         except (Unconfirmed, CannotLead) as error:
@@ -283,7 +286,8 @@ class Inquiry:
         if not self._has_config:
             self._adopt_config(config_text)
 
-    def _adopt_config(self, text: str) -> None:
+    def _adopt_config(self, text: str | None) -> None:
+        """`text` is empty if the replicas have no --config, and None if nobody has told."""
         berth = self._berth
         if text:
             try:
@@ -291,7 +295,7 @@ class Inquiry:
                 berth.config = configuration.loads(text, self._name, source=source).config
             except configuration.ConfigError as error:
                 berth.notes.append(f"Judged by the default profile. {error}")
-        elif berth.leader is None:
+        elif text is None:
             berth.notes.append("Judged by the default profile; --config names another.")
 
     async def _ask_redis_about(self, pod: Pod, answer: Answer) -> RecordedDecision | None:

@@ -17,7 +17,7 @@ UNKNOWN_HOLDS = (
 _HOLDS_SHOWN = 10
 _AHEAD_SHOWN = 3
 _REASONS = {
-    "nomination": "its victims are leaving",
+    "nomination": "pods are making way for it",
     "starvation": "it has waited long",
     "binding": "its bind has failed",
     "move": "it is being moved there",

@@ -9,6 +9,9 @@ from workers.engine import Explanation
 
 def obstacles(found: Explanation, said: str = "") -> Iterator[Section]:
     """`said` is the pod's last message, if that is printed above. It is not repeated."""
+    if found.preemption and found.only_waits:
+        yield Section("Room is being made", [_sentence(found.preemption.detail)])
+        return
     if found.error:
         yield Section("Berth cannot schedule it", [found.message])
     if found.gate and found.gate not in said:

@@ -84,8 +84,8 @@ def advice(explanation: Explanation, wait: Waiting | None) -> str:
     """One line that stands for a whole explanation."""
     if wait and (explanation.feasible or not wait.node):
         return f"waits for: {wait.waiting_for}"
-    if (outlook := explanation.preemption) and outlook.under_way and not explanation.gate:
-        return outlook.detail
+    if explanation.preemption and explanation.only_waits:
+        return explanation.preemption.detail
     said = explanation.gate or explanation.smallest_change or explanation.message
     if explanation.fragmentation:
         return f"{scattered.headline(explanation.fragmentation)}: {said}"
@@ -104,6 +104,8 @@ def pending(
         lines.append(f"Last attempt: {condition.message}")
     if pod.nominated_node and not (wait and wait.node):
         lines.append(_nominated(pod.nominated_node))
+    if explanation.only_waits:
+        held = {}
     if held and not wait and not explanation.feasible:
         lines += held_room(held)
     elif held and not wait:
@@ -143,7 +145,7 @@ def api_alone(redis_error: str, *, with_jaeger: bool = False) -> str:
 
 
 def _nominated(node: str) -> str:
-    return f"It has preempted pods on {node}, and that room is kept for it."
+    return f"It is nominated to {node}, and that room is kept for it."
 
 
 def _situation(found: Answer) -> Iterator[str]:
@@ -175,7 +177,7 @@ def _scheduler(found: Answer) -> Iterator[str]:
     if found.redis_error:
         yield api_alone(found.redis_error, with_jaeger=bool(found.past and found.past.stories))
         if found.last_leader:
-            yield f"By the Lease, {found.last_leader} led last."
+            yield f"{found.last_leader} holds the Lease. berth status tells whether it leads."
     elif found.is_ours and found.state == "bound" and not (found.decision or _is_traced(found)):
         yield (
             f"No ranking is on record. Redis keeps those of its last {DECISIONS_KEPT:,} decisions, "

@@ -19,7 +19,7 @@ class Row(Struct, frozen=True):
     depth: int
     figures: Figures
     cells: Sequence[str]
-    """For `COLUMNS`, and then its waiting pods."""
+    """For `COLUMNS`, and then its waiting pods that ask for the resource."""
 
 
 class Table(Struct, frozen=True):
@@ -59,7 +59,7 @@ def tables(queues: Sequence[Statement]) -> list[Table]:
         for resource, figures in each.resources.items():
             amounts = (getattr(figures, column) for column in COLUMNS)
             cells = ["-" if amount is None else rounded(resource, amount) for amount in amounts]
-            row = Row(each.name, depths[resource], figures, [*cells, f"{each.waiting_pods:,}"])
+            row = Row(each.name, depths[resource], figures, [*cells, f"{figures.waiting_pods:,}"])
             found.setdefault((each.kind, resource), []).append(row)
     return [
         Table(kind, resource, found[kind, resource])

@@ -17,6 +17,7 @@ _PURPOSES = {
     MOVE: "moving it to make room for another pod",
     OVERTIME: "preempting a pod that has run past its time",
 }
+_EXCHANGE = "taking its room in exchange for borrowers of its queue, which stay and are protected"
 _TAGS = {
     "namespace": "k8s.namespace.name",
     "name": "k8s.pod.name",
@@ -34,6 +35,8 @@ _FACT, _HELD = "berth.fact.", "berth.held."
 
 def purpose(cause: str, facts: Mapping[str, str]) -> str:
     """For the victim's DisruptionTarget condition. A plugin may have causes of its own."""
+    if cause == RECLAIM and "exchange" in facts:
+        return _EXCHANGE
     return facts.get("shortfall") or _PURPOSES.get(cause, f"evicting it for the cause {cause}")
 
 

@@ -5,7 +5,6 @@ import asyncio
 import redis
 
 from cluster.coordination.commit_log import CannotLead, Unconfirmed
-from cluster.coordination.notice import unpacked
 from cluster.coordination.view import RedisView
 from cluster.kube.client import ApiClient
 from cluster.kube.lease import LeaseStore
@@ -38,10 +37,8 @@ async def read(
         raise UnknownConfiguration(f"{why_not_redis}, and {error}") from error
     if stored is None and address is None:
         return None
-    if notice := stored and stored.notice:
-        text = unpacked(notice.configuration)
-        if text or notice.default_profile:
-            return _loaded(text, name, "the Lease")
+    if stored and stored.notice and (text := stored.notice.config_text) is not None:
+        return _loaded(text, name, "the Lease")
     raise UnknownConfiguration(f"{why_not_redis}, and the Lease does not hold it")
 
 

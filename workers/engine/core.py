@@ -40,6 +40,7 @@ from workers.engine.placing import Placer
 from workers.engine.repair import guarded
 from workers.engine.replies import WorkerResults
 from workers.engine.state import EngineState
+from workers.engine.victim_rules import group_key
 from workers.engine.waking.parked import ParkedUnits
 from workers.framework.calls import PluginError
 from workers.framework.claim_writes import ClaimWrite, ClaimWriter
@@ -377,9 +378,10 @@ class Engine:
         elif state.awaits_a_node(pod.uid):
             with state.transaction():
                 found = concluded(state, pod, with_its_group(state, pod, found))
+        if found.only_waits:
+            return found
         details: list[str] = []
-        own = self._holds.of.get(pod.uid)
-        with self._holds.lifted(own.nodes if own else ()):  # or its queue would count it twice
+        with self._holds.lifted(self._holders_with(pod)):  # or its queue would count them twice
             for step in state.pipelines[pod.scheduler_name].steps():
                 with suppress(PluginError), state.limit:
                     said = step.call(step.extension.explain_pod, pod, self._cluster)
@@ -391,6 +393,12 @@ class Engine:
         ]
         unique = tuple(dict.fromkeys(map(str, details)))
         return structs.replace(found, details=unique)
+
+    def _holders_with(self, pod: Pod) -> list[str]:
+        """Its unit's pods that hold room. Holds that were read from pods' status have one each."""
+        own, gang = self._holds.of.get(pod.uid), group_key(pod)
+        fellows = self._cluster.nominees.items() if gang else ()
+        return [*(own.nodes if own else ()), *(u for u, p in fellows if group_key(p) == gang)]
 
     @contextmanager
     def _lifted(self, pod: Pod) -> Iterator[None]:

@@ -63,7 +63,7 @@ class PreemptionOutlook(Struct, frozen=True):
     node: str = ""
     victims: tuple[str, ...] = ()
     under_way: bool = False
-    """Its victims are leaving, and nothing else is needed."""
+    """Pods are leaving, as victims or by moves, and nothing else is needed."""
 
 
 class Explanation(Struct, frozen=True, kw_only=True):
@@ -92,6 +92,11 @@ class Explanation(Struct, frozen=True, kw_only=True):
     """Background to the smallest change."""
     preemption: PreemptionOutlook | None = None
     fragmentation: Fragmentation | None = None
+
+    @property
+    def only_waits(self) -> bool:
+        """Its room is being made, so it needs no advice."""
+        return bool(self.preemption and self.preemption.under_way and not self.gate)
 
 
 def evaluate(state: EngineState, pod: Pod) -> Evaluation:
@@ -175,6 +180,7 @@ def with_its_group(state: EngineState, pod: Pod, alone: Explanation) -> Explanat
             return alone
         outlook = _under_way(refusal, attempt)
         change = Change() if outlook else change_for_group(state, planned.step, group)
+        outlook = outlook or _group_outlook(refusal, attempt, alone)
     except (PluginError, Overrun) as error:
         return structs.replace(alone, message=str(error), feasible=0, ranking=(), error=True)
     refused = structs.replace(alone, message=refusal.message, feasible=0, ranking=())
@@ -184,7 +190,7 @@ def with_its_group(state: EngineState, pod: Pod, alone: Explanation) -> Explanat
         is_spare=group.has_its_minimum,
         smallest_change=change.words,
         notes=change.notes,
-        preemption=outlook or _group_outlook(refusal, group, alone),
+        preemption=outlook,
     )
 
 
@@ -192,8 +198,8 @@ def concluded(state: EngineState, pod: Pod, found: Explanation) -> Explanation:
     """Waiting for victims is a smaller change than moves are, and moves than any other."""
     if found.feasible or found.error:
         return found
-    if found.preemption and found.preemption.under_way:
-        return structs.replace(found, nearest=(), smallest_change="", notes=())
+    if found.only_waits:
+        return structs.replace(found, rules=(), nearest=(), smallest_change="", notes=())
     scattered = fragmentation(state, pod)
     if scattered and scattered.moves:
         found = structs.replace(found, smallest_change=change_by_moves(scattered.moves), notes=())
@@ -268,7 +274,7 @@ def _under_way(refusal: GroupRefusal, attempt: UnitAttempt) -> PreemptionOutlook
         nodes = set(attempt.nominated.values())
     else:
         return None
-    whom = "its victims" if attempt.nominated else "terminating pods"
+    whom = "pods" if attempt.nominated else "terminating pods"
     detail = f"it is waiting for {whom} to leave {_named(sorted(nodes))}"
     node = next(iter((refusal.nominations or attempt.nominated).values()), "")
     victims = tuple(victim.key for victim in refusal.victims)
@@ -276,15 +282,25 @@ def _under_way(refusal: GroupRefusal, attempt: UnitAttempt) -> PreemptionOutlook
 
 
 def _group_outlook(
-    refusal: GroupRefusal, group: PodGroup, alone: Explanation
+    refusal: GroupRefusal, attempt: UnitAttempt, alone: Explanation
 ) -> PreemptionOutlook | None:
-    whom = "it" if group.has_its_minimum else "the whole group"
+    whom = "it" if attempt.group.has_its_minimum else "the whole group"
     if victims := tuple(victim.key for victim in refusal.victims):
         detail = f"evicting {_named(victims)} would make room for {whom}"
         return PreemptionOutlook(True, detail, victims=victims)
     if refusal.nominations is None and not (alone.preemption and alone.preemption.under_way):
         return alone.preemption
-    return PreemptionOutlook(False, f"no evictions would let {whom} start")
+    return PreemptionOutlook(False, f"no evictions would let {whom} start{_no_exchange(attempt)}")
+
+
+def _no_exchange(attempt: UnitAttempt) -> str:
+    """Goes on from a detail, if protected pods were tried in the place of borrowers."""
+    if not any(each.cause == RECLAIM and each.first for each in attempt.evictable.permits):
+        return ""
+    return (
+        ". Protected pods go in the place of borrowers only if that leaves their queue as much"
+        " of its share, and no such exchange makes room"
+    )
 
 
 def _named(names: Sequence[str]) -> str:
@@ -308,4 +324,4 @@ def _outlook(refusal: GroupRefusal, attempt: UnitAttempt) -> PreemptionOutlook:
     if any(permit.cause == RECLAIM for permit in attempt.evictable.permits):
         detail = "no set of the borrowers that it may reclaim opens a node"
         detail += f", even with pods of priority below {demand.priority}"
-    return PreemptionOutlook(False, detail)
+    return PreemptionOutlook(False, detail + _no_exchange(attempt))

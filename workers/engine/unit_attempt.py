@@ -27,7 +27,6 @@ from workers.state.pod_index import Placement
 class UnitAttempt(Evicting):
     """The engine's side of `groups.GroupTrial`, which documents the methods."""
 
-    only_asking = False
     passed: Sequence[Hold] = ()
     """The holds that give way to it."""
     moves: MovePlan | None = None

@@ -14,6 +14,8 @@ class Figures(Struct, frozen=True, kw_only=True):
     """The room that is kept for its waiting pods."""
     demand: int = 0
     """What its running and waiting pods ask for."""
+    waiting_pods: int = 0
+    """How many of its waiting pods ask for some."""
     guarantee: int | None = None
     deserved: int | None = None
     share: int | None = None

@@ -33,9 +33,9 @@ class Outage:
 
 
 def describe(cause: object) -> str:
-    """One line, also for errors that carry no text, as timeouts do."""
+    """One line without a full stop, also for errors that carry no text, as timeouts do."""
     if isinstance(cause, redis.OutOfMemoryError):
         return "Redis has reached its maxmemory"
-    text = " ".join(str(cause).split()) or type(cause).__name__
+    text = " ".join(str(cause).split()).rstrip(".") or type(cause).__name__
     # redis-py goes on to list each Sentinel client with its settings.
     return text.partition(" : ")[0] if text.startswith("No master found") else text

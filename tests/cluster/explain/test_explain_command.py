@@ -232,7 +232,8 @@ def test_with_no_leader_and_then_no_redis(cluster, explain):
     cluster.redis_servers.master.kill()
     text = explain("web")
     assert "from the API server alone: cannot use Redis" in text
-    assert f"{leader.id} led last" in text
+    assert f"{leader.id} holds the Lease" in text
+    assert ".." not in text and "default profile" not in text
     assert "lacks 200m cpu" in text
 
 

@@ -125,6 +125,12 @@ def test_explain_names_the_hold_that_keeps_a_pod_out(cluster, redis):
     assert "and 1 of 1 in Queue vision" in said
 
 
+def test_without_redis_the_lease_tells_of_the_leader_and_its_configuration(cluster):
+    said = run(cluster, "explain", "vision/late", redis=False).stdout
+    assert f"{cluster.leader().id} holds the Lease" in said and "led last" not in said
+    assert "default profile" not in said + run(cluster, "queues", redis=False).stdout
+
+
 def test_without_a_leaders_word_explain_says_that_it_cannot_tell(cluster):
     args = ("explain", "vision/late", "--lease-namespace", "default")
     assert UNKNOWN_HOLDS in run(cluster, *args, redis=False).stdout

@@ -56,11 +56,11 @@ def test_a_parent_includes_its_descendants_and_an_idle_guarantee_is_no_demand():
         *(pod("v1", 8, "vision", on="n1"), pod("v2", 8, "vision"), pod("s1", 3, "speech")),
     )
     assert list(figures(engine).items()) == [
-        ("root", Figures(used=8, demand=19, guarantee=2, deserved=10, share=16)),
+        ("root", Figures(used=8, demand=19, waiting_pods=2, guarantee=2, deserved=10, share=16)),
         ("product", Figures(guarantee=2, deserved=2, share=2, limit=4)),
-        ("research", Figures(used=8, demand=19, deserved=8, share=14)),
-        ("speech", Figures(demand=3, deserved=4, share=3)),
-        ("vision", Figures(used=8, demand=16, deserved=4, share=11)),
+        ("research", Figures(used=8, demand=19, waiting_pods=2, deserved=8, share=14)),
+        ("speech", Figures(demand=3, waiting_pods=1, deserved=4, share=3)),
+        ("vision", Figures(used=8, demand=16, waiting_pods=1, deserved=4, share=11)),
     ]
     [table] = sharing.tables(engine.census.statements())
     assert [row.depth for row in table.rows] == [0, 1, 1, 2, 2]
@@ -72,7 +72,9 @@ def test_a_quota_and_a_queue_of_one_name_stay_apart():
         *(pod("p", 3, "a"), pod("q", 1, "b")),
     )
     found = {(s.kind, s.name): s.resources[GPU] for s in engine.census.statements()}
-    assert found["ElasticQuota", "a"] == Figures(demand=3, deserved=2, share=2, limit=6)
+    assert found["ElasticQuota", "a"] == Figures(
+        demand=3, waiting_pods=1, deserved=2, share=2, limit=6
+    )
     assert found["Queue", "a"].demand == 1
     places = {(unit.kind, unit.place_in_queue) for unit in engine.census.whole_line()}
     assert places == {("Queue", 1), ("ElasticQuota", 1)}

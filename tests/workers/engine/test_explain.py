@@ -107,7 +107,7 @@ def test_explaining_preemption_changes_nothing():
     assert (outlook.helps, outlook.node, outlook.victims) == (True, "n", ("default/victim",))
     assert explain(scene, pod("small")).feasible == 1
     assert scene.one(urgent).victims
-    assert "waiting for its victims" in explain(scene, urgent).preemption.detail
+    assert "waiting for pods to leave" in explain(scene, urgent).preemption.detail
     assert explain(scene, pod("small")).nearest[0].obstacles == (
         "holds its room for default/urgent",
     )

@@ -4,6 +4,7 @@ import pytest
 
 from cluster.explain import report
 from cluster.explain.obstacles import obstacles
+from cluster.explain.sharing import tables
 from cluster.lab.sandbox import objects as o
 from cluster.lab.sandbox.queues import queue, team
 from tests.support import devices
@@ -35,10 +36,9 @@ def unit(size, **fields):
 
 def assert_it_only_waits(found, where):
     said = {section.title: section.lines for section in obstacles(found)}
-    waits = f"it is waiting for its victims to leave {where}"
-    assert said["Preemption"] == [f"Under way: {waits}."]
-    assert not said.keys() & {"Smallest change", "Nearest misses", "The free room is scattered"}
-    assert report.advice(found, None) == waits
+    assert said == {"Room is being made": [f"It is waiting for pods to leave {where}."]}
+    assert not (found.details or found.smallest_change or found.nearest or found.fragmentation)
+    assert report.advice(found, None) == f"it is waiting for pods to leave {where}"
 
 
 @pytest.mark.parametrize(("size", "where"), [(1, "n0"), (2, "n0, n1")])
@@ -57,6 +57,29 @@ def test_so_does_an_engine_that_did_not_see_the_reclaim(size, where):
     scene = Gangs(*nodes(size), *quotas, *victims, group("g", size), *pods)
     scene.engine.set_time(1735689600)  # when the victims were deleted
     assert_it_only_waits(explain(scene, pods[0]), where)
+
+
+def nominees(size):
+    return [edit(p, status={"nominatedNodeName": f"n{i}"}) for i, p in enumerate(unit(size))]
+
+
+@pytest.mark.parametrize(("size", "where"), [(1, "n0"), (2, "n0, n1")])
+@pytest.mark.parametrize("namespace", ["other", "default"], ids=["reclaimed", "moved"])
+def test_pods_that_it_could_not_evict_again_are_awaited_too(size, where, namespace):
+    leaving = [terminating(on(f"n{i}", f"v{i}", 4, namespace=namespace)) for i in range(size)]
+    queues = [queue("ours", {"cpu": 4 * size}), queue("other"), team("other")]
+    objects = [*nodes(size), *queues, team("default", "ours"), *leaving, group("g", size)]
+    scene = Gangs(*objects, *(pods := nominees(size)))
+    scene.engine.set_time(1735689600)
+    assert_it_only_waits(explain(scene, pods[0]), where)
+    scene.engine.set_time(1735689600 + 3600)  # they are stuck
+    assert not explain(scene, pods[0]).only_waits
+
+
+def test_a_gangs_own_room_does_not_count_against_its_share():
+    objects = [*nodes(2), queue("ours", {"cpu": 8}), team("default", "ours"), group("g", 2)]
+    scene = Gangs(*objects, *(pods := nominees(2)))
+    assert explain(scene, pods[0]).details[-1].startswith("It is within that share")
 
 
 @pytest.mark.parametrize(
@@ -142,3 +165,17 @@ def test_a_spare_member_is_not_told_that_its_gang_needs_it():
     )
     said = str(list(obstacles(explain(scene, spare))))
     assert "cannot start" not in said and "whole group" not in said
+
+
+def test_resources_that_a_queue_has_no_part_in_are_left_out():
+    queues = [queue("ours", {"cpu": 4}), queue("other"), queue("idle", {GPU: 1}), team("other")]
+    machine, borrower = o.node("n0", 4, resources={GPU: 1}), on("n0", "v", 4, namespace="other")
+    scene = Gangs(machine, *queues, team("default", "ours"), borrower, *(pods := unit(1)))
+    scene.engine.set_time(2e9)
+    scene.engine.state.settle()
+    scene.engine.gate(record(pods[0]))
+    found = tables(scene.engine.census.statements())
+    waiting = {t.resource: row.cells[-1] for t in found for row in t.rows if row.name == "ours"}
+    assert waiting == {"cpu": "1", GPU: "0"}
+    [grounds] = scene.decide(*pods)[0].grounds.values()
+    assert (grounds.facts["victim.used"], grounds.facts["victim.share"]) == ("4 cpu", "0 cpu")

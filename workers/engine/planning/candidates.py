@@ -21,6 +21,7 @@ from workers.state.table import ABSENT, Rows
 NOT_HELPFUL = "Preemption is not helpful for scheduling"
 NO_VICTIMS = "No preemption victims found for incoming pod"
 _NOT_APPROVED = "node(s) had victims that an extender did not approve"
+_NOT_ALLOWED = "node(s) had victims whose eviction a limit or a share does not allow"
 
 Result = Candidate | Verdict | None
 
@@ -52,8 +53,10 @@ class Candidates:
 
     def __init__(self, dry_runs: DryRuns, wanted: int, first: list[int]) -> None:
         """`wanted` pods are to be placed, and the rows in `first` are looked at before others."""
-        self.reasons: Counter[str] = Counter()
+        self._reasons: Counter[str] = Counter()
         """Why nodes are no candidates, in kube-scheduler's words."""
+        self._offered: set[int] = set()
+        """The rows that have been looked at and are not counted there."""
         self.far_reaching: list[int] = []
         """Rows whose victims take pods on other nodes with them."""
         self._dry_runs, self._wanted, self._first = dry_runs, wanted, first
@@ -110,6 +113,16 @@ class Candidates:
         self._refused.clear()
         self._taken.add(row)
 
+    def why_none(self) -> Counter[str]:
+        """After a search that has failed. It counts every node."""
+        return self._reasons + Counter({_NOT_ALLOWED: len(self._offered)})
+
+    def _rule_out(self, result: Result) -> None:
+        if result is None or isinstance(result, Candidate):
+            self._reasons[NO_VICTIMS] += 1
+        else:
+            self._reasons.update(result.reasons)
+
     def runners_up(self, count: int) -> list[int]:
         return [row for _, _, row in heapq.nsmallest(count, self._heap)]
 
@@ -130,7 +143,8 @@ class Candidates:
 
     def _list(self, attempt: FailedAttempt, evictable: Evictable) -> None:
         cluster, rows, below = attempt.cluster, attempt.resolvable, evictable.below
-        self.reasons = Counter(
+        self._offered.clear()
+        self._reasons = Counter(
             {NOT_HELPFUL: cluster.table.count - len(rows), NO_VICTIMS: len(rows)}
         )
         self._unseen, self._barred, self._listed, self._stale = [], [], rows, False
@@ -138,10 +152,10 @@ class Candidates:
             return
         self._enough = max(evictable.enough_nodes(len(rows)), 2 * (self._wanted - 1))
         rows = rows[cluster.lowest_priorities().take(rows) < below]
-        self.reasons[NO_VICTIMS] -= len(rows)
+        self._reasons[NO_VICTIMS] -= len(rows)
         rows, screened = attempt.screen(rows, below)
         for verdict, count in screened.items():
-            self.reasons.update(dict.fromkeys(verdict.reasons, count))
+            self._reasons.update(dict.fromkeys(verdict.reasons, count))
         rows = attempt.shuffled(rows)
         if self._first:
             rows = rows.take((~np.isin(rows, self._first)).argsort(kind="stable"))
@@ -153,12 +167,11 @@ class Candidates:
             row = self._unseen.pop()
             result, was_known = trier.estimate(row)
             self._looked_at += 1
-            if result is None:
-                self.reasons[NO_VICTIMS] += 1
-            elif not isinstance(result, Candidate):
-                self.reasons.update(result.reasons)
+            if not (isinstance(result, Candidate) and trier.is_worth_offering(result)):
+                self._rule_out(result)
                 self._note_if_barred(row, result)
-            elif trier.is_worth_offering(result):
+            else:
+                self._offered.add(row)
                 heapq.heappush(self._heap, (result.harm, self._looked_at, row))
                 self._enough -= 1
                 self._harmless |= not result.harm.budgets_broken
@@ -174,6 +187,9 @@ class Candidates:
             fresh = trier.exact(row)
             if not (isinstance(fresh, Candidate) and fresh.victims):
                 heapq.heappop(self._heap)
+                if row in self._offered:
+                    self._offered.remove(row)
+                    self._rule_out(fresh)
                 self._note_if_barred(row, fresh)
             elif fresh.harm <= harm:
                 return row, fresh
@@ -192,12 +208,15 @@ class Candidates:
                 here.sort(key=evictable.importance)
                 name = table.infos[row].node.name
                 proposed[name] = NodeVictims(tuple(here), found.harm.budgets_broken)
+            elif row in self._offered:
+                self._rule_out(found)
+        self._offered.clear()
         approved, reviewed = attempt.review(proposed) if proposed else {}, []
         for name in [name for name in proposed if name in approved and approved[name].pods]:
             sets = evictable.rules.together(approved[name].pods)
             harm = evictable.harm(flatten(sets), approved[name].budget_violations)
             reviewed.append((table.row_of[name], Candidate(harm, sets, frozenset())))
-        self.reasons[_NOT_APPROVED] = len(proposed)
+        self._reasons[_NOT_APPROVED] = len(proposed)
         return min(reviewed, key=lambda pair: pair[1].harm, default=None)
 
 

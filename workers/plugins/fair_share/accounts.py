@@ -235,12 +235,16 @@ class Account(ABC):
     def protects_any(self, victims: Victims) -> bool:
         """Whether one's replacement could reclaim in its turn."""
 
+    def stands_in(self, victim: Pod) -> bool:
+        """Whether a reclaim takes it in the place of borrowers."""
+        return False
+
     @abstractmethod
     def may_displace_protected(self, request: Request) -> bool:
         """Whether its own unit may. This guides the search, and `admit` has the last word."""
 
     def preemption_token(self) -> Hashable:
-        """Changes when the two above could."""
+        """Changes when `protects_any` or `may_displace_protected` could."""
         return self.version
 
     @abstractmethod

@@ -108,13 +108,18 @@ class Protection(Part, VictimRule):
         return account.size_of(victim.uid) if account else 0
 
     def facts(self, victim: Pod, demand: Demand, cluster: Cluster) -> Mapping[str, str]:
-        sides = (("victim", victim), ("preemptor", demand.pods[0]))
-        accounts = ((side, self.account_of(pod, cluster)) for side, pod in sides)
-        return dict(fact for side, each in accounts if each for fact in _facts(side, each))
+        theirs, ours = self.account_of(victim, cluster), self.account_of(demand.pods[0], cluster)
+        accounts = (("victim", theirs), ("preemptor", ours))
+        facts = dict(fact for side, each in accounts if each for fact in _facts(side, each))
+        reclaims = ours and theirs is not ours and demand.priority < SYSTEM_PRIORITY
+        if reclaims and theirs and theirs.stands_in(victim):
+            facts["exchange"] = "true"
+        return facts
 
 
 def _facts(side: str, account: Account) -> Iterator[tuple[str, str]]:
     yield f"{side}.queue", account.name
-    if share := account.entitlement:
-        yield f"{side}.used", describe(account.staying, share)
-        yield f"{side}.share", describe(share, share)
+    share, used = account.entitlement, account.staying
+    if resources := [name for name in share if share[name] or used[name]]:
+        yield f"{side}.used", describe(used, resources)
+        yield f"{side}.share", describe(share, resources)

@@ -379,6 +379,9 @@ class QueueAccount(Account):
         uids = (pod.uid for pods in victims for pod in pods if pod.uid not in self.borrowers)
         return not self.share.keys().isdisjoint(Tally.of(self.charges[uid] for uid in uids))
 
+    def stands_in(self, victim: Pod) -> bool:
+        return self.protects_any([(victim,)])
+
     def may_displace_protected(self, request: Request) -> bool:
         """If it will be protected itself: it must fit what those before it in the walk leave."""
         priority, governed = request.demand.priority, request.wanted.keys() & self.share.keys()

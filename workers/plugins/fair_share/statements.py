@@ -20,16 +20,22 @@ class _Sums:
         self.used, self.held = Counter(account.placed), Counter(account.nominated)
         self.demand = Counter(account.staying) + Counter(waiting_within(account.ceiling, account))
         self.waiting_pods = len(account.waiters)
+        self.asking: Counter[str] = Counter()
+        for shapes in account.waiting_shapes.values():
+            for charge, pods in shapes.items():
+                self.asking.update({name: pods for name, amount in charge.in_all if amount})
 
     def add(self, child: "_Sums") -> None:
         self.used += child.used
         self.held += child.held
         self.demand += child.demand
         self.waiting_pods += child.waiting_pods
+        self.asking += child.asking
 
     def figures(self, resource: str, **terms: int | None) -> Figures:
         used, held, demand = self.used[resource], self.held[resource], self.demand[resource]
-        return Figures(used=used, held=held, demand=demand, **terms)
+        asking = self.asking[resource]
+        return Figures(used=used, held=held, demand=demand, waiting_pods=asking, **terms)
 
 
 def of_queues(tree: Tree) -> list[Statement]:

@@ -2,7 +2,7 @@
 
 import pytest
 
-from cluster.observe.evictions import Eviction
+from cluster.observe.evictions import Eviction, purpose
 from cluster.queue.stages import Reason
 from tests.world.objects import GPU, gang, job, node, nodes, queue, teams
 from tests.world.world import World
@@ -77,3 +77,34 @@ def test_a_pod_is_told_whose_guarantees_keep_it_out():
     queues = teams(queue("a", guarantee=1), queue("b", guarantee=2), queue("c", guarantee=1))
     world = World(node("n0"), *queues, job("a/a", gpu=2)).run()
     assert "is guaranteed to other queues (b, c)" in world.refusals["a-0"][1]
+
+
+def spread(share, *waves):
+    """Queue a fills nodes of 8 GPUs in waves, each with the size of a pod for every node."""
+    count = len(waves[0])
+    queues = teams(queue("a", share), queue("b", 8 * count - share))
+    world = World(*(node(f"n{i}", gpu=8) for i in range(count)), *queues)
+    for age, sizes in enumerate(waves):
+        pods = (job(f"a/w{age}n{i}", gpu=size, on=(f"n{i}",)) for i, size in enumerate(sizes))
+        world.add(*pods).run(10)
+    return world.run(600)
+
+
+def test_an_owner_is_told_that_no_exchange_leaves_the_borrower_its_share():
+    world = spread(12, (4, 4, 4), (3, 2, 1), (1, 2, 3))
+    world.add(job("b/own", 2, gpu=6)).run(1300)
+    [waiting] = (each for each in world.leader.engine.census.whole_line() if each.queue == "b")
+    said = explained(world, waiting.pods[0])
+    assert said.preemption.detail.endswith("its share, and no such exchange makes room")
+    for message in (said.message, world.refusals[waiting.pods[0].removeprefix("b/")][1]):
+        counts = message.partition("preemption: 0/3 nodes are available: ")[2].split(", ")
+        assert sum(int(each.split()[0]) for each in counts) == 3
+
+
+def test_a_protected_victim_is_told_of_the_exchange():
+    world, grounds = spread(8, (4, 4), (4, 4)), {}
+    world.leader.queue.listen(lambda m: grounds.update(m.decisions[0].grounds), Reason.REJECTED)
+    world.add(job("b/own", gpu=8)).run(700)
+    said = sorted(purpose(each.cause, each.facts) for each in grounds.values())
+    assert len(said) == 2
+    assert said[0].startswith("taking back room") and "in exchange for borrowers" in said[1]
