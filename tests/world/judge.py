@@ -192,6 +192,8 @@ class Judge:
         unit = view.units[view.pods[preemptor]]
         placement = {pod: pod.nominated for pod in unit.pods if pod.nominated}
         moved = {view.pods[key]: node for key, node in destinations.items()}
+        if any(pod.uid in plan.nodes for plan in self._plans for pod in placement):
+            raise Fault("evicts twice", f"{unit} had made its room already")
         self._moves.begin(view, self._unit_of(view, placement), placement, moved)
         self._check_holds_are_kept(view, unit, placement, moved)
         self._shares.named(moved, evicted=False)

@@ -11,7 +11,7 @@ from unittest.mock import patch
 
 from tests.world import scenes
 from tests.world.stories import Story
-from workers.engine import Engine, fitting
+from workers.engine import Engine, core, fitting
 from workers.engine.moving import carrier
 from workers.engine.moving.search import MoveSearch
 from workers.engine.planning import evictable, search, trimming
@@ -131,6 +131,9 @@ SAFEGUARDS = {
     ),
     "destinations are held": Safeguard(
         carrier, "SYSTEM_PRIORITY", 0, "moves", partial(scenes.moves, owner="StatefulSet")
+    ),
+    "opened room outlasts its leader": Safeguard(
+        core, "_bears_a_victims_mark", says(False), "evicts twice", scenes.failover_after_a_move
     ),
     "a replacement keeps its quota": Safeguard(
         Account, "replace", Account.nominate, "moves", partial(scenes.moves, queue="a")

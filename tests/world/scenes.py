@@ -33,3 +33,11 @@ def moves(**fields):
     world = World(*nodes(2), team("default", "", movable=True), *running)
     world.add(queue("a", 2, capability=2)).run(600).add(job("new", gpu=4)).run(301)
     world.add(job("late")).run(600)
+
+
+def failover_after_a_move(*rivals):
+    """The replacement is bound, so the Lease has no plan, while the old pod takes long to stop."""
+    small = job("small", 3, on=("n0", "n1", "n2"), owner="ReplicaSet", grace=60)
+    world = World(*nodes(3), team("default", "", movable=True), small).run(600)
+    world.add(job("whole", gpu=4)).run(302).add(*rivals).run(1).fail_over()
+    return world.run(100)

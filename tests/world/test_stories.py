@@ -5,7 +5,9 @@
 
 import pytest
 
+from tests.world import scenes
 from tests.world.fault import Fault
+from tests.world.objects import job
 from tests.world.safeguards import SAFEGUARDS
 from tests.world.stories import Story
 
@@ -23,6 +25,12 @@ def test_a_unit_whose_plan_only_a_limit_spoiled_is_woken_when_a_pod_leaves_anoth
 
 def test_a_holder_that_a_limit_refuses_is_woken_when_it_can_reclaim_its_whole_share():
     Story(232, ("queues", "gangs", "elastic", "failovers", "priorities", "queue limits")).play()
+
+
+def test_a_successor_keeps_the_room_that_a_moved_pod_has_yet_to_leave():
+    world = scenes.failover_after_a_move(job("rival", 2, gpu=3))
+    assert world.moved == ["small-0"]
+    assert world.running("whole") == ["n0"]
 
 
 def test_a_preemptors_room_is_kept_from_its_own_quotas_guaranteed_victims():

@@ -52,11 +52,20 @@ from workers.framework.units import Unit
 from workers.model import Pod, Record, ServerVersion, kubernetes_minor
 from workers.state.holds import Hold, Reason
 from workers.state.overrun import Overrun, Unlimited
+from workers.state.pod_index import Placement
 from workers.state.table import ABSENT, Change
 
 
 def _always() -> bool:
     return True
+
+
+def _bears_a_victims_mark(placement: Placement, below: float) -> bool:
+    """Unlike a preemption, a move may take a pod of the unit's own priority."""
+    pod, priority = placement.pod, placement.priority
+    return pod.terminating and (
+        (pod.preempted and priority < below) or (pod.evicted_by_api and priority <= below)
+    )
 
 
 class Engine:
@@ -247,7 +256,10 @@ class Engine:
             self._holds.begin(Hold({uid: node}, Reason.BINDING, self._cluster.priority_of(pod)))
 
     def resume_evictions(self, nodes: Mapping[str, str], victims: Collection[str]) -> None:
-        """Adopt an earlier leader's plan: its members' nodes by UID, and its victims' UIDs."""
+        """Adopt an earlier leader's plan: its members' nodes by UID, and its victims' UIDs.
+
+        A victim may outlast its plan's record, and is then known by its mark.
+        """
         self.state.settle()
         pending, placements = self._pods.pending, self._cluster.pods.by_uid
         if not (
@@ -260,9 +272,8 @@ class Engine:
         # Only a queue's or a quota's pods evict those of any priority.
         below = math.inf if limits_on(self.state, pods) else ranked[0].priority
         residents = (each for row in rows for each in self._cluster.pods.on(row))
-        lesser = (each.pod for each in residents if each.priority < below)
         leaving = [placements[uid].pod for uid in victims if uid in placements] or [
-            pod for pod in lesser if pod.terminating and pod.preempted
+            each.pod for each in residents if _bears_a_victims_mark(each, below)
         ]
         holding.nominate(self.state, ranked, nodes, leaving)
 
