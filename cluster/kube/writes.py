@@ -25,10 +25,10 @@ from cluster.kube.session import Body
 from cluster.kube.stored_claim import API_VERSION, StoredClaim
 from workers.framework.points import Write
 from workers.model import Kind, Pod
+from workers.model.pod import FENCE_CONDITION
 
 # The API server gives up on a write after this long. Admission webhooks may use 30 s of it.
 SERVER_TIMEOUT = 34
-FENCE_CONDITION = "berth/Fenced"
 _CLAIM = re.compile(rf"/apis/{re.escape(API_VERSION)}/namespaces/[^/]+/resourceclaims/")
 _REREADS = 5
 

@@ -27,8 +27,12 @@ def ticket_for(unit: Unit, head: Pod) -> str:
     """Sorts by priority, then creation time, then arrival, since creation times are in seconds."""
     rank = min(max(2**31 - 1 - unit.priority, 0), 2**32 - 1)
     created = 0 if unit.urgent else max(1, int(unit.created))
-    alone = unit.key == head.uid
-    arrival = f"{head.resource_version:016x}" if alone else "0" + unit.name.encode().hex()
+    if unit.key != head.uid:
+        arrival = "0" + unit.name.encode().hex()
+    elif head.fenced:  # its version tells only when the fence landed, so its name has to do
+        arrival = f"{0:016x}{unit.name.encode().hex()}"
+    else:
+        arrival = f"{head.resource_version:016x}"
     return f"{rank:08x}:{created:09x}:{arrival}:{head.uid}"
 
 

@@ -32,6 +32,8 @@ from workers.model.version import (
 )
 from workers.model.volumes import VolumeShape, read_volumes
 
+FENCE_CONDITION = "berth/Fenced"
+
 
 class Condition(Value, frozen=True):
     status: str
@@ -84,6 +86,8 @@ class Pod(Record, frozen=True, kw_only=True):
     ready: bool = False
     nominated_node: str
     scheduled_condition: Condition | None
+    fenced: bool = False
+    """A leader has changed it, only so that no earlier bind could succeed."""
 
     @property
     def runs_at_most(self) -> int:
@@ -258,7 +262,7 @@ class PodShape(Shape):
         """Shapes with the same `likeness`, if one is given, differ only in their `own` fields."""
         meta, raw, status = self.metadata, self.spec, self.status
         identity = meta.identity(namespaced=True)
-        scheduled, disruption, infeasible, ready = None, "", False, False
+        scheduled, disruption, infeasible, ready, fenced = None, "", False, False, False
         for c in status.conditions:
             if c.type == "PodScheduled":
                 timestamp(c.last_transition_time, "status.conditions.lastTransitionTime")
@@ -267,6 +271,8 @@ class PodShape(Shape):
                         c.status, c.reason, c.message, c.observed_generation, c.last_transition_time
                     )
                 )
+            elif c.type == FENCE_CONDITION:
+                fenced = True
             elif c.type == "Ready":
                 ready = c.status == "True"
             elif c.type == "DisruptionTarget":
@@ -290,6 +296,7 @@ class PodShape(Shape):
             started=timestamp(status.start_time, "status.startTime"),
             has_local_data=any(map(VolumeShape.is_local, raw.volumes)),
             ready=ready,
+            fenced=fenced,
             scheduled_condition=scheduled,
         )
 

@@ -75,6 +75,13 @@ def test_order_is_priority_then_creation_then_arrival(store):
     assert rig.take() == ["highest", "z-first", "a-second", "later", "lowest"]
 
 
+def test_the_order_in_which_fences_landed_does_not_count(store):
+    status = {"conditions": [{"type": "berth/Fenced", "status": "True"}]}
+    fenced = pod("c", version=7), pod("a", version=8), pod("b", version=9), pod("z", 1, version=10)
+    rig = Rig(*(edit(each, status=status) for each in fenced), pod("a-new", version=6), store=store)
+    assert rig.take() == ["z", "a", "b", "c", "a-new"]
+
+
 def test_a_retried_pod_keeps_its_place(store):
     rig = Rig(pod("old"), store=store)
     rig.take()
