@@ -372,7 +372,7 @@ class Judge:
             elif view.deserted and view.account(unit.pods[0]):
                 continue  # it waits for devices to be deallocated
             elif not any(
-                pod.node in held.values() or view.share_a_limit(pod, unit.pods[0])
+                pod.node in held.values() or view.counts_against(pod, unit.pods[0])
                 for pod in view.bound
                 if pod.leaving or pod.uid in self._moves.plan
             ):

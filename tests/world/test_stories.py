@@ -7,9 +7,10 @@ import pytest
 
 from tests.world import scenes
 from tests.world.fault import Fault
-from tests.world.objects import job
+from tests.world.objects import job, nodes, queue, teams
 from tests.world.safeguards import SAFEGUARDS
 from tests.world.stories import Story
+from tests.world.world import World
 
 SLOW = (16, 17, 23, 24, 35)  # these take seconds each, so they are left to the long runs
 
@@ -25,6 +26,21 @@ def test_a_unit_whose_plan_only_a_limit_spoiled_is_woken_when_a_pod_leaves_anoth
 
 def test_a_holder_that_a_limit_refuses_is_woken_when_it_can_reclaim_its_whole_share():
     Story(232, ("queues", "gangs", "elastic", "failovers", "priorities", "queue limits")).play()
+
+
+def test_an_idle_guarantee_costs_no_nominee_its_room():
+    Story(223, ("queues", "gangs", "elastic", "failovers", "priorities", "queue limits")).play()
+
+
+def test_a_nominee_keeps_its_room_while_a_pod_of_no_queue_leaves_for_another_unit():
+    world = World(*nodes(5), *teams(queue("idle", 2, guarantee=2), queue("a", 4), queue("b", 4)))
+    world.add(job("quick", gpu=2, on=("n0",), owner=""))
+    world.add(job("slow", gpu=2, on=("n1",), owner="", grace=30, priority=1))
+    world.add(job("stays", 3, gpu=2, on=("n2", "n3", "n4"), priority=9)).run(20)
+    world.add(job("a/first", gpu=4, priority=5)).run(1).add(job("b/next", gpu=4, priority=5)).run(1)
+    world.add(job("outsider", 3, on=("n2", "n3", "n4"), priority=9)).run(10)
+    assert world.pod("first-0")["status"].get("nominatedNodeName") == "n0"
+    assert world.run(30).running("first") == ["n0"]
 
 
 def test_a_successor_keeps_the_room_that_a_moved_pod_has_yet_to_leave():

@@ -181,6 +181,11 @@ class View:
         kinds = [account and account[0] for account in map(self.account, (pod, other))]
         return kinds == ["quota"] * 2 or (kinds == ["queue"] * 2 and bool(self.tree.bounded))
 
+    def counts_against(self, pod, other):
+        """Also a pod of no queue does, where a guarantee makes the cluster's size a limit."""
+        takes_supply = not self.queue(pod) and self.queue(other) and self.tree.guaranteed
+        return bool(takes_supply) or self.share_a_limit(pod, other)
+
     def is_stuck(self, pod):
         return pod.stops_by + STUCK_AFTER < self.api.now
 

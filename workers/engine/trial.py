@@ -18,6 +18,7 @@ from workers.engine.state import EngineState
 from workers.framework.calls import PluginError
 from workers.framework.groups import PodGroup
 from workers.model import Pod
+from workers.state.holds import Hold
 from workers.state.pod_index import Placement
 from workers.state.table import Mask, Rows
 
@@ -57,6 +58,9 @@ def time_needed(pods: Sequence[Pod]) -> float:
 
 class Trial:
     """Use it while the cluster is quiet and the unit's own hold is lifted."""
+
+    passed: Sequence[Hold] = ()
+    """The holds that give way to it."""
 
     def __init__(
         self,

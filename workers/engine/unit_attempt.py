@@ -20,15 +20,13 @@ from workers.framework.calls import PluginError, Step
 from workers.framework.groups import MAX_GROUP_SIZE, Group, GroupRefusal, Plan, PodGroup
 from workers.framework.limits import OverLimit, Shortfall
 from workers.framework.remedies import MovePolicy, Objection
-from workers.state.holds import Hold, Reason
+from workers.state.holds import Reason
 from workers.state.pod_index import Placement
 
 
 class UnitAttempt(Evicting):
     """The engine's side of `groups.GroupTrial`, which documents the methods."""
 
-    passed: Sequence[Hold] = ()
-    """The holds that give way to it."""
     moves: MovePlan | None = None
 
     def run(self) -> GroupRefusal | Question | None:

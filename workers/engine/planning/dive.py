@@ -68,6 +68,10 @@ class Dive:
         self._placed: set[str] = set()
         self._masks: dict[Hashable, Mask] = {}
         self._nowhere: Mask = np.zeros(len(self._table.infos), np.bool_)
+        # What entitles the minimum to a nominee's room says nothing of the spare members.
+        self._only_the_minimum = bool(self._evictable) or any(
+            hold.announced for hold in self._trial.passed
+        )
         # Which members start is open, so no one check of their sum can speak for all choices.
         self._admits_each = bool(
             self._members.spare
@@ -120,7 +124,7 @@ class Dive:
             for member in todo:
                 if member.kind in self.path.skipped:
                     continue
-                if self._evictable and not self._tally.is_helped_by(member):
+                if self._only_the_minimum and not self._tally.is_helped_by(member):
                     continue
                 if not self._searcher.is_promising(self.path):
                     return

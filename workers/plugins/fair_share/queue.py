@@ -58,6 +58,8 @@ class Tree(Protocol):
 
     def size(self, resource: str) -> int: ...
 
+    def growth(self, resource: str, outsiders: Iterable[Pod]) -> int: ...
+
 
 class Headroom(NamedTuple):
     amount: float
@@ -151,9 +153,9 @@ class QueueAccount(Account):
     # Its limit
 
     def headroom(
-        self, resource: str, freed: Mapping["QueueAccount", int] = {}, *, could_grow: bool = False
+        self, resource: str, freed: Mapping["QueueAccount", int] = {}, *, growth: float = 0
     ) -> Headroom:
-        """How much more it may use, once those queues have each lost so much."""
+        """How much more it may use, once those queues have lost so much and the supply grown."""
         shifted: dict[QueueAccount, int] = {}
         for queue, amount in freed.items():
             for node, more in list(queue._commitments(resource, -amount, shifted)):
@@ -162,13 +164,13 @@ class QueueAccount(Account):
         guaranteed = -math.inf  # what a guarantee leaves it, whatever is committed above
         for node in self.path:
             committed = node.committed[resource] + shifted.get(node, 0)
-            most = node.capability.get(resource)
+            most = node.capability.get(resource, math.inf)
             # The cluster's size is a limit only while it keeps somebody's guarantee free.
             if node is self.tree.root and committed - idle > node.in_use[resource] - sum(
                 freed.values()
             ):
-                most = None if could_grow else self.tree.size(resource)
-            left = math.inf if most is None else max(idle + most - committed, guaranteed)
+                most = self.tree.size(resource) + growth
+            left = max(idle + most - committed, guaranteed)
             if resource in node.capability:  # guarantees may add up to more, but use may not
                 gone = sum(amount for queue, amount in freed.items() if node in queue.path)
                 left = min(left, node.capability[resource] - node.in_use[resource] + gone)
@@ -204,6 +206,7 @@ class QueueAccount(Account):
     def admit(self, request: Request, victims: Victims, losses: Losses) -> None:
         placed = (self.tree.charged.get(pod.uid) for pods in victims for pod in pods)
         freed = {queue: queue.freed_by(victims) for queue in dict.fromkeys(placed) if queue}
+        outsiders = [pod for pods in victims for pod in pods if pod.uid not in self.tree.charged]
         for node in self.path:
             for resource, most in node.capability.items():
                 if request.wanted[resource] > most:
@@ -213,7 +216,8 @@ class QueueAccount(Account):
         for could_grow in (True, False):
             for resource in sorted(self.tree.bounded.intersection(request.wanted)):
                 lost = {queue: its[resource] for queue, its in freed.items()}
-                room = self.headroom(resource, lost, could_grow=could_grow)
+                growth = math.inf if could_grow else self.tree.growth(resource, outsiders)
+                room = self.headroom(resource, lost, growth=growth)
                 if room.set_by and (excess := request.wanted[resource] - int(room.amount)) > 0:
                     raise self._over(request, resource, excess, room.set_by)
         own = losses.get(self, ())

@@ -34,6 +34,11 @@ class Supply:
         if not (queue and queue.parent and from_node and usable):
             self.forget()
 
+    def returns_to_it(self, placement: Placement) -> bool:
+        """Whether the room of a pod that is leaving will join the supply."""
+        node = self._cluster.table.infos[placement.row].node
+        return self._is_usable(node) and not self._cluster.is_stuck(placement)
+
     def left_for(
         self, root: QueueAccount, charged: Mapping[str, QueueAccount], resources: frozenset[str]
     ) -> Amounts | None:

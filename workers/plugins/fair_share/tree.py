@@ -5,11 +5,12 @@ from collections import deque
 from collections.abc import Collection, Hashable, Iterable, Iterator
 
 from workers.model.queues import NAMESPACES, ROOT, Queue, QueueSpec
-from workers.plugins import Cluster, Parked, Write
+from workers.plugins import Cluster, Parked, Pod, Write
 from workers.plugins.fair_share import queue_status
 from workers.plugins.fair_share.accounts import Account, Book
-from workers.plugins.fair_share.amounts import Amounts, Charge, most_of
+from workers.plugins.fair_share.amounts import Amounts, Charge, Tally, most_of
 from workers.plugins.fair_share.demand import demand_of
+from workers.plugins.fair_share.devices import charge_of
 from workers.plugins.fair_share.queue import QueueAccount
 from workers.plugins.fair_share.shares import Claimant, divide
 from workers.plugins.fair_share.supply import Supply
@@ -186,6 +187,14 @@ class Tree(Book):
         """What the queues' pods would hold if the cluster were full."""
         supposed = sum(node.allocatable.get(resource, 0) for node in self.cluster.supposed)
         return self.supply[resource] + self.sources.stranded[resource] + supposed
+
+    def growth(self, resource: str, outsiders: Iterable[Pod]) -> int:
+        """What `size` will gain from those of these pods of no queue that are evicted already."""
+        cluster, placements = self.cluster, self.cluster.pods.by_uid
+        uids = (pod.uid for pod in outsiders if pod.uid in cluster.evicted)
+        evicted = (placements[uid] for uid in uids if uid in placements)
+        freeing = filter(self.sources.returns_to_it, evicted)
+        return Tally.of(charge_of(each.pod, cluster) for each in freeing)[resource]
 
     def remember_victim(self, queue: QueueAccount, charge: Charge) -> None:
         self._victims.append((self.cluster.now + _VICTIMS_LINGER, queue, charge))
