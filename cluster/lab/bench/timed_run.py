@@ -117,22 +117,22 @@ class TimedRun:
     def _wait_for_workers(self) -> Generator[float, None, tuple[float, ShardCounts]]:
         """A moment after which the workers were synced and no shard fell back to the leader.
 
-        If the backlog ends before that, every fallback counts against the run.
+        If the backlog ends before that, every fallback counts against the run. It follows the last
+        look at the metrics, which with a thousand queues costs as much as hundreds of binds.
         """
         if self._contender != Contender.BERTH or not self._workload.backlog:
             return 0, ShardCounts()
         leader = self.sandbox.wait_leader()
-        before, since = meters.shard_counts([leader]), self._clock.now()
+        before = meters.shard_counts([leader])
         if not self._settings.workers:
-            return since, before
-        deadline = since + _STALL
+            return self._clock.now(), before
+        deadline = self._clock.now() + _STALL
         while self._audit.progress().waiting and self._clock.now() < deadline:
             yield _POLL
-            now = meters.shard_counts([leader])
-            if now.fallbacks != before.fallbacks:
-                since, before = self._clock.now(), now
-            elif self.sandbox.workers_synced(self._settings.workers):
-                return since, before
+            last, before = before, meters.shard_counts([leader])
+            settled = last.fallbacks == before.fallbacks
+            if settled and self.sandbox.workers_synced(self._settings.workers):
+                return self._clock.now(), before
         return 0, ShardCounts()
 
     def _time(self, synced_at: float, shards: ShardCounts, advance: OnProgress) -> Steps:
