@@ -32,10 +32,11 @@ from workers.state.overrun import Overrun
 
 _log = logging.getLogger("berth")
 _LOOK_EVERY = 0.25
-_LOOK_AHEAD_ABOVE = 0.0005
-"""Seconds of a worker's time for a pod. With less it keeps up, and planning twice is a waste."""
+_LOOK_AHEAD_ABOVE = 0.02
+"""Seconds that a batch waited for workers. With less, planning pods twice costs what it saves."""
+_LOOK_AHEAD_FOR = 1.0  # since it ends the waits that call for it
 _LOOK_AHEAD_BELOW = 0.5
-"""For a whole batch. With more it is cut short, and its other pods keep the workers busy."""
+"""Of a worker's time. A longer batch is cut short, and its other pods keep the workers busy."""
 _PLAN_AHEAD_FOR_AT_MOST = 0.02
 
 
@@ -82,6 +83,7 @@ class FanOut:
         self._needs: dict[PodClass, list[WorkItem]] = {}
         self._guessed: list[WorkItem] = []  # by the last look ahead
         self._looking_ahead: asyncio.Task[None] | None = None
+        self._batch_waited = self._behind_until = 0.0
         self._looked = False  # a term's first cycle does not wait to learn who the workers are
         self.waited = 0.0
         """Seconds that cycles have spent waiting for workers."""
@@ -103,7 +105,7 @@ class FanOut:
     async def ask(self, batch: Batch) -> None:
         """Send the batch's new work, and wait for its first pod's."""
         self._note_rejected_winners()
-        self._batch, self._needs = batch, {}
+        self._batch, self._needs, self._batch_waited = batch, {}, 0.0
         if not self._dealt:
             self._channel.count_fallback("no_worker" if self._looked else "unsynced", SHARDS)
             return
@@ -119,8 +121,8 @@ class FanOut:
         # The next batch is likely to cost what this one does, whenever its work was asked for.
         work = {*needed, *self._guessed}
         self._guessed = []
-        expected = self._dealt[0].sizer.expected(work)
-        pays = _LOOK_AHEAD_ABOVE * len(batch.pods) < expected < _LOOK_AHEAD_BELOW
+        behind = time.monotonic() < self._behind_until
+        pays = behind and 0 < self._dealt[0].sizer.expected(work) < _LOOK_AHEAD_BELOW
         if pays and (self._looking_ahead is None or self._looking_ahead.done()):
             self._looking_ahead = self._scope.create_task(self._look_ahead(len(batch.pods)))
         if self.awaits(turn=0):
@@ -147,6 +149,9 @@ class FanOut:
         waited = time.monotonic() - began
         self._share.waited(waited)
         self.waited += waited
+        self._batch_waited += waited
+        if self._batch_waited > _LOOK_AHEAD_ABOVE:
+            self._behind_until = time.monotonic() + _LOOK_AHEAD_FOR
 
     async def _look_ahead(self, count: int) -> None:
         """Ask about the pods behind the batch, which Redis still shows. A wrong guess is safe."""
