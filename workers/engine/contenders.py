@@ -7,6 +7,7 @@ from workers.engine.filter_runner import FilterRunner
 from workers.engine.scoring import Rating
 from workers.engine.shortlist import Shortlist
 from workers.framework.queries import Query
+from workers.model import kubernetes_minor
 from workers.state.table import Ints, Rows
 
 
@@ -29,7 +30,8 @@ class ContenderRating:
 
     def rate(self, rows: Rows) -> Rating:
         cls = self._cls
-        rating = Rating(self._engine, cls, rows, np.zeros(len(rows), np.int64))
+        weight = cls.total_weight(kubernetes_minor(self._engine.cluster))
+        rating = Rating(self._engine, weight, rows, np.zeros(len(rows), np.int64))
         for query in cls.scores:
             if not (step := query.step).local:
                 continue

@@ -19,15 +19,15 @@ class Rating:
     def __init__(
         self,
         engine: EngineState,
-        cls: PodClass,
+        weight: int,
         rows: Rows,
         totals: Ints,
         summed: Iterable[Results] = (),
     ) -> None:
-        """`totals` has the scores that are `summed` in it already."""
+        """`weight` is that of all the scores. `totals` has those that are `summed` already."""
         self.totals = totals
         self._engine, self._rows, self._summed = engine, rows, summed
-        self._weight = cls.total_weight(kubernetes_minor(engine.cluster))
+        self._weight = weight
         self._constants: dict[str, int] = {}
         self._constant_total = 0
         self._counted: dict[str, Ints] = {}
@@ -68,7 +68,8 @@ class Rating:
 
 class Scoring:
     def __init__(self, cls: PodClass, batch: BatchState) -> None:
-        self._cls, self._batch = cls, batch
+        self._batch = batch
+        self._weight = cls.total_weight(kubernetes_minor(batch.engine.cluster))
         self._table = batch.engine.table
         self._constants: list[tuple[Query, int]] = []
         self._absolute: dict[Results, int] = {}
@@ -117,7 +118,7 @@ class Scoring:
     def rate(self, rows: Rows) -> Rating:
         self._catch_up()
         totals = self._sums.copy() if len(rows) == len(self._sums) else self._sums.take(rows)
-        rating = Rating(self._batch.engine, self._cls, rows, totals, self._absolute)
+        rating = Rating(self._batch.engine, self._weight, rows, totals, self._absolute)
         for query, weight in self._constants:
             rating.count_constant(query, weight)
         for query, weight in self._among_feasible:

@@ -1,11 +1,11 @@
 """A worker's answers to one request: values for every node, and lists of the best nodes."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import msgspec
 import numpy as np
 
+from workers.engine.replies import Array
 from workers.engine.results import Evaluator
 from workers.engine.ties import random_ranks
 from workers.framework.calls import PluginError
@@ -14,7 +14,6 @@ from workers.sharding import wire
 from workers.state.shards import SHARDS
 from workers.state.table import Ints, Mask, NodeTable, Rows
 
-Array = np.ndarray[Any, Any]
 _MOST_LADDERS = 64
 _FROM_A_TIE = 24
 """Each pod breaks ties its own way, so those ahead seldom take many of another's first choices."""

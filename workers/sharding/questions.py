@@ -19,7 +19,7 @@ class Questions:
         self.queries: list[tuple[int, Raw]] = []
         self._steps: dict[RuleStep, int] = {}
         self._positions: dict[Query, int] = {}
-        self._add([*dict.fromkeys(batch.queries)])
+        self._add(batch.queries)
         self.in_full = list(self._positions)
         self.mean_input_bytes = sum(len(raw) for _, raw in self.queries) // (len(self.queries) or 1)
         self.guards = self._guards(batch)
