@@ -382,7 +382,7 @@ def test_a_plugin_can_issue_a_certificate_and_is_run_again_before_it_expires(
         ("echo s3cret", "did not print an ExecCredential"),
         ("", "gave neither a token nor a certificate"),
         ("sleep 60 & echo $! >> children; wait", "did not finish in 1 s"),
-        (None, "cannot be started: No such file or directory. Ask for it."),
+        (None, "cannot be started: No such file or directory. Ask for it"),
     ],
 )
 def test_nothing_is_sent_while_a_plugin_fails_and_it_is_tried_again(
