@@ -2,8 +2,9 @@
 
 import heapq
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
+from itertools import chain
 
 import numpy as np
 from cachetools import LRUCache
@@ -53,45 +54,26 @@ class Candidates:
 
     def __init__(self, dry_runs: DryRuns, wanted: int, first: list[int]) -> None:
         """`wanted` pods are to be placed, and the rows in `first` are looked at before others."""
-        self._reasons: Counter[str] = Counter()
-        """Why nodes are no candidates, in kube-scheduler's words."""
-        self._offered: set[int] = set()
-        """The rows that have been looked at and are not counted there."""
         self.far_reaching: list[int] = []
         """Rows whose victims take pods on other nodes with them."""
         self._dry_runs, self._wanted, self._first = dry_runs, wanted, first
-        self._heap: list[tuple[Harm, int, int]] = []
         self._unseen: list[int] | None = None
         """Last first."""
+        self._seen: dict[int, Result] = {}
+        """What each row's latest dry run gave. Those with a candidate are in the heap."""
+        self._heap: list[tuple[Harm, int, int]] = []
+        self._reasons: Counter[str] = Counter()
+        """Why the other nodes are no candidates, in kube-scheduler's words."""
         self._looked_at = 0
         self._enough = 0
         self._harmless = False
         self._stale = False
-        """Whether the plan has grown since the rows were listed, or another kind has asked."""
-        self._kind: Hashable = None
-        self._refused: set[Hashable] = set()
-        """The kinds that have found no row since the plan last grew."""
-        self._barred: list[int] = []
-        """Rows that a cluster-wide filter has refused to this kind. They may be another's best."""
-        self._listed: Rows = np.zeros(0, np.intp)
-        """Rows on which evictions might have helped any of the kinds so far."""
-        self._taken: set[int] = set()
+        """Whether rows that were ruled out may do now, as when the plan has grown."""
 
     def best(
-        self,
-        kind: Hashable,
-        attempt: FailedAttempt,
-        evictable: Evictable,
-        worked: Callable[[], None],
+        self, attempt: FailedAttempt, evictable: Evictable, worked: Callable[[], None]
     ) -> tuple[int, Candidate] | None:
-        """`worked` is called after each dry run, and may pause the search.
-
-        Rows that failed for another `kind` of pod are tried again before this one is refused.
-        """
-        if kind in self._refused:
-            return None
-        if kind != self._kind:
-            self._turn_to(kind, attempt.resolvable)
+        """`worked` is called after each dry run, and may pause the search."""
         trier = _Trier(attempt, evictable, self._dry_runs)
         while True:
             if self._unseen is None or (self._stale and not (self._heap or self._unseen)):
@@ -102,7 +84,6 @@ class Candidates:
             if found := self._pop_outdated(trier):
                 return found
             if not (self._unseen or self._stale):
-                self._refused.add(kind)
                 return None
             self._harmless = False
 
@@ -110,44 +91,20 @@ class Candidates:
         """A pod has gone there, perhaps with victims. The next may need fewer, or more."""
         heapq.heappush(self._heap, (NO_HARM, 0, row))
         self._stale = True
-        self._refused.clear()
-        self._taken.add(row)
 
     def why_none(self) -> Counter[str]:
         """After a search that has failed. It counts every node."""
-        return self._reasons + Counter({_NOT_ALLOWED: len(self._offered)})
-
-    def _rule_out(self, result: Result) -> None:
-        if result is None or isinstance(result, Candidate):
-            self._reasons[NO_VICTIMS] += 1
-        else:
-            self._reasons.update(result.reasons)
+        return self._reasons + Counter(chain.from_iterable(map(_why_not, self._seen.values())))
 
     def runners_up(self, count: int) -> list[int]:
         return [row for _, _, row in heapq.nsmallest(count, self._heap)]
 
-    def _turn_to(self, kind: Hashable, resolvable: Rows) -> None:
-        self._kind, self._stale = kind, True
-        if self._unseen is not None:
-            new = np.setdiff1d(resolvable, self._listed, assume_unique=True)
-            self._listed = np.concatenate((self._listed, new))
-            more, self._barred = self._barred + new.tolist(), []
-            self._unseen += more
-            self._enough = max(self._enough, len(more))
-
-    def _note_if_barred(self, row: int, result: Result) -> None:
-        """But for the plan's own rows, which members that avoid each other would all try again."""
-        cluster_wide = isinstance(result, filter_runner.Verdict) and not result.query.step.local
-        if cluster_wide and row not in self._taken:
-            self._barred.append(row)
-
     def _list(self, attempt: FailedAttempt, evictable: Evictable) -> None:
         cluster, rows, below = attempt.cluster, attempt.resolvable, evictable.below
-        self._offered.clear()
         self._reasons = Counter(
             {NOT_HELPFUL: cluster.table.count - len(rows), NO_VICTIMS: len(rows)}
         )
-        self._unseen, self._barred, self._listed, self._stale = [], [], rows, False
+        self._unseen, self._seen, self._stale = [], {}, False
         if below is None or not len(rows) or not evictable.has_any():
             return
         self._enough = max(evictable.enough_nodes(len(rows)), 2 * (self._wanted - 1))
@@ -167,11 +124,8 @@ class Candidates:
             row = self._unseen.pop()
             result, was_known = trier.estimate(row)
             self._looked_at += 1
-            if not (isinstance(result, Candidate) and trier.is_worth_offering(result)):
-                self._rule_out(result)
-                self._note_if_barred(row, result)
-            else:
-                self._offered.add(row)
+            self._seen[row] = result
+            if isinstance(result, Candidate):
                 heapq.heappush(self._heap, (result.harm, self._looked_at, row))
                 self._enough -= 1
                 self._harmless |= not result.harm.budgets_broken
@@ -184,13 +138,9 @@ class Candidates:
     def _pop_outdated(self, trier: "_Trier") -> tuple[int, Candidate] | None:
         while self._heap:
             harm, order, row = self._heap[0]
-            fresh = trier.exact(row)
-            if not (isinstance(fresh, Candidate) and fresh.victims):
+            fresh = self._seen[row] = trier.exact(row)
+            if not isinstance(fresh, Candidate):
                 heapq.heappop(self._heap)
-                if row in self._offered:
-                    self._offered.remove(row)
-                    self._rule_out(fresh)
-                self._note_if_barred(row, fresh)
             elif fresh.harm <= harm:
                 return row, fresh
             else:
@@ -203,14 +153,13 @@ class Candidates:
         table, placements = attempt.cluster.table, attempt.cluster.pods.by_uid
         proposed = {}
         for _, _, row in sorted(self._heap, key=lambda entry: entry[1]):
-            if isinstance(found := trier.exact(row), Candidate) and trier.is_worth_offering(found):
+            found = self._seen[row] = trier.exact(row)
+            if isinstance(found, Candidate):
+                del self._seen[row]  # it is counted below
                 here = [pod for pod in flatten(found.victims) if placements[pod.uid].row == row]
                 here.sort(key=evictable.importance)
                 name = table.infos[row].node.name
                 proposed[name] = NodeVictims(tuple(here), found.harm.budgets_broken)
-            elif row in self._offered:
-                self._rule_out(found)
-        self._offered.clear()
         approved, reviewed = attempt.review(proposed) if proposed else {}, []
         for name in [name for name in proposed if name in approved and approved[name].pods]:
             sets = evictable.rules.together(approved[name].pods)
@@ -218,6 +167,63 @@ class Candidates:
             reviewed.append((table.row_of[name], Candidate(harm, sets, frozenset())))
         self._reasons[_NOT_APPROVED] = len(proposed)
         return min(reviewed, key=lambda pair: pair[1].harm, default=None)
+
+
+class SharedCandidates(Candidates):
+    """For several kinds of members, which need the same of a node and differ in whom they avoid.
+
+    Each kind goes on from where the last one stopped, and first looks at the rows that the others
+    could not use. It is refused only after a look of its own at all rows.
+    """
+
+    def __init__(self, dry_runs: DryRuns, wanted: int, first: list[int]) -> None:
+        super().__init__(dry_runs, wanted, first)
+        self._kind: Hashable = None
+        self._refused: set[Hashable] = set()
+        """The kinds that have found no row since the plan last grew."""
+        self._listed: Rows = np.zeros(0, np.intp)
+        self._taken: set[int] = set()
+        """The plan's own rows. Members that avoid each other would all try them again."""
+
+    def best(
+        self, attempt: FailedAttempt, evictable: Evictable, worked: Callable[[], None]
+    ) -> tuple[int, Candidate] | None:
+        if (kind := attempt.cls.filter_key()) in self._refused:
+            return None
+        if kind != self._kind and self._unseen is not None:
+            new = np.setdiff1d(attempt.resolvable, self._listed, assume_unique=True)
+            self._listed = np.concatenate((self._listed, new))
+            more = self._barred() + new.tolist()
+            self._unseen += more
+            self._enough, self._stale = max(self._enough, len(more)), True
+        self._kind = kind
+        if not ((found := super().best(attempt, evictable, worked)) or attempt.needs_review):
+            self._refused.add(kind)
+        return found
+
+    def taken(self, row: int) -> None:
+        super().taken(row)
+        self._taken.add(row)
+        self._refused.clear()
+
+    def _list(self, attempt: FailedAttempt, evictable: Evictable) -> None:
+        super()._list(attempt, evictable)
+        self._listed = attempt.resolvable
+
+    def _barred(self) -> list[int]:
+        """The rows that a cluster-wide filter has refused. They may be another kind's best."""
+        return [
+            row
+            for row, result in self._seen.items()
+            if row not in self._taken
+            if isinstance(result, filter_runner.Verdict) and not result.query.step.local
+        ]
+
+
+def _why_not(result: Result) -> Iterable[str]:
+    if isinstance(result, Candidate):
+        return (_NOT_ALLOWED,)
+    return (NO_VICTIMS,) if result is None else result.reasons
 
 
 class _Trier:
@@ -234,17 +240,18 @@ class _Trier:
                 key = (key, permits, evictable.as_kube_scheduler)
                 self._known = dry_runs.of(key, attempt.cluster)
 
-    def is_worth_offering(self, candidate: Candidate) -> bool:
+    def _offered(self, result: Result) -> Result:
         """A node needs no victims if only an extender refused it, and that may know of some."""
-        return bool(candidate.victims) or (
-            self.attempt.needs_review
-            and kubernetes_minor(self.attempt.cluster) >= EXTENDERS_SEE_NODES_WITHOUT_VICTIMS
-        )
+        if isinstance(result, Candidate) and not result.victims:
+            minor = kubernetes_minor(self.attempt.cluster)
+            if not (self.attempt.needs_review and minor >= EXTENDERS_SEE_NODES_WITHOUT_VICTIMS):
+                return None
+        return result
 
     def estimate(self, row: int) -> tuple[Result, bool]:
         """Also whether it was known, and so cost nothing."""
         if row in self._known and self._stable.item(row):
-            return self._known[row], True
+            return self._offered(self._known[row]), True
         return self.exact(row), False
 
     def exact(self, row: int) -> Result:
@@ -258,7 +265,7 @@ class _Trier:
                 result = self._exact[row] = select(attempt, row, evictable)
             if self._stable.item(row) and not evictable.spent and self._is_lasting(row, result):
                 self._known[row] = result
-        return self._exact[row]
+        return self._offered(self._exact[row])
 
     def _is_lasting(self, row: int, result: Result) -> bool:
         """What the rules say of a row may change with others. A candidate is tried anew anyway."""

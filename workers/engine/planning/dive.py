@@ -12,7 +12,7 @@ from workers.engine.classes import PodClass
 from workers.engine.decisions import Placed
 from workers.engine.failed_attempt import FailedAttempt
 from workers.engine.planning import domains
-from workers.engine.planning.candidates import Candidates, DryRuns
+from workers.engine.planning.candidates import Candidates, DryRuns, SharedCandidates
 from workers.engine.planning.evictable import NO_HARM, Evictable, flatten
 from workers.engine.planning.members import Member, Members, Tally
 from workers.engine.planning.path import Cost, Move, Path
@@ -177,8 +177,7 @@ class Dive:
     def make_room(self, member: Member, attempt: FailedAttempt) -> Move | None:
         if (evictable := self._evictable) is None:
             return None
-        kind = self._likeness(self._trial.class_of[member.pod.uid])
-        best = self._candidates(member).best(kind, attempt, evictable, self._searcher.worked)
+        best = self._candidates(member).best(attempt, evictable, self._searcher.worked)
         if self._trial.lone and attempt.consultation and attempt.consultation.question:
             raise MustAsk(attempt.consultation.question)
         if best:
@@ -265,7 +264,8 @@ class Dive:
             alike = self._tally.lacking
             if shares:
                 alike = min(alike, self._with_needs[key[0]])
-            self.path.candidates[key] = Candidates(self._searcher.dry_runs, alike, first)
+            make = SharedCandidates if shares else Candidates
+            self.path.candidates[key] = make(self._searcher.dry_runs, alike, first)
         return self.path.candidates[key]
 
     @cached_property
