@@ -70,7 +70,7 @@ class Metadata(Shape):
     creation_timestamp: Annotated[str, Proto(8, time=True, own=True)] = ""
     deletion_timestamp: Annotated[str, Proto(9, time=True)] = ""
     labels: Annotated[dict[str, str], Proto(11)] = field(default_factory=dict)
-    annotations: Annotated[dict[str, str], Proto(12)] = field(default_factory=dict)
+    annotations: Annotated[dict[str, str], Proto(12, own=True)] = field(default_factory=dict)
     owner_references: Annotated[tuple[Owner, ...], Proto(13)] = ()
 
     def identity(self, *, namespaced: bool) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import re
 
 from workers.model.base import Labels, Metadata, Owner, Value
+from workers.model.sharing import share
 
 # The `kind` of each format's records. All four APIs call it PodGroup.
 SCHEDULER_PLUGINS = "PodGroup"
@@ -63,11 +64,11 @@ def read_membership(meta: Metadata, named_in_spec: str) -> Membership | None:
     key = f"{meta.namespace or 'default'}/{name}"
     task = labels.get(_KAI_TASK, "") if kind == KAI else annotations.get(TASK, "")[:253]
     if _PLACED_BY_KUEUE in labels:
-        return Membership(kind, key, task, size=size)
+        return share(Membership(kind, key, task, size=size))
     required = annotations.get(REQUIRED_TOPOLOGY, "")
     topology = required or annotations.get(PREFERRED_TOPOLOGY, "")
     tied_to = annotations.get(_TIED_SETS, "")[:253]
-    return Membership(kind, key, task, topology[:320], bool(required), tied_to, size)
+    return share(Membership(kind, key, task, topology[:320], bool(required), tied_to, size))
 
 
 def gang_size(annotations: Labels) -> int:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from hashlib import blake2b
 from typing import Annotated, Any, ClassVar
 from weakref import WeakValueDictionary
 
@@ -228,29 +229,21 @@ class _Status(Shape):
     allocated_resources: Annotated[dict[str, Quantity] | None, Proto(19)] = None
 
 
-_specs: ByContent[PodSpec] = ByContent(2 * 2**20)
-_large_specs: WeakValueDictionary[bytes, PodSpec] = WeakValueDictionary()
-"""Those too large for `_specs`, for as long as a pod has them."""
+_specs: WeakValueDictionary[bytes, PodSpec] = WeakValueDictionary()
+"""By a digest of what each was read from, for as long as a pod has it."""
 _held: ByContent[HeldByVersion] = ByContent(2 * 2**20)
 _alike: ByContent[Pod] = ByContent(2**18)
 _BLANKS: dict[str, Any] = dict.fromkeys(
     (
         *Record.__struct_fields__,
         "created",
+        "annotations",
         "node_name",
         "preempted",
         "started",
         "scheduled_condition",
     )
 )
-
-
-def _read_spec(template: bytes, shape: _Spec, namespace: str) -> PodSpec:
-    if _specs.admits(template):
-        return _specs.put(template, shape.read(namespace))
-    if (spec := _large_specs.get(template)) is None:
-        spec = _large_specs[template] = shape.read(namespace)
-    return spec
 
 
 class PodShape(Shape):
@@ -281,7 +274,8 @@ class PodShape(Shape):
                 infeasible = c.reason == "Infeasible"
 
         volumes = tuple(filter(VolumeShape.matters, raw.volumes))
-        key = likeness + encode((bool(raw.node_name), volumes, infeasible))
+        bound, group = bool(raw.node_name), raw.scheduling_group
+        key = likeness + encode((volumes, infeasible))
         if (alike := _alike.get(key)) is None:
             alike = self._read_common(identity["namespace"], volumes, infeasible)
             if likeness:
@@ -290,6 +284,11 @@ class PodShape(Shape):
             alike,
             **identity,
             created=timestamp(meta.creation_timestamp, "metadata.creationTimestamp"),
+            annotations=NO_LABELS if bound else meta.short_annotations(),
+            annotation_bytes=0 if bound else _size_of(meta.annotations),
+            bound_by_berth=bound and "berth/epoch" in meta.annotations,
+            membership=read_membership(meta, group.pod_group_name if group else ""),
+            tenancy=read_tenancy(meta),
             node_name=share(raw.node_name),
             preempted=disruption == "PreemptionByScheduler",
             evicted_by_api=disruption == "EvictionByEvictionAPI",
@@ -303,25 +302,22 @@ class PodShape(Shape):
     def _read_common(
         self, namespace: str, volumes: tuple[VolumeShape, ...], infeasible: bool
     ) -> Pod:
-        """Of the `own` fields, this may know only its arguments and whether there is a node."""
+        """Of the `own` fields, this may know only its arguments."""
         meta, raw, status = self.metadata, self.spec, self.status
-        bound, group, claims = bool(raw.node_name), raw.scheduling_group, raw.resource_claims
-        extended = status.extended_resource_claim_status
+        claims, extended = raw.resource_claims, status.extended_resource_claim_status
         # What remains after these differences is the same for all replicas of a template.
         common = structs.replace(
             raw, node_name="", scheduling_group=None, resource_claims=(), volumes=volumes
         )
-        template = encode((namespace, common))
-        spec = _specs.get(template) or _read_spec(template, common, namespace)
+        template = blake2b(encode((namespace, common)), digest_size=20).digest()
+        if (spec := _specs.get(template)) is None:
+            spec = _specs[template] = common.read(namespace)
         held = self._held(template, infeasible)
         return Pod(
             **_BLANKS,
             generation=meta.generation,
             labels=share_labels(meta.labels),
-            annotations=NO_LABELS if bound else meta.short_annotations(),
-            annotation_bytes=0 if bound else _size_of(meta.annotations),
             controller=meta.controller(),
-            membership=read_membership(meta, group.pod_group_name if group else ""),
             resource_claims=read_pod_claims(claims, status.resource_claim_statuses)
             if claims
             else (),
@@ -329,7 +325,6 @@ class PodShape(Shape):
             spec=spec,
             held=held[0][1] if held else spec.requests,
             held_by_version=held if len(held) > 1 else (),
-            bound_by_berth=bound and "berth/epoch" in meta.annotations,
             scheduler_name=share(raw.scheduler_name or "default-scheduler"),
             priority=raw.priority,
             gated=bool(raw.scheduling_gates),
@@ -337,7 +332,6 @@ class PodShape(Shape):
             stops_by=timestamp(meta.deletion_timestamp, "metadata.deletionTimestamp"),
             time_limit=raw.active_deadline_seconds,
             grace=raw.termination_grace_period_seconds,
-            tenancy=read_tenancy(meta),
             nominated_node=status.nominated_node_name,
         )
 

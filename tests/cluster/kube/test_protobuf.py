@@ -322,3 +322,18 @@ def test_frames_do_not_depend_on_where_chunks_end(size):
         return [frame async for frames in protobuf.frames(chunks()) for frame in frames]
 
     assert asyncio.run(read()) == events
+
+
+def test_replicas_are_alike_whatever_their_annotations():
+    """Berth's own binds give each pod a trace ID, and network plugins add its address."""
+
+    def read(name, key, value):
+        metadata = field(1, field(1, name), field(12, field(1, key), field(2, value)))
+        shape, likeness = reader_of(KINDS["Pod"].shape).read(metadata + field(2, field(10, b"n")))
+        return shape.read(likeness), likeness
+
+    bound, likeness = read(b"a", b"berth/epoch", b"1")
+    movable, other_likeness = read(b"b", b"berth/movable", b"true")
+    assert likeness == other_likeness and bound.spec is movable.spec
+    assert (bound.bound_by_berth, bound.tenancy.movable) == (True, None)
+    assert (movable.bound_by_berth, movable.tenancy.movable) == (False, True)

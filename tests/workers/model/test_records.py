@@ -63,7 +63,7 @@ def test_replicas_share_their_parts_and_escape_the_collector():
     assert not gc.is_tracked(a)
 
 
-def test_a_large_spec_is_shared_only_while_a_pod_has_it():
+def test_a_spec_is_shared_only_while_a_pod_has_it():
     obj = pod("p", tolerations=[{"key": f"key-{i}"} for i in range(5000)])
     first = record(obj)
     assert record(obj).spec is first.spec
