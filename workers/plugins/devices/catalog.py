@@ -62,17 +62,12 @@ class Catalog:
                     misses[i] = Miss(number, verdict or "")
         return misses
 
-    def summary(self, selectors: Selectors) -> Codes | None:
-        """Tells the devices that are picked, missed and failed on. None if that might take long."""
-        codes = np.full(len(self.devices), _PICKED, np.uint8)
-        for selector in selectors:
-            if (own := self._of(selector).on_all()) is None:
-                return None
-            codes = np.where(codes == _PICKED, own, codes)
-        return codes
+    def evaluate_all(self, selectors: Selectors) -> bool:
+        """False, and unfinished, if that might take long."""
+        return all(self._of(selector).evaluate_all() for selector in selectors)
 
     def known(self, selectors: Selectors) -> Codes:
-        """As `summary`, but it evaluates nothing. Other devices get a code that no summary has."""
+        """Tells the devices that are picked, missed, failed on, and not evaluated yet."""
         codes = np.full(len(self.devices), _PICKED, np.uint8)
         for selector in selectors:
             own = np.full_like(codes, _UNKNOWN)
@@ -123,14 +118,14 @@ class _Verdicts:
                 self._by_kind[kind] = _PICKED if verdict else _MISSED
         return self._by_kind[kind] == _PICKED or self._errors.get(kind, False)
 
-    def on_all(self) -> Codes | None:
+    def evaluate_all(self) -> bool:
         """A selector that might take long is never run on a device that no search has reached."""
         if unknown := self._by_kind.count(_UNKNOWN):
             if unknown > _FEW_KINDS or not self._is_cheap:
-                return None
+                return False
             for position in np.unique(self._kinds, return_index=True)[1].tolist():
                 self.on(position)
-        return self.so_far()
+        return True
 
     def so_far(self) -> Codes:
         return np.array(self._by_kind, np.uint8).take(self._kinds)

@@ -4,9 +4,11 @@ A claim holds a device in three ways: its status lists it, this leader has chose
 holds room, or a write that would allocate it is in the commit log. The last outlives the pod.
 """
 
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Collection, Hashable, Iterable
 from typing import Any, NamedTuple, Self, cast
+
+from cachetools import FIFOCache, LRUCache
 
 from workers.model import Pod, Record
 from workers.model.claims import Allocation, DeviceUse, OpenClaimIntent, Request, ResourceClaim
@@ -25,7 +27,12 @@ from workers.plugins.toolkit import Journal, SetsByKey
 
 _SEARCHES_BYTES = 16 * 2**20
 _REMEMBERED_SEARCHES = 256
-_BYTES_PER_ROW = 10
+
+
+def _size_of(searches: Any) -> int:
+    """The least size bounds their number. The cache would refuse one that is larger than itself."""
+    size: int = searches.size
+    return min(max(size, _SEARCHES_BYTES // _REMEMBERED_SEARCHES), _SEARCHES_BYTES)
 
 
 class Assumed(NamedTuple):
@@ -61,10 +68,12 @@ class Devices(Index):
         """The rows of nodes whose own devices have changed, or changed hands."""
         self.epoch = 0
         """Moves with a change that can matter to any node."""
-        self.searches: dict[Hashable, Any] = {}
-        self._search_sizes: deque[int] = deque()
+        self.searches: FIFOCache[Hashable, Any] = FIFOCache(_SEARCHES_BYTES, _size_of)
+        """By problem. They are kept long after their claims have gone."""
         self.plan: tuple[int, dict[Hashable, Any]] = (0, {})
         """The same for one `cluster.planning`."""
+        self.most_on_a_node: LRUCache[Hashable, int] = LRUCache(_REMEMBERED_SEARCHES)
+        """Of a class's devices, by its name and the version of the classes and slices."""
         self.deserted: dict[str, float] = {}
         """By UID, since when a claim has been known to outlast its pods."""
         self._pools = Pools()
@@ -147,15 +156,6 @@ class Devices(Index):
                     drawn.update(draws)
             self._drawn[pool.id] = drawn
         return drawn
-
-    def remember(self, problem: Hashable, searches: Any) -> None:
-        """For a problem that is not among `searches`. It is kept long after its claim has gone."""
-        sizes = self._search_sizes
-        self.searches[problem] = searches
-        sizes.append(len(repr(problem)) + _BYTES_PER_ROW * len(self.cluster.table.infos))
-        while len(sizes) > _REMEMBERED_SEARCHES or sum(sizes) - sizes[-1] > _SEARCHES_BYTES:
-            del self.searches[next(iter(self.searches))]
-            sizes.popleft()
 
     # What the leader decides
 

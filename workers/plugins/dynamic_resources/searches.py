@@ -31,6 +31,7 @@ FOUND, CANNOT_ALLOCATE, INVALID_POOLS, TIMED_OUT, FAULTY = range(5)
 TIMED_OUT_REASON = "timed out trying to allocate devices"
 MAX_SUBREQUESTS = 8
 _RELATIVES = 8
+_BYTES_PER_ROW = 10
 
 
 class Problem(NamedTuple):
@@ -78,13 +79,18 @@ class Searches:
         self._stale = np.zeros(0, np.bool_)
         self._as_of = (-1, 0, 0, 0)
 
+    @property
+    def size(self) -> int:
+        """Roughly, in bytes."""
+        return len(repr(self.problem)) + _BYTES_PER_ROW * len(self._index.cluster.table.infos)
+
     @classmethod
     def of(cls, problem: Problem, index: Devices) -> "Searches":
         searches: Searches | None = index.searches.get(problem)
         if searches is None:
             searches = cls(problem, index)
             searches._inherit()
-            index.remember(problem, searches)
+            index.searches[problem] = searches
         return searches
 
     @classmethod
@@ -101,13 +107,15 @@ class Searches:
         Another's selectors are never run here, or a costly one would use up this pod's time.
         """
         index, catalog = self._index, self._index.pools().catalog
-        recent = (each for each in reversed(index.searches.values()) if isinstance(each, Searches))
+        recent = (index.searches[problem] for problem in reversed([*index.searches]))
         relatives = list(islice((s for s in recent if s._family == self._family), _RELATIVES))
-        if not relatives:
+        if not (relatives and any(claim.requests for claim in self.problem.claims)):
             return
-        own = [catalog.summary(each) for each in self.problem.selectors(index)]
-        if not own or any(codes is None for codes in own):
-            return
+        own = []
+        for selectors in self.problem.selectors(index):
+            if not catalog.evaluate_all(selectors):
+                return
+            own.append(catalog.known(selectors))
 
         def differing(relative: Searches) -> Codes:
             theirs = [catalog.known(each) for each in relative.problem.selectors(index)]

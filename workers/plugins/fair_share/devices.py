@@ -66,15 +66,14 @@ def _most_on_a_node(class_name: str, cluster: Cluster) -> int:
     """What `All` could be given. Devices that there is no time to match count as the class's."""
     index = cluster.index(Devices)
     key = (class_name, cluster.version_of((DeviceClass.kind, ResourceSlice.kind)))
-    if key not in index.searches and (device_class := index.device_class(class_name)):
+    if key not in index.most_on_a_node and (device_class := index.device_class(class_name)):
         has_time, by_node = cluster.limit.timer(_COUNT_FOR), Counter[str]()
         for offer in (offer for pool in index.pools().by_id.values() for offer in pool.offers):
             misses = offer.select(device_class.selectors) if has_time() else ()
             by_node[offer.reach.node_name] += len(offer.devices) - sum(map(bool, misses))
         from_anywhere = by_node.pop("", 0)
-        index.remember(key, from_anywhere + max(by_node.values(), default=0))
-    most: int = index.searches.get(key, 0)
-    return min(max(most, 1), MAX_DEVICES)
+        index.most_on_a_node[key] = from_anywhere + max(by_node.values(), default=0)
+    return min(max(index.most_on_a_node.get(key, 0), 1), MAX_DEVICES)
 
 
 class DeviceCounts:

@@ -157,7 +157,7 @@ def test_searches_are_remembered_by_their_size(monkeypatch):
     scene = cluster(1)
     for n in range(10):
         ask(scene, f"p{n}", wanting(f'$.uuid == "{n}{"x" * 9000}"'))
-    assert len(scene.engine.state.cluster.index(Devices).searches) == 4
+    assert len(scene.engine.state.cluster.index(Devices).searches) == 3
 
 
 def story(seed):
