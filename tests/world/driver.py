@@ -61,20 +61,10 @@ class Leader:
         for nodes, victims in plans:
             self.engine.resume_evictions(nodes, victims)
         if moves:
-            self._resume(moves)
+            entry = self.queue.units.by_uid.get(moves.preemptor)
+            self.engine.resume_moves(moves, entry.pods.values() if entry else ())
         self._moves = moves
         self.batches.restore(self.store.reset())
-
-    def _resume(self, record):
-        """As `cluster.leader.binding.mover` does."""
-        entry = self.queue.units.by_uid.get(record.preemptor)
-        waiting = entry.pods.values() if entry else ()
-        nodes = {pod.uid: pod.nominated_node for pod in waiting if pod.nominated_node}
-        placements = self.engine.state.cluster.pods.by_uid
-        there = [placements[move.uid] for move in record.moves if move.uid in placements]
-        if in_the_way := [each.pod.uid for each in there if each.node in nodes.values()]:
-            self.engine.resume_evictions(nodes, in_the_way)
-        self.engine.moves.resume(record)
 
     def next_timer(self):
         alarm = self.queue.next_alarm - EPOCH

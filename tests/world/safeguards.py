@@ -133,7 +133,7 @@ SAFEGUARDS = {
         carrier, "SYSTEM_PRIORITY", 0, "moves", partial(scenes.moves, owner="StatefulSet")
     ),
     "opened room outlasts its leader": Safeguard(
-        core, "_bears_a_victims_mark", says(False), "evicts twice", scenes.failover_after_a_move
+        core, "is_marked_victim", says(False), "evicts twice", scenes.failover_after_a_move
     ),
     "a replacement keeps its quota": Safeguard(
         Account, "replace", Account.nominate, "moves", partial(scenes.moves, queue="a")

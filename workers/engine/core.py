@@ -50,22 +50,14 @@ from workers.framework.points import Failure, Progress, Write
 from workers.framework.profile import SchedulerConfig
 from workers.framework.units import Unit
 from workers.model import Pod, Record, ServerVersion, kubernetes_minor
-from workers.state.holds import Hold, Reason
+from workers.state.holds import Hold, Reason, is_marked_victim
+from workers.state.moves import PlanRecord
 from workers.state.overrun import Overrun, Unlimited
-from workers.state.pod_index import Placement
 from workers.state.table import ABSENT, Change
 
 
 def _always() -> bool:
     return True
-
-
-def _bears_a_victims_mark(placement: Placement, below: float) -> bool:
-    """Unlike a preemption, a move may take a pod of the unit's own priority."""
-    pod, priority = placement.pod, placement.priority
-    return pod.terminating and (
-        (pod.preempted and priority < below) or (pod.evicted_by_api and priority <= below)
-    )
 
 
 class Engine:
@@ -268,14 +260,21 @@ class Engine:
             return
         pods = [pending[uid] for uid in nodes]
         ranked = [structs.replace(pod, priority=self._cluster.priority_of(pod)) for pod in pods]
-        rows = {self.state.table.row_of.get(node, -1) for node in nodes.values()}
         # Only a queue's or a quota's pods evict those of any priority.
-        below = math.inf if limits_on(self.state, pods) else ranked[0].priority
-        residents = (each for row in rows for each in self._cluster.pods.on(row))
+        priority = math.inf if limits_on(self.state, pods) else ranked[0].priority
+        residents = self._cluster.residents(nodes.values())
         leaving = [placements[uid].pod for uid in victims if uid in placements] or [
-            each.pod for each in residents if _bears_a_victims_mark(each, below)
+            each.pod for each in residents if is_marked_victim(each, priority, or_moved=True)
         ]
         holding.nominate(self.state, ranked, nodes, leaving)
+
+    def resume_moves(self, record: PlanRecord, waiting: Iterable[Pod]) -> None:
+        """Adopt an earlier leader's plan of moves, which is for the unit of these pods."""
+        nodes = {pod.uid: pod.nominated_node for pod in waiting if pod.nominated_node}
+        there = {each.pod.uid for each in self._cluster.residents(nodes.values())}
+        if in_the_way := [move.uid for move in record.moves if move.uid in there]:
+            self.resume_evictions(nodes, in_the_way)
+        self.moves.resume(record)
 
     def _adopt_nominations(self) -> None:
         """Those that only the pods' status tells of become their units' holds."""

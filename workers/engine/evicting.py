@@ -32,7 +32,6 @@ RETRY_AFTER_WRITES = 5.0  # in case they fail. Their success wakes the unit soon
 class Evicting(Fitting):
     first_refusal: FailedAttempt | None = None
     """For a lone pod, what the nodes said."""
-    only_asking = False
 
     @cached_property
     def evictable(self) -> Evictable:
@@ -64,9 +63,10 @@ class Evicting(Fitting):
         only_its_own = self.evictable.as_kube_scheduler
         if not (hold := self._hold):
             return False
+        holds = self.state.holds  # in an engine that does not lead, each member has its own
+        own = {holds.of[uid] for uid in self.class_of if uid in holds.of}
         if not (
-            self.state.holds.awaits_victims(hold, only_its_own=only_its_own)
-            or (hold.announced and self.only_asking and self._sees_pods_leave())
+            any(holds.awaits_victims(each, only_its_own=only_its_own) for each in own)
             or (hold.announced and self._is_denied_only_for_now(hold))
             or (hold.announced and self.awaits_devices(self.nominated))
         ):
@@ -74,13 +74,6 @@ class Evicting(Fitting):
         with self.state.limit:
             pods = (pod for pod in self.group.members if pod.uid in self.nominated)
             return all(self._could_take(self.nominated[pod.uid], pod) for pod in pods)
-
-    def _sees_pods_leave(self) -> bool:
-        """Only the leader knows its victims, who may be of any priority, or have been moved."""
-        cluster = self.cluster
-        nodes = (node for node in set(self.nominated.values()) if not cluster.is_lost(node))
-        residents = (each for node in nodes for each in cluster.pods.on(cluster.table.row_of[node]))
-        return any(each.pod.terminating and not cluster.is_stuck(each) for each in residents)
 
     def awaits_devices(self, nodes: Mapping[str, str]) -> bool:
         """Whether these members' nodes, by UID, have devices that outlast their pods."""

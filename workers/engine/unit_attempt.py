@@ -28,6 +28,7 @@ class UnitAttempt(Evicting):
     """The engine's side of `groups.GroupTrial`, which documents the methods."""
 
     moves: MovePlan | None = None
+    only_asking = False
 
     def run(self) -> GroupRefusal | Question | None:
         """With None the placements stand. Otherwise nothing has changed. Raises `Pause`."""

@@ -265,6 +265,10 @@ class Cluster:
         placements = filter(None, map(self.pods.by_uid.get, self.evicted))
         return [each.pod for each in placements if self.is_doomed(each.pod)]
 
+    def residents(self, nodes: Iterable[str]) -> Iterator[Placement]:
+        rows = (self.table.row_of.get(node) for node in dict.fromkeys(nodes))
+        return (each for row in rows if row is not None for each in self.pods.on(row))
+
     def is_stuck(self, placement: Placement) -> bool:
         """Whether a pod that is leaving, or were it evicted, cannot be counted on to stop."""
         pod = placement.pod

@@ -1,5 +1,6 @@
 """Holds: room that is kept for a unit which cannot take it yet."""
 
+import math
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -290,20 +291,30 @@ class Holds:
 
     def awaits_victims(self, hold: Hold, *, only_its_own: bool = False) -> bool:
         """Whether pods are on their way out for it. One that is stuck may never get there."""
-        cluster = self._cluster
-        placements, rows = cluster.pods.by_uid, cluster.table.row_of
+        cluster, placements = self._cluster, self._cluster.pods.by_uid
         if any(uid in placements and not cluster.is_stuck(placements[uid]) for uid in hold.victims):
             return True
+        if not hold.announced:
+            return False
+        inherited = not self.inherited.isdisjoint(hold.nodes)
+        priority = math.inf if inherited and not only_its_own else hold.priority
+        return any(
+            is_marked_victim(each, priority, or_moved=inherited)
+            # For another unit, whose room counts twice meanwhile.
+            or (each.pod.uid in cluster.evicted and not only_its_own)
+            for each in cluster.residents(hold.nodes.values())
+            if not cluster.is_stuck(each)
+        )
 
-        def makes_way(placement: Placement) -> bool:
-            pod = placement.pod
-            if cluster.is_stuck(placement):
-                return False
-            if pod.uid in cluster.evicted and not only_its_own:
-                return True  # for another unit, whose room counts twice meanwhile
-            # An earlier leader's victims bear the mark that kube-scheduler's do.
-            return pod.terminating and pod.preempted and placement.priority < hold.priority
 
-        nodes = (node for node in set(hold.nodes.values()) if not cluster.is_lost(node))
-        residents = (each for node in nodes for each in cluster.pods.on(rows[node]))
-        return hold.announced and any(map(makes_way, residents))
+def is_marked_victim(placement: Placement, priority: float, *, or_moved: bool) -> bool:
+    """Whether its `DisruptionTarget` says that it may be leaving for a nominee of this priority.
+
+    Without `or_moved` this is kube-scheduler's rule. Only the leader that chose a hold's victims
+    knows them, so anyone else also takes the Eviction API's mark for that of a move.
+    """
+    pod = placement.pod
+    return pod.terminating and (
+        (pod.preempted and placement.priority < priority)
+        or (or_moved and pod.evicted_by_api and placement.priority <= priority)
+    )

@@ -48,13 +48,7 @@ class Mover:
         if not (record := self._log.moves):
             return
         _log.info("Resuming an earlier leader's plan of %d moves.", len(record.moves))
-        waiting = unit_of(record.preemptor)
-        nodes = {pod.uid: pod.nominated_node for pod in waiting if pod.nominated_node}
-        opened, placements = set(nodes.values()), self._engine.state.cluster.pods.by_uid
-        still_there = (placements[move.uid] for move in record.moves if move.uid in placements)
-        if in_the_way := [each.pod.uid for each in still_there if each.node in opened]:
-            self._engine.resume_evictions(nodes, in_the_way)
-        self._carrier.resume(record)
+        self._engine.resume_moves(record, unit_of(record.preemptor))
         self._committed = record
         self._repeat(record)
 

@@ -59,14 +59,23 @@ def test_so_does_an_engine_that_did_not_see_the_reclaim(size, where):
     assert_it_only_waits(explain(scene, pods[0]), where)
 
 
+def evicted(pod, reason):
+    mark = {"type": "DisruptionTarget", "status": "True", "reason": reason}
+    return edit(terminating(pod), status={"conditions": [mark]})
+
+
 def nominees(size):
     return [edit(p, status={"nominatedNodeName": f"n{i}"}) for i, p in enumerate(unit(size))]
 
 
 @pytest.mark.parametrize(("size", "where"), [(1, "n0"), (2, "n0, n1")])
-@pytest.mark.parametrize("namespace", ["other", "default"], ids=["reclaimed", "moved"])
-def test_pods_that_it_could_not_evict_again_are_awaited_too(size, where, namespace):
-    leaving = [terminating(on(f"n{i}", f"v{i}", 4, namespace=namespace)) for i in range(size)]
+@pytest.mark.parametrize(
+    ("namespace", "mark"),
+    [("other", "PreemptionByScheduler"), ("default", "EvictionByEvictionAPI")],
+    ids=["reclaimed", "moved"],
+)
+def test_pods_that_it_could_not_evict_again_are_awaited_too(size, where, namespace, mark):
+    leaving = [evicted(on(f"n{i}", f"v{i}", 4, namespace=namespace), mark) for i in range(size)]
     queues = [queue("ours", {"cpu": 4 * size}), queue("other"), team("other")]
     objects = [*nodes(size), *queues, team("default", "ours"), *leaving, group("g", size)]
     scene = Gangs(*objects, *(pods := nominees(size)))
@@ -74,6 +83,25 @@ def test_pods_that_it_could_not_evict_again_are_awaited_too(size, where, namespa
     assert_it_only_waits(explain(scene, pods[0]), where)
     scene.engine.set_time(1735689600 + 3600)  # they are stuck
     assert not explain(scene, pods[0]).only_waits
+
+
+@pytest.mark.parametrize(
+    ("mark", "priority", "waits"),
+    [
+        ("PreemptionByScheduler", 0, True),
+        ("PreemptionByScheduler", 1, False),
+        ("EvictionByEvictionAPI", 1, True),
+        ("EvictionByEvictionAPI", 2, False),
+        ("DeletionByTaintManager", 1, False),
+    ],
+)
+def test_it_waits_for_the_same_pods_as_a_new_leader(mark, priority, waits):
+    leaving = evicted(on("n0", "leaving", 4, priority=priority), mark)
+    nominee = edit(o.pod("p", 4, priority=1), status={"nominatedNodeName": "n0"})
+    scene = Gangs(*nodes(2), leaving, on("n1", "other", 4), nominee)
+    scene.engine.set_time(1735689600)
+    assert explain(scene, nominee).only_waits == waits
+    assert [pod.name for pod in scene.one(nominee).victims] == ([] if waits else ["other"])
 
 
 def test_a_gangs_own_room_does_not_count_against_its_share():
