@@ -9,7 +9,7 @@ import pytest
 from tests.differential.story import Story
 from workers.engine import SHARDS, Engine, Placed
 from workers.sharding import ShardReplica, ShardSender
-from workers.sharding.work import WorkItems, as_batch
+from workers.sharding.work import WorkItems
 
 SEEDS = range(100, 112)
 AS_IF_EXTERNAL = {"TaintToleration", "NodePorts", "NodeResourcesBalancedAllocation"}
@@ -47,7 +47,7 @@ class Workers:
             for task in filter(None, (new[:cut], new[cut:])) if new else [[]]:
                 while len(self.under_way[worker]) > 3:
                     self._deliver(worker)
-                self.under_way[worker].append(sender.request(as_batch(task), shards, skipped))
+                self.under_way[worker].append(sender.request(task, shards, skipped))
         self.work(chance=0.8)
 
     def work(self, chance):

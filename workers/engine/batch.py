@@ -1,4 +1,4 @@
-"""Planning a batch: its pods in order, their classes and groups, and the queries for workers."""
+"""Planning a batch: its pods in order, with their classes and groups."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
@@ -6,11 +6,9 @@ from dataclasses import dataclass, field, replace
 from msgspec import structs
 
 from workers.engine.classes import Classifier, PodClass
-from workers.engine.shortlist import Shortlist
 from workers.engine.state import EngineState
 from workers.framework.calls import PluginError, Step
 from workers.framework.groups import MAX_GROUP_SIZE, Group, PodGroup
-from workers.framework.queries import Query
 from workers.model import Pod
 
 
@@ -32,25 +30,8 @@ class Batch:
     groups: dict[int, PlannedGroup] = field(default_factory=dict)
     """By the position of the first member."""
     classes: list[PodClass] = field(default_factory=list)
-    queries: list[Query] = field(default_factory=list)
-    """The distinct node-local queries, which workers can answer."""
-    shortlists: list[Shortlist] = field(default_factory=list)
-    """Questions for the workers about single pods, whose own queries are not among those."""
     rejected_winners: list[str] = field(default_factory=list)
     """Nodes that a worker's answer led to, and that the leader's own table refused."""
-
-    def guards(self) -> dict[Query, set[tuple[Query, ...]]]:
-        """An on-demand query is needed only on nodes that pass one of its sets of filters."""
-        guards: dict[Query, set[tuple[Query, ...]]] = {}
-        for cls in self.classes:
-            if cls.pipeline.has_external:
-                local = tuple(query for query in cls.filters if query.step.local)
-                built_in = tuple(query for query in local if not query.step.on_demand)
-                for query in cls.filters + cls.scores:
-                    if query.step.on_demand:
-                        guard = built_in if query.step.is_filter else local
-                        guards.setdefault(query, set()).add(guard)
-        return guards
 
 
 def plan(state: EngineState, pods: Iterable[Pod], keep_going: Callable[[], bool]) -> Batch:
@@ -71,7 +52,6 @@ def plan(state: EngineState, pods: Iterable[Pod], keep_going: Callable[[], bool]
         batch.pods.append(pod)
         batch.class_of.append(cls)
     batch.classes = list(classifier.classes.values())
-    batch.queries = [query for query in classifier.queries.values() if query.step.local]
     return batch
 
 

@@ -41,6 +41,8 @@ class PodClass:
     """From when the inputs were prepared."""
     filters: tuple[Query, ...] = ()
     scores: tuple[Query, ...] = ()
+    local: tuple[Query, ...] = ()
+    """Those of both that judge each node alone, which workers can answer."""
     device_filters: tuple[Query, ...] = ()
     """Those of the filters that choose among devices."""
     rejection: PodRejection | None = None
@@ -76,8 +78,8 @@ class Classifier:
     """Valid while the cluster does not change. Equal pods get the very same class."""
 
     def __init__(self, pipelines: Pipelines, cluster: Cluster, limit: Unlimited) -> None:
-        self.queries: dict[Hashable, Query] = {}
         self.classes: dict[Hashable, PodClass] = {}
+        self._queries: dict[Hashable, Query] = {}
         self._pipelines, self._cluster, self._limit = pipelines, cluster, limit
         self._by_template: dict[Hashable, PodClass] = {}
         self._tokens: dict[Pipeline, Tokens] = {}
@@ -134,11 +136,11 @@ class Classifier:
                         return cls
         if replaced := [name for query in scores for name in query.step.rule.replaces]:
             scores = [query for query in scores if query.step.name not in replaced]
-        self.queries.update({query.key: query for query in (*filters, *scores)})
         cls.filters, cls.scores = tuple(filters), tuple(scores)
+        cls.local = tuple([query for query in filters + scores if query.step.local])
         cls.device_filters = tuple([query for query in filters if query.step.matches_devices])
         return cls
 
     def _query(self, step: RuleStep, input: Hashable) -> Query:
         key = (step, input)
-        return self.queries.get(key) or Query(step, input, key)
+        return self._queries.get(key) or self._queries.setdefault(key, Query(step, input, key))

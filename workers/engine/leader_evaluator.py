@@ -1,11 +1,14 @@
 """The leader's cache of results, which also holds what workers have answered."""
 
+from collections.abc import Iterable
+
 import numpy as np
 
 from workers.engine.replies import Part, Replies, Sparse, WorkerResults
 from workers.engine.results import FEW_ROWS, Evaluator, PartialResults, Results, journal_of
 from workers.engine.shortlist import Shortlist
 from workers.framework.queries import Query
+from workers.model import Pod
 from workers.state.shards import ALL_SHARDS, Layout
 from workers.state.table import Ints, Mask, NodeTable
 
@@ -31,6 +34,11 @@ class LeaderEvaluator(Evaluator):
             may_be_known = answer.evaluated and not query.step.on_demand
             if not (may_be_known and self._has_cached(query)):
                 self._replies.add(query, answer.part(query))
+
+    def keep_shortlists_of(self, pods: Iterable[Pod]) -> None:
+        """A batch that was cut short comes back at once. Any other pod has gone, or waits."""
+        if asked := self.shortlists:
+            self.shortlists = {pod.uid: asked[pod.uid] for pod in pods if pod.uid in asked}
 
     def done_with(self, query: Query) -> None:
         """Its pods have been decided. What is worth keeping is in the cache by now."""

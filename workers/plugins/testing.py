@@ -30,7 +30,7 @@ from workers.engine import (
 )
 from workers.model import KINDS, Kind, parse
 from workers.plugins import Failure, Plugin, Pod, Record, Waiting, Write
-from workers.sharding import ShardReplica, ShardSender
+from workers.sharding import ShardReplica, ShardSender, WorkItem
 
 __all__ = ["Outcome", "node", "pod", "schedule"]
 
@@ -113,7 +113,8 @@ class _Run:
             self._note_scores(pods)
             # By way of a worker, so that an input which cannot be sent to one fails here too.
             batch = engine.plan(pods)
-            reply = self._worker.handle(self._sender.request(batch, ALL_SHARDS)).reply
+            request = self._sender.request(WorkItem.all_of(batch), ALL_SHARDS)
+            reply = self._worker.handle(request).reply
             for decision in list(engine.place(batch, [self._sender.accept(reply)])):
                 self._carry_out(decision)
             self._refused -= {woken.uid for woken in engine.woken()}

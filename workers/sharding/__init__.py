@@ -3,5 +3,6 @@
 from workers.sharding.replica import Handled, ShardReplica
 from workers.sharding.sender import ShardSender
 from workers.sharding.wire import WireError
+from workers.sharding.work import WorkItem
 
-__all__ = ["Handled", "ShardReplica", "ShardSender", "WireError"]
+__all__ = ["Handled", "ShardReplica", "ShardSender", "WireError", "WorkItem"]

@@ -10,12 +10,13 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from workers.engine import Batch, Engine, WorkerResults
+from workers.engine import Engine, WorkerResults
 from workers.engine.replies import Values
 from workers.engine.shortlist import Listing, Shortlist
 from workers.framework.queries import Query
 from workers.sharding import wire
 from workers.sharding.questions import Questions
+from workers.sharding.work import WorkItem
 from workers.state.shards import SHARDS
 from workers.state.table import Journal, Mask, NodeInfo, Rows
 
@@ -73,7 +74,7 @@ class ShardSender:
 
     def request(
         self,
-        batch: Batch | None,
+        items: Sequence[WorkItem],
         shards: frozenset[int],
         skipped: frozenset[int] = frozenset(),
     ) -> bytes:
@@ -91,7 +92,7 @@ class ShardSender:
             nodes += snapshot
             usage += snapshot
 
-        questions = Questions(batch or Batch())
+        questions = Questions(items)
         self.synced = kept
         self._sequence += 1
         asked = (kept | fresh) - skipped
@@ -117,7 +118,7 @@ class ShardSender:
                 fresh,
                 [info.node for info in nodes],
                 [wire.NodeSums.of(info) for info in usage],
-                questions.classes,
+                len(items),
                 questions.steps,
                 questions.queries,
                 len(questions.in_full),

@@ -1,8 +1,9 @@
 """Which of a batch's work goes to the workers, and how much of it makes one task."""
 
 from collections import deque
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from workers.engine import Batch, Engine
 from workers.engine.classes import PodClass
@@ -32,6 +33,20 @@ class WorkItem:
     begun: bool = False
     """It has been sent to one of them."""
 
+    @classmethod
+    def all_of(cls, batch: Batch) -> list["WorkItem"]:
+        """Every node-local query of the batch, whatever the leader knows already."""
+        return [cls(each, list(each.local), _kind_of(each.local)) for each in batch.classes]
+
+
+def _kind_of(queries: Iterable[Query]) -> tuple[RuleStep, ...]:
+    return tuple([query.step for query in queries if query.step.on_demand])
+
+
+class _Turn(NamedTuple):
+    pod: Pod
+    ahead: int
+
 
 class WorkItems:
     """The open items. No query is asked again while its answer is on the way."""
@@ -40,48 +55,47 @@ class WorkItems:
         self._state = engine.state
         self._by_key: dict[Hashable, WorkItem] = {}  # of a query, or a shortlist
 
-    def raised_by(
-        self, batch: Batch, ahead: int = 0
-    ) -> tuple[dict[PodClass, list[WorkItem]], list[WorkItem]]:
-        """The items that each class depends on, and those of them that are new.
-
-        So many pods go `ahead` of the batch.
-        """
+    def raised_by(self, batch: Batch) -> tuple[dict[PodClass, list[WorkItem]], list[WorkItem]]:
+        """The items that each class depends on, and those of them that are new."""
         self._by_key = {key: each for key, each in self._by_key.items() if each.unanswered}
-        evaluator = self._state.evaluator
-        if not ahead and (asked_for := evaluator.shortlists):  # the others' pods have gone or wait
-            evaluator.shortlists = {
-                pod.uid: asked_for[pod.uid] for pod in batch.pods if pod.uid in asked_for
-            }
-        by_key, has_answer = self._by_key, evaluator.has_answer
-        settled: set[Query] = set()
+        self._state.evaluator.keep_shortlists_of(batch.pods)
         needs: dict[PodClass, list[WorkItem]] = {}
-        new, turns = [], _sole_pods(batch)
-        for cls in batch.classes:
-            awaited, unknown = [], []
-            for query in cls.filters + cls.scores:
-                if query in settled or not query.step.local:
-                    continue
-                if item := by_key.get(query.key):
-                    awaited.append(item)
-                elif has_answer(query):
-                    settled.add(query)
-                else:
-                    unknown.append(query)
-            turn = turns.get(cls) if unknown else None
-            if turn is not None and (asked := self._asked_about(batch.pods[turn], cls)):
-                awaited += [by_key[asked]] if asked in by_key else []
+        new, sole = [], _sole_pods(batch)
+        for cls, awaited, unknown in self._unanswered(batch):
+            turn = sole.get(cls) if unknown else None
+            if turn and (asked := self._asked_about(turn.pod, cls)):
+                awaited += [self._by_key[asked]] if asked in self._by_key else []
             elif unknown:
-                item = None
-                if turn is not None:
-                    item = self._in_short(batch.pods[turn], cls, unknown, ahead + turn)
-                new.append(item := item or self._in_full(cls, unknown))
+                item = (turn and self._in_short(turn, cls, unknown)) or self._in_full(cls, unknown)
+                new.append(item)
                 awaited.append(item)
-                keys = [item.shortlist] if item.shortlist else [query.key for query in unknown]
-                by_key.update(dict.fromkeys(keys, item))
             if awaited:
                 needs[cls] = awaited
         return needs, new
+
+    def guessed_from(self, batch: Batch) -> list[WorkItem]:
+        """New items for pods that may come next. Only an outside plugin's work is worth that."""
+        return [
+            self._in_full(cls, unknown)
+            for cls, _, unknown in self._unanswered(batch)
+            if any(query.step.on_demand for query in unknown)
+        ]
+
+    def _unanswered(self, batch: Batch) -> Iterator[tuple[PodClass, list[WorkItem], list[Query]]]:
+        """Each class, with the open items that it awaits and the queries that nobody has asked."""
+        has_answer, answered = self._state.evaluator.has_answer, set[Query]()
+        for cls in batch.classes:
+            awaited, unknown = [], []
+            for query in cls.local:
+                if query in answered:
+                    continue
+                if item := self._by_key.get(query.key):
+                    awaited.append(item)
+                elif has_answer(query):
+                    answered.add(query)
+                else:
+                    unknown.append(query)
+            yield cls, awaited, unknown
 
     def _asked_about(self, pod: Pod, cls: PodClass) -> Shortlist | None:
         """The pod's shortlist from an earlier batch, if that has answers or will get some."""
@@ -89,11 +103,9 @@ class WorkItems:
         usable = asked and (asked.listings or asked in self._by_key) and asked.is_for(cls)
         return asked if usable else None
 
-    def _in_short(
-        self, pod: Pod, cls: PodClass, unknown: list[Query], ahead: int
-    ) -> WorkItem | None:
+    def _in_short(self, turn: _Turn, cls: PodClass, unknown: list[Query]) -> WorkItem | None:
         """None if every node's value is needed, or is likely to serve other pods too."""
-        state, evaluator = self._state, self._state.evaluator
+        state, evaluator, pod = self._state, self._state.evaluator, turn.pod
         if state.ties.round_robin or not can_be_shortlisted(cls, state.cluster):
             return None
         if state.extenders and deciding_for(pod, state.extenders):
@@ -102,46 +114,35 @@ class WorkItems:
         if repeated:
             return None
         new_steps = frozenset([query.step for query in unknown])
-        shortlist = Shortlist(cls, new_steps, state.ties.key_of(pod), ahead)
+        shortlist = Shortlist(cls, new_steps, state.ties.key_of(pod), turn.ahead)
         evaluator.shortlists[pod.uid] = shortlist
-        return WorkItem(cls, [], (), shortlist)
+        item = self._by_key[shortlist] = WorkItem(cls, [], (), shortlist)
+        return item
 
     def _in_full(self, cls: PodClass, unknown: list[Query]) -> WorkItem:
-        if not cls.pipeline.has_external:
-            return WorkItem(cls, unknown, ())
         # A new filter may let in nodes that an on-demand query has no values for yet.
         new_nodes = any(query.step.is_filter for query in unknown)
         covers = self._state.evaluator.covers_most_nodes
         on_demand = [
             query
-            for query in cls.filters + cls.scores
+            for query in cls.local
             if query.step.on_demand and (query in unknown or (new_nodes and not covers(query)))
         ]
-        guards = [query for query in cls.filters if query.step.local] if on_demand else []
+        guards = [query for query in cls.local if query.step.is_filter] if on_demand else []
         queries = list(dict.fromkeys(unknown + on_demand + guards))
-        return WorkItem(cls, queries, tuple(query.step for query in on_demand))
+        item = WorkItem(cls, queries, _kind_of(on_demand))
+        self._by_key.update({query.key: item for query in unknown})
+        return item
 
 
-def _sole_pods(batch: Batch) -> dict[PodClass, int | None]:
-    """For a class whose only pod is a unit by itself, that pod's position."""
-    turns: dict[PodClass, int | None] = {}
-    for turn, cls in enumerate(batch.class_of):
-        turns[cls] = None if cls in turns else turn
+def _sole_pods(batch: Batch) -> dict[PodClass, _Turn | None]:
+    """For a class whose only pod is a unit by itself, that pod's turn."""
+    turns: dict[PodClass, _Turn | None] = {}
+    for ahead, cls in enumerate(batch.class_of):
+        turns[cls] = None if cls in turns else _Turn(batch.pods[ahead], ahead)
     for first, planned in batch.groups.items():
         turns.update(dict.fromkeys(batch.class_of[first : first + len(planned.group.members)]))
     return turns
-
-
-def as_batch(items: Iterable[WorkItem]) -> Batch:
-    """What `ShardSender.request` needs to ask them."""
-    batch = Batch()
-    for item in items:
-        if item.shortlist:
-            batch.shortlists.append(item.shortlist)
-        else:
-            batch.classes.append(item.cls)
-            batch.queries += item.queries
-    return batch
 
 
 class TaskSizer:

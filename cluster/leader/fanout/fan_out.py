@@ -119,7 +119,7 @@ class FanOut:
         for link in self._dealt:
             link.dispatch(awaited=True)
         # The next batch is likely to cost what this one does, whenever its work was asked for.
-        work = {*needed, *self._guessed}
+        work = {item for item in (*needed, *self._guessed) if item.kind}
         self._guessed = []
         behind = time.monotonic() < self._behind_until
         pays = behind and 0 < self._dealt[0].sizer.expected(work) < _LOOK_AHEAD_BELOW
@@ -164,7 +164,7 @@ class FanOut:
         pods = [pending[uid] for uid in uids if uid in pending]
         try:
             batch = self._engine.plan(pods, for_seconds(_PLAN_AHEAD_FOR_AT_MOST))
-            _, new = self._items.raised_by(batch, ahead=count)
+            new = self._items.guessed_from(batch)
         except (Exception, Overrun):
             _log.exception("Planning ahead failed. The pod's own attempt will report it.")
             return

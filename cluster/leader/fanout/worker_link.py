@@ -26,7 +26,7 @@ from workers.redis.keys import Keys
 from workers.redis.members import WorkerEntry
 from workers.sharding import ShardSender, WireError
 from workers.sharding.dealing import LeaderShare
-from workers.sharding.work import TaskSizer, WorkItem, as_batch
+from workers.sharding.work import TaskSizer, WorkItem
 
 _log = logging.getLogger("berth")
 _tracer = trace.get_tracer("berth", __version__)
@@ -229,7 +229,7 @@ class WorkerLink:
     async def _exchange(self, task: _Task) -> None:
         span = self._span(task) if task.items else trace.INVALID_SPAN
         parent = traceparent(span.get_span_context()) if task.items else ""
-        request = self._sender.request(as_batch(task.items), self.shards, task.skipped)
+        request = self._sender.request(task.items, self.shards, task.skipped)
         patience = _GIVE_UP_AFTER + self._channel.timeout + sum(t.allowance for t in self._sent)
         try:
             async with asyncio.timeout(patience):

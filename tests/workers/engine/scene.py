@@ -13,7 +13,7 @@ from workers.engine import (
     parse_args,
 )
 from workers.model import parse
-from workers.sharding import ShardReplica, ShardSender
+from workers.sharding import ShardReplica, ShardSender, WorkItem
 
 ALL_KINDS = default_config().kinds
 
@@ -69,7 +69,9 @@ class Scene:
 
     def place_by_worker(self, *pods):
         batch, sender = self.plan(*pods), ShardSender(self.engine)
-        answer = sender.accept(ShardReplica().handle(sender.request(batch, ALL_SHARDS)).reply)
+        answer = sender.accept(
+            ShardReplica().handle(sender.request(WorkItem.all_of(batch), ALL_SHARDS)).reply
+        )
         assert answer.shards == ALL_SHARDS
         return list(self.engine.place(batch, [answer]))
 

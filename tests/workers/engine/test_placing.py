@@ -9,7 +9,7 @@ from cluster.lab.sandbox.objects import fleet, node, pod, pod_anti_affinity, spr
 from tests.workers.engine.scene import Scene, edit, on, profile, record
 from workers.engine import ALL_SHARDS, Failed, default_config, tie_rank
 from workers.plugins.pod_topology_spread import SpreadFilter
-from workers.sharding import ShardReplica, ShardSender
+from workers.sharding import ShardReplica, ShardSender, WorkItem
 
 
 def test_the_message_is_kube_schedulers():
@@ -143,7 +143,9 @@ def test_churn_with_ever_new_names_leaves_nothing_behind():
         ]
         scene.add(extra)
         batch = scene.plan(*pods)
-        answer = sender.accept(replica.handle(sender.request(batch, ALL_SHARDS)).reply)
+        answer = sender.accept(
+            replica.handle(sender.request(WorkItem.all_of(batch), ALL_SHARDS)).reply
+        )
         assert len(list(scene.engine.place(batch, [answer]))) == 2
         for obj in (extra, *pods):
             scene.delete(obj)

@@ -27,7 +27,7 @@ from tests.workers.engine.scene import (
 )
 from tests.workers.plugins.gangs import group, members, quota, running
 from workers.engine import ALL_SHARDS, Failed, Placed
-from workers.sharding import ShardReplica, ShardSender
+from workers.sharding import ShardReplica, ShardSender, WorkItem
 from workers.state.overrun import Overrun
 
 SOURCE = str(Path(workers.__file__).parent)
@@ -245,7 +245,9 @@ def test_a_rebuild_changes_nothing_and_workers_follow_it():
 
     def place_by_worker(obj):
         batch = engine.plan([record(obj)])
-        answer = sender.accept(worker.handle(sender.request(batch, ALL_SHARDS)).reply)
+        answer = sender.accept(
+            worker.handle(sender.request(WorkItem.all_of(batch), ALL_SHARDS)).reply
+        )
         [decision] = engine.place(batch, [answer])
         return decision, len(batch.rejected_winners)
 

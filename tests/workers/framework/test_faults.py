@@ -22,7 +22,7 @@ from workers.plugins import (
     Score,
 )
 from workers.runtime.time_limit import TimeLimit
-from workers.sharding import ShardReplica, ShardSender
+from workers.sharding import ShardReplica, ShardSender, WorkItem
 
 pytestmark = pytest.mark.timeout(method="thread")  # the usual method needs TimeLimit's signal
 GPU = "example.com/gpu"
@@ -219,6 +219,8 @@ def test_what_fails_on_a_worker_alone_is_evaluated_on_the_leader(with_plugin, mo
     batch, sender = scene.plan(gpu_pod("p")), ShardSender(scene.engine)
     with monkeypatch.context() as worker:
         worker.setattr(GpuShare, "score_node", lambda *_: sys.exit("no such file"))
-        answer = sender.accept(ShardReplica().handle(sender.request(batch, ALL_SHARDS)).reply)
+        answer = sender.accept(
+            ShardReplica().handle(sender.request(WorkItem.all_of(batch), ALL_SHARDS)).reply
+        )
     assert "no such file" in answer.errors[0]
     assert next(scene.engine.place(batch, [answer])).node == "small"

@@ -58,6 +58,13 @@ def test_the_leader_takes_as_much_as_it_would_have_waited(workers, item, leader,
     assert settled_share(workers, item, leader) in expected
 
 
+@pytest.mark.parametrize(("outside", "guessed"), [("", 0), ("NodeResourcesFit", 1)])
+def test_only_an_outside_plugin_is_asked_about_ahead_of_its_batch(outside, guessed, monkeypatch):
+    monkeypatch.setattr("workers.framework.calls.is_external", outside.__eq__)
+    scene = Scene(*fleet(3))
+    assert len(WorkItems(scene.engine).guessed_from(scene.plan(pod("a")))) == guessed
+
+
 def test_only_what_has_no_answer_is_asked_and_only_once():
     scene = Scene(*fleet(3))
     items = WorkItems(scene.engine)

@@ -13,7 +13,7 @@ from workers.engine import SHARDS, Placed
 from workers.engine.attempt import Attempts
 from workers.framework.queries import Query
 from workers.sharding import ShardReplica, ShardSender, WireError, answering, wire
-from workers.sharding.work import WorkItems, as_batch
+from workers.sharding.work import WorkItems
 
 
 class Helped(Scene):
@@ -32,9 +32,9 @@ class Helped(Scene):
         new = self.items.raised_by(batch)[1]
         for number, (sender, replica, shards) in enumerate(self.workers):
             while sender.synced != shards:
-                sender.accept(replica.handle(sender.request(None, shards)).reply)
+                sender.accept(replica.handle(sender.request([], shards)).reply)
             if number not in silent:
-                answer = replica.handle(sender.request(as_batch(new), shards)).reply
+                answer = replica.handle(sender.request(new, shards)).reply
                 tamper(reply := wire.decode(answer, wire.Reply))
                 self.engine.state.evaluator.learn(sender.accept(wire.encode(reply)))
         return new

@@ -10,7 +10,7 @@ import pytest
 from cluster.lab.sandbox.objects import fleet, node, node_affinity, pod, taint
 from tests.workers.engine.scene import Scene, edit, on
 from workers.engine import ALL_SHARDS
-from workers.sharding import ShardReplica, ShardSender, WireError, wire
+from workers.sharding import ShardReplica, ShardSender, WireError, WorkItem, wire
 from workers.sharding import sender as sender
 
 
@@ -20,7 +20,8 @@ class Link:
         self.sender, self.replica = ShardSender(self.scene.engine), ShardReplica()
 
     def ask(self, batch=None, shards=ALL_SHARDS):
-        return self.sender.accept(self.replica.handle(self.sender.request(batch, shards)).reply)
+        request = self.sender.request(WorkItem.all_of(batch) if batch else [], shards)
+        return self.sender.accept(self.replica.handle(request).reply)
 
     def place(self, *pods):
         batch = self.scene.plan(*pods)
@@ -34,19 +35,19 @@ def test_a_large_cluster_syncs_in_bounded_steps_and_then_only_changes_travel(mon
     nodes = fleet(200)
     link, sizes = Link(*nodes), []
     while link.sender.synced != ALL_SHARDS:
-        request = link.sender.request(None, ALL_SHARDS)
+        request = link.sender.request([], ALL_SHARDS)
         sizes.append(len(wire.decode(request, wire.Request).nodes))
         link.sender.accept(link.replica.handle(request).reply)
     assert (sum(sizes), max(sizes) <= 50) == (200, True)
     link.scene.add(on("node-0007", "e"), edit(nodes[0], metadata={"resourceVersion": "2"}))
-    request = wire.decode(link.sender.request(None, ALL_SHARDS), wire.Request)
+    request = wire.decode(link.sender.request([], ALL_SHARDS), wire.Request)
     assert (request.nodes, [usage.node for usage in request.usage]) == ([], ["node-0007"])
 
 
 def test_the_workers_results_are_what_the_leader_uses():
     link = Link(node("a", 64), node("b"))
     link.ask()
-    link.replica.handle(link.sender.request(None, ALL_SHARDS))
+    link.replica.handle(link.sender.request([], ALL_SHARDS))
     table = link.replica._table
     table.infos[table.row_of["a"]].pods = 110
     [placed] = link.place(pod("p"))
@@ -58,9 +59,10 @@ def test_a_false_reply_changes_no_decision(claimed, rejected):
     link = Link(node("tainted", 64, taints=[taint("t")]), node("right"))
     batch = link.scene.plan(pod("p"))
     reply = wire.decode(
-        link.replica.handle(link.sender.request(batch, ALL_SHARDS)).reply, wire.Reply
+        link.replica.handle(link.sender.request(WorkItem.all_of(batch), ALL_SHARDS)).reply,
+        wire.Reply,
     )
-    for i, query in enumerate(batch.queries):
+    for i, query in enumerate(batch.classes[0].local):
         if query.step.is_filter:
             reply.results[i] = claimed
     [placed] = link.scene.engine.place(batch, [link.sender.accept(wire.encode(reply))])
@@ -70,12 +72,12 @@ def test_a_false_reply_changes_no_decision(claimed, rejected):
 def test_a_false_reply_that_was_kept_refuses_no_later_pod():
     link = Link(node("a"))
     batch = link.scene.plan(pod("never-placed"))
-    request = link.sender.request(batch, ALL_SHARDS)
+    request = link.sender.request(WorkItem.all_of(batch), ALL_SHARDS)
     reply = wire.decode(link.replica.handle(request).reply, wire.Reply)
     reply.results = [1] * len(reply.results)
     evaluator = link.scene.engine.state.evaluator
     evaluator.learn(link.sender.accept(wire.encode(reply)))
-    assert all(map(evaluator.has_answer, batch.queries))
+    assert all(map(evaluator.has_answer, batch.classes[0].local))
     assert link.scene.nodes(pod("p"), pod("q")) == ["a", "a"]
 
 
@@ -91,10 +93,10 @@ def test_a_reply_serves_a_later_batch_after_nodes_have_come_and_gone():
 def test_removed_nodes_lost_replies_and_late_requests():
     link = Link(node("a", 64), node("b", 8), node("c"))
     link.ask()
-    late = link.sender.request(None, ALL_SHARDS)
+    late = link.sender.request([], ALL_SHARDS)
     link.scene.delete(node("a"))
     link.scene.add(node("d", 1))
-    link.replica.handle(link.sender.request(None, ALL_SHARDS))
+    link.replica.handle(link.sender.request([], ALL_SHARDS))
     link.scene.add(on("b", "e", 8))
     assert link.place(pod("p"))[0].node == "c"
     with pytest.raises(WireError, match="another request"):
@@ -105,14 +107,16 @@ def test_removed_nodes_lost_replies_and_late_requests():
 def test_a_worker_that_served_another_leader_is_synced_again():
     link, other = Link(node("a")), Link(node("z"))
     link.ask()
-    link.replica.handle(other.sender.request(None, ALL_SHARDS))
+    link.replica.handle(other.sender.request([], ALL_SHARDS))
     assert link.ask(link.scene.plan(pod("p"))).shards == link.sender.synced == frozenset()
     assert link.ask(link.scene.plan(pod("p"))).shards == ALL_SHARDS
 
 
 def test_time_is_reported_by_plugin():
     link, ticks = Link(node("a")), iter(range(1000))
-    request = link.sender.request(link.scene.plan(pod("p"), pod("q", 2)), ALL_SHARDS)
+    request = link.sender.request(
+        WorkItem.all_of(link.scene.plan(pod("p"), pod("q", 2))), ALL_SHARDS
+    )
     handled = ShardReplica(lambda: next(ticks)).handle(request)
     assert (handled.nodes, handled.classes) == (1, 2)
     assert handled.seconds_by_plugin(filters=True) == {
@@ -172,7 +176,11 @@ def fuzzed_scene():
 
 def test_a_damaged_request_gives_a_reply_or_a_wire_error():
     link, batch = fuzzed_scene()
-    request, dice, outcomes = link.sender.request(batch, ALL_SHARDS), random.Random(1), Counter()
+    request, dice, outcomes = (
+        link.sender.request(WorkItem.all_of(batch), ALL_SHARDS),
+        random.Random(1),
+        Counter(),
+    )
     for _ in range(3000):
         try:
             outcomes[
@@ -187,7 +195,7 @@ def test_a_damaged_reply_never_puts_a_pod_on_the_wrong_node():
     link, batch = fuzzed_scene()
     dice, outcomes = random.Random(2), set()
     for _ in range(1000):
-        reply = link.replica.handle(link.sender.request(batch, ALL_SHARDS)).reply
+        reply = link.replica.handle(link.sender.request(WorkItem.all_of(batch), ALL_SHARDS)).reply
         try:
             [placed] = link.scene.engine.place(batch, [link.sender.accept(mutated(reply, dice))])
         except WireError:
