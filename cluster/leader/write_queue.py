@@ -1,7 +1,8 @@
 """Runs writes of one kind a few at a time, so that no namespace's writes wait for another's.
 
 An admission webhook can hold each write of a namespace for 30 s. So namespaces take turns, and a
-write that proves slow gives its slot to the next and counts only against its own namespace.
+write that proves slow gives its slot to the next and counts only against its own namespace. It
+still holds a seat at the API server, so the slow namespaces share what one of them alone may have.
 """
 
 import asyncio
@@ -36,6 +37,8 @@ class WriteQueue:
         self._per_namespace = per_namespace
         self._waiting: dict[str, deque[_Job]] = {}  # by namespace, in the order of their turns
         self._running: Counter[str] = Counter()  # by namespace, slow ones included
+        # Each with its slow writes that still run. It stays until one is quick, or none is left.
+        self._slow: dict[str, set[_Job]] = {}
         self._in_slots: set[_Job] = set()
         # When each running write will be slow, soonest first. One timer serves them all.
         self._slow_at: dict[_Job, float] = {}
@@ -84,8 +87,10 @@ class WriteQueue:
         return job
 
     def _whose_turn(self) -> str | None:
+        share = max(1, self._per_namespace // (len(self._slow) or 1))
         for namespace in self._waiting:
-            if self._running[namespace] < self._per_namespace:
+            most = share if namespace in self._slow else self._per_namespace
+            if self._running[namespace] < most:
                 return namespace
         return None
 
@@ -108,6 +113,16 @@ class WriteQueue:
             job.result.set_result(result)
         self._in_slots.discard(job)
         add_count(self._running, job.namespace, -1)
+        if job.namespace in self._slow:
+            self._ended_among_slow(job)
+
+    def _ended_among_slow(self, job: _Job) -> None:
+        namespace, slow = job.namespace, self._slow[job.namespace]
+        was_quick = job not in slow
+        slow.discard(job)
+        if not slow and (was_quick or namespace not in self._waiting):
+            del self._slow[namespace]
+            self._start_next()  # the others' shares have grown
 
     def _find_slow(self) -> None:
         now, self._timing = time.monotonic(), False
@@ -120,6 +135,7 @@ class WriteQueue:
             self._proved_slow(job)
 
     def _proved_slow(self, job: _Job) -> None:
+        self._slow.setdefault(job.namespace, set()).add(job)
         if job.on_slow:
             job.on_slow()
         self._leaving.append(job)

@@ -63,3 +63,33 @@ def test_slow_writes_count_only_against_their_namespace_and_end_with_the_scope(m
 
     asyncio.run(scenario())
     assert len(started) == 5
+
+
+def test_slow_namespaces_come_to_share_what_one_alone_may_have(monkeypatch):
+    monkeypatch.setattr(write_queue, "SLOW_AFTER", 0.001)
+    running, slow = {"a": [], "b": [], "c": []}, set()
+
+    async def hang(namespace, number):
+        running[namespace].append(end := asyncio.Event())
+        await end.wait()
+        running[namespace].remove(end)
+        slow.remove((namespace, number))
+
+    async def settled(queue):
+        await asyncio.sleep(0.01)
+        while queue.busy or len(slow) < sum(map(len, running.values())):  # noqa: ASYNC110
+            await asyncio.sleep(0.01)
+        return [len(each) for each in running.values()]
+
+    async def scenario():
+        queue = WriteQueue(Scope(), slots=6, per_namespace=6)
+        for namespace in running:
+            for number in range(20):
+                job = namespace, number
+                queue.submit(namespace, partial(hang, *job), partial(slow.add, job))
+        assert await settled(queue) == [6, 2, 2]
+        for end in running["a"]:
+            end.set()
+        assert await settled(queue) == [2, 2, 2]
+
+    asyncio.run(asyncio.wait_for(scenario(), 30))
