@@ -27,17 +27,20 @@ MERGE_PATCH = "MERGE-PATCH"
 """A method: PATCH with a plain JSON merge patch, which custom resources need."""
 GET_PROTOBUF, PUT_PROTOBUF = "GET-PROTOBUF", "PUT-PROTOBUF"
 POST_PROTOBUF = "POST-PROTOBUF"
-GET_EITHER = "GET-EITHER"
-"""Protobuf if the server has it, or else JSON."""
+GET_EITHER, PATCH_EITHER, DELETE_EITHER = "GET-EITHER", "PATCH-EITHER", "DELETE-EITHER"
+"""Answered in protobuf if the server has it, or else in JSON, which costs it more."""
 _JSON = "application/json"
+_STRATEGIC = "application/strategic-merge-patch+json"
 _EITHER = f"{protobuf.MEDIA_TYPE}, {_JSON}"
 _METHODS = {  # what each is in HTTP, what it sends, and what it accepts
-    "PATCH": ("PATCH", "application/strategic-merge-patch+json", _JSON),
+    "PATCH": ("PATCH", _STRATEGIC, _JSON),
     MERGE_PATCH: ("PATCH", "application/merge-patch+json", _JSON),
     GET_PROTOBUF: ("GET", _JSON, protobuf.MEDIA_TYPE),
     PUT_PROTOBUF: ("PUT", protobuf.MEDIA_TYPE, _JSON),
     POST_PROTOBUF: ("POST", protobuf.MEDIA_TYPE, _EITHER),
     GET_EITHER: ("GET", _JSON, _EITHER),
+    PATCH_EITHER: ("PATCH", _STRATEGIC, _EITHER),
+    DELETE_EITHER: ("DELETE", _JSON, _EITHER),
 }
 
 _FIRST_PAUSE = 0.05

@@ -12,8 +12,10 @@ from typing import NamedTuple
 
 from cluster.coordination.commit_log import Intent
 from cluster.kube.client import (
+    DELETE_EITHER,
     GET_PROTOBUF,
     MERGE_PATCH,
+    PATCH_EITHER,
     POST_PROTOBUF,
     PUT_PROTOBUF,
     ApiClient,
@@ -68,7 +70,8 @@ class Writer:
         if _CLAIM.match(patch.path):
             await self._patch_claim(patch)
         else:
-            await self._send("PATCH" if patch.strategic else MERGE_PATCH, patch.path, patch.body())
+            method = PATCH_EITHER if patch.strategic else MERGE_PATCH
+            await self._send(method, patch.path, patch.body())
 
     async def bind(self, intent: Intent, annotations: dict[str, str], traceparent: str) -> None:
         metadata = _exactly(intent).metadata() | {"name": intent.name, "annotations": annotations}
@@ -125,7 +128,7 @@ class Writer:
     async def delete(self, victim: Pod) -> None:
         checked = Preconditions(uid=victim.uid).metadata()
         options = {"apiVersion": "v1", "kind": "DeleteOptions", "preconditions": checked}
-        await self._send("DELETE", _path(victim), options)
+        await self._send(DELETE_EITHER, _path(victim), options)
 
     async def evict(self, pod: Pod) -> None:
         """Unlike `delete`, this keeps to disruption budgets. One that has no room answers 429."""
