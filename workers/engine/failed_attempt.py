@@ -14,6 +14,7 @@ from workers.engine.diagnosis import Diagnosis
 from workers.engine.filter_runner import DryRun, FilterRunner
 from workers.engine.state import EngineState
 from workers.engine.victim_rules import VictimRules
+from workers.engine.what_if import WORTH_A_TABLE
 from workers.framework.calls import Step
 from workers.framework.claim_writes import ClaimWrite
 from workers.framework.points import NodeVictims, PostFilter, PostFilterResult, Verdict
@@ -104,6 +105,15 @@ class FailedAttempt:
     def screen(self, rows: Rows, below: int | None = None) -> tuple[Rows, Mapping[Verdict, int]]:
         rows, failures = self._runner.screen(rows, self.cls.priority if below is None else below)
         return rows, Counter({verdict: len(failed) for verdict, failed in failures})
+
+    def would_all_pass(self, screened: Rows) -> bool:
+        """Whether these rows, which `screen` has left, are sure to pass a dry run too."""
+        runner = self._runner
+        return (
+            len(screened) >= WORTH_A_TABLE
+            and runner.is_all_screened()
+            and not runner.rows_with_reactions().take(screened).any()
+        )
 
     def shuffled(self, rows: Rows) -> Rows:
         return rows.take(self.engine.ties.random_ranks(self.pod, rows).argsort()[::-1])

@@ -1,7 +1,10 @@
+import random
+
 import pytest
 
 from cluster.lab.sandbox.objects import node, pod, pod_anti_affinity
 from tests.workers.engine.scene import Scene, edit, on, profile, record, terminating, thing
+from workers.engine.planning import candidates
 
 URGENT = pod("urgent", 4, priority=100)
 
@@ -128,6 +131,45 @@ def test_the_candidate_limit_bounds_the_search(percentage, always_best):
     chosen = [decision.nominated_node for decision in decisions]
     assert len(set(chosen)) == 10
     assert (chosen == [f"n{i}" for i in range(10)]) == always_best
+
+
+def mixed_cluster(seed):
+    """With many ties, and with nodes that need one victim, several, or more than may go."""
+    dice = random.Random(seed)
+    absolute = dice.choice([1, 5, 100])
+    scene = Scene(profile=profile({"DefaultPreemption": {"minCandidateNodesAbsolute": absolute}}))
+    guarded = dice.choice([0, 0.5, 0.95])
+    scene.add(budget(dice.randrange(3), {"matchLabels": {"k": "v"}}))
+    for i in range(dice.choice([20, 80])):
+        scene.add(node(f"n{i}"))
+        for j, cpu in enumerate(dice.choice([[4], [2, 2], [1, 3], [1, 1, 1, 1]])):
+            fields = {"labels": {"k": "v" if dice.random() < guarded else "w"}}
+            fields["priority"] = dice.choice([-(2**31), 0, 0, 5, 5, 150])
+            started = running(f"n{i}", f"x{i}-{j}", cpu, hour=dice.randrange(3), **fields)
+            scene.add(started if dice.random() < 0.9 else on(f"n{i}", f"x{i}-{j}", cpu, **fields))
+    sizes = [(dice.randint(1, 4), dice.choice([3, 100, 200])) for _ in range(25)]
+    return scene, [pod(f"p{i}", cpu, priority=rank) for i, (cpu, rank) in enumerate(sizes)]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_skipped_and_remembered_dry_runs_change_no_decision(seed, monkeypatch):
+    def decisions():
+        scene, pods = mixed_cluster(seed)
+        return [(each.nominated_node, victims(each), each.message) for each in scene.place(*pods)]
+
+    skipping = decisions()
+    monkeypatch.setattr(candidates, "is_bounded", lambda *_: False)
+    monkeypatch.setattr(candidates.DryRuns, "of", lambda *_: {})
+    assert skipping == decisions()
+    assert any(names for _, names, _ in skipping)
+
+
+def test_a_preemptor_tries_only_the_nodes_that_could_be_the_best(monkeypatch):
+    scene, tried, select = Scene(), [], candidates.select
+    for i in range(300):
+        scene.add(node(f"n{i}"), running(f"n{i}", f"x{i}", 4, priority=i % 7, hour=i % 24))
+    monkeypatch.setattr(candidates, "select", lambda *given: tried.append(1) or select(*given))
+    assert len(scene.one(URGENT).victims) == len(tried) == 1
 
 
 def test_screening_many_nodes_gives_each_its_own_reason():

@@ -11,7 +11,8 @@ from cachetools import LRUCache
 
 from workers.engine import filter_runner
 from workers.engine.failed_attempt import FailedAttempt
-from workers.engine.planning.evictable import NO_HARM, Evictable, Harm, flatten
+from workers.engine.planning.evictable import NO_HARM, Evictable, flatten
+from workers.engine.planning.prospects import Prospects, Ranked, is_bounded
 from workers.engine.planning.victims import Candidate, select
 from workers.framework.points import NodeVictims, Verdict
 from workers.model import PodDisruptionBudget
@@ -61,7 +62,9 @@ class Candidates:
         """Last first."""
         self._seen: dict[int, Result] = {}
         """What each row's latest dry run gave. Those with a candidate are in the heap."""
-        self._heap: list[tuple[Harm, int, int]] = []
+        self._heap: list[Ranked] = []
+        self._prospects: Prospects | None = None
+        """Rows that count among the `enough`, and get a dry run only if they could be the best."""
         self._reasons: Counter[str] = Counter()
         """Why the other nodes are no candidates, in kube-scheduler's words."""
         self._looked_at = 0
@@ -81,7 +84,7 @@ class Candidates:
             self._scan(trier, worked)
             if attempt.needs_review:
                 return self._reviewed(trier)
-            if found := self._pop_outdated(trier):
+            if found := self._pop_outdated(trier, worked):
                 return found
             if not (self._unseen or self._stale):
                 return None
@@ -116,26 +119,41 @@ class Candidates:
         rows = attempt.shuffled(rows)
         if self._first:
             rows = rows.take((~np.isin(rows, self._first)).argsort(kind="stable"))
+        enough = max(self._enough, 1)
+        if is_bounded(attempt, evictable) and (len(rows) <= enough or attempt.would_all_pass(rows)):
+            self._prospects, rows = Prospects(cluster, rows[:enough]), rows[enough:]
+            self._looked_at, self._enough = enough, 0
         self._unseen = rows[::-1].tolist()
 
     def _scan(self, trier: "_Trier", worked: Callable[[], None]) -> None:
         """As kube-scheduler: until there are enough, and one of them breaks no budget."""
+        self._try_prospects(trier, worked)
         while self._unseen and not (self._harmless and self._enough <= 0):
-            row = self._unseen.pop()
-            result, was_known = trier.estimate(row)
             self._looked_at += 1
-            self._seen[row] = result
-            if isinstance(result, Candidate):
-                heapq.heappush(self._heap, (result.harm, self._looked_at, row))
-                self._enough -= 1
-                self._harmless |= not result.harm.budgets_broken
-                # No result that reaches far is kept.
-                if not was_known and any(len(each) > 1 for each in result.victims):
-                    self.far_reaching.append(row)
-            if not was_known:
-                worked()
+            self._look_at(self._unseen.pop(), self._looked_at, trier, worked)
 
-    def _pop_outdated(self, trier: "_Trier") -> tuple[int, Candidate] | None:
+    def _try_prospects(self, trier: "_Trier", worked: Callable[[], None]) -> None:
+        heap, prospects = self._heap, self._prospects
+        while prospects and (ranked := prospects.take_if_better(heap[0] if heap else None)):
+            _, order, row = ranked
+            self._look_at(row, order, trier, worked)
+
+    def _look_at(self, row: int, order: int, trier: "_Trier", worked: Callable[[], None]) -> None:
+        result, was_known = trier.estimate(row)
+        self._seen[row] = result
+        if isinstance(result, Candidate):
+            heapq.heappush(self._heap, (result.harm, order, row))
+            self._enough -= 1
+            self._harmless |= not result.harm.budgets_broken
+            # No result that reaches far is kept.
+            if not was_known and any(len(each) > 1 for each in result.victims):
+                self.far_reaching.append(row)
+        if not was_known:
+            worked()
+
+    def _pop_outdated(
+        self, trier: "_Trier", worked: Callable[[], None]
+    ) -> tuple[int, Candidate] | None:
         while self._heap:
             harm, order, row = self._heap[0]
             fresh = self._seen[row] = trier.exact(row)
@@ -145,6 +163,7 @@ class Candidates:
                 return row, fresh
             else:
                 heapq.heapreplace(self._heap, (fresh.harm, order, row))
+            self._try_prospects(trier, worked)
         return None
 
     def _reviewed(self, trier: "_Trier") -> tuple[int, Candidate] | None:
@@ -250,7 +269,7 @@ class _Trier:
 
     def estimate(self, row: int) -> tuple[Result, bool]:
         """Also whether it was known, and so cost nothing."""
-        if row in self._known and self._stable.item(row):
+        if row in self._known and self._stable.item(row) and not self.evictable.has_spent_on(row):
             return self._offered(self._known[row]), True
         return self.exact(row), False
 

@@ -229,6 +229,14 @@ class Evictable:
             if not self.is_free(pod):
                 self.spent.update(budget.key for budget in self._budgets_of(pod))
 
+    def has_spent_on(self, row: int) -> bool:
+        """Whether a budget of some pod there has less room than its status shows."""
+        return bool(self.spent) and any(
+            budget.key in self.spent
+            for each in self._cluster.pods.on(row)
+            for budget in self._budgets_of(each.pod)
+        )
+
     def _budgets_of(self, pod: Pod) -> list[PodDisruptionBudget]:
         budgets = self._cluster.selecting(PodDisruptionBudget, pod)
         return [budget for budget in budgets if pod.name not in budget.disrupted_pods]
