@@ -28,8 +28,8 @@ class Limit(Protocol):
     def lane_for(self, entry: Entry) -> str:
         """The side lane to which to divert a unit whose turn has come, if any."""
 
-    def allowance(self, lane: str, waiting: int, count: int) -> int | None:
-        """For a batch of `count`. None if the lane is not one of its own."""
+    def allowance(self, lane: str, waiting: Mapping[str, int], count: int) -> int | None:
+        """For a batch of `count`, given each lane's size. None if the lane is not its own."""
 
 
 class SideLanes:
@@ -43,7 +43,7 @@ class SideLanes:
         """For the lanes that are open. `waiting` counts each lane's units."""
         allowed = {"": count, FIRST: count}
         for lane in waiting.keys() - {"", FIRST, SLOW}:
-            said = (limit.allowance(lane, waiting[lane], count) for limit in self.limits)
+            said = (limit.allowance(lane, waiting, count) for limit in self.limits)
             if (allowance := next((each for each in said if each is not None), count)) > 0:
                 allowed[lane] = allowance
         its_turn = now >= self._slow_turn_at or allowed.keys().isdisjoint(waiting)

@@ -8,7 +8,7 @@ until that has room. So neither its binds nor its backlog stand in another names
 import logging
 import time
 from collections import Counter
-from collections.abc import Container
+from collections.abc import Container, Mapping
 
 from cachetools import TTLCache
 
@@ -87,17 +87,18 @@ class Window:
     def lane_for(self, entry: Entry) -> str:
         return _LANE + entry.unit.namespace if entry.unit.namespace in self._overdue else ""
 
-    def allowance(self, lane: str, waiting: int, count: int) -> int | None:
+    def allowance(self, lane: str, waiting: Mapping[str, int], count: int) -> int | None:
         if not lane.startswith(_LANE):
             return None
-        namespace, half = lane.removeprefix(_LANE), (count + 1) // 2  # the rest is for the others
+        namespace, others = lane.removeprefix(_LANE), sum(waiting.values()) - waiting[lane]
+        part = count - min(others, count // 2)  # half of the batch is for others, if they need it
         free = self.free_for(namespace)
         if free <= 0 and namespace in self._overdue and namespace not in self._reported:
             self._reported[namespace] = True
             _log.info("Binds in namespace %s are slow, so its other pods wait for them.", namespace)
         # Topping an allowance up as each bind lands would cost a write of the Lease a pod.
         patient = time.monotonic() - self._topped_up_at < _TOP_UP_EVERY
-        return 0 if patient and free < min(waiting, half) else min(free, half)
+        return 0 if patient and free < min(waiting[lane], part) else min(free, part)
 
     def _allowance(self) -> int:
         least = min(_LEAST_ALLOWANCE, self.size)

@@ -10,6 +10,7 @@ import asyncio
 import contextlib
 import logging
 import time
+from collections.abc import Mapping
 
 from opentelemetry.trace import SpanKind
 
@@ -71,7 +72,7 @@ class Questions:
     def lane_for(self, entry: Entry) -> str:
         return ""  # only an attempt shows whether a unit needs to ask
 
-    def allowance(self, lane: str, waiting: int, count: int) -> int | None:
+    def allowance(self, lane: str, waiting: Mapping[str, int], count: int) -> int | None:
         return int(lane not in self.open) if lane.startswith(_LINE) else None
 
     async def _ask(self, line: str, question: Question, trace: PodTrace) -> None:

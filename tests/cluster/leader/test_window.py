@@ -39,12 +39,20 @@ def test_slow_namespaces_leave_room_in_the_lease_even_with_the_longest_names():
     assert not log.full
 
 
-def test_a_slow_namespaces_lane_opens_as_its_allowance_frees_and_gets_half_a_batch():
+def test_a_slow_namespaces_lane_opens_as_its_allowance_frees_and_leaves_others_half_a_batch():
     _, window = new_window(size=8)
     intents = fill(window, "slow")
-    assert window.allowance("extenders/0", waiting=1, count=8) is None
+    assert window.allowance("extenders/0", {"extenders/0": 1}, 8) is None
     assert window.holding_up({"binds/slow"}) == "slow"
-    assert window.allowance("binds/slow", waiting=100, count=8) == 0
+    assert window.allowance("binds/slow", {"binds/slow": 100}, 8) == 0
     for intent in intents[:6]:
         window.closed(intent)
-    assert window.allowance("binds/slow", waiting=100, count=8) == 4
+    assert window.allowance("binds/slow", {"binds/slow": 100, "": 100}, 8) == 4
+
+
+def test_one_overdue_bind_does_not_halve_the_batches_of_a_backlog():
+    _, window = new_window(size=8)
+    for intent in fill(window, "slow"):
+        window.closed(intent)
+    assert window.allowance("binds/slow", {"binds/slow": 100}, 8) == 8
+    assert window.allowance("binds/slow", {"binds/slow": 100, "": 1}, 8) == 7
