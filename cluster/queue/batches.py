@@ -3,7 +3,7 @@
 import heapq
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from msgspec.structs import replace
 
@@ -107,18 +107,17 @@ class Batches:
             driver.lanes.end_slow_turn(driver.clock())
 
     def _in_order(self) -> Iterator[QueuedUnit]:
-        first: list[Iterator[QueuedUnit]] = []
-        by_sort: defaultdict[str, list[Iterator[QueuedUnit]]] = defaultdict(list)
-        for (side_lane, sort), front in self.ledger.fronts(self._allowed):
-            if side_lane == FIRST:
-                first.append(front)
-            else:
-                by_sort[sort].append(self._while_allowed(side_lane, front) if side_lane else front)
+        first: list[Iterable[QueuedUnit]] = []
+        by_sort: defaultdict[str, list[Iterable[QueuedUnit]]] = defaultdict(list)
+        for (side_lane, sort), whole in self.ledger.fronts(self._allowed):
+            may_run_out = self._allowed[side_lane] < self._count
+            front = self._while_allowed(side_lane, whole) if may_run_out else whole
+            (first if side_lane == FIRST else by_sort[sort]).append(front)
         lanes = {
             sort: heapq.merge(*fronts) if len(fronts) > 1 else fronts[0]
             for sort, fronts in by_sort.items()
         }
         return itertools.chain(heapq.merge(*first), self._order.merge(lanes))
 
-    def _while_allowed(self, side_lane: str, front: Iterator[QueuedUnit]) -> Iterator[QueuedUnit]:
+    def _while_allowed(self, side_lane: str, front: Iterable[QueuedUnit]) -> Iterator[QueuedUnit]:
         return itertools.takewhile(lambda _: self._allowed[side_lane], front)

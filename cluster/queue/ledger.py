@@ -5,7 +5,7 @@ answer does not add up, it is `suspect`, and is written afresh from the units.
 """
 
 import math
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable
 from functools import lru_cache
 from hashlib import blake2b
 
@@ -54,7 +54,7 @@ class Ledger:
         self._lanes: dict[Lane, int] = {}  # tickets in activeQ
         # The first tickets of each lane. A front stays good until a ticket joins its lane, so a
         # batch reads only the lanes that changed, however many there are.
-        self._fronts: dict[Lane, dict[str, Entry]] = {}
+        self._fronts: dict[Lane, dict[str, QueuedUnit]] = {}
 
     def start_afresh(self, stored: Iterable[str]) -> None:
         """The store has no tickets now, and has the histories of these pods."""
@@ -99,16 +99,22 @@ class Ledger:
         for tickets in reply.fronts:
             front = {ticket: entry for ticket in tickets if (entry := self._find(ticket, "active"))}
             if front:
-                self._fronts[self._slots[next(iter(front.values()))].lane] = front
+                self._fronts[self._slots[next(iter(front.values()))].lane] = {
+                    ticket: QueuedUnit(ticket, entry.unit, entry.pods.values())
+                    for ticket, entry in front.items()
+                }
         self.next_due = reply.next_due
         if reply.forgetful or list(reply.sizes) != list(self.sizes.values()):
             self.suspect = True
         return promoted
 
-    def fronts(self, side_lanes: Collection[str]) -> Iterator[tuple[Lane, Iterator[QueuedUnit]]]:
-        for lane, front in self._fronts.items():
-            if lane[0] in side_lanes:
-                yield lane, _queued(front)
+    def fronts(self, side_lanes: Collection[str]) -> list[tuple[Lane, Iterable[QueuedUnit]]]:
+        """Without the units that have left activeQ since the request."""
+        for entry in self._units.changed:
+            if entry.stage is not ACTIVE and (slot := self._slots.get(entry)):
+                self._leave_front(slot)
+        fronts = self._fronts.items()
+        return [(lane, front.values()) for lane, front in fronts if lane[0] in side_lanes]
 
     def _find(self, ticket: str, shelf: Shelf) -> Entry | None:
         entry = self._units.by_uid.get(uid_of(ticket))
@@ -123,10 +129,13 @@ class Ledger:
             self._count(slot, -1)
             for shelf in slot.shelves:
                 request.remove.append((shelf, slot.ticket))
-            front = self._fronts.get(slot.lane)
-            if front and front.pop(slot.ticket, None) and not front:
-                del self._fronts[slot.lane]
+            self._leave_front(slot)
         return slot
+
+    def _leave_front(self, slot: _Slot) -> None:
+        front = self._fronts.get(slot.lane)
+        if front and front.pop(slot.ticket, None) and not front:
+            del self._fronts[slot.lane]
 
     def _shelve(self, entry: Entry, old: _Slot | None, request: Request) -> None:
         unit, stage, history = entry.unit, entry.stage, entry.history
@@ -161,9 +170,3 @@ class Ledger:
             self.sizes[shelf] += change
             if shelf == "active":
                 add_count(self._lanes, slot.lane, change)
-
-
-def _queued(front: dict[str, Entry]) -> Iterator[QueuedUnit]:
-    for ticket, entry in front.items():
-        if entry.stage is ACTIVE:
-            yield QueuedUnit(ticket, entry.unit, entry.pods.values())
