@@ -79,7 +79,8 @@ def over_limit(view, pods, gone=(), held=(), surely=False):
     team = next(iter(pods)).namespace
     if team in view.quotas:
         return Quotas(view, gone, held).problem(team, total(pods), surely)
-    return sharing.over_limit(view, pods, gone, held)
+    # Held room may be what uses a guarantee, which is then still not to be lent.
+    return sharing.over_limit(view, pods, gone, held) or sharing.over_limit(view, pods, gone)
 
 
 def binding_holds(view, unit):
@@ -94,9 +95,8 @@ def binding_holds(view, unit):
 def obstacle(view, unit, placement, gone, surely):
     """Why the unit could not start like this once the pods in `gone` had left, or None."""
     gone = [pod for pod in gone if view.is_alive(pod.node)]
-    problem = over_limit(view, placement, gone, view.others_holds(unit), surely)
-    if not surely:  # a hold may give way, but may also be what uses a guarantee
-        problem = problem and over_limit(view, placement, gone)
+    held = view.others_holds(unit) if surely else ()  # a hold may give way
+    problem = over_limit(view, placement, gone, held, surely)
     return problem or Room(view, gone, binding_holds(view, unit) if surely else ()).problem(
         placement
     )

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Mapping, Sequence
 
-from workers.engine.admission import denial_of, standing_of
+from workers.engine.admission import standing_of
 from workers.engine.state import EngineState
 from workers.framework.calls import PluginError
 from workers.framework.evictions import Demand
@@ -73,21 +73,7 @@ def giving_way(state: EngineState, pods: Sequence[Pod]) -> list[Hold]:
     kept = [hold for hold in others if has_made_room and hold.reason is Reason.STARVATION]
     if not (others and (standing := standing_of(state, pods)).scopes):
         return kept
-    kept = kept or _hiding_a_limit(state, pods, others, standing.priority)
     if outranked := [uid for h in others if standing.outranks(h.owner) for uid in h.nodes]:
         with holds.lifted(outranked):
             standing = standing_of(state, pods)
     return [hold for hold in others if hold in kept or hold.gives_way_to(standing)]
-
-
-def _hiding_a_limit(
-    state: EngineState, pods: Sequence[Pod], others: Sequence[Hold], priority: int
-) -> list[Hold]:
-    """Room kept at a lower priority, if the unit would be over its limit without that.
-
-    Kept room makes a guarantee look used. The unit would evict, and be refused as a nominee.
-    """
-    kept = [h for h in others if h.reason is Reason.STARVATION and h.priority < priority]
-    with state.holds.lifted([uid for hold in kept for uid in hold.nodes]):
-        hides = kept and denial_of(state, pods)
-    return kept if hides and not denial_of(state, pods) else []

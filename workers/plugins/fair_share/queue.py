@@ -125,6 +125,11 @@ class QueueAccount(Account):
                 self._walk.count(uid, its, change)
         super().set_running(uid, running)
 
+    def nominate(self, charge: Charge, change: Change) -> None:
+        super().nominate(charge, change)
+        if self.parent:
+            self.tree.nominating.add(self)
+
     def use(self, resources: Resources, change: Change) -> None:
         for node in self.path:
             node.in_use.add(resources, change)
@@ -155,7 +160,23 @@ class QueueAccount(Account):
     def headroom(
         self, resource: str, freed: Mapping["QueueAccount", int] = {}, *, growth: float = 0
     ) -> Headroom:
-        """How much more it may use, once those queues have lost so much and the supply grown."""
+        """How much more it may use, once those queues have lost so much and the supply grown.
+
+        Held room makes a guarantee look used, but may not be free yet, and may never be taken.
+        So the limit must also hold without it.
+        """
+        room = self._headroom(resource, freed, growth)
+        held = {
+            queue: queue.nominated[resource] + freed.get(queue, 0)
+            for queue in self.tree.nominating
+            if queue is not self and any(node.guarantee[resource] for node in queue.path[:-1])
+        }
+        without = self._headroom(resource, {**freed, **held}, growth) if held else room
+        return without if without.amount < room.amount else room
+
+    def _headroom(
+        self, resource: str, freed: Mapping["QueueAccount", int], growth: float
+    ) -> Headroom:
         shifted: dict[QueueAccount, int] = {}
         for queue, amount in freed.items():
             for node, more in list(queue._commitments(resource, -amount, shifted)):

@@ -203,7 +203,7 @@ class Tree(Book):
         now = self.cluster.now
         touched = {queue for queue in changed if isinstance(queue, QueueAccount) and queue.parent}
         self._recounts |= touched
-        self.nominating = {queue for queue in self.nominating | touched if queue.nominated}
+        self.nominating = {queue for queue in self.nominating if queue.nominated}
         while self._victims and self._victims[0][0] <= now:
             self._recounts.add(self._victims.popleft()[1])
         if self._victims:
