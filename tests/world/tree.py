@@ -99,8 +99,10 @@ class Tree:
     def queue_of(self, pod, api):
         named = self.named_by(pod, api)
         leaf = named if self.children.get(named) == [] else None
-        choices = (leaf, self._of_namespace(pod, api), named) if named else ()
-        return next((queue for queue in choices if self._admits(queue, pod.namespace)), None)
+        home = self._of_namespace(pod, api)
+        if named and home in self.objects and not self._admits(leaf, pod.namespace):
+            return home
+        return named if named and self._admits(named, pod.namespace) else None
 
     def refuses(self, pod, api):
         if not (queue := self.named_by(pod, api)):

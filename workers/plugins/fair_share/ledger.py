@@ -57,7 +57,10 @@ class Ledger(Index):
         return resource in self.tree.governed or resource in self.pool.least
 
     def account_of(self, pod: Pod) -> Account | None:
-        """A bound pod can edit its annotations, so naming a forbidden queue is no way out."""
+        """A bound pod can edit its annotations, so naming a forbidden queue is no way out.
+
+        Nor is it one that the namespace's own queue no longer lists it.
+        """
         if quota := self.pool.accounts.get(pod.namespace):
             return quota
         if not (self.tree.accounts and (name := self.queue_named_by(pod))):
@@ -65,7 +68,7 @@ class Ledger(Index):
         named = self.tree.may_use(name, pod.namespace)
         if named and named.parent and not named.children:
             return named
-        return self.tree.may_use(self._queue_of(pod.namespace), pod.namespace) or named
+        return self.tree.accounts.get(self._queue_of(pod.namespace), named)
 
     def queue_named_by(self, pod: Pod) -> str:
         group = pod.membership and self.cluster.get(pod.membership.kind, pod.membership.key)

@@ -28,6 +28,35 @@ def test_a_borrower_cannot_hide_below_a_queue_that_it_may_not_use():
     assert world.add(job("b/owner", gpu=4)).run(700).running("owner")
 
 
+@pytest.mark.parametrize("named", ["a", "open"])
+def test_a_borrower_stays_in_its_namespaces_queue_though_that_no_longer_lists_it(named):
+    world = World(*nodes(2), *teams(queue("a", 4), queue("b", 4)), queue("open"))
+    world.add(job("a/a", 2, gpu=4, queue=named)).run(10).add(queue("a", 4, users="other"))
+    for pod in ("a-0", "a-1"):
+        world.annotate(pod, {QUEUE_NAME: None})
+    assert world.add(job("b/owner", gpu=4)).run(700).running("owner")
+
+
+@pytest.mark.parametrize("priority", [0, 1, 2])
+def test_a_guarantee_is_not_lent_while_its_owner_keeps_room_that_is_not_free_yet(priority):
+    world = World(*nodes(3), *teams(queue("owner", guarantee=4), queue("a", 8)))
+    world.add(job("a/old", 3, gpu=2, on=("n0", "n1", "n2"))).run(1)
+    world.add(job("owner/big", gpu=4, priority=1)).run(310)
+    assert "Room is kept" in world.refusals["big-0"][1]
+    world.add(job("a/new", 2, gpu=2, priority=priority, preempts=False)).run(1)
+    assert len(world.running("new")) == 1
+
+
+@pytest.mark.parametrize("priority", [0, 9])
+def test_a_guarantee_serves_its_owner_whatever_the_priority_of_a_borrowers_kept_room(priority):
+    world = World(*nodes(3), *teams(queue("owner", guarantee=2), queue("a", 10)))
+    world.add(job("a/old", 3, gpu=2, on=("n0", "n1", "n2"))).run(1)
+    world.add(gang("a/big", 2, gpu=4, priority=priority, preempts=False)).run(310)
+    assert "Room is kept" in world.refusals["big-0"][1]
+    world.add(job("outsider", gpu=2, priority=-1)).run(1)
+    assert world.add(job("owner/owner", gpu=2)).run(0).running("owner")
+
+
 def test_what_a_queue_borrowed_before_it_had_children_is_reclaimed():
     world = World(*nodes(2), *teams(queue("a", 4), queue("b", 4)), job("a/a", 2, gpu=4)).run(700)
     assert world.add(queue("child", parent="a"), job("b/owner", gpu=4)).run().running("owner")
