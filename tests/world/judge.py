@@ -342,7 +342,10 @@ class Judge:
         for placement in rules.free_placements(view, unit):
             if not self._may_wait(view, unit, placement):
                 raise Fault("could start", f"{placement}. {leader.why_not(unit.pods[0].uid)}")
-        if self.must_evict and not any(pod.nominated for pod in unit.pods):
+        # A replacement waits for the pod before it, as a preemptor does for its victims.
+        before = [pod for pod in view.leaving if pod.owner == unit.pods[0].owner]
+        awaits = unit.pods[0] in view.replacements and not all(map(view.is_stuck, before))
+        if self.must_evict and not (awaits or any(pod.nominated for pod in unit.pods)):
             tried = self._refused_at.get(unit.pods[0].key, 0)
             since = (pod for pod in view.bound if self._bound_at.get(pod.key, -1) >= tried)
             unit.bound_since_its_attempt = frozenset(since)

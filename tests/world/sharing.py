@@ -182,7 +182,8 @@ def why_not_reclaimed(view, pods, victims, surely):
 
 def _stand_in(view, pods, victims, surely):
     """Whether the queue's share would protect as much afterwards, in pods that have run long."""
-    queue = view.queue(victims[0])
+    if view.tree.is_stopped(queue := view.queue(victims[0])):
+        return False
 
     def shape(pod):
         amounts = tuple(pod.asks.get(r, 0) for r in view.shares[queue])
