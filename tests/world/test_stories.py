@@ -32,6 +32,14 @@ def test_an_idle_guarantee_costs_no_nominee_its_room():
     Story(223, ("queues", "gangs", "elastic", "failovers", "priorities", "queue limits")).play()
 
 
+def test_a_nominee_keeps_its_room_while_a_gang_leaves_its_node_for_another_unit():
+    Story(5059).play()
+
+
+def test_no_plan_counts_on_a_slow_victim_that_the_watch_has_yet_to_show_terminating():
+    Story(5170).play()
+
+
 def test_a_nominee_keeps_its_room_while_a_pod_of_no_queue_leaves_for_another_unit():
     world = World(*nodes(5), *teams(queue("idle", 2, guarantee=2), queue("a", 4), queue("b", 4)))
     world.add(job("quick", gpu=2, on=("n0",), owner=""))

@@ -300,8 +300,9 @@ class Holds:
         priority = math.inf if inherited and not only_its_own else hold.priority
         return any(
             is_marked_victim(each, priority, or_moved=inherited)
-            # For another unit, whose room counts twice meanwhile.
-            or (each.pod.uid in cluster.evicted and not only_its_own)
+            # For another unit, whose room counts twice meanwhile. A gang's member ranks as its
+            # gang did only until it terminates, so the rule above may miss it.
+            or (each.pod.uid in cluster.evicted and (each.pod.membership or not only_its_own))
             for each in cluster.residents(hold.nodes.values())
             if not cluster.is_stuck(each)
         )

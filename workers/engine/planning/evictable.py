@@ -122,7 +122,9 @@ class Evictable:
 
     def _is_worth_waiting_for(self, placement: Placement) -> bool:
         """Or a tenant's pod with a long grace period would draw every plan to itself."""
-        soon = placement.pod.stops_by <= self._cluster.now + WORTH_WAITING
+        pod = placement.pod
+        left = pod.stops_by - self._cluster.now if pod.terminating else pod.grace
+        soon = left <= WORTH_WAITING
         return (soon or not self.evicts) and not self._cluster.is_stuck(placement)
 
     def _permit_for(self, placement: Placement) -> Permit | None:
