@@ -34,7 +34,7 @@ from workers.model import Pod
 _log = logging.getLogger("berth")
 _SLOTS = 32
 # A bind that a webhook holds keeps a seat of API Priority and Fairness, and by default the
-# scheduler's priority level has 98. If slow namespaces had them all, every other request would wait.
+# scheduler's priority level has 98. If slow binds had them all, every other request would wait.
 _PER_NAMESPACE = 64
 _BIND_ATTEMPTS = 3
 _ANNOTATION_LIMIT = 256 * 1024
