@@ -24,6 +24,9 @@ FAILURES = (
     aiohttp_socks.ProxyTimeoutError,
 )
 _SOCKS_PORT = 1080
+# What has arrived is read in one step of the event loop, and is copied several times on the way.
+# With the package's own 2 MiB, each burst that was larger than the last would grow the heap.
+_READ_AHEAD = 2**17
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,7 @@ class Transport(RESTClientObject):  # type: ignore[misc]
             "trust_env": False,  # or aiohttp looks for a .netrc on every request
             "cookie_jar": aiohttp.DummyCookieJar(),
             "skip_auto_headers": ("Accept-Encoding",),
+            "read_bufsize": _READ_AHEAD,
         }
         configuration.tls_server_name = route.server_name or None
         # The base class builds a TLS context too. This spares it loading the system's authorities.

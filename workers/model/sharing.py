@@ -16,7 +16,7 @@ V = TypeVar("V")
 _MAX_TEXT = 320
 """Enough for any name or label."""
 _MAX_PART_BYTES = 1024
-_ENTRY_BYTES = 64  # so that tiny contents cannot be held in great numbers
+_MAX_ENTRIES = 1024  # what is read from a short content takes many times its bytes
 
 encode = msgpack.Encoder().encode
 NO_LABELS: Mapping[str, str] = {}
@@ -69,9 +69,9 @@ class ByContent(OrderedDict[bytes, V]):
     def put(self, content: bytes, value: V) -> V:
         if self.admits(content) and content not in self:
             self[content] = value
-            self._room -= len(content) + _ENTRY_BYTES
-            while self._room < 0:
-                self._room += len(self.popitem(last=False)[0]) + _ENTRY_BYTES
+            self._room -= len(content)
+            while self._room < 0 or len(self) > _MAX_ENTRIES:
+                self._room += len(self.popitem(last=False)[0])
         return value
 
 

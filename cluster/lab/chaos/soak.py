@@ -16,7 +16,7 @@ _WAVE = 1000
 _SAMPLES = 10
 _TOLERATIONS, _NODE_LABELS, _RELABELLED_PER_WAVE = 1000, 100, 20
 # From the half-way sample to the last, a figure may grow by this share plus this much.
-_SHARE, _SLACK = 0.05, 4
+_SHARE, _SLACK = 0.01, 2
 
 Sample = dict[str, float]
 
@@ -35,7 +35,7 @@ def soak(settings: Settings) -> Report:
                 while done < mark:
                     wave = range(done, min(done + _WAVE, mark))
                     _relabel(rig, fleet, wave.start)
-                    _pass_through(rig, [_pod(number) for number in wave])
+                    _pass_through(rig, [pod(number) for number in wave])
                     done = wave.stop
                     settings.on_progress(done, total)
                 samples.append(_sample(rig, done))
@@ -44,7 +44,7 @@ def soak(settings: Settings) -> Report:
         return rig.report()
 
 
-def _pod(number: int) -> Object:
+def pod(number: int) -> Object:
     """Labels, selectors and sizes never repeat for long, so any cache keyed by them must forget."""
     labels = {"app": f"app-{number // 10}"}
     rules: dict[str, Any] = {}
@@ -59,14 +59,17 @@ def _pod(number: int) -> Object:
     return objects.pod(f"pod-{number}", cpu, f"{1024 + number // 10}Ki", labels=labels, **rules)
 
 
+def new_labels(node: Object, number: int) -> Object:
+    """The node's own labels, and many that no node has had."""
+    name = node["metadata"]["name"]
+    new = {f"example.com/{name}-{number}-{i}": f"{number}-{i}" for i in range(_NODE_LABELS)}
+    return dict(node["metadata"]["labels"]) | new
+
+
 def _relabel(rig: Rig, fleet: list[Object], number: int) -> None:
-    """Some nodes trade their extra labels for ones that no node has had."""
     for node in fleet[:_RELABELLED_PER_WAVE]:
-        name = node["metadata"]["name"]
-        new = {f"example.com/{name}-{number}-{i}": f"{number}-{i}" for i in range(_NODE_LABELS)}
-        labels = node["metadata"]["labels"] | new
-        patch = [{"op": "replace", "path": "/metadata/labels", "value": labels}]
-        rig.api.patch("Node", name, patch, strategy="json")
+        patch = [{"op": "replace", "path": "/metadata/labels", "value": new_labels(node, number)}]
+        rig.api.patch("Node", node["metadata"]["name"], patch, strategy="json")
 
 
 def _pass_through(rig: Rig, pods: list[Object]) -> None:
@@ -74,7 +77,7 @@ def _pass_through(rig: Rig, pods: list[Object]) -> None:
     rig.wait(
         lambda: len(rig.pods.bound) + len(rig.pods.unschedulable) == len(pods), "a wave of pods"
     )
-    in_parallel(partial(rig.api.delete, "Pod"), [pod["metadata"]["name"] for pod in pods])
+    in_parallel(partial(rig.api.delete, "Pod"), [each["metadata"]["name"] for each in pods])
     rig.wait(lambda: rig.pods.snapshot() == ([], []), "the wave to be deleted")
 
 
