@@ -313,18 +313,31 @@ class Reflector:
 
     def _read_protobuf(self, message: bytes) -> Record | Object:
         """An unusual object is given in its JSON form, for the lenient reader of every kind."""
-        reader = reader_of(self.kind.shape)
         try:
-            shape, likeness = reader.read(message)
+            shape, likeness = reader_of(self.kind.shape).read(message)
             record: Record = shape.read(likeness) if self._of_pods else shape.read()
-        except Exception:  # whatever it was, the lenient way meets it again and reports it
-            try:
-                return reader.data(message)
-            except DecodeError:
-                raise ApiError(0, "the answer is not protobuf; is this an API server?") from None
+        except Exception as error:
+            return self._read_as_json(message, error)
         if not record.resource_version:
             raise ApiError(0, _NO_VERSION)
         return record
+
+    def _read_as_json(self, message: bytes, cause: Exception) -> Object:
+        try:
+            obj = reader_of(self.kind.shape).data(message)
+        except DecodeError:
+            raise ApiError(0, "the answer is not protobuf; is this an API server?") from None
+        # The lenient reader warns of an odd field itself, but it would not meet a bug again.
+        odd = isinstance(cause, ValueError | OverflowError)
+        _log.log(
+            logging.DEBUG if odd else logging.ERROR,
+            "Reading %s %s by way of its JSON form: %s",
+            self.kind.name,
+            key_of(obj) if decoding.is_named(obj) else "without a name",
+            describe(cause),
+            exc_info=None if odd else cause,
+        )
+        return obj
 
     async def _server_went_back(self) -> bool:
         """After etcd is restored, a watch from our version would wait in silence."""

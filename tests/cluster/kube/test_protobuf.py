@@ -250,6 +250,20 @@ def test_a_server_may_answer_in_json_all_the_same(sandbox, api, monkeypatch):
     assert asyncio.run(follow()) == [parse("Pod", pod) for pod in api.list("Pod")]
 
 
+def test_a_bug_in_reading_protobuf_is_logged_and_loses_no_object(sandbox, api, monkeypatch, caplog):
+    monkeypatch.setattr(reader_of(KINDS["Node"].shape), "read", lambda raw: {}["bug"])
+    api.create(objects.node("n"))
+    store = Store()
+
+    async def follow():
+        async with following(sandbox.kubeconfig, KINDS["Node"], store):
+            await until(lambda: "n" in store.records)
+
+    asyncio.run(follow())
+    assert "Reading Node n by way of its JSON form" in caplog.text
+    assert "KeyError: 'bug'" in caplog.text
+
+
 def test_a_long_list_comes_whole_though_its_pages_prove_too_large(sandbox, api, monkeypatch):
     for name, value in {
         "_PAGE_OBJECTS": 2,
