@@ -57,6 +57,7 @@ class Replica:
         self._ui = ui
         self._view = RedisView(services.redis, services.keys)
         self._scope = Scope()
+        self._workers_seen = asyncio.Event()
         self._term: Term | None = None
         self._role: asyncio.Task[None] | None = None
         self._elected: Change | None = None
@@ -84,7 +85,7 @@ class Replica:
             self._presence.run(self._heard_from_others),
             self._stalls.run(),
             preflight.follow_version(services),
-            services.publisher.warm_up(),
+            self._prepare_for_workers(),
         ]
         if "default-scheduler" in self._settings.config.profiles and not self._settings.force:
             jobs.append(preflight.yield_to_kube_scheduler(services, self._health))
@@ -213,6 +214,11 @@ class Replica:
             await asyncio.sleep(_STANDBY_APPLIES_EVERY)
             await cache.wait(timeout=1)
 
+    async def _prepare_for_workers(self) -> None:
+        """So that a takeover does not have to."""
+        await self._workers_seen.wait()
+        await self._services.publisher.warm_up()
+
     def _become_ready(self) -> None:
         # The first list is most of the heap, and every full collection would walk it.
         gc.collect()
@@ -268,6 +274,8 @@ class Replica:
 
     def _heard_from_others(self) -> None:
         self._compare_with_others()
+        if self._health.synced and any(other.workers for other in self._presence.others):
+            self._workers_seen.set()
         leader = self._leadership.leader
         if not self._presence.listed and leader and leader.id != self._settings.id:
             self._scheduled.leave_to(leader)

@@ -18,6 +18,7 @@ from prometheus_client import CollectorRegistry, Counter
 from workers import __version__
 from workers.engine import installed_plugins
 from workers.process import tasks
+from workers.process.app import create_app, queue
 from workers.process.consumer import consumer_class
 from workers.redis import members
 from workers.redis import server as redis_server
@@ -80,8 +81,8 @@ class Worker:
         """Serve until SIGTERM or SIGINT. Raises UnsupportedRedis."""
         with contextlib.suppress(redis.RedisError):  # the heartbeat reports an outage
             redis_server.check(self._redis.execute_command("HELLO"))  # type: ignore[no-untyped-call]
-        app = tasks.create_app(self._address, _REDIS_TIMEOUT)
-        app.conf.task_queues = [tasks.queue(self._keys.tasks(self._entry.incarnation))]
+        app = create_app(self._address, _REDIS_TIMEOUT)
+        app.conf.task_queues = [queue(self._keys.tasks(self._entry.incarnation))]
         app.task(name=tasks.EVALUATE, shared=False, typing=False, lazy=False)(self._evaluate)
         # About running as root with pickle, which this app does not accept.
         warnings.filterwarnings("ignore", category=SecurityWarning)

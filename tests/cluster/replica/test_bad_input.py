@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 from cluster.cli import app
 from cluster.lab.sandbox import Sandbox, objects
 from cluster.lab.sandbox.credentials import Credentials
-from cluster.lab.sandbox.processes import free_port
+from cluster.lab.sandbox.processes import HOST, free_port
 from cluster.lab.sandbox.waiting import wait_until
 from tests.cluster.kube.proxy import Proxy
 from workers.process import tasks
@@ -145,6 +145,21 @@ def test_malformed_tasks_and_replies_are_dropped_and_counted(sandbox, api):
     api.create(objects.pod("p"))
     sandbox.wait_bound("p")
     assert leader.metrics().value("berth_shard_evaluations_total", by="worker") > 0
+
+
+def test_a_worker_reports_a_demoted_redis_in_one_line(redis_sandbox):
+    redis = redis_sandbox.redis_servers.client()
+    worker = redis_sandbox.start_worker("worker")
+    wait_until(lambda: redis.info("clients")["blocked_clients"], "the worker to wait for tasks")
+    with Sandbox(kubernetes=False) as other:
+        redis.replicaof(HOST, other.redis_servers.master_port())
+        wait_until(
+            lambda: redis.info("commandstats")["cmdstat_brpop"]["rejected_calls"] > 7, "retries"
+        )
+        redis.replicaof("NO", "ONE")
+    wait_until(lambda: "Reached Redis" in worker.log(), "the worker to notice")
+    assert worker.log().count("Cannot use Redis") == 1
+    assert "Traceback" not in worker.log()
 
 
 def test_redis_over_tls_with_an_acl_user_and_a_risky_eviction_policy(sandbox, api, tmp_path):

@@ -1,5 +1,7 @@
 """The small pure decisions of a replica."""
 
+import subprocess
+import sys
 import time
 import uuid
 from collections import Counter
@@ -95,3 +97,8 @@ def test_api_trouble_costs_the_lock_only_if_another_replica_has_none(
     assert health.unfit() == alone
     health.others_fit_since["steady"] = time.monotonic() - 1000
     assert health.unfit() == with_a_fit_standby
+
+
+def test_a_replica_starts_without_loading_celery():
+    code = "import sys, cluster.cli.run; print({'celery', 'kombu'} & sys.modules.keys())"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
