@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
-POLL_EVERY = 0.05
+POLL_EVERY = 0.02  # a standby learns of a leader's death only by asking
 _RENEWALS_PER_TTL = 8  # so that a pause of most of a TTL does not cost the lock
 LOCK_GONE = "the lock is gone from Redis, or another replica has it"
 

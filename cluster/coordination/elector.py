@@ -13,6 +13,8 @@ from workers.redis.address import RedisAddress
 from workers.redis.keys import Keys
 from workers.runtime.outage import Outage
 
+_STEP_EVERY = 0.05  # for a leader, and while Redis is away
+
 
 class Elector(threading.Thread):
     """The functions that it is given are called on this thread."""
@@ -74,7 +76,7 @@ class Elector(threading.Thread):
     def _wait(self) -> None:
         """A standby listens for the lock's release, and a leader for a reason to resign."""
         leading = self.election.token
-        patience = POLL_EVERY
+        patience = _STEP_EVERY
         try:
             message = self._lock.listen(0 if leading else POLL_EVERY)
             if not leading:

@@ -122,6 +122,8 @@ class Term:
         with _tracer.start_as_current_span("takeover", start_time=vacant_since) as span:
             reason = {"berth.reason": self._won.reason}
             _tracer.start_span("election", start_time=vacant_since, attributes=reason).end(now)
+            # The queues go with the lock, so their reset need not wait for the Lease.
+            resetting = self._scope.create_task(self.parts.stores.reset())
             with _tracer.start_as_current_span("claim"):
                 await self._claim()
             self._scope.create_task(self._keep_renewing())
@@ -132,7 +134,7 @@ class Term:
                 inherited = await self.log.catch_up()
             self._caught_up = True
             with _tracer.start_as_current_span("reconcile"):
-                histories = await self.parts.stores.reset()
+                histories = await resetting
                 self._cycle.changes.take_over(inherited, histories)
             _log.info(
                 "Leading epoch %d, with %d inherited intents and %d pending pods.",
