@@ -22,6 +22,7 @@ from workers.model.quantity import Quantity
 from workers.model.sharing import ByContent, encode
 
 _KEPT_PARTS, _KEPT_TEMPLATES = 2**16, 2**19  # bytes, for each shape
+_FEW = 128  # parts of each shape. There are dozens of shapes, and most parts are met only once.
 _NOT_UNICODE = re.compile("[\udc80-\udcff]")
 _EPOCH = datetime.fromtimestamp(0, UTC)
 _FOUR_CENTURIES = 146_097 * 86_400  # after which the calendar repeats
@@ -33,8 +34,10 @@ Read = Callable[[Any], Any]
 
 
 class _Known(ByContent[Any]):
-    def __init__(self, read: Callable[[bytes], Any], max_bytes: int = _KEPT_PARTS) -> None:
-        super().__init__(max_bytes)
+    def __init__(
+        self, read: Callable[[bytes], Any], max_bytes: int = _KEPT_PARTS, max_entries: int = 1024
+    ) -> None:
+        super().__init__(max_bytes, max_entries)
         self._read = read
 
     def __missing__(self, raw: bytes) -> Any:
@@ -166,7 +169,7 @@ class _Walk:
 @cache
 def _as_shape(shape: type[Struct]) -> Read:
     walk = _Walk(_fields_of(shape), _as_shape)
-    return _Known(lambda raw: msgspec.convert(walk(raw), shape)).__getitem__
+    return _Known(lambda raw: msgspec.convert(walk(raw), shape), max_entries=_FEW).__getitem__
 
 
 @cache

@@ -28,7 +28,7 @@ from cluster.leader.services import Services
 from cluster.leader.term import Term
 from cluster.observe.health import TICK_EVERY, Health
 from cluster.observe.metrics import STALL_CAUSES
-from cluster.replica import device_access, gauges, preflight
+from cluster.replica import device_access, garbage, gauges, preflight
 from cluster.replica.api_monitor import ApiMonitor
 from cluster.replica.leadership import Leadership
 from cluster.replica.presence import Presence
@@ -223,6 +223,7 @@ class Replica:
         # The first list is most of the heap, and every full collection would walk it.
         gc.collect()
         gc.freeze()
+        self._scope.create_task(garbage.keep_collecting())
         self._health.synced = True
         self._presence.announce_now()
         records = self._services.cache.engine.records

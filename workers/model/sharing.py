@@ -16,7 +16,6 @@ V = TypeVar("V")
 _MAX_TEXT = 320
 """Enough for any name or label."""
 _MAX_PART_BYTES = 1024
-_MAX_ENTRIES = 1024  # what is read from a short content takes many times its bytes
 
 encode = msgpack.Encoder().encode
 NO_LABELS: Mapping[str, str] = {}
@@ -39,7 +38,7 @@ class _FirstCopies(dict[Any, Any]):
 
 # With the table's own entry. A part is many small objects, so it far exceeds its encoding.
 _texts = _FirstCopies(3 * 2**20, lambda text: sys.getsizeof(text) + 40)
-_parts = _FirstCopies(2 * 2**20, lambda part: 8 * len(encode(part)) + 100)
+_parts = _FirstCopies(2**19, lambda part: 8 * len(encode(part)) + 100)
 
 
 def share(value: K) -> K:
@@ -58,9 +57,10 @@ class ByContent(OrderedDict[bytes, V]):
     Every pod event looks here, so a hit is a plain `get`. With cachetools it took three calls.
     """
 
-    def __init__(self, max_bytes: int) -> None:
+    def __init__(self, max_bytes: int, max_entries: int = 1024) -> None:
+        """Entries are limited too, since a short content's value takes many times its bytes."""
         super().__init__()
-        self._room = max_bytes
+        self._room, self._max_entries = max_bytes, max_entries
         self._largest = max_bytes // 32  # so that one object cannot push out all the others
 
     def admits(self, content: bytes) -> bool:
@@ -70,7 +70,7 @@ class ByContent(OrderedDict[bytes, V]):
         if self.admits(content) and content not in self:
             self[content] = value
             self._room -= len(content)
-            while self._room < 0 or len(self) > _MAX_ENTRIES:
+            while self._room < 0 or len(self) > self._max_entries:
                 self._room += len(self.popitem(last=False)[0])
         return value
 

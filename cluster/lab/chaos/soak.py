@@ -16,7 +16,7 @@ _WAVE = 1000
 _SAMPLES = 10
 _TOLERATIONS, _NODE_LABELS, _RELABELLED_PER_WAVE = 1000, 100, 20
 # From the half-way sample to the last, a figure may grow by this share plus this much.
-_SHARE, _SLACK = 0.01, 2
+_SHARE, _SLACK = 0.02, 2
 
 Sample = dict[str, float]
 

@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import sys
+import weakref
 from collections import Counter
 from functools import cache
 
@@ -13,6 +14,7 @@ from cluster.lab.bench.bare_leader import BareLeader, Job
 from cluster.lab.chaos import soak
 from cluster.lab.sandbox import objects
 from cluster.queue.stages import Stage
+from cluster.replica import garbage
 from tests.cluster.kube.following import until
 from workers.model import sharing
 
@@ -84,3 +86,18 @@ def test_a_cache_of_short_contents_is_full_early():
     for number in range(5000):
         known.put(str(number).encode(), number)
     assert list(known.values()) == list(range(5000 - 1024, 5000))
+
+
+def test_an_old_cycle_is_collected_though_nothing_is_allocated(monkeypatch):
+    monkeypatch.setattr(garbage, "_AT_MOST_EVERY", 0.01)
+
+    async def abandon():
+        cycle = Counter()
+        cycle["self"], left = cycle, weakref.ref(cycle)
+        gc.collect()  # which moves it to the oldest generation
+        del cycle
+        collecting = asyncio.create_task(garbage.keep_collecting())
+        await until(lambda: left() is None)
+        collecting.cancel()
+
+    asyncio.run(abandon())

@@ -112,7 +112,7 @@ def test_five_hundred_faults_have_each_kind_equally_often_in_an_order_that_the_s
 def test_the_soak_tells_growth_from_noise():
     half_way = {"pods": 50_000, "Redis keys": 9, "replica-0 MiB": 120.0}
     assert not list(growth(half_way, {"pods": 100_000, "Redis keys": 11, "replica-0 MiB": 123.0}))
-    leaks = growth(half_way, {"pods": 100_000, "Redis keys": 60, "replica-0 MiB": 124.0})
+    leaks = growth(half_way, {"pods": 100_000, "Redis keys": 60, "replica-0 MiB": 125.0})
     assert [leak.partition(" grew")[0] for leak in leaks] == ["Redis keys", "replica-0 MiB"]
 
 
