@@ -19,13 +19,10 @@ endef
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	@touch $@ .venv/installed-for-demo
 
-# The quickest way to a first run: uv, no development tools, and bytecode only for what is imported.
-# uv does not read pip's settings, so behind a mirror pip does the job.
+# The quickest way to a first run: no development tools, and bytecode only for what is imported.
 .venv/installed-for-demo: pyproject.toml constraints.txt
 	$(create_venv)
-	$(BIN)/pip install --quiet --constraint constraints.txt uv
-	$(BIN)/uv pip install --quiet --python $(BIN)/python --constraint constraints.txt --editable . \
-		|| $(BIN)/pip install --quiet --constraint constraints.txt --editable .
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable .
 	@touch $@
 
 demo: .venv/installed-for-demo
