@@ -137,10 +137,12 @@ class Account(ABC):
         if waiter:
             self.waiters[uid] = waiter
 
-    def nominate(self, charge: Charge, change: Change) -> None:
+    def nominate(self, charge: Charge, change: Change) -> Resources:
+        """Returns what it has added or taken away."""
         moved = self.nominated.count(charge, change)
         self.use(moved, change)
         self.claim(moved, change)
+        return moved
 
     def replace(self, charge: Charge, change: Change) -> None:
         """Counted against its limit too, a pod could keep its own replacement out."""

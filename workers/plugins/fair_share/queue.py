@@ -66,6 +66,11 @@ class Headroom(NamedTuple):
     set_by: "QueueAccount | None"
 
 
+class Sums(NamedTuple):
+    in_use: Amounts
+    committed: Amounts
+
+
 class QueueAccount(Account):
     parent: "QueueAccount | None"
     path: tuple["QueueAccount", ...]
@@ -87,6 +92,8 @@ class QueueAccount(Account):
         """What counts against its capability: its pods, and its descendants' idle guarantees."""
         self.in_use = Amounts()
         """The pods' part of that."""
+        self.firm = Sums(Amounts(), Amounts())
+        """Those two, without room that is held under a guarantee. Kept only if there is one."""
         self.claimed = Amounts()
         """`in_use`, without the pods that are leaving."""
         self.demand = Amounts()
@@ -125,32 +132,45 @@ class QueueAccount(Account):
                 self._walk.count(uid, its, change)
         super().set_running(uid, running)
 
-    def nominate(self, charge: Charge, change: Change) -> None:
-        super().nominate(charge, change)
+    def nominate(self, charge: Charge, change: Change) -> Resources:
+        moved = super().nominate(charge, change)
+        self.discount(moved, change)
         if self.parent:
             self.tree.nominating.add(self)
+        return moved
 
     def use(self, resources: Resources, change: Change) -> None:
+        self._count(resources, change, firm=False)
+        if self.tree.guaranteed:
+            self._count(resources, change, firm=True)
+
+    def discount(self, held: Iterable[tuple[str, int]], times: int = 1) -> None:
+        """Take room that it holds out of the firm sums."""
+        soft = tuple(each for each in held if self._is_guaranteed(each[0]))
+        self._count(soft, -times, firm=True)
+
+    def _is_guaranteed(self, resource: str) -> bool:
+        return any(node.guarantee[resource] for node in self.path[:-1])
+
+    def _count(self, resources: Resources, times: int, *, firm: bool) -> None:
         for node in self.path:
-            node.in_use.add(resources, change)
+            (node.firm if firm else node).in_use.add(resources, times)
         for resource, amount in resources:
             if resource in self.tree.bounded:
-                for node, more in self._commitments(resource, change * amount, {}):
-                    node.committed[resource] += more
+                for node, more in self._commitments(resource, times * amount, {}, firm=firm):
+                    (node.firm if firm else node).committed[resource] += more
 
     def claim(self, resources: Resources, change: Change) -> None:
         for node in self.path:
             node.claimed.add(resources, change)
 
     def _commitments(
-        self, resource: str, amount: int, shifted: Mapping["QueueAccount", int]
+        self, resource: str, amount: int, shifted: Mapping["QueueAccount", int], *, firm: bool
     ) -> Iterator[tuple["QueueAccount", int]]:
         """How a change of its use moves each ancestor's. Within a guarantee it moves none."""
         for node in self.path:
-            before, least = (
-                node.committed[resource] + shifted.get(node, 0),
-                node.guarantee[resource],
-            )
+            before = (node.firm if firm else node).committed[resource] + shifted.get(node, 0)
+            least = node.guarantee[resource]
             yield node, amount
             if not (amount := max(before + amount, least) - max(before, least)):
                 return
@@ -163,38 +183,36 @@ class QueueAccount(Account):
         """How much more it may use, once those queues have lost so much and the supply grown.
 
         Held room makes a guarantee look used, but may not be free yet, and may never be taken.
-        So the limit must also hold without it.
+        So the limit must also hold without what other queues hold.
         """
-        room = self._headroom(resource, freed, growth)
-        held = {
-            queue: queue.nominated[resource] + freed.get(queue, 0)
-            for queue in self.tree.nominating
-            if queue is not self and any(node.guarantee[resource] for node in queue.path[:-1])
-        }
-        without = self._headroom(resource, {**freed, **held}, growth) if held else room
+        room, root = self._headroom(resource, freed, growth, firm=False), self.tree.root
+        if not self.tree.guaranteed or root.firm.in_use[resource] == root.in_use[resource]:
+            return room
+        if self._is_guaranteed(resource):
+            freed = {**freed, self: freed.get(self, 0) - self.nominated[resource]}
+        without = self._headroom(resource, freed, growth, firm=True)
         return without if without.amount < room.amount else room
 
     def _headroom(
-        self, resource: str, freed: Mapping["QueueAccount", int], growth: float
+        self, resource: str, freed: Mapping["QueueAccount", int], growth: float, *, firm: bool
     ) -> Headroom:
         shifted: dict[QueueAccount, int] = {}
         for queue, amount in freed.items():
-            for node, more in list(queue._commitments(resource, -amount, shifted)):
+            for node, more in list(queue._commitments(resource, -amount, shifted, firm=firm)):
                 shifted[node] = shifted.get(node, 0) + more
         least, idle = Headroom(math.inf, None), 0
         guaranteed = -math.inf  # what a guarantee leaves it, whatever is committed above
         for node in self.path:
-            committed = node.committed[resource] + shifted.get(node, 0)
+            sums = node.firm if firm else node
+            used, committed = sums.in_use[resource], sums.committed[resource] + shifted.get(node, 0)
             most = node.capability.get(resource, math.inf)
             # The cluster's size is a limit only while it keeps somebody's guarantee free.
-            if node is self.tree.root and committed - idle > node.in_use[resource] - sum(
-                freed.values()
-            ):
+            if node is self.tree.root and committed - idle > used - sum(freed.values()):
                 most = self.tree.size(resource) + growth
             left = max(idle + most - committed, guaranteed)
             if resource in node.capability:  # guarantees may add up to more, but use may not
                 gone = sum(amount for queue, amount in freed.items() if node in queue.path)
-                left = min(left, node.capability[resource] - node.in_use[resource] + gone)
+                left = min(left, node.capability[resource] - used + gone)
             if left < least.amount:
                 least = Headroom(left, node)
             if kept := node.guarantee[resource]:

@@ -11,7 +11,7 @@ from workers.plugins.fair_share.accounts import Account, Book
 from workers.plugins.fair_share.amounts import Amounts, Charge, Tally, most_of
 from workers.plugins.fair_share.demand import demand_of
 from workers.plugins.fair_share.devices import charge_of
-from workers.plugins.fair_share.queue import QueueAccount
+from workers.plugins.fair_share.queue import QueueAccount, Sums
 from workers.plugins.fair_share.shares import Claimant, divide
 from workers.plugins.fair_share.supply import Supply
 
@@ -141,10 +141,12 @@ class Tree(Book):
             own, coming = (queue.placed, queue.nominated), (queue.nominated, queue.replacing)
             queue.in_use = _sum((*own, *(child.in_use for child in children)))
             queue.committed = _sum((*own, *(most_of(c.committed, c.guarantee) for c in children)))
+            queue.firm = Sums(Amounts(queue.in_use), Amounts(queue.committed))
             queue.claimed = _sum((*coming, queue.staying, *(c.claimed for c in children)))
             queue.forget_borrowers()
         for queue in self._attached:
             self._pass_limits_down(queue)
+            queue.discount(queue.nominated.items())
         self.lenders.clear()
         self._demands.clear()
         self._announced.clear()
