@@ -1,5 +1,6 @@
 """Holds a unit against its profile's limits, before any node is looked at."""
 
+import math
 from collections.abc import Hashable, Mapping, Sequence
 from itertools import accumulate
 from typing import NamedTuple
@@ -45,6 +46,11 @@ def limits_on(state: EngineState, pods: Sequence[Pod]) -> dict[Step[Limit], Hash
                 found[step] = scope
                 break
     return found
+
+
+def reach_of(state: EngineState, pods: Sequence[Pod]) -> float:
+    """A unit's victims have a lower priority. Only a queue's or a quota's pods evict any."""
+    return math.inf if limits_on(state, pods) else state.cluster.priority_of(pods[0])
 
 
 def standing_of(state: EngineState, pods: Sequence[Pod]) -> Standing:

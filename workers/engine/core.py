@@ -1,13 +1,12 @@
 """The engine's face: it follows the cluster, places batches, wakes pods and answers questions."""
 
-import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 
 from msgspec import structs
 
 from workers.engine import holding
-from workers.engine.admission import denial_of, limits_on
+from workers.engine.admission import denial_of, limits_on, reach_of
 from workers.engine.attempt import Attempts, TryOptions
 from workers.engine.batch import Batch, plan
 from workers.engine.batch_state import BatchState
@@ -260,11 +259,9 @@ class Engine:
             return
         pods = [pending[uid] for uid in nodes]
         ranked = [structs.replace(pod, priority=self._cluster.priority_of(pod)) for pod in pods]
-        # Only a queue's or a quota's pods evict those of any priority.
-        priority = math.inf if limits_on(self.state, pods) else ranked[0].priority
-        residents = self._cluster.residents(nodes.values())
+        reach, residents = reach_of(self.state, pods), self._cluster.residents(nodes.values())
         leaving = [placements[uid].pod for uid in victims if uid in placements] or [
-            each.pod for each in residents if is_marked_victim(each, priority, or_moved=True)
+            each.pod for each in residents if is_marked_victim(each, reach, or_moved=True)
         ]
         holding.nominate(self.state, ranked, nodes, leaving)
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 
-from workers.engine.admission import denial_of
+from workers.engine.admission import denial_of, reach_of
 from workers.engine.decisions import Failed
 from workers.engine.failed_attempt import FailedAttempt
 from workers.engine.fitting import Fitting
@@ -65,8 +65,10 @@ class Evicting(Fitting):
             return False
         holds = self.state.holds  # in an engine that does not lead, each member has its own
         own = {holds.of[uid] for uid in self.class_of if uid in holds.of}
+        with self.state.limit:
+            reach = reach_of(self.state, self.group.members)
         if not (
-            any(holds.awaits_victims(each, only_its_own=only_its_own) for each in own)
+            any(holds.awaits_victims(each, only_its_own=only_its_own, reach=reach) for each in own)
             or (hold.announced and self._is_denied_only_for_now(hold))
             or (hold.announced and self.awaits_devices(self.nominated))
         ):

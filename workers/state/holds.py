@@ -1,6 +1,5 @@
 """Holds: room that is kept for a unit which cannot take it yet."""
 
-import math
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -289,15 +288,20 @@ class Holds:
         on, is_lost = self._with_victims_on, self._cluster.is_lost
         return {hold for node, holds in on.items() if is_lost(node) for hold in holds}
 
-    def awaits_victims(self, hold: Hold, *, only_its_own: bool = False) -> bool:
-        """Whether pods are on their way out for it. One that is stuck may never get there."""
+    def awaits_victims(
+        self, hold: Hold, *, only_its_own: bool = False, reach: float | None = None
+    ) -> bool:
+        """Whether pods are on their way out for it. One that is stuck may never get there.
+
+        If the hold is inherited, its victims' marks are judged by the unit's `reach`.
+        """
         cluster, placements = self._cluster, self._cluster.pods.by_uid
         if any(uid in placements and not cluster.is_stuck(placements[uid]) for uid in hold.victims):
             return True
         if not hold.announced:
             return False
         inherited = not self.inherited.isdisjoint(hold.nodes)
-        priority = math.inf if inherited and not only_its_own else hold.priority
+        priority = reach if inherited and reach is not None else hold.priority
         return any(
             is_marked_victim(each, priority, or_moved=inherited)
             # For another unit, whose room counts twice meanwhile. A gang's member ranks as its

@@ -95,13 +95,16 @@ def test_pods_that_it_could_not_evict_again_are_awaited_too(size, where, namespa
         ("DeletionByTaintManager", 1, False),
     ],
 )
-def test_it_waits_for_the_same_pods_as_a_new_leader(mark, priority, waits):
-    leaving = evicted(on("n0", "leaving", 4, priority=priority), mark)
-    nominee = edit(o.pod("p", 4, priority=1), status={"nominatedNodeName": "n0"})
-    scene = Gangs(*nodes(2), leaving, on("n1", "other", 4), nominee)
+@pytest.mark.parametrize("size", [1, 2])
+def test_it_waits_for_the_same_pods_as_a_new_leader(size, mark, priority, waits):
+    leaving = [evicted(on(f"n{i}", f"v{i}", 4, priority=priority), mark) for i in range(size)]
+    others = [on(f"n{size + i}", f"other{i}", 4) for i in range(size)]
+    pods = [edit(each, spec={"priority": 1}) for each in nominees(size)]
+    scene = Gangs(*nodes(2 * size), *leaving, *others, group("g", size), *pods)
     scene.engine.set_time(1735689600)
-    assert explain(scene, nominee).only_waits == waits
-    assert [pod.name for pod in scene.one(nominee).victims] == ([] if waits else ["other"])
+    said = explain(scene, pods[0]).only_waits
+    scene.engine.begin_term(1735689600)
+    assert (said, len(scene.victims(*pods))) == (waits, 0 if waits else size)
 
 
 def test_a_gangs_own_room_does_not_count_against_its_share():
