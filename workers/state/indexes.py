@@ -79,13 +79,17 @@ class Indexes:
                 for kind, index in self._by_kind.items()
                 if kind not in self.broken and getattr(kind, hook) is not getattr(Index, hook)
             ]
-        for index, call in listeners:
+        # A limit costs more than most hooks, so they share one. After a fault the rest get another.
+        told = 0
+        while told < len(listeners):
             try:
                 with self._limit.afresh:
-                    call(*arguments)
+                    for _, call in listeners[told:]:
+                        told += 1
+                        call(*arguments)
             except PLUGIN_FAULTS as error:
                 about = f" on {subject.kind} {subject.key}" if subject else ""
-                self._break(type(index), f"{hook} failed{about}", error)
+                self._break(type(listeners[told - 1][0]), f"{hook} failed{about}", error)
 
     @property
     def due(self) -> bool:
