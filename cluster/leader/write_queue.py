@@ -37,7 +37,8 @@ class WriteQueue:
         self._per_namespace = per_namespace
         self._waiting: dict[str, deque[_Job]] = {}  # by namespace, in the order of their turns
         self._running: Counter[str] = Counter()  # by namespace, slow ones included
-        # Each with its slow writes that still run. It stays until one is quick, or none is left.
+        # By namespace, the slow writes that still run. After the last of them, the namespace stays
+        # until one of its writes is quick, or none is waiting.
         self._slow: dict[str, set[_Job]] = {}
         self._in_slots: set[_Job] = set()
         # When each running write will be slow, soonest first. One timer serves them all.

@@ -63,11 +63,8 @@ class ByContent(OrderedDict[bytes, V]):
         self._room, self._max_entries = max_bytes, max_entries
         self._largest = max_bytes // 32  # so that one object cannot push out all the others
 
-    def admits(self, content: bytes) -> bool:
-        return len(content) <= self._largest
-
     def put(self, content: bytes, value: V) -> V:
-        if self.admits(content) and content not in self:
+        if len(content) <= self._largest and content not in self:
             self[content] = value
             self._room -= len(content)
             while self._room < 0 or len(self) > self._max_entries:
