@@ -180,9 +180,9 @@ class Leader:
         holds = self.engine.state.holds.node_of
         return {uid.removesuffix("/moved"): node for uid, node in holds.items()}
 
-    def shares(self):
-        queues = self.engine.state.cluster.index(Ledger).tree.accounts
-        return {name: dict(queue.share) for name, queue in queues.items() if queue.parent}
+    def shares(self, with_root=False):
+        queues = self.engine.state.cluster.index(Ledger).tree.root.branch()
+        return {queue.name: dict(queue.share) for queue in queues if with_root or queue.parent}
 
     def node_sums(self):
         table = self.engine.state.table

@@ -155,7 +155,7 @@ class Judge:
     def deciding(self, leader):
         """The shares stand for the whole batch."""
         if self.api.objects["Queue"]:
-            self._shares.check(self._view, leader.shares(), self._moves.plan)
+            self._shares.check(self._view, leader.shares(with_root=True), self._moves.plan)
 
     def binding(self, nodes):
         view = self._view()

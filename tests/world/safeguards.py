@@ -19,7 +19,6 @@ from workers.engine.victim_rules import VictimRules
 from workers.engine.waking import parked, shortfalls
 from workers.plugins.coscheduling import starvation
 from workers.plugins.coscheduling.turns import Turns
-from workers.plugins.fair_share.accounts import Account
 from workers.plugins.fair_share.evictions import Reclaim
 from workers.plugins.fair_share.protection import Walk
 from workers.plugins.fair_share.queue import QueueAccount
@@ -136,6 +135,6 @@ SAFEGUARDS = {
         core, "is_marked_victim", says(False), "evicts twice", scenes.failover_after_a_move
     ),
     "a replacement keeps its quota": Safeguard(
-        Account, "replace", Account.nominate, "moves", partial(scenes.moves, queue="a")
+        QueueAccount, "replace", QueueAccount.nominate, "moves", partial(scenes.moves, queue="a")
     ),
 }

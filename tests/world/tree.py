@@ -101,7 +101,8 @@ class Tree:
         leaf = named if self.children.get(named) == [] else None
         home = self._of_namespace(pod, api)
         if named and home in self.objects and not self._admits(leaf, pod.namespace):
-            return home
+            above = self.paths.get(home, [home])
+            return next((queue for queue in above if self._admits(queue, pod.namespace)), ROOT)
         return named if named and self._admits(named, pod.namespace) else None
 
     def refuses(self, pod, api):
@@ -134,7 +135,6 @@ class Tree:
                 parts = self._divide(shares[queue][resource], (*wants, own), resource)
                 for child in children:
                     shares[child][resource] = parts[child]
-        del shares[ROOT]
         return shares
 
     def demand(self, queue, resource, demands):

@@ -278,6 +278,9 @@ class Book(ABC):
         self.lent_version = 0
         """The same, for those that borrow."""
 
+    def has(self, account: Account) -> bool:
+        return self.accounts.get(account.name) is account
+
     def token(self) -> Hashable:
         return self.version
 

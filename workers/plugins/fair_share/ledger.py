@@ -59,7 +59,7 @@ class Ledger(Index):
     def account_of(self, pod: Pod) -> Account | None:
         """A bound pod can edit its annotations, so naming a forbidden queue is no way out.
 
-        Nor is it one that the namespace's own queue no longer lists it.
+        Nor is a namespace's own annotation a way into a queue that does not list it.
         """
         if quota := self.pool.accounts.get(pod.namespace):
             return quota
@@ -68,7 +68,7 @@ class Ledger(Index):
         named = self.tree.may_use(name, pod.namespace)
         if named and named.parent and not named.children:
             return named
-        return self.tree.accounts.get(self._queue_of(pod.namespace), named)
+        return self.tree.nearest_open(self._queue_of(pod.namespace), pod.namespace) or named
 
     def queue_named_by(self, pod: Pod) -> str:
         group = pod.membership and self.cluster.get(pod.membership.kind, pod.membership.key)

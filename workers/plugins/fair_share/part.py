@@ -27,11 +27,11 @@ class Part(Extension):
         return ledger.tree if self.serves_queues else ledger.pool
 
     def account_of(self, pod: Pod, cluster: Cluster) -> Account | None:
-        if not (accounts := self.book(cluster).accounts):
+        if not (book := self.book(cluster)).accounts:
             return None
         ledger = cluster.index(Ledger)
         account = ledger.charged.get(pod.uid) or ledger.account_of(pod)
-        return account if account and accounts.get(account.name) is account else None
+        return account if account and book.has(account) else None
 
     def request(self, account: Account, demand: Demand) -> Request:
         """With what its group asks for beyond its pods' requests."""

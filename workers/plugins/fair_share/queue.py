@@ -109,6 +109,10 @@ class QueueAccount(Account):
         self._taken: set[str] = set()
         """Those of `running` that the plan in hand has evicted so far."""
 
+    @property
+    def is_attached(self) -> bool:
+        return self.path[-1] is self.tree.root
+
     def branch(self) -> Iterator["QueueAccount"]:
         """Itself and its descendants, each after its parent."""
         yield self
@@ -135,7 +139,7 @@ class QueueAccount(Account):
     def nominate(self, charge: Charge, change: Change) -> Resources:
         moved = super().nominate(charge, change)
         self.discount(moved, change)
-        if self.parent:
+        if self.is_attached:
             self.tree.nominating.add(self)
         return moved
 

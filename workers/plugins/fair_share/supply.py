@@ -31,7 +31,7 @@ class Supply:
         pod, node = placement.pod, self._cluster.table.infos[placement.row].node
         has, usable = node.allocatable, self._is_usable(node)
         from_node = not pod.resource_claims and all(has.get(r) for r, _ in pod.held.resources)
-        if not (queue and queue.parent and from_node and usable):
+        if not (queue and queue.is_attached and from_node and usable):
             self.forget()
 
     def returns_to_it(self, placement: Placement) -> bool:
@@ -52,12 +52,12 @@ class Supply:
             for placement in self._cluster.pods.on(row)
         )
         self.stranded = stranded = Tally.of(
-            queue.charges[uid] for queue, uid in elsewhere if queue and queue.parent
+            queue.charges[uid] for queue, uid in elsewhere if queue and queue.is_attached
         )
         held = Amounts(root.in_use)
         held.add(stranded.items(), -1)
         for queue in root.tree.nominating:
-            held.add(queue.nominated.items() if queue.parent else (), -1)
+            held.add(queue.nominated.items() if queue.is_attached else (), -1)
         supply = Amounts()
         for resource in resources:
             if (free_devices := self.devices.free(resource, usable)) is None:

@@ -168,6 +168,15 @@ class Tree(Book):
             queue if queue and (queue.namespaces is None or namespace in queue.namespaces) else None
         )
 
+    def nearest_open(self, name: str, namespace: str) -> QueueAccount | None:
+        """The queue, or its first ancestor that lets the namespace in, or else the root."""
+        if (queue := self.accounts.get(name)) is None:
+            return None
+        return next((each for each in queue.path if self.may_use(each.name, namespace)), self.root)
+
+    def has(self, account: Account) -> bool:
+        return account is self.root or super().has(account)
+
     def refusal(self, name: str, namespace: str) -> str:
         """Why a new pod of that namespace cannot go into the queue."""
         if (queue := self.may_use(name, namespace)) and queue.takes_pods:
@@ -203,7 +212,7 @@ class Tree(Book):
 
     def settle(self, changed: Collection[Account]) -> None:
         now = self.cluster.now
-        touched = {queue for queue in changed if isinstance(queue, QueueAccount) and queue.parent}
+        touched = {each for each in changed if isinstance(each, QueueAccount) and each.is_attached}
         self._recounts |= touched
         self.nominating = {queue for queue in self.nominating if queue.nominated}
         while self._victims and self._victims[0][0] <= now:
@@ -327,7 +336,7 @@ class Tree(Book):
 
 
 def _standing(queue: QueueAccount) -> Hashable:
-    access = tuple((node.spec.namespaces, node.spec.state) for node in queue.path)
+    access = tuple((node, node.spec.namespaces, node.spec.state) for node in queue.path)
     return access, queue.problem, bool(queue.children)
 
 

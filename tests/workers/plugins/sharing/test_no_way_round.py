@@ -29,11 +29,20 @@ def test_a_borrower_cannot_hide_below_a_queue_that_it_may_not_use():
 
 
 @pytest.mark.parametrize("named", ["a", "open"])
-def test_a_borrower_stays_in_its_namespaces_queue_though_that_no_longer_lists_it(named):
+def test_a_borrower_is_reclaimed_though_its_namespaces_queue_no_longer_lists_it(named):
     world = World(*nodes(2), *teams(queue("a", 4), queue("b", 4)), queue("open"))
     world.add(job("a/a", 2, gpu=4, queue=named)).run(10).add(queue("a", 4, users="other"))
     for pod in ("a-0", "a-1"):
         world.annotate(pod, {QUEUE_NAME: None})
+    assert world.add(job("b/owner", gpu=4)).run(700).running("owner")
+
+
+@pytest.mark.parametrize(("users", "counts_in"), [("a,b", "x"), ("b", "root")])
+def test_a_namespace_cannot_charge_its_pods_to_a_queue_that_does_not_list_it(users, counts_in):
+    queues = [queue("x", users=users), queue("b", 4, capability=4, parent="x", users="b")]
+    world = World(*nodes(2), *queues, team("b"), job("a/a", 2, gpu=4)).run(10)
+    engine = world.add(team("a", "b")).run(10).leader.engine
+    assert engine.queue_of(engine.get("Pod", "a/a-0")) == counts_in
     assert world.add(job("b/owner", gpu=4)).run(700).running("owner")
 
 
