@@ -79,7 +79,7 @@ class Indexes:
                 for kind, index in self._by_kind.items()
                 if kind not in self.broken and getattr(kind, hook) is not getattr(Index, hook)
             ]
-        # A limit costs more than most hooks, so they share one. After a fault the rest get another.
+        # A limit costs more than most hooks, so they share one until any of it is used.
         told = 0
         while told < len(listeners):
             try:
@@ -87,6 +87,8 @@ class Indexes:
                     for _, call in listeners[told:]:
                         told += 1
                         call(*arguments)
+                        if self._limit.ticks:
+                            break
             except PLUGIN_FAULTS as error:
                 about = f" on {subject.kind} {subject.key}" if subject else ""
                 self._break(type(listeners[told - 1][0]), f"{hook} failed{about}", error)

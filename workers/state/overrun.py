@@ -39,6 +39,8 @@ class Unlimited:
 
     running_out = False
     """Work that can stop early with a useful result should do so now."""
+    ticks = 0
+    """Of the timer, since the work began. Most work sees none."""
 
     def timer(self, share: float) -> Callable[[], bool]:
         """Whether there is time left, of that share of the limit. For work of many pieces."""

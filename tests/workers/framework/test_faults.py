@@ -168,6 +168,22 @@ def test_a_pod_whose_placement_fails_an_index_is_set_aside_alone(with_plugin, fa
     assert ReadsNames.saw == {"before", "after"}
 
 
+def test_no_index_is_blamed_for_the_time_that_another_took(with_plugin):
+    limit = TimeLimit(60)
+
+    class Slow(Index):
+        def pod_moved(self, placement, change):
+            limit.count(2000)  # 40 s
+            limit.check()
+
+    class AlsoSlow(Slow):
+        pass
+
+    scene = with_plugin(node("n"), limit=limit, filter=InFilter, indexes=(Slow, AlsoSlow))
+    scene.add(on("n", "p"))
+    assert scene.engine.state.cluster.index(AlsoSlow)
+
+
 class GpuShare(Score[int]):
     """Undefined on a node without GPUs."""
 
