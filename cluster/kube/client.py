@@ -9,6 +9,7 @@ import contextlib
 import ssl
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator
+from contextvars import ContextVar
 from typing import Any, Self, TypeVar
 from urllib.parse import urlencode
 
@@ -162,6 +163,12 @@ async def retried(call: Callable[..., Awaitable[T]], *args: Any, attempts: int =
     return await again(call, *args)
 
 
+while_throttled = ContextVar[Callable[[], contextlib.AbstractContextManager[None]]](
+    "while_throttled", default=contextlib.nullcontext
+)
+"""Surrounds each wait for the rate limit, for a caller that times the server's answers."""
+
+
 class RateLimit:
     """A token bucket that hands out turns in order of arrival.
 
@@ -177,6 +184,11 @@ class RateLimit:
         turn = max(self._next, now - self._credit)
         self._next = turn + self._interval
         return max(0.0, turn - now)
+
+    async def wait(self) -> None:
+        if delay := self.delay(time.monotonic()):
+            with while_throttled.get()():
+                await asyncio.sleep(delay)
 
 
 class ApiClient:
@@ -227,7 +239,7 @@ class ApiClient:
     ) -> Object:
         """One attempt. A PATCH is a strategic merge patch."""
         if throttled and self._rate_limit:
-            await asyncio.sleep(self._rate_limit.delay(time.monotonic()))
+            await self._rate_limit.wait()
         limits = aiohttp.ClientTimeout(total=timeout, sock_connect=CONNECT_TIMEOUT)
         try:
             response = await self._open(method, path, body, limits)
@@ -247,7 +259,7 @@ class ApiClient:
     ) -> bytes:
         """As `request`, but far cheaper, for a write whose answer need not be decoded."""
         if throttled and self._rate_limit:
-            await asyncio.sleep(self._rate_limit.delay(time.monotonic()))
+            await self._rate_limit.wait()
         method, headers = _method_and_headers(method, traceparent)
         try:
             answer = await self._session.write(method, path, headers, body, timeout)

@@ -3,15 +3,19 @@
 An admission webhook can hold each write of a namespace for 30 s. So namespaces take turns, and a
 write that proves slow gives its slot to the next and counts only against its own namespace. It
 still holds a seat at the API server, so the slow namespaces share what one of them alone may have.
+A wait for Berth's own rate limit says nothing of a namespace, so it does not count as slow.
 """
 
 import asyncio
 import time
 from collections import Counter, deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
+from cluster.kube.client import while_throttled
 from cluster.leader.scope import Scope
 from workers.state.containers import add_count
 
@@ -28,6 +32,7 @@ class _Job:
     write: Callable[[], Awaitable[Any]]
     on_slow: Callable[[], None] | None
     result: asyncio.Future[Any]
+    ended: bool = False
 
 
 class WriteQueue:
@@ -103,12 +108,12 @@ class WriteQueue:
                 await asyncio.sleep(0)  # a write may have had no reason to yield
 
     async def _run(self, job: _Job) -> None:
-        self._slow_at[job] = time.monotonic() + SLOW_AFTER
-        if not self._timing:
-            self._find_slow()
+        while_throttled.set(partial(self._untimed, job))
+        self._start_timing(job)
         try:
             result = await job.write()
         finally:
+            job.ended = True
             self._slow_at.pop(job, None)
         if not job.result.cancelled():
             job.result.set_result(result)
@@ -116,6 +121,19 @@ class WriteQueue:
         add_count(self._running, job.namespace, -1)
         if job.namespace in self._slow:
             self._ended_among_slow(job)
+
+    def _start_timing(self, job: _Job) -> None:
+        self._slow_at[job] = time.monotonic() + SLOW_AFTER
+        if not self._timing:
+            self._find_slow()
+
+    @contextmanager
+    def _untimed(self, job: _Job) -> Iterator[None]:
+        """A task that the write has started comes here too, and may outlast it."""
+        was_timed = self._slow_at.pop(job, None) is not None
+        yield
+        if was_timed and not job.ended:
+            self._start_timing(job)
 
     def _ended_among_slow(self, job: _Job) -> None:
         namespace, slow = job.namespace, self._slow[job.namespace]

@@ -1,6 +1,7 @@
 import asyncio
 from functools import partial
 
+from cluster.kube.client import RateLimit
 from cluster.leader import write_queue
 from cluster.leader.scope import Scope
 from cluster.leader.write_queue import WriteQueue
@@ -63,6 +64,24 @@ def test_slow_writes_count_only_against_their_namespace_and_end_with_the_scope(m
 
     asyncio.run(scenario())
     assert len(started) == 5
+
+
+def test_under_a_rate_limit_only_the_write_that_the_server_holds_is_slow(monkeypatch):
+    monkeypatch.setattr(write_queue, "SLOW_AFTER", 0.001)
+    limit, slow = RateLimit(qps=100, burst=1), []
+
+    async def scenario():
+        queue, noticed = WriteQueue(Scope(), slots=8, per_namespace=8), asyncio.Event()
+
+        async def held():
+            await limit.wait()
+            await noticed.wait()
+
+        quick = [queue.submit("a", limit.wait, partial(slow.append, n)) for n in range(5)]
+        await asyncio.wait([*quick, queue.submit("b", held, noticed.set)])
+
+    asyncio.run(asyncio.wait_for(scenario(), 30))
+    assert slow == []
 
 
 def test_slow_namespaces_come_to_share_what_one_alone_may_have(monkeypatch):
