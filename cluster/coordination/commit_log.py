@@ -26,6 +26,7 @@ from msgspec.structs import replace
 from cluster.coordination.claim_log import NO_CLAIMS, ClaimIntent, ClaimLog, ClaimSource
 from cluster.coordination.notice import Notice
 from cluster.coordination.plan_log import OpenPlan
+from cluster.coordination.turn_log import OpenTurn
 from workers.state.moves import PlanRecord
 
 FORMAT = 2
@@ -85,6 +86,7 @@ class Log(msgspec.Struct, frozen=True):
     claim_watermark: int | None = None
     plans: tuple[OpenPlan, ...] = ()
     moves: PlanRecord | None = None
+    turns: tuple[OpenTurn, ...] = ()
     # Format 2
     claims: tuple[ClaimIntent, ...] = ()
     groups: tuple[OpenGroup, ...] = ()
@@ -190,6 +192,7 @@ class CommitLog:
         self.groups: dict[str, OpenGroup] = {}  # by name
         self.plans: dict[OpenPlan, None] = {}  # oldest first
         self.moves: PlanRecord | None = None
+        self.turns: tuple[OpenTurn, ...] = ()
         self.delegated: set[str] = set()  # a subset of the keys of `open`
         self.claims = ClaimLog(claims, self.open)
         self._store = store
@@ -276,6 +279,7 @@ class CommitLog:
         for plan in self._stored.log.plans:
             self.open_plan(plan)
         self.set_moves(self._stored.log.moves)
+        self.set_turns(self._stored.log.turns)
         delegated = set(self._stored.log.delegated)
         for intent in self._stored.log.intents:
             self.add(intent, delegated=intent.uid in delegated)
@@ -315,6 +319,10 @@ class CommitLog:
             self._bytes += size_of(moves) - size_of(self.moves)
             self.moves = moves
 
+    def set_turns(self, turns: tuple[OpenTurn, ...]) -> None:
+        self._bytes += sum(each.size for each in turns) - sum(each.size for each in self.turns)
+        self.turns = turns
+
     def settle(self, uid: str) -> Intent | None:
         """Close the pod's intent if the watch has shown it changed or gone."""
         intent = self.open.get(uid)
@@ -344,6 +352,7 @@ class CommitLog:
             groups=tuple(self.groups.values()),
             plans=tuple(self.plans),
             moves=self.moves,
+            turns=self.turns,
             claims=tuple(self.claims.open.values()),
             claim_watermark=self.claims.watermark,
             intents=tuple(self.open.values()),

@@ -130,6 +130,26 @@ def test_only_a_pod_that_ends_in_time_may_use_kept_room(scene):
     scene.bound("large", "a")
 
 
+def test_a_new_leader_keeps_the_promised_room(scene):
+    def runs(name, cpu, seconds, **spec):
+        return annotated(pod(name, cpu, namespace="a", **spec), {RUN_SECONDS: str(seconds)})
+
+    scene.given(node("n", 8), team("a"))
+    given_queues(scene, queue("a"))
+    scene.submit(runs("running", 4, 3600, nodeName="n"), pod("large", 8, namespace="a"))
+    scene.pending("large", "It starts by", "a")
+    scene.submit(pod("endless", 1, namespace="a"))
+    scene.pending("endless", namespace="a")
+    leader = scene.sandbox.wait_leader()
+    leader.kill()
+    scene.sandbox.wait_leader(leader)
+    leader.restart()
+    scene.submit(runs("short", 1, 3000))
+    scene.bound("short", "a")
+    assert scene.placements() == {"n": 2, None: 2}
+    leader.wait_ready()
+
+
 def replica(name, cpu, controller, **spec):
     made = annotated(pod(name, cpu, labels={"app": controller}, **spec), {MOVABLE: "true"})
     return owned(held(made), "ReplicaSet", controller, "apps/v1")

@@ -8,6 +8,7 @@ import json
 import math
 from functools import cache
 
+from cluster.coordination.turn_log import OpenTurn
 from cluster.queue import driver
 from cluster.queue.batches import Batches
 from cluster.queue.history import Backoff
@@ -41,9 +42,11 @@ def configured(min_run, moves_after):
 
 
 class Leader:
-    """`writer` makes its writes. `plans` and `moves` are an earlier leader's, from the Lease."""
+    """`writer` makes its writes. `plans`, `moves` and `turns` are from the Lease."""
 
-    def __init__(self, api, writer, plans=(), moves=None, *, config, batch_size=8, pauses=None):
+    def __init__(
+        self, api, writer, plans=(), moves=None, turns=(), *, config, batch_size=8, pauses=None
+    ):
         self.api, self.writer, self.batch_size = api, writer, batch_size
         self.engine = Engine(config, pauses and _Hasty(pauses))
         self.kinds = self.engine.config.kinds
@@ -63,8 +66,14 @@ class Leader:
         if moves:
             entry = self.queue.units.by_uid.get(moves.preemptor)
             self.engine.resume_moves(moves, entry.pods.values() if entry else ())
+        for turn in turns:
+            if room := turn.among(self.engine.state.pods.pending, self.engine.records("Node")):
+                self.engine.resume_kept_room(room)
         self._moves = moves
         self.batches.restore(self.store.reset())
+
+    def turns(self):
+        return [OpenTurn.of(room) for room in self.engine.kept_room()]
 
     def next_timer(self):
         alarm = self.queue.next_alarm - EPOCH

@@ -65,7 +65,6 @@ class Judge:
     def new_leader(self):
         self._nodes_came_at = self.api.now  # it cannot tell how long they have been there
         self._shares.new_leader()
-        self._promises.new_leader()
         self._moves.seniority.clear()
 
     def holds_are(self, holds):

@@ -21,11 +21,6 @@ class Promises:
     def excuse(self, test=lambda uid, nodes: True):
         self._owed = {uid: owed for uid, owed in self._owed.items() if not test(uid, owed[1])}
 
-    def new_leader(self):
-        self.excuse()
-        self.told.clear()
-        self.let_in.clear()
-
     def refusing(self, uid, message, look):
         found = _STARTS_BY.search(message)
         when = seconds(found[1]) if found else inf
@@ -35,8 +30,11 @@ class Promises:
         view = look()
         self._excuse_the_outlived(view)
         [pod] = [pod for pod in view.pending if pod.uid == uid]
-        before, _ = self._owed.pop(uid, (inf, ()))
-        ousted = any(view.priority(other) > view.priority(pod) for other in view.kept)
+        before, nodes = self._owed.pop(uid, (inf, ()))
+        ousted = any(
+            view.priority(other) > view.priority(pod) and node in nodes
+            for other, node in view.kept.items()
+        )
         has_a_plan = pod in view.holds and "Room is kept" not in message
         if when > before and not (ousted or has_a_plan):
             raise Fault("promise", f"{pod} was to start by {before:g} s, and now: {message}")

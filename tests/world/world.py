@@ -103,7 +103,8 @@ class World:
         for _, victims in self._lease:
             self._evict(victims)
         resumed = [(nodes, [_uid(v) for v in victims]) for nodes, victims in self._lease]
-        self.leader = Leader(self.api, self, resumed, self._moves, **self._leader_options)
+        turns = self.leader.turns()
+        self.leader = Leader(self.api, self, resumed, self._moves, turns, **self._leader_options)
 
     @contextmanager
     def _step(self, what):

@@ -5,7 +5,7 @@ from contextlib import contextmanager, suppress
 
 from msgspec import structs
 
-from workers.engine import holding
+from workers.engine import holding, keeping
 from workers.engine.admission import denial_of, limits_on, reach_of
 from workers.engine.attempt import Attempts, TryOptions
 from workers.engine.batch import Batch, plan
@@ -50,6 +50,7 @@ from workers.framework.profile import SchedulerConfig
 from workers.framework.units import Unit
 from workers.model import Pod, Record, ServerVersion, kubernetes_minor
 from workers.state.holds import Hold, Reason, is_marked_victim
+from workers.state.kept_room import KeptRoom
 from workers.state.moves import PlanRecord
 from workers.state.overrun import Overrun, Unlimited
 from workers.state.table import ABSENT, Change
@@ -272,6 +273,14 @@ class Engine:
         if in_the_way := [move.uid for move in record.moves if move.uid in there]:
             self.resume_evictions(nodes, in_the_way)
         self.moves.resume(record)
+
+    def kept_room(self) -> list[KeptRoom]:
+        """For the next leader's `resume_kept_room`."""
+        return keeping.kept_room(self.state)
+
+    def resume_kept_room(self, room: KeptRoom) -> None:
+        self.state.settle()
+        keeping.resume(self.state, room)
 
     def _adopt_nominations(self) -> None:
         """Those that only the pods' status tells of become their units' holds."""

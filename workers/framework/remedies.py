@@ -8,6 +8,7 @@ from workers.framework.evictions import Demand, EvictionPolicy, Permit, Remedy
 from workers.framework.groups import GroupRefusal, GroupTrial, PodGroup
 from workers.model import Pod
 from workers.state.cluster import Cluster
+from workers.state.kept_room import KeptRoom
 from workers.state.pod_index import Placement
 
 
@@ -17,6 +18,13 @@ class RoomKeeper(EvictionPolicy, ABC):
     @abstractmethod
     def keep_room(self, unit: PodGroup, trial: GroupTrial, refusal: GroupRefusal) -> GroupRefusal:
         """The last word on a unit that cannot start and has no victims. It may be a lone pod."""
+
+    def keeps_until(self, pod: Pod, cluster: Cluster) -> float:
+        """When the pod's unit must let go of its room, if it knows. A later leader is told."""
+        return 0
+
+    def resume(self, pods: Sequence[Pod], room: KeptRoom, cluster: Cluster) -> None:
+        """An earlier leader kept this room. It is held again before any unit is decided."""
 
     def permit(self, demand: Demand, cluster: Cluster) -> Permit | None:
         return None

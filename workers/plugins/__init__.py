@@ -65,6 +65,7 @@ from workers.model.base import Metadata, Shape
 from workers.state.cluster import Cluster
 from workers.state.holds import Entitlement
 from workers.state.indexes import Index
+from workers.state.kept_room import KeptRoom
 from workers.state.pod_index import Placement
 from workers.state.table import Change, Domains, Ints, Mask, NodeInfo, NodeTable, Rows
 
@@ -101,6 +102,7 @@ __all__ = [
     "Held",
     "Index",
     "Ints",
+    "KeptRoom",
     "Kind",
     "Lane",
     "Limit",

@@ -41,6 +41,7 @@ class Changes:
         parts.claims.take_over()
         parts.preemptions.take_over(self._waiting_with)
         parts.mover.take_over(self._waiting_with)
+        parts.turns.take_over()
         # They held room in the last leader's memory, so nobody may go before them.
         for pod in parts.groups.inherit():
             self._queue.hurry(pod.uid)
@@ -107,7 +108,8 @@ class Changes:
     def _keep_room(self, binding: Binding) -> None:
         """For the next attempt. Else a gang could stay short, and a preemptor would evict anew."""
         intent, attempt = binding.intent, binding.attempt
-        if (attempt and attempt.took_held_room) or self._parts.groups.follows(intent.uid):
+        was_held = attempt.took_held_room if attempt else self._parts.turns.follows(intent.uid)
+        if was_held or self._parts.groups.follows(intent.uid):
             self._cache.engine.keep_room(intent.uid, intent.node)
 
     def _abandon(self, binding: Binding) -> None:

@@ -262,7 +262,7 @@ class Cycle:
         """Writes to claims, and evictions, wait for the Lease as binds do."""
         waiting = self._parts.claims, self._parts.preemptions, self._parts.mover
         due = [each.open_due() for each in waiting]
-        if anyway or any(due):
+        if self._parts.turns.update() or anyway or any(due):
             await self._commit()
             for each in waiting:
                 each.send_committed()

@@ -12,6 +12,7 @@ from cluster.leader.binding.fencer import PodFencer
 from cluster.leader.binding.groups import Groups
 from cluster.leader.binding.mover import Mover
 from cluster.leader.binding.preemptions import Preemptions
+from cluster.leader.binding.turns import Turns
 from cluster.leader.binding.waits import Waits
 from cluster.leader.binding.window import Window
 from cluster.leader.cycle.intake import Intake
@@ -53,6 +54,7 @@ class Parts:
         evictor = Evictor(services, conditions, scope)
         self.preemptions = Preemptions(services, log, evictor, self.waits, scope)
         self.mover = Mover(services, log, scope)
+        self.turns = Turns(services, log)
         self.groups = Groups(services, log, evictor, scope)
         self.queue.lanes.limits += (self.window, self.questions)
         self.queue.listen(self._end_wait, Reason.GATED, Reason.FAILED, Reason.LEFT)

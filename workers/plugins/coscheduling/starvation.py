@@ -5,6 +5,7 @@ will all be free, pods that end by then may use it meanwhile.
 """
 
 import math
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from functools import partial
 
@@ -16,10 +17,12 @@ from workers.plugins import (
     Demand,
     GroupRefusal,
     GroupTrial,
+    KeptRoom,
     Parked,
     Permit,
     Placement,
     Plan,
+    Pod,
     PodGroup,
     RoomKeeper,
 )
@@ -57,6 +60,7 @@ class Starvation(RoomKeeper):
         if not (trial.has_a_limit or (gang and gang.group.spec.min_member > 1)):
             return refusal
         name, since = (unit.name, gang.group.created) if gang else (pods[0].uid, 0.0)
+        turns.recognize(name, unit.members)
         if refusal.reason != UNSCHEDULABLE or (
             not gang and needs_only_its_turn(pods, cluster, trial.resolvable(pods[0]))
         ):
@@ -74,6 +78,9 @@ class Starvation(RoomKeeper):
         if plan is None:
             turns.decline(name)
             return refusal
+        if turns.would_break_a_promise(name, plan):
+            turns.wait(name, pods, since)
+            return refusal
         starts_by = self._starts_by(name, plan, cluster)
         turns.take(name, pods, plan, starts_by, cluster.now)
         self._has_lent_room = True
@@ -83,6 +90,15 @@ class Starvation(RoomKeeper):
             unannounced=True,
             starts_by=starts_by,
         )
+
+    def keeps_until(self, pod: Pod, cluster: Cluster) -> float:
+        turn = self._turns.turn
+        return turn.ends if turn and pod.uid in turn.members else 0
+
+    def resume(self, pods: Sequence[Pod], room: KeptRoom, cluster: Cluster) -> None:
+        if room.until:  # or it is another keeper's, or was about to be let go
+            self._turns.resume(pods, room)
+            self._has_lent_room = True
 
     def _starts_by(self, unit: str, plan: Plan, cluster: Cluster) -> float:
         """0 if it is unknown. It moves later only if other pods have come to be in the way."""

@@ -1,13 +1,13 @@
-"""Whose turn it is to keep room. One unit has it at a time, and a new leader starts afresh."""
+"""Whose turn it is to keep room. One unit has it at a time, whoever leads."""
 
 import math
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from cachetools import LRUCache
 
-from workers.plugins import Cluster, Parked, Plan, Pod
+from workers.plugins import Cluster, KeptRoom, Parked, Plan, Pod
 from workers.plugins.coscheduling.gang import CoschedulingArgs
 
 _ANSWER_WITHIN = 150.0  # longer than the longest backoff
@@ -17,10 +17,11 @@ _AFTER_THE_PROMISE = 60.0  # for the last pods to stop, and the watch to show it
 
 class Turn(NamedTuple):
     unit: str
+    """Empty for a turn from an earlier leader, until its unit is tried."""
     pods: Sequence[Pod]
     ends: float
-    members: frozenset[str] = frozenset()
-    """The UIDs that hold the room. With none, the unit has only been called."""
+    members: Mapping[str, str] = {}
+    """The nodes that are held, by UID. With none, the unit has only been called."""
     first_in_the_way: frozenset[str] = frozenset()
     in_the_way: frozenset[str] = frozenset()
     starts_by: float = 0
@@ -71,8 +72,31 @@ class Turns:
             else self._next_due > cluster.now or all(each > cluster.now for each in others)
         ):
             return True
-        self._line[unit], self._next_due = _Waiter(pods, due), min(self._next_due, due)
+        self.wait(unit, pods, since)
         return False
+
+    def wait(self, unit: str, pods: Sequence[Pod], since: float) -> None:
+        due = self.due(unit, pods, since)
+        self._line[unit], self._next_due = _Waiter(pods, due), min(self._next_due, due)
+
+    def would_break_a_promise(self, unit: str, plan: Plan) -> bool:
+        """A higher priority may take a promised unit's room, but not merely its turn."""
+        turn = self.turn
+        if not (turn and turn.unit != unit and turn.starts_by):
+            return False
+        return set(plan.nodes.values()).isdisjoint(turn.members.values())
+
+    def resume(self, pods: Sequence[Pod], room: KeptRoom) -> None:
+        promised = bool(room.starts_by)
+        self.turn = Turn(
+            "", pods, room.until, room.nodes, starts_by=room.starts_by, has_promised=promised
+        )
+
+    def recognize(self, unit: str, pods: Sequence[Pod]) -> None:
+        """Give a resumed turn its unit's name."""
+        turn = self.turn
+        if turn and not turn.unit and any(pod.uid in turn.members for pod in pods):
+            self.turn = turn._replace(unit=unit)
 
     def lasts_until(self, unit: str, starts_by: float) -> bool:
         """Whether that can be promised. The first promise prolongs a turn, and no later one."""
@@ -93,7 +117,7 @@ class Turns:
             ends = max(turn.ends, starts_by + _AFTER_THE_PROMISE)
             turn = turn._replace(ends=ends, has_promised=True)
         self.turn = turn._replace(
-            members=frozenset(plan.nodes), in_the_way=in_the_way, starts_by=starts_by
+            members=dict(plan.nodes), in_the_way=in_the_way, starts_by=starts_by
         )
         self._line.pop(unit, None)
         self._order.clear()
@@ -136,7 +160,8 @@ class Turns:
         """While a unit is `asking`, neither its own room nor any that it may pass shows as held."""
         if turn := self.turn:
             holds = asking or all(uid in cluster.nominees for uid in turn.members)
-            if turn.unit != asking and not (holds and cluster.waits(turn.pods[0])):
+            is_asking = asking and turn.unit == asking
+            if not (is_asking or (holds and cluster.waits(turn.pods[0]))):
                 self.turn = None
             elif cluster.now >= turn.ends:
                 self._time_up(turn, cluster)

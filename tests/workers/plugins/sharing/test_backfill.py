@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.world.objects import gang, job, nodes, queue, team, teams
+from tests.world.objects import gang, job, node, nodes, queue, team, teams
 from tests.world.world import World
 
 STARTS_BY = "It starts by 2026-01-01T01:00:00Z."
@@ -122,6 +122,48 @@ def test_a_lone_pod_keeps_room_only_in_a_queue(namespace, keeps):
     world = World(*nodes(1), *teams(queue("a", 4)), timed("old", 3600, gpu=1)).run(0)
     world.add(job(f"{namespace}/big", gpu=4)).run(300).add(job("small")).run()
     assert (STARTS_BY in world.refusals["big-0"][1], not world.running("small")) == (keeps, keeps)
+
+
+def test_a_new_leader_keeps_the_room_from_a_pod_that_is_ahead_in_the_queue():
+    world = World(*nodes(1, gpu=8), *teams(queue("a", 8)), timed("a/old", 3600)).run(0)
+    world.add(job("a/big", gpu=8)).run(300).add(job("z-late"), job("a/late")).run(1)
+    world.fail_over()
+    assert STARTS_BY in world.run(1).refusals["big-0"][1]
+    assert world.run(3298).running("big") == ["n0"]
+
+
+@pytest.mark.parametrize("fails_over", [False, True])
+@pytest.mark.parametrize(("zone", "promise_holds"), [("z1", True), ("z0", False)])
+def test_a_higher_priority_gets_a_promised_turn_only_for_the_same_room(
+    zone, promise_holds, fails_over
+):
+    world = World(node("n0", gpu=8), node("n1", gpu=8, zone="z1"), *teams(queue("a", 16)))
+    world.add(
+        timed("a/old", 3600, on=("n0",), priority=9), job("a/stays", gpu=4, on=("n1",), priority=5)
+    )
+    world.add(job("a/big", gpu=8, zone="z0")).run(300)
+    world.add(job("a/urgent", gpu=8, zone=zone, priority=5)).run(301)
+    if fails_over:
+        world.fail_over()
+    else:
+        world.leader.queue.wake_unit(
+            world.leader.queue.units.by_uid[world.pod("urgent-0")["metadata"]["uid"]]
+        )
+    assert (STARTS_BY in world.run(1).refusals["big-0"][1]) == promise_holds
+    assert ("Room is kept" in world.refusals["urgent-0"][1]) != promise_holds
+
+
+def test_a_new_leader_evicts_a_pod_that_was_let_in_and_outlives_its_annotation():
+    world = holding().add(timed("liar", 1000, runs=9000)).run(10)
+    world.fail_over()
+    assert (world.run(3291).evicted, world.running("big")) == (["liar-0"], ["n0", "n1"])
+
+
+def test_a_new_leader_does_not_prolong_a_turn():
+    world = World(*nodes(2), job("old", on=("n0",)), gang("big", 2, gpu=4)).run(1100)
+    world.fail_over()
+    assert "Room is kept" in world.run(99).refusals["big-0"][1]
+    assert "Room is kept" not in world.run(2).refusals["big-0"][1]
 
 
 def test_a_guaranteed_pod_passes_a_borrowers_kept_room():
