@@ -4,8 +4,8 @@ The leader, `berth simulate` and tests in virtual time all use it in the same wa
 
     driver.file(pod) or driver.remove(pod)          for each change, and for engine.regated()
     driver.wake()
-    batch = batches.take_from(store, count)
-    for decisions in engine.transactions(engine.plan(entry.head for entry in batch)):
+    batch = engine.plan(entry.head for entry in batches.take_from(store, count))
+    for decisions in engine.transactions(batch, from_queue=True):
         driver.decided(decisions)                   and `ready` for each pod to be bound
     batches.end()
 """

@@ -94,7 +94,7 @@ class Leader:
         self._record_moves()
         if batch:
             self.writer.begin_batch()
-        for decisions in self.engine.transactions(batch) if batch else ():
+        for decisions in self.engine.transactions(batch, from_queue=True) if batch else ():
             self._carry_out(decisions)
             asked += [w for d in decisions if isinstance(d, Unschedulable) for w in d.claim_writes]
             if self.writer.dead:

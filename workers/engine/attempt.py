@@ -33,6 +33,8 @@ class TryOptions(NamedTuple):
     tentative: bool = False
     """For a member of a group: it holds room even if extenders have yet to be asked."""
     consultation: Consultation | None = None
+    holds_nothing: bool = False
+    """If it fits, the caller will not go on with it."""
 
 
 def _narrow(pod: Pod, rows: Rows, options: TryOptions) -> Rows:

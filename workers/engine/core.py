@@ -35,6 +35,7 @@ from workers.engine.filter_runner import FilterRunner, PodRejected
 from workers.engine.findings import Planner
 from workers.engine.gates import Gate
 from workers.engine.moving.carrier import Carrier
+from workers.engine.order_check import OrderCheck
 from workers.engine.placing import Placer
 from workers.engine.repair import guarded
 from workers.engine.replies import WorkerResults
@@ -180,17 +181,24 @@ class Engine:
         return plan(self.state, pods, keep_going)
 
     def transactions(
-        self, batch: Batch, answers: Iterable[WorkerResults] = (), *, ask_extenders: bool = False
+        self,
+        batch: Batch,
+        answers: Iterable[WorkerResults] = (),
+        *,
+        ask_extenders: bool = False,
+        from_queue: bool = False,
     ) -> Iterator[list[Decision]]:
         """Decide for each pod, or each group of pods, in turn. A caller may stop between two.
 
         Extenders keep state, so only the leader may ask them. For others, they do not exist.
+        A batch that is `from_queue` ends early if a refusal has changed who is next.
         """
         consultations = self._consultations if ask_extenders and self.config.extenders else None
         for answer in answers:
             self.state.evaluator.learn(answer)
         placer = Placer(self.state, self._planner, self._parked, self.moves, batch, consultations)
-        return guarded(self.state, placer.transactions(), self._give_up)
+        order = OrderCheck(self.state) if from_queue else None
+        return guarded(self.state, placer.transactions(order), self._give_up)
 
     def _give_up(self, failure: Failed) -> None:
         self.unpark(failure.pod.uid)

@@ -62,7 +62,9 @@ class Decider:
                     decision = self._consult(pod, cls, options, self._consultations.of(pod))
                 else:
                     decision = self.attempts.decide(pod, cls, options)
-                return self._hold(decision, cls) if isinstance(decision, Placed) else decision
+                if isinstance(decision, Placed) and not options.holds_nothing:
+                    return self._hold(decision, cls)
+                return decision
         except PluginError as error:
             self._state.suspect(error)
             failure = Failed(pod, str(error), error.overran)

@@ -25,6 +25,7 @@ from workers.engine.decisions import (
 )
 from workers.engine.findings import Planner
 from workers.engine.moving.carrier import Carrier
+from workers.engine.order_check import OrderCheck
 from workers.engine.state import EngineState
 from workers.engine.trial import Pause, time_needed
 from workers.engine.unit_attempt import UnitAttempt
@@ -42,6 +43,7 @@ from workers.state.table import Change
 
 _log = logging.getLogger("berth")
 _ALONE = TryOptions()
+_ONLY_TO_REFUSE = _ALONE._replace(holds_nothing=True)
 _WITHIN_ANOTHER_SHARE = Standing(scopes="another queue", entitlement=Entitlement.SHARE)
 
 
@@ -63,7 +65,12 @@ class Placer:
         self._decider = Decider(state, consultations, use_replies=True)
         self._evicted_from: set[str] = set()
 
-    def transactions(self) -> Iterator[list[Decision]]:
+    def transactions(self, order: OrderCheck | None) -> Iterator[list[Decision]]:
+        """With `order`, it ends before a unit that would take room out of turn.
+
+        Lone pods are still refused out of turn, or a backlog that does not fit would need a
+        batch for each.
+        """
         batch = self._batch
         last_turn = {cls: turn for turn, cls in enumerate(batch.class_of)}
         last_user = {
@@ -76,9 +83,16 @@ class Placer:
             pod, cls = batch.pods[turn], batch.class_of[turn]
             if planned := batch.groups.get(turn):
                 classes = batch.class_of[turn : turn + len(planned.group.members)]
-                decisions = self._place_group(planned, classes)
+                early = bool(order and order.may_be_early(planned.group.members))
+                decisions = [] if early else self._place_group(planned, classes)
             else:
-                decisions = self._place_lone(pod, cls)
+                early = bool(order and order.may_be_early([pod]))
+                decisions = self._place_lone(pod, cls, early=early)
+            if not decisions:
+                batch.ended_after = turn
+                return
+            if order:
+                order.note(decisions)
             if turn == last_turn[cls]:
                 done = [query for query in cls.filters + cls.scores if last_user[query] is cls]
                 self._decider.attempts.forget(cls, done)
@@ -97,7 +111,8 @@ class Placer:
             if (consultation := consultations.end(uid)) and consultation.objected:
                 self._parked.wake_on_any_event(uid, since=consultation.events)
 
-    def _place_lone(self, pod: Pod, cls: PodClass) -> list[Decision]:
+    def _place_lone(self, pod: Pod, cls: PodClass, *, early: bool) -> list[Decision]:
+        """Nothing if it is `early` and fits."""
         state = self._state
         if placement := self._cluster.pods.by_uid.get(pod.uid):
             return [Failed(pod, f"the pod already holds room on {placement.node}")]
@@ -110,11 +125,11 @@ class Placer:
         try:
             # Nearly every pod fits at once, and then a trial would be all cost and no use.
             if pod.uid not in state.holds.of and not denial_of(state, [pod]):
-                first = self._decider.decide(pod, cls, _ALONE)
+                first = self._decider.decide(pod, cls, _ONLY_TO_REFUSE if early else _ALONE)
         except PluginError as error:
             return self._fail([pod], str(error), overran=error.overran)
         if isinstance(first, Placed):
-            return [first]
+            return [] if early else [first]
         if isinstance(first, Failed):
             return self._fail([pod], first.message, overran=first.overran)
         if isinstance(first, Question):

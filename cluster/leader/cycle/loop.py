@@ -165,8 +165,11 @@ class Cycle:
                 self._intake.batch_limit = 1
             return []
         with self._stage("place"):
-            transactions = engine.transactions(batch, ask_extenders=True)
-            return await self._place(pods, transactions, planned_in)
+            transactions = engine.transactions(batch, ask_extenders=True, from_queue=True)
+            placed = await self._place(pods, transactions, planned_in)
+        if batch.ended_after:  # the next may end as soon, and its rest would be planned in vain
+            self._intake.batch_limit = min(self._intake.batch_limit, 2 * batch.ended_after)
+        return placed
 
     async def _place(
         self, pods: list[Pod], transactions: Iterator[list[Decision]], planned_in: float

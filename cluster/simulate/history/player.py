@@ -147,7 +147,9 @@ class Player:
         decisions: list[Decision] = []
         if not batches.ready_in(_BATCH_SIZE):
             heads = [entry.head for entry in batches.take_from(self._store, _BATCH_SIZE)]
-            for together in engine.transactions(engine.plan(heads)) if heads else ():
+            for together in (
+                engine.transactions(engine.plan(heads), from_queue=True) if heads else ()
+            ):
                 queue.decided(together)
                 decisions += together
             batches.end()

@@ -141,6 +141,21 @@ def test_the_queue_that_uses_the_least_of_its_share_goes_next(batch_size):
     assert (shares(world), "".join(order)) == ({"a": 6, "b": 2}, "abaaabaa")
 
 
+@pytest.mark.parametrize("batch_size", [1, 3, 64])
+@pytest.mark.parametrize(
+    "unfit", [job("a/unfit", 2, gpu=4, zone="none"), gang("a/unfit", 2, gpu=4, zone="none")]
+)
+def test_a_unit_that_is_refused_costs_its_queue_no_turn(unfit, batch_size):
+    world = World(
+        node("n0", gpu=8, cpu=64), *teams(queue("a", 4), queue("b", 4)), batch_size=batch_size
+    )
+    world.add(unfit)
+    world.api.now += 1
+    world.add(job("a/a", 8), job("b/b", 8)).run(1)
+    order = [line.split("bind ")[1][0] for line in world.story if "bind " in line]
+    assert "".join(order) == "abababab"
+
+
 def test_with_one_queue_the_order_is_by_priority_and_age():
     world = World(*teams(queue("a", 0)))
     for name, priority in (("old", 0), ("new", 0), ("urgent", 1)):

@@ -1,0 +1,36 @@
+"""Tells when a refusal has put the rest of a batch out of order."""
+
+from collections.abc import Sequence
+
+from workers.engine.decisions import Decision, Failed, Gated, Unschedulable
+from workers.engine.queue_order import COMMON_LANE
+from workers.engine.state import EngineState
+from workers.model import Pod
+
+
+class OrderCheck:
+    """A QueueSort plugin orders a batch as if each unit in it were placed.
+
+    So after a refusal, the later units of that lane stand further back than they should, and no
+    other lane's unit may take room before the order is made anew.
+    """
+
+    def __init__(self, state: EngineState) -> None:
+        self._state = state
+        self._overcharged: set[str] = set()
+
+    def note(self, decisions: Sequence[Decision]) -> None:
+        if isinstance(decisions[0], Unschedulable | Failed | Gated):
+            lane = self._lane_of([each.pod for each in decisions])
+            if lane != COMMON_LANE:
+                self._overcharged.add(lane)
+
+    def may_be_early(self, pods: Sequence[Pod]) -> bool:
+        """Whether another lane's unit might go before this one, in an order made now."""
+        return bool(self._overcharged) and self._overcharged != {self._lane_of(pods)}
+
+    def _lane_of(self, pods: Sequence[Pod]) -> str:
+        state = self._state
+        if not state.is_ours(pods[0]):
+            return COMMON_LANE
+        return state.queue_order.lane_of(state.units.peek(pods[0]), pods)
