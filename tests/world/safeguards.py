@@ -11,7 +11,7 @@ from unittest.mock import patch
 
 from tests.world import scenes
 from tests.world.stories import Story
-from workers.engine import Engine, core, fitting
+from workers.engine import Engine, core, fitting, keeping
 from workers.engine.moving import carrier
 from workers.engine.moving.search import MoveSearch
 from workers.engine.planning import evictable, search, trimming
@@ -99,6 +99,9 @@ SAFEGUARDS = {
         Engine, "resume_evictions", says(None), "room taken", scenes.failover_in_a_reclaim
     ),
     # Holds end
+    "a turn outlasts its leader": Safeguard(
+        keeping, "resume", says(None), "promise", scenes.failover_in_a_turn
+    ),
     "a hold ends whole": Safeguard(Holds, "end", says(None), "kept room", Seeded(3, _GANGS)),
     "holds are looked at again": Safeguard(
         parked.ParkedUnits, "_check_hold", says(None), "stale hold", Seeded(0, _NODES)

@@ -28,6 +28,18 @@ def backfill():
     world.add(job("urgent", limit=9000, runs=9000, priority=1)).run(4000)
 
 
+def failover_in_a_turn():
+    world = World(
+        *nodes(2), job("old", on=("n0",), limit=3600, runs=3600), gang("big", 2, gpu=4, zone="z0")
+    )
+    world.run(300).add(node("x", zone="z1"))
+    world.add(
+        job("stays", on=("x",), priority=1), gang("urgent", 2, gpu=2, zone="z1", priority=1)
+    ).run(301)
+    world.fail_over()
+    world.run(3400)
+
+
 def moves(**fields):
     running = [job("stays", gpu=2, on=("n1",), owner=""), job("pair", 2, on=("n0", "n0"), **fields)]
     world = World(*nodes(2), team("default", "", movable=True), *running)
