@@ -23,6 +23,13 @@ class Queue(Struct, frozen=True):
     stage: str = ""  # as `name`, but it tells paused, reserved and binding apart
 
 
+class Disruption(Struct, frozen=True):
+    """From a pod's DisruptionTarget condition."""
+
+    reason: str
+    message: str
+
+
 class Answer(Struct, kw_only=True):
     namespace: str
     name: str
@@ -35,6 +42,8 @@ class Answer(Struct, kw_only=True):
     nominated_node: str | None = None
     reason: str = ""
     message: str = ""
+    terminating: bool = False
+    disruption: Disruption | None = None
     gates: list[str] = []
     leader: str | None = None
     last_leader: str | None = None  # from the Lease, when Redis cannot say who leads

@@ -16,7 +16,7 @@ from cluster.coordination.commit_log import CannotLead, Intent, Unconfirmed
 from cluster.coordination.queues import RecordedDecision
 from cluster.coordination.view import RedisView, leader_in
 from cluster.explain import line, report
-from cluster.explain.answer import Answer, Overview, Queue, State, web_address
+from cluster.explain.answer import Answer, Disruption, Overview, Queue, State, web_address
 from cluster.explain.groups import Grouping
 from cluster.explain.owners import Owners
 from cluster.explain.sharing import Sharing
@@ -328,6 +328,13 @@ class Inquiry:
             self._berth.redis_error = f"cannot use Redis at {address}: {describe(error)}"
 
 
+def _disruption(obj: Object) -> Disruption | None:
+    for each in obj.get("status", {}).get("conditions", ()):
+        if (each.get("type"), each.get("status")) == ("DisruptionTarget", "True"):
+            return Disruption(each.get("reason", ""), each.get("message", ""))
+    return None
+
+
 def _from_pod(pod: Pod, obj: Object) -> Answer:
     state: State = "pending"
     if pod.node_name:
@@ -349,6 +356,8 @@ def _from_pod(pod: Pod, obj: Object) -> Answer:
         nominated_node=None if pod.node_name else pod.nominated_node or None,
         reason=condition.reason if condition else "",
         message=condition.message if condition else "",
+        terminating=pod.terminating,
+        disruption=_disruption(obj),
         gates=[gate["name"] for gate in obj["spec"].get("schedulingGates", ())],
         trace_id=obj["metadata"].get("annotations", {}).get("berth/trace-id"),
     )

@@ -152,7 +152,10 @@ def _situation(found: Answer) -> Iterator[str]:
     pod = f"{found.namespace}/{found.name}"
     match found.state:
         case "bound":
-            yield f"{pod} is bound to {found.node}."
+            leaving = ", and is terminating" if found.terminating else ""
+            yield f"{pod} is bound to {found.node}{leaving}."
+            if found.terminating and found.disruption:
+                yield f"It was evicted ({found.disruption.reason}): {found.disruption.message}"
         case "gated":
             yield f"{pod} is gated. {_GATED}: {', '.join(found.gates)}."
         case "terminating":

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Self
 
 from msgspec import Struct
+from msgspec.structs import astuple
 
 from cluster.explain import line
 from cluster.explain.section import Section, rounded
@@ -68,6 +69,16 @@ def tables(queues: Sequence[Statement]) -> list[Table]:
     ]
 
 
+def _telling(rows: Sequence[Row]) -> list[Row]:
+    """Those with a limit or a figure above zero, and their ancestors."""
+    kept: list[Row] = []
+    for row in reversed(rows):
+        is_ancestor = kept and row.depth < kept[-1].depth
+        if is_ancestor or row.figures.limit is not None or any(astuple(row.figures)):
+            kept.append(row)
+    return kept[::-1]
+
+
 def problems(queues: Sequence[Statement]) -> list[str]:
     return [f"{each.name} takes no new pods. {each.problem}." for each in queues if each.problem]
 
@@ -79,8 +90,11 @@ def sections(sharing: Sharing, *, every_unit: bool) -> Iterator[Section]:
         yield Section(lines=["No queue names a resource, and none of their pods asks for one."])
     else:
         for table in found:
-            rows = [("  " * row.depth + row.name, *row.cells) for row in table.rows]
-            yield Section(table.resource, (), (table.kind, *COLUMNS, "waiting pods"), rows)
+            if rows := [("  " * row.depth + row.name, *row.cells) for row in _telling(table.rows)]:
+                yield Section(table.resource, (), (table.kind, *COLUMNS, "waiting pods"), rows)
+        listed = {(table.kind, row.name) for table in found for row in _telling(table.rows)}
+        if idle := [each.name for each in sharing.queues if (each.kind, each.name) not in listed]:
+            yield Section(lines=[f"With no share, limit or use: {', '.join(idle)}."])
     if said := problems(sharing.queues):
         yield Section("Problems", said)
     shown = len(sharing.waiting) if every_unit else _UNITS_SHOWN

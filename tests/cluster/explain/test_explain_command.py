@@ -13,6 +13,7 @@ from cluster.lab.sandbox import objects as o
 from cluster.lab.sandbox.processes import free_port
 from cluster.lab.sandbox.waiting import wait_until
 from tests.e2e import storage
+from tests.e2e.scene import held
 from tests.workers.engine.scene import edit
 
 JAEGER = f"http://127.0.0.1:{free_port()}"  # where nothing listens
@@ -112,6 +113,20 @@ def test_a_bound_pod_shows_the_scores_that_were_recorded(cluster, explain):
     assert row[2:] == [str(ranked["scores"]["NodeResourcesFit"]) for ranked in (first, second)]
     assert f"{JAEGER}/trace/{pod['metadata']['annotations']['berth/trace-id']}" in text
     assert "No ranking is on record" in explain("db-0")
+
+
+def test_a_terminating_victim_says_who_evicted_it_and_why(cluster, explain):
+    cluster.api.create(held(o.pod("victim", nodeName="elsewhere")))
+    why = {"reason": "PreemptionByScheduler", "message": "berth: to make room"}
+    mark = {"status": {"conditions": [{"type": "DisruptionTarget", "status": "True", **why}]}}
+    cluster.api.patch("Pod", "victim", mark, "default", "status")
+    assert "evicted" not in explain("victim")
+    cluster.api.delete("Pod", "victim")
+    said = explain("victim")
+    assert "is bound to elsewhere, and is terminating." in said
+    assert "It was evicted (PreemptionByScheduler): berth: to make room" in said
+    assert explain("victim", "--json")["disruption"] == why
+    cluster.api.patch("Pod", "victim", {"metadata": {"finalizers": None}})
 
 
 def test_the_leaders_configuration_judges(explain):
