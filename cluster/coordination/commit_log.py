@@ -319,9 +319,16 @@ class CommitLog:
             self._bytes += size_of(moves) - size_of(self.moves)
             self.moves = moves
 
-    def set_turns(self, turns: tuple[OpenTurn, ...]) -> None:
-        self._bytes += sum(each.size for each in turns) - sum(each.size for each in self.turns)
+    def set_turns(self, turns: tuple[OpenTurn, ...]) -> bool:
+        """False if nothing changed. A gang's turn can exceed the slack, so it waits for room."""
+        if turns == self.turns:
+            return False
+        growth = sum(each.size for each in turns) - sum(each.size for each in self.turns)
+        if growth > 0 and not self.has_room(growth):
+            return False
+        self._bytes += growth
         self.turns = turns
+        return True
 
     def settle(self, uid: str) -> Intent | None:
         """Close the pod's intent if the watch has shown it changed or gone."""

@@ -27,7 +27,5 @@ class Turns:
         if (kept := self._engine.kept_room()) != self._kept:
             self._kept, self._records = kept, [OpenTurn.of(room) for room in kept]
         log = self._log
-        turns = (*self._records, *(turn for turn in log.turns if turn.uid in log.open))
-        if changed := turns != log.turns:
-            log.set_turns(turns)
-        return changed
+        binding = (turn for turn in log.turns if turn.uid in log.open)
+        return log.set_turns((*self._records, *binding))
