@@ -32,8 +32,6 @@ class Batch:
     classes: list[PodClass] = field(default_factory=list)
     rejected_winners: list[str] = field(default_factory=list)
     """Nodes that a worker's answer led to, and that the leader's own table refused."""
-    ended_after: int = 0
-    """If it ended early because the rest was out of order, how many pods were decided."""
 
 
 def plan(state: EngineState, pods: Iterable[Pod], keep_going: Callable[[], bool]) -> Batch:

@@ -71,6 +71,7 @@ class Engine:
         self._parked = self._cluster.listener = ParkedUnits(self.state)
         self._holds, self._planner = self.state.holds, Planner()
         self.moves, self.census = Carrier(self.state), Census(self.state)
+        self._order = OrderCheck(self.state)
         self._consultations = Consultations(
             config.extenders, self._cluster, lambda: self._parked.events
         )
@@ -197,7 +198,7 @@ class Engine:
         for answer in answers:
             self.state.evaluator.learn(answer)
         placer = Placer(self.state, self._planner, self._parked, self.moves, batch, consultations)
-        order = OrderCheck(self.state) if from_queue else None
+        order = self._order if from_queue else None
         return guarded(self.state, placer.transactions(order), self._give_up)
 
     def _give_up(self, failure: Failed) -> None:

@@ -7,6 +7,9 @@ from workers.engine.queue_order import COMMON_LANE
 from workers.engine.state import EngineState
 from workers.model import Pod
 
+ENDS_IN_A_ROW = 4
+"""Then a batch runs whole. Or one queue's refusals, at a cycle each, would hold up all others."""
+
 
 class OrderCheck:
     """A QueueSort plugin orders a batch as if each unit in it were placed.
@@ -18,9 +21,22 @@ class OrderCheck:
     def __init__(self, state: EngineState) -> None:
         self._state = state
         self._overcharged: set[str] = set()
+        self._ends_in_a_row = 0
+        self._has_ended = False
+
+    def begin_batch(self) -> None:
+        if not self._has_ended:
+            self._ends_in_a_row = 0
+        self._has_ended = False
+        self._overcharged.clear()
+
+    def end_early(self) -> None:
+        self._has_ended = True
+        self._ends_in_a_row += 1
 
     def note(self, decisions: Sequence[Decision]) -> None:
-        if isinstance(decisions[0], Unschedulable | Failed | Gated):
+        refused = isinstance(decisions[0], Unschedulable | Failed | Gated)
+        if refused and self._ends_in_a_row < ENDS_IN_A_ROW:
             lane = self._lane_of([each.pod for each in decisions])
             if lane != COMMON_LANE:
                 self._overcharged.add(lane)

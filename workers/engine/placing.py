@@ -72,6 +72,8 @@ class Placer:
         batch for each.
         """
         batch = self._batch
+        if order:
+            order.begin_batch()
         last_turn = {cls: turn for turn, cls in enumerate(batch.class_of)}
         last_user = {
             query: cls
@@ -88,10 +90,10 @@ class Placer:
             else:
                 early = bool(order and order.may_be_early([pod]))
                 decisions = self._place_lone(pod, cls, early=early)
-            if not decisions:
-                batch.ended_after = turn
-                return
             if order:
+                if not decisions:
+                    order.end_early()
+                    return
                 order.note(decisions)
             if turn == last_turn[cls]:
                 done = [query for query in cls.filters + cls.scores if last_user[query] is cls]

@@ -166,10 +166,7 @@ class Cycle:
             return []
         with self._stage("place"):
             transactions = engine.transactions(batch, ask_extenders=True, from_queue=True)
-            placed = await self._place(pods, transactions, planned_in)
-        if batch.ended_after:  # the next may end as soon, and its rest would be planned in vain
-            self._intake.batch_limit = min(self._intake.batch_limit, 2 * batch.ended_after)
-        return placed
+            return await self._place(pods, transactions, planned_in)
 
     async def _place(
         self, pods: list[Pod], transactions: Iterator[list[Decision]], planned_in: float

@@ -1,12 +1,14 @@
 """How a tree of Queues divides the GPUs, and the order that follows from that."""
 
 import random
+from unittest.mock import patch
 
 import pytest
 
 from tests.world.objects import GPU, gang, job, node, nodes, queue, team, teams
 from tests.world.tree import ROOT, Tree
 from tests.world.world import World
+from workers.engine.order_check import ENDS_IN_A_ROW
 from workers.plugins.fair_share.shares import Claimant, divide
 
 
@@ -154,6 +156,17 @@ def test_a_unit_that_is_refused_costs_its_queue_no_turn(unfit, batch_size):
     world.add(job("a/a", 8), job("b/b", 8)).run(1)
     order = [line.split("bind ")[1][0] for line in world.story if "bind " in line]
     assert "".join(order) == "abababab"
+
+
+@pytest.mark.parametrize("unit", [job, gang])
+def test_a_backlog_that_is_refused_holds_another_queue_up_for_only_a_few_batches(unit):
+    world = World(node("n0", gpu=8), *teams(queue("a", 4), queue("b", 4)), batch_size=64)
+    world.add(*(unit(f"a/unfit{i}", 2, gpu=2, zone="none") for i in range(20)))
+    world.api.now += 1
+    with patch.object(world, "begin_batch", wraps=world.begin_batch) as batches:
+        world.add(job("b/b", 4)).run(0)
+    assert len(world.running("b")) == 4
+    assert batches.call_count <= ENDS_IN_A_ROW + 1
 
 
 def test_with_one_queue_the_order_is_by_priority_and_age():
