@@ -379,7 +379,8 @@ class Judge:
                 if pod.leaving or pod.uid in self._moves.plan
             ):
                 raise Fault("stale hold", f"{held} are nominated, and wait for nobody")
-        if len(keeping) > 1:
+        # Only a higher priority gets a turn beside that of a unit which was promised a start.
+        if len(keeping) > len({view.priority(unit.pods[0]) for unit in keeping}):
             raise Fault("kept room", f"{keeping} all keep room at once")
 
     def _check_kept_room(self, view, unit, held):

@@ -1,6 +1,6 @@
 """Later pods pass a unit that does not fit, but not for ever.
 
-One unit at a time picks nodes, and keeps their room as it comes free. If time limits tell when it
+In its turn a unit picks nodes, and keeps their room as it comes free. If time limits tell when it
 will all be free, pods that end by then may use it meanwhile.
 """
 
@@ -78,9 +78,6 @@ class Starvation(RoomKeeper):
         if plan is None:
             turns.decline(name)
             return refusal
-        if turns.would_break_a_promise(name, plan):
-            turns.wait(name, pods, since)
-            return refusal
         starts_by = self._starts_by(name, plan, cluster)
         turns.take(name, pods, plan, starts_by, cluster.now)
         self._has_lent_room = True
@@ -92,8 +89,8 @@ class Starvation(RoomKeeper):
         )
 
     def keeps_until(self, pod: Pod, cluster: Cluster) -> float:
-        turn = self._turns.turn
-        return turn.ends if turn and pod.uid in turn.members else 0
+        turn = self._turns.of.get(self._turns.holding([pod]))
+        return turn.ends if turn else 0
 
     def resume(self, pods: Sequence[Pod], room: KeptRoom, cluster: Cluster) -> None:
         if room.until:  # or it is another keeper's, or was about to be let go
@@ -102,12 +99,12 @@ class Starvation(RoomKeeper):
 
     def _starts_by(self, unit: str, plan: Plan, cluster: Cluster) -> float:
         """0 if it is unknown. It moves later only if other pods have come to be in the way."""
-        placements, turn = cluster.pods.by_uid, self._turns.turn
+        placements, turn = cluster.pods.by_uid, self._turns.of.get(unit)
         last = max(
             (_end_of(placements[pod.uid], cluster, self._horizon) for pod in plan.victims),
             default=math.inf,
         )
-        if turn and turn.unit == unit and turn.starts_by > cluster.now:
+        if turn and turn.starts_by > cluster.now:
             known = turn.in_the_way.union(cluster.backfilled)
             if all(pod.uid in known for pod in plan.victims):
                 return min(last, turn.starts_by)
@@ -115,22 +112,22 @@ class Starvation(RoomKeeper):
 
     def between_batches(self, parked: Parked, cluster: Cluster) -> None:
         self._turns.catch_up(parked, cluster)
-        if not (turn := self._turns.turn):
+        if not self._turns.of:
             if self._has_lent_room:  # or the pods are in the room of another profile's unit
                 cluster.backfilled.clear()
             self._has_lent_room = False
             return
         overdue = {uid for uid, end in cluster.backfilled.items() if end <= cluster.now}
         if overdue - self._overdue:
-            parked.wake(turn.pods[0].uid)
+            for turn in self._turns.of.values():
+                parked.wake(turn.pods[0].uid)
         self._overdue = overdue
         later = (end for end in cluster.backfilled.values() if end > cluster.now)
         cluster.alarm(min(later, default=math.inf))
 
     def permit(self, demand: Demand, cluster: Cluster) -> Permit | None:
         """The unit whose room a pod has used may evict it, once it outlives its annotation."""
-        turn = self._turns.turn
-        if not (turn and cluster.backfilled) or all(p.uid not in turn.members for p in demand.pods):
+        if not (cluster.backfilled and self._turns.holding(demand.pods)):
             return None
 
         def is_overdue(placement: Placement) -> bool:

@@ -1,4 +1,8 @@
-"""Whose turn it is to keep room. One unit has it at a time, whoever leads."""
+"""Whose turn it is to keep room.
+
+One unit has it at a time, until one of higher priority takes it over. A unit that was promised a
+start then keeps a turn of its own, unless the other needs one of its nodes.
+"""
 
 import math
 from collections import deque
@@ -16,8 +20,6 @@ _AFTER_THE_PROMISE = 60.0  # for the last pods to stop, and the watch to show it
 
 
 class Turn(NamedTuple):
-    unit: str
-    """Empty for a turn from an earlier leader, until its unit is tried."""
     pods: Sequence[Pod]
     ends: float
     members: Mapping[str, str] = {}
@@ -41,7 +43,8 @@ class _Rest(NamedTuple):
 
 class Turns:
     def __init__(self, args: CoschedulingArgs) -> None:
-        self.turn: Turn | None = None
+        self.of: dict[str, Turn] = {}
+        """By unit. One from an earlier leader goes by a pod's UID until its unit is tried."""
         self._args = args
         self._line: dict[str, _Waiter] = {}
         self._next_due = math.inf
@@ -60,73 +63,68 @@ class Turns:
     def ask(self, unit: str, pods: Sequence[Pod], since: float, cluster: Cluster) -> bool:
         """Whether the unit may keep room now. If not, it is in line, and will be called."""
         self._end_if_over(cluster, asking=unit)
-        turn, due = self.turn, self.due(unit, pods, since)
-        if turn and turn.unit == unit:
-            if turn.members or due <= cluster.now:
+        due = self.due(unit, pods, since)
+        if own := self.of.get(unit):
+            if own.members or due <= cluster.now:
                 return True
-            self.turn = turn = None
+            del self.of[unit]
         others = (each.due for name, each in self._line.items() if name != unit)
         if due <= cluster.now and (
-            pods[0].priority > turn.pods[0].priority
-            if turn
+            all(pods[0].priority > turn.pods[0].priority for turn in self.of.values())
+            if self.of
             else self._next_due > cluster.now or all(each > cluster.now for each in others)
         ):
             return True
-        self.wait(unit, pods, since)
+        self._line[unit], self._next_due = _Waiter(pods, due), min(self._next_due, due)
         return False
 
-    def wait(self, unit: str, pods: Sequence[Pod], since: float) -> None:
-        due = self.due(unit, pods, since)
-        self._line[unit], self._next_due = _Waiter(pods, due), min(self._next_due, due)
-
-    def would_break_a_promise(self, unit: str, plan: Plan) -> bool:
-        """A higher priority may take a promised unit's room, but not merely its turn."""
-        turn = self.turn
-        if not (turn and turn.unit != unit and turn.starts_by):
-            return False
-        return set(plan.nodes.values()).isdisjoint(turn.members.values())
+    def holding(self, pods: Sequence[Pod]) -> str:
+        """The unit whose turn holds room for one of the pods, if any."""
+        found = (unit for unit, turn in self.of.items() for pod in pods if pod.uid in turn.members)
+        return next(found, "")
 
     def resume(self, pods: Sequence[Pod], room: KeptRoom) -> None:
-        promised = bool(room.starts_by)
-        self.turn = Turn(
-            "", pods, room.until, room.nodes, starts_by=room.starts_by, has_promised=promised
+        self.of[pods[0].uid] = Turn(
+            pods, room.until, room.nodes, starts_by=room.starts_by, has_promised=room.starts_by > 0
         )
 
     def recognize(self, unit: str, pods: Sequence[Pod]) -> None:
         """Give a resumed turn its unit's name."""
-        turn = self.turn
-        if turn and not turn.unit and any(pod.uid in turn.members for pod in pods):
-            self.turn = turn._replace(unit=unit)
+        if name := self.holding(pods):
+            self.of[unit] = self.of.pop(name)
 
     def lasts_until(self, unit: str, starts_by: float) -> bool:
         """Whether that can be promised. The first promise prolongs a turn, and no later one."""
-        turn = self.turn
-        fixed = turn and turn.unit == unit and turn.has_promised
-        return not (turn and fixed) or starts_by + _AFTER_THE_PROMISE <= turn.ends
+        turn = self.of.get(unit)
+        return not (turn and turn.has_promised) or starts_by + _AFTER_THE_PROMISE <= turn.ends
 
     def take(
         self, unit: str, pods: Sequence[Pod], plan: Plan, starts_by: float, now: float
     ) -> None:
-        turn, in_the_way = self.turn, frozenset(pod.uid for pod in plan.victims)
-        if not (turn and turn.unit == unit and turn.members):
-            if turn and turn.unit != unit:
-                self._deposed.append(turn.pods[0].uid)
+        self._depose_for(unit, pods[0].priority, set(plan.nodes.values()))
+        turn, in_the_way = self.of.get(unit), frozenset(pod.uid for pod in plan.victims)
+        if not (turn and turn.members):
             ends = now + self._args.keep_room_for_seconds
-            turn = Turn(unit, pods, ends, first_in_the_way=in_the_way)
+            turn = Turn(pods, ends, first_in_the_way=in_the_way)
         if starts_by and not turn.has_promised:
             ends = max(turn.ends, starts_by + _AFTER_THE_PROMISE)
             turn = turn._replace(ends=ends, has_promised=True)
-        self.turn = turn._replace(
+        self.of[unit] = turn._replace(
             members=dict(plan.nodes), in_the_way=in_the_way, starts_by=starts_by
         )
         self._line.pop(unit, None)
         self._order.clear()
 
+    def _depose_for(self, unit: str, priority: int, nodes: set[str]) -> None:
+        for other, turn in list(self.of.items()):
+            is_spared = turn.starts_by and nodes.isdisjoint(turn.members.values())
+            if other != unit and turn.pods[0].priority < priority and not is_spared:
+                self._deposed.append(self.of.pop(other).pods[0].uid)
+
     def decline(self, unit: str) -> None:
         """Keeping room would not get it started."""
         self._line.pop(unit, None)
-        if self.turn and self.turn.unit == unit:
-            self.turn = None
+        self.of.pop(unit, None)
 
     def catch_up(self, parked: Parked, cluster: Cluster) -> None:
         self._end_if_over(cluster)
@@ -135,9 +133,9 @@ class Turns:
         if len(self._line) > self._tidy_at:
             self._line = {n: each for n, each in self._line.items() if cluster.waits(each.pods[0])}
             self._tidy_at = 64 + 2 * len(self._line)
-        if self.turn is None and self._next_due <= cluster.now:
+        if not self.of and self._next_due <= cluster.now:
             self._call_next(parked, cluster)
-        cluster.alarm(self.turn.ends if self.turn else self._next_due)
+        cluster.alarm(min((turn.ends for turn in self.of.values()), default=self._next_due))
 
     def _call_next(self, parked: Parked, cluster: Cluster) -> None:
         """Many in a row may decline, so the line is not sorted anew for each."""
@@ -150,7 +148,7 @@ class Turns:
         while self._order:
             name = self._order.popleft()
             if (waiter := self._line.pop(name, None)) and cluster.waits(waiter.pods[0]):
-                self.turn = Turn(name, waiter.pods, now + _ANSWER_WITHIN)
+                self.of[name] = Turn(waiter.pods, now + _ANSWER_WITHIN)
                 parked.wake(waiter.pods[0].uid)
                 break
         if not self._order:
@@ -158,26 +156,25 @@ class Turns:
 
     def _end_if_over(self, cluster: Cluster, asking: str = "") -> None:
         """While a unit is `asking`, neither its own room nor any that it may pass shows as held."""
-        if turn := self.turn:
+        for unit, turn in list(self.of.items()):
             holds = asking or all(uid in cluster.nominees for uid in turn.members)
-            is_asking = asking and turn.unit == asking
-            if not (is_asking or (holds and cluster.waits(turn.pods[0]))):
-                self.turn = None
+            if unit != asking and not (holds and cluster.waits(turn.pods[0])):
+                del self.of[unit]
             elif cluster.now >= turn.ends:
-                self._time_up(turn, cluster)
+                self._time_up(unit, turn, cluster)
 
-    def _time_up(self, turn: Turn, cluster: Cluster) -> None:
+    def _time_up(self, unit: str, turn: Turn, cluster: Cluster) -> None:
         placements = cluster.pods.by_uid
         still_there = [placements[uid] for uid in turn.in_the_way if uid in placements]
         if still_there and all(each.leaving for each in still_there) and not turn.extended:
             # Only once, since a pod may never stop.
             ends = cluster.now + self._args.keep_room_after_seconds
-            self.turn = turn._replace(ends=ends, extended=True)
+            self.of[unit] = turn._replace(ends=ends, extended=True)
             return
-        self.turn = None
+        del self.of[unit]
         if turn.members:
             length = self._args.keep_room_after_seconds
             if turn.first_in_the_way and all(uid in placements for uid in turn.first_in_the_way):
-                length = 2 * self._rests.get(turn.unit, _Rest(0, length)).length
-            self._rests[turn.unit] = _Rest(cluster.now + length, length)
+                length = 2 * self._rests.get(unit, _Rest(0, length)).length
+            self._rests[unit] = _Rest(cluster.now + length, length)
             self._deposed.append(turn.pods[0].uid)

@@ -134,7 +134,7 @@ def test_a_new_leader_keeps_the_room_from_a_pod_that_is_ahead_in_the_queue():
 
 @pytest.mark.parametrize("fails_over", [False, True])
 @pytest.mark.parametrize(("zone", "promise_holds"), [("z1", True), ("z0", False)])
-def test_a_higher_priority_gets_a_promised_turn_only_for_the_same_room(
+def test_a_higher_priority_keeps_room_too_and_ends_a_promise_only_for_the_same_room(
     zone, promise_holds, fails_over
 ):
     world = World(node("n0", gpu=8), node("n1", gpu=8, zone="z1"), *teams(queue("a", 16)))
@@ -150,7 +150,10 @@ def test_a_higher_priority_gets_a_promised_turn_only_for_the_same_room(
             world.leader.queue.units.by_uid[world.pod("urgent-0")["metadata"]["uid"]]
         )
     assert (STARTS_BY in world.run(1).refusals["big-0"][1]) == promise_holds
-    assert ("Room is kept" in world.refusals["urgent-0"][1]) != promise_holds
+    assert "Room is kept" in world.refusals["urgent-0"][1]
+    if promise_holds:
+        assert not world.add(job("a/small")).run(1).running("small")
+        assert world.run(3000).running("big") == ["n0"]
 
 
 def test_a_new_leader_evicts_a_pod_that_was_let_in_and_outlives_its_annotation():
