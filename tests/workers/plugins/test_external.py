@@ -23,7 +23,7 @@ from workers.engine import (
     registry,
 )
 from workers.plugins import Filter, Plugin, Score
-from workers.sharding import ShardReplica, ShardSender, WireError
+from workers.sharding import ShardReplica, ShardSender, WireError, WorkItem
 
 EXAMPLE = Path(__file__).parents[3] / "examples" / "new-pool"
 DOCS = Path(__file__).parents[3] / "docs" / "plugins.md"
@@ -153,9 +153,8 @@ def test_a_filter_takes_part_in_batches_wake_ups_preemption_and_explanations():
 
 def test_a_worker_without_the_plugin_says_so(monkeypatch):
     scene = Scene(node("n"), profile=profile(**BOTH))
-    request = ShardSender(scene.engine).request(
-        scene.plan(pod("p", labels={"mood": "fine"})), ALL_SHARDS
-    )
+    batch = scene.plan(pod("p", labels={"mood": "fine"}))
+    request = ShardSender(scene.engine).request(WorkItem.all_of(batch), ALL_SHARDS)
     monkeypatch.delitem(registry().points, "Moody")
     with pytest.raises(WireError, match="'Moody' is not installed"):
         ShardReplica().handle(request)

@@ -198,7 +198,8 @@ def test_the_vector_form_of_each_rule_agrees_with_its_per_node_form(seed):
         scene.add(node(f"n{i}", **amounts(), pods=dice.choice([1, 110])))
         scene.add(*(a_pod(f"p{i}-{j}", nodeName=f"n{i}") for j in range(dice.randint(0, 1))))
     table, rows = scene.engine.state.table, np.arange(25)
-    queries = scene.engine.plan([record(a_pod(f"new{i}")) for i in range(12)]).queries
+    batch = scene.engine.plan([record(a_pod(f"new{i}")) for i in range(12)])
+    queries = dict.fromkeys(query for cls in batch.classes for query in cls.local)
     assert any(isinstance(query.step.rule.args, NodeResourcesFitArgs) for query in queries)
     for query in queries:
         expected = [query.on_node(info) for info in table.infos]
