@@ -116,7 +116,9 @@ class Evicting(Fitting):
         if found is None and self.members.has_a_choice:
             leanest = self._evictable_for(self.members.leanest)
             if leanest.demand.total != self.demand.total:
-                return self._evict_for("evict for the leanest", leanest)
+                found = self._evict_for("evict for the leanest", leanest)
+        if found is None and self.findings.denial and not self.findings.claim_writes:
+            self._untie_the_refused()  # over its limit, the unit has met the nodes only now
         return found
 
     def _evict_for(self, name: str, evictable: Evictable) -> Found | None:

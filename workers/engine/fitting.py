@@ -126,12 +126,15 @@ class Fitting(Trial):
             why_not = why_not.removeprefix(f"For {group.members[0].name}: ")
         if search.cut_short:
             message += " The search for another arrangement reached its bound."
-        # Such as freeing a claim that ties a member to a lost node.
+        self._untie_the_refused()
+        return GroupRefusal(f"{message} {why_not}".strip(), nominations={})
+
+    def _untie_the_refused(self) -> None:
+        """Let the PostFilters free what ties a member down, such as a claim on a lost node."""
         failed = (each for each in self.refusals.values() if isinstance(each, FailedAttempt))
         for attempt in dict.fromkeys(failed):
             for step in self.pipeline.own_post_filters:
                 self.findings.claim_writes += attempt.ask(step).claim_writes
-        return GroupRefusal(f"{message} {why_not}".strip(), nominations={})
 
     def admit(self, pods: Sequence[Pod], at_least: Mapping[str, int]) -> None:
         if pods:

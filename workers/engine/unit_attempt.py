@@ -82,6 +82,8 @@ class UnitAttempt(Evicting):
         if moving := self._move_others():
             return moving
         if not (self.demand.may_preempt and (found := self._evict())):
+            if self.findings.claim_writes:
+                return refusal._replace(retry_after=RETRY_AFTER_WRITES)
             return refusal
         if not self._is_worth_a_nomination(found):
             if self.findings.was_paused:  # room has come free since

@@ -21,7 +21,9 @@ from tests.world.objects import (
     mixed,
     node,
     nodes,
+    queue,
     quota,
+    teams,
 )
 from tests.world.world import World
 
@@ -128,6 +130,16 @@ def test_a_gang_joins_the_freed_part_of_its_room_with_free_room_elsewhere():
 def test_a_gang_gives_up_a_claim_that_was_allocated_on_a_lost_node():
     world = World(node("n0"), cards("n0", 2), gang("train", 2, cards=1, allocated_on="lost"))
     assert world.run().running("train") == ["n0", "n0"]
+
+
+@pytest.mark.parametrize("limit", [[quota("a", 4, 4)], teams(queue("a", 4, capability=4))])
+@pytest.mark.parametrize("where", ["lost", "small"])
+@pytest.mark.parametrize(("make", "count"), [(gang, 2), (job, 1)])
+def test_a_unit_that_must_evict_for_its_limit_gives_up_a_useless_claim(make, count, where, limit):
+    world = World(node("n0", gpu=8), cards("n0", 2), node("small", gpu=0), cards("small", 2))
+    world.add(*limit, job("a/lesser", gpu=4)).run(20)
+    world.add(make("a/train", count, gpu=2, cards=1, allocated_on=where, priority=9))
+    assert world.run(60).running("train") == ["n0"] * count
 
 
 def test_a_replacement_returns_to_its_disk_and_its_gangs_zone():
