@@ -65,6 +65,10 @@ def test_a_gang_that_may_use_kept_room_is_woken_when_the_rest_comes_free_elsewhe
     Story(4013).play()
 
 
+def test_a_gang_is_woken_when_one_members_claim_is_freed_though_another_must_evict():
+    Story(7162).play()
+
+
 @pytest.mark.parametrize("name", SAFEGUARDS)
 def test_a_story_breaks_a_rule_only_without_the_safeguard(name):
     safeguard = SAFEGUARDS[name]

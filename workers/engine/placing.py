@@ -339,8 +339,10 @@ class Placer:
             reasons.shortfalls = refusal.until
         elif not holds_room and findings.no_fit and (shortfall := attempt.shortfall()):
             reasons.shortfalls, reasons.by_nodes = [shortfall], False
-        # Then nothing that helps only the others can help the group.
-        if not holds_room and len(pods) - len(findings.fit_nowhere) < attempt.group.minimum:
+        # Then nothing that helps only the others can help the group. But a claim that is being
+        # freed may be all that spoils a plan which evicts for those that fit nowhere.
+        too_few = len(pods) - len(findings.fit_nowhere) < attempt.group.minimum
+        if too_few and not (holds_room or findings.claim_writes):
             reasons.waits_for = findings.fit_nowhere
         self._parked.park(pods, attempt.class_of, reasons)
         # A pause may have hidden a change, and no gauge speaks for all choices of members.
