@@ -78,9 +78,23 @@ def standing(view, unit, pods, surely, gone=()):
 def over_limit(view, pods, gone=(), held=(), surely=False):
     team = next(iter(pods)).namespace
     if team in view.quotas:
-        return Quotas(view, gone, held).problem(team, total(pods), surely)
+        problem = Quotas(view, gone, held).problem(team, total(pods), surely)
+        return problem or (surely and _waits_for_nominees(view, list(pods), gone, held))
     # Held room may be what uses a guarantee, which is then still not to be lent.
     return sharing.over_limit(view, pods, gone, held) or sharing.over_limit(view, pods, gone)
+
+
+def _waits_for_nominees(view, pods, gone, held):
+    """A team does not borrow what its min covers for a unit that has made its room."""
+    team, unit = pods[0].namespace, view.units[pods[0]]
+    if unit.priority >= CRITICAL or any(pod in view.holds for pod in unit.pods):
+        return None
+    made = [pod for pod in held if pod.namespace == team and pod not in view.kept]
+    covered = Quotas(view, view.leaving | set(gone), made)
+    for resource in Quotas(view, held=held).over_min(team, total(pods)) & total(made).keys():
+        if covered.used[team][resource] <= view.quotas[team]["min"][resource]:
+            return f"{team} borrows no {resource} until {made} have started"
+    return None
 
 
 def binding_holds(view, unit):

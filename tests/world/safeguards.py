@@ -22,6 +22,7 @@ from workers.plugins.coscheduling.turns import Turns
 from workers.plugins.fair_share.evictions import Reclaim
 from workers.plugins.fair_share.protection import Walk
 from workers.plugins.fair_share.queue import QueueAccount
+from workers.plugins.fair_share.quota import QuotaAccount
 from workers.plugins.fair_share.tree import Tree
 from workers.state.holds import Holds
 
@@ -97,6 +98,13 @@ SAFEGUARDS = {
     ),
     "plans outlast their leader": Safeguard(
         Engine, "resume_evictions", says(None), "room taken", scenes.failover_in_a_reclaim
+    ),
+    "a guaranteed nominee stays so": Safeguard(
+        QuotaAccount,
+        "covers_nominees",
+        says(False),
+        "evicted for nothing",
+        scenes.borrowing_beside_a_reclaim,
     ),
     # Holds end
     "a turn outlasts its leader": Safeguard(

@@ -10,6 +10,18 @@ def failover_in_a_reclaim():
     world.run(1).add(job("urgent", gpu=4, priority=9)).run(600)
 
 
+def borrowing_beside_a_reclaim(*, fail_over=False):
+    """If `extra` borrows, the other teams' own pods leave nothing to lend to `owner`."""
+    quotas = quota("a", 4), quota("b", 2), quota("c", 4)
+    world = World(node("n0"), *nodes(2, "small", gpu=2), *quotas)
+    world.add(job("b/borrower", gpu=4, on=("n0",), grace=30, owner="")).run(20)
+    world.add(job("a/owner", gpu=4)).run(1)
+    if fail_over:
+        world.fail_over()
+    world.add(job("a/extra", gpu=2)).run(12).add(job("b/b-own")).run(1)
+    return world.add(*nodes(2, "new", gpu=2), job("c/c-own", 2, gpu=2)).run(60)
+
+
 def reclaim():
     """The old pod is the smaller, and so would be the better victim."""
     world = World(node("n0", gpu=8), *teams(queue("a", 4), queue("b", 4)))

@@ -34,14 +34,17 @@ def recount(view, lost):
     victims = {pod: view.queue(pod) for pod in view.leaving} | lost
     for queue in view.tree.paths.keys() & {*map(view.queue, view.pods.values()), *lost.values()}:
         used = total(pod for pod in staying if view.queue(pod) == queue)
-        coming = total(_waiting_within_limit(view, queue, used))
+        coming = total(_waiting_within_limit(view, queue, staying))
         demands[queue] = used + (coming | total(p for p in victims if victims[p] == queue))
     return view.tree.shares(supply(view), demands)
 
 
-def _waiting_within_limit(view, queue, used):
+def _waiting_within_limit(view, queue, staying):
+    """A unit need not count the queue's pods of a lower priority."""
+    own = [pod for pod in staying if view.queue(pod) == queue]
     for unit in dict.fromkeys(view.units.values()):
         if view.queue(unit.pods[0]) == queue and not view.is_refused(unit.pods[0]):
+            used = total(pod for pod in own if view.priority(pod) >= unit.priority)
             for resource in view.tree.bounded:
                 least = sum(sorted(pod.asks.get(resource, 0) for pod in unit.pods)[: unit.need])
                 if least and used[resource] + least > view.tree.limit(queue, resource):

@@ -69,6 +69,10 @@ def test_a_gang_is_woken_when_one_members_claim_is_freed_though_another_must_evi
     Story(7162).play()
 
 
+def test_a_guaranteed_nominee_does_not_become_its_teams_borrower():
+    Story(7171).play()
+
+
 @pytest.mark.parametrize("name", SAFEGUARDS)
 def test_a_story_breaks_a_rule_only_without_the_safeguard(name):
     safeguard = SAFEGUARDS[name]

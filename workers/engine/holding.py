@@ -68,8 +68,8 @@ def giving_way(state: EngineState, pods: Sequence[Pod]) -> list[Hold]:
     holds = state.holds
     others = [hold for hold in holds.passable if all(p.uid not in hold.nodes for p in pods[:1])]
     # Kept room is a claim on what will come free, and so not on room that others have made.
-    own = (holds.of[pod.uid].reason for pod in pods if pod.uid in holds.of)
-    has_made_room = others and next(own, None) in (Reason.NOMINATION, Reason.MOVE)
+    own = (holds.of[pod.uid].is_made for pod in pods if pod.uid in holds.of)
+    has_made_room = bool(others) and next(own, False)
     kept = [hold for hold in others if has_made_room and hold.reason is Reason.STARVATION]
     if not (others and (standing := standing_of(state, pods)).scopes):
         return kept

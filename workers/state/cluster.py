@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from msgspec import structs
 
@@ -37,6 +37,13 @@ STUCK_AFTER = 300.0
 _LOST = ("node.kubernetes.io/unreachable", "node.kubernetes.io/not-ready")
 
 
+class Held(Protocol):
+    """What plugins know of a hold. `holds.py` documents and keeps it."""
+
+    @property
+    def is_made(self) -> bool: ...
+
+
 class Cluster:
     def __init__(
         self,
@@ -59,6 +66,8 @@ class Cluster:
         """By UID, the pods that hold room by a nomination."""
         self.nominated_to: Mapping[str, str] = {}
         """By the same UIDs, their nodes."""
+        self.holds: Mapping[str, Held] = {}
+        """By UID, pods' holds. Unlike `nominees`, it also has those that a trial hides."""
         self.ranks: dict[str, int] = {}
         """By UID, the priorities that stand in for pods' own."""
         self.evicted: set[str] = set()

@@ -76,6 +76,11 @@ class Hold:
         """Whether the pods' status names the nodes. Autoscalers add no node for such pods."""
         return self.reason is Reason.NOMINATION
 
+    @property
+    def is_made(self) -> bool:
+        """Whether pods were evicted or moved over it, which is in vain unless its unit starts."""
+        return self.reason in (Reason.NOMINATION, Reason.MOVE)
+
 
 class Holds:
     """Follows the pods' nominations, and this leader's decisions that they do not show yet."""
@@ -92,7 +97,7 @@ class Holds:
         """Those against starvation, and those of units with limits. Some units may pass them."""
         self.node_of: dict[str, str] = {}
         """As `of`, but for the holds that are lifted."""
-        cluster.nominated_to = self.node_of
+        cluster.nominated_to, cluster.holds = self.node_of, self.of
         self.priorities: dict[int, int] = {}
         """How many pods hold room at each."""
         self._cluster, self._waiting = cluster, waiting

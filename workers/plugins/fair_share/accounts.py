@@ -41,9 +41,13 @@ class Running(NamedTuple):
     """Its pod's, where `priority` is its gang's."""
 
 
+Peers = tuple[str, str] | int
+"""The pods of a gang, by its kind and key, or the lone pods of a priority."""
+
+
 class Waiter(NamedTuple):
     charge: Charge
-    gang: tuple[str, str] | None
+    peers: Peers
 
 
 class Request(NamedTuple):
@@ -86,16 +90,20 @@ class Account(ABC):
         """`nominated` as it has lasted, with the room of a unit that is being judged."""
         self.replacing = Tally()
         """Room held for the replacements of pods that are being moved, and are still `placed`."""
+        self.made = Tally()
+        """The part of `nominated` and `replacing` over which pods were evicted or moved."""
         self.by_priority: dict[int, Tally] = {}
         """`placed`, split."""
+        self.leaving: dict[str, int] = {}
+        """By UID, the priorities of the pods that are `placed` and not `staying`."""
         self.charges: dict[str, Charge] = {}
         """By UID, what `placed` is made of."""
         self.running: dict[str, Running] = {}
         self.waiting = Tally()
         """The pending pods that hold no room and that nothing holds back."""
         self.waiters: dict[str, Waiter] = {}
-        self.waiting_shapes: dict[tuple[str, str] | None, dict[Charge, int]] = {}
-        """How many of them ask for the same, by gang. A backlog has many pods and few shapes."""
+        self.waiting_shapes: dict[Peers, dict[Charge, int]] = {}
+        """How many of them ask for the same. A backlog has many pods and few shapes."""
         self.version = 0
         """Moves when its terms, `running` or `nominated` have changed."""
         self.shown: Hashable = None
@@ -108,9 +116,12 @@ class Account(ABC):
             self.charges[placement.pod.uid] = charge
         else:
             del self.charges[placement.pod.uid]
+            self.leaving.pop(placement.pod.uid, None)
         self.use(self.placed.count(charge, change), change)
         if not placement.leaving:
             self.claim(self.staying.count(charge, change), change)
+        elif change is Change.ADD:
+            self.leaving[placement.pod.uid] = placement.priority
         alike = self.by_priority.get(placement.priority) or Tally()
         alike.count(charge, change)
         alike.add([("pods", 1)], change)
@@ -129,11 +140,10 @@ class Account(ABC):
         for each, change in ((self.waiters.pop(uid, None), Change.REMOVE), (waiter, Change.ADD)):
             if each:
                 self.waiting.count(each.charge, change)
-                add_count(
-                    shapes := self.waiting_shapes.setdefault(each.gang, {}), each.charge, change
-                )
+                shapes = self.waiting_shapes.setdefault(each.peers, {})
+                add_count(shapes, each.charge, change)
                 if not shapes:
-                    del self.waiting_shapes[each.gang]
+                    del self.waiting_shapes[each.peers]
         if waiter:
             self.waiters[uid] = waiter
 
@@ -158,12 +168,26 @@ class Account(ABC):
     def wanted(self, pods: Iterable[Pod]) -> Amounts:
         return self.placed.added_by([charge_of(pod, self.cluster) for pod in pods])
 
+    def uncounted(self, wanted: Amounts, pods: Iterable[Pod]) -> Amounts:
+        """Of what these pods want, the part that `used` lacks. It has the room that they hold."""
+        if not (nominees := self.cluster.nominees):
+            return wanted
+        more = Amounts(wanted)
+        more.add(self.wanted(pod for pod in pods if pod.uid in nominees).items(), Change.REMOVE)
+        return more
+
     def used(self, resource: str) -> int:
         return self.placed[resource] + self.nominated[resource]
 
     def below(self, priority: int, resource: str) -> int:
         """What its pods of a lower priority hold."""
         return sum(held[resource] for each, held in self.by_priority.items() if each < priority)
+
+    def staying_below(self, priority: int, resource: str) -> int:
+        if not (lower := self.below(priority, resource)):
+            return 0
+        leaving = (self.charges[uid] for uid, its in self.leaving.items() if its < priority)
+        return max(0, lower - Tally.of(leaving)[resource])
 
     def freed_by(self, victims: Iterable[Sequence[Pod]]) -> Amounts:
         """A pod that is stuck counts long after it is deleted."""

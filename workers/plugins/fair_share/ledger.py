@@ -10,7 +10,7 @@ from workers.model.extended import served_by_classes
 from workers.model.gangs import ElasticQuota, PodGroup
 from workers.model.queues import Queue
 from workers.plugins import Change, Cluster, Index, Node, Placement, Pod, Record
-from workers.plugins.fair_share.accounts import Account, Running, Waiter
+from workers.plugins.fair_share.accounts import Account, Peers, Running, Waiter
 from workers.plugins.fair_share.amounts import Amounts, Charge
 from workers.plugins.fair_share.devices import charge_of, claim_keys
 from workers.plugins.fair_share.pool import Pool
@@ -32,9 +32,12 @@ class Ledger(Index):
         self._nominees: dict[str, tuple[Account, Charge]] = {}
         self._replacing: dict[str, str] = {}
         """Those of the nominees that stand for a pod which is still there, each with its UID."""
+        self._made_room: set[str] = set()
+        """Those of the nominees whose holds were made by evictions or moves."""
         self._settled: dict[str, Account] = {}
         """By UID, the account that has the pod among its `running` or its `waiters`."""
-        self._nominated: dict[Account, Amounts] = {}
+        self._nominated: dict[Account, tuple[Amounts, Amounts]] = {}
+        """Their `nominated` and `made`, as they last settled."""
         self._is_open = False
         self._pending: dict[str, Pod] = {}
         self._dependents: SetsByKey[Hashable, str] = SetsByKey()
@@ -178,11 +181,16 @@ class Ledger(Index):
             self._nominees[pod.uid] = (account, charge_of(pod, self.cluster))
             if (old := self.cluster.moves.replaces.get(pod.uid, "")) in self._settled:
                 self._replacing[pod.uid] = old
+            if self.cluster.holds[pod.uid].is_made:
+                self._made_room.add(pod.uid)
         if pod.uid in self._nominees:
             account, charge = self._nominees[pod.uid]
-            self._nominated.setdefault(account, Amounts(account.nominated))
+            self._nominated.setdefault(account, (Amounts(account.nominated), Amounts(account.made)))
             (account.replace if pod.uid in self._replacing else account.nominate)(charge, change)
+            if pod.uid in self._made_room:
+                account.made.count(charge, change)
             if change is Change.REMOVE:
+                self._made_room.discard(pod.uid)
                 self._replacing.pop(pod.uid, None)
                 del self._nominees[pod.uid]
 
@@ -207,7 +215,7 @@ class Ledger(Index):
         while self._nominated:
             account, before = self._nominated.popitem()
             account.held = Amounts(account.nominated)
-            if before != account.nominated:
+            if before != (account.nominated, account.made):
                 account.version += 1
                 self._changed.add(account)
         changed, self._changed = self._changed, set()
@@ -256,7 +264,7 @@ class Ledger(Index):
             running = self._running(placement, account.charges[uid])
         elif pod and not placement and not refused and self._waits(pod):
             account = self.account_of(pod)
-            waiting = Waiter(charge_of(pod, self.cluster), _gang_of(pod)) if account else None
+            waiting = Waiter(charge_of(pod, self.cluster), _peers_of(pod)) if account else None
         (self.binding.add if running and uid in self._pending else self.binding.discard)(uid)
         before = self._settled.pop(uid, None)
         if account:
@@ -292,6 +300,10 @@ class Ledger(Index):
 
 def _gang_of(pod: Pod) -> tuple[str, str] | None:
     return (pod.membership.kind, pod.membership.key) if pod.membership else None
+
+
+def _peers_of(pod: Pod) -> Peers:
+    return _gang_of(pod) or pod.priority
 
 
 def _queue_of(namespace: Record | None) -> str:

@@ -75,7 +75,8 @@ class _Turns:
     def _charge(self, leaf: Account, lane: Lane) -> None:
         """The cluster does not show the batch's units yet."""
         assert lane.head
-        wanted, taken = leaf.wanted(lane.head.pods), self._taken
+        pods, taken = lane.head.pods, self._taken
+        wanted = leaf.uncounted(leaf.wanted(pods), pods)
         for account in leaf.path:
             if not account.could_take(wanted, taken.get(account, NOTHING)):
                 return

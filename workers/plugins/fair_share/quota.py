@@ -113,12 +113,37 @@ class QuotaAccount(Account):
         if excess := self._excess(request.wanted, freed):
             raise self._over(request, excess)
         above = self._borrowed(request.wanted, freed)
-        if not (above and freed) or request.demand.priority >= SYSTEM_PRIORITY:
+        if not above or request.demand.priority >= SYSTEM_PRIORITY:
             return
-        if self.protects_any(losses.get(self, ())) and not self._may_borrow_in_place(
-            request.wanted
-        ):
+        promised = next(filter(self.covers_nominees, above), None)
+        if promised and not any(map(self._was_admitted, request.demand.pods)):
+            raise self._after_nominees(request, promised, above[promised])
+        displaces = freed and self.protects_any(losses.get(self, ()))
+        if displaces and not self._may_borrow_in_place(request.wanted):
             raise self._over(request, _Excess(*above.popitem(), over_max=False))
+
+    def covers_nominees(self, resource: str) -> bool:
+        """Whether units have made room that its min covers. If so, it may not borrow.
+
+        A nominee is judged again after all that has started meanwhile. It would then be the one
+        that borrows, perhaps with nothing left to lend, and its victims would have gone in vain.
+        """
+        made = self.made[resource]
+        return 0 < made <= self.quota.min.get(resource, 0) - self.staying[resource]
+
+    def _was_admitted(self, pod: Pod) -> bool:
+        """It holds room, and is only being judged again."""
+        return pod.uid in self.cluster.holds or pod.uid in self.running
+
+    def _after_nominees(self, request: Request, resource: str, excess: int) -> Rejected:
+        """The wait ends when their victims have gone, so it is worth no eviction."""
+        problem = f"borrows no {resource} until the nominated pods that its min covers have started"
+        until = [
+            *(Shortfall(_Nominees(self, resource, covered), 0) for covered in (True, False)),
+            Shortfall(_Headroom(self, resource, False), request.wanted[resource]),
+        ]
+        over = OverLimit(f"{self.title} {problem}", until, excess, lambda below: ())
+        return over.because(QUOTA_EXCEEDED)
 
     def _excess(self, wanted: Amounts, freed: Amounts = NOTHING) -> _Excess | None:
         most = self.quota.max
@@ -228,15 +253,20 @@ class QuotaAccount(Account):
         """One of two, so that its own large borrower hides no guaranteed unit."""
         if self.pool.least.keys().isdisjoint(asked := self.wanted(pods)):
             return ""  # it neither is guaranteed nor borrows
-        return f"{self.name}/{'within' if self.is_entitled(asked) else 'above'}"
+        return f"{self.name}/{'within' if self._goes_first(asked, pods) else 'above'}"
+
+    def _goes_first(self, asked: Amounts, pods: Collection[Pod], taken: Amounts = NOTHING) -> bool:
+        """As `is_entitled`, for a unit in the queue, whose own hold is not lifted."""
+        more, named, mins = self.uncounted(asked, pods), self._governed(asked), self.quota.min
+        return bool(named) and all(self.used(r) + taken[r] + more[r] <= mins[r] for r in named)
 
     def turn(self, taken: Amounts, head: QueuedUnit) -> tuple[float, Any]:
         """A guaranteed unit goes first, or a borrower would take new room only to be evicted."""
         asked, mins = self.wanted(head.pods), self.quota.min
-        named = [(asked[r], self.used(r) + taken[r], mins[r]) for r in self._governed(asked)]
-        if named and all(used + more <= least for more, used, least in named):
+        if self._goes_first(asked, head.pods, taken):
             return _GUARANTEED, head.place
-        fullness = (used / least if least else math.inf for _, used, least in named)
+        named = ((self.used(r) + taken[r], mins[r]) for r in self._governed(asked))
+        fullness = (used / least if least else math.inf for used, least in named)
         return max(fullness, default=math.inf), head.place
 
     def could_take(self, wanted: Amounts, taken: Amounts) -> bool:
@@ -278,6 +308,22 @@ class _Headroom(NamedTuple):
         bound = (account.quota.max if self.of_max else account.quota.min).get(resource, 0)
         lower = 0 if self.below is None else account.below(self.below, resource)
         return bound - account.used(resource) + lower
+
+
+@dataclass(frozen=True)
+class _Nominees:
+    """Negative while a quota has any, or with `covered` while its min covers them.
+
+    A unit waits for either, since it does not count the holds that give way to it.
+    """
+
+    account: QuotaAccount
+    resource: str
+    covered: bool
+
+    def read(self, cluster: Cluster) -> int:
+        account, resource = self.account, self.resource
+        return -bool(account.covers_nominees(resource) if self.covered else account.made[resource])
 
 
 class _Lendable(NamedTuple):

@@ -18,7 +18,8 @@ _ALWAYS = ("cpu", "memory")
 class _Sums:
     def __init__(self, account: Account) -> None:
         self.used, self.held = Counter(account.placed), Counter(account.nominated)
-        self.demand = Counter(account.staying) + Counter(waiting_within(account.ceiling, account))
+        ceiling = account.ceiling
+        self.demand = Counter(account.staying) + Counter(waiting_within(lambda _: ceiling, account))
         self.waiting_pods = len(account.waiters)
         self.asking: Counter[str] = Counter()
         for shapes in account.waiting_shapes.values():

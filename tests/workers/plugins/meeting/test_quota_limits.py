@@ -2,7 +2,8 @@
 
 import pytest
 
-from tests.world.objects import amounts, gang, job, nodes, quota
+from tests.world import scenes
+from tests.world.objects import amounts, gang, job, node, nodes, quota
 from tests.world.world import World
 
 URGENT = [job("a/urgent", gpu=4, priority=100), gang("a/urgent", 2, gpu=2, priority=100)]
@@ -103,3 +104,43 @@ def test_a_pod_that_keeps_room_reclaims_as_soon_as_another_team_borrows():
     world = World(*nodes(2), quota("a", 4), quota("b", 4), job("outsider", gpu=4, on=["n0"]))
     world.add(job("b/web", gpu=4, on=["n1"], owner="ReplicaSet"), job("a/train", gpu=4)).run(310)
     assert world.add(quota("b", 0)).run().running("train") == ["n1"]
+
+
+@pytest.mark.parametrize("fail_over", [False, True], ids=["one leader", "a failover"])
+def test_a_pod_that_has_reclaimed_starts_though_its_team_wants_to_borrow(fail_over):
+    world = scenes.borrowing_beside_a_reclaim(fail_over=fail_over)
+    assert (world.evicted, world.running("owner")) == (["borrower-0"], ["n0"])
+
+
+def reclaiming(owner, *things):
+    """Team a's min is 4. Its unit has evicted a pod that takes 30 s to stop."""
+    world = World(node("n0"), quota("a", 4), quota("b", 0), quota("idle", 16), *things)
+    return world.add(job("b/web", gpu=4, on=["n0"], grace=30, owner="")).run(20).add(owner).run(1)
+
+
+@pytest.mark.parametrize("priority", [0, 9])
+def test_a_team_borrows_as_soon_as_its_guaranteed_nominee_has_started(priority):
+    world = reclaiming(job("a/owner", gpu=4), *nodes(2, "small", gpu=3))
+    assert world.add(gang("a/extra", 2, gpu=3, priority=priority)).run(28).running("extra") == []
+    assert "borrows no nvidia.com/gpu until the nominated pods" in world.refusals["extra-0"][1]
+    assert (world.run(1).running("owner"), len(world.running("extra"))) == (["n0"], 2)
+
+
+def test_the_rest_of_a_min_is_used_beside_a_nominee():
+    world = reclaiming(job("a/owner", gpu=3), node("small", gpu=1))
+    assert world.add(job("a/extra")).run(0).running("extra")
+
+
+def test_a_nominee_that_borrows_stops_no_borrowing():
+    world = World(node("n0"), node("small", gpu=1), quota("a", 2), quota("idle", 16))
+    world.add(job("low", gpu=4, grace=30)).run(20).add(job("a/big", gpu=4, priority=9)).run(1)
+    assert world.add(job("a/extra")).run(0).running("extra") == ["small"]
+
+
+@pytest.mark.parametrize("owner", [job("a/owner", gpu=3), gang("a/owner", 3)], ids=["pod", "gang"])
+def test_a_nominees_room_counts_once_in_the_order(owner):
+    others = job("a/next", zone="none"), job("idle/large", gpu=17, priority=9)
+    world = reclaiming(owner).add(*others).run(1)
+    engine, units = world.leader.engine, world.leader.queue.units.by_key.values()
+    line = engine.in_queue_order((each.unit, each.pods.values()) for each in units)
+    assert [unit.namespace for unit in line] == ["a", "a", "idle"]

@@ -232,6 +232,19 @@ def test_priority_makes_room_under_a_capability_though_nodes_are_idle():
     assert (world.evicted, len(world.running("urgent"))) == (["batch-0"], 1)
 
 
+@pytest.mark.parametrize("deserved", [None, 4, amounts(8, 4)], ids=["none", "GPUs", "cpu too"])
+@pytest.mark.parametrize(
+    "urgent",
+    [gang("a/urgent", 2, gpu=2, priority=9), job("a/urgent", gpu=4, cpu=2, priority=9)],
+    ids=["gang", "pod"],
+)
+@pytest.mark.parametrize("used", [2, 4])
+def test_a_unit_gets_under_a_capability_though_it_is_larger_than_its_victim(deserved, urgent, used):
+    world = World(*nodes(3), *teams(queue("a", deserved, capability=4)), job("a/batch", gpu=used))
+    world.run().add(urgent).run(600)
+    assert (world.evicted, len(world.running("urgent"))) == (["batch-0"], urgent.roles[0].count)
+
+
 def test_a_team_reclaims_under_its_departments_capability_though_nodes_are_idle():
     leaves = teams(queue("a", 4, parent="x"), queue("b", 4, parent="x"))
     world = World(*nodes(4), queue("x", capability=8), *leaves, job("a/a", 2, gpu=4)).run(1)
