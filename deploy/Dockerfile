@@ -23,8 +23,7 @@ LABEL org.opencontainers.image.title="Berth" \
       org.opencontainers.image.description="A highly available Kubernetes scheduler" \
       org.opencontainers.image.licenses="Apache-2.0"
 COPY --from=build /opt/berth /opt/berth
-# Berth does no linear algebra, and OpenBLAS would start a thread for each core of the host.
-ENV PATH=/opt/berth/bin:$PATH PYTHONUNBUFFERED=1 OPENBLAS_NUM_THREADS=1
+ENV PATH=/opt/berth/bin:$PATH PYTHONUNBUFFERED=1
 # Numeric, so that the kubelet can verify runAsNonRoot.
 USER 65532:65532
 ENTRYPOINT ["berth"]

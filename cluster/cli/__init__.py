@@ -35,6 +35,8 @@ _READ_ON_IMPORT = ("OTEL_PYTHON_TRACER_PROVIDER", "OTEL_SPAN_ATTRIBUTE_COUNT_LIM
 def _import_command(name: str) -> ModuleType:
     """Tracing is set up later, where a bad variable is logged and stops nothing."""
     hidden = {key: os.environ.pop(key) for key in _READ_ON_IMPORT if key in os.environ}
+    # Berth does no linear algebra, and OpenBLAS would start a thread for each core of the host.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     gc.disable()  # modules never become garbage, and looking through them slows every start
     try:
         return import_module(f"{__name__}.{name.replace('-', '_')}")
