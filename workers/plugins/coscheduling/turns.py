@@ -54,6 +54,10 @@ class Turns:
         self._rests: LRUCache[str, _Rest] = LRUCache(1024)
         self._deposed: list[str] = []
         self._tidy_at = 64
+        self._promised_to = math.inf
+        """The turns' highest priority, while all of them have made a promise."""
+        self._next_above = math.inf
+        """When the next unit in the line that outranks that is due."""
 
     def due(self, unit: str, pods: Sequence[Pod], since: float) -> float:
         since = max(since, *(pod.created for pod in pods))
@@ -76,6 +80,8 @@ class Turns:
         ):
             return True
         self._line[unit], self._next_due = _Waiter(pods, due), min(self._next_due, due)
+        if pods[0].priority > self._promised_to and due > cluster.now:
+            self._next_above = min(self._next_above, due)
         return False
 
     def holding(self, pods: Sequence[Pod]) -> str:
@@ -135,7 +141,23 @@ class Turns:
             self._tidy_at = 64 + 2 * len(self._line)
         if not self.of and self._next_due <= cluster.now:
             self._call_next(parked, cluster)
+        self._call_above_promises(parked, cluster)
         cluster.alarm(min((turn.ends for turn in self.of.values()), default=self._next_due))
+
+    def _call_above_promises(self, parked: Parked, cluster: Cluster) -> None:
+        """A promised turn can last for hours, and a higher priority need not wait for its end."""
+        held = (t.pods[0].priority if t.has_promised else math.inf for t in self.of.values())
+        top, now = max(held, default=math.inf), cluster.now
+        if top != self._promised_to or self._next_above <= now:
+            self._promised_to, self._next_above = top, math.inf
+            for pods, due in self._line.values() if top < math.inf else ():
+                if pods[0].priority <= top:
+                    continue
+                if due <= now:
+                    parked.wake(pods[0].uid)
+                else:
+                    self._next_above = min(self._next_above, due)
+        cluster.alarm(self._next_above)
 
     def _call_next(self, parked: Parked, cluster: Cluster) -> None:
         """Many in a row may decline, so the line is not sorted anew for each."""

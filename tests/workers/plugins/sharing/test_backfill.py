@@ -145,15 +145,20 @@ def test_a_higher_priority_keeps_room_too_and_ends_a_promise_only_for_the_same_r
     world.add(job("a/urgent", gpu=8, zone=zone, priority=5)).run(301)
     if fails_over:
         world.fail_over()
-    else:
-        world.leader.queue.wake_unit(
-            world.leader.queue.units.by_uid[world.pod("urgent-0")["metadata"]["uid"]]
-        )
     assert (STARTS_BY in world.run(1).refusals["big-0"][1]) == promise_holds
     assert "Room is kept" in world.refusals["urgent-0"][1]
     if promise_holds:
         assert not world.add(job("a/small")).run(1).running("small")
         assert world.run(3000).running("big") == ["n0"]
+
+
+def test_a_higher_priority_has_turn_after_turn_beside_a_promise():
+    world = World(node("n0", gpu=8), node("n1", gpu=8, zone="z1"), *teams(queue("a", 32)))
+    world.add(timed("a/old", 9000, on=("n0",), priority=9), job("a/stays", on=("n1",), priority=5))
+    world.add(job("a/big", gpu=8, zone="z0")).run(300)
+    world.add(job("a/urgent", gpu=8, zone="z1", priority=5))
+    kept = ["Room is kept" in world.run(s).refusals["urgent-0"][1] for s in (299, 2, 900, 600)]
+    assert kept == [False, True, False, True]
 
 
 def test_a_new_leader_evicts_a_pod_that_was_let_in_and_outlives_its_annotation():
