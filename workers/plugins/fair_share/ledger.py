@@ -7,7 +7,7 @@ from workers.model import Namespace
 from workers.model.claims import ResourceClaim
 from workers.model.devices import DeviceClass
 from workers.model.extended import served_by_classes
-from workers.model.gangs import ElasticQuota, PodGroup
+from workers.model.gangs import ElasticQuota, PodGroup, PriorityClass
 from workers.model.queues import Queue
 from workers.plugins import Change, Cluster, Index, Node, Placement, Pod, Record
 from workers.plugins.fair_share.accounts import Account, Peers, Running, Waiter
@@ -104,8 +104,7 @@ class Ledger(Index):
                 self._recharge_namespace(changed.namespace)
         elif isinstance(changed, Queue):
             self._open()
-            specs = (getattr(each, "spec", None) for each in (old, new))
-            self.tree.is_outdated |= next(specs) != next(specs)
+            self.tree.is_outdated |= _spec_differs(old, new)
         elif not self._is_open or changed is None:
             return
         elif isinstance(changed, Namespace):
@@ -115,8 +114,13 @@ class Ledger(Index):
             self._stale.update(self._settled)
         elif isinstance(new, Node):
             self.pool.node_changed(old if isinstance(old, Node) else None, new)
+        elif isinstance(changed, PriorityClass):  # a gang's priority bears on its queue's demand
+            self._changed.update(self.tree.accounts.values())
         else:
-            self._stale.update(self._dependents.get((changed.kind, changed.key), ()))
+            uids = self._dependents.get((changed.kind, changed.key), ())
+            self._stale.update(uids)
+            if isinstance(changed, PodGroup) and _spec_differs(old, new):  # and so does its minimum
+                self._changed.update(filter(None, map(self._settled.get, uids)))
 
     def _open(self) -> None:
         if not self._is_open:
@@ -296,6 +300,10 @@ class Ledger(Index):
         if account.waiters.get(uid) != waiting:
             account.set_waiting(uid, waiting)
             self._changed.add(account)
+
+
+def _spec_differs(old: Record | None, new: Record | None) -> bool:
+    return getattr(old, "spec", None) != getattr(new, "spec", None)
 
 
 def _gang_of(pod: Pod) -> tuple[str, str] | None:

@@ -12,6 +12,7 @@ from tests.world.objects import (
     nodes,
     queue,
     teams,
+    thing,
 )
 from tests.world.world import World
 
@@ -243,6 +244,20 @@ def test_a_unit_gets_under_a_capability_though_it_is_larger_than_its_victim(dese
     world = World(*nodes(3), *teams(queue("a", deserved, capability=4)), job("a/batch", gpu=used))
     world.run().add(urgent).run(600)
     assert (world.evicted, len(world.running("urgent"))) == (["batch-0"], urgent.roles[0].count)
+
+
+@pytest.mark.parametrize("edited", ["group", "class"])
+def test_a_waiting_gang_gets_under_a_capability_once_its_priority_is_raised(edited):
+    world = World(*nodes(3), *teams(queue("a", 4, capability=4)), job("a/batch", gpu=2))
+    world.add(thing("PriorityClass", "high", value=9), thing("PriorityClass", "own", value=0))
+    urgent = gang("a/urgent", 2, gpu=2, volcano=True, group_class="own")
+    assert world.run().add(urgent).run().evicted == []
+    if edited == "group":
+        urgent.group_class = "high"
+        world.add(urgent.group())
+    else:
+        world.add(thing("PriorityClass", "own", value=9))
+    assert (world.run().evicted, len(world.running("urgent"))) == (["batch-0"], 2)
 
 
 def test_a_team_reclaims_under_its_departments_capability_though_nodes_are_idle():
