@@ -81,7 +81,8 @@ def over_limit(view, pods, gone=(), held=(), surely=False):
         problem = Quotas(view, gone, held).problem(team, total(pods), surely)
         return problem or (surely and _waits_for_nominees(view, list(pods), gone, held))
     # Held room may be what uses a guarantee, which is then still not to be lent.
-    return sharing.over_limit(view, pods, gone, held) or sharing.over_limit(view, pods, gone)
+    firm = sharing.firmly_held(view, pods, held) if surely else ()
+    return sharing.over_limit(view, pods, gone, held) or sharing.over_limit(view, pods, gone, firm)
 
 
 def _waits_for_nominees(view, pods, gone, held):

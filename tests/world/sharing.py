@@ -93,6 +93,17 @@ def over_limit(view, pods, gone=(), held=()):
     return None
 
 
+def firmly_held(view, pods, held):
+    """Without the room that other queues hold under a guarantee."""
+    tree, own = view.tree, view.queue(next(iter(pods)))
+
+    def has_a_guarantee(pod):
+        path = tree.paths.get(view.queue(pod), ())[:-1]
+        return any(tree.guarantee(queue, resource) for queue in path for resource in pod.asks)
+
+    return [pod for pod in held if view.queue(pod) == own or not has_a_guarantee(pod)]
+
+
 def is_guaranteed(view, pods, gone=(), held=()):
     tree, pods = view.tree, list(pods)
     after = [pod for pod in view.bound if pod not in gone] + list(held) + pods

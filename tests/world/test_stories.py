@@ -73,6 +73,10 @@ def test_a_guaranteed_nominee_does_not_become_its_teams_borrower():
     Story(7171).play()
 
 
+def test_a_queues_own_nominees_count_beside_a_guarantee_that_is_only_held():
+    Story(9085, ("queues", "gangs", "elastic", "failovers", "priorities", "queue limits")).play()
+
+
 @pytest.mark.parametrize("name", SAFEGUARDS)
 def test_a_story_breaks_a_rule_only_without_the_safeguard(name):
     safeguard = SAFEGUARDS[name]
