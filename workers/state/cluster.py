@@ -43,6 +43,9 @@ class Held(Protocol):
     @property
     def is_made(self) -> bool: ...
 
+    @property
+    def victims(self) -> Mapping[str, str]: ...
+
 
 class Cluster:
     def __init__(

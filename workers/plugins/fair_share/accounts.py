@@ -91,7 +91,7 @@ class Account(ABC):
         self.replacing = Tally()
         """Room held for the replacements of pods that are being moved, and are still `placed`."""
         self.made = Tally()
-        """The part of `nominated` and `replacing` over which pods were evicted or moved."""
+        """The part of `nominated` and `replacing` whose evicted or moved pods will soon stop."""
         self.by_priority: dict[int, Tally] = {}
         """`placed`, split."""
         self.leaving: dict[str, int] = {}

@@ -20,6 +20,8 @@ from workers.plugins.toolkit import SetsByKey
 
 _DEFAULT = "default"
 
+_STOPS_SOON = 120  # seconds of grace
+
 
 class Ledger(Index):
     def __init__(self, cluster: Cluster) -> None:
@@ -33,7 +35,7 @@ class Ledger(Index):
         self._replacing: dict[str, str] = {}
         """Those of the nominees that stand for a pod which is still there, each with its UID."""
         self._made_room: set[str] = set()
-        """Those of the nominees whose holds were made by evictions or moves."""
+        """Those of the nominees whose room was made by evicting pods that will soon stop."""
         self._settled: dict[str, Account] = {}
         """By UID, the account that has the pod among its `running` or its `waiters`."""
         self._nominated: dict[Account, tuple[Amounts, Amounts]] = {}
@@ -185,7 +187,7 @@ class Ledger(Index):
             self._nominees[pod.uid] = (account, charge_of(pod, self.cluster))
             if (old := self.cluster.moves.replaces.get(pod.uid, "")) in self._settled:
                 self._replacing[pod.uid] = old
-            if self.cluster.holds[pod.uid].is_made:
+            if self._is_made_soon(pod.uid):
                 self._made_room.add(pod.uid)
         if pod.uid in self._nominees:
             account, charge = self._nominees[pod.uid]
@@ -197,6 +199,15 @@ class Ledger(Index):
                 self._made_room.discard(pod.uid)
                 self._replacing.pop(pod.uid, None)
                 del self._nominees[pod.uid]
+
+    def _is_made_soon(self, uid: str) -> bool:
+        """Or another team's grace period would decide for how long a quota cannot borrow."""
+        cluster, hold = self.cluster, self.cluster.holds[uid]
+        if not hold.is_made:
+            return False
+        here = cluster.residents([cluster.nominated_to.get(uid, "")])
+        leaving = (each.pod for each in here if each.leaving or each.pod.uid in hold.victims)
+        return all(pod.grace <= _STOPS_SOON for pod in leaving)
 
     def settle(self) -> None:
         if not self._is_open:

@@ -126,6 +126,16 @@ def test_a_team_borrows_as_soon_as_its_guaranteed_nominee_has_started(priority):
     assert (world.run(1).running("owner"), len(world.running("extra"))) == (["n0"], 2)
 
 
+@pytest.mark.parametrize("fail_over", [False, True], ids=["one leader", "a failover"])
+def test_a_victim_that_is_slow_to_stop_keeps_no_team_from_borrowing(fail_over):
+    world = World(node("n0"), node("small", gpu=3), quota("a", 4), quota("b", 0), quota("idle", 16))
+    world.add(job("b/web", gpu=4, on=["n0"], grace=7200, owner="")).run(20)
+    world.add(job("a/owner", gpu=4)).run(1)
+    if fail_over:
+        world.fail_over()
+    assert world.add(job("a/extra", gpu=3)).run(1).running("extra") == ["small"]
+
+
 def test_the_rest_of_a_min_is_used_beside_a_nominee():
     world = reclaiming(job("a/owner", gpu=3), node("small", gpu=1))
     assert world.add(job("a/extra")).run(0).running("extra")
