@@ -113,10 +113,11 @@ def test_a_malformed_queue_stops_only_its_subtree(scene):
     scene.bound("p", "below")
 
 
-def test_only_a_pod_that_ends_in_time_may_use_kept_room(scene):
-    def runs(name, cpu, seconds, **spec):
-        return annotated(pod(name, cpu, namespace="a", **spec), {RUN_SECONDS: str(seconds)})
+def runs(name, cpu, seconds, **spec):
+    return annotated(pod(name, cpu, namespace="a", **spec), {RUN_SECONDS: str(seconds)})
 
+
+def test_only_a_pod_that_ends_in_time_may_use_kept_room(scene):
     scene.given(node("n", 8), team("a"))
     given_queues(scene, queue("a"))
     scene.submit(runs("running", 4, 3600, nodeName="n"), pod("large", 8, namespace="a"))
@@ -131,9 +132,6 @@ def test_only_a_pod_that_ends_in_time_may_use_kept_room(scene):
 
 
 def test_a_new_leader_keeps_the_promised_room(scene):
-    def runs(name, cpu, seconds, **spec):
-        return annotated(pod(name, cpu, namespace="a", **spec), {RUN_SECONDS: str(seconds)})
-
     scene.given(node("n", 8), team("a"))
     given_queues(scene, queue("a"))
     scene.submit(runs("running", 4, 3600, nodeName="n"), pod("large", 8, namespace="a"))

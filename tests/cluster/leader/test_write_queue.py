@@ -67,8 +67,8 @@ def test_slow_writes_count_only_against_their_namespace_and_end_with_the_scope(m
 
 
 def test_under_a_rate_limit_only_the_write_that_the_server_holds_is_slow(monkeypatch):
-    monkeypatch.setattr(write_queue, "SLOW_AFTER", 0.001)
-    limit, slow = RateLimit(qps=100, burst=1), []
+    monkeypatch.setattr(write_queue, "SLOW_AFTER", 0.1)
+    limit, slow = RateLimit(qps=10, burst=1), []
 
     async def scenario():
         queue, noticed = WriteQueue(Scope(), slots=8, per_namespace=8), asyncio.Event()
