@@ -89,10 +89,12 @@ def sections(sharing: Sharing, *, every_unit: bool) -> Iterator[Section]:
     elif not (found := tables(sharing.queues)):
         yield Section(lines=["No queue names a resource, and none of their pods asks for one."])
     else:
+        listed: set[tuple[str, str]] = set()
         for table in found:
-            if rows := [("  " * row.depth + row.name, *row.cells) for row in _telling(table.rows)]:
+            telling = _telling(table.rows)
+            listed.update((table.kind, row.name) for row in telling)
+            if rows := [("  " * row.depth + row.name, *row.cells) for row in telling]:
                 yield Section(table.resource, (), (table.kind, *COLUMNS, "waiting pods"), rows)
-        listed = {(table.kind, row.name) for table in found for row in _telling(table.rows)}
         if idle := [each.name for each in sharing.queues if (each.kind, each.name) not in listed]:
             yield Section(lines=[f"With no share, limit or use: {', '.join(idle)}."])
     if said := problems(sharing.queues):

@@ -19,7 +19,7 @@ from cluster.kube.decoding import Object
 from workers.model.base import Proto
 from workers.model.protobuf import define_messages
 from workers.model.quantity import Quantity
-from workers.model.sharing import ByContent, encode
+from workers.model.sharing import MAX_ENTRIES, ByContent, encode
 
 _KEPT_PARTS, _KEPT_TEMPLATES = 2**16, 2**19  # bytes, for each shape
 _FEW = 128  # parts of each shape. There are dozens of shapes, and most parts are met only once.
@@ -35,7 +35,10 @@ Read = Callable[[Any], Any]
 
 class _Known(ByContent[Any]):
     def __init__(
-        self, read: Callable[[bytes], Any], max_bytes: int = _KEPT_PARTS, max_entries: int = 1024
+        self,
+        read: Callable[[bytes], Any],
+        max_bytes: int = _KEPT_PARTS,
+        max_entries: int = MAX_ENTRIES,
     ) -> None:
         super().__init__(max_bytes, max_entries)
         self._read = read

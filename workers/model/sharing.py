@@ -16,6 +16,7 @@ V = TypeVar("V")
 _MAX_TEXT = 320
 """Enough for any name or label."""
 _MAX_PART_BYTES = 1024
+MAX_ENTRIES = 1024
 
 encode = msgpack.Encoder().encode
 NO_LABELS: Mapping[str, str] = {}
@@ -57,7 +58,7 @@ class ByContent(OrderedDict[bytes, V]):
     Every pod event looks here, so a hit is a plain `get`. With cachetools it took three calls.
     """
 
-    def __init__(self, max_bytes: int, max_entries: int = 1024) -> None:
+    def __init__(self, max_bytes: int, max_entries: int = MAX_ENTRIES) -> None:
         """Entries are limited too, since a short content's value takes many times its bytes."""
         super().__init__()
         self._room, self._max_entries = max_bytes, max_entries

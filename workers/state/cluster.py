@@ -37,7 +37,7 @@ STUCK_AFTER = 300.0
 _LOST = ("node.kubernetes.io/unreachable", "node.kubernetes.io/not-ready")
 
 
-class Held(Protocol):
+class HoldView(Protocol):
     """What plugins know of a hold. `holds.py` documents and keeps it."""
 
     @property
@@ -69,7 +69,7 @@ class Cluster:
         """By UID, the pods that hold room by a nomination."""
         self.nominated_to: Mapping[str, str] = {}
         """By the same UIDs, their nodes."""
-        self.holds: Mapping[str, Held] = {}
+        self.holds: Mapping[str, HoldView] = {}
         """By UID, pods' holds. Unlike `nominees`, it also has those that a trial hides."""
         self.ranks: dict[str, int] = {}
         """By UID, the priorities that stand in for pods' own."""
